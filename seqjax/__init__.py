@@ -1,0 +1,23 @@
+"""Recurrent networks in JAX: pure-function cells and a tuned scan.
+
+Shapes, throughout: `B` batch, `T` time, `D` input features, `H` hidden units, `V` vocabulary.
+"""
+
+from seqjax import interop
+from seqjax.cells import GRU, LSTM, Cell, Elman
+from seqjax.layers import Bidirectional, Stack
+from seqjax.scan import unroll, which_implementation
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Bidirectional",
+    "Cell",
+    "Elman",
+    "Stack",
+    "interop",
+    "unroll",
+    "which_implementation",
+]

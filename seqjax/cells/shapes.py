@@ -1,0 +1,57 @@
+"""Shape checks whose errors name the argument, what came and what was expected."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+
+class _Initialisable(Hashable, Protocol):
+    def init(self, key: jax.Array, input_size: int) -> Any: ...
+
+
+def check_size(name: str, size: Any) -> None:
+    if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
+        raise ValueError(f"{name} is {size!r}; expected a positive integer")
+
+
+def check_params(layer: _Initialisable, params: Any, input_name: str, input_size: int) -> None:
+    """Raises unless `params` is laid out as `layer.init` lays it out for inputs of this size."""
+    try:
+        hash(layer)
+    except TypeError as error:
+        raise TypeError(
+            f"{type(layer).__name__} is not hashable; declare cells with @dataclass(frozen=True), "
+            "and keep arrays and lists out of their fields"
+        ) from error
+    if difference := _difference("params", _shapes(params), _param_shapes(layer, input_size)):
+        raise ValueError(f"{difference}, for {layer} on {input_name} with {input_size} features")
+
+
+def check_carry(carry: Any, initial_carry: Any) -> None:
+    if difference := _difference("carry", _shapes(carry), _shapes(initial_carry)):
+        raise ValueError(f"{difference}, as initial_carry gives for this batch")
+
+
+_Shapes = dict[str, tuple[int, ...]]
+
+
+def _shapes(tree: Any) -> _Shapes:
+    return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+@functools.lru_cache(maxsize=256)
+def _param_shapes(layer: _Initialisable, input_size: int) -> _Shapes:
+    return _shapes(jax.eval_shape(lambda: layer.init(jax.random.key(0), input_size)))
+
+
+def _difference(name: str, found: _Shapes, expected: _Shapes) -> str | None:
+    if found.keys() != expected.keys():
+        holds, should_hold = (", ".join(name + path for path in paths) for paths in (found, expected))
+        return f"{name} holds the arrays ({holds}); expected ({should_hold})"
+    for path, shape in found.items():
+        if shape != expected[path]:
+            return f"{name}{path} has shape {shape}; expected {expected[path]}"
+    return None

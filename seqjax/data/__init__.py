@@ -1,0 +1,1 @@
+"""Readers, tokenisers, batching and named data sets."""

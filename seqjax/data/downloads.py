@@ -1,0 +1,36 @@
+"""Fetching the files of named data sets."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from seqjax.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteFile:
+    path: str  # below the data directory
+    url: str
+    sha256: str
+
+    def fetch(self) -> Path:
+        """The local copy, downloaded first if there is none. An existing copy needs no write access."""
+        import pooch
+
+        local = Path(os.environ.get("SEQJAX_DATA") or pooch.os_cache("seqjax") / "data").expanduser() / self.path
+        if not local.exists():
+            try:
+                downloader = pooch.HTTPDownloader(timeout=30)
+                pooch.retrieve(self.url, f"sha256:{self.sha256}", local.name, local.parent, downloader=downloader)
+            except (OSError, ValueError) as error:
+                raise UsageError(
+                    f"the download failed: {error}\nFetch {self.url} yourself and save it as {local}, "
+                    f"or set SEQJAX_DATA to a directory that holds {self.path}"
+                ) from error
+        # Left to pooch, a file that differs would be overwritten, and it may be someone's own work.
+        elif pooch.file_hash(str(local)) != self.sha256:
+            raise UsageError(
+                f"{local} does not have the expected sha256, {self.sha256}. "
+                f"Move it away, or replace it with {self.url}"
+            )
+        return local.absolute()

@@ -1,0 +1,58 @@
+"""Cutting a stream of tokens into batches of windows."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+
+class TrainingBatch(NamedTuple):
+    inputs: np.ndarray  # [B, T]
+    targets: np.ndarray  # [B, T]
+    continues: np.bool_  # whether each row picks up where it ended in the previous batch
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingWindows:
+    """Batches for truncated backpropagation, as a function of the seed and the step.
+
+    The text is a ring. In each epoch the rows start evenly spaced around it, from a random offset, and move on
+    by one window a step. So window boundaries, and the few tokens that an epoch leaves over, keep changing.
+    """
+
+    tokens: np.ndarray
+    batch_size: int
+    length: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(1, len(self.tokens) // (self.batch_size * self.length))
+
+    def batch(self, step: int) -> TrainingBatch:
+        epoch, window = divmod(step, self.steps_per_epoch)
+        count = len(self.tokens)
+        offset = np.random.default_rng([self.seed, epoch]).integers(count)
+        starts = offset + np.arange(self.batch_size) * count // self.batch_size + window * self.length
+        rows = self.tokens[(starts[:, None] + np.arange(self.length + 1)) % count]
+        return TrainingBatch(rows[:, :-1], rows[:, 1:], np.bool_(window > 0))
+
+
+class ScoringBatch(NamedTuple):
+    inputs: np.ndarray  # [B, T]
+    targets: np.ndarray  # [B, T]
+    real: np.ndarray  # [B, T]: false at padding
+
+
+def scoring_windows(tokens: np.ndarray, start_id: int, streams: int, length: int) -> Iterator[ScoringBatch]:
+    """Consecutive windows over `streams` equal parts of the text. Every token is a target exactly once."""
+    count = len(tokens)
+    part = -(-count // streams)
+    for first in range(0, part, length):
+        columns = first + np.arange(length)
+        positions = np.arange(streams)[:, None] * part + columns
+        real = (columns < part) & (positions < count)
+        positions = np.minimum(positions, count - 1)
+        inputs = np.where(positions > 0, tokens[positions - 1], start_id).astype(np.int32)
+        yield ScoringBatch(inputs, tokens[positions], real)

@@ -1,0 +1,1 @@
+"""Faster ways to evaluate what `seqjax.scan` defines."""

@@ -1,0 +1,118 @@
+"""A scan whose weight gradients are formed after the loop, as one large product each.
+
+Ordinary differentiation of `h @ W` in a loop adds a thin product to W's gradient at every step, reading and
+writing all of it each time. Here the step is traced, its products with a loop-invariant matrix are found, and
+a `custom_jvp` supplies `h @ dW` for all steps from outside the loop. The transpose of that is the one large
+product. Being a JVP rule, it keeps forward mode and higher derivatives, and it needs no help from the cell.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from seqjax.kernels.traced_step import TracedStep
+from seqjax.kernels.tuning import ScanPlan
+
+Carry = TypeVar("Carry")
+_Arrays = list[jax.Array]
+
+# The backward pass redoes these rather than store their results.
+_CHEAP = {"add", "add_any", "sub", "mul", "neg", "select_n", "broadcast_in_dim", "convert_element_type"}
+
+
+def deferred_scan(
+    project: Callable[[Any, jax.Array], Any],
+    step: Callable[[Carry, Any, Any], tuple[Carry, Any]],
+    params: Any,
+    carry: Carry,
+    xs: jax.Array,
+    flags: Any,
+    *,
+    reverse: bool,
+    plan: ScanPlan,
+) -> tuple[Carry, Any]:
+    """Scans `step(carry, project(params, x), flag)` over `xs` and `flags`. `step` closes over its weights."""
+    # Any one step's worth serves for tracing; a sum exists even when there are no steps.
+    first_x, first_flag = jax.tree.map(lambda x: x.sum(axis=0, dtype=x.dtype), (xs, flags))
+    first = (carry, project(params, first_x), first_flag)
+    traced, result = jax.make_jaxpr(step, return_shape=True)(*first)
+    if (after := jax.tree.structure(result[0])) != (before := jax.tree.structure(carry)):
+        raise TypeError(f"step returned a carry of structure {after}; expected {before}, as initial_carry has")
+    body = TracedStep(traced.jaxpr, before.num_leaves, len(jax.tree.leaves(first[1])))
+
+    def project_all(params: Any, xs: jax.Array) -> _Arrays:
+        return jax.tree.leaves(_over_rows(functools.partial(project, params), xs, plan))
+
+    def loop(fixed: _Fixed, constants: _Arrays, carry: _Arrays, taps: _Arrays | None) -> Any:
+        hoist = plan.hoist_for_inference if taps is None else plan.hoist_for_training
+
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=_worth_storing)
+        def one_step(carry: _Arrays, inputs: tuple[Any, Any, _Arrays | None]) -> Any:
+            x, flag, taps = inputs
+            projected = x if hoist else jax.tree.leaves(project(fixed.params, x))
+            return body(fixed.weights, constants, carry, projected, jax.tree.leaves(flag), taps)
+
+        xs = project_all(fixed.params, fixed.xs) if hoist else fixed.xs
+        inputs = (xs, fixed.flags, taps)
+        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse, unroll=plan.unroll)
+        return (carry, ys), operands
+
+    @jax.custom_jvp
+    def run(fixed: _Fixed, constants: _Arrays, carry: _Arrays) -> tuple[_Arrays, _Arrays]:
+        return loop(fixed, constants, carry, None)[0]
+
+    @run.defjvp
+    def run_jvp(primals: Any, tangents: Any) -> Any:
+        (fixed, constants, carry), (d_fixed, d_constants, d_carry) = primals, tangents
+        taps = body.zero_taps(len(fixed.xs))
+        outputs, push, operands = jax.linearize(
+            functools.partial(loop, fixed), constants, carry, taps, has_aux=True
+        )
+        _, d_taps = jax.jvp(project_all, (fixed.params, fixed.xs), (d_fixed.params, d_fixed.xs))
+        tangent_of = dict(zip(body.projected, d_taps, strict=True))
+        for product, operand, d_weight in zip(body.products, operands, d_fixed.weights, strict=True):
+            multiply = functools.partial(_multiply, product, weight=d_weight)
+            tangent = _over_rows(multiply, operand, plan)
+            var = body.tap_of[product.outvars[0]]
+            tangent_of[var] = tangent_of[var] + tangent if var in tangent_of else tangent
+        return outputs, push(d_constants, d_carry, [tangent_of[var] for var in body.tapped])
+
+    weights, constants = body.invariants(traced.consts)
+    carry_leaves, ys = run(_Fixed(weights, params, xs, flags), constants, jax.tree.leaves(carry))
+    return jax.tree.structure(result).unflatten([*carry_leaves, *ys])
+
+
+class _Fixed(NamedTuple):
+    """What the loop is not differentiated with respect to: its tangents enter through the taps."""
+
+    weights: _Arrays
+    params: Any
+    xs: jax.Array
+    flags: Any
+
+
+def _over_rows(function: Callable[[jax.Array], Any], x: jax.Array, plan: ScanPlan) -> Any:
+    if not plan.flatten_rows:
+        return function(x)
+    rows = function(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return jax.tree.map(lambda y: y.reshape(*x.shape[:-1], *y.shape[1:]), rows)
+
+
+def _multiply(product: JaxprEqn, operand: jax.Array, weight: jax.Array) -> jax.Array:
+    """What `product` computes, for an operand with any leading axes."""
+    (_, weight_axes), no_batch = product.params["dimension_numbers"]
+    return jax.lax.dot_general(
+        operand,
+        weight,
+        (((operand.ndim - 1,), weight_axes), no_batch),
+        precision=product.params["precision"],
+        preferred_element_type=product.params["preferred_element_type"],
+    )
+
+
+def _worth_storing(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name not in _CHEAP

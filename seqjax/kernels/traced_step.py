@@ -1,0 +1,125 @@
+"""A step as a jaxpr, with its weight products found and a tap on each.
+
+A tap is an extra input that is always zero. Its tangent is added to that of the value it taps, which lets
+`deferred.py` compute that tangent for all steps at once, outside the loop.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.interpreters import ad
+
+_Arrays = list[jax.Array]
+
+
+class TracedStep:
+    """`step(carry, projected, flags)`, split into what is the same at every step and what is not."""
+
+    def __init__(self, jaxpr: Jaxpr, carry_count: int, projected_count: int) -> None:
+        self._jaxpr, self._carry_count = jaxpr, carry_count
+        varying = set(jaxpr.invars)
+        self._before: list[JaxprEqn] = []
+        self._inside: list[JaxprEqn] = []
+        for eqn in jaxpr.eqns:
+            if eqn.effects or varying.intersection(_variables(eqn.invars)):
+                varying.update(eqn.outvars)
+                self._inside.append(eqn)
+            else:
+                self._before.append(eqn)
+        self.products = [eqn for eqn in self._inside if _is_weight_product(eqn, varying)]
+        self._product_index = {eqn.outvars[0]: index for index, eqn in enumerate(self.products)}
+
+        reads = [atom for eqn in self._inside for atom in eqn.invars[: 1 if self._is_product(eqn) else None]]
+        uses = collections.Counter(_variables([*reads, *jaxpr.outvars]))
+        self._constants = [var for var in uses if var not in varying]
+
+        self.projected = jaxpr.invars[carry_count : carry_count + projected_count]
+        self.tap_of = {var: var for var in self._product_index}
+        # In `projected + h @ W` one tap serves both terms, and their gradient is stored once.
+        for eqn in self._inside:
+            terms = [var for var in _variables(eqn.invars) if uses[var] == 1]
+            if eqn.primitive is primitives.add_p and len(terms) == 2 and terms[0].aval == terms[1].aval:
+                for projected, product in (terms, terms[::-1]):
+                    if projected in self.projected and product in self.tap_of:
+                        self.tap_of[product] = projected
+        candidates = dict.fromkeys([*self.projected, *self.tap_of.values()])
+        self.tapped = [var for var in candidates if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+
+    def invariants(self, closed_over: Sequence[Any]) -> tuple[_Arrays, _Arrays]:
+        """Computes each product's weights, and the other values that steps share."""
+        values = dict(zip(self._jaxpr.constvars, closed_over, strict=True))
+        for eqn in self._before:
+            _evaluate(eqn, [_read(values, atom) for atom in eqn.invars], values)
+        weights = [_read(values, eqn.invars[1]) for eqn in self.products]
+        return weights, [values[var] for var in self._constants]
+
+    def zero_taps(self, steps: int) -> _Arrays:
+        """Inputs that are never read; their tangents are added to those of the products."""
+        zeros = [ad.zeros_like_aval(var.aval) for var in self.tapped]
+        return [jax.lax.broadcast(zero, (steps,)) for zero in zeros]
+
+    def __call__(
+        self, weights: _Arrays, constants: _Arrays, carry: _Arrays, projected: _Arrays, flags: _Arrays, taps: _Arrays | None
+    ) -> tuple[_Arrays, tuple[_Arrays, _Arrays]]:
+        """One step: the next carry, the outputs, and the left operand of each product."""
+        values = dict(zip(self._constants, constants, strict=True))
+        values.update(zip(self._jaxpr.invars, [*carry, *projected, *flags], strict=True))
+        tap_on = {} if taps is None else dict(zip(self.tapped, taps, strict=True))
+        values.update({var: _tap(values[var], tap_on[var]) for var in self.projected if var in tap_on})
+        operands = []
+        for eqn in self._inside:
+            if not self._is_product(eqn):
+                _evaluate(eqn, [_read(values, atom) for atom in eqn.invars], values)
+                continue
+            result = eqn.outvars[0]
+            operands.append(_read(values, eqn.invars[0]))
+            _evaluate(eqn, [operands[-1], weights[self._product_index[result]]], values)
+            if result in tap_on:
+                values[result] = _tap(values[result], tap_on[result])
+        outputs = [_read(values, atom) for atom in self._jaxpr.outvars]
+        return outputs[: self._carry_count], (outputs[self._carry_count :], operands)
+
+    def _is_product(self, eqn: JaxprEqn) -> bool:
+        return bool(eqn.outvars) and eqn.outvars[0] in self._product_index
+
+
+def _is_weight_product(eqn: JaxprEqn, varying: set[Var]) -> bool:
+    """Whether `eqn` multiplies the last axis of a changing array by a matrix that does not change."""
+    if eqn.primitive is not primitives.dot_general_p or len(_variables(eqn.invars)) != 2:
+        return False
+    (left, right), ((left_axes, _), (batch_axes, _)) = _variables(eqn.invars), eqn.params["dimension_numbers"]
+    left_type, right_type = left.aval, right.aval
+    return (
+        right not in varying
+        and right_type.ndim == 2
+        and jnp.issubdtype(right_type.dtype, jnp.floating)
+        and tuple(left_axes) == (left_type.ndim - 1,)
+        and not batch_axes
+    )
+
+
+@jax.custom_jvp
+def _tap(value: jax.Array, tap: jax.Array) -> jax.Array:
+    """`value + tap` for a `tap` known to be zero, which therefore is never stored."""
+    return value
+
+
+_tap.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+
+
+def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def _read(values: dict[Var, Any], atom: Var | Literal) -> Any:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def _evaluate(eqn: JaxprEqn, inputs: list[Any], values: dict[Var, Any]) -> None:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))

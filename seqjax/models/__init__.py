@@ -1,0 +1,1 @@
+"""Task models, as Flax Linen modules."""

@@ -1,0 +1,69 @@
+"""A recurrent language model."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry
+from seqjax.interop.linen import Recurrent
+from seqjax.layers import Stack, dropout
+
+
+class LanguageModel(nn.Module):
+    """Embedding, recurrent layers and a softmax output. The stack's dropout rate also applies around it.
+
+    With `tie_output` the output layer is the embedding table, behind a linear map if their widths differ.
+    """
+
+    vocab_size: int
+    embedding_size: int
+    stack: Stack
+    tie_output: bool = False
+    implementation: str = "auto"
+
+    def setup(self) -> None:
+        # A table that also makes the logits starts small enough to keep them near zero.
+        scale = self.embedding_size**-0.5 if self.tie_output else 1.0
+        self.embedding = self.param(
+            "embedding", nn.initializers.normal(scale), (self.vocab_size, self.embedding_size)
+        )
+        self.recurrent = Recurrent(self.stack)
+        if not self.tie_output:
+            self.output = nn.Dense(self.vocab_size)
+            return
+        self.output_bias = self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
+        if self.stack.output_size != self.embedding_size:
+            self.narrowing = nn.Dense(self.embedding_size, use_bias=False)
+
+    def __call__(
+        self, tokens: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
+    ) -> tuple[Carry, jax.Array]:
+        """From `tokens` of shape `[..., T]`, the last carry and logits `[..., T, V]` for each next token."""
+        carry, states = self.read(tokens, carry, deterministic=deterministic)
+        return carry, self.logits(states)
+
+    def read(
+        self, tokens: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
+    ) -> tuple[Carry, jax.Array]:
+        """The last carry, and the top layer's output at every step."""
+        xs = self._dropout(jnp.take(self.embedding, tokens, axis=0), deterministic)
+        carry, states = self.recurrent(xs, carry, deterministic=deterministic, implementation=self.implementation)
+        return carry, self._dropout(states, deterministic)
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        if not self.tie_output:
+            return self.output(states)
+        if self.stack.output_size != self.embedding_size:
+            states = self.narrowing(states)
+        return states @ self.embedding.T + jax.lax.broadcast_to_rank(self.output_bias, states.ndim)
+
+    @nn.nowrap
+    def initial_carry(self, params: Any, batch_size: int) -> Carry:
+        return self.stack.initial_carry(params["recurrent"]["weights"], (batch_size,))
+
+    def _dropout(self, x: jax.Array, deterministic: bool) -> jax.Array:
+        if deterministic or not self.stack.dropout:
+            return x
+        return dropout(self.make_rng("dropout"), x, self.stack.dropout)

@@ -1,0 +1,63 @@
+"""Sampling from a language model, as one compiled loop."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry
+from seqjax.models.language_model import LanguageModel
+from seqjax.settings import MAX_SEED, Settings, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Settings):
+    length: int = setting(500, "Tokens to generate after the prompt.", at_least=1, at_most=1_000_000)
+    num_samples: int = setting(1, "Samples to generate.", at_least=1, at_most=10_000)
+    temperature: float = setting(0.8, "Divides the logits; 0 always takes the likeliest token.", at_least=0)
+    top_k: int = setting(0, "Sample among this many of the likeliest tokens; 0 for all.", at_least=0)
+    top_p: float = setting(
+        1.0, "Sample among the fewest likeliest tokens whose probabilities reach this.", above=0, at_most=1
+    )
+    seed: int = setting(0, "Seeds the samples.", at_least=0, at_most=MAX_SEED)
+
+
+def choose_token(key: jax.Array, logits: jax.Array, config: SamplingConfig) -> jax.Array:
+    """Draws from `logits` of shape `[V]`, after temperature, then top-k, then top-p."""
+    if config.temperature < jnp.finfo(jnp.float32).tiny:
+        return jnp.argmax(logits)
+    allowed = logits > -jnp.inf
+    logits = jnp.where(allowed, (logits - logits.max()) / config.temperature, -jnp.inf)
+    if not config.top_k and config.top_p == 1:
+        return jax.random.categorical(key, logits)
+    logits, tokens = jax.lax.top_k(logits, min(config.top_k or len(logits), len(logits)))
+    if config.top_p < 1:
+        probabilities = jax.nn.softmax(logits)
+        reached = jnp.cumsum(probabilities) - probabilities >= config.top_p
+        logits = jnp.where(reached.at[0].set(False), -jnp.inf, logits)
+    return tokens[jax.random.categorical(key, logits)]
+
+
+@functools.partial(jax.jit, static_argnames=("model", "config", "banned_id"))
+def sample(
+    model: LanguageModel, params: Any, prompt: jax.Array, config: SamplingConfig, banned_id: int | None
+) -> jax.Array:
+    """Continues `prompt`, which has at least one token. Returns `[num_samples, length]`."""
+    variables, count = {"params": params}, config.num_samples
+    carry, _ = model.apply(variables, prompt[None, :-1], method=model.read)
+    # A key for each sample, so that asking for more samples leaves the first ones as they were.
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(config.seed), jnp.arange(count))
+
+    def step(state: tuple[Carry, jax.Array], time: jax.Array) -> tuple[tuple[Carry, jax.Array], jax.Array]:
+        carry, tokens = state
+        result: Any = model.apply(variables, tokens[:, None], carry)
+        carry, logits = result[0], result[1][:, 0]
+        if banned_id is not None:
+            logits = logits.at[:, banned_id].set(-jnp.inf)
+        tokens = jax.vmap(lambda key, row: choose_token(jax.random.fold_in(key, time), row, config))(keys, logits)
+        return (carry, tokens.astype(prompt.dtype)), tokens
+
+    start = jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), (carry, prompt[-1:]))
+    return jax.lax.scan(step, start, jnp.arange(config.length))[1].T

@@ -1,0 +1,262 @@
+"""`unroll`: a layer over whole sequences. This file is the definition that every evaluator must match."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from seqjax.cells import shapes
+from seqjax.cells.base import Carry, Cell, Params
+from seqjax.kernels import tuning
+from seqjax.kernels.blocks import scan_in_blocks
+from seqjax.kernels.deferred import deferred_scan
+from seqjax.layers import Bidirectional, Directions, Layer, Stack, check_layer, is_one_way
+
+IMPLEMENTATIONS = ("auto", "scan")
+
+
+class _Steps(NamedTuple):
+    """Everything that has a time axis, time first."""
+
+    xs: jax.Array
+    mask: jax.Array | None
+    resets: jax.Array | None
+    keys: jax.Array | None
+
+
+class _Outputs(NamedTuple):
+    ys: jax.Array
+    carries: Carry | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    reverse: bool
+    chunk_size: int | None
+    return_carries: bool
+
+
+def unroll(
+    layer: Layer,
+    params: Params,
+    xs: ArrayLike,
+    carry: Carry | None = None,
+    *,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    key: jax.Array | None = None,
+    chunk_size: int | None = None,
+    return_carries: bool = False,
+    implementation: str = "auto",
+) -> tuple[Carry, jax.Array]:
+    """Runs `layer` over sequences, and returns the final carry and every step's output.
+
+    Args:
+      layer: a cell, `Stack` or `Bidirectional`.
+      params: from `layer.init`.
+      xs: `[..., T, D]`, or `[T, ..., D]` if `time_major`.
+      carry: the state to start from; by default `layer.initial_carry`.
+      lengths: how many leading steps of each sequence are real; has the batch shape.
+      mask: true at real steps; has the shape of `xs` without `D`. A step that `mask` or `lengths` rules out
+        keeps its carry and emits zeros, and its input reaches no output and no gradient.
+      resets: true where a step starts a new sequence, masked or not; shaped like `mask`. The state on
+        crossing that boundary, in either direction, is `layer.initial_carry`.
+      reverse: runs right to left. Outputs stay aligned with their inputs.
+      time_major: whether time is the first axis of `xs`, `mask`, `resets` and the results.
+      key: turns dropout on.
+      chunk_size: saves the state once in this many steps and recomputes the rest in the backward pass.
+      return_carries: the first result holds the carry after every step, laid out as the outputs are.
+      implementation: the evaluator. "scan" is the definition; "auto" is the fastest that supports the call.
+    """
+    which_implementation(layer, params, xs, implementation=implementation)
+    xs = jnp.asarray(xs)
+    if xs.ndim < 2:
+        raise ValueError(f"xs has shape {xs.shape}; expected at least a time axis and a feature axis")
+    shapes.check_params(layer, params, "xs", xs.shape[-1])
+    if chunk_size is not None:
+        shapes.check_size("chunk_size", chunk_size)
+    time_axis = 0 if time_major else xs.ndim - 2
+    return _unroll(
+        layer,
+        params,
+        xs,
+        carry,
+        _checked_lengths(lengths, xs, time_axis),
+        _checked_flags("mask", mask, xs),
+        _checked_flags("resets", resets, xs),
+        key,
+        time_axis,
+        _Options(bool(reverse), chunk_size, bool(return_carries)),
+    )
+
+
+def which_implementation(
+    layer: Layer,
+    params: Params,
+    xs: ArrayLike,
+    carry: Carry | None = None,
+    *,
+    implementation: str = "auto",
+    **options: Any,
+) -> str:
+    """The name of the evaluator that `unroll` uses when it is called with the same arguments."""
+    check_layer("layer", layer)
+    if implementation not in IMPLEMENTATIONS:
+        raise ValueError(f"implementation is {implementation!r}; expected one of {', '.join(IMPLEMENTATIONS)}")
+    return "scan"
+
+
+def _checked_flags(name: str, flags: ArrayLike | None, xs: jax.Array) -> jax.Array | None:
+    if flags is None:
+        return None
+    flags = jnp.asarray(flags, bool)
+    if flags.shape != xs.shape[:-1]:
+        raise ValueError(f"{name} has shape {flags.shape}; expected {xs.shape[:-1]}, that of xs without D")
+    return flags
+
+
+def _checked_lengths(lengths: ArrayLike | None, xs: jax.Array, time_axis: int) -> jax.Array | None:
+    if lengths is None:
+        return None
+    array = jnp.asarray(lengths)
+    batch_shape, steps = xs.shape[:time_axis] + xs.shape[time_axis + 1 : -1], xs.shape[time_axis]
+    if array.shape != batch_shape:
+        raise ValueError(f"lengths has shape {array.shape}; expected {batch_shape}, the batch shape of xs")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"lengths has type {array.dtype}; expected integers")
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths)):
+        values = np.asarray(lengths)
+        if (wrong := values[(values < 0) | (values > steps)]).size:
+            raise ValueError(f"lengths holds {wrong[0]}; expected 0 to {steps}, the number of steps in xs")
+    return array
+
+
+# Compiled here, so that a call outside `jax.jit` is traced only once as well.
+@functools.partial(jax.jit, static_argnames=("layer", "time_axis", "options"))
+def _unroll(
+    layer: Layer,
+    params: Params,
+    xs: jax.Array,
+    carry: Carry | None,
+    lengths: jax.Array | None,
+    mask: jax.Array | None,
+    resets: jax.Array | None,
+    key: jax.Array | None,
+    time_axis: int,
+    options: _Options,
+) -> tuple[Carry, jax.Array]:
+    xs, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, time_axis, 0), (xs, mask, resets))
+    times = jnp.arange(xs.shape[0], dtype=jnp.int32)
+    if lengths is not None:
+        within = jax.vmap(lambda time: time < lengths.astype(jnp.int32))(times)
+        mask = within if mask is None else mask & within
+    # A key a step: dropout then depends on neither padding, chunks nor the order of axes.
+    keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, times)
+    start = _starting_carry(layer, params, xs, carry)
+    carry, outputs = _run(layer, params, start, _Steps(xs, mask, resets, keys), options)
+    ys, carries = jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), outputs)
+    return (carries if options.return_carries else carry), ys
+
+
+def _starting_carry(layer: Layer, params: Params, xs: jax.Array, carry: Carry | None) -> Carry:
+    """The carry, with the types that it has after a step, as `lax.scan` demands."""
+    batch_shape = xs.shape[1:-1]
+    initial = layer.initial_carry(params, batch_shape)
+    if carry is None:
+        carry = initial
+    shapes.check_carry(carry, initial)
+    # All true, but sharded as the batch is and varying over the mesh axes that any input varies over.
+    rows = jnp.ones_like(xs, bool).all(axis=(0, -1))
+    for leaf in jax.tree.leaves((params, carry)):
+        rows &= jnp.ones_like(leaf, bool, shape=())
+
+    def settle(leaf: jax.Array, like: jax.Array) -> jax.Array:
+        leaf = jnp.asarray(leaf, like.dtype)
+        return _where(rows, leaf, leaf) if leaf.shape[: rows.ndim] == batch_shape else leaf
+
+    expected, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, initial))
+    return structure.unflatten(map(settle, jax.tree.leaves(carry), expected))
+
+
+def _run(layer: Layer, params: Params, carry: Carry, steps: _Steps, options: _Options) -> tuple[Carry, _Outputs]:
+    if options.chunk_size is not None and is_one_way(layer):
+        whole = dataclasses.replace(options, chunk_size=None)
+        run_chunk = jax.checkpoint(lambda carry, chunk: _run(layer, params, carry, chunk, whole))
+        return scan_in_blocks(run_chunk, carry, steps, options.chunk_size, options.reverse)
+    if isinstance(layer, Stack):
+        return _run_stack(layer, params, carry, steps, options)
+    if isinstance(layer, Bidirectional):
+        return _run_both_ways(layer, params, carry, steps, options)
+    with jax.named_scope(type(layer).__name__):
+        return _run_cell(layer, params, carry, steps._replace(keys=None), options)
+
+
+def _run_stack(
+    stack: Stack, params: Params, carry: Carry, steps: _Steps, options: _Options
+) -> tuple[Carry, _Outputs]:
+    ys, finals, carries = steps.xs, [], []
+    for index, layer in enumerate(stack.layers):
+        keys = None
+        if steps.keys is not None:
+            ys, keys = jax.vmap(functools.partial(stack.enter, index))(ys, steps.keys)
+        inputs = steps._replace(xs=ys, keys=keys)
+        final, (ys, layer_carries) = _run(layer, params[index], carry[index], inputs, options)
+        finals.append(final)
+        carries.append(layer_carries)
+    return tuple(finals), _Outputs(ys, tuple(carries))
+
+
+def _run_both_ways(
+    layer: Bidirectional, params: Params, carry: Carry, steps: _Steps, options: _Options
+) -> tuple[Carry, _Outputs]:
+    ahead = behind = steps
+    if steps.keys is not None:
+        pairs = jax.vmap(jax.random.split)(steps.keys)
+        ahead, behind = steps._replace(keys=pairs[:, 0]), steps._replace(keys=pairs[:, 1])
+    opposite = dataclasses.replace(options, reverse=not options.reverse)
+    forward_carry, forward = _run(layer.forward, params.forward, carry.forward, ahead, options)
+    backward_carry, backward = _run(layer.backward, params.backward, carry.backward, behind, opposite)
+    ys = jnp.concatenate([forward.ys, backward.ys], axis=-1)
+    return Directions(forward_carry, backward_carry), _Outputs(ys, Directions(forward.carries, backward.carries))
+
+
+def _run_cell(cell: Cell, params: Params, carry: Carry, steps: _Steps, options: _Options) -> tuple[Carry, _Outputs]:
+    initial = cell.initial_carry(params, steps.xs.shape[1:-1])
+
+    def step(carry: Carry, projected: Any, flags: tuple[jax.Array | None, ...]) -> tuple[Carry, _Outputs]:
+        real, reset = flags
+        if reset is not None and not options.reverse:
+            carry = _where(reset, initial, carry)
+        after, y = cell.step(params, carry, projected)
+        if real is not None:
+            after, y = _where(real, (after, y), (carry, jnp.zeros_like(y)))
+        outputs = _Outputs(y, after if options.return_carries else None)
+        if reset is not None and options.reverse:
+            after = _where(reset, initial, after)
+        return after, outputs
+
+    # Padding is replaced, not just ignored: a zero gradient times NaN would still be NaN.
+    xs = steps.xs if steps.mask is None else _where(steps.mask, steps.xs, jnp.zeros_like(steps.xs))
+    flags, plan = (steps.mask, steps.resets), tuning.plan_scan(cell, params, xs)
+    return deferred_scan(cell.project, step, params, carry, xs, flags, reverse=options.reverse, plan=plan)
+
+
+def _where(rows: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` on trees of arrays that start with the axes of `rows`."""
+
+    def select(a: jax.Array, b: jax.Array) -> jax.Array:
+        if jnp.shape(b)[: rows.ndim] != rows.shape:
+            raise ValueError(
+                f"carry holds an array of shape {jnp.shape(b)}; with masks or resets, "
+                f"each must start with the batch shape {rows.shape}"
+            )
+        return jnp.where(jnp.expand_dims(rows, range(rows.ndim, jnp.ndim(b))), a, b)
+
+    return jax.tree.map(select, chosen, otherwise)

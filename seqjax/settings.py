@@ -1,0 +1,127 @@
+"""Settings, each declared once as a dataclass field. Flags, checks and `flags.cfg` derive from that."""
+
+import csv
+import dataclasses
+import io
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from seqjax.errors import UsageError
+
+MAX_SEED = 2**32 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """What is known about a setting besides its name, type and default."""
+
+    help: str
+    choices: Sequence[str] | None = None
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    # Paths are stored absolute, so that a flagfile works from any directory.
+    is_path: bool = False
+    # Settings that cannot be combined with this one. On the command line it displaces them from a flagfile.
+    excludes: Sequence[str] = ()
+    # False for what may change when a run is resumed.
+    defines_result: bool = True
+
+
+def setting(default: Any, help: str, **spec: Any) -> Any:
+    """Declares a field of a `Settings` class. A default of `None` means that it is chosen or left out."""
+    return dataclasses.field(default=default, metadata={Spec: Spec(help, **spec)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    name: str
+    kind: type  # of the value, or of each item in a list
+    is_list: bool
+    is_optional: bool
+    default: Any
+    spec: Spec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A frozen group of settings that checks itself when it is made."""
+
+    @classmethod
+    def declarations(cls) -> list[Declaration]:
+        found = []
+        for field in dataclasses.fields(cls):
+            is_list = typing.get_origin(field.type) is tuple
+            is_optional = typing.get_origin(field.type) is types.UnionType
+            kind: Any = typing.get_args(field.type)[0] if is_list or is_optional else field.type
+            found.append(Declaration(field.name, kind, is_list, is_optional, field.default, field.metadata[Spec]))
+        return found
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        """Settings that a stored run lacks take their defaults."""
+        return cls(**{item.name: values[item.name] for item in cls.declarations() if item.name in values})
+
+    def __post_init__(self) -> None:
+        for item in self.declarations():
+            value = getattr(self, item.name)
+            if item.is_list:
+                values = [value] if isinstance(value, str | os.PathLike) else value
+                value = tuple(_checked(item, element) for element in values)
+            elif value is not None or not item.is_optional:
+                value = _checked(item, value)
+            object.__setattr__(self, item.name, value)
+            for other in item.spec.excludes:
+                if value and getattr(self, other):
+                    raise UsageError(f"--{item.name} and --{other} are both set; give only one")
+
+    def as_flags(self) -> list[str]:
+        """The command-line arguments that give these settings."""
+        return [as_flag(item.name, getattr(self, item.name)) for item in self.declarations()]
+
+
+def as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no{name}"
+    if isinstance(value, tuple | list):
+        line = io.StringIO()
+        csv.writer(line, lineterminator="").writerow(value)
+        value = line.getvalue()
+    return f"--{name}={'' if value is None else value}"
+
+
+_ACCEPTED: dict[type, Any] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str | os.PathLike}
+
+
+def _checked(item: Declaration, value: Any) -> Any:
+    def refuse(expected: str) -> UsageError:
+        return UsageError(f"--{item.name}={value}: expected {expected}")
+
+    spec = item.spec
+    if not isinstance(value, _ACCEPTED[item.kind]):
+        raise refuse(f"a value of type {item.kind.__name__}")
+    value = item.kind(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise refuse("a finite number")
+    if spec.choices is not None and value not in spec.choices:
+        raise refuse(f"one of {', '.join(spec.choices)}")
+    bounds = [
+        ("at least", spec.at_least, spec.at_least is None or value >= spec.at_least),
+        ("above", spec.above, spec.above is None or value > spec.above),
+        ("at most", spec.at_most, spec.at_most is None or value <= spec.at_most),
+        ("below", spec.below, spec.below is None or value < spec.below),
+    ]
+    if not all(holds for _, _, holds in bounds):
+        raise refuse(" and ".join(f"{words} {bound:,}" for words, bound, _ in bounds if bound is not None))
+    if spec.is_path:
+        if not value or "\n" in value:
+            raise refuse("a path, on one line")
+        # Not `resolve`: messages should show the name that the user gave, and not a link's target.
+        return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
+    return value
