@@ -1,0 +1,1 @@
+"""One script a command: flags, then frozen settings, then a library call."""

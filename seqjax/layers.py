@@ -43,7 +43,9 @@ class Stack:
         return tuple(layer.init(keys[index], sizes[index]) for index, layer in enumerate(self.layers))
 
     def initial_carry(self, params: Sequence[Params], batch_shape: tuple[int, ...] = ()) -> tuple[Carry, ...]:
-        return tuple(layer.initial_carry(p, batch_shape) for layer, p in zip(self.layers, params, strict=True))
+        return tuple(
+            layer.initial_carry(p, batch_shape) for layer, p in zip(self.layers, params, strict=True)
+        )
 
     def __call__(
         self, params: Sequence[Params], carry: Sequence[Carry], x: ArrayLike, *, key: jax.Array | None = None

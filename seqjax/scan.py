@@ -109,7 +109,9 @@ def which_implementation(
     """The name of the evaluator that `unroll` uses when it is called with the same arguments."""
     check_layer("layer", layer)
     if implementation not in IMPLEMENTATIONS:
-        raise ValueError(f"implementation is {implementation!r}; expected one of {', '.join(IMPLEMENTATIONS)}")
+        raise ValueError(
+            f"implementation is {implementation!r}; expected one of {', '.join(IMPLEMENTATIONS)}"
+        )
     return "scan"
 
 
@@ -185,7 +187,9 @@ def _starting_carry(layer: Layer, params: Params, xs: jax.Array, carry: Carry | 
     return structure.unflatten(map(settle, jax.tree.leaves(carry), expected))
 
 
-def _run(layer: Layer, params: Params, carry: Carry, steps: _Steps, options: _Options) -> tuple[Carry, _Outputs]:
+def _run(
+    layer: Layer, params: Params, carry: Carry, steps: _Steps, options: _Options
+) -> tuple[Carry, _Outputs]:
     if options.chunk_size is not None and is_one_way(layer):
         whole = dataclasses.replace(options, chunk_size=None)
         run_chunk = jax.checkpoint(lambda carry, chunk: _run(layer, params, carry, chunk, whole))
@@ -224,10 +228,14 @@ def _run_both_ways(
     forward_carry, forward = _run(layer.forward, params.forward, carry.forward, ahead, options)
     backward_carry, backward = _run(layer.backward, params.backward, carry.backward, behind, opposite)
     ys = jnp.concatenate([forward.ys, backward.ys], axis=-1)
-    return Directions(forward_carry, backward_carry), _Outputs(ys, Directions(forward.carries, backward.carries))
+    return Directions(forward_carry, backward_carry), _Outputs(
+        ys, Directions(forward.carries, backward.carries)
+    )
 
 
-def _run_cell(cell: Cell, params: Params, carry: Carry, steps: _Steps, options: _Options) -> tuple[Carry, _Outputs]:
+def _run_cell(
+    cell: Cell, params: Params, carry: Carry, steps: _Steps, options: _Options
+) -> tuple[Carry, _Outputs]:
     initial = cell.initial_carry(params, steps.xs.shape[1:-1])
 
     def step(carry: Carry, projected: Any, flags: tuple[jax.Array | None, ...]) -> tuple[Carry, _Outputs]:

@@ -21,6 +21,7 @@ class Spec:
     """What is known about a setting besides its name, type and default."""
 
     help: str
+    required: bool = False
     choices: Sequence[str] | None = None
     at_least: float | None = None
     above: float | None = None
@@ -60,17 +61,21 @@ class Settings:
             is_list = typing.get_origin(field.type) is tuple
             is_optional = typing.get_origin(field.type) is types.UnionType
             kind: Any = typing.get_args(field.type)[0] if is_list or is_optional else field.type
-            found.append(Declaration(field.name, kind, is_list, is_optional, field.default, field.metadata[Spec]))
+            found.append(
+                Declaration(field.name, kind, is_list, is_optional, field.default, field.metadata[Spec])
+            )
         return found
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
-        """Settings that a stored run lacks take their defaults."""
+        """Takes the values that belong to this group. Settings that are absent get their defaults."""
         return cls(**{item.name: values[item.name] for item in cls.declarations() if item.name in values})
 
     def __post_init__(self) -> None:
         for item in self.declarations():
             value = getattr(self, item.name)
+            if item.spec.required and not value:
+                raise UsageError(f"--{item.name} is required. {item.spec.help}")
             if item.is_list:
                 values = [value] if isinstance(value, str | os.PathLike) else value
                 value = tuple(_checked(item, element) for element in values)
@@ -80,6 +85,11 @@ class Settings:
             for other in item.spec.excludes:
                 if value and getattr(self, other):
                     raise UsageError(f"--{item.name} and --{other} are both set; give only one")
+
+    def or_else(self, **defaults: Any) -> Self:
+        """A copy in which those of these settings that are `None` take the given values."""
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)
 
     def as_flags(self) -> list[str]:
         """The command-line arguments that give these settings."""

@@ -35,7 +35,9 @@ class LSTM(GatedCell):
 
     def initial_carry(self, params: GateParams, batch_shape: tuple[int, ...] = ()) -> LSTMCarry:
         # Two buffers, so that a caller can donate both.
-        return LSTMCarry(super().initial_carry(params, batch_shape), super().initial_carry(params, batch_shape))
+        return LSTMCarry(
+            super().initial_carry(params, batch_shape), super().initial_carry(params, batch_shape)
+        )
 
     def step(self, params: GateParams, carry: LSTMCarry, projected: jax.Array) -> tuple[LSTMCarry, jax.Array]:
         i, f, g, o = jnp.split(projected + self._matmul(carry.h, params.w_hidden), 4, axis=-1)

@@ -17,11 +17,15 @@ class RemoteFile:
         """The local copy, downloaded first if there is none. An existing copy needs no write access."""
         import pooch
 
-        local = Path(os.environ.get("SEQJAX_DATA") or pooch.os_cache("seqjax") / "data").expanduser() / self.path
+        local = (
+            Path(os.environ.get("SEQJAX_DATA") or pooch.os_cache("seqjax") / "data").expanduser() / self.path
+        )
         if not local.exists():
             try:
                 downloader = pooch.HTTPDownloader(timeout=30)
-                pooch.retrieve(self.url, f"sha256:{self.sha256}", local.name, local.parent, downloader=downloader)
+                pooch.retrieve(
+                    self.url, f"sha256:{self.sha256}", local.name, local.parent, downloader=downloader
+                )
             except (OSError, ValueError) as error:
                 raise UsageError(
                     f"the download failed: {error}\nFetch {self.url} yourself and save it as {local}, "

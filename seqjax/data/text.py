@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +32,7 @@ class Text:
         return kept, Text(f"the last tenth of {self.name}", self.content[cut:])
 
 
-def read_text(paths: Sequence[str | Path], encoding: str = "utf-8") -> Text:
+def read_text(paths: Sequence[str | os.PathLike[str]], encoding: str = "utf-8") -> Text:
     """Reads files one after another, each starting on a new line."""
     contents: list[str] = []
     files = {}

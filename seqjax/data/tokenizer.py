@@ -1,6 +1,7 @@
 """Text to token ids and back. Every vocabulary is saved in the `tokenizers` library's format."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqjax.data.text import Text
 from seqjax.errors import UsageError
 
 UNKNOWN = "<unk>"
@@ -17,6 +19,14 @@ DEFAULT_VOCAB_SIZES = {"char": 10_000, "word": 10_000, "bpe": 2_000}
 _PIECE_LENGTH = 2**16
 _LONGEST_SUBWORD = 64
 _WORD_END = re.compile(r"(?<=\S)\s")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TokenizedText:
+    tokens: np.ndarray
+    start_id: int  # the context for the first token
+    characters: int
+    unknown_tokens: int
 
 
 class Tokenizer:
@@ -31,7 +41,9 @@ class Tokenizer:
     @classmethod
     def train(cls, kind: str, text: str, max_size: int) -> Self:
         """Builds a vocabulary of at most `max_size` tokens, the most frequent in `text`."""
-        return cls(kind, _train_subwords(text, max_size) if kind == "bpe" else _count_tokens(kind, text, max_size))
+        return cls(
+            kind, _train_subwords(text, max_size) if kind == "bpe" else _count_tokens(kind, text, max_size)
+        )
 
     @classmethod
     def load(cls, kind: str, path: Path) -> Self:
@@ -51,6 +63,11 @@ class Tokenizer:
         line_break = int(self.encode("\n")[0])
         return 1 if line_break == self.unknown_id else line_break
 
+    def tokenize(self, text: Text) -> TokenizedText:
+        tokens = self.encode(text.content)
+        unknown = 0 if self.unknown_id is None else int(np.count_nonzero(tokens == self.unknown_id))
+        return TokenizedText(tokens, self.start_id, len(text.content), unknown)
+
     def encode(self, text: str) -> np.ndarray:
         if self.kind == "char":
             return self._look_up_characters(text)
@@ -67,7 +84,7 @@ class Tokenizer:
         return prompt + text
 
     def _look_up_characters(self, text: str) -> np.ndarray:
-        # A hundred times faster than the library, which keeps offsets and strings for every token.
+        # Far faster than the library, which keeps offsets and a string for every token.
         table = np.full(0x110000, self.unknown_id, np.int32)
         for token, index in self._backend.get_vocab().items():
             if token != UNKNOWN:
@@ -113,7 +130,9 @@ def _train_subwords(text: str, max_size: int) -> Any:
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if max_size < len(alphabet):
-        raise UsageError(f"--vocab_size={max_size}: --tokenizer=bpe needs at least {len(alphabet)}, one a byte")
+        raise UsageError(
+            f"--vocab_size={max_size}: --tokenizer=bpe needs at least {len(alphabet)}, one a byte"
+        )
     backend = Tokenizer(models.BPE())
     # The length cap keeps training fast on text without spaces, such as DNA or Chinese.
     backend.pre_tokenizer = pre_tokenizers.Sequence(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_WARM_UP = 128
+
 
 class TrainingBatch(NamedTuple):
     inputs: np.ndarray  # [B, T]
@@ -42,17 +44,22 @@ class TrainingWindows:
 class ScoringBatch(NamedTuple):
     inputs: np.ndarray  # [B, T]
     targets: np.ndarray  # [B, T]
-    real: np.ndarray  # [B, T]: false at padding
+    real: np.ndarray  # [B, T]: false at padding and in warm-up
 
 
 def scoring_windows(tokens: np.ndarray, start_id: int, streams: int, length: int) -> Iterator[ScoringBatch]:
-    """Consecutive windows over `streams` equal parts of the text. Every token is a target exactly once."""
+    """Consecutive windows over `streams` parts of the text. Every token is a real target exactly once.
+
+    Each part but the first starts by reading the end of the part before it, to warm its state up.
+    """
     count = len(tokens)
-    part = -(-count // streams)
-    for first in range(0, part, length):
+    stride = max(0, -(-(count - _WARM_UP) // streams))
+    span = min(count, stride + _WARM_UP)
+    rows = np.arange(streams)[:, None]
+    for first in range(0, span, length):
         columns = first + np.arange(length)
-        positions = np.arange(streams)[:, None] * part + columns
-        real = (columns < part) & (positions < count)
+        positions = rows * stride + columns
+        real = (columns < span) & (positions < count) & ((rows == 0) | (columns >= _WARM_UP))
         positions = np.minimum(positions, count - 1)
         inputs = np.where(positions > 0, tokens[positions - 1], start_id).astype(np.int32)
         yield ScoringBatch(inputs, tokens[positions], real)

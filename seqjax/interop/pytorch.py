@@ -57,5 +57,7 @@ def _cell_params(cell: Cell, module: Any, suffix: str) -> Params:
     if isinstance(cell, GRU):
         # The candidate's recurrent bias is multiplied by the reset gate, so it cannot join the other one.
         gates = 2 * cell.hidden_size
-        return GRUParams(w_input, w_hidden, input_bias.at[:gates].add(hidden_bias[:gates]), hidden_bias[gates:])
+        return GRUParams(
+            w_input, w_hidden, input_bias.at[:gates].add(hidden_bias[:gates]), hidden_bias[gates:]
+        )
     return GateParams(w_input, w_hidden, input_bias + hidden_bias)

@@ -41,7 +41,9 @@ def deferred_scan(
     first = (carry, project(params, first_x), first_flag)
     traced, result = jax.make_jaxpr(step, return_shape=True)(*first)
     if (after := jax.tree.structure(result[0])) != (before := jax.tree.structure(carry)):
-        raise TypeError(f"step returned a carry of structure {after}; expected {before}, as initial_carry has")
+        raise TypeError(
+            f"step returned a carry of structure {after}; expected {before}, as initial_carry has"
+        )
     body = TracedStep(traced.jaxpr, before.num_leaves, len(jax.tree.leaves(first[1])))
 
     def project_all(params: Any, xs: jax.Array) -> _Arrays:

@@ -63,7 +63,13 @@ class TracedStep:
         return [jax.lax.broadcast(zero, (steps,)) for zero in zeros]
 
     def __call__(
-        self, weights: _Arrays, constants: _Arrays, carry: _Arrays, projected: _Arrays, flags: _Arrays, taps: _Arrays | None
+        self,
+        weights: _Arrays,
+        constants: _Arrays,
+        carry: _Arrays,
+        projected: _Arrays,
+        flags: _Arrays,
+        taps: _Arrays | None,
     ) -> tuple[_Arrays, tuple[_Arrays, _Arrays]]:
         """One step: the next carry, the outputs, and the left operand of each product."""
         values = dict(zip(self._constants, constants, strict=True))

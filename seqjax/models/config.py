@@ -40,7 +40,9 @@ class RecurrentConfig(Settings):
             for option in self.cell_options:
                 name, _, text = (part.strip() for part in option.partition("="))
                 if name not in defaults:
-                    raise ValueError(f"{self.cell} has no option {name!r}; expected one of {', '.join(defaults)}")
+                    raise ValueError(
+                        f"{self.cell} has no option {name!r}; expected one of {', '.join(defaults)}"
+                    )
                 options[name] = _parse_like(defaults[name], name, text)
             return cell_class(self.hidden_size, dtype=self.dtype, **options)
         except ValueError as error:

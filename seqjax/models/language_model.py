@@ -5,10 +5,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 
 from seqjax.cells.base import Carry
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack, dropout
+from seqjax.scan import which_implementation
 
 
 class LanguageModel(nn.Module):
@@ -44,12 +46,21 @@ class LanguageModel(nn.Module):
         carry, states = self.read(tokens, carry, deterministic=deterministic)
         return carry, self.logits(states)
 
+    def losses(
+        self, tokens: jax.Array, targets: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
+    ) -> tuple[Carry, jax.Array]:
+        """The last carry, and each target's loss in nats."""
+        carry, logits = self(tokens, carry, deterministic=deterministic)
+        return carry, optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+
     def read(
         self, tokens: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
     ) -> tuple[Carry, jax.Array]:
         """The last carry, and the top layer's output at every step."""
         xs = self._dropout(jnp.take(self.embedding, tokens, axis=0), deterministic)
-        carry, states = self.recurrent(xs, carry, deterministic=deterministic, implementation=self.implementation)
+        carry, states = self.recurrent(
+            xs, carry, deterministic=deterministic, implementation=self.implementation
+        )
         return carry, self._dropout(states, deterministic)
 
     def logits(self, states: jax.Array) -> jax.Array:
@@ -58,6 +69,18 @@ class LanguageModel(nn.Module):
         if self.stack.output_size != self.embedding_size:
             states = self.narrowing(states)
         return states @ self.embedding.T + jax.lax.broadcast_to_rank(self.output_bias, states.ndim)
+
+    @nn.nowrap
+    def fresh_params(self, key: jax.Array) -> Any:
+        return self.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
+
+    @nn.nowrap
+    def evaluator(self, params: Any, batch_size: int, length: int) -> str:
+        """The evaluator that the recurrent layers get on batches of this shape."""
+        xs: Any = jax.ShapeDtypeStruct((batch_size, length, self.embedding_size), jnp.float32)
+        return which_implementation(
+            self.stack, params["recurrent"]["weights"], xs, implementation=self.implementation
+        )
 
     @nn.nowrap
     def initial_carry(self, params: Any, batch_size: int) -> Carry:

@@ -56,7 +56,9 @@ def sample(
         carry, logits = result[0], result[1][:, 0]
         if banned_id is not None:
             logits = logits.at[:, banned_id].set(-jnp.inf)
-        tokens = jax.vmap(lambda key, row: choose_token(jax.random.fold_in(key, time), row, config))(keys, logits)
+        tokens = jax.vmap(lambda key, row: choose_token(jax.random.fold_in(key, time), row, config))(
+            keys, logits
+        )
         return (carry, tokens.astype(prompt.dtype)), tokens
 
     start = jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), (carry, prompt[-1:]))

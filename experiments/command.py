@@ -1,0 +1,83 @@
+"""What every command shares: help, logging to standard error, and errors as messages."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
+from seqjax.experiments import flags
+
+
+def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
+    """Makes `main(arguments) -> exit status` of a function whose parameters are annotated `Settings`."""
+
+    def decorate(function: Callable[..., None]) -> Callable[[Sequence[str]], int]:
+        groups = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+
+        @functools.wraps(function)
+        def main(arguments: Sequence[str]) -> int:
+            if {"--help", "-h", "--helpfull", "--helpshort"}.intersection(arguments):
+                usage = f"usage: seqjax {name} [--flag=value ...]"
+                print(usage, inspect.getdoc(function), flags.describe(groups), sep="\n\n")
+                return 0
+            with _logging_to_stderr():
+                return _exit_status(lambda: function(*flags.parse(arguments, groups)))
+
+        return main
+
+    return decorate
+
+
+def _exit_status(action: Callable[[], None]) -> int:
+    try:
+        action()
+        sys.stdout.flush()
+        return 0
+    except UsageError as error:
+        message, status = f"error: {error}", 2
+    except Interrupted as error:
+        message, status = str(error), 128 + error.signal_number
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain again when it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Diverged, OSError) as error:
+        message, status = f"error: {error}", 1
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        message, status = f"error: out of memory; use a smaller batch, length or model ({error})", 1
+    print(message, file=sys.stderr)
+    return status
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up for each line, since a progress bar replaces it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # A closed log is no reason to stop training.
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("seqjax"), _StandardError()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

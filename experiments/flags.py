@@ -1,0 +1,100 @@
+"""absl flags, derived from settings. Each parse has flags of its own, so commands can share a process."""
+
+import csv
+import os
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from seqjax.errors import UsageError
+from seqjax.settings import Declaration, Settings, as_flag
+
+_KIND_NAMES = {int: "a whole number", float: "a number"}
+
+
+class _FlagValues(flags.FlagValues):
+    def read_flags_from_files(self, argv: Sequence[str], force_gnu: bool = True) -> list[str]:
+        # absl would splice flagfiles in place, where they override the flags before them.
+        return list(argv)
+
+
+def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Settings]:
+    """An instance of each group. The command line overrides flagfiles, and a later flagfile an earlier one."""
+    declared = {item.name: item for group in groups for item in group.declarations()}
+    values = _given(arguments, declared, ())
+    return [group.from_stored(values) for group in groups]
+
+
+def describe(groups: Sequence[type[Settings]]) -> str:
+    """The flags as --help shows them."""
+    entries = []
+    for item in (item for group in groups for item in group.declarations()):
+        text = item.spec.help + (f" One of: {', '.join(item.spec.choices)}." if item.spec.choices else "")
+        flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, item.default)
+        entries.append((flag, text))
+    entries.append(("--flagfile=", "A file of flags, one a line. The command line overrides it."))
+    indent = " " * 6
+    return "\n".join(
+        f"  {flag}\n" + textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
+        for flag, text in entries
+    )
+
+
+def _given(
+    arguments: Sequence[str], declared: dict[str, Declaration], within: tuple[Path, ...]
+) -> dict[str, Any]:
+    """The values that `arguments` set. `within` are the flagfiles that led here."""
+    where = f"{within[-1]}: " if within else ""
+    flag_values = _FlagValues()
+    for item in declared.values():
+        if item.kind is bool:
+            flags.DEFINE_bool(item.name, None, item.spec.help, flag_values)
+        else:
+            flags.DEFINE_string(item.name, None, item.spec.help, flag_values)
+    flags.DEFINE_multi_string("flagfile", [], "A file of flags.", flag_values)
+    try:
+        _, *stray = flag_values(["seqjax", *arguments])
+    except flags.Error as error:
+        raise UsageError(f"{where}{error}".rstrip(".?") + ". --help lists the flags") from error
+    if stray:
+        raise UsageError(f"{where}{stray[0]!r} is not a flag. Write --name=value, with commas in a list")
+    layers = [_read_flagfile(Path(name).expanduser(), declared, within) for name in flag_values.flagfile]
+    present = [item for item in declared.values() if flag_values[item.name].present]
+    layers.append({item.name: _convert(item, flag_values[item.name].value, where) for item in present})
+    values: dict[str, Any] = {}
+    for layer in layers:
+        displaced = {
+            other for name, value in layer.items() if value for other in declared[name].spec.excludes
+        }
+        values = {name: value for name, value in values.items() if name not in displaced} | layer
+    return values
+
+
+def _read_flagfile(path: Path, declared: dict[str, Declaration], within: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in map(Path.resolve, within):
+        raise UsageError(f"the flagfile {path} includes itself")
+    try:
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n")]
+    except OSError as error:
+        raise UsageError(f"cannot read the flagfile {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"the flagfile {path} is not UTF-8; save it as that") from error
+    return _given(
+        [line for line in lines if line and not line.startswith(("#", "//"))], declared, (*within, path)
+    )
+
+
+def _convert(item: Declaration, text: Any, where: str) -> Any:
+    try:
+        if item.is_list:
+            # A file whose name holds a comma needs no quoting.
+            if item.spec.is_path and "," in text and os.path.exists(text):  # noqa: PTH110
+                return (text,)
+            return tuple(item.kind(part) for part in next(csv.reader([text], skipinitialspace=True)) if part)
+        return None if item.is_optional and text == "" else item.kind(text)
+    except (ValueError, csv.Error) as error:
+        expected = _KIND_NAMES.get(item.kind, "values with commas between")
+        raise UsageError(f"{where}--{item.name}={text}: expected {expected}") from error

@@ -1,0 +1,34 @@
+"""`seqjax COMMAND --flag=value ...`"""
+
+import importlib
+import sys
+
+from seqjax import __version__
+
+COMMANDS = {
+    "train_lm": "train a language model on text",
+    "evaluate": "score a run on a file",
+    "generate": "sample text from a language model",
+    "benchmark": "time the recurrent layers beside Flax and PyTorch",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in COMMANDS:
+        return importlib.import_module(f"seqjax.experiments.{name}").main(arguments)
+    if name == "--version":
+        print(f"seqjax {__version__}")
+    elif name in ("--help", "-h", "help"):
+        print("usage: seqjax COMMAND [--flag=value ...]\n")
+        for command, purpose in COMMANDS.items():
+            print(f"  {command:<12}{purpose}")
+        print("\nseqjax COMMAND --help lists a command's flags.")
+    else:
+        print(f"error: {name!r} is not a command; expected one of {', '.join(COMMANDS)}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,8 @@
+"""Language modelling: `train` a model on text, then `load` it to score text or to write some."""
+
+from seqjax.models.sampling import SamplingConfig
+from seqjax.tasks.lm.config import Config
+from seqjax.tasks.lm.task import train
+from seqjax.tasks.lm.trained import TrainedModel, load
+
+__all__ = ["Config", "SamplingConfig", "TrainedModel", "load", "train"]

@@ -1,0 +1,99 @@
+"""The settings of a language-model run, and the defaults that are chosen from the text."""
+
+import dataclasses
+import math
+from typing import Self
+
+from seqjax.data.corpora import CORPORA
+from seqjax.data.tokenizer import DEFAULT_VOCAB_SIZES
+from seqjax.layers import Stack
+from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.language_model import LanguageModel
+from seqjax.settings import setting
+from seqjax.training.config import TrainingConfig
+
+COMMAND = "train_lm"
+
+_DEFAULT_STEPS = 2000
+_DEFAULT_EPOCH_LIMIT = 20
+_FEWEST_DEFAULT_STEPS = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(TrainingConfig, RecurrentConfig):
+    # The data is compared by content on a resume, so the settings that locate it may change.
+    train: tuple[str, ...] = setting(
+        (),
+        "Text files to train on, with commas between.",
+        is_path=True,
+        excludes=("dataset",),
+        defines_result=False,
+    )
+    valid: tuple[str, ...] = setting(
+        (),
+        "Validation text. Default: the last tenth of the training text.",
+        is_path=True,
+        defines_result=False,
+    )
+    test: tuple[str, ...] = setting((), "Text to score once, at the end.", is_path=True, defines_result=False)
+    dataset: str | None = setting(
+        None,
+        "A named text, in place of --train. Default: python_docs.",
+        choices=tuple(CORPORA),
+        excludes=("train",),
+        defines_result=False,
+    )
+    encoding: str = setting("utf-8", "The encoding of the text files.", defines_result=False)
+    tokenizer: str | None = setting(
+        None,
+        "Characters, words or byte-level subwords. Default: char, or what is customary for --dataset.",
+        choices=tuple(DEFAULT_VOCAB_SIZES),
+    )
+    vocab_size: int | None = setting(
+        None,
+        "The most tokens in the vocabulary. Default: 10,000, or 2,000 for bpe.",
+        at_least=2,
+        at_most=10**7,
+    )
+    sequence_length: int = setting(
+        64, "Tokens in each window, which is how far gradients reach back.", at_least=1, at_most=2**20
+    )
+    embedding_size: int = setting(64, "Features in each token's embedding.", at_least=1, at_most=MAX_WIDTH)
+    tie_output: bool = setting(False, "Use the embedding table as the output layer too.")
+    dropout: float | None = setting(
+        None,
+        "Dropout on embeddings, between layers and on outputs. Default: more as the model outweighs the text.",
+        at_least=0,
+        below=1,
+    )
+
+    def with_text_defaults(self) -> Self:
+        """Fills in what must be known to read and tokenise the text."""
+        config = self if self.train else self.or_else(dataset="python_docs")
+        config = config.or_else(tokenizer=CORPORA[config.dataset].tokenizer if config.dataset else "char")
+        assert config.tokenizer
+        return config.or_else(vocab_size=DEFAULT_VOCAB_SIZES[config.tokenizer])
+
+    def with_training_defaults(self, parameters: int, train_tokens: int, valid_tokens: int) -> Self:
+        """Fills in the rest. docs/language-models.md gives the rules."""
+        tokens_per_step = self.batch_size * self.sequence_length
+        steps_per_epoch = max(1, train_tokens // tokens_per_step)
+        default_steps = min(
+            _DEFAULT_STEPS, max(_FEWEST_DEFAULT_STEPS, _DEFAULT_EPOCH_LIMIT * steps_per_epoch)
+        )
+        steps = self.planned_steps(steps_per_epoch, default_steps)
+        # A large validation text is scored less often, so that scoring never outweighs training.
+        validations = max(1, min(10, steps * tokens_per_step // valid_tokens))
+        dropout = min(0.5, max(0.0, round(0.1 * math.log2(2.5 * parameters / train_tokens), 1)))
+        return self.or_else(dropout=dropout).with_defaults(steps, self._default_learning_rate(), validations)
+
+    def make_model(self, vocab_size: int) -> LanguageModel:
+        stack = Stack([self.make_cell()] * self.num_layers, self.dropout or 0.0)
+        return LanguageModel(vocab_size, self.embedding_size, stack, self.tie_output, self.implementation)
+
+    def _default_learning_rate(self) -> float:
+        if self.optimizer == "sgd":
+            return 0.1 if self.cell == "elman" else 1.0
+        # Adam moves every weight by about the rate, so a wider layer's outputs move further.
+        rate = {"elman": 0.003, "gru": 0.006, "lstm": 0.01}[self.cell] * min(1, 256 / self.hidden_size)
+        return float(f"{rate:.2g}")

@@ -1,0 +1,45 @@
+"""curves.png: loss, learning rate and gradient norm over a run."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def draw_curves(rows: Sequence[dict[str, Any]], best_step: int | None) -> bytes:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    def plot(axes: Any, name: str, **style: Any) -> list[float]:
+        present = [row for row in rows if row.get(name) is not None]
+        values = [row[name] for row in present]
+        style.setdefault("marker", "." if len(values) < 20 else None)
+        axes.plot([row["step"] for row in present], values, **style)
+        return values
+
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    panels = figure.subplot_mosaic([["loss", "rate"], ["loss", "norm"]], width_ratios=[3, 2], sharex=True)
+    training = plot(panels["loss"], "loss", label="training")
+    validation = plot(panels["loss"], "valid_loss", label="validation", marker="o", markersize=4)
+    for row in rows:
+        if row["step"] == best_step:
+            label = f"best: {row['valid_loss']:.4g} at step {best_step:,}"
+            panels["loss"].plot(best_step, row["valid_loss"], "k*", markersize=11, label=label)
+    if len(training) >= 20:
+        # The first steps' losses would flatten all the rest.
+        low, high = min(training + validation), max([np.quantile(training, 0.97), *validation])
+        if high > low:
+            panels["loss"].set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
+    plot(panels["rate"], "learning_rate", color="dimgray")
+    plot(panels["norm"], "grad_norm", color="dimgray")
+    panels["loss"].set(xlabel="step", ylabel="loss")
+    panels["loss"].legend()
+    panels["loss"].xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    panels["rate"].set(ylabel="learning rate", ylim=0)
+    panels["norm"].set(xlabel="step", ylabel="gradient norm", ylim=0)
+    for axes in panels.values():
+        axes.grid(alpha=0.3)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()

@@ -1,0 +1,63 @@
+"""Choosing where, and how precisely, a command computes."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from seqjax import __version__
+from seqjax.errors import UsageError
+from seqjax.settings import Settings, setting
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceConfig(Settings):
+    platform: str | None = setting(
+        None,
+        "The kind of device to run on. Default: an accelerator if JAX finds one.",
+        choices=("cpu", "gpu", "tpu"),
+        defines_result=False,
+    )
+    matmul_precision: str = setting(
+        "default",
+        "How accelerators multiply float32 matrices: highest keeps every bit, the others round for speed.",
+        choices=("default", "high", "highest"),
+    )
+
+
+@contextlib.contextmanager
+def on_device(config: DeviceConfig) -> Iterator[Any]:
+    """Makes the chosen device and precision JAX's defaults for a while, and yields the device."""
+    try:
+        device = jax.local_devices(backend=config.platform)[0]
+    except RuntimeError as error:
+        if config.platform is None:
+            raise
+        raise UsageError(
+            f"--platform={config.platform}: JAX finds no such device here, only {jax.default_backend()}. "
+            "Accelerators need seqjax's cuda or tpu extra"
+        ) from error
+    with jax.default_device(device), jax.default_matmul_precision(config.matmul_precision):
+        yield device
+
+
+def describe_machine(device: Any) -> dict[str, Any]:
+    """The hardware and software behind a result."""
+    versions = {"python": platform.python_version(), "seqjax": __version__}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "device_count": 1,
+        "devices": [{"platform": device.platform, "kind": device.device_kind}],
+        "host": {"system": platform.system(), "architecture": platform.machine(), "cores": cores},
+        "versions": versions,
+    }

@@ -1,0 +1,94 @@
+"""The training loop."""
+
+import dataclasses
+import math
+import shlex
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.errors import Diverged, Interrupted
+from seqjax.training.checkpoints import Checkpoints, Position
+from seqjax.training.config import TrainingConfig
+from seqjax.training.optimizers import learning_rate
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.step import Tally, TrainState, make_train_step
+from seqjax.training.task import Task
+
+
+def run_steps(
+    task: Task,
+    config: TrainingConfig,
+    run: RunDirectory,
+    state: TrainState,
+    position: Position,
+    report: Callable[[dict[str, Any]], None],
+    signals: list[int],
+) -> None:
+    """Trains from `position` to the last step, which is always validated and saved.
+
+    A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
+    """
+    assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
+    checkpoints, train_step = Checkpoints(run.path), make_train_step(task, config)
+    rate = jax.jit(lambda step: learning_rate(config, step))
+    started, tokens, since = time.monotonic() - position.seconds, 0, time.monotonic()
+    for step in range(position.step + 1, config.steps + 1):
+        batch = task.batch(step - 1)
+        state = train_step(state, batch, step - 1)
+        tokens += task.count_tokens(batch)
+
+        last, stopping = step == config.steps, bool(signals)
+        validating = last or step % config.eval_every == 0
+        logging = validating or step % config.log_every == 0
+        saving = last or stopping or step % config.checkpoint_every == 0
+        if not (logging or saving):
+            continue
+
+        tally = jax.device_get(state.tally)  # The loop's only wait for the device.
+        paused = time.monotonic()
+        if tally.first_bad_step:
+            raise _diverged("loss or its gradient", int(tally.first_bad_step), config, checkpoints)
+        if logging:
+            row = {
+                "step": step,
+                "loss": float(tally.loss / tally.steps),
+                "grad_norm": float(tally.grad_norm / tally.steps),
+                "learning_rate": float(rate(step - 1)),
+                "tokens_per_second": tokens / (paused - since),
+                "seconds": paused - started,
+            }
+            if validating:
+                row |= {f"valid_{name}": value for name, value in task.validate(state.params).items()}
+                if not math.isfinite(row["valid_loss"]):
+                    raise _diverged("validation loss", step, config, checkpoints)
+                if position.best_loss is None or row["valid_loss"] < position.best_loss:
+                    position = dataclasses.replace(position, best_step=step, best_loss=row["valid_loss"])
+                    saving = True
+            report(row)
+            state, tokens, since = state._replace(tally=Tally.empty()), 0, paused
+        if saving:
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+                raise _diverged("model's state", step, config, checkpoints)
+            position = dataclasses.replace(position, step=step, seconds=time.monotonic() - started)
+            checkpoints.save(state, position)
+        if stopping and not last:
+            flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
+            command = shlex.join(["seqjax", task.command, *flags])
+            raise Interrupted(
+                f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}", signals[0]
+            )
+        since += time.monotonic() - paused
+
+
+def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpoints) -> Diverged:
+    saved = checkpoints.steps()
+    kept = f"The last good checkpoint, of step {saved[-1]}, is kept" if saved else "No checkpoint was saved"
+    clipping = "" if config.clip_norm else ", or --clip_norm=1"
+    return Diverged(
+        f"the {what} is not finite (NaN or infinite) at step {step}. {kept}. "
+        f"In a new --workdir, try a --learning_rate below {config.learning_rate:g}{clipping}"
+    )

@@ -1,0 +1,45 @@
+"""Progress on standard error: a bar on a terminal, and plain lines in a log."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function to call with each logged row."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    on_terminal = sys.stderr.isatty()
+    columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
+    bar = Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+    )
+    line = bar.add_task("compiling", total=steps, completed=first_step)
+    # The pace is taken from the first row on, which leaves compiling out.
+    first_row: tuple[int, float] | None = None
+
+    def show(row: dict[str, Any]) -> None:
+        nonlocal first_row
+        step, now = row["step"], time.monotonic()
+        figures = f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
+        if first_row is None:
+            first_row = step, now
+        elif step < steps:
+            left = (steps - step) * (now - first_row[1]) / (step - first_row[0])
+            figures += f"  {datetime.timedelta(seconds=round(left))} left"
+        bar.update(line, completed=step, description=figures)
+        if "valid_loss" in row:
+            _log.info("step %d/%d  %s  validation loss %.4f", step, steps, figures, row["valid_loss"])
+        elif not on_terminal:
+            _log.info("step %d/%d  %s", step, steps, figures)
+
+    with bar if on_terminal else contextlib.nullcontext():
+        yield show

@@ -1,0 +1,95 @@
+"""run.json: what a run was made from, and whether a command may continue it."""
+
+import dataclasses
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqjax.errors import UsageError
+from seqjax.settings import as_flag
+from seqjax.training.config import TrainingConfig
+from seqjax.training.devices import describe_machine
+from seqjax.training.optimizers import learning_rate
+from seqjax.training.run_directory import FORMAT_VERSION
+from seqjax.training.task import Task
+
+
+def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str) -> dict[str, Any]:
+    splits = task.splits
+    return {
+        "format_version": FORMAT_VERSION,
+        "command": task.command,
+        "examples": {name: split.examples for name, split in splits.items()},
+        "data_files": {path: sha256 for split in splits.values() for path, sha256 in split.files.items()},
+        "data_sha256": {name: split.sha256 for name, split in splits.items()},
+        **describe_machine(device),
+        "evaluator": evaluator,
+        "git_commit": _git_commit(),
+        "settings": dataclasses.asdict(config),
+    }
+
+
+def check_resumable(
+    path: Path, record: dict[str, Any], task: Task, config: TrainingConfig, steps_taken: int
+) -> None:
+    """Raises unless going on from `record` gives what a fresh run of `task` and `config` would give."""
+    if record["command"] != task.command:
+        differences = [f"it was made by {record['command']}, not {task.command}"]
+    else:
+        stored = type(config).from_stored(record["settings"])
+        # Other data shifts the defaults that are chosen from it, and listing those would mislead.
+        differences = _data_differences(record, task) or _setting_differences(stored, config, steps_taken)
+    if differences:
+        raise UsageError(
+            f"cannot resume the run in {path}: {'; '.join(differences)}. Repeat its settings and data, or give "
+            f"a new --workdir; add --init_from={path} to start that from this run's weights"
+        )
+
+
+def _data_differences(record: dict[str, Any], task: Task) -> list[str]:
+    stored, differences = record["data_sha256"], []
+    for name, split in task.splits.items():
+        if name not in stored:
+            differences.append(f"it has no --{name} data")
+        elif split.sha256 != stored[name]:
+            differences.append(f"the --{name} data, {split.name}, differs from what the run was given")
+    return differences + [f"its --{name} data is missing" for name in stored if name not in task.splits]
+
+
+def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_taken: int) -> list[str]:
+    changed = [
+        item.name
+        for item in config.declarations()
+        if item.spec.defines_result and getattr(stored, item.name) != getattr(config, item.name)
+    ]
+    note = ""
+    if "steps" in changed and set(changed) <= {"steps", "warmup_steps"}:
+        assert config.steps and stored.steps
+        used = np.arange(steps_taken)
+        if config.steps < stored.steps:
+            note = ", and a run cannot be shortened"
+        elif np.array_equal(learning_rate(stored, used), learning_rate(config, used)):
+            return []
+        else:
+            note = ", which changes learning rates that were already used (--schedule=constant would not)"
+        changed = ["steps"]
+    return [
+        f"it has {as_flag(name, getattr(stored, name))}, not {as_flag(name, getattr(config, name))}{note}"
+        for name in changed
+    ]
+
+
+def _git_commit() -> str | None:
+    """The commit of seqjax's own checkout, if it runs from one."""
+    root = Path(__file__).resolve().parents[2]
+    if not (root / ".git").exists():
+        return None
+    try:
+        result = subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=root, capture_output=True, text=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return result.stdout.strip()

@@ -1,0 +1,94 @@
+"""A run from start to end: claim its directory, start or resume, train, and score the best checkpoint."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from seqjax.cells.base import Params
+from seqjax.strict_json import to_json
+from seqjax.training.checkpoints import Checkpoints, Position
+from seqjax.training.config import TrainingConfig
+from seqjax.training.curves import draw_curves
+from seqjax.training.devices import on_device
+from seqjax.training.loop import run_steps
+from seqjax.training.metrics_log import MetricsLog
+from seqjax.training.progress import show_progress
+from seqjax.training.record import check_resumable, make_record
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.signals import deferred_signals
+from seqjax.training.step import TrainState, initial_state
+from seqjax.training.task import Task
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    task: Task, config: TrainingConfig, run: RunDirectory, starting_params: Callable[[], Params] | None = None
+) -> dict[str, Any]:
+    """Trains `task`, or goes on training it, and returns the contents of result.json.
+
+    `config` has its defaults filled in. `starting_params` is called only if there is nothing to resume.
+    """
+    with on_device(config) as device, run.claim():
+        checkpoints, record, result_file = Checkpoints(run.path), run.record(), run.path / "result.json"
+        position = checkpoints.latest()
+        if record is not None:
+            check_resumable(run.path, record, task, config, position.step)
+            if record["settings"]["steps"] == config.steps and result_file.exists():
+                _log.info("The run in %s has finished already.", run.path)
+                return run.read_json("result.json")
+
+        fresh_state = functools.partial(initial_state, task, config)
+        like = jax.eval_shape(fresh_state)
+        evaluator = task.evaluator(like.params)
+        size = sum(leaf.size for leaf in jax.tree.leaves(like.params))
+        _log.info("%s parameters, on %s with the %s evaluator.", f"{size:,}", device.device_kind, evaluator)
+
+        with deferred_signals() as signals:
+            result_file.unlink(missing_ok=True)
+            # run.json comes first: it is what marks the directory as a run's.
+            run.write("run.json", to_json(make_record(task, config, device, evaluator), indent=2))
+            for name, content in {"flags.cfg": "\n".join([*config.as_flags(), ""]), **task.assets()}.items():
+                run.write(name, content)
+            checkpoints.tidy()
+            if position.step:
+                _log.info("Resuming the run in %s from step %d.", run.path, position.step)
+                state = checkpoints.restore(position.step, like)
+            else:
+                _log.info("Starting a run in %s.", run.path)
+                state = jax.jit(fresh_state)()
+                if starting_params is not None:
+                    state = state._replace(params=starting_params())
+            _train_and_log(task, config, run, state, position, signals)
+
+            best_step, params = checkpoints.best_params(like.params)
+            _log.info("Scoring the best checkpoint, of step %d.", best_step)
+            run.write("result.json", to_json({"step": best_step, **task.score(params)}, indent=2))
+        return run.read_json("result.json")
+
+
+def _train_and_log(
+    task: Task,
+    config: TrainingConfig,
+    run: RunDirectory,
+    state: TrainState,
+    position: Position,
+    signals: list[int],
+) -> None:
+    assert config.steps
+    with contextlib.closing(MetricsLog(run, position.step)) as log:
+        try:
+            with show_progress(position.step, config.steps) as show:
+
+                def report(row: dict[str, Any]) -> None:
+                    log.append(row)
+                    show(row)
+
+                run_steps(task, config, run, state, position, report, signals)
+        finally:
+            if log.rows:
+                run.write("curves.png", draw_curves(log.rows, Checkpoints(run.path).latest().best_step))

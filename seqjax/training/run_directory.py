@@ -1,0 +1,93 @@
+"""The files of a run, and who may write them."""
+
+import contextlib
+import datetime
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from seqjax.errors import UsageError
+
+FORMAT_VERSION = 1
+
+_LOCK = ".seqjax.lock"
+_PARTIAL = ".seqjax.partial"
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    @classmethod
+    def named_by_time(cls, command: str) -> Self:
+        now = datetime.datetime.now()
+        return cls(f"runs/{command}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}")
+
+    def record(self) -> dict[str, Any] | None:
+        """The contents of run.json, or `None` if no run has started here. Other people's files are an error."""
+        if not self.path.exists():
+            return None
+        if not self.path.is_dir():
+            raise UsageError(f"{self.path} is a file; a run needs a directory")
+        names = sorted({path.name for path in self.path.iterdir()} - {_LOCK, _PARTIAL})
+        if not names:
+            return None
+        record = self.read_json("run.json") if "run.json" in names else None
+        if not isinstance(record, dict) or not {"format_version", "command", "settings"} <= record.keys():
+            listed = ", ".join(names[:3]) + (", ..." if names[3:] else "")
+            raise UsageError(
+                f"{self.path} is not a run directory of seqjax, and is not empty (it holds {listed}). "
+                "Give another --workdir"
+            )
+        if record["format_version"] != FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path} has format version {record['format_version']}, and this seqjax reads version "
+                f"{FORMAT_VERSION}. Upgrade seqjax"
+            )
+        return record
+
+    def existing_record(self) -> dict[str, Any]:
+        record = self.record()
+        if record is None:
+            raise UsageError(
+                f"{self.path} holds no run: it {'is empty' if self.path.exists() else 'does not exist'}"
+            )
+        return record
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Creates the directory and keeps other runs out of it. The lock ends with the process, however it ends."""
+        import filelock
+
+        self.record()  # Refuses a stranger's directory before a lock file is left in it.
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise UsageError(
+                f"{self.path} is in use by another run. Wait for that to end, or give another --workdir"
+            ) from error
+        except OSError as error:
+            raise UsageError(f"--workdir={self.path}: cannot write there: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except ValueError as error:
+            raise UsageError(f"{self.path / name} is not valid JSON: {error}") from error
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Replaces a file in one step, so that it is never seen, or left, half written."""
+        partial = self.path / _PARTIAL
+        with partial.open("wb") as file:
+            file.write(content if isinstance(content, bytes) else content.encode(errors="surrogateescape"))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.path / name)

@@ -1,0 +1,28 @@
+"""Putting off SIGINT and SIGTERM until the loop can save."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields a list that collects the signals received. A second Ctrl-C is not put off."""
+    received: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        # A scheduler may repeat SIGTERM; only a person's second Ctrl-C means "now".
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    # Python lets only the main thread handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

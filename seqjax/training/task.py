@@ -1,0 +1,55 @@
+"""What the training loop needs from a task."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias
+
+import jax
+
+from seqjax.cells.base import Carry, Params
+
+Metrics: TypeAlias = dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """A part of the data, as the run records it."""
+
+    name: str
+    examples: int
+    sha256: str  # of the content as read, which a resume compares
+    files: Mapping[str, str]  # the sha256 of each file's bytes
+
+
+class Task(Protocol):
+    """Data, a model, a loss and metrics."""
+
+    @property
+    def command(self) -> str:
+        """The command that trains this task."""
+
+    @property
+    def splits(self) -> Mapping[str, Split]: ...
+
+    def assets(self) -> Mapping[str, str]:
+        """Text files, by name, that the run directory needs besides the weights."""
+
+    def init(self, key: jax.Array) -> tuple[Params, Carry]:
+        """Fresh parameters, and whatever one step hands to the next. Must be traceable."""
+
+    def batch(self, step: int) -> Any:
+        """The batch that follows `step` finished steps. It depends only on the seed and `step`."""
+
+    def count_tokens(self, batch: Any) -> int: ...
+
+    def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
+        """The loss to minimise and the next carry. Must be traceable."""
+
+    def evaluator(self, params: Params) -> str:
+        """The name of the evaluator that the recurrent layers get in training."""
+
+    def validate(self, params: Params) -> Metrics:
+        """Validation figures during training. The lowest "loss" marks the best checkpoint."""
+
+    def score(self, params: Params) -> dict[str, Metrics]:
+        """The final figures for each held-out split."""
