@@ -1,0 +1,53 @@
+"""Random trees and comparisons, for tests."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+
+def random_like(tree, seed, scale=0.5):
+    """Every array random: zero biases and zero carries hide faults."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: (scale * rng.standard_normal(x.shape)).astype(np.float32), tree)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(a) == np.shape(e)
+        np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def assert_equal(actual, expected):
+    assert_close(actual, expected, tolerance=0)
+
+
+def inner(a, b):
+    """The inner product of two trees, of NumPy or JAX arrays."""
+    return sum((x * y).sum() for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
+
+
+@dataclasses.dataclass
+class Problem:
+    params: object
+    xs: np.ndarray
+    carry: object
+    mask: np.ndarray
+    resets: np.ndarray
+
+    @property
+    def inputs(self):
+        return self.params, self.xs, self.carry
+
+
+def problem(layer, batch=4, steps=7, features=3, seed=0, scale=0.5):
+    """Random arguments for `unroll`. With four rows or more, one is empty and one starts with a reset."""
+    params = jax.eval_shape(lambda: layer.init(jax.random.key(0), features))
+    carry = jax.eval_shape(lambda p: layer.initial_carry(p, (batch,)), params)
+    rng = np.random.default_rng(seed)
+    mask, resets = rng.random((batch, steps)) < 0.75, rng.random((batch, steps)) < 0.2
+    if batch >= 4 and steps:
+        mask[1], resets[1], resets[2, 0], resets[3] = False, False, True, False
+    xs = rng.standard_normal((batch, steps, features)).astype(np.float32)
+    return Problem(random_like(params, seed + 1, scale), xs, random_like(carry, seed + 2), mask, resets)

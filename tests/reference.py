@@ -1,0 +1,89 @@
+"""The oracle: float64 NumPy loops written from the equations, a sequence and a step at a time."""
+
+import jax
+import numpy as np
+
+import seqjax
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def _gate(p, index, size):
+    columns = slice(index * size, (index + 1) * size)
+    return p.bias[columns], p.w_hidden[:, columns].T, p.w_input[:, columns].T
+
+
+def elman(cell, p, state, x):
+    b, W, U = _gate(p, 0, cell.hidden_size)
+    a = b + W @ state[0] + U @ x
+    return [np.tanh(a) if cell.activation == "tanh" else np.maximum(a, 0)]
+
+
+def gru(cell, p, state, x):
+    (h,) = state
+    (b_r, W_r, U_r), (b_z, W_z, U_z), (b_g, W_g, U_g) = (_gate(p, k, cell.hidden_size) for k in range(3))
+    r = sigmoid(b_r + W_r @ h + U_r @ x)
+    z = sigmoid(b_z + W_z @ h + U_z @ x)
+    recalled = r * (W_g @ h + p.hidden_bias) if cell.reset_after else W_g @ (r * h)
+    return [z * h + (1 - z) * np.tanh(b_g + recalled + U_g @ x)]
+
+
+def lstm(cell, p, state, x):
+    h, c = state
+    i, f, g, o = (b + W @ h + U @ x for b, W, U in (_gate(p, k, cell.hidden_size) for k in range(4)))
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+    return [sigmoid(o) * np.tanh(c), c]
+
+
+STEPS = {seqjax.Elman: elman, seqjax.GRU: gru, seqjax.LSTM: lstm}
+
+
+def to_float64(tree):
+    return jax.tree.map(lambda x: np.asarray(x, np.float64), tree)
+
+
+def unroll(layer, params, xs, carry, mask=None, resets=None, reverse=False):
+    """`xs` is `[B, T, D]`. Returns the final carry, the outputs and the carry after every step."""
+    params, xs, carry = to_float64((params, xs, carry))
+    if isinstance(layer, seqjax.Stack):
+        results = []
+        for inner, p, c in zip(layer.layers, params, carry, strict=True):
+            results.append(unroll(inner, p, xs, c, mask, resets, reverse))
+            xs = results[-1][1]
+        return tuple(r[0] for r in results), xs, tuple(r[2] for r in results)
+    if isinstance(layer, seqjax.Bidirectional):
+        ahead = unroll(layer.forward, params.forward, xs, carry.forward, mask, resets, reverse)
+        behind = unroll(layer.backward, params.backward, xs, carry.backward, mask, resets, not reverse)
+        pair = type(carry)
+        return pair(ahead[0], behind[0]), np.concatenate([ahead[1], behind[1]], -1), pair(ahead[2], behind[2])
+
+    batch, steps, _ = xs.shape
+    parts, structure = jax.tree.flatten(carry)
+    final = np.zeros((len(parts), batch, layer.hidden_size))
+    states = np.zeros((len(parts), batch, steps, layer.hidden_size))
+    ys = np.zeros(states.shape[1:])
+    for row in range(batch):
+        state = [part[row] for part in parts]
+        for t in reversed(range(steps)) if reverse else range(steps):
+            starts_sequence = resets is not None and resets[row, t]
+            if starts_sequence and not reverse:
+                state = [np.zeros_like(part) for part in state]
+            if mask is None or mask[row, t]:
+                state = STEPS[type(layer)](layer, params, state, xs[row, t])
+                ys[row, t] = state[0]
+            states[:, row, t] = state
+            if starts_sequence and reverse:
+                state = [np.zeros_like(part) for part in state]
+        final[:, row] = state
+    return structure.unflatten(final), ys, structure.unflatten(states)
+
+
+def derivative(function, point, direction, step=1e-6):
+    """The derivative of `function` along `direction`, by central differences."""
+
+    def at(distance):
+        return function(jax.tree.map(lambda x, d: x + distance * d, *to_float64((point, direction))))
+
+    return jax.tree.map(lambda ahead, behind: (ahead - behind) / (2 * step), at(step), at(-step))

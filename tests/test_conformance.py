@@ -1,0 +1,262 @@
+"""What every cell must do under every evaluator. A cell joins with a row in `CELLS`."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import seqjax
+from tests import reference
+from tests.arrays import assert_close, assert_equal, inner, problem, random_like
+
+CELLS = {
+    "elman-tanh": seqjax.Elman(5),
+    "elman-relu": seqjax.Elman(5, activation="relu"),
+    "gru": seqjax.GRU(5),
+    "gru-reset-after": seqjax.GRU(5, reset_after=True),
+    "lstm": seqjax.LSTM(5),
+}
+seeds = st.integers(0, 2**31)
+
+
+@pytest.fixture(params=CELLS)
+def cell(request):
+    return CELLS[request.param]
+
+
+@pytest.fixture(params=["scan"])
+def unroll(request):
+    return functools.partial(seqjax.unroll, implementation=request.param)
+
+
+def both_versions(unroll, cell, p, reverse=False):
+    """`unroll` and the oracle as functions of (params, xs, carry), with masks and resets."""
+    options = {"mask": p.mask, "resets": p.resets, "reverse": reverse}
+    return lambda inputs: unroll(cell, *inputs, **options), lambda inputs: reference.unroll(
+        cell, *inputs, **options
+    )[:2]
+
+
+def test_steps_match_the_equations(cell):
+    p = problem(cell)
+    carry, ys = jax.lax.scan(functools.partial(cell, p.params), p.carry, p.xs.swapaxes(0, 1))
+    assert_close((carry, ys.swapaxes(0, 1)), reference.unroll(cell, *p.inputs)[:2])
+
+
+def test_sequences_match_the_equations(cell, unroll):
+    p = problem(cell)
+    assert_close(unroll(cell, *p.inputs), reference.unroll(cell, *p.inputs)[:2])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_masks_resets_and_carries_match_the_equations(cell, unroll, reverse):
+    p = problem(cell)
+    final, ys, carries = reference.unroll(cell, *p.inputs, p.mask, p.resets, reverse)
+    options = {"mask": p.mask, "resets": p.resets, "reverse": reverse}
+    assert_close(unroll(cell, *p.inputs, **options), (final, ys))
+    assert_close(unroll(cell, *p.inputs, **options, return_carries=True), (carries, ys))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_gradients_match_finite_differences(cell, unroll, reverse):
+    p = problem(cell)
+    ours, oracle = both_versions(unroll, cell, p, reverse)
+    weights = random_like(oracle(p.inputs), 3)
+    grads = jax.jit(jax.grad(lambda inputs: inner(ours(inputs), weights)))(p.inputs)
+    direction, structure = jax.tree.flatten(random_like(p.inputs, 4))
+    for index in range(len(direction)):  # One array at a time, so that errors cannot cancel.
+        along = structure.unflatten([d * (k == index) for k, d in enumerate(direction)])
+        expected = reference.derivative(lambda inputs: inner(oracle(inputs), weights), p.inputs, along)
+        assert_close(inner(grads, along), expected, 1e-4)
+
+
+def test_forward_mode_matches_finite_differences(cell, unroll):
+    p = problem(cell)
+    ours, oracle = both_versions(unroll, cell, p)
+    direction = random_like(p.inputs, 3)
+    _, tangent = jax.jit(lambda x, d: jax.jvp(ours, (x,), (d,)))(p.inputs, direction)
+    assert_close(tangent, reference.derivative(oracle, p.inputs, direction), 1e-4)
+
+
+@pytest.mark.parametrize("outer", ["forward", "reverse"])
+def test_second_derivatives_match_finite_differences(cell, unroll, outer):
+    p = problem(cell)
+    ours, oracle = both_versions(unroll, cell, p)
+    u, v = random_like(p.inputs, 3), random_like(p.inputs, 4)
+
+    def slope(inputs):
+        return inner(jax.grad(lambda x: inner(ours(x), ours(x)))(inputs), u)
+
+    def oracle_slope(inputs):
+        return reference.derivative(lambda x: inner(oracle(x), oracle(x)), inputs, u, 1e-5)
+
+    if outer == "forward":
+        curvature = jax.jit(lambda x: jax.jvp(slope, (x,), (v,))[1])(p.inputs)
+    else:
+        curvature = inner(jax.jit(jax.grad(slope))(p.inputs), v)
+    assert_close(curvature, reference.derivative(oracle_slope, p.inputs, v, 1e-5), 1e-3)
+
+
+def test_vmap_over_sequences_gives_per_example_gradients(cell, unroll):
+    p = problem(cell)
+
+    def loss(params, xs, carry, mask, resets):
+        result = unroll(cell, params, xs, carry, mask=mask, resets=resets)
+        return inner(result, result), result
+
+    mapped = jax.vmap(jax.grad(loss, has_aux=True), (None, 0, 0, 0, 0))
+    grads, result = jax.jit(mapped)(*p.inputs, p.mask, p.resets)
+    assert_close(result, reference.unroll(cell, *p.inputs, p.mask, p.resets)[:2])
+
+    def row_losses(params):
+        parts = jax.tree.leaves(reference.unroll(cell, params, p.xs, p.carry, p.mask, p.resets)[:2])
+        return sum((part**2).reshape(len(part), -1).sum(1) for part in parts)
+
+    direction = random_like(p.params, 3)
+    assert_close(
+        jax.vmap(inner, (0, None))(grads, direction),
+        reference.derivative(row_losses, p.params, direction),
+        1e-4,
+    )
+
+
+def test_vmap_over_parameters(cell, unroll):
+    p = problem(cell)
+    members = [random_like(p.params, seed) for seed in range(3)]
+    direction = random_like(p.params, 3)
+
+    def loss(params, run):
+        ys = run(cell, params, p.xs, p.carry)[1]
+        return inner(ys, ys)
+
+    stacked = jax.tree.map(lambda *xs: np.stack(xs), *members)
+    losses, grads = jax.jit(jax.vmap(jax.value_and_grad(lambda params: loss(params, unroll))))(stacked)
+    oracle = functools.partial(loss, run=reference.unroll)
+    assert_close(losses, np.array([oracle(member) for member in members]))
+    slopes = np.array([reference.derivative(oracle, member, direction) for member in members])
+    assert_close(jax.vmap(inner, (0, None))(grads, direction), slopes, 1e-4)
+
+
+def test_rematerialised_gradients_are_the_same(cell, unroll):
+    p = problem(cell)
+    ours, _ = both_versions(unroll, cell, p)
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda inputs: jnp.sum(function(inputs)[1] ** 2)))(p.inputs)
+
+    assert_close(gradient(jax.checkpoint(ours)), gradient(ours))
+
+
+def test_bfloat16_keeps_parameters_and_carry_in_float32(cell):
+    rounding = dataclasses.replace(cell, dtype=jnp.bfloat16)
+    p = problem(rounding, scale=0.3)
+    result, pull = jax.vjp(lambda params: seqjax.unroll(rounding, params, p.xs, p.carry), p.params)
+    everything = (rounding.init(jax.random.key(0), 3), result, pull(result))
+    assert {leaf.dtype for leaf in jax.tree.leaves(everything)} == {np.dtype(np.float32)}
+    exact, exact_pull = jax.vjp(lambda params: seqjax.unroll(cell, params, p.xs, p.carry), p.params)
+    assert_close(result, exact, 0.02)
+    assert np.abs(result[1] - exact[1]).max() > 1e-4
+    for rough, fine in zip(*map(jax.tree.leaves, (pull(result), exact_pull(exact))), strict=True):
+        assert np.linalg.norm(rough - fine) < 0.03 * np.linalg.norm(fine)
+
+
+def test_a_second_call_compiles_nothing(cell, unroll, caplog):
+    first, second = problem(cell, steps=11), problem(cell, steps=11, seed=1)
+    with jax.log_compiles():
+        unroll(cell, *first.inputs, mask=first.mask)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        unroll(dataclasses.replace(cell), *second.inputs, mask=second.mask)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_export(cell, platform):
+    p = problem(cell)
+    ours, _ = both_versions(seqjax.unroll, cell, p)
+    function = jax.jit(jax.value_and_grad(lambda xs: jnp.sum(ours((p.params, xs, p.carry))[1] ** 2)))
+    exported = jax.export.export(function, platforms=[platform])(p.xs)
+    text = exported.mlir_module()
+    assert exported.platforms == (platform,)
+    assert text.count("stablehlo.while") == 2 and "custom_call" not in text
+    if platform == jax.export.default_export_platform():
+        assert_close(exported.call(p.xs), function(p.xs))
+
+
+@functools.cache
+def compiled_with_gradients(implementation, cell, **options):
+    def run(inputs, mask, resets):
+        def loss(inputs):
+            result = seqjax.unroll(
+                cell, *inputs, mask=mask, resets=resets, implementation=implementation, **options
+            )
+            return inner(result, result), result
+
+        return jax.grad(loss, has_aux=True)(inputs)
+
+    return jax.jit(run)
+
+
+@settings(max_examples=15)
+@given(seed=seeds, junk=st.sampled_from([np.nan, np.inf, -1e38, 7.0]))
+def test_padding_never_matters(cell, unroll, seed, junk):
+    p, run = problem(cell, seed=seed), compiled_with_gradients(unroll.keywords["implementation"], cell)
+    padded = np.where(p.mask[..., None], p.xs, np.float32(junk))
+    grads, result = run((p.params, padded, p.carry), p.mask, p.resets)
+    assert_equal((grads, result), run(p.inputs, p.mask, p.resets))
+    assert not np.asarray(result[1])[~p.mask].any() and not np.asarray(grads[1])[~p.mask].any()
+
+
+@settings(max_examples=15)
+@given(seed=seeds, cut=st.integers(1, 6), reverse=st.booleans())
+def test_pieces_equal_the_whole(cell, unroll, seed, cut, reverse):
+    p = problem(cell, seed=seed)
+    whole = unroll(cell, *p.inputs, mask=p.mask, resets=p.resets, reverse=reverse)
+    # A piece is picked out by its flags, so that every cut shares one compiled function.
+    first = (np.arange(7) < cut)[None] ^ reverse
+    carry, ys = unroll(cell, *p.inputs, mask=p.mask & first, resets=p.resets & first, reverse=reverse)
+    carry, rest = unroll(
+        cell, p.params, p.xs, carry, mask=p.mask & ~first, resets=p.resets & ~first, reverse=reverse
+    )
+    assert_close((carry, ys + rest), whole)
+
+
+@settings(max_examples=10)
+@given(seed=seeds)
+def test_chunks_equal_the_whole(cell, unroll, seed):
+    p, run = (
+        problem(cell, seed=seed),
+        functools.partial(compiled_with_gradients, unroll.keywords["implementation"], cell),
+    )
+    assert_close(run(chunk_size=3)(p.inputs, p.mask, p.resets), run()(p.inputs, p.mask, p.resets), 1e-4)
+
+
+@settings(max_examples=15)
+@given(seed=seeds, cut=st.integers(1, 6), reverse=st.booleans())
+def test_a_reset_equals_a_fresh_start(cell, unroll, seed, cut, reverse):
+    p = problem(cell, seed=seed)
+    resets = np.broadcast_to(np.arange(7) == cut, p.mask.shape)
+    later = ((np.arange(7) >= cut) ^ reverse)[None]
+    # Not even NaN crosses.
+    poisoned = np.where(later[..., None], p.xs, np.float32(np.nan))
+    carry, ys = unroll(cell, p.params, poisoned, p.carry, mask=p.mask, resets=resets, reverse=reverse)
+    zeros = jax.tree.map(np.zeros_like, p.carry)
+    expected = reference.unroll(cell, p.params, p.xs, zeros, p.mask & later, None, reverse)
+    assert_close((carry, np.where(later[..., None], ys, 0)), expected[:2])
+
+
+def test_no_gradient_crosses_a_reset(cell, unroll):
+    p = problem(cell)
+    resets = np.broadcast_to(np.arange(7) == 3, p.mask.shape)
+
+    def later_loss(xs, carry):
+        return jnp.sum(unroll(cell, p.params, xs, carry, resets=resets)[1][:, 3:] ** 2)
+
+    d_xs, d_carry = jax.grad(later_loss, (0, 1))(p.xs, p.carry)
+    assert d_xs[:, 3:].any() and not d_xs[:, :3].any()
+    assert_equal(d_carry, jax.tree.map(np.zeros_like, p.carry))

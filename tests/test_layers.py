@@ -1,0 +1,51 @@
+import jax
+import numpy as np
+import pytest
+
+from seqjax import GRU, LSTM, Bidirectional, Elman, Stack
+from seqjax.layers import dropout
+from tests import reference
+from tests.arrays import assert_close, problem
+
+
+def test_a_stack_takes_single_steps():
+    stack = Stack([LSTM(4), Stack([GRU(3), Elman(2)])])
+    p = problem(stack, steps=1)
+    carry, ys, _ = reference.unroll(stack, *p.inputs)
+    assert_close(stack(p.params, p.carry, p.xs[:, 0]), (carry, ys[:, 0]))
+
+
+def test_a_stack_with_two_directions_cannot_take_single_steps():
+    stack = Stack([Bidirectional(GRU(3))])
+    p = problem(stack)
+    with pytest.raises(TypeError, match="needs the whole sequence"):
+        stack(p.params, p.carry, p.xs[:, 0])
+
+
+def test_sizes_follow_through_nested_layers():
+    layer = Stack([Bidirectional(GRU(3), Elman(2)), Bidirectional(LSTM(4))])
+    params = layer.init(jax.random.key(0), 7)
+    assert layer.output_size == 8
+    assert params[1].backward.w_input.shape == (5, 16)
+    assert not np.array_equal(params[1].forward.w_input, params[1].backward.w_input)
+    assert layer == Stack([Bidirectional(GRU(3), Elman(2)), Bidirectional(LSTM(4), LSTM(4))])
+
+
+def test_dropout_keeps_the_mean():
+    dropped = np.asarray(dropout(jax.random.key(0), np.ones(100_000, np.float32), 0.2))
+    assert set(dropped) == {0, 1.25}
+    assert dropped.mean() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Stack([]), "layers is empty"),
+        (lambda: Stack([GRU(2)], dropout=1), "dropout is 1"),
+        (lambda: Stack([GRU]), r"layers\[0\] is <class"),
+        (lambda: Bidirectional(GRU(2), 3), "backward is 3"),
+    ],
+)
+def test_wrong_layers_are_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
