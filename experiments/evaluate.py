@@ -4,6 +4,7 @@ import dataclasses
 import sys
 
 from seqjax.experiments.command import command
+
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
 from seqjax.tasks import lm

@@ -22,7 +22,7 @@ class _FlagValues(flags.FlagValues):
 
 
 def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Settings]:
-    """An instance of each group. The command line overrides flagfiles, and a later flagfile an earlier one."""
+    """An instance of each group. The command line overrides flagfiles, and a later file an earlier."""
     declared = {item.name: item for group in groups for item in group.declarations()}
     values = _given(arguments, declared, ())
     return [group.from_stored(values) for group in groups]

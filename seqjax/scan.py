@@ -184,7 +184,7 @@ def _starting_carry(layer: Layer, params: Params, xs: jax.Array, carry: Carry | 
         return _where(rows, leaf, leaf) if leaf.shape[: rows.ndim] == batch_shape else leaf
 
     expected, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, initial))
-    return structure.unflatten(map(settle, jax.tree.leaves(carry), expected))
+    return jax.tree.unflatten(structure, map(settle, jax.tree.leaves(carry), expected))
 
 
 def _run(

@@ -15,3 +15,33 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    from tests import texts
+
+    return texts.write(tmp_path_factory.mktemp("text") / "train.txt", texts.sentences(400))
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, text_file):
+    """A run that tests read and copy, and never change."""
+    from seqjax.tasks import lm
+    from tests import texts
+
+    workdir = tmp_path_factory.mktemp("finished")
+    lm.train(texts.config(train=text_file), workdir)
+    return workdir
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit status, output and log."""
+    from seqjax.__main__ import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -162,17 +162,17 @@ def test_a_users_cell_gets_masks_resets_and_gradients():
     cell = Unusual(4)
     p = problem(cell)
 
+    @jax.vmap
+    def choose(flag, chosen, otherwise):
+        return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, otherwise)
+
     def by_hand(params, xs):
         ys = []
         fresh = carry = cell.initial_carry(params, (4,))
         for t in range(7):
-            carry = jax.vmap(lambda r, a, b: jax.tree.map(lambda x, y: jnp.where(r, x, y), a, b))(
-                p.resets[:, t], fresh, carry
-            )
+            carry = choose(p.resets[:, t], fresh, carry)
             after, y = cell(params, carry, xs[:, t])
-            carry = jax.vmap(lambda m, a, b: jax.tree.map(lambda x, y: jnp.where(m, x, y), a, b))(
-                p.mask[:, t], after, carry
-            )
+            carry = choose(p.mask[:, t], after, carry)
             ys.append(y * p.mask[:, t, None])
         return jnp.stack(ys, 1)
 

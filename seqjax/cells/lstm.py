@@ -1,6 +1,7 @@
 """Long short-term memory."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,11 @@ class LSTM(GatedCell):
     """
 
     forget_bias: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not math.isfinite(self.forget_bias):
+            raise ValueError(f"forget_bias is {self.forget_bias}; expected a finite number")
 
     def init(self, key: jax.Array, input_size: int) -> GateParams:
         size = self.hidden_size

@@ -28,8 +28,7 @@ class Text:
         cut = len(self.content) * 9 // 10
         if whole_words and (space := re.compile(r"\s").search(self.content, cut)):
             cut = space.start()
-        kept = dataclasses.replace(self, content=self.content[:cut])
-        return kept, Text(f"the last tenth of {self.name}", self.content[cut:])
+        return Text(self.name, self.content[:cut]), Text(f"the last tenth of {self.name}", self.content[cut:])
 
 
 def read_text(paths: Sequence[str | os.PathLike[str]], encoding: str = "utf-8") -> Text:

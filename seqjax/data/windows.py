@@ -19,8 +19,8 @@ class TrainingBatch(NamedTuple):
 class TrainingWindows:
     """Batches for truncated backpropagation, as a function of the seed and the step.
 
-    The text is a ring. In each epoch the rows start evenly spaced around it, from a random offset, and move on
-    by one window a step. So window boundaries, and the few tokens that an epoch leaves over, keep changing.
+    The text is a ring. In each epoch the rows start evenly spaced around it, from a random offset, and move
+    on by one window a step. So window boundaries, and the few tokens that an epoch leaves out, keep changing.
     """
 
     tokens: np.ndarray

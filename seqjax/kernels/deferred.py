@@ -40,11 +40,12 @@ def deferred_scan(
     first_x, first_flag = jax.tree.map(lambda x: x.sum(axis=0, dtype=x.dtype), (xs, flags))
     first = (carry, project(params, first_x), first_flag)
     traced, result = jax.make_jaxpr(step, return_shape=True)(*first)
-    if (after := jax.tree.structure(result[0])) != (before := jax.tree.structure(carry)):
+    before, after = (str(jax.tree.structure(tree)) for tree in (carry, result[0]))
+    if after != before:
         raise TypeError(
             f"step returned a carry of structure {after}; expected {before}, as initial_carry has"
         )
-    body = TracedStep(traced.jaxpr, before.num_leaves, len(jax.tree.leaves(first[1])))
+    body = TracedStep(traced.jaxpr, len(jax.tree.leaves(carry)), len(jax.tree.leaves(first[1])))
 
     def project_all(params: Any, xs: jax.Array) -> _Arrays:
         return jax.tree.leaves(_over_rows(functools.partial(project, params), xs, plan))
@@ -85,7 +86,7 @@ def deferred_scan(
 
     weights, constants = body.invariants(traced.consts)
     carry_leaves, ys = run(_Fixed(weights, params, xs, flags), constants, jax.tree.leaves(carry))
-    return jax.tree.structure(result).unflatten([*carry_leaves, *ys])
+    return jax.tree.unflatten(jax.tree.structure(result), [*carry_leaves, *ys])
 
 
 class _Fixed(NamedTuple):

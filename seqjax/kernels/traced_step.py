@@ -47,7 +47,7 @@ class TracedStep:
                     if projected in self.projected and product in self.tap_of:
                         self.tap_of[product] = projected
         candidates = dict.fromkeys([*self.projected, *self.tap_of.values()])
-        self.tapped = [var for var in candidates if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+        self.tapped = [var for var in candidates if jnp.issubdtype(_type(var).dtype, jnp.inexact)]
 
     def invariants(self, closed_over: Sequence[Any]) -> tuple[_Arrays, _Arrays]:
         """Computes each product's weights, and the other values that steps share."""
@@ -98,7 +98,7 @@ def _is_weight_product(eqn: JaxprEqn, varying: set[Var]) -> bool:
     if eqn.primitive is not primitives.dot_general_p or len(_variables(eqn.invars)) != 2:
         return False
     (left, right), ((left_axes, _), (batch_axes, _)) = _variables(eqn.invars), eqn.params["dimension_numbers"]
-    left_type, right_type = left.aval, right.aval
+    left_type, right_type = _type(left), _type(right)
     return (
         right not in varying
         and right_type.ndim == 2
@@ -115,6 +115,10 @@ def _tap(value: jax.Array, tap: jax.Array) -> jax.Array:
 
 
 _tap.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+
+
+def _type(var: Var) -> Any:
+    return var.aval
 
 
 def _variables(atoms: Sequence[Var | Literal]) -> list[Var]:

@@ -25,7 +25,7 @@ class ScanPlan:
 
 def default_platform() -> str:
     """Where computations run unless their inputs say otherwise."""
-    device = jax.config.jax_default_device
+    device: Any = jax.default_device.value
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 

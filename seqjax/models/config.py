@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any
 
 from seqjax.cells import GRU, LSTM, Cell, Elman
+from seqjax.cells.gates import GatedCell
 from seqjax.errors import UsageError
 from seqjax.scan import IMPLEMENTATIONS
 from seqjax.settings import Settings, setting
 
-CELLS = {"elman": Elman, "gru": GRU, "lstm": LSTM}
+CELLS: dict[str, type[GatedCell]] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
 MAX_WIDTH = 16_384
 
 

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
 from seqjax.interop.linen import Recurrent
@@ -40,21 +41,21 @@ class LanguageModel(nn.Module):
             self.narrowing = nn.Dense(self.embedding_size, use_bias=False)
 
     def __call__(
-        self, tokens: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
+        self, tokens: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
     ) -> tuple[Carry, jax.Array]:
         """From `tokens` of shape `[..., T]`, the last carry and logits `[..., T, V]` for each next token."""
         carry, states = self.read(tokens, carry, deterministic=deterministic)
         return carry, self.logits(states)
 
     def losses(
-        self, tokens: jax.Array, targets: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
+        self, tokens: ArrayLike, targets: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
     ) -> tuple[Carry, jax.Array]:
         """The last carry, and each target's loss in nats."""
         carry, logits = self(tokens, carry, deterministic=deterministic)
         return carry, optax.softmax_cross_entropy_with_integer_labels(logits, targets)
 
     def read(
-        self, tokens: jax.Array, carry: Carry | None = None, *, deterministic: bool = True
+        self, tokens: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
     ) -> tuple[Carry, jax.Array]:
         """The last carry, and the top layer's output at every step."""
         xs = self._dropout(jnp.take(self.embedding, tokens, axis=0), deterministic)

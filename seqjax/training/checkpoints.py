@@ -1,4 +1,4 @@
-"""Checkpoints: `checkpoints/<step>/`, each written whole or not at all. The only module that imports Orbax."""
+"""`checkpoints/<step>/`, each written whole or not at all. The only module that imports Orbax."""
 
 import contextlib
 import dataclasses

@@ -25,7 +25,7 @@ def draw_curves(rows: Sequence[dict[str, Any]], best_step: int | None) -> bytes:
     for row in rows:
         if row["step"] == best_step:
             label = f"best: {row['valid_loss']:.4g} at step {best_step:,}"
-            panels["loss"].plot(best_step, row["valid_loss"], "k*", markersize=11, label=label)
+            panels["loss"].plot(row["step"], row["valid_loss"], "k*", markersize=11, label=label)
     if len(training) >= 20:
         # The first steps' losses would flatten all the rest.
         low, high = min(training + validation), max([np.quantile(training, 0.97), *validation])

@@ -5,7 +5,9 @@ import dataclasses
 import importlib.metadata
 import os
 import platform
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -57,7 +59,18 @@ def describe_machine(device: Any) -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "device_count": 1,
-        "devices": [{"platform": device.platform, "kind": device.device_kind}],
+        "devices": [
+            {
+                "platform": device.platform,
+                "kind": _processor() if device.platform == "cpu" else device.device_kind,
+            }
+        ],
         "host": {"system": platform.system(), "architecture": platform.machine(), "cores": cores},
         "versions": versions,
     }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor() or "cpu"

@@ -33,7 +33,7 @@ def run_steps(
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
     """
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
-    checkpoints, train_step = Checkpoints(run.path), make_train_step(task, config)
+    checkpoints, train_step = Checkpoints(run.path), make_train_step(task.loss, config)
     rate = jax.jit(lambda step: learning_rate(config, step))
     started, tokens, since = time.monotonic() - position.seconds, 0, time.monotonic()
     for step in range(position.step + 1, config.steps + 1):

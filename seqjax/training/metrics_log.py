@@ -11,7 +11,7 @@ _NAME = "metrics.jsonl"
 
 
 class MetricsLog:
-    """Opens the log at `step`. Later rows, which a killed run wrote after its last checkpoint, are dropped."""
+    """Opens the log at `step`. Rows that a killed run wrote after its last checkpoint are dropped."""
 
     def __init__(self, run: RunDirectory, step: int) -> None:
         from tensorboardX import SummaryWriter

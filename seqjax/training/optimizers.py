@@ -9,10 +9,12 @@ from jax.typing import ArrayLike
 
 from seqjax.training.config import TrainingConfig
 
+ADAM_SECOND_DECAY = 0.99
+
 
 def learning_rate(config: TrainingConfig, step: ArrayLike) -> jax.Array:
     """The rate of the update that follows `step` finished steps. It is never zero within a run."""
-    assert config.steps is not None and config.warmup_steps is not None
+    assert config.steps and config.learning_rate and config.warmup_steps is not None
     peak, falling = config.learning_rate, max(1, config.steps - config.warmup_steps)
     after_warmup = {
         "cosine": optax.cosine_decay_schedule(peak, falling),
@@ -30,7 +32,7 @@ def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
     if config.clip_norm:
         stages["clip"] = optax.clip_by_global_norm(config.clip_norm)
     if config.optimizer == "adamw":
-        stages["adam"] = optax.scale_by_adam(b1=config.momentum, b2=0.99)
+        stages["adam"] = optax.scale_by_adam(b1=config.momentum, b2=ADAM_SECOND_DECAY)
     elif config.momentum:
         stages["momentum"] = optax.trace(config.momentum)
     if config.weight_decay:

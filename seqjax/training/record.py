@@ -17,13 +17,13 @@ from seqjax.training.task import Task
 
 
 def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str) -> dict[str, Any]:
-    splits = task.splits
+    sources = task.sources
     return {
         "format_version": FORMAT_VERSION,
         "command": task.command,
-        "examples": {name: split.examples for name, split in splits.items()},
-        "data_files": {path: sha256 for split in splits.values() for path, sha256 in split.files.items()},
-        "data_sha256": {name: split.sha256 for name, split in splits.items()},
+        "examples": task.examples(),
+        "data_files": {path: sha256 for source in sources.values() for path, sha256 in source.files.items()},
+        "data_sha256": {name: source.sha256 for name, source in sources.items()},
         **describe_machine(device),
         "evaluator": evaluator,
         "git_commit": _git_commit(),
@@ -34,7 +34,7 @@ def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str)
 def check_resumable(
     path: Path, record: dict[str, Any], task: Task, config: TrainingConfig, steps_taken: int
 ) -> None:
-    """Raises unless going on from `record` gives what a fresh run of `task` and `config` would give."""
+    """Raises unless going on from `record` gives what a fresh run would give."""
     if record["command"] != task.command:
         differences = [f"it was made by {record['command']}, not {task.command}"]
     else:
@@ -43,19 +43,19 @@ def check_resumable(
         differences = _data_differences(record, task) or _setting_differences(stored, config, steps_taken)
     if differences:
         raise UsageError(
-            f"cannot resume the run in {path}: {'; '.join(differences)}. Repeat its settings and data, or give "
-            f"a new --workdir; add --init_from={path} to start that from this run's weights"
+            f"cannot resume the run in {path}: {'; '.join(differences)}. Repeat its settings and data, "
+            f"or give a new --workdir (--init_from={path} starts that from this run's weights)"
         )
 
 
 def _data_differences(record: dict[str, Any], task: Task) -> list[str]:
     stored, differences = record["data_sha256"], []
-    for name, split in task.splits.items():
+    for name, source in task.sources.items():
         if name not in stored:
             differences.append(f"it has no --{name} data")
-        elif split.sha256 != stored[name]:
-            differences.append(f"the --{name} data, {split.name}, differs from what the run was given")
-    return differences + [f"its --{name} data is missing" for name in stored if name not in task.splits]
+        elif source.sha256 != stored[name]:
+            differences.append(f"the --{name} data, {source.name}, differs from what the run was given")
+    return differences + [f"its --{name} data is missing" for name in stored if name not in task.sources]
 
 
 def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_taken: int) -> list[str]:

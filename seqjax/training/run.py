@@ -42,7 +42,7 @@ def train(
                 _log.info("The run in %s has finished already.", run.path)
                 return run.read_json("result.json")
 
-        fresh_state = functools.partial(initial_state, task, config)
+        fresh_state = functools.partial(initial_state, task.init, config)
         like = jax.eval_shape(fresh_state)
         evaluator = task.evaluator(like.params)
         size = sum(leaf.size for leaf in jax.tree.leaves(like.params))

@@ -26,7 +26,7 @@ class RunDirectory:
         return cls(f"runs/{command}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}")
 
     def record(self) -> dict[str, Any] | None:
-        """The contents of run.json, or `None` if no run has started here. Other people's files are an error."""
+        """The contents of run.json, or `None` if no run has started here. Foreign files are an error."""
         if not self.path.exists():
             return None
         if not self.path.is_dir():
@@ -58,7 +58,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Creates the directory and keeps other runs out of it. The lock ends with the process, however it ends."""
+        """Creates the directory and keeps other runs out. The lock never outlives the process."""
         import filelock
 
         self.record()  # Refuses a stranger's directory before a lock file is left in it.

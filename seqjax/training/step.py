@@ -10,7 +10,6 @@ import optax
 from seqjax.cells.base import Carry, Params
 from seqjax.training.config import TrainingConfig
 from seqjax.training.optimizers import make_optimizer
-from seqjax.training.task import Task
 
 
 class Tally(NamedTuple):
@@ -33,18 +32,20 @@ class TrainState(NamedTuple):
     tally: Tally
 
 
-def initial_state(task: Task, config: TrainingConfig) -> TrainState:
-    params, carry = task.init(_keys(config)[0])
+def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
+    params, carry = init(_keys(config)[0])
     return TrainState(params, make_optimizer(config).init(params), carry, Tally.empty())
 
 
-def make_train_step(task: Task, config: TrainingConfig) -> Callable[[TrainState, Any, int], TrainState]:
+def make_train_step(
+    loss_of: Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]], config: TrainingConfig
+) -> Callable[[TrainState, Any, int], TrainState]:
     """Compiles `(state, batch, steps finished) -> state`. The old state's buffers are reused."""
     optimizer = make_optimizer(config)
 
     def train_step(state: TrainState, batch: Any, step: jax.Array) -> TrainState:
         key = jax.random.fold_in(_keys(config)[1], step)
-        (loss, carry), grads = jax.value_and_grad(task.loss, has_aux=True)(
+        (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
             state.params, state.carry, batch, key
         )
         with jax.named_scope("optimizer"):

@@ -12,11 +12,10 @@ Metrics: TypeAlias = dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
-    """A part of the data, as the run records it."""
+class Source:
+    """The data that one flag gave, before anything was held out of it."""
 
     name: str
-    examples: int
     sha256: str  # of the content as read, which a resume compares
     files: Mapping[str, str]  # the sha256 of each file's bytes
 
@@ -29,7 +28,11 @@ class Task(Protocol):
         """The command that trains this task."""
 
     @property
-    def splits(self) -> Mapping[str, Split]: ...
+    def sources(self) -> Mapping[str, Source]:
+        """The data by flag: "train", and any of "valid" and "test" that was given."""
+
+    def examples(self) -> Mapping[str, int]:
+        """The size of each split."""
 
     def assets(self) -> Mapping[str, str]:
         """Text files, by name, that the run directory needs besides the weights."""

@@ -6,6 +6,7 @@ from typing import Self
 
 from seqjax.data.corpora import CORPORA
 from seqjax.data.tokenizer import DEFAULT_VOCAB_SIZES
+from seqjax.errors import UsageError
 from seqjax.layers import Stack
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.language_model import LanguageModel
@@ -14,6 +15,7 @@ from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_lm"
 
+_MOST_TOKENS_IN_A_STEP = 2**24
 _DEFAULT_STEPS = 2000
 _DEFAULT_EPOCH_LIMIT = 20
 _FEWEST_DEFAULT_STEPS = 100
@@ -62,10 +64,18 @@ class Config(TrainingConfig, RecurrentConfig):
     tie_output: bool = setting(False, "Use the embedding table as the output layer too.")
     dropout: float | None = setting(
         None,
-        "Dropout on embeddings, between layers and on outputs. Default: more as the model outweighs the text.",
+        "Dropout before, between and after the layers. Default: more as the model outweighs the text.",
         at_least=0,
         below=1,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size * self.sequence_length > _MOST_TOKENS_IN_A_STEP:
+            raise UsageError(
+                f"--batch_size={self.batch_size} times --sequence_length={self.sequence_length} "
+                f"is more than the limit of {_MOST_TOKENS_IN_A_STEP:,} tokens in a step"
+            )
 
     def with_text_defaults(self) -> Self:
         """Fills in what must be known to read and tokenise the text."""

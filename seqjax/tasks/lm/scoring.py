@@ -39,5 +39,5 @@ def score(model: LanguageModel, params: Params, text: TokenizedText, streams: in
 def _score_window(
     model: LanguageModel, params: Params, carry: Carry, batch: ScoringBatch
 ) -> tuple[Carry, jax.Array]:
-    carry, losses = model.apply({"params": params}, batch.inputs, batch.targets, carry, method=model.losses)
+    carry, losses = model.bind({"params": params}).losses(batch.inputs, batch.targets, carry)
     return carry, jnp.sum(losses, where=batch.real)

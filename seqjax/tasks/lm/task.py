@@ -21,7 +21,7 @@ from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.scoring import score
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Split
+from seqjax.training.task import Metrics, Source
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +43,12 @@ class LanguageModelTask:
     model: LanguageModel
     tokenizer: Tokenizer
     texts: dict[str, TokenizedText]
-    splits: dict[str, Split]
+    sources: dict[str, Source]
     windows: TrainingWindows
     command: str = COMMAND
+
+    def examples(self) -> dict[str, int]:
+        return {name: len(text.tokens) for name, text in self.texts.items()}
 
     def assets(self) -> dict[str, str]:
         return {trained.TOKENIZER_FILE: self.tokenizer.to_json()}
@@ -63,18 +66,7 @@ class LanguageModelTask:
     def loss(
         self, params: Params, carry: Carry, batch: TrainingBatch, key: jax.Array
     ) -> tuple[jax.Array, Carry]:
-        fresh = self.model.initial_carry(params, len(batch.inputs))
-        carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, fresh)
-        carry, losses = self.model.apply(
-            {"params": params},
-            batch.inputs,
-            batch.targets,
-            carry,
-            deterministic=False,
-            rngs={"dropout": key},
-            method=self.model.losses,
-        )
-        return jnp.mean(losses), carry
+        return window_loss(self.model, params, carry, batch, key)
 
     def evaluator(self, params: Params) -> str:
         return self.model.evaluator(params, self.windows.batch_size, self.windows.length)
@@ -88,17 +80,29 @@ class LanguageModelTask:
         return {name: score(self.model, params, text) for name, text in self.texts.items() if name != "train"}
 
 
+def window_loss(
+    model: LanguageModel, params: Params, carry: Carry, batch: TrainingBatch, key: jax.Array
+) -> tuple[jax.Array, Carry]:
+    """The mean loss on a window, and the carry for the next one."""
+    fresh = model.initial_carry(params, len(batch.inputs))
+    carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, fresh)
+    bound = model.bind({"params": params}, rngs={"dropout": key})
+    carry, losses = bound.losses(batch.inputs, batch.targets, carry, deterministic=False)
+    return jnp.mean(losses), carry
+
+
 def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Trains a language model in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     config = config.with_text_defaults()
-    texts = _read_splits(config)
+    given = _read_texts(config)
+    texts = _with_validation_split(given, config)
     tokenizer = _choose_tokenizer(config, run, texts["train"])
     tokenized = {name: tokenizer.tokenize(text) for name, text in texts.items()}
     counts = {name: len(text.tokens) for name, text in tokenized.items()}
     if counts["train"] <= config.sequence_length:
         raise UsageError(
-            f"{texts['train'].name} is too short: it gives {counts['train']} tokens to train on, and "
+            f"{given['train'].name} is too short: it gives {counts['train']} tokens to train on, and "
             f"--sequence_length={config.sequence_length} needs at least {config.sequence_length + 1}"
         )
     if not counts["valid"]:
@@ -110,18 +114,23 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict
     windows = TrainingWindows(
         tokenized["train"].tokens, config.batch_size, config.sequence_length, config.seed
     )
-    splits = {name: Split(text.name, counts[name], text.sha256(), text.files) for name, text in texts.items()}
-    task = LanguageModelTask(config.make_model(tokenizer.vocab_size), tokenizer, tokenized, splits, windows)
-    _describe(task, config)
+    sources = {name: Source(text.name, text.sha256(), text.files) for name, text in given.items()}
+    task = LanguageModelTask(config.make_model(tokenizer.vocab_size), tokenizer, tokenized, sources, windows)
+    _describe(task, config, texts)
     source = config.init_from
     return runs.train(task, config, run, None if source is None else lambda: trained.load(source).params)
 
 
-def _read_splits(config: Config) -> dict[str, Text]:
+def _read_texts(config: Config) -> dict[str, Text]:
     texts = read_corpus(config.dataset) if config.dataset else {}
     for name, paths in (("train", config.train), ("valid", config.valid), ("test", config.test)):
         if paths:
             texts[name] = read_text(paths, config.encoding)
+    return texts
+
+
+def _with_validation_split(given: dict[str, Text], config: Config) -> dict[str, Text]:
+    texts = dict(given)
     if "valid" not in texts:
         _log.info(
             "There is no --valid text, so the last tenth of the training text is held out for validation."
@@ -150,11 +159,11 @@ def _choose_tokenizer(config: Config, run: RunDirectory, text: Text) -> Tokenize
     return source.tokenizer
 
 
-def _describe(task: LanguageModelTask, config: Config) -> None:
+def _describe(task: LanguageModelTask, config: Config, texts: dict[str, Text]) -> None:
     assert config.steps
     for name, text in task.texts.items():
         unknown = f", {text.unknown_tokens:,} of them unknown" if text.unknown_tokens else ""
-        _log.info("%s: %s tokens%s, from %s", name, f"{len(text.tokens):,}", unknown, task.splits[name].name)
+        _log.info("%s: %s tokens%s, from %s", name, f"{len(text.tokens):,}", unknown, texts[name].name)
     epochs = config.steps * config.batch_size * config.sequence_length / len(task.texts["train"].tokens)
     _log.info(
         f"A vocabulary of {task.tokenizer.vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} epochs) "

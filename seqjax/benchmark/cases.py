@@ -1,0 +1,102 @@
+"""What is timed: a case, and the arrays that every contender gets for it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from seqjax.cells import GRU, Cell
+from seqjax.layers import Bidirectional, Stack
+from seqjax.models.language_model import LanguageModel
+
+
+class Shape(NamedTuple):
+    steps: int
+    batch: int
+    hidden: int
+    features: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self if self.features != self.hidden else self[:3]))
+
+
+class Sequences(NamedTuple):
+    """Arrays in the case's axis order."""
+
+    xs: np.ndarray
+    d_ys: np.ndarray  # zero at padding
+    lengths: np.ndarray | None
+    resets: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    label: str
+    cell: Cell
+    shape: Shape
+    kind: str  # "forward", "training", or "step" for a language model's whole training step
+    dtype: str = "float32"
+    num_layers: int = 1
+    bidirectional: bool = False
+    time_major: bool = False
+    padding: float = 0.0
+    resets: float = 0.0
+    vocab_size: int = 65
+
+    @property
+    def stack(self) -> Stack:
+        return Stack([Bidirectional(self.cell) if self.bidirectional else self.cell] * self.num_layers)
+
+    def as_peers_have_it(self) -> "Case":
+        """Flax and PyTorch have only the GRU that resets after the product, which is as much arithmetic."""
+        if not isinstance(self.cell, GRU):
+            return self
+        return dataclasses.replace(self, cell=dataclasses.replace(self.cell, reset_after=True))
+
+    def model(self, implementation: str = "auto") -> LanguageModel:
+        return LanguageModel(self.vocab_size, self.shape.features, self.stack, implementation=implementation)
+
+    def params(self) -> Any:
+        """Random NumPy arrays, small enough that rounding errors fade along a sequence."""
+        rng, scale = np.random.default_rng(0), 0.5 * max(self.shape.hidden, self.shape.features) ** -0.5
+        return jax.tree.map(lambda x: scale * rng.standard_normal(x.shape, np.float32), self._param_shapes())
+
+    def sequences(self) -> Sequences:
+        steps, batch, _, features = self.shape
+        rng, lengths = np.random.default_rng(1), self._lengths()
+        xs = rng.standard_normal((batch, steps, features), np.float32)
+        d_ys = rng.standard_normal((batch, steps, self.stack.output_size), np.float32)
+        d_ys[np.arange(steps) >= lengths[:, None]] = 0
+        resets = (rng.random((batch, steps)) < self.resets) & (np.arange(steps) < lengths[:, None])
+        if self.time_major:
+            xs, d_ys, resets = jax.tree.map(lambda x: x.swapaxes(0, 1).copy(), (xs, d_ys, resets))
+        return Sequences(xs, d_ys, lengths if self.padding else None, resets if self.resets else None)
+
+    def tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """A language model's inputs and targets."""
+        size = (self.shape.batch, self.shape.steps + 1)
+        tokens = np.random.default_rng(1).integers(self.vocab_size, size=size, dtype=np.int32)
+        return tokens[:, :-1].copy(), tokens[:, 1:].copy()
+
+    def real_tokens(self) -> int:
+        return int(self._lengths().sum())
+
+    def flops(self) -> int:
+        """The arithmetic of the matrix products as the equations have them, at real steps."""
+        shapes = self._param_shapes()
+        multiplied = [shapes["recurrent"], shapes["output"]] if self.kind == "step" else shapes
+        weights = sum(leaf.size for leaf in jax.tree.leaves(multiplied) if leaf.ndim == 2)
+        return 2 * weights * self.real_tokens() * (1 if self.kind == "forward" else 3)
+
+    def _param_shapes(self) -> Any:
+        if self.kind == "step":
+            return jax.eval_shape(self.model().fresh_params, jax.random.key(0))
+        return jax.eval_shape(lambda: self.stack.init(jax.random.key(0), self.shape.features))
+
+    def _lengths(self) -> np.ndarray:
+        """Spread evenly about the mean that `padding` asks for, in random order."""
+        steps, batch = self.shape[:2]
+        spread = min(self.padding, 1 - self.padding) * (2 * (np.arange(batch) + 0.5) / batch - 1)
+        lengths = np.clip(np.rint(steps * (1 - self.padding + spread)), 1, steps).astype(np.int32)
+        return np.random.default_rng(2).permutation(lengths)

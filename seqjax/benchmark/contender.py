@@ -1,0 +1,87 @@
+"""A contender: one library's version of a case, ready to be timed."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.benchmark.cases import Case
+from seqjax.training.config import TrainingConfig
+
+# Every library's whole step is this update.
+STEP_CONFIG = TrainingConfig(schedule="constant").with_defaults(steps=1, learning_rate=1e-3)
+CHECKED_STEPS = 3
+
+
+class Unavailable(Exception):
+    """The library cannot run the case here. The message is the row's note."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    call: Callable[[], object]  # runs once, and waits for the result
+    results: dict[str, np.ndarray]  # to compare with the other contenders'
+    compile_seconds: float | None
+    memory_bytes: int | None  # at the peak, inputs and outputs aside
+    evaluator: str | None = None
+
+
+def layer_results(case: Case, ys: Any, d_xs: Any = None, d_params: Any = None) -> dict[str, np.ndarray]:
+    """What must agree between libraries. They lay weights out differently, so those count by their norm."""
+    # Flax leaves whatever it computed at padded steps.
+    results = {"outputs": np.where(case.sequences().d_ys != 0, np.asarray(ys, np.float32), 0)}
+    if d_xs is not None:
+        matrices = [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(d_params) if leaf.ndim == 2]
+        results["input gradients"] = np.asarray(d_xs, np.float32)
+        results["weight gradients"] = np.sqrt(sum(np.sum(matrix**2) for matrix in matrices))
+    return results
+
+
+def step_results(losses: list[float]) -> dict[str, np.ndarray]:
+    """The same batch is repeated, so the fall in its loss shows the gradients and the optimiser."""
+    return {"losses": np.array(losses), "updates": np.diff(losses)}
+
+
+def jax_layers(
+    case: Case,
+    apply: Callable[[Any, Any, Any, Any], jax.Array],
+    params: Any,
+    matrices: Callable[[Any], Any] = lambda p: p,
+) -> Contender:
+    """A contender for `apply(params, xs, lengths, resets) -> ys`."""
+
+    def run(params: Any, xs: Any, d_ys: Any, lengths: Any, resets: Any) -> tuple[Any, ...]:
+        if case.kind == "forward":
+            return (apply(params, xs, lengths, resets),)
+        ys, pull = jax.vjp(lambda xs, params: apply(params, xs, lengths, resets), xs, params)
+        return ys, *pull(d_ys.astype(ys.dtype))
+
+    arguments = jax.device_put((params, *case.sequences()))
+    compiled, seconds, memory = _compile(jax.jit(run), *arguments)
+    ys, *grads = compiled(*arguments)
+    results = layer_results(case, ys, grads[0], matrices(grads[1])) if grads else layer_results(case, ys)
+    return Contender(lambda: jax.block_until_ready(compiled(*arguments)), results, seconds, memory)
+
+
+def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any]) -> Contender:
+    """A contender for a compiled `step(state, batch, count) -> state`, whose state sums its losses."""
+    compiled, seconds, memory = _compile(step, state, batch, 0)
+
+    def call() -> Any:
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, batch, 0))
+        return state
+
+    totals = [float(total_loss(call())) for _ in range(CHECKED_STEPS)]
+    return Contender(call, step_results(list(np.diff([0.0, *totals]))), seconds, memory)
+
+
+def _compile(function: Any, *arguments: Any) -> tuple[Any, float, int | None]:
+    jax.clear_caches()  # So that no compile time depends on what was compiled before.
+    start = time.perf_counter()
+    compiled = function.lower(*arguments).compile()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    return compiled, seconds, None if memory is None else memory.temp_size_in_bytes

@@ -1,0 +1,155 @@
+"""Running the benchmark: build the contenders, check that they agree, and time them."""
+
+import functools
+import logging
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.benchmark import timing, with_cudnn, with_flax, with_seqjax, with_torch
+from seqjax.benchmark.cases import Case
+from seqjax.benchmark.config import PEERS, Config
+from seqjax.benchmark.contender import Contender, Unavailable
+from seqjax.errors import is_out_of_memory
+from seqjax.training.devices import describe_machine, on_device
+
+_log = logging.getLogger(__name__)
+
+# Of the norm of the difference, relative to the norm of the scan's result.
+_FLOAT32_TOLERANCE = 2e-3
+_ROUNDED_TOLERANCE = 0.1
+
+
+def run(config: Config) -> dict[str, Any]:
+    """Times every case, and returns what the JSON file holds."""
+    cases, rows = config.cases(), []
+    with on_device(config) as device:
+        peak = timing.matmul_flops_per_second(device.platform, config.dtype)
+        for number, case in enumerate(cases, 1):
+            _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
+            rows += _measure(case, config, device, peak)
+        machine = describe_machine(device)
+    if torch := sys.modules.get("torch"):
+        machine["versions"]["torch"] = torch.__version__
+    return {
+        **machine,
+        "settings": asdict(config.with_preset()),
+        "matmul_peak_gflops": peak / 1e9,
+        "rows": rows,
+        "summary": _summarise(rows),
+    }
+
+
+def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[str, Any]]:
+    builders = _builders(case, config, device)
+    exact = case.dtype == "float32" and (device.platform == "cpu" or config.matmul_precision == "highest")
+    contenders, notes, definitions = {}, {}, {}
+    for name, (variant, build) in builders.items():
+        try:
+            contender = build(variant)
+            if variant not in definitions:
+                definitions[variant] = (
+                    contender if name == "scan" else with_seqjax.build(variant, "scan")
+                ).results
+            _check(contender, definitions[variant], _FLOAT32_TOLERANCE if exact else _ROUNDED_TOLERANCE)
+            contenders[name] = contender
+            if variant != case:
+                notes[name] = "timed with reset_after=true, the only form that it has"
+        except Unavailable as error:
+            notes[name] = str(error)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            notes[name] = "out of memory"
+
+    samples = timing.time_interleaved(
+        {name: entry.call for name, entry in contenders.items()}, config.repeats
+    )
+    if config.profile:
+        _trace(case, config.profile, {name: entry for name, entry in contenders.items() if name not in PEERS})
+    medians = {name: statistics.median(seconds) for name, seconds in samples.items()}
+    rows = []
+    for name in sorted(builders, key=[*config.implementation, *PEERS].index):
+        row: dict[str, Any] = {
+            "cell": case.label,
+            "pass": case.kind,
+            "shape": str(case.shape),
+            "contender": name,
+            "note": notes.get(name),
+        }
+        if name in contenders:
+            row |= _figures(case, contenders[name], samples[name], peak)
+            peers = [] if name in PEERS else [peer for peer in PEERS if peer in medians]
+            row["speedup"] = {peer: medians[peer] / medians[name] for peer in peers}
+        rows.append(row)
+    return rows
+
+
+def _builders(case: Case, config: Config, device: Any) -> dict[str, tuple[Case, Callable[[Case], Contender]]]:
+    peers: dict[str, Callable[[Case], Contender]] = {
+        "flax": with_flax.build,
+        "torch": lambda case: with_torch.build(case, device.platform, config.matmul_precision),
+    }
+    if "nvidia" in device.device_kind.lower() or "cuda" in device.client.platform_version.lower():
+        peers["cudnn"] = with_cudnn.build
+    # The scan goes first, since the others are checked against it.
+    ours = sorted(config.implementation, key=lambda name: name != "scan")
+    return {
+        **{name: (case, functools.partial(with_seqjax.build, implementation=name)) for name in ours},
+        **{name: (case.as_peers_have_it(), peers[name]) for name in config.peers if name in peers},
+    }
+
+
+def _check(contender: Contender, expected: dict[str, np.ndarray], tolerance: float) -> None:
+    for name, values in expected.items():
+        difference, size = np.linalg.norm(contender.results[name] - values), np.linalg.norm(values)
+        # An update is a small difference of two losses, and carries the rounding of both.
+        rounding = 1e-6 * np.linalg.norm(expected.get("losses", 0))
+        if not difference <= tolerance * size + rounding:
+            raise Unavailable(
+                f"not timed: its {name} differ from the scan's by {difference / size:.1e} of their norm"
+            )
+
+
+def _figures(case: Case, contender: Contender, samples: list[float], peak: float) -> dict[str, Any]:
+    low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
+    return {
+        "evaluator": contender.evaluator,
+        "seconds": median,
+        "spread": (high - low) / median,
+        "samples": samples,
+        "tokens_per_second": case.real_tokens() / median,
+        "gflops": case.flops() / median / 1e9,
+        "share_of_peak": case.flops() / median / peak,
+        "compile_seconds": contender.compile_seconds,
+        "memory_bytes": contender.memory_bytes,
+    }
+
+
+def _trace(case: Case, directory: str, contenders: dict[str, Contender]) -> None:
+    """Apart from the timed calls, which tracing would slow."""
+    with jax.profiler.trace(f"{directory}/{case.label.replace(' ', '-')}-{case.kind}-{case.shape}"):
+        for name, contender in contenders.items():
+            with jax.profiler.TraceAnnotation(f"seqjax {name}"):
+                contender.call()
+
+
+def _summarise(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    groups: dict[tuple[str, ...], list[float]] = {}
+    for row in rows:
+        for peer, speedup in row.get("speedup", {}).items():
+            groups.setdefault((row["cell"], row["pass"], row["contender"], peer), []).append(speedup)
+    return [
+        dict(zip(("cell", "pass", "contender", "peer"), key, strict=True))
+        | {
+            "geometric_mean": statistics.geometric_mean(speedups),
+            "lowest": min(speedups),
+            "shapes": len(speedups),
+        }
+        for key, speedups in groups.items()
+    ]

@@ -1,0 +1,117 @@
+"""Flax Linen's `RNN` as a contender, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from seqjax.benchmark.cases import Case
+from seqjax.benchmark.contender import STEP_CONFIG, Contender, jax_layers, jax_steps
+from seqjax.cells import GRU, LSTM, Elman
+from seqjax.training.optimizers import make_optimizer
+
+
+def build(case: Case) -> Contender:
+    if case.kind == "step":
+        return _whole_step(case)
+
+    def apply(params: Any, xs: jax.Array, lengths: Any, resets: Any) -> jax.Array:
+        for layer in params:
+            outputs = [
+                _run(case, p, xs, lengths, resets, reverse=index == 1)[1] for index, p in enumerate(layer)
+            ]
+            xs = jnp.concatenate(outputs, axis=-1)
+        return xs
+
+    layers = [layer if case.bidirectional else [layer] for layer in case.params()]
+    return jax_layers(case, apply, [[_convert(case, params) for params in layer] for layer in layers])
+
+
+def _whole_step(case: Case) -> Contender:
+    ours, optimizer = case.params(), make_optimizer(STEP_CONFIG)
+    layers = [_convert(case, params) for params in ours["recurrent"]["weights"]]
+    params = jax.tree.map(jnp.array, ours | {"recurrent": layers})
+
+    def loss(params: Any, carries: list[Any], batch: Any) -> tuple[jax.Array, list[Any]]:
+        xs, finals = jnp.take(params["embedding"], batch[0], axis=0), []
+        for layer, carry in zip(params["recurrent"], carries, strict=True):
+            final, xs = _run(case, layer, xs, carry=carry)
+            finals.append(final)
+        logits: Any = nn.Dense(case.vocab_size).apply({"params": params["output"]}, xs)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), finals
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, batch: Any, count: jax.Array) -> Any:
+        params, optimizer_state, carries, total = state
+        (value, carries), grads = jax.value_and_grad(loss, has_aux=True)(params, carries, batch)
+        updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
+        return optax.apply_updates(params, updates), optimizer_state, carries, total + value
+
+    carries = [_cell(case).initialize_carry(jax.random.key(0), (case.shape.batch, 1)) for _ in layers]
+    state = params, optimizer.init(params), carries, jnp.zeros((), jnp.float32)
+    return jax_steps(step, state, case.tokens(), lambda state: state[-1])
+
+
+class _Resetting(nn.RNNCellBase):
+    """Flax has no resets. This is the customary wrapper, with the flag as the input's last feature."""
+
+    cell: nn.RNNCellBase
+
+    def __call__(self, carry: Any, x: jax.Array) -> Any:
+        return self.cell(jax.tree.map(lambda part: jnp.where(x[..., -1:], 0, part), carry), x[..., :-1])
+
+    @nn.nowrap
+    def initialize_carry(self, rng: jax.Array, input_shape: tuple[int, ...]) -> Any:
+        return self.cell.initialize_carry(rng, input_shape)
+
+    @property
+    def num_feature_axes(self) -> int:
+        return 1
+
+
+def _run(
+    case: Case,
+    params: Any,
+    xs: jax.Array,
+    lengths: Any = None,
+    resets: Any = None,
+    reverse: bool = False,
+    carry: Any = None,
+) -> Any:
+    cell = _cell(case)
+    if resets is not None:
+        # In reverse, the boundary before a step is crossed on entering the step that precedes it.
+        flags = jnp.roll(resets, -1, axis=0 if case.time_major else 1) if reverse else resets
+        cell, params = _Resetting(cell), {"cell": params}
+        xs = jnp.concatenate([xs, flags[..., None].astype(xs.dtype)], axis=-1)
+    rnn = nn.RNN(cell, time_major=case.time_major, return_carry=True, reverse=reverse, keep_order=True)
+    # Going forward, lengths only pick out the final carry, which costs time and is not wanted here.
+    return rnn.apply(
+        {"params": {"cell": params}}, xs, initial_carry=carry, seq_lengths=lengths if reverse else None
+    )
+
+
+def _cell(case: Case) -> nn.RNNCellBase:
+    size, dtype = case.shape.hidden, jnp.dtype(case.dtype)
+    if isinstance(case.cell, Elman):
+        activation: Any = nn.relu if case.cell.activation == "relu" else nn.tanh
+        # Its output is its carry, which starts in the parameters' type.
+        return nn.SimpleCell(size, lambda x: activation(x).astype(jnp.float32), dtype=dtype)
+    return (nn.GRUCell if isinstance(case.cell, GRU) else nn.OptimizedLSTMCell)(size, dtype=dtype)
+
+
+def _convert(case: Case, params: Any) -> dict[str, Any]:
+    """Flax has a dense layer for each gate's input and for each gate's state."""
+    gates = {Elman: [""], GRU: list("rzn"), LSTM: list("ifgo")}[type(case.cell)]
+    parts = (np.split(array, len(gates), axis=-1) for array in params[:3])
+    converted = {}
+    for gate, w_input, w_hidden, bias in zip(gates, *parts, strict=True):
+        converted[f"i{gate}"], converted[f"h{gate}"] = {"kernel": w_input}, {"kernel": w_hidden}
+        converted[f"{'h' if isinstance(case.cell, LSTM) else 'i'}{gate}"]["bias"] = bias
+    if isinstance(case.cell, GRU):
+        converted["hn"]["bias"] = params.hidden_bias
+    return converted

@@ -1,0 +1,43 @@
+"""seqjax as a contender."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.benchmark.cases import Case
+from seqjax.benchmark.contender import STEP_CONFIG, Contender, Unavailable, jax_layers, jax_steps
+from seqjax.data.windows import TrainingBatch
+from seqjax.scan import unroll, which_implementation
+from seqjax.tasks.lm.task import window_loss
+from seqjax.training.step import initial_state, make_train_step
+
+
+def build(case: Case, implementation: str) -> Contender:
+    params, model = jax.tree.map(jnp.array, case.params()), case.model(implementation)
+    options: dict[str, Any] = {"time_major": case.time_major, "implementation": implementation}
+    try:
+        if case.kind == "step":
+            evaluator = model.evaluator(params, case.shape.batch, case.shape.steps)
+        else:
+            evaluator = which_implementation(case.stack, params, case.sequences().xs, **options)
+    except ValueError as error:
+        raise Unavailable(str(error)) from error
+
+    if case.kind == "step":
+        state = initial_state(
+            lambda key: (params, model.initial_carry(params, case.shape.batch)), STEP_CONFIG
+        )
+        step = make_train_step(functools.partial(window_loss, model), STEP_CONFIG)
+        batch = TrainingBatch(*case.tokens(), np.True_)
+        contender = jax_steps(step, state, batch, lambda state: state.tally.loss)
+    else:
+
+        def apply(params: Any, xs: jax.Array, lengths: Any, resets: Any) -> jax.Array:
+            return unroll(case.stack, params, xs, lengths=lengths, resets=resets, **options)[1]
+
+        contender = jax_layers(case, apply, params)
+    return dataclasses.replace(contender, evaluator=evaluator)

@@ -1,0 +1,150 @@
+"""`torch.nn.LSTM`, `GRU` and `RNN` as a contender."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.benchmark import contender
+from seqjax.benchmark.cases import Case
+from seqjax.benchmark.contender import STEP_CONFIG, Contender, Unavailable
+from seqjax.cells import GRU, Elman
+from seqjax.training.optimizers import ADAM_SECOND_DECAY
+
+
+def build(case: Case, platform: str, matmul_precision: str) -> Contender:
+    # The profiler, which measures memory, would otherwise log its every start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    try:
+        import torch
+    except ImportError as error:
+        raise Unavailable("PyTorch is not installed") from error
+    if case.resets:
+        raise Unavailable("PyTorch's layers take no resets")
+    if platform != "cpu" and not (platform == "gpu" and torch.cuda.is_available()):
+        raise Unavailable(f"this PyTorch cannot use a {platform}")
+    if platform == "gpu":
+        # JAX rounds float32 products to TF32 unless the precision is "highest".
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
+            matmul_precision != "highest"
+        )
+    device = torch.device("cuda" if platform == "gpu" else "cpu")
+    run, results = (_whole_step if case.kind == "step" else _layers)(torch, case, device)
+
+    def call() -> Any:
+        outputs = run()
+        if platform == "gpu":
+            torch.cuda.synchronize()
+        return outputs
+
+    return Contender(call, results, None, _peak_bytes(torch, call, device))
+
+
+def _layers(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
+    data, dtype, packing = case.sequences(), getattr(torch, case.dtype), torch.nn.utils.rnn
+    module = _module(torch, case, case.params()).to(device, dtype)
+    xs, d_ys = (torch.tensor(x, device=device, dtype=dtype) for x in (data.xs, data.d_ys))
+    xs.requires_grad_(case.kind == "training")
+    batch_first = not case.time_major
+
+    def forward() -> Any:
+        # Going forward, padding on the right needs no packing, which would turn oneDNN's fast path off.
+        if data.lengths is None or not case.bidirectional:
+            return module(xs)[0]
+        ys, _ = module(
+            packing.pack_padded_sequence(xs, data.lengths.tolist(), batch_first, enforce_sorted=False)
+        )
+        return packing.pad_packed_sequence(ys, batch_first, total_length=case.shape.steps)[0]
+
+    def run() -> list[Any]:
+        if case.kind == "forward":
+            with torch.inference_mode():
+                return [forward()]
+        ys = forward()
+        return [ys, *torch.autograd.grad(ys, [xs, *module.parameters()], d_ys)]
+
+    ys, *grads = (tensor.detach().float().cpu().numpy() for tensor in run())
+    return run, contender.layer_results(case, ys, grads[0] if grads else None, grads[1:])
+
+
+def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
+    ours, functional = case.params(), torch.nn.functional
+    module = _module(torch, case, ours["recurrent"]["weights"]).to(device)
+    table, kernel, bias = (
+        torch.nn.Parameter(torch.tensor(np.ascontiguousarray(x), device=device))
+        for x in (ours["embedding"], ours["output"]["kernel"].T, ours["output"]["bias"])
+    )
+    for name, parameter in module.named_parameters():
+        if name.startswith("bias_hh"):
+            # Where two biases are added, training both would move their sum twice as far.
+            learned = torch.tensor(_hidden_bias(case, np.ones(case.shape.hidden, np.float32)), device=device)
+            parameter.register_hook(learned.mul)
+    parameters = [table, kernel, bias, *module.parameters()]
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": STEP_CONFIG.weight_decay},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    betas = STEP_CONFIG.momentum, ADAM_SECOND_DECAY
+    optimizer = torch.optim.AdamW(groups, STEP_CONFIG.learning_rate, betas, fused=True)
+    inputs, targets = (torch.tensor(tokens, device=device).long() for tokens in case.tokens())
+    carry = None
+
+    def run() -> list[Any]:
+        nonlocal carry
+        with torch.autocast(device.type, torch.bfloat16, enabled=case.dtype == "bfloat16"):
+            ys, final = module(functional.embedding(inputs, table), carry)
+        loss = functional.cross_entropy(
+            functional.linear(ys.float(), kernel, bias).flatten(0, 1), targets.flatten()
+        )
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, STEP_CONFIG.clip_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        carry = jax.tree.map(torch.Tensor.detach, final)
+        return [loss.detach()]
+
+    return run, contender.step_results([float(run()[0]) for _ in range(contender.CHECKED_STEPS)])
+
+
+def _module(torch: Any, case: Case, layers: Any) -> Any:
+    options = {"nonlinearity": case.cell.activation} if isinstance(case.cell, Elman) else {}
+    module = getattr(torch.nn, "RNN" if options else type(case.cell).__name__)(
+        case.shape.features,
+        case.shape.hidden,
+        case.num_layers,
+        batch_first=not case.time_major,
+        bidirectional=case.bidirectional,
+        **options,
+    )
+    weights = {}
+    for index, layer in enumerate(layers):
+        for suffix, params in zip(("", "_reverse"), layer if case.bidirectional else [layer], strict=False):
+            arrays = params.w_input.T, params.w_hidden.T, params.bias, _hidden_bias(case, params[-1])
+            for name, array in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), arrays, strict=True):
+                weights[f"{name}_l{index}{suffix}"] = torch.tensor(array)
+    module.load_state_dict(weights)
+    return module
+
+
+def _hidden_bias(case: Case, candidate_bias: np.ndarray) -> np.ndarray:
+    """PyTorch's second bias: zero, but for the part inside a GRU's reset."""
+    size = case.shape.hidden
+    if isinstance(case.cell, GRU):
+        return np.pad(candidate_bias, (2 * size, 0))
+    return np.zeros(size if isinstance(case.cell, Elman) else 4 * size, np.float32)
+
+
+def _peak_bytes(torch: Any, call: Callable[[], Any], device: Any) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before, outputs = torch.cuda.memory_allocated(), call()
+        peak = torch.cuda.max_memory_allocated() - before
+    else:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            outputs = call()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        peak = np.cumsum([0, *(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))]).max()
+    return max(0, int(peak) - sum(tensor.nbytes for tensor in outputs))

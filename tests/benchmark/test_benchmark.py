@@ -1,0 +1,88 @@
+import dataclasses
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import seqjax
+from seqjax import benchmark
+from seqjax.benchmark import timing, with_cudnn, with_flax
+from seqjax.benchmark.cases import Case, Shape
+from tests.arrays import assert_close
+
+SMALL = {"shapes": ["6x3x8x5"], "repeats": 2, "implementation": ["scan"]}
+
+
+@pytest.fixture(autouse=True)
+def no_large_product(monkeypatch):
+    monkeypatch.setattr(timing, "matmul_flops_per_second", lambda platform, dtype: 1e9)
+
+
+def by_contender(results):
+    return {row["contender"]: row for row in results["rows"]}
+
+
+def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
+    arguments = "--shapes=6x3x8x5", "--cell=lstm", "--passes=forward", "--peers=flax", "--repeats=3"
+    status, table, _ = cli(
+        "benchmark", *arguments, f"--output={tmp_path}/b.json", f"--profile={tmp_path}/trace"
+    )
+    results = json.loads((tmp_path / "b.json").read_text())
+    rows = by_contender(results)
+    speedup = np.median(rows["flax"]["samples"]) / np.median(rows["scan"]["samples"])
+    assert status == 0 and rows["scan"]["speedup"] == {"flax": pytest.approx(speedup)}
+    assert f"{speedup:.2f}x" in table
+    assert rows["scan"]["gflops"] * rows["scan"]["seconds"] == pytest.approx(2 * 6 * 3 * (8 + 5) * 32 / 1e9)
+    assert (tmp_path / "b.png").exists() and list((tmp_path / "trace").rglob("*.xplane.pb"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cell": ["lstm"], "passes": ["training"], "bidirectional": True, "padding": 0.3, "num_layers": 2},
+        {"cell": ["gru"], "cell_options": ["reset_after=false"], "passes": ["step"], "vocab_size": 7},
+        {"cell": ["elman"], "passes": ["training"], "time_major": True, "padding": 0.3, "dtype": "bfloat16"},
+    ],
+    ids=str,
+)
+def test_the_peers_compute_the_same_function(torch, settings):
+    rows = by_contender(benchmark.run(benchmark.Config(**SMALL, **settings)))
+    assert rows["scan"]["speedup"].keys() == {"flax", "torch"}, rows
+    assert all(row["memory_bytes"] > 0 for row in rows.values())
+
+
+def test_flax_is_given_resets_and_a_missing_peer_is_noted(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    config = benchmark.Config(
+        **SMALL, cell=["elman"], passes=["forward"], resets=0.3, padding=0.2, bidirectional=True
+    )
+    rows = by_contender(benchmark.run(config))
+    assert rows["scan"]["speedup"].keys() == {"flax"} and rows["torch"]["note"] == "PyTorch is not installed"
+
+
+@pytest.mark.parametrize("fault", ["wrong", "memory"])
+def test_a_contender_that_fails_is_noted_and_not_timed(monkeypatch, fault):
+    build = with_flax.build
+
+    def faulty(case):
+        if fault == "memory":
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
+        return build(dataclasses.replace(case, cell=seqjax.Elman(8, activation="relu")))
+
+    monkeypatch.setattr(with_flax, "build", faulty)
+    rows = by_contender(
+        benchmark.run(benchmark.Config(**SMALL, cell=["elman"], passes=["forward"], peers=["flax"]))
+    )
+    assert {"wrong": "outputs differ", "memory": "out of memory"}[fault] in rows["flax"]["note"]
+    assert "seconds" not in rows["flax"] and rows["scan"]["speedup"] == {}
+
+
+def test_cudnns_weights_are_packed_as_jax_unpacks_them():
+    from jax.experimental import rnn
+
+    case = Case("lstm", seqjax.LSTM(8), Shape(6, 3, 8, 5), "forward", num_layers=2, bidirectional=True)
+    xs, zeros, sizes = case.sequences().xs, np.zeros((4, 3, 8), np.float32), (5, 8, 2)
+    weights = rnn.unpack_lstm_weights(with_cudnn.flat_weights(case), *sizes, True)
+    ys, _, _ = rnn.lstm_ref(xs, zeros, zeros, *weights, np.full(3, 6, np.int32), *sizes, 0.0, True)
+    assert_close(ys, seqjax.unroll(case.stack, case.params(), xs)[1])

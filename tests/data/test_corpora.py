@@ -1,0 +1,65 @@
+import functools
+import hashlib
+import http.server
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from seqjax.data.corpora import CORPORA, read_corpus
+from seqjax.data.downloads import RemoteFile
+from seqjax.data.tokenizer import Tokenizer
+from seqjax.errors import UsageError
+from tests.texts import write
+
+SHA256 = hashlib.sha256(b"content").hexdigest()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQJAX_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    write(tmp_path / "served.txt", "content")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()
+
+
+def test_a_download_is_cached(server, tmp_path):
+    file = RemoteFile("set/a.txt", f"{server}/served.txt", SHA256)
+    assert file.fetch() == tmp_path / "data/set/a.txt"
+    (tmp_path / "served.txt").unlink()
+    assert file.fetch().read_text() == "content"
+
+
+@pytest.mark.parametrize(("name", "sha256"), [("absent.txt", SHA256), ("served.txt", "0" * 64)])
+def test_a_failed_download_says_what_to_put_where(server, tmp_path, name, sha256):
+    with pytest.raises(UsageError, match=f"Fetch {server}/{name} yourself and save it as .*a.txt"):
+        RemoteFile("set/a.txt", f"{server}/{name}", sha256).fetch()
+    assert not (tmp_path / "data/set/a.txt").exists()
+
+
+def test_a_changed_file_is_refused_and_kept(server, tmp_path):
+    file = RemoteFile("a.txt", f"{server}/served.txt", SHA256)
+    file.fetch().write_text("my edits")
+    with pytest.raises(UsageError, match="sha256"):
+        file.fetch()
+    assert (tmp_path / "data/a.txt").read_text() == "my edits"
+
+
+def test_python_docs_repeat_no_paragraph():
+    paragraphs = read_corpus("python_docs")["train"].content.split("\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_penn_treebank_has_the_literatures_counts():
+    root = Path(os.environ.get("SEQJAX_DATA", ""))
+    if not all((root / file.path).exists() for file in CORPORA["ptb"].files.values()):
+        pytest.skip("SEQJAX_DATA does not hold Penn Treebank")
+    texts = read_corpus("ptb")
+    tokenizer = Tokenizer.train("word", texts["train"].content, 10_000)
+    assert tokenizer.vocab_size == 10_000
+    assert [len(tokenizer.encode(text.content)) for text in texts.values()] == [929_589, 73_760, 82_430]

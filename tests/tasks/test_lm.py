@@ -1,0 +1,114 @@
+import math
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from seqjax.data.text import Text
+from seqjax.data.windows import TrainingBatch
+from seqjax.errors import UsageError
+from seqjax.tasks import lm
+from seqjax.tasks.lm.scoring import score
+from seqjax.tasks.lm.task import window_loss
+from tests import reference
+from tests.arrays import assert_close
+from tests.texts import config, logged, sentences, write
+
+
+def reference_losses(trained, tokens):
+    """The loss of each token but the first."""
+    params, stack = reference.to_float64(trained.params), trained.model.stack
+    weights = params["recurrent"]["weights"]
+    carry = stack.initial_carry(trained.params["recurrent"]["weights"], (1,))
+    states = reference.unroll(stack, weights, params["embedding"][None, tokens[:-1]], carry)[1][0]
+    logits = states @ params["output"]["kernel"] + params["output"]["bias"]
+    return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), tokens[1:]]
+
+
+def test_a_text_is_scored_as_one_stream(finished_run, tmp_path):
+    trained, text = lm.load(finished_run), sentences(130, seed=5) + "§"
+    losses = reference_losses(trained, trained.tokenizer.encode("\n" + text))
+    loss = losses.mean()
+    expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_character": loss / math.log(2)}
+    metrics = trained.evaluate(write(tmp_path / "test.txt", text))
+    assert metrics == pytest.approx(expected | {"tokens": len(text), "unknown_tokens": 1}, rel=1e-6)
+    in_streams = score(trained.model, trained.params, trained.tokenizer.tokenize(Text("", text)), streams=3)
+    assert in_streams == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_state_is_carried_between_windows(finished_run):
+    trained = lm.load(finished_run)
+    model, tokens = (
+        config(dropout=0).make_model(trained.tokenizer.vocab_size),
+        trained.tokenizer.encode(sentences(2)),
+    )
+
+    def loss(carry, start, continues):
+        batch = TrainingBatch(tokens[None, start : start + 8], tokens[None, start + 1 : start + 9], continues)
+        return window_loss(model, trained.params, carry, batch, jax.random.key(0))
+
+    _, carry = loss(model.initial_carry(trained.params, 1), 0, False)
+    assert_close(loss(carry, 8, True)[0], reference_losses(trained, tokens)[8:16].mean())
+    assert_close(loss(carry, 8, False)[0], reference_losses(trained, tokens[8:17]).mean())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cell": "lstm", "tokenizer": "word", "tie_output": True, "num_layers": 2},
+        {"cell": "gru", "tokenizer": "char", "dtype": "bfloat16"},
+        {"cell": "elman", "tokenizer": "bpe", "cell_options": ["activation=relu"]},
+    ],
+    ids=str,
+)
+def test_models_come_close_to_the_texts_entropy(settings, text_file, tmp_path):
+    held_out = sentences(100, seed=1)
+    valid = write(tmp_path / "valid.txt", held_out)
+    options = {"hidden_size": 32, "batch_size": 16, "steps": 300, "learning_rate": 0.02, "dropout": 0}
+    quiet = {"eval_every": 100, "checkpoint_every": 300}
+    result = lm.train(config(train=text_file, valid=valid, **options, **quiet, **settings), tmp_path / "run")
+    entropy = 100 * 3 * math.log2(4) / len(held_out)
+    assert 0.97 * entropy < result["valid"]["bits_per_character"] < 1.12 * entropy
+    (text,) = lm.load(tmp_path / "run").generate("the owl", lm.SamplingConfig(length=60, temperature=0.5))
+    assert set(text.splitlines()[:-1]) <= set(sentences(2000).splitlines()) and text.count("\n") > 1
+
+
+def test_the_vocabulary_comes_from_the_training_split_alone(tmp_path):
+    lm.train(config(train=write(tmp_path / "a.txt", "ab" * 45 + "z" * 10), steps=1), tmp_path / "run")
+    assert lm.load(tmp_path / "run").tokenizer.encode("abz").tolist() == [1, 2, 0]
+
+
+def test_a_moved_run_generates_from_any_prompt(finished_run, tmp_path):
+    trained = lm.load(shutil.copytree(finished_run, tmp_path / "elsewhere"))
+    three = lm.SamplingConfig(length=20, num_samples=3)
+    for prompt in ("", "the 😀 %s {x}"):
+        samples = trained.generate(prompt, three)
+        assert len(set(samples)) == 3
+        assert all(text.startswith(prompt) and len(text) == len(prompt) + 20 for text in samples)
+    assert trained.generate("", three) == lm.load(finished_run).generate("", three)
+    assert trained.generate("", three) != trained.generate(
+        "", lm.SamplingConfig(length=20, num_samples=3, seed=1)
+    )
+
+
+def test_a_run_can_start_from_another(finished_run, tmp_path):
+    other = write(tmp_path / "other.txt", sentences(100, seed=2) + "NEW")
+    result = lm.train(
+        config(train=other, valid=other, init_from=finished_run, learning_rate=1e-9, steps=1),
+        tmp_path / "run",
+    )
+    assert result["valid"]["loss"] == pytest.approx(lm.load(finished_run).evaluate(other)["loss"])
+    assert len(logged(tmp_path / "run")) == 1
+    with pytest.raises(UsageError, match="To match it, give --hidden_size=16"):
+        lm.train(config(train=other, init_from=finished_run, hidden_size=4), tmp_path / "second")
+
+
+def test_defaults_follow_the_size_of_the_text():
+    small, large = (lm.Config().with_training_defaults(350_000, size, size // 9) for size in (90_000, 10**8))
+    assert small.steps < large.steps and small.dropout > large.dropout == 0
+    assert large.eval_every == large.steps
+    assert (
+        lm.Config(epochs=2.5, batch_size=10, sequence_length=10).with_training_defaults(1, 1000, 1).steps
+        == 25
+    )
