@@ -5,8 +5,9 @@ Shapes, throughout: `B` batch, `T` time, `D` input features, `H` hidden units, `
 
 from seqjax import interop
 from seqjax.cells import GRU, LSTM, Cell, Elman
+from seqjax.evaluators import which_implementation
 from seqjax.layers import Bidirectional, Stack
-from seqjax.scan import unroll, which_implementation
+from seqjax.scan import unroll
 
 __version__ = "0.1.0"
 

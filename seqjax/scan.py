@@ -11,12 +11,11 @@ from jax.typing import ArrayLike
 
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
-from seqjax.kernels import tuning
+from seqjax.evaluators import choose, which_implementation
+from seqjax.kernels import fused, tuning
 from seqjax.kernels.blocks import scan_in_blocks
 from seqjax.kernels.deferred import deferred_scan
-from seqjax.layers import Bidirectional, Directions, Layer, Stack, check_layer, is_one_way
-
-IMPLEMENTATIONS = ("auto", "scan")
+from seqjax.layers import Bidirectional, Directions, Layer, Stack, is_one_way
 
 
 class _Steps(NamedTuple):
@@ -37,7 +36,9 @@ class _Outputs(NamedTuple):
 class _Options:
     reverse: bool
     chunk_size: int | None
-    return_carries: bool
+    return_carries: bool = False
+    implementation: str = "scan"
+    time_axis: int = 0  # in the caller's arrays
 
 
 def unroll(
@@ -75,11 +76,10 @@ def unroll(
       return_carries: the first result holds the carry after every step, laid out as the outputs are.
       implementation: the evaluator. "scan" is the definition; "auto" is the fastest that supports the call.
     """
-    which_implementation(layer, params, xs, implementation=implementation)
     xs = jnp.asarray(xs)
-    if xs.ndim < 2:
-        raise ValueError(f"xs has shape {xs.shape}; expected at least a time axis and a feature axis")
-    shapes.check_params(layer, params, "xs", xs.shape[-1])
+    chosen = which_implementation(
+        layer, params, xs, implementation=implementation, return_carries=return_carries
+    )
     if chunk_size is not None:
         shapes.check_size("chunk_size", chunk_size)
     time_axis = 0 if time_major else xs.ndim - 2
@@ -92,27 +92,8 @@ def unroll(
         _checked_flags("mask", mask, xs),
         _checked_flags("resets", resets, xs),
         key,
-        time_axis,
-        _Options(bool(reverse), chunk_size, bool(return_carries)),
+        _Options(bool(reverse), chunk_size, bool(return_carries), chosen, time_axis),
     )
-
-
-def which_implementation(
-    layer: Layer,
-    params: Params,
-    xs: ArrayLike,
-    carry: Carry | None = None,
-    *,
-    implementation: str = "auto",
-    **options: Any,
-) -> str:
-    """The name of the evaluator that `unroll` uses when it is called with the same arguments."""
-    check_layer("layer", layer)
-    if implementation not in IMPLEMENTATIONS:
-        raise ValueError(
-            f"implementation is {implementation!r}; expected one of {', '.join(IMPLEMENTATIONS)}"
-        )
-    return "scan"
 
 
 def _checked_flags(name: str, flags: ArrayLike | None, xs: jax.Array) -> jax.Array | None:
@@ -141,7 +122,7 @@ def _checked_lengths(lengths: ArrayLike | None, xs: jax.Array, time_axis: int) -
 
 
 # Compiled here, so that a call outside `jax.jit` is traced only once as well.
-@functools.partial(jax.jit, static_argnames=("layer", "time_axis", "options"))
+@functools.partial(jax.jit, static_argnames=("layer", "options"))
 def _unroll(
     layer: Layer,
     params: Params,
@@ -151,9 +132,9 @@ def _unroll(
     mask: jax.Array | None,
     resets: jax.Array | None,
     key: jax.Array | None,
-    time_axis: int,
     options: _Options,
 ) -> tuple[Carry, jax.Array]:
+    time_axis = options.time_axis
     xs, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, time_axis, 0), (xs, mask, resets))
     times = jnp.arange(xs.shape[0], dtype=jnp.int32)
     if lengths is not None:
@@ -190,8 +171,13 @@ def _starting_carry(layer: Layer, params: Params, xs: jax.Array, carry: Carry | 
 def _run(
     layer: Layer, params: Params, carry: Carry, steps: _Steps, options: _Options
 ) -> tuple[Carry, _Outputs]:
-    if options.chunk_size is not None and is_one_way(layer):
-        whole = dataclasses.replace(options, chunk_size=None)
+    if isinstance(layer, Cell) and _is_fused(layer, params, steps, options):
+        with jax.named_scope(type(layer).__name__):
+            return _run_fused(layer, params, carry, steps, options)
+    # A stack runs a chunk through all its layers, so that it saves none of their outputs.
+    is_wrapper = isinstance(layer, Stack) and len(layer.layers) == 1
+    if options.chunk_size is not None and is_one_way(layer) and not is_wrapper:
+        whole = dataclasses.replace(options, chunk_size=None, time_axis=0)
         run_chunk = jax.checkpoint(lambda carry, chunk: _run(layer, params, carry, chunk, whole))
         return scan_in_blocks(run_chunk, carry, steps, options.chunk_size, options.reverse)
     if isinstance(layer, Stack):
@@ -231,6 +217,28 @@ def _run_both_ways(
     return Directions(forward_carry, backward_carry), _Outputs(
         ys, Directions(forward.carries, backward.carries)
     )
+
+
+def _is_fused(cell: Cell, params: Params, steps: _Steps, options: _Options) -> bool:
+    implementation = "scan" if options.implementation == "scan" else "auto"
+    return choose(cell, params, steps.xs.shape, implementation, options.return_carries) == "fused"
+
+
+def _run_fused(
+    cell: Cell, params: Params, carry: Carry, steps: _Steps, options: _Options
+) -> tuple[Carry, _Outputs]:
+    inputs = fused.Inputs(params, carry, steps.xs, steps.mask, steps.resets)
+    carry, ys = fused.run(cell, inputs, _definition, options.reverse, options.chunk_size, options.time_axis)
+    return carry, _Outputs(ys, None)
+
+
+def _definition(
+    cell: Cell, inputs: fused.Inputs, reverse: bool, chunk_size: int | None
+) -> tuple[Carry, jax.Array]:
+    """What the kernel computes, for the transformations that it has no pass for."""
+    steps = _Steps(inputs.xs, inputs.mask, inputs.resets, None)
+    carry, outputs = _run(cell, inputs.params, inputs.carry, steps, _Options(reverse, chunk_size))
+    return carry, outputs.ys
 
 
 def _run_cell(

@@ -29,7 +29,7 @@ def cell(request):
     return CELLS[request.param]
 
 
-@pytest.fixture(params=["scan"])
+@pytest.fixture(params=["scan", "auto"])
 def unroll(request):
     return functools.partial(seqjax.unroll, implementation=request.param)
 
@@ -176,14 +176,17 @@ def test_a_second_call_compiles_nothing(cell, unroll, caplog):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
-def test_export(cell, platform):
+def test_export(cell, unroll, platform):
     p = problem(cell)
-    ours, _ = both_versions(seqjax.unroll, cell, p)
+    ours, _ = both_versions(unroll, cell, p)
     function = jax.jit(jax.value_and_grad(lambda xs: jnp.sum(ours((p.params, xs, p.carry))[1] ** 2)))
     exported = jax.export.export(function, platforms=[platform])(p.xs)
     text = exported.mlir_module()
     assert exported.platforms == (platform,)
-    assert text.count("stablehlo.while") == 2 and "custom_call" not in text
+    assert "custom_call" not in text
+    # In place of what the kernel would have saved, its gradient runs the forward loop again.
+    chosen = seqjax.which_implementation(cell, *p.inputs, **unroll.keywords)
+    assert text.count("stablehlo.while") == {"scan": 2, "fused": 3}[chosen]
     if platform == jax.export.default_export_platform():
         assert_close(exported.call(p.xs), function(p.xs))
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.cells import Cell
 from seqjax.errors import UsageError
+from seqjax.evaluators import IMPLEMENTATIONS
 from seqjax.models.config import CELLS, MAX_WIDTH, RecurrentConfig
-from seqjax.scan import IMPLEMENTATIONS
 from seqjax.settings import setting
 from seqjax.training.devices import DeviceConfig
 

@@ -11,7 +11,8 @@ import numpy as np
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.contender import STEP_CONFIG, Contender, Unavailable, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
-from seqjax.scan import unroll, which_implementation
+from seqjax.evaluators import which_implementation
+from seqjax.scan import unroll
 from seqjax.tasks.lm.task import window_loss
 from seqjax.training.step import initial_state, make_train_step
 

@@ -6,7 +6,7 @@ from typing import Any
 from seqjax.cells import GRU, LSTM, Cell, Elman
 from seqjax.cells.gates import GatedCell
 from seqjax.errors import UsageError
-from seqjax.scan import IMPLEMENTATIONS
+from seqjax.evaluators import IMPLEMENTATIONS
 from seqjax.settings import Settings, setting
 
 CELLS: dict[str, type[GatedCell]] = {"elman": Elman, "gru": GRU, "lstm": LSTM}

@@ -9,9 +9,9 @@ import optax
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
+from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack, dropout
-from seqjax.scan import which_implementation
 
 
 class LanguageModel(nn.Module):

@@ -1,0 +1,30 @@
+# Sourced by the other scripts. Keeps an editable install in .venv, and puts it on the PATH.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+create_environment() {
+  local candidate
+  for candidate in ${PYTHON:+"$PYTHON"} python3 python3.14 python3.13 python3.12 python3.11; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      "$candidate" -m venv "$root/.venv"
+      return
+    fi
+  done
+  echo "error: seqjax needs Python 3.11 or later. Install it, or name it in \$PYTHON" >&2
+  return 1
+}
+
+# Usage: install_seqjax [EXTRAS]. Installs again if the dependencies or the kernel's sources have changed.
+install_seqjax() {
+  local extras=${1:-} stamp fingerprint
+  [[ -x $root/.venv/bin/pip ]] || create_environment
+  stamp=$root/.venv/installed
+  fingerprint=$(cd "$root" && { pwd; cat setup.cfg setup.py pyproject.toml seqjax/kernels/fused/csrc/*; } | cksum)
+  if ! grep -qs "^$fingerprint .*$extras" "$stamp" || ! compgen -G "$root/seqjax/kernels/fused/_native*" >/dev/null; then
+    echo "Installing seqjax in $root/.venv" >&2
+    "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+      --editable "$root${extras:+[$extras]}" >&2
+    echo "$fingerprint $extras" >"$stamp"
+  fi
+  export PATH=$root/.venv/bin:$PATH
+}

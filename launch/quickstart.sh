@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Trains a character-level LSTM on Python's reference manual, then prints a sample of its writing.
+# Further arguments go to train_lm: launch/quickstart.sh --train=my_book.txt
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+install_seqjax
+
+workdir=runs/quickstart-$(date +%Y%m%d-%H%M%S)
+previous=
+for argument in "$@"; do
+  case $argument in
+    --help | -h) exec seqjax train_lm --help ;;
+    --workdir=*) workdir=${argument#*=} ;;
+    *) [[ $previous != --workdir ]] || workdir=$argument ;;
+  esac
+  previous=$argument
+done
+
+seqjax train_lm --flagfile="$root/launch/recipes/quickstart.cfg" --workdir="$workdir" "$@"
+echo
+seqjax generate --workdir="$workdir" --prompt="The "
+printf '\nFor more: %q generate --workdir=%q --seed=1\n' "$root/.venv/bin/seqjax" "$workdir" >&2

@@ -1,0 +1,37 @@
+"""A built-in cell on tokens."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry, Cell, Params
+from seqjax.cells.gates import GatedCell, add_bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup(Cell):
+    """`cell` on one-hot vectors, given by their indices as `[..., 1]`. It looks its input product up.
+
+    An embedding table times the input weights is such a cell's input weights, so one small product can stand
+    in for one at every step.
+    """
+
+    cell: GatedCell
+    vocab_size: int
+
+    @property
+    def hidden_size(self) -> int:  # type: ignore[override]
+        return self.cell.hidden_size
+
+    def init(self, key: jax.Array, input_size: int) -> Params:
+        return self.cell.init(key, self.vocab_size)
+
+    def initial_carry(self, params: Params, batch_shape: tuple[int, ...] = ()) -> Carry:
+        return self.cell.initial_carry(params, batch_shape)
+
+    def project(self, params: Params, x: jax.Array) -> jax.Array:
+        return add_bias(jnp.take(params.w_input, x[..., 0], axis=0), params.bias)
+
+    def step(self, params: Params, carry: Carry, projected: jax.Array) -> tuple[Carry, jax.Array]:
+        return self.cell.step(params, carry, projected)

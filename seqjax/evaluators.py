@@ -1,0 +1,68 @@
+"""Which evaluator a call of `unroll` gets."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from seqjax.cells import shapes
+from seqjax.cells.base import Carry, Cell, Params
+from seqjax.kernels import fused
+from seqjax.layers import Bidirectional, Layer, Stack, check_layer
+
+IMPLEMENTATIONS = ("auto", "scan", "fused")
+
+
+def which_implementation(
+    layer: Layer,
+    params: Params,
+    xs: ArrayLike | jax.ShapeDtypeStruct,
+    carry: Carry | None = None,
+    *,
+    implementation: str = "auto",
+    return_carries: bool = False,
+    **options: Any,
+) -> str:
+    """The evaluator that `unroll` uses on the same arguments: "scan" or "fused".
+
+    "auto" chooses for each cell, and a layer whose cells differ gives "fused+scan".
+    """
+    check_layer("layer", layer)
+    if implementation not in IMPLEMENTATIONS:
+        raise ValueError(
+            f"implementation is {implementation!r}; expected one of {', '.join(IMPLEMENTATIONS)}"
+        )
+    shape = np.shape(xs)
+    if len(shape) < 2:
+        raise ValueError(f"xs has shape {shape}; expected at least a time axis and a feature axis")
+    shapes.check_params(layer, params, "xs", shape[-1])
+    names = {
+        choose(cell, weights, shape, implementation, return_carries)
+        for cell, weights in _cells(layer, params)
+    }
+    return "+".join(sorted(names))
+
+
+def choose(
+    cell: Cell, params: Params, shape: tuple[int, ...], implementation: str, return_carries: bool
+) -> str:
+    """The evaluator for one cell. The kernel wins on every shape measured, so it runs where it can."""
+    if implementation == "scan":
+        return "scan"
+    reason = "it does not take return_carries" if return_carries else fused.obstacle(cell, params, shape)
+    reason = reason or fused.installation_fault(announce=implementation == "auto")
+    if reason and implementation == "fused":
+        raise ValueError(f'implementation "fused" cannot run this call: {reason}')
+    return "scan" if reason else "fused"
+
+
+def _cells(layer: Layer, params: Params) -> Iterator[tuple[Cell, Params]]:
+    if isinstance(layer, Cell):
+        yield layer, params
+        return
+    assert isinstance(layer, Stack | Bidirectional)
+    parts = layer.layers if isinstance(layer, Stack) else (layer.forward, layer.backward)
+    for part, weights in zip(parts, params, strict=True):
+        yield from _cells(part, weights)

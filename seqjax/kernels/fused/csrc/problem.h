@@ -1,0 +1,64 @@
+// What the handlers hand to a kernel: one cell over one batch, with every shape already checked.
+#pragma once
+
+#include <cstdint>
+
+#include "team.h"
+
+namespace seqjax {
+
+// In the order of `CELL_KINDS` in call.py.
+enum class CellKind { kElmanTanh, kElmanRelu, kGru, kGruResetAfter, kLstm, kCount };
+
+// Sequences are [outer, steps, inner, ...], which covers both axis orders. A row is an (outer, inner) pair.
+struct Sizes {
+  int64_t cell;
+  int64_t outer, steps, inner;
+  int64_t features, hidden;
+  int64_t chunk;   // steps between saved states, or 0 to save every step's gates
+  int64_t lookup;  // whether an input is the index of a row of w_input, and not a vector to multiply by it
+
+  int64_t rows() const { return outer * inner; }
+};
+
+template <class Float>
+struct Weights {
+  Float* input;        // [features, gates * hidden]
+  Float* hidden;       // [hidden, gates * hidden]
+  Float* bias;         // [gates * hidden]
+  Float* hidden_bias;  // [hidden], or null
+};
+
+// Whatever is null is absent or not wanted. A carry is [rows, states * hidden].
+struct Problem : Sizes {
+  bool reverse;
+  Weights<const float> weights;
+  const float* xs;
+  const int32_t* indices;
+  const bool *mask, *resets;
+  float* saved;  // [rows, Needs::saved_per_row]: written going forward, and only read going back
+  float* workspace;
+
+  const float* carry;
+  float *final_carry, *ys;
+
+  const float *d_final_carry, *d_ys;
+  Weights<float> d_weights;
+  float *d_carry, *d_xs;
+};
+
+struct Needs {
+  int64_t gates, states, hidden_bias;
+  int64_t saved_per_row, forward_workspace, backward_workspace;  // in floats
+};
+
+// One build of the kernel, for one instruction set.
+struct Kernel {
+  Needs (*needs)(const Sizes&);
+  void (*forward)(const Problem&, Team&);
+  void (*backward)(const Problem&, Team&);
+};
+
+extern const Kernel kGenericKernel, kAvx2Kernel, kAvx512Kernel;
+
+}  // namespace seqjax

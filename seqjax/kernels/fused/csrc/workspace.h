@@ -1,0 +1,131 @@
+// Carving buffers out of the workspace, and packing weights into it.
+
+// With a null base it only measures.
+class Workspace {
+ public:
+  explicit Workspace(float* base) : base_(base) {}
+
+  float* floats(int64_t count) {
+    float* start = base_ ? base_ + used_ : nullptr;
+    used_ += round_up(count, 16);
+    return start;
+  }
+
+  // An odd number of cache lines apart, rows spread over all of the cache's sets.
+  static int64_t spread(int64_t floats) { return round_up(floats, 16) | 16; }
+
+  Matrix matrix(int64_t rows, int64_t columns) { return {floats(rows * spread(columns)), spread(columns)}; }
+
+  int64_t used() const { return used_; }
+
+ private:
+  float* base_;
+  int64_t used_ = 0;
+};
+
+// A weight matrix's columns: `gates` runs of `hidden`, each padded to whole vectors in the workspace.
+struct GateLayout {
+  int64_t gates, hidden;
+  int64_t padded = round_up(hidden, kLanes);
+
+  int64_t width() const { return gates * padded; }
+  // How many of `units` exist, and are not padding.
+  int64_t real(Range units) const { return std::min(units.end, hidden) - units.begin; }
+
+  void pad_row(float* to, const float* from) const {
+    for (int64_t gate = 0; gate < gates; ++gate) {
+      copy(to + gate * padded, from + gate * hidden, hidden);
+      zero(to + gate * padded + hidden, padded - hidden);
+    }
+  }
+
+  void unpad_row(float* to, const float* from) const {
+    for (int64_t gate = 0; gate < gates; ++gate) copy(to + gate * hidden, from + gate * padded, hidden);
+  }
+};
+
+// W[depth, gates * hidden] as one set of panels for each gate, each panel contiguous.
+class PackedWeights {
+ public:
+  PackedWeights(Workspace& workspace, int64_t depth, GateLayout layout)
+      : layout_(layout), depth_(depth), gate_size_(depth * round_up(layout.hidden, kPanel)),
+        data_(workspace.floats(layout.gates * gate_size_)) {}
+
+  Panels gate(int64_t gate, int64_t unit) const {
+    return Panels{data_ + gate * gate_size_, kPanel, depth_ * kPanel}.from(0, unit);
+  }
+
+  void pack(const float* weights, Range units) {
+    // A few rows at a time, so that both the reads and the writes run on.
+    for (int64_t first = 0; first < depth_; first += 8) {
+      for (int64_t gate = 0; gate < layout_.gates; ++gate) {
+        for (int64_t unit = units.begin; unit < units.end; unit += kPanel) {
+          const int64_t real = layout_.real({unit, unit + kPanel});
+          for (int64_t k = first; k < std::min(first + 8, depth_); ++k) {
+            float* to = data_ + gate * gate_size_ + unit * depth_ + k * kPanel;
+            const float* from = weights + (k * layout_.gates + gate) * layout_.hidden + unit;
+            if (real == kPanel) {
+              copy(to, from, kPanel);
+            } else {
+              copy(to, from, real);
+              zero(to + real, kPanel - real);
+            }
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  GateLayout layout_;
+  int64_t depth_, gate_size_;
+  float* data_;
+};
+
+// The transpose of W[columns, gates * hidden], with each gate's rows padded, as one set of panels.
+class PackedTranspose {
+ public:
+  PackedTranspose(Workspace& workspace, int64_t columns, GateLayout layout)
+      : layout_(layout), columns_(columns), data_(workspace.floats(layout.width() * round_up(columns, kPanel))) {}
+
+  Panels from(int64_t gate, int64_t column) const {
+    return Panels{data_, kPanel, layout_.width() * kPanel}.from(gate * layout_.padded, column);
+  }
+
+  void pack(const float* weights, Range columns) {
+    const int64_t hidden = layout_.hidden, stride = layout_.gates * hidden;
+    for (int64_t column = columns.begin; column < columns.end; column += kPanel) {
+      const int64_t real = std::min(kPanel, columns_ - column);
+      for (int64_t gate = 0; gate < layout_.gates; ++gate) {
+        float* to = data_ + column * layout_.width() + gate * layout_.padded * kPanel;
+        const float* from = weights + column * stride + gate * hidden;
+        const int64_t in_squares = real == kPanel ? hidden / 4 * 4 : 0;
+        for (int64_t k = 0; k < in_squares; k += 16) {
+          for (int64_t j = 0; j < kPanel; j += 4) {
+            for (int64_t i = k; i < std::min(k + 16, in_squares); i += 4) transpose_square(to + i * kPanel + j, from + j * stride + i, stride);
+          }
+        }
+        zero(to + in_squares * kPanel, (layout_.padded - in_squares) * kPanel);
+        for (int64_t j = 0; j < real; ++j) {
+          for (int64_t k = in_squares; k < hidden; ++k) to[k * kPanel + j] = from[j * stride + k];
+        }
+      }
+    }
+  }
+
+ private:
+  static SEQJAX_INLINE void transpose_square(float* to, const float* from, int64_t stride) {
+    using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+    const auto *a = (const Four*)from, *b = (const Four*)(from + stride), *c = (const Four*)(from + 2 * stride), *d = (const Four*)(from + 3 * stride);
+    const Four ab_low = SEQJAX_SHUFFLE(*a, *b, 0, 4, 1, 5), ab_high = SEQJAX_SHUFFLE(*a, *b, 2, 6, 3, 7);
+    const Four cd_low = SEQJAX_SHUFFLE(*c, *d, 0, 4, 1, 5), cd_high = SEQJAX_SHUFFLE(*c, *d, 2, 6, 3, 7);
+    *(Four*)to = SEQJAX_SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
+    *(Four*)(to + kPanel) = SEQJAX_SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
+    *(Four*)(to + 2 * kPanel) = SEQJAX_SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
+    *(Four*)(to + 3 * kPanel) = SEQJAX_SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
+  }
+
+  GateLayout layout_;
+  int64_t columns_;
+  float* data_;
+};

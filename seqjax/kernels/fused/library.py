@@ -1,0 +1,104 @@
+"""Finding, checking and loading the compiled kernel."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jaxlib
+
+TARGET = "seqjax_unroll"
+INSTRUCTION_SETS = ("avx512", "avx2", "generic")
+
+
+class Unavailable(Exception):
+    """The kernel cannot run on this installation. The message says why."""
+
+
+class Sizes(NamedTuple):
+    """As in csrc/problem.h."""
+
+    cell: int
+    outer: int
+    steps: int
+    inner: int
+    features: int
+    hidden: int
+    chunk: int
+    lookup: int
+
+
+class Needs(NamedTuple):
+    """As in csrc/problem.h."""
+
+    gates: int
+    states: int
+    hidden_bias: int
+    saved_per_row: int
+    forward_workspace: int
+    backward_workspace: int
+
+
+def instruction_set() -> str:
+    """The widest build that this processor can run, or the one that $SEQJAX_INSTRUCTIONS names."""
+    available = runnable_instruction_sets()
+    name = os.environ.get("SEQJAX_INSTRUCTIONS") or available[0]
+    if name not in available:
+        raise ValueError(f"SEQJAX_INSTRUCTIONS is {name!r}; this processor runs {', '.join(available)}")
+    return name
+
+
+def runnable_instruction_sets() -> list[str]:
+    return [name for name in INSTRUCTION_SETS if _load().seqjax_can_run(name.encode())]
+
+
+def needs(instructions: str, sizes: Sizes) -> Needs:
+    result = (ctypes.c_int64 * len(Needs._fields))()
+    if not _load().seqjax_needs(instructions.encode(), (ctypes.c_int64 * len(sizes))(*sizes), result):
+        raise ValueError(f"the fused kernel refuses {sizes}")
+    return Needs(*result)
+
+
+def locate() -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._native")
+    return spec.origin if spec else None
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
+    path = locate()
+    if path is None:
+        raise Unavailable("the kernel was not built; install a C++17 compiler, then install seqjax again")
+    try:
+        library = ctypes.CDLL(path)
+    except OSError as error:
+        raise Unavailable(f"the kernel does not load ({error}); install seqjax again") from error
+    library.seqjax_sources_sha256.restype = library.seqjax_jaxlib_version.restype = ctypes.c_char_p
+    library.seqjax_can_run.restype = library.seqjax_needs.restype = ctypes.c_bool
+
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("csrc/*.[ch]*")))
+    if library.seqjax_sources_sha256().decode() != hashlib.sha256(sources).hexdigest():
+        raise Unavailable("the kernel is older than its sources; install seqjax again")
+    # Registering a handler from newer headers would stop JAX's CPU backend from starting at all.
+    built_with = library.seqjax_jaxlib_version().decode()
+    if _release(built_with) > _release(jaxlib.__version__):
+        raise Unavailable(
+            f"the kernel was built for jaxlib {built_with} or later, and this is {jaxlib.__version__}"
+        )
+
+    jax.devices("cpu")  # With the backend running, a refusal is raised here and harms nothing else.
+    try:
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.seqjax_handler), platform="cpu")
+    except RuntimeError as error:
+        raise Unavailable(f"this jaxlib refuses the kernel ({error}); upgrade seqjax") from error
+    jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+    return library
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
