@@ -14,13 +14,18 @@ create_environment() {
   return 1
 }
 
+# Without a compiler, installing again would not help.
+kernel_is_missing() {
+  ! compgen -G "$root/seqjax/kernels/fused/_native*" >/dev/null && command -v "${CXX:-c++}" >/dev/null
+}
+
 # Usage: install_seqjax [EXTRAS]. Installs again if the dependencies or the kernel's sources have changed.
 install_seqjax() {
   local extras=${1:-} stamp fingerprint
   [[ -x $root/.venv/bin/pip ]] || create_environment
   stamp=$root/.venv/installed
   fingerprint=$(cd "$root" && { pwd; cat setup.cfg setup.py pyproject.toml seqjax/kernels/fused/csrc/*; } | cksum)
-  if ! grep -qs "^$fingerprint .*$extras" "$stamp" || ! compgen -G "$root/seqjax/kernels/fused/_native*" >/dev/null; then
+  if ! grep -qs "^$fingerprint .*$extras" "$stamp" || kernel_is_missing; then
     echo "Installing seqjax in $root/.venv" >&2
     "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check \
       --editable "$root${extras:+[$extras]}" >&2

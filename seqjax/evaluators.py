@@ -1,5 +1,6 @@
 """Which evaluator a call of `unroll` gets."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
-from seqjax.kernels import fused
+from seqjax.kernels import fused, tuning
 from seqjax.layers import Bidirectional, Layer, Stack, check_layer
 
 IMPLEMENTATIONS = ("auto", "scan", "fused")
@@ -22,6 +23,7 @@ def which_implementation(
     carry: Carry | None = None,
     *,
     implementation: str = "auto",
+    time_major: bool = False,
     return_carries: bool = False,
     **options: Any,
 ) -> str:
@@ -38,6 +40,8 @@ def which_implementation(
     if len(shape) < 2:
         raise ValueError(f"xs has shape {shape}; expected at least a time axis and a feature axis")
     shapes.check_params(layer, params, "xs", shape[-1])
+    if not time_major:
+        shape = (shape[-2], *shape[:-2], shape[-1])
     names = {
         choose(cell, weights, shape, implementation, return_carries)
         for cell, weights in _cells(layer, params)
@@ -48,14 +52,17 @@ def which_implementation(
 def choose(
     cell: Cell, params: Params, shape: tuple[int, ...], implementation: str, return_carries: bool
 ) -> str:
-    """The evaluator for one cell. The kernel wins on every shape measured, so it runs where it can."""
+    """The evaluator for one cell, on inputs of shape `[T, ..., D]`."""
     if implementation == "scan":
         return "scan"
     reason = "it does not take return_carries" if return_carries else fused.obstacle(cell, params, shape)
-    reason = reason or fused.installation_fault(announce=implementation == "auto")
-    if reason and implementation == "fused":
-        raise ValueError(f'implementation "fused" cannot run this call: {reason}')
-    return "scan" if reason else "fused"
+    if implementation == "fused":
+        if reason := reason or fused.installation_fault(announce=False):
+            raise ValueError(f'implementation "fused" cannot run this call: {reason}')
+        return "fused"
+    if reason or not tuning.kernel_pays(cell, params, shape[0], math.prod(shape[1:-1])):
+        return "scan"
+    return "scan" if fused.installation_fault(announce=True) else "fused"
 
 
 def _cells(layer: Layer, params: Params) -> Iterator[tuple[Cell, Params]]:

@@ -78,7 +78,7 @@ def unroll(
     """
     xs = jnp.asarray(xs)
     chosen = which_implementation(
-        layer, params, xs, implementation=implementation, return_carries=return_carries
+        layer, params, xs, implementation=implementation, time_major=time_major, return_carries=return_carries
     )
     if chunk_size is not None:
         shapes.check_size("chunk_size", chunk_size)
@@ -220,7 +220,7 @@ def _run_both_ways(
 
 
 def _is_fused(cell: Cell, params: Params, steps: _Steps, options: _Options) -> bool:
-    implementation = "scan" if options.implementation == "scan" else "auto"
+    implementation = "auto" if "+" in options.implementation else options.implementation
     return choose(cell, params, steps.xs.shape, implementation, options.return_carries) == "fused"
 
 

@@ -61,7 +61,7 @@ def deferred_scan(
 
         xs = project_all(fixed.params, fixed.xs) if hoist else fixed.xs
         inputs = (xs, fixed.flags, taps)
-        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse, unroll=plan.unroll)
+        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse)
         return (carry, ys), operands
 
     @jax.custom_jvp

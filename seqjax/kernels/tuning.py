@@ -1,4 +1,4 @@
-"""How to lay out a scan, by shape and platform. docs/benchmarks.md gives the reasons for each rule."""
+"""What is fastest, by shape and platform. docs/benchmarks.md gives the reasons for each rule."""
 
 import dataclasses
 import math
@@ -20,13 +20,24 @@ class ScanPlan:
     hoist_for_training: bool = True
     # Whether products over all steps see one axis of `T * B` rows.
     flatten_rows: bool = False
-    unroll: int = 1
 
 
 def default_platform() -> str:
     """Where computations run unless their inputs say otherwise."""
     device: Any = jax.default_device.value
     return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def kernel_pays(cell: Cell, params: Params, steps: int, batch_size: int) -> bool:
+    """Whether the fused kernel is faster than the scan on a CPU."""
+    # The kernel's vectors run across units, and the scan's across the batch too.
+    if cell.hidden_size <= 8 and batch_size >= 16 * cell.hidden_size:
+        return False
+    # The kernel packs the weights at every call, which a few steps do not repay.
+    weight_bytes = _bytes(params)
+    if steps == 1:
+        return batch_size >= 4 and weight_bytes < 3 * _MEGABYTE
+    return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
 
 
 def plan_scan(cell: Cell, params: Params, xs: jax.Array) -> ScanPlan:

@@ -1,5 +1,6 @@
 """A recurrent language model."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -9,9 +10,12 @@ import optax
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
+from seqjax.cells.gates import GatedCell
+from seqjax.cells.lookup import Lookup
 from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack, dropout
+from seqjax.scan import unroll
 
 
 class LanguageModel(nn.Module):
@@ -58,6 +62,9 @@ class LanguageModel(nn.Module):
         self, tokens: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
     ) -> tuple[Carry, jax.Array]:
         """The last carry, and the top layer's output at every step."""
+        tokens = jnp.asarray(tokens)
+        if (deterministic or not self.stack.dropout) and self._folding_pays(tokens.shape):
+            return self._read_folded(tokens, carry)
         xs = self._dropout(jnp.take(self.embedding, tokens, axis=0), deterministic)
         carry, states = self.recurrent(
             xs, carry, deterministic=deterministic, implementation=self.implementation
@@ -86,6 +93,22 @@ class LanguageModel(nn.Module):
     @nn.nowrap
     def initial_carry(self, params: Any, batch_size: int) -> Carry:
         return self.stack.initial_carry(params["recurrent"]["weights"], (batch_size,))
+
+    def _folding_pays(self, shape: tuple[int, ...]) -> bool:
+        if self.is_initializing() or 2 * self.vocab_size > math.prod(shape):
+            return False
+        first, weights = self.stack.layers[0], self.variables["params"]["recurrent"]["weights"][0]
+        xs: Any = jax.ShapeDtypeStruct((*shape, self.embedding_size), jnp.float32)
+        chosen = which_implementation(first, weights, xs, implementation=self.implementation)
+        return isinstance(first, GatedCell) and chosen == "fused"
+
+    def _read_folded(self, tokens: jax.Array, carry: Carry | None) -> tuple[Carry, jax.Array]:
+        """Multiplies the embedding by the first input weights once a word, and not once a token."""
+        first: Any = self.stack.layers[0]
+        weights, *others = self.variables["params"]["recurrent"]["weights"]
+        stack = Stack([Lookup(first, self.vocab_size), *self.stack.layers[1:]])
+        params = (weights._replace(w_input=self.embedding @ weights.w_input), *others)
+        return unroll(stack, params, tokens[..., None], carry, implementation=self.implementation)
 
     def _dropout(self, x: jax.Array, deterministic: bool) -> jax.Array:
         if deterministic or not self.stack.dropout:

@@ -37,6 +37,7 @@ SHAPES = {
     "three rows": (4, 3, 70, 5),
     "one wide row": (9, 1, 275, 130),
     "wide": (5, 13, 300, 270),
+    "halves of a panel": (4, 6, 192, 20),
     "many rows": (3, 301, 40, 9),
     "several blocks": (150, 9, 21, 17),
 }
@@ -62,7 +63,7 @@ def sized(name, shape):
 
 
 def assert_matches(ours, oracle, inputs):
-    """Outside `jit`, so that each buffer is an allocation of its own, with the sanitizer's guards around it."""
+    """Outside `jit`, so that each buffer is an allocation of its own, between the sanitizer's guards."""
     result, pull = jax.vjp(ours, inputs)
     assert_close(result, oracle(inputs))
     weights = random_like(result, 3)

@@ -8,7 +8,8 @@ class Backward {
         states_{Cell::kStates, s.hidden},
         w_input_(workspace, s.lookup ? 0 : s.features, gates_),
         w_hidden_(workspace, s.hidden, gates_),
-        xs_(workspace.matrix(s.lookup ? 0 : block_capacity(s), s.features)),
+        xs_by_feature_(workspace.matrix(s.lookup ? 0 : s.features, block_capacity(s))),
+        operands_by_unit_(workspace.matrix(Cell::kStages * gates_.padded, block_capacity(s))),
         d_xs_(workspace.matrix(s.lookup ? 0 : block_capacity(s), s.features)),
         operands_(workspace.matrix(block_capacity(s), Cell::kStages * gates_.padded)),
         d_inputs_(workspace.matrix(block_capacity(s), gates_.width())),
@@ -22,8 +23,11 @@ class Backward {
   }
 
   void run(const Problem& p, const Schedule& schedule, Team& team) {
-    team.split(p.hidden, kPanel, team.size(), [&](Range columns) { w_hidden_.pack(p.weights.hidden, columns); });
-    if (p.d_xs) team.split(p.features, kPanel, team.size(), [&](Range columns) { w_input_.pack(p.weights.input, columns); });
+    team.split(p.hidden, kPanel, team.size(),
+               [&](Range columns) { w_hidden_.pack(p.weights.hidden, columns); });
+    if (p.d_xs)
+      team.split(p.features, kPanel, team.size(),
+                 [&](Range columns) { w_input_.pack(p.weights.input, columns); });
     zero_padded_steps(p, p.d_xs, p.features, team);
     if (p.d_weights.bias) clear_weight_gradients(p, /*even_products=*/schedule.steps() == 0);
     for (int64_t slot = 0; slot < p.rows(); ++slot) {
@@ -64,8 +68,7 @@ class Backward {
       });
       if (!p.d_weights.bias) continue;
       const int64_t lines = schedule.count(*block, p.rows());
-      const int64_t grain = gates_.width() >= 4 * team.size() * kPanel ? kPanel : 16;
-      team.split(gates_.width(), grain, team.size(), [&](Range columns) {
+      team.split(gates_.width(), kShare, team.size(), [&](Range columns) {
         add_weight_gradients(p, lines, columns, /*first=*/block->end == schedule.steps());
       });
     }
@@ -74,7 +77,7 @@ class Backward {
   // A product needs all of a step's units, so threads meet before it. It then runs on into the next gates.
   void run_steps(Place at, Crew crew, Team& team) {
     const Strand& strand = at.strand;
-    const auto by_units = [&](const auto& work) { team.split(gates_.padded, kPanel, crew.for_steps, work); };
+    const auto by_units = [&](const auto& work) { team.split(gates_.padded, kShare, crew.for_steps, work); };
     while (at.step > strand.steps.begin) {
       const Place later = at;
       at.line -= strand.active(--at.step);
@@ -99,7 +102,8 @@ class Backward {
     const int64_t rows = at.strand.active(at.step);
     if (!rows) return;
     const Matrix result = (kStage ? d_operand_ : d_state_).from(at.strand.slots.begin, units.begin);
-    multiply({d_recurrent_.from(at.line, kGates.begin * gates_.padded), w_hidden_.from(kGates.begin, units.begin), result, kStage ? Matrix{} : result},
+    multiply({d_recurrent_.from(at.line, kGates.begin * gates_.padded),
+              w_hidden_.from(kGates.begin, units.begin), result, kStage ? Matrix{} : result},
              rows, units.size(), kGates.size() * gates_.padded);
   }
 
@@ -117,12 +121,17 @@ class Backward {
       const Parts operand{operands_[line] + padded, padded};
       if (kStage + 1 == Cell::kStages) {
         const Schedule::Entry entry = schedule.entry(at.step, slot);
-        for (int part = 0; entry.cleared && part < Cell::kStates; ++part) zero(d_state.data + part * padded + units.begin, units.size());
+        for (int part = 0; entry.cleared && part < Cell::kStates; ++part)
+          zero(d_state.data + part * padded + units.begin, units.size());
         if (p.d_ys) add(d_state.data + units.begin, p.d_ys + entry.position * p.hidden + units.begin, real);
         copy(operands_[line] + units.begin, record + units.begin, units.size());
       }
       for (int64_t u = units.begin; u < units.end; u += kLanes) {
-        Cell::template backward<kStage>({before.at(u), saved.at(u), d_state.at(u), d_input.at(u), d_recurrent.at(u), operand.at(u), d_operand.at(u)});
+        // Processors do not foresee that the record before this one comes next.
+        for (int part = 0; part < Cell::kStates + Cell::kSaved; ++part)
+          __builtin_prefetch(record - at.history.record_size + part * padded + u, 0, 2);
+        Cell::template backward<kStage>({before.at(u), saved.at(u), d_state.at(u), d_input.at(u),
+                                         d_recurrent.at(u), operand.at(u), d_operand.at(u)});
       }
       // An infinite input makes NaN of the padding, and the products that follow read it.
       for (int gate = 0; real < units.size() && gate < Cell::kGates; ++gate) {
@@ -132,18 +141,24 @@ class Backward {
     }
   }
 
-  // Writes the inputs' gradients, and fetches the inputs for the weights' gradients.
+  // Writes the inputs' gradients, and lays out what the weights' gradients multiply.
   void exchange_inputs(const Problem& p, const Strand& strand, Crew crew, Team& team) {
     team.split(strand.lines.size(), kTileRows, crew.for_blocks, [&](Range some) {
       const int64_t first = strand.lines.begin + some.begin;
       if (p.d_xs) {
-        multiply({d_inputs_.from(first), w_input_.from(0, 0), d_xs_.from(first), {}}, some.size(), round_up(p.features, kLanes), gates_.width());
+        multiply({d_inputs_.from(first), w_input_.from(0, 0), d_xs_.from(first), {}}, some.size(),
+                 round_up(p.features, kLanes), gates_.width());
       }
       strand.for_each_line(some, [&](int64_t line, int64_t position) {
         positions_[line] = position;
         if (p.d_xs) copy(p.d_xs + position * p.features, d_xs_[line], p.features);
-        if (p.xs && p.d_weights.bias) copy(xs_[line], p.xs + position * p.features, p.features);
       });
+      if (!p.d_weights.bias) return;
+      transpose(operands_by_unit_.data + first, operands_by_unit_.stride, some.size(),
+                Cell::kStages * gates_.padded, [&](int64_t i) { return operands_[first + i]; });
+      if (p.lookup) return;
+      transpose(xs_by_feature_.data + first, xs_by_feature_.stride, some.size(), p.features,
+                [&](int64_t i) { return p.xs + positions_[first + i] * p.features; });
     });
   }
 
@@ -156,41 +171,56 @@ class Backward {
     if (even_products) zero(p.d_weights.hidden, p.hidden * width);
   }
 
-  void add_weight_gradients(const Problem& p, int64_t lines, Range columns, bool first) {
+  // A panel of the gates' gradients is copied once, and serves both matrices and the bias.
+  void add_weight_gradients(const Problem& p, int64_t lines, Range columns, bool first_block) {
+    alignas(64) float panel[kMostDepth * kPanel];
     const int64_t padded = gates_.padded, width = Cell::kGates * p.hidden;
-    for (int64_t gate = columns.begin / padded; gate * padded < columns.end; ++gate) {
-      const Range units{std::max<int64_t>(0, columns.begin - gate * padded), std::min(padded, columns.end - gate * padded)};
-      const int64_t count = gates_.real(units), to = gate * p.hidden + units.begin;
-      const Matrix d_inputs = d_inputs_.from(0, gate * padded + units.begin), d_recurrent = d_recurrent_.from(0, gate * padded + units.begin);
-      const Matrix d_w_input{p.d_weights.input + to, width}, d_w_hidden{p.d_weights.hidden + to, width};
+    for (int64_t column = columns.begin, span; column < columns.end; column += span) {
+      const int64_t gate = column / padded, unit = column % padded, to = gate * p.hidden + unit;
+      span = std::min({kPanel, padded - unit, columns.end - column});
+      const int64_t real = gates_.real({unit, unit + span});
       const bool last_gate = gate + 1 == Cell::kGates;
-      add_rows(p.d_weights.bias + to, d_inputs, lines, count);
-      if (Cell::kHiddenBias && last_gate) add_rows(p.d_weights.hidden_bias + units.begin, d_recurrent, lines, count);
-      if (p.lookup) {
-        for (int64_t line = 0; line < lines; ++line) add(d_w_input[p.indices[positions_[line]]], d_inputs[line], count);
-      } else {
-        multiply<true>({xs_, Panels::of(d_inputs), d_w_input, first ? Matrix{} : d_w_input}, p.features, count, lines);
+      const Matrix d_w_input{p.d_weights.input + to, width}, d_w_hidden{p.d_weights.hidden + to, width};
+      const Matrix operands = operands_by_unit_.from(Cell::kStages == 2 && last_gate ? padded : 0);
+      for (int64_t line = 0; line < lines; line += kMostDepth) {
+        const int64_t depth = std::min(kMostDepth, lines - line);
+        const auto add_product = [&](Matrix left, int64_t rows, Matrix total) {
+          multiply({left.from(0, line), {panel, 0}, total, first_block && !line ? Matrix{} : total}, rows,
+                   real, depth);
+        };
+        fill_panel(panel, d_inputs_.from(line, column), depth, real, p.d_weights.bias + to);
+        if (p.lookup) {
+          for (int64_t i = 0; i < depth; ++i)
+            add(d_w_input[p.indices[positions_[line + i]]], panel + i * kPanel, real);
+        } else {
+          add_product(xs_by_feature_, p.features, d_w_input);
+        }
+        if (Cell::kHiddenBias && last_gate)
+          fill_panel(panel, d_recurrent_.from(line, column), depth, real, p.d_weights.hidden_bias + unit);
+        add_product(operands, p.hidden, d_w_hidden);
       }
-      const Matrix operand = operands_.from(0, Cell::kStages == 2 && last_gate ? padded : 0);
-      multiply<true>({operand, Panels::of(d_recurrent), d_w_hidden, first ? Matrix{} : d_w_hidden}, p.hidden, count, lines);
     }
   }
 
-  // The block is summed apart first, so that a long sequence does not add small terms to a large total.
-  static void add_rows(float* total, Matrix rows, int64_t lines, int64_t count) {
-    constexpr int64_t kWidth = 512;
-    for (int64_t column = 0; column < count; column += kWidth) {
-      float sums[kWidth] = {};
-      const int64_t width = std::min(kWidth, count - column);
-      for (int64_t line = 0; line < lines; ++line) add(sums, rows[line] + column, round_up(width, kLanes));
-      add(total + column, sums, width);
+  // Also adds the rows to `total`. They are summed apart first, so that no small term meets a large total.
+  static void fill_panel(float* panel, Matrix rows, int64_t depth, int64_t columns, float* total) {
+    float sums[kPanel] = {};
+    for (int64_t i = 0; i < depth; ++i) {
+      for (int64_t j = 0; j < columns; j += kLanes) {
+        const Vector value = load(rows[i] + j);
+        store(panel + i * kPanel + j, value);
+        store(sums + j, load(sums + j) + value);
+      }
     }
+    add(total, sums, columns);
   }
 
   GateLayout gates_, states_;
   PackedTranspose w_input_, w_hidden_;
+  // The left sides of the weights' gradients, with a column for each line of the block.
+  Matrix xs_by_feature_, operands_by_unit_;
   // By line of the block.
-  Matrix xs_, d_xs_, operands_, d_inputs_, d_recurrent_;
+  Matrix d_xs_, operands_, d_inputs_, d_recurrent_;
   int64_t* positions_;
   // By slot.
   Matrix d_state_, d_operand_;

@@ -26,14 +26,16 @@ struct ForwardStep {
 
 struct BackwardStep {
   Parts before, saved;
-  Parts d_state;  // of the state after the step; to be replaced by all that reaches the state before, W h aside
+  Parts
+      d_state;  // of the state after the step; to be replaced by all that reaches the state before, W h aside
   Parts d_input, d_recurrent;
   Parts operand, d_operand;
 };
 
 struct CellDefaults {
   static constexpr int kStates = 1;
-  // A step multiplies by W once for each stage. The second stage has the last gate, and the first has the rest.
+  // A step multiplies by W once for each stage. The second stage has the last gate, and the first has the
+  // rest.
   static constexpr int kStages = 1;
   // Whether the last gate's W h gets a bias and a gradient of its own. If not, only d_input is set.
   static constexpr bool kHiddenBias = false;

@@ -27,7 +27,8 @@ class Forward {
       for (int64_t chunk = 0; chunk * p.chunk < schedule.steps(); ++chunk) {
         const Range steps = steps_of_chunk(p, schedule, chunk);
         for (int64_t slot = 0; slot < schedule.active(steps.begin); ++slot) {
-          copy(chunk_history<Cell>(p, p.saved).at(schedule.slot(slot).row, chunk), state_[steps.begin % 2][slot], states_.width());
+          copy(chunk_history<Cell>(p, p.saved).at(schedule.slot(slot).row, chunk),
+               state_[steps.begin % 2][slot], states_.width());
         }
         advance(p, schedule, steps, History{}, team);
       }
@@ -43,7 +44,8 @@ class Forward {
   void pack(const Problem& p, Team& team) {
     gates_.pad_row(bias_, p.weights.bias);
     zero(hidden_bias_, gates_.width());
-    if (Cell::kHiddenBias) copy(hidden_bias_ + gates_.width() - gates_.padded, p.weights.hidden_bias, p.hidden);
+    if (Cell::kHiddenBias)
+      copy(hidden_bias_ + gates_.width() - gates_.padded, p.weights.hidden_bias, p.hidden);
     for (int64_t index = 0; p.lookup && index < p.features; ++index) {
       gates_.pad_row(inputs_[index], p.weights.input + index * Cell::kGates * p.hidden);
       add(inputs_[index], bias_, gates_.width());
@@ -58,7 +60,8 @@ class Forward {
   void replay(const Problem& p, const Schedule& schedule, int64_t chunk, History history, Team& team) {
     const Range steps = steps_of_chunk(p, schedule, chunk);
     for (int64_t slot = 0; slot < schedule.active(steps.begin); ++slot) {
-      copy(state_[steps.begin % 2][slot], chunk_history<Cell>(p, p.saved).at(schedule.slot(slot).row, chunk), states_.width());
+      copy(state_[steps.begin % 2][slot], chunk_history<Cell>(p, p.saved).at(schedule.slot(slot).row, chunk),
+           states_.width());
     }
     advance(p, schedule, steps, history, team);
   }
@@ -76,10 +79,13 @@ class Forward {
     for (const Range block : schedule.blocks(steps, block_capacity(p))) {
       share_block(schedule, block, gates_, team, [&](const Strand& strand, Crew crew) {
         if (!p.lookup) project(p, strand, crew, team);
-        for (Place at{p, strand, history, block.begin, strand.lines.begin}; at.line < strand.lines.end; at.line += strand.active(at.step++)) {
-          team.split(gates_.padded, kPanel, crew.for_steps, [this, at](Range units) { run_stage<0>(at, units); });
+        for (Place at{p, strand, history, block.begin, strand.lines.begin}; at.line < strand.lines.end;
+             at.line += strand.active(at.step++)) {
+          team.split(gates_.padded, kShare, crew.for_steps,
+                     [this, at](Range units) { run_stage<0>(at, units); });
           if constexpr (Cell::kStages == 2) {
-            team.split(gates_.padded, kPanel, crew.for_steps, [this, at](Range units) { run_stage<1>(at, units); });
+            team.split(gates_.padded, kShare, crew.for_steps,
+                       [this, at](Range units) { run_stage<1>(at, units); });
           }
         }
       });
@@ -88,12 +94,17 @@ class Forward {
 
   void project(const Problem& p, const Strand& strand, Crew crew, Team& team) {
     team.split(strand.lines.size(), 1, crew.for_blocks, [&](Range lines) {
-      strand.for_each_line(lines, [&](int64_t line, int64_t position) { copy(xs_[line], p.xs + position * p.features, p.features); });
+      strand.for_each_line(lines, [&](int64_t line, int64_t position) {
+        copy(xs_[line], p.xs + position * p.features, p.features);
+      });
     });
-    team.split(gates_.padded, kPanel, crew.for_blocks, [&](Range units) {
+    team.split(gates_.padded, kShare, crew.for_blocks, [&](Range units) {
       for (int64_t gate = 0; gate < Cell::kGates; ++gate) {
         const int64_t line = strand.lines.begin, column = gate * gates_.padded + units.begin;
-        multiply({xs_.from(line), w_input_.gate(gate, units.begin), inputs_.from(line, column), {bias_ + column, 0}},
+        multiply({xs_.from(line),
+                  w_input_.gate(gate, units.begin),
+                  inputs_.from(line, column),
+                  {bias_ + column, 0}},
                  strand.lines.size(), units.size(), p.features);
       }
     });
@@ -106,12 +117,15 @@ class Forward {
     const Matrix left = kStage ? operand_ : state_[at.step % 2];
     for (int64_t i = 0; i < kGates.size(); ++i) {
       // Back and forth, so that a step starts with the weights that the last one left in the cache.
-      const int64_t gate = at.step % 2 ? kGates.end - 1 - i : kGates.begin + i, column = gate * gates_.padded + units.begin;
+      const int64_t gate = at.step % 2 ? kGates.end - 1 - i : kGates.begin + i,
+                    column = gate * gates_.padded + units.begin;
       const Matrix addend{Cell::kHiddenBias ? hidden_bias_ + column : nullptr, 0};
-      multiply({left.from(slots.begin), w_hidden_.gate(gate, units.begin), recurrent_.from(slots.begin, column), addend},
+      multiply({left.from(slots.begin), w_hidden_.gate(gate, units.begin),
+                recurrent_.from(slots.begin, column), addend},
                slots.size(), units.size(), gates_.hidden);
     }
-    at.history.data ? apply_gates<kStage, true>(at, slots, units) : apply_gates<kStage, false>(at, slots, units);
+    at.history.data ? apply_gates<kStage, true>(at, slots, units)
+                    : apply_gates<kStage, false>(at, slots, units);
   }
 
   template <int kStage, bool kSaving>
@@ -127,12 +141,16 @@ class Forward {
       const Parts before{state_[at.step % 2][slot], padded}, after{state_[1 - at.step % 2][slot], padded};
       const Parts saved_state{record, padded}, saved{record + Cell::kStates * padded, padded};
       for (int64_t u = units.begin; u < units.end; u += kLanes) {
-        for (int part = 0; kSaving && kStage == 0 && part < Cell::kStates; ++part) saved_state.at(u).set(part, before.at(u)[part]);
-        Cell::template forward<kStage>(ForwardStep<kSaving>{input.at(u), recurrent.at(u), before.at(u), after.at(u), operand.at(u), saved.at(u)});
+        for (int part = 0; kSaving && kStage == 0 && part < Cell::kStates; ++part)
+          saved_state.at(u).set(part, before.at(u)[part]);
+        Cell::template forward<kStage>(ForwardStep<kSaving>{input.at(u), recurrent.at(u), before.at(u),
+                                                            after.at(u), operand.at(u), saved.at(u)});
       }
       if (kStage + 1 < Cell::kStages) continue;
-      if (p.ys) copy(p.ys + entry.position * p.hidden + units.begin, after.data + units.begin, gates_.real(units));
-      for (int part = 0; entry.cleared && part < Cell::kStates; ++part) zero(after.data + part * padded + units.begin, units.size());
+      if (p.ys)
+        copy(p.ys + entry.position * p.hidden + units.begin, after.data + units.begin, gates_.real(units));
+      for (int part = 0; entry.cleared && part < Cell::kStates; ++part)
+        zero(after.data + part * padded + units.begin, units.size());
     }
   }
 

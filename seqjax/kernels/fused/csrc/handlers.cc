@@ -38,17 +38,17 @@ const Kernel* find_kernel(std::string_view name) {
 }
 
 bool is_valid(const Sizes& s) {
-  return s.cell >= 0 && s.cell < static_cast<int64_t>(CellKind::kCount) && s.outer > 0 && s.steps > 0 && s.inner > 0 &&
-         s.features > 0 && s.hidden > 0 && s.chunk >= 0 && s.chunk <= s.steps;
+  return s.cell >= 0 && s.cell < static_cast<int64_t>(CellKind::kCount) && s.outer > 0 && s.steps > 0 &&
+         s.inner > 0 && s.features > 0 && s.hidden > 0 && s.chunk >= 0 && s.chunk <= s.steps;
 }
 
 // XLA's buffers are often fresh memory, and a page fault for every 4 kB can cost more than filling them does.
 void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePage = 2 << 20;
-  if (getenv("NOHUGE")) return;
   const auto start = static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.untyped_data()));
-  const int64_t begin = round_up(start, kHugePage), end = (start + buffer.size_bytes()) / kHugePage * kHugePage;
+  const int64_t begin = round_up(start, kHugePage),
+                end = (start + buffer.size_bytes()) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
@@ -57,15 +57,18 @@ struct Invalid {
   std::string message;
 };
 
-// Hands out a call's buffers in order, each as a pointer to one group's part, if it has the expected type and shape.
+// Hands out a call's buffers in order, each as a pointer to one group's part, if it has the expected type and
+// shape.
 class Buffers {
  public:
   enum Presence { kRequired, kOptional, kAbsent };
 
-  Buffers(const std::vector<Buffer>& buffers, int64_t groups, int64_t group) : buffers_(buffers), groups_(groups), group_(group) {}
+  Buffers(const std::vector<Buffer>& buffers, int64_t groups, int64_t group)
+      : buffers_(buffers), groups_(groups), group_(group) {}
 
   template <class T>
-  T* next(const char* name, ffi::DataType type, std::initializer_list<int64_t> shape, Presence presence = kRequired) {
+  T* next(const char* name, ffi::DataType type, std::initializer_list<int64_t> shape,
+          Presence presence = kRequired) {
     if (index_ == buffers_.size()) throw Invalid{std::string(name) + " is missing"};
     const Buffer& buffer = buffers_[index_++];
     const auto found = buffer.dimensions();
@@ -74,7 +77,8 @@ class Buffers {
     if (presence == kAbsent) throw Invalid{std::string(name) + " is given; expected it to be empty"};
     if (buffer.element_type() != type) throw Invalid{std::string(name) + " has the wrong element type"};
     if (!grouped || !std::equal(found.begin() + 1, found.end(), shape.begin(), shape.end())) {
-      throw Invalid{std::string(name) + " has shape [" + list(found) + "]; expected [" + std::to_string(groups_) + ", " + list(shape) + "]"};
+      throw Invalid{std::string(name) + " has shape [" + list(found) + "]; expected [" +
+                    std::to_string(groups_) + ", " + list(shape) + "]"};
     }
     return static_cast<T*>(buffer.untyped_data()) + group_ * (buffer.element_count() / groups_);
   }
@@ -142,17 +146,20 @@ Problem checked_problem(Buffers buffers, const Sizes& s, const Needs& needs, boo
     p.ys = buffers.floats("ys", ys, Buffers::kOptional);
     p.saved = buffers.next<float>("saved", ffi::U32, saved, Buffers::kOptional);
   }
-  p.workspace = buffers.next<float>("workspace", ffi::U32, {backward ? needs.backward_workspace : needs.forward_workspace});
+  p.workspace = buffers.next<float>("workspace", ffi::U32,
+                                    {backward ? needs.backward_workspace : needs.forward_workspace});
   buffers.finish();
   return p;
 }
 
-void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, Team&), int64_t gates, ffi::ThreadPool& pool) {
+void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, Team&), int64_t gates,
+                ffi::ThreadPool& pool) {
   // Waking a thread takes about as long as this many multiplications do.
   constexpr double kWorthAThread = 2e6;
   const Problem& p = problems[0];
   const int64_t groups = problems.size();
-  const double work = double(groups) * std::max<int64_t>(p.rows() * p.steps, 8) * gates * p.hidden * (p.features + p.hidden + 32);
+  const double work = double(groups) * std::max<int64_t>(p.rows() * p.steps, 8) * gates * p.hidden *
+                      (p.features + p.hidden + 32);
   const FlushSubnormals flush;
   Team team(pool, std::max(1.0, std::min<double>(pool.num_threads(), work / kWorthAThread)));
   if (groups < 4 * team.size() && groups % team.size()) {
@@ -171,12 +178,13 @@ void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem
   if (out_of_memory) throw std::bad_alloc();
 }
 
-ffi::Error handle(ffi::ThreadPool pool, std::string_view instructions, ffi::Span<const int64_t> numbers, bool reverse, bool backward,
-                  ffi::RemainingArgs arguments, ffi::RemainingRets results) try {
+ffi::Error handle(ffi::ThreadPool pool, std::string_view instructions, ffi::Span<const int64_t> numbers,
+                  bool reverse, bool backward, ffi::RemainingArgs arguments, ffi::RemainingRets results) try {
   const Kernel* kernel = find_kernel(instructions);
   if (!kernel) throw Invalid{"this processor cannot run the " + std::string(instructions) + " build"};
   Sizes sizes{};
-  if (numbers.size() * sizeof(int64_t) == sizeof(Sizes)) std::copy(numbers.begin(), numbers.end(), &sizes.cell);
+  if (numbers.size() * sizeof(int64_t) == sizeof(Sizes))
+    std::copy(numbers.begin(), numbers.end(), &sizes.cell);
   if (!is_valid(sizes)) throw Invalid{"the sizes are out of range"};
 
   std::vector<Buffer> buffers;

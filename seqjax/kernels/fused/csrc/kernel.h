@@ -15,14 +15,6 @@
 #include "problem.h"
 #include "schedule.h"
 
-#include <cstdlib>
-#define TUNE(name, value) ([] { static const int64_t v = getenv(name) ? atoll(getenv(name)) : (value); return v; }())
-#define KD TUNE("KD", 256)
-#define KL TUNE("KL", 48 * 1024)
-#ifndef PF
-#define PF 1
-#endif
-
 #define SEQJAX_PRAGMA(...) SEQJAX_PRAGMA_TEXT(__VA_ARGS__)
 #define SEQJAX_PRAGMA_TEXT(...) _Pragma(#__VA_ARGS__)
 #if defined(__clang__)
@@ -74,7 +66,8 @@ Needs needs(const Sizes& s) {
     Forward<Cell>{s, forward};
     Backward<Cell>{s, backward};
     const History saved = s.chunk ? chunk_history<Cell>(s, nullptr) : step_history<Cell>(s, nullptr);
-    return Needs{Cell::kGates, Cell::kStates, Cell::kHiddenBias, saved.row_size(), forward.used(), backward.used()};
+    return Needs{Cell::kGates,     Cell::kStates,  Cell::kHiddenBias,
+                 saved.row_size(), forward.used(), backward.used()};
   });
 }
 

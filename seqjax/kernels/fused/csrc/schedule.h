@@ -1,7 +1,8 @@
 // The order of work. Masks, resets, direction and axis order end here.
 //
-// Rows are independent, so each skips its padding: step k of the schedule is every row's k-th real step in the
-// direction of travel. Rows are put in slots, longest first, so those active at any step are the first few.
+// Rows are independent, so each skips its padding: step k of the schedule is every row's k-th real step in
+// the direction of travel. Rows are put in slots, longest first, so those active at any step are the first
+// few.
 #pragma once
 
 #include <algorithm>
@@ -24,13 +25,17 @@ class Schedule {
   };
 
   explicit Schedule(const Problem& p) : slots_(p.rows()) {
-    const auto position = [&](int64_t row, int64_t time) { return (row / p.inner * p.steps + time) * p.inner + row % p.inner; };
+    const auto position = [&](int64_t row, int64_t time) {
+      return (row / p.inner * p.steps + time) * p.inner + row % p.inner;
+    };
     for (int64_t row = 0; row < p.rows(); ++row) {
       int64_t length = p.mask ? 0 : p.steps;
-      for (int64_t t = 0, at = position(row, 0); p.mask && t < p.steps; ++t, at += p.inner) length += p.mask[at];
+      for (int64_t t = 0, at = position(row, 0); p.mask && t < p.steps; ++t, at += p.inner)
+        length += p.mask[at];
       slots_[row] = {row, length, false};
     }
-    std::stable_sort(slots_.begin(), slots_.end(), [](const Slot& a, const Slot& b) { return a.length > b.length; });
+    std::stable_sort(slots_.begin(), slots_.end(),
+                     [](const Slot& a, const Slot& b) { return a.length > b.length; });
     starts_.push_back(0);
     for (int64_t step = 0, active = p.rows(); active && step < slots_[0].length; ++step) {
       while (slots_[active - 1].length <= step) --active;
@@ -70,7 +75,8 @@ class Schedule {
   std::vector<Range> blocks(Range steps, int64_t capacity) const {
     std::vector<Range> result;
     for (int64_t begin = steps.begin; begin < steps.end; begin = result.back().end) {
-      const int64_t left = starts_[steps.end] - starts_[begin], share = divide_up(left, divide_up(left, capacity));
+      const int64_t left = starts_[steps.end] - starts_[begin],
+                    share = divide_up(left, divide_up(left, capacity));
       int64_t end = begin + 1;
       while (starts_[end] - starts_[begin] < share && starts_[end + 1] - starts_[begin] <= capacity) ++end;
       result.push_back({begin, end});
@@ -90,7 +96,9 @@ struct Strand {
   Range steps, slots;
   Range lines{schedule.count(steps, slots.begin), schedule.count(steps, slots.end)};
 
-  int64_t active(int64_t step) const { return std::clamp(schedule.active(step), slots.begin, slots.end) - slots.begin; }
+  int64_t active(int64_t step) const {
+    return std::clamp(schedule.active(step), slots.begin, slots.end) - slots.begin;
+  }
 
   // Calls `visit(line, position)` for each of `some` lines, which are counted from the strand's first.
   template <class Visit>

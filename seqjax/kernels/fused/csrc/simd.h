@@ -27,8 +27,32 @@ SEQJAX_INLINE void zero(float* to, int64_t count) {
   if (count > 0) std::memset(to, 0, count * sizeof(float));
 }
 
-SEQJAX_INLINE void prefetch(const float* from, int64_t count) {
-  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(from + i);
+// to[k * stride + j] = from(j)[k], for `rows` rows of `count` floats.
+template <class Rows>
+void transpose(float* to, int64_t stride, int64_t rows, int64_t count, const Rows& from) {
+  using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+  const int64_t square_rows = rows / 4 * 4, square_count = count / 4 * 4;
+  // A cache line of each row at a time, so that the lines being written are few.
+  for (int64_t first = 0; first < square_count; first += 16) {
+    for (int64_t j = 0; j < square_rows; j += 4) {
+      const float *a = from(j), *b = from(j + 1), *c = from(j + 2), *d = from(j + 3);
+      for (int64_t k = first; k < std::min(first + 16, square_count); k += 4) {
+        const Four va = *(const Four*)(a + k), vb = *(const Four*)(b + k), vc = *(const Four*)(c + k),
+                   vd = *(const Four*)(d + k);
+        const Four ab_low = SEQJAX_SHUFFLE(va, vb, 0, 4, 1, 5), ab_high = SEQJAX_SHUFFLE(va, vb, 2, 6, 3, 7);
+        const Four cd_low = SEQJAX_SHUFFLE(vc, vd, 0, 4, 1, 5), cd_high = SEQJAX_SHUFFLE(vc, vd, 2, 6, 3, 7);
+        float* square = to + k * stride + j;
+        *(Four*)square = SEQJAX_SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
+        *(Four*)(square + stride) = SEQJAX_SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
+        *(Four*)(square + 2 * stride) = SEQJAX_SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
+        *(Four*)(square + 3 * stride) = SEQJAX_SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
+      }
+    }
+  }
+  for (int64_t j = square_count < count ? 0 : square_rows; j < rows; ++j) {
+    const float* row = from(j);
+    for (int64_t k = j < square_rows ? square_count : 0; k < count; ++k) to[k * stride + j] = row[k];
+  }
 }
 
 // Comparisons with NaN are false, so it passes through.
@@ -51,7 +75,8 @@ SEQJAX_INLINE Exponential exponential(Vector x) {
   const Vector r = x - n * kLn2High - n * kLn2Low;
   // Taylor's series, whose next term is under 6e-9 for |r| up to ln 2 / 2.
   const Vector r2 = r * r;
-  const Vector tail = (1.0f / 2 + r * (1.0f / 6)) + r2 * ((1.0f / 24 + r * (1.0f / 120)) + r2 * (1.0f / 720 + r * (1.0f / 5040)));
+  const Vector tail = (1.0f / 2 + r * (1.0f / 6)) +
+                      r2 * ((1.0f / 24 + r * (1.0f / 120)) + r2 * (1.0f / 720 + r * (1.0f / 5040)));
   return {(Vector)((Bits)rounded << 23), r + r2 * tail};
 }
 

@@ -1,8 +1,8 @@
 // Sharing work between the calling thread and helpers from a thread pool.
 //
 // A pool may start a helper late, never, or on the caller's own thread. So the leader offers each part, takes
-// back any that nobody has started, and waits only for parts that are running. Which thread runs a part has no
-// effect on the result.
+// back any that nobody has started, and waits only for parts that are running. Which thread runs a part has
+// no effect on the result.
 #pragma once
 
 #include <algorithm>
@@ -34,7 +34,8 @@ struct Range {
   }
 };
 
-// Flushes subnormal numbers to zero, as XLA does. Vanishing gradients would otherwise be slow on some processors.
+// Flushes subnormal numbers to zero, as XLA does. Vanishing gradients would otherwise be slow on some
+// processors.
 class FlushSubnormals {
  public:
   FlushSubnormals() : previous_(get()) { set(previous_ | kFlush); }

@@ -48,11 +48,13 @@ struct GateLayout {
 class PackedWeights {
  public:
   PackedWeights(Workspace& workspace, int64_t depth, GateLayout layout)
-      : layout_(layout), depth_(depth), gate_size_(depth * round_up(layout.hidden, kPanel)),
+      : layout_(layout),
+        depth_(depth),
+        gate_size_(depth * round_up(layout.hidden, kPanel)),
         data_(workspace.floats(layout.gates * gate_size_)) {}
 
   Panels gate(int64_t gate, int64_t unit) const {
-    return Panels{data_ + gate * gate_size_, kPanel, depth_ * kPanel}.from(0, unit);
+    return Panels{data_ + gate * gate_size_, depth_ * kPanel}.from(0, unit);
   }
 
   void pack(const float* weights, Range units) {
@@ -86,10 +88,12 @@ class PackedWeights {
 class PackedTranspose {
  public:
   PackedTranspose(Workspace& workspace, int64_t columns, GateLayout layout)
-      : layout_(layout), columns_(columns), data_(workspace.floats(layout.width() * round_up(columns, kPanel))) {}
+      : layout_(layout),
+        columns_(columns),
+        data_(workspace.floats(layout.width() * round_up(columns, kPanel))) {}
 
   Panels from(int64_t gate, int64_t column) const {
-    return Panels{data_, kPanel, layout_.width() * kPanel}.from(gate * layout_.padded, column);
+    return Panels{data_, layout_.width() * kPanel}.from(gate * layout_.padded, column);
   }
 
   void pack(const float* weights, Range columns) {
@@ -99,32 +103,14 @@ class PackedTranspose {
       for (int64_t gate = 0; gate < layout_.gates; ++gate) {
         float* to = data_ + column * layout_.width() + gate * layout_.padded * kPanel;
         const float* from = weights + column * stride + gate * hidden;
-        const int64_t in_squares = real == kPanel ? hidden / 4 * 4 : 0;
-        for (int64_t k = 0; k < in_squares; k += 16) {
-          for (int64_t j = 0; j < kPanel; j += 4) {
-            for (int64_t i = k; i < std::min(k + 16, in_squares); i += 4) transpose_square(to + i * kPanel + j, from + j * stride + i, stride);
-          }
-        }
-        zero(to + in_squares * kPanel, (layout_.padded - in_squares) * kPanel);
-        for (int64_t j = 0; j < real; ++j) {
-          for (int64_t k = in_squares; k < hidden; ++k) to[k * kPanel + j] = from[j * stride + k];
-        }
+        const int64_t filled = real == kPanel ? hidden : 0;
+        zero(to + filled * kPanel, (layout_.padded - filled) * kPanel);
+        transpose(to, kPanel, real, hidden, [&](int64_t j) { return from + j * stride; });
       }
     }
   }
 
  private:
-  static SEQJAX_INLINE void transpose_square(float* to, const float* from, int64_t stride) {
-    using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
-    const auto *a = (const Four*)from, *b = (const Four*)(from + stride), *c = (const Four*)(from + 2 * stride), *d = (const Four*)(from + 3 * stride);
-    const Four ab_low = SEQJAX_SHUFFLE(*a, *b, 0, 4, 1, 5), ab_high = SEQJAX_SHUFFLE(*a, *b, 2, 6, 3, 7);
-    const Four cd_low = SEQJAX_SHUFFLE(*c, *d, 0, 4, 1, 5), cd_high = SEQJAX_SHUFFLE(*c, *d, 2, 6, 3, 7);
-    *(Four*)to = SEQJAX_SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
-    *(Four*)(to + kPanel) = SEQJAX_SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
-    *(Four*)(to + 2 * kPanel) = SEQJAX_SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
-    *(Four*)(to + 3 * kPanel) = SEQJAX_SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
-  }
-
   GateLayout layout_;
   int64_t columns_;
   float* data_;

@@ -1,0 +1,70 @@
+"""test_fused.py again, on a kernel built with AddressSanitizer."""
+
+import concurrent.futures
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jaxlib
+import pytest
+
+from seqjax.kernels.fused import library
+
+FILES = sorted(Path(library.__file__).parent.glob("csrc/*.[ch]*"))
+# A caller that lies to the kernel about a buffer's size, to show that the sanitizer is watching.
+OVERRUN = """
+import ctypes, sys
+kernel, libc = ctypes.CDLL(sys.argv[1]), ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+kernel.seqjax_needs(b"generic", (ctypes.c_int64 * 8)(0, 1, 1, 1, 1, 1, 0, 0), ctypes.c_void_p(libc.malloc(8)))
+"""
+
+
+def runtime(name):
+    return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+
+def build(directory):
+    sha256 = hashlib.sha256(b"".join(map(Path.read_bytes, FILES))).hexdigest()
+    compiler = [
+        "g++",
+        "-std=c++17",
+        "-O1",
+        "-fsanitize=address",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-Wno-psabi",
+    ]
+    compiler += ["-isystem", jax.ffi.include_dir(), f"-DSEQJAX_SOURCES_SHA256={sha256}"]
+    compiler += [f"-DSEQJAX_JAXLIB_VERSION={jaxlib.__version__}"]
+    if "avx512" not in library.runnable_instruction_sets():
+        compiler.append("-DSEQJAX_EMULATE_AVX512")
+    commands = [[*compiler, "-c", file] for file in FILES if file.suffix == ".cc"]
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda command: subprocess.run(command, cwd=directory, check=True), commands))
+    subprocess.run([*compiler, "-shared", *directory.glob("*.o"), "-o", directory / "kernel.so"], check=True)
+    return directory / "kernel.so"
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
+def test_the_kernel_stays_within_its_buffers(tmp_path):
+    if not Path(runtime("libasan.so")).is_absolute():
+        pytest.skip("g++ has no AddressSanitizer")
+    kernel = build(tmp_path)
+    environment = os.environ | {
+        "SEQJAX_TEST_KERNEL": str(kernel),
+        "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        "JAX_PLATFORMS": "cpu",
+    }
+
+    def python(*arguments):
+        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+    assert "heap-buffer-overflow" in python("-c", OVERRUN, kernel).stderr
+    done = python("-m", "pytest", "-q", "-x", "-s", Path(__file__).with_name("test_fused.py"))
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
