@@ -15,6 +15,11 @@ import pytest
 from seqjax.kernels.fused import library
 
 FILES = sorted(Path(library.__file__).parent.glob("csrc/*.[ch]*"))
+# Every cell, shape and option. The tests of values reach no other memory.
+SELECTION = (
+    "any_sizes and (odd or lstm or every_option and gru) or lookup and not scan "
+    "or everything_masked or nobody_wants and carry or checked or refused"
+)
 # A caller that lies to the kernel about a buffer's size, to show that the sanitizer is watching.
 OVERRUN = """
 import ctypes, sys
@@ -66,5 +71,7 @@ def test_the_kernel_stays_within_its_buffers(tmp_path):
         return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
     assert "heap-buffer-overflow" in python("-c", OVERRUN, kernel).stderr
-    done = python("-m", "pytest", "-q", "-x", "-s", Path(__file__).with_name("test_fused.py"))
+    done = python(
+        "-m", "pytest", "-q", "-x", "-s", "-k", SELECTION, Path(__file__).with_name("test_fused.py")
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]

@@ -155,8 +155,9 @@ def _batch(primitive: Primitive, axis: Any, operands: Any, dims: Any, *, call: C
     return results, [call.group_axes] * len(results)
 
 
-def _drop_unused_results(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused_results(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
     """Forward mode never reads what was saved, and a classifier may read only the last carry."""
+    eqn = context[-1]  # What comes before it depends on the release of JAX.
     if not any(used):
         return [False] * len(eqn.invars), None
     kept = tuple(_merge(eqn.params["kept"], used, eqn.params["kept"]))

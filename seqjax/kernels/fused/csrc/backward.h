@@ -134,7 +134,7 @@ class Backward {
                                          d_recurrent.at(u), operand.at(u), d_operand.at(u)});
       }
       // An infinite input makes NaN of the padding, and the products that follow read it.
-      for (int gate = 0; real < units.size() && gate < Cell::kGates; ++gate) {
+      for (int gate = 0; real < units.size() && gate < gates_of_stage<Cell>(kStage).end; ++gate) {
         zero(d_input.data + gate * padded + p.hidden, padded - p.hidden);
         zero(d_recurrent.data + gate * padded + p.hidden, padded - p.hidden);
       }

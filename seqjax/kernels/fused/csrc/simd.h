@@ -2,7 +2,9 @@
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+// Clang ignores a lowered alignment on `using`.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define SEQJAX_INLINE inline __attribute__((always_inline))
 
@@ -30,7 +32,6 @@ SEQJAX_INLINE void zero(float* to, int64_t count) {
 // to[k * stride + j] = from(j)[k], for `rows` rows of `count` floats.
 template <class Rows>
 void transpose(float* to, int64_t stride, int64_t rows, int64_t count, const Rows& from) {
-  using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
   const int64_t square_rows = rows / 4 * 4, square_count = count / 4 * 4;
   // A cache line of each row at a time, so that the lines being written are few.
   for (int64_t first = 0; first < square_count; first += 16) {
