@@ -1,0 +1,81 @@
+"""What masks, resets, `vmap`, length and chunks cost an LSTM's training pass, beside the plain call.
+
+Usage: .venv/bin/python launch/measure_overheads.py
+"""
+
+import statistics
+from typing import Any
+
+import jax
+import numpy as np
+
+import seqjax
+from seqjax import benchmark
+from seqjax.benchmark import timing, with_flax
+from seqjax.benchmark.cases import Case, Shape
+from seqjax.benchmark.contender import Contender, jax_layers
+
+REPEATS = 21
+
+
+def training(shape: Shape, mapped: bool = False, **options: Any) -> Contender:
+    case = Case("lstm", seqjax.LSTM(shape.hidden), shape, "training")
+
+    def apply(params: Any, xs: jax.Array, *_: Any) -> jax.Array:
+        def run(xs: jax.Array) -> jax.Array:
+            return seqjax.unroll(case.stack, params, xs, **options)[1]
+
+        return jax.vmap(run)(xs) if mapped else run(xs)
+
+    return jax_layers(case, apply, case.params())
+
+
+def relative_times(contenders: dict[str, Contender]) -> dict[str, float]:
+    """Each one's time over the first one's in the same round: the median of the rounds."""
+    samples = timing.time_interleaved({name: entry.call for name, entry in contenders.items()}, REPEATS)
+    first, *others = samples
+    return {name: float(np.median(np.divide(samples[name], samples[first]))) for name in others}
+
+
+def options_cost() -> None:
+    ratios = []
+    for case in benchmark.Config(cell=("lstm",), passes=("training",)).cases():
+        shape, rng = case.shape, np.random.default_rng(0)
+        # So little padding that skipping it cannot hide the cost.
+        mask, resets = (rng.random((shape.batch, shape.steps)) < share for share in (0.99, 0.05))
+        contenders = {
+            "plain": training(shape),
+            "masks and resets": training(shape, mask=mask, resets=resets),
+            "vmap": training(shape, mapped=True),
+        }
+        ratios.append(relative_times(contenders))
+    for name in ratios[0]:
+        values = [ratio[name] for ratio in ratios]
+        print(f"{name}: {statistics.geometric_mean(values):.2f}x the time, at most {max(values):.2f}x")
+
+
+def length_cost() -> None:
+    for steps, batch, hidden in ((128, 32, 64), (100, 8, 128), (1024, 8, 128), (35, 20, 640)):
+        pair = {str(n): training(Shape(n, batch, hidden, hidden)) for n in (steps, 10 * steps)}
+        compiles = " and ".join(f"{entry.compile_seconds:.2f} s" for entry in pair.values())
+        [ratio] = relative_times(pair).values()
+        print(f"{steps}x{batch}x{hidden}, ten times as long: {ratio:.1f}x the time; compiling {compiles}")
+
+
+def chunk_memory() -> None:
+    shape = Shape(16_384, 8, 128, 128)
+    contenders = {
+        "flax": with_flax.build(Case("lstm", seqjax.LSTM(shape.hidden), shape, "training")),
+        "auto": training(shape),
+        "auto, chunk_size=128": training(shape, chunk_size=128),
+        "scan, chunk_size=128": training(shape, chunk_size=128, implementation="scan"),
+    }
+    for name, entry in contenders.items():
+        print(f"{shape}, {name}: {(entry.memory_bytes or 0) / 2**20:,.1f} MiB")
+
+
+if __name__ == "__main__":
+    print(f"seqjax {seqjax.__version__}, JAX {jax.__version__}, {jax.devices()[0].device_kind}")
+    options_cost()
+    length_cost()
+    chunk_memory()
