@@ -1,0 +1,59 @@
+"""Runs the examples in the README and the docs, each page in a directory of its own."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests import texts
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Added to each command, where they override its own flags.
+SMALL = {
+    "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
+    "generate": ["--length=5"],
+    "benchmark": ["--shapes=3x2x4", "--cell=elman", "--repeats=1", "--peers=", "--implementation=auto"],
+}
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.fixture(autouse=True)
+def users_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts.write(tmp_path / "book.txt", texts.sentences(100))
+    texts.write(tmp_path / "other.txt", texts.sentences(20, seed=1))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda p: p.name)
+def test_python_examples(page):
+    namespace = {"__name__": "__main__"}
+    for example in examples(page, "python"):
+        if "import torch" in example:
+            try:
+                import torch  # noqa: F401
+            except ImportError:
+                continue
+        exec(compile(example, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "bash")], ids=lambda p: p.name)
+def test_commands(page, cli):
+    for line in "".join(examples(page, "bash")).replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program != "seqjax":
+            assert (ROOT / program).is_file()
+            continue
+        status, output, log = cli(*arguments, *SMALL.get(arguments[0], []))
+        assert status == 0 and output, f"{line}\n{log}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(encoding="utf-8"), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
