@@ -27,9 +27,10 @@ def kernels() -> list[Extension]:
         define_macros=macros,
         extra_compile_args=[*FLAGS, "-isystem", str(jaxlib.locate_file("jaxlib/include"))],
         language="c++",
+        py_limited_api=True,  # It is loaded with ctypes and uses nothing of Python's, so one wheel suits all.
         optional=True,  # Without a compiler, seqjax installs and uses the scan.
     )
     return [kernel]
 
 
-setup(ext_modules=kernels())
+setup(ext_modules=kernels(), options={"bdist_wheel": {"py_limited_api": "cp311"}})

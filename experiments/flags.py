@@ -64,6 +64,9 @@ def _given(
     layers = [_read_flagfile(Path(name).expanduser(), declared, within) for name in flag_values.flagfile]
     present = [item for item in declared.values() if flag_values[item.name].present]
     layers.append({item.name: _convert(item, flag_values[item.name].value, where) for item in present})
+    # flags.cfg lists every flag, set or not. On the command line this is a shell variable that was not set.
+    if not within and layers[-1].get("train") == () and not layers[-1].get("dataset"):
+        raise UsageError("--train is empty; expected a file")
     values: dict[str, Any] = {}
     for layer in layers:
         displaced = {

@@ -21,7 +21,7 @@ kernel_is_missing() {
 
 # Usage: install_seqjax [EXTRAS]. Installs again if the dependencies or the kernel's sources have changed.
 install_seqjax() {
-  local extras=${1:-} stamp fingerprint
+  local extras=${1:-} stamp fingerprint packages
   [[ -x $root/.venv/bin/pip ]] || create_environment
   stamp=$root/.venv/installed
   fingerprint=$(cd "$root" && { pwd; cat setup.cfg setup.py pyproject.toml seqjax/kernels/fused/csrc/*; } | cksum)
@@ -29,6 +29,10 @@ install_seqjax() {
     echo "Installing seqjax in $root/.venv" >&2
     "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check \
       --editable "$root${extras:+[$extras]}" >&2
+    # Without this, Python run beside a clone named seqjax imports that folder as an empty package.
+    for packages in "$root"/.venv/lib/python*/site-packages; do
+      echo "$root" >"$packages/seqjax-checkout.pth"
+    done
     echo "$fingerprint $extras" >"$stamp"
   fi
   export PATH=$root/.venv/bin:$PATH

@@ -3,20 +3,22 @@
 # Further arguments go to train_lm: launch/quickstart.sh --train=my_book.txt
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-install_seqjax
+# In a subshell, which leaves the PATH alone: a command that is printed for later must work in the user's shell.
+(install_seqjax)
+seqjax=$root/.venv/bin/seqjax
 
 workdir=runs/quickstart-$(date +%Y%m%d-%H%M%S)
 previous=
 for argument in "$@"; do
   case $argument in
-    --help | -h) exec seqjax train_lm --help ;;
+    --help | -h) exec "$seqjax" train_lm --help ;;
     --workdir=*) workdir=${argument#*=} ;;
     *) [[ $previous != --workdir ]] || workdir=$argument ;;
   esac
   previous=$argument
 done
 
-seqjax train_lm --flagfile="$root/launch/recipes/quickstart.cfg" --workdir="$workdir" "$@"
+"$seqjax" train_lm --flagfile="$root/launch/recipes/quickstart.cfg" --workdir="$workdir" "$@"
 echo
-seqjax generate --workdir="$workdir" --prompt="The "
-printf '\nFor more: %q generate --workdir=%q --seed=1\n' "$root/.venv/bin/seqjax" "$workdir" >&2
+"$seqjax" generate --workdir="$workdir" --prompt="The "
+printf '\nFor more: %q generate --workdir=%q --seed=1\n' "$seqjax" "$workdir" >&2

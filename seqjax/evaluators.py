@@ -10,10 +10,12 @@ from jax.typing import ArrayLike
 
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
+from seqjax.errors import UsageError
 from seqjax.kernels import fused, tuning
 from seqjax.layers import Bidirectional, Layer, Stack, check_layer
 
 IMPLEMENTATIONS = ("auto", "scan", "fused")
+_OPTIONS_THAT_DO_NOT_MATTER = {"lengths", "mask", "resets", "reverse", "key", "chunk_size"}
 
 
 def which_implementation(
@@ -31,6 +33,8 @@ def which_implementation(
 
     "auto" chooses for each cell, and a layer whose cells differ gives "fused+scan".
     """
+    if unknown := options.keys() - _OPTIONS_THAT_DO_NOT_MATTER:
+        raise TypeError(f"unroll takes no argument {min(unknown)!r}")
     check_layer("layer", layer)
     if implementation not in IMPLEMENTATIONS:
         raise ValueError(
@@ -58,7 +62,7 @@ def choose(
     reason = "it does not take return_carries" if return_carries else fused.obstacle(cell, params, shape)
     if implementation == "fused":
         if reason := reason or fused.installation_fault(announce=False):
-            raise ValueError(f'implementation "fused" cannot run this call: {reason}')
+            raise UsageError(f'implementation "fused" cannot run this call: {reason}')
         return "fused"
     if reason or not tuning.kernel_pays(cell, params, shape[0], math.prod(shape[1:-1])):
         return "scan"

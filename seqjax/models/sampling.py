@@ -16,7 +16,9 @@ from seqjax.settings import MAX_SEED, Settings, setting
 class SamplingConfig(Settings):
     length: int = setting(500, "Tokens to generate after the prompt.", at_least=1, at_most=1_000_000)
     num_samples: int = setting(1, "Samples to generate.", at_least=1, at_most=10_000)
-    temperature: float = setting(0.8, "Divides the logits; 0 always takes the likeliest token.", at_least=0)
+    temperature: float = setting(
+        0.8, "Divides the logits; 0 always takes the likeliest token.", at_least=0, at_most=10**6
+    )
     top_k: int = setting(0, "Sample among this many of the likeliest tokens; 0 for all.", at_least=0)
     top_p: float = setting(
         1.0, "Sample among the fewest likeliest tokens whose probabilities reach this.", above=0, at_most=1

@@ -45,6 +45,12 @@ def test_evaluate_agrees_with_the_result(cli, finished_run, tmp_path):
     assert status == 0 and result["valid"].items() <= json.loads(output).items()
 
 
+def test_an_evaluator_that_cannot_run_ends_in_a_message(cli, text_file, tmp_path):
+    arguments = flags(train=text_file, workdir=tmp_path, implementation="fused", dtype="bfloat16")
+    status, _, log = cli("train_lm", *arguments)
+    assert status == 2 and "only in float32" in log.splitlines()[-1]
+
+
 def test_a_script_shows_a_bar_on_a_terminal(text_file, tmp_path):
     script = Path(__file__).parents[2] / "experiments/train_lm.py"
     ours, theirs = pty.openpty()
@@ -63,6 +69,7 @@ def test_a_script_shows_a_bar_on_a_terminal(text_file, tmp_path):
 
 MISTAKES = [
     (["--train=absent.txt"], "absent.txt: No such file"),
+    (["--train="], "--train is empty"),
     (["--train=."], "Is a directory"),
     (["--train=empty.txt"], "empty.txt is empty"),
     (["--train=short.txt"], "short.txt is too short"),

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import jax
 import jaxlib
 
+from seqjax.errors import UsageError
+
 TARGET = "seqjax_unroll"
 INSTRUCTION_SETS = ("avx512", "avx2", "generic")
 
@@ -49,7 +51,7 @@ def instruction_set() -> str:
     available = runnable_instruction_sets()
     name = os.environ.get("SEQJAX_INSTRUCTIONS") or available[0]
     if name not in available:
-        raise ValueError(f"SEQJAX_INSTRUCTIONS is {name!r}; this processor runs {', '.join(available)}")
+        raise UsageError(f"SEQJAX_INSTRUCTIONS is {name!r}; this processor runs {', '.join(available)}")
     return name
 
 
