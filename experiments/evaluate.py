@@ -5,9 +5,11 @@ import sys
 
 from seqjax.experiments.command import command
 
+from seqjax.data.row_settings import FileFormat
+from seqjax.errors import UsageError
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
-from seqjax.tasks import lm
+from seqjax.tasks import lm, load_run
 from seqjax.training.devices import DeviceConfig, on_device
 
 
@@ -15,14 +17,26 @@ from seqjax.training.devices import DeviceConfig, on_device
 class Request(DeviceConfig):
     workdir: str = setting("", "The run directory.", required=True)
     test: tuple[str, ...] = setting((), "Files to score, with commas between.", is_path=True, required=True)
-    encoding: str = setting("utf-8", "The encoding of the files.")
+    confusion: str | None = setting(
+        None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
+    )
 
 
 @command("evaluate")
-def main(request: Request) -> None:
+def main(request: Request, file_format: FileFormat) -> None:
     """Scores a run's best checkpoint so far on a file, and prints the metrics as one JSON object."""
     with on_device(request):
-        sys.stdout.write(to_json(lm.load(request.workdir).evaluate(request.test, request.encoding)))
+        model = load_run(request.workdir)
+        if not isinstance(model, lm.TrainedModel):
+            metrics = model.evaluate(request.test, file_format, confusion=request.confusion)
+        elif request.confusion or file_format != FileFormat(encoding=file_format.encoding):
+            raise UsageError(
+                f"{request.workdir} holds a language model, which reads plain text: "
+                "--confusion and the flags for tables do not apply"
+            )
+        else:
+            metrics = model.evaluate(request.test, file_format.encoding)
+    sys.stdout.write(to_json(metrics))
 
 
 if __name__ == "__main__":

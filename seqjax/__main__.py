@@ -7,8 +7,11 @@ from seqjax import __version__
 
 COMMANDS = {
     "train_lm": "train a language model on text",
+    "train_classifier": "train a model that labels texts or numeric sequences",
     "evaluate": "score a run on a file",
+    "predict": "label the rows of a file",
     "generate": "sample text from a language model",
+    "analyze": "find neighbours and analogies among word vectors, and plot them",
     "benchmark": "time the recurrent layers beside Flax and PyTorch",
 }
 
@@ -22,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     elif name in ("--help", "-h", "help"):
         print("usage: seqjax COMMAND [--flag=value ...]\n")
         for command, purpose in COMMANDS.items():
-            print(f"  {command:<12}{purpose}")
+            print(f"  {command:<18}{purpose}")
         print("\nseqjax COMMAND --help lists a command's flags.")
     else:
         print(f"error: {name!r} is not a command; expected one of {', '.join(COMMANDS)}", file=sys.stderr)

@@ -1,5 +1,7 @@
 """Errors that a command reports as a message, without a traceback."""
 
+from collections.abc import Iterable
+
 
 class UsageError(ValueError):
     """A setting, file or directory that the user can put right. The message names it, and the cause."""
@@ -15,6 +17,17 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def shortened(text: str) -> str:
+    """A user's text, quoted for a message."""
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def listed(texts: Iterable[str], most: int = 30) -> str:
+    items = list(texts)
+    more = f" and {len(items) - most:,} more" if items[most:] else ""
+    return ", ".join(map(shortened, items[:most])) + more
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -45,3 +45,21 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def table_file(tmp_path_factory):
+    from tests import labelled, texts
+
+    return texts.write(tmp_path_factory.mktemp("table") / "train.csv", labelled.as_csv(labelled.rows(120)))
+
+
+@pytest.fixture(scope="session")
+def classifier_run(tmp_path_factory, table_file):
+    """A run that tests read and copy, and never change."""
+    from seqjax.tasks import classifier
+    from tests import labelled
+
+    workdir = tmp_path_factory.mktemp("classifier")
+    classifier.train(labelled.config(train=table_file), workdir)
+    return workdir

@@ -1,15 +1,18 @@
 """Reading text files."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from seqjax.errors import UsageError
 
 MAX_FILE_BYTES = 2**30
+
+_ADVICE = "Name the file's encoding with --encoding (for example cp1252, latin-1 or utf-16)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,30 @@ def with_lf_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+@contextlib.contextmanager
+def decoding(name: str, encoding: str, lines_read: Callable[[], int] = lambda: 0) -> Iterator[None]:
+    """Reports a failure to decode with its file and line."""
+    try:
+        "".encode(encoding)
+    except LookupError as error:
+        raise UsageError(f"--encoding={encoding}: no such text encoding. {_ADVICE}") from error
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        line = lines_read() + len(re.findall(b"\r\n?|\n", error.object[: error.start])) + 1
+        byte = error.object[error.start]
+        raise UsageError(
+            f"{name}, line {line}: cannot decode byte 0x{byte:02x} as {encoding}. {_ADVICE}"
+        ) from error
+    except UnicodeError as error:
+        raise UsageError(f"{name} is not {encoding}: {error}. {_ADVICE}") from error
+
+
+def check_is_text(text: str, name: str, encoding: str) -> None:
+    if "\0" in text:
+        raise UsageError(f"{name} holds NUL characters, so it is binary or not {encoding}. {_ADVICE}")
+
+
 def _read_bytes(path: Path) -> bytes:
     too_large = UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20:,} MiB")
     try:
@@ -63,18 +90,9 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(data: bytes, path: Path, encoding: str) -> str:
-    advice = "Name the file's encoding with --encoding (for example cp1252, latin-1 or utf-16)"
-    try:
+    with decoding(str(path), encoding):
         text = with_lf_line_ends(data.decode(encoding).removeprefix("\ufeff"))
-    except LookupError as error:
-        raise UsageError(f"--encoding={encoding}: no such text encoding. {advice}") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{path}, line {line}: cannot decode byte 0x{data[error.start]:02x} as {encoding}. {advice}"
-        ) from error
-    if "\0" in text:
-        raise UsageError(f"{path} holds NUL characters, so it is binary or not {encoding}. {advice}")
+    check_is_text(text, str(path), encoding)
     if not text or text.isspace():
         raise UsageError(f"{path} is empty" + (", but for white space" if text else ""))
     return text

@@ -47,15 +47,14 @@ class Tokenizer:
 
     @classmethod
     def load(cls, kind: str, path: Path) -> Self:
-        import tokenizers
-
-        try:
-            return cls(kind, tokenizers.Tokenizer.from_file(str(path)))
-        except Exception as error:  # The library raises nothing more specific.
-            raise UsageError(f"cannot read the tokeniser {path}: {error}") from error
+        return cls(kind, load_backend(path))
 
     def to_json(self) -> str:
         return self._backend.to_str()
+
+    def tokens(self) -> list[str]:
+        """The vocabulary, by id. In subwords, Ġ is the space before a word."""
+        return [self._backend.id_to_token(index) for index in range(self.vocab_size)]
 
     @property
     def start_id(self) -> int:
@@ -90,6 +89,15 @@ class Tokenizer:
             if token != UNKNOWN:
                 table[ord(token)] = index
         return table[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+
+
+def load_backend(path: Path) -> Any:
+    import tokenizers
+
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing more specific.
+        raise UsageError(f"cannot read the tokeniser {path}: {error}") from error
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from seqjax.cells import GRU, LSTM, Cell, Elman
+from seqjax.cells import GRU, LSTM, Elman
 from seqjax.cells.gates import GatedCell
 from seqjax.errors import UsageError
 from seqjax.evaluators import IMPLEMENTATIONS
@@ -32,7 +32,7 @@ class RecurrentConfig(Settings):
         super().__post_init__()
         self.make_cell()
 
-    def make_cell(self) -> Cell:
+    def make_cell(self) -> GatedCell:
         cell_class = CELLS[self.cell]
         defaults = {field.name: field.default for field in dataclasses.fields(cell_class)}
         del defaults["hidden_size"], defaults["dtype"]

@@ -1,1 +1,19 @@
-"""Tasks: each joins data, a model, a loss and metrics for the one training loop."""
+"""For each task: its settings, and how its data, model, loss and metrics meet."""
+
+import importlib
+import os
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.training.run_directory import RunDirectory
+
+# Imported only when a run needs them, since each brings libraries of its own.
+_PACKAGES = {"train_lm": "lm", "train_classifier": "classifier"}
+
+
+def load_run(workdir: str | os.PathLike[str]) -> Any:
+    """The trained model of a run of any task, as that task's `load` gives it."""
+    command = RunDirectory(workdir).existing_record()["command"]
+    if command not in _PACKAGES:
+        raise UsageError(f"{workdir} holds a run of {command}, which this seqjax lacks. Upgrade seqjax")
+    return importlib.import_module(f"{__name__}.{_PACKAGES[command]}").load(workdir)

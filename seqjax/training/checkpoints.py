@@ -24,7 +24,8 @@ class Position:
     step: int = 0
     seconds: float = 0.0
     best_step: int | None = None
-    best_loss: float | None = None
+    best_badness: float | None = None
+    validations_since_best: int = 0
 
 
 class Checkpoints:

@@ -1,6 +1,7 @@
 """The settings that every training command shares."""
 
 import dataclasses
+import logging
 import math
 from typing import Self
 
@@ -9,6 +10,8 @@ from seqjax.settings import MAX_SEED, setting
 from seqjax.training.devices import DeviceConfig
 
 MAX_STEPS = 10**9
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,11 +46,22 @@ class TrainingConfig(DeviceConfig):
     )
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's first decay rate.", at_least=0, below=1)
     clip_norm: float = setting(1.0, "Gradients are scaled down to this norm; 0 for no clipping.", at_least=0)
+    patience: int = setting(
+        0,
+        "Stop after this many validations in a row that are no better than the best; 0 for never.",
+        at_least=0,
+    )
     init_from: str | None = setting(
-        None, "Start from the tokeniser and best weights of this run directory.", is_path=True
+        None,
+        "Start from the tokeniser and best weights of this run directory.",
+        is_path=True,
+        defines_result=False,
     )
     eval_every: int | None = setting(
-        None, "Steps between validations. Default: up to ten in a run.", at_least=1, defines_result=False
+        None,
+        "Steps between validations. Default: chosen from the length of the run.",
+        at_least=1,
+        defines_result=False,
     )
     checkpoint_every: int | None = setting(
         None,
@@ -71,6 +85,8 @@ class TrainingConfig(DeviceConfig):
 
     def with_defaults(self, steps: int, learning_rate: float, validations: int = 10) -> Self:
         """Fills in whatever was left open, for a run of `steps` steps."""
+        if self.warmup_steps is not None and self.warmup_steps >= steps:
+            _log.warning("The run ends within its --warmup_steps, before the learning rate reaches its peak.")
         defaults = {
             "learning_rate": learning_rate,
             "warmup_steps": 0 if self.schedule == "constant" else steps // 20,

@@ -1,10 +1,11 @@
 """curves.png: loss, learning rate and gradient norm over a run."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from seqjax.pictures import to_png
 
 
 def draw_curves(rows: Sequence[dict[str, Any]], best_step: int | None) -> bytes:
@@ -40,6 +41,4 @@ def draw_curves(rows: Sequence[dict[str, Any]], best_step: int | None) -> bytes:
     panels["norm"].set(xlabel="step", ylabel="gradient norm", ylim=0)
     for axes in panels.values():
         axes.grid(alpha=0.3)
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
-    return image.getvalue()
+    return to_png(figure)

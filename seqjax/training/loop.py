@@ -1,8 +1,11 @@
 """The training loop."""
 
 import dataclasses
+import logging
 import math
 import shlex
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +21,8 @@ from seqjax.training.run_directory import RunDirectory
 from seqjax.training.step import Tally, TrainState, make_train_step
 from seqjax.training.task import Task
 
+_log = logging.getLogger(__name__)
+
 
 def run_steps(
     task: Task,
@@ -28,7 +33,7 @@ def run_steps(
     report: Callable[[dict[str, Any]], None],
     signals: list[int],
 ) -> None:
-    """Trains from `position` to the last step, which is always validated and saved.
+    """Trains from `position` to the last step or an early stop. Either is validated and saved.
 
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
     """
@@ -37,6 +42,9 @@ def run_steps(
     rate = jax.jit(lambda step: learning_rate(config, step))
     started, tokens, since = time.monotonic() - position.seconds, 0, time.monotonic()
     for step in range(position.step + 1, config.steps + 1):
+        if _out_of_patience(config, position):
+            _log.info("Stopped early: %d validations found no better model (--patience).", config.patience)
+            return
         batch = task.batch(step - 1)
         state = train_step(state, batch, step - 1)
         tokens += task.count_tokens(batch)
@@ -62,12 +70,14 @@ def run_steps(
                 "seconds": paused - started,
             }
             if validating:
-                row |= {f"valid_{name}": value for name, value in task.validate(state.params).items()}
+                params, metrics = task.validate(state.params)
+                state = state._replace(params=params)
+                row |= {f"valid_{name}": value for name, value in metrics.items()}
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
-                if position.best_loss is None or row["valid_loss"] < position.best_loss:
-                    position = dataclasses.replace(position, best_step=step, best_loss=row["valid_loss"])
-                    saving = True
+                position = _after_validation(position, step, task.badness(metrics))
+                last = last or _out_of_patience(config, position)
+                saving = saving or last or position.best_step == step
             report(row)
             state, tokens, since = state._replace(tally=Tally.empty()), 0, paused
         if saving:
@@ -77,11 +87,25 @@ def run_steps(
             checkpoints.save(state, position)
         if stopping and not last:
             flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
-            command = shlex.join(["seqjax", task.command, *flags])
+            command = shlex.join([*_program(), task.command, *flags])
             raise Interrupted(
                 f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}", signals[0]
             )
         since += time.monotonic() - paused
+
+
+def _after_validation(position: Position, step: int, badness: float) -> Position:
+    if position.best_badness is None or badness < position.best_badness:
+        return dataclasses.replace(position, best_step=step, best_badness=badness, validations_since_best=0)
+    return dataclasses.replace(position, validations_since_best=position.validations_since_best + 1)
+
+
+def _out_of_patience(config: TrainingConfig, position: Position) -> bool:
+    return 0 < config.patience <= position.validations_since_best
+
+
+def _program() -> list[str]:
+    return ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
 
 
 def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpoints) -> Diverged:

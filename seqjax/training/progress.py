@@ -10,6 +10,8 @@ from typing import Any
 
 _log = logging.getLogger(__name__)
 
+_SHOWN = ("loss", "accuracy")
+
 
 @contextlib.contextmanager
 def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
@@ -37,7 +39,8 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
             figures += f"  {datetime.timedelta(seconds=round(left))} left"
         bar.update(line, completed=step, description=figures)
         if "valid_loss" in row:
-            _log.info("step %d/%d  %s  validation loss %.4f", step, steps, figures, row["valid_loss"])
+            scores = (f"{name} {row[f'valid_{name}']:.4f}" for name in _SHOWN if f"valid_{name}" in row)
+            _log.info("step %d/%d  %s  validation %s", step, steps, figures, ", ".join(scores))
         elif not on_terminal:
             _log.info("step %d/%d  %s", step, steps, figures)
 

@@ -16,12 +16,12 @@ from seqjax.training.run_directory import FORMAT_VERSION
 from seqjax.training.task import Task
 
 
-def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str) -> dict[str, Any]:
+def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str | None) -> dict[str, Any]:
     sources = task.sources
     return {
         "format_version": FORMAT_VERSION,
         "command": task.command,
-        "examples": task.examples(),
+        **task.describe_data(),
         "data_files": {path: sha256 for source in sources.values() for path, sha256 in source.files.items()},
         "data_sha256": {name: source.sha256 for name, source in sources.items()},
         **describe_machine(device),
@@ -64,6 +64,9 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
         for item in config.declarations()
         if item.spec.defines_result and getattr(stored, item.name) != getattr(config, item.name)
     ]
+    # The run that it started from may move, but a run that started afresh is another run.
+    if bool(stored.init_from) != bool(config.init_from):
+        changed.append("init_from")
     note = ""
     if "steps" in changed and set(changed) <= {"steps", "warmup_steps"}:
         assert config.steps and stored.steps

@@ -46,7 +46,13 @@ def train(
         like = jax.eval_shape(fresh_state)
         evaluator = task.evaluator(like.params)
         size = sum(leaf.size for leaf in jax.tree.leaves(like.params))
-        _log.info("%s parameters, on %s with the %s evaluator.", f"{size:,}", device.device_kind, evaluator)
+        how = f" with the {evaluator} evaluator" if evaluator else ""
+        _log.info("%s parameters, on %s%s.", f"{size:,}", device.device_kind, how)
+
+        if record is not None and record["evaluator"] != evaluator:
+            _log.warning(
+                "The run began with the %s evaluator, which rounds differently.", record["evaluator"]
+            )
 
         with deferred_signals() as signals:
             result_file.unlink(missing_ok=True)
@@ -67,7 +73,7 @@ def train(
 
             best_step, params = checkpoints.best_params(like.params)
             _log.info("Scoring the best checkpoint, of step %d.", best_step)
-            run.write("result.json", to_json({"step": best_step, **task.score(params)}, indent=2))
+            run.write("result.json", to_json({"step": best_step, **task.score(params, run)}, indent=2))
         return run.read_json("result.json")
 
 

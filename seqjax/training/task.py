@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import jax
 
 from seqjax.cells.base import Carry, Params
+from seqjax.training.run_directory import RunDirectory
 
 Metrics: TypeAlias = dict[str, float]
 
@@ -29,13 +30,13 @@ class Task(Protocol):
 
     @property
     def sources(self) -> Mapping[str, Source]:
-        """The data by flag: "train", and any of "valid" and "test" that was given."""
+        """The data by flag: "train", and any other, such as "valid" or "test", that was given."""
 
-    def examples(self) -> Mapping[str, int]:
-        """The size of each split."""
+    def describe_data(self) -> Mapping[str, Any]:
+        """Entries for run.json, among them "examples": the size of each split."""
 
-    def assets(self) -> Mapping[str, str]:
-        """Text files, by name, that the run directory needs besides the weights."""
+    def assets(self) -> Mapping[str, str | bytes]:
+        """Files, by name, that the run directory needs besides the weights."""
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         """Fresh parameters, and whatever one step hands to the next. Must be traceable."""
@@ -48,11 +49,14 @@ class Task(Protocol):
     def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
         """The loss to minimise and the next carry. Must be traceable."""
 
-    def evaluator(self, params: Params) -> str:
-        """The name of the evaluator that the recurrent layers get in training."""
+    def evaluator(self, params: Params) -> str | None:
+        """The name of the evaluator that the recurrent layers, if there are any, get in training."""
 
-    def validate(self, params: Params) -> Metrics:
-        """Validation figures during training. The lowest "loss" marks the best checkpoint."""
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
+        """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss"."""
 
-    def score(self, params: Params) -> dict[str, Metrics]:
-        """The final figures for each held-out split."""
+    def badness(self, metrics: Metrics) -> float:
+        """The validation with the lowest marks the best checkpoint."""
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
+        """The final figures for each held-out split. It may write reports in `run`."""

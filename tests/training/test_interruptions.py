@@ -1,6 +1,7 @@
 """Real processes, real signals."""
 
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -84,7 +85,7 @@ def test_a_signal_saves_and_says_how_to_resume(start, uninterrupted, cli, tmp_pa
     assert process.returncode == 128 + number and "Traceback" not in log
     assert f"Saved step {Checkpoints(tmp_path / 'my run').latest().step} of 600" in log
     program, *arguments = shlex.split(log.splitlines()[-1])
-    assert program == "seqjax" and cli(*arguments)[0] == 0
+    assert shutil.which(program) and cli(*arguments[arguments.index("train_lm") :])[0] == 0
     assert outcome(tmp_path / "my run") == uninterrupted
 
 

@@ -47,8 +47,8 @@ class LanguageModelTask:
     windows: TrainingWindows
     command: str = COMMAND
 
-    def examples(self) -> dict[str, int]:
-        return {name: len(text.tokens) for name, text in self.texts.items()}
+    def describe_data(self) -> dict[str, Any]:
+        return {"examples": {name: len(text.tokens) for name, text in self.texts.items()}}
 
     def assets(self) -> dict[str, str]:
         return {trained.TOKENIZER_FILE: self.tokenizer.to_json()}
@@ -71,12 +71,15 @@ class LanguageModelTask:
     def evaluator(self, params: Params) -> str:
         return self.model.evaluator(params, self.windows.batch_size, self.windows.length)
 
-    def validate(self, params: Params) -> Metrics:
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
         text = self.texts["valid"]
         streams = min(_MOST_VALIDATION_STREAMS, len(text.tokens) // _SHORTEST_VALIDATION_STREAM)
-        return score(self.model, params, text, max(1, streams))
+        return params, score(self.model, params, text, max(1, streams))
 
-    def score(self, params: Params) -> dict[str, Metrics]:
+    def badness(self, metrics: Metrics) -> float:
+        return metrics["loss"]
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         return {name: score(self.model, params, text) for name, text in self.texts.items() if name != "train"}
 
 

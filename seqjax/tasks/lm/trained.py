@@ -56,6 +56,10 @@ class TrainedModel:
         samples = sample(self.model, self.params, ids, sampling or SamplingConfig(), tokenizer.unknown_id)
         return [tokenizer.continuation(prompt, row) for row in samples.tolist()]
 
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        """Each token, and its embedding."""
+        return self.tokenizer.tokens(), np.asarray(self.params["embedding"])
+
 
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     """The best checkpoint so far of the run in `workdir`, which may still be training."""

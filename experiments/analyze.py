@@ -1,0 +1,75 @@
+"""`seqjax analyze`"""
+
+import dataclasses
+import sys
+from typing import Any
+
+from seqjax.experiments.command import command
+
+from seqjax.analysis import VectorSpace
+from seqjax.errors import UsageError
+from seqjax.settings import setting
+from seqjax.strict_json import to_json
+from seqjax.training.devices import DeviceConfig, on_device
+
+_WORDS_DRAWN_BY_DEFAULT = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request(DeviceConfig):
+    workdir: str | None = setting(None, "The run whose embeddings to analyse.", excludes=("vectors",))
+    vectors: str | None = setting(
+        None, "A GloVe or word2vec text file, in place of --workdir.", is_path=True, excludes=("workdir",)
+    )
+    encoding: str = setting("utf-8", "The encoding of the files.")
+    neighbours: tuple[str, ...] = setting((), "Words whose nearest neighbours to list, with commas between.")
+    analogy: tuple[str, ...] = setting((), "Three words A,B,C. A is to B as C is to what?")
+    analogies: str | None = setting(None, "A file of `a b c d` questions to score.", is_path=True)
+    count: int = setting(10, "Words in each answer.", at_least=1)
+    plot: str | None = setting(None, "Draw words in two dimensions in this .png file.", is_path=True)
+    words: tuple[str, ...] = setting(
+        (),
+        f"The words to draw. Default: those asked about and found, or the first {_WORDS_DRAWN_BY_DEFAULT}.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.workdir or self.vectors):
+            raise UsageError("give --workdir or --vectors")
+        if not (self.neighbours or self.analogy or self.analogies or self.plot):
+            raise UsageError("give one or more of --neighbours, --analogy, --analogies and --plot")
+        if len(self.analogy) not in (0, 3):
+            raise UsageError(
+                f"--analogy={','.join(self.analogy)}: expected three words, as in man,king,woman"
+            )
+        if self.words and not self.plot:
+            raise UsageError("--words are for a plot; give --plot=FILE.png")
+
+
+@command("analyze")
+def main(request: Request) -> None:
+    """Prints nearest neighbours and analogies by cosine as JSON, and plots words in two dimensions."""
+    with on_device(request):
+        if request.workdir:
+            space = VectorSpace.from_run(request.workdir)
+        else:
+            space = VectorSpace.from_file(str(request.vectors), request.encoding)
+    results: dict[str, Any] = {}
+    mentioned = [*request.neighbours, *request.analogy]
+    if request.neighbours:
+        results["neighbours"] = {word: space.neighbours(word, request.count) for word in request.neighbours}
+        mentioned += [word for found in results["neighbours"].values() for word in found]
+    if request.analogy:
+        a, b, c = request.analogy
+        results["analogy"] = space.analogy(a, b, c, request.count)
+        mentioned += results["analogy"]
+    if request.analogies:
+        results["analogies"] = space.score_analogies(request.analogies, request.encoding)
+    if request.plot:
+        space.plot(request.plot, request.words or mentioned or space.words[:_WORDS_DRAWN_BY_DEFAULT])
+        results["plot"] = request.plot
+    sys.stdout.write(to_json(results, indent=2))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,79 @@
+"""Batches of rows of many lengths, in few shapes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+MAX_BUCKETS = 4
+
+_CANDIDATE_WIDTHS = 64
+# For a bucket to be worth compiling, it saves this share of an epoch's padded size, and this many steps.
+_SMALLEST_SHARE_SAVED = 0.05
+_FEWEST_STEPS_SAVED = 10_000
+_NARROWEST_SCORING_WIDTH = 16
+_STEPS_IN_A_SCORING_BATCH = 2048
+
+
+class TrainingBuckets:
+    """Each batch is a random draw from one of a few wide ranges of length, which take turns at random.
+
+    An epoch shows every row. A bucket's last batch is filled up with rows from its first.
+    """
+
+    def __init__(
+        self, lengths: np.ndarray, batch_size: int, seed: int, fixed_width: int | None = None
+    ) -> None:
+        self.batch_size, self._seed = batch_size, seed
+        self.widths = [fixed_width] if fixed_width else _choose_widths(lengths, batch_size)
+        bucket = np.searchsorted(self.widths, lengths)
+        self._members = [np.flatnonzero(bucket == index) for index in range(len(self.widths))]
+        self._batch_counts = [-(-len(rows) // batch_size) for rows in self._members]
+        self.steps_per_epoch = sum(self._batch_counts)
+        self.mean_width = np.dot(self._batch_counts, self.widths) / self.steps_per_epoch
+        self._epoch, self._plan = -1, list[tuple[np.ndarray, int]]()
+
+    def batch(self, step: int) -> tuple[np.ndarray, int]:
+        """The rows, and the width to pad them to. They depend only on the seed and `step`."""
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            rng, plan = np.random.default_rng([self._seed, epoch]), []
+            for rows, count, width in zip(self._members, self._batch_counts, self.widths, strict=True):
+                plan += [
+                    (batch, width) for batch in np.resize(rng.permutation(rows), (count, self.batch_size))
+                ]
+            self._epoch, self._plan = epoch, [plan[i] for i in rng.permutation(len(plan))]
+        return self._plan[index]
+
+
+def _choose_widths(lengths: np.ndarray, batch_size: int) -> list[int]:
+    """Adds the width that saves the most padding, for as long as one saves enough."""
+    ordered = np.sort(np.maximum(lengths, 1))
+    candidates = set(ordered[np.linspace(0, len(ordered) - 1, _CANDIDATE_WIDTHS).astype(int)].tolist())
+
+    def cost(widths: list[int]) -> float:
+        counts = np.diff(np.searchsorted(ordered, widths, "right"), prepend=0)
+        # Filling a batch from a smaller bucket would show its rows more than twice an epoch.
+        return (
+            np.inf if counts.min() < batch_size / 2 else batch_size * np.dot(-(-counts // batch_size), widths)
+        )
+
+    widths = [int(ordered[-1])]
+    while len(widths) < MAX_BUCKETS and (others := sorted(candidates - set(widths))):
+        best = min((sorted([*widths, width]) for width in others), key=cost)
+        if not cost(best) < cost(widths) - max(_SMALLEST_SHARE_SAVED * cost(widths), _FEWEST_STEPS_SAVED):
+            break
+        widths = best
+    return widths
+
+
+def scoring_batches(
+    lengths: np.ndarray, max_length: int, fixed_width: bool
+) -> Iterator[tuple[np.ndarray, int, int]]:
+    """Rows, how many of them are real, and a width. A row's own length alone decides its batch's shape."""
+    widths = 2 ** np.ceil(np.log2(np.maximum(lengths, _NARROWEST_SCORING_WIDTH))).astype(int)
+    widths = np.full_like(widths, max_length) if fixed_width else np.minimum(widths, max_length)
+    for width in np.unique(widths).tolist():
+        rows, size = np.flatnonzero(widths == width), min(128, max(1, _STEPS_IN_A_SCORING_BATCH // width))
+        for start in range(0, len(rows), size):
+            real = rows[start : start + size]
+            yield np.resize(real, size), len(real), width

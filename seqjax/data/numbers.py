@@ -1,0 +1,70 @@
+"""Numbers in tables: reading them, and standardising them."""
+
+import dataclasses
+import re
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from seqjax.errors import UsageError, shortened
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?"
+_GROUPING_SPACES = " \u00a0\u202f'"
+# A value that is further than this many deviations from the training mean counts as this far.
+_MOST_DEVIATIONS = 100.0
+
+
+def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:
+    """Numbers from text that is indexed by line, with NaN for those that are missing.
+
+    With no `decimal`, a point or a comma may mark the fraction, but 1,234 is refused: it could be either.
+    """
+
+    def refuse(bad: pd.Series, cause: str) -> None:
+        if bad.any():
+            line = bad.idxmax()
+            raise UsageError(f"{file}, line {line}: {column!r} is {shortened(cells[line])}, {cause}")
+
+    if decimal is None:
+        refuse(
+            cells.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}").astype(bool),
+            "where the comma may mark thousands or a fraction. Give --decimal=. or --decimal=,",
+        )
+    missing = cells.str.lower().isin(_MISSING)
+    values = pd.to_numeric(cells.map(lambda cell: _plain(cell, decimal)), errors="coerce").astype(float)
+    refuse(~missing & ~(values.abs() < 1e150), "which is not a number of usable size. Empty means missing")
+    return values.mask(missing).to_numpy()
+
+
+def _plain(cell: str, decimal: str | None) -> str:
+    cell = cell.replace("−", "-")
+    for mark in decimal or ".,":
+        group = ".,".replace(mark, "") + _GROUPING_SPACES
+        # Unless the user says otherwise, 1.234 is a fraction.
+        is_fraction = decimal is None and re.fullmatch(r"[+-]?\d+\.\d+", cell)
+        if not is_fraction and re.fullmatch(_GROUPED.format(group=group, decimal=mark), cell):
+            return re.sub(f"[{group}]", "", cell).replace(mark, ".")
+    return cell if decimal == "." else cell.replace(",", ".")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Standardiser:
+    """Shifts and scales each column. NaN is left out of the fit, and becomes the mean."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    @classmethod
+    def fit(cls, values: np.ndarray) -> Self:
+        present = ~np.isnan(values)
+        count = np.maximum(present.sum(axis=0), 1)
+        mean = values.sum(axis=0, where=present, dtype=np.float64) / count
+        deviation = np.sqrt(np.square(values - mean).sum(axis=0, where=present) / count)
+        # In a constant column, the deviation is the mean's rounding error.
+        return cls(mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0))
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        scaled = np.nan_to_num((values - self.mean) / self.deviation)
+        return scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)

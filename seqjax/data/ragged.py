@@ -1,0 +1,28 @@
+"""Sequences of many lengths, stored end to end."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+
+class Ragged:
+    def __init__(self, values: np.ndarray, lengths: Sequence[int] | np.ndarray) -> None:
+        self.values, self.lengths = values, np.asarray(lengths, np.int32)
+        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        values, lengths = zip(*((part.values, part.lengths) for part in parts), strict=True)
+        return cls(np.concatenate(values), np.concatenate(lengths))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def padded(self, rows: np.ndarray, width: int) -> np.ndarray:
+        """These rows as `[len(rows), width, ...]`, with zeros after each one's end."""
+        steps = np.arange(width)
+        real = steps < self.lengths[rows, None]
+        padded = np.zeros((len(rows), width, *self.values.shape[1:]), self.values.dtype)
+        padded[real] = self.values[(self._starts[rows, None] + steps)[real]]
+        return padded

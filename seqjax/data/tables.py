@@ -1,0 +1,158 @@
+"""Tables as people save them: CSV, TSV, JSON Lines and lines of text, streamed as pandas frames of text."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from seqjax.data import layout, records
+from seqjax.data.lines import display_name, read_lines
+from seqjax.data.records import Record, column_key
+from seqjax.errors import UsageError, listed, shortened
+
+_log = logging.getLogger(__name__)
+
+_HEAD_LINES = 100
+_ROWS_IN_A_FRAME = 2048
+_CHARACTERS_IN_A_FRAME = 2**23
+_FORMATS_BY_SUFFIX = {
+    ".csv": "table",
+    ".tsv": "table",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Table:
+    """A file that is open for one pass."""
+
+    name: str
+    format: str
+    columns: list[str]  # "" where a column has no name; positions from "0" where there is no header
+    records: Iterator[Record]
+    has_header: bool = False
+    # Lines that gave no row, by reason.
+    skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def has(self, column: str) -> bool:
+        return column_key(column) in map(column_key, self.columns)
+
+    def position(self, column: str, flag: str) -> int:
+        found = [i for i, name in enumerate(self.columns) if column_key(name) == column_key(column)]
+        if len(found) > 1:
+            raise UsageError(f"{self.name} has {len(found)} columns named {column!r}. Rename all but one")
+        if not found:
+            advice = ", or give --noheader if that line is data" if self.has_header else ""
+            names = listed(filter(None, self.columns))
+            raise UsageError(
+                f"{self.name} has no column {column!r}; its columns are {names}. "
+                f"Name one with --{flag}{advice}"
+            )
+        return found[0]
+
+    def preview(self) -> list[Sequence[Any]]:
+        """The first rows, which stay to be read."""
+        first = list(itertools.islice(self.records, _HEAD_LINES))
+        self.records = itertools.chain(first, self.records)
+        return [fields for _, fields in first if len(fields) >= len(self.columns)]
+
+    def frames(self, required: Sequence[int], optional: Sequence[int] = ()) -> Iterator[pd.DataFrame]:
+        """These columns, trimmed and in Unicode's NFC, indexed by line. A row may lack the optional ones."""
+        rows: dict[int, list[str]] = {}
+        characters = 0
+        for line, fields in self._rows():
+            rows[line] = [self._cell(line, fields, i, i in required) for i in (*required, *optional)]
+            characters += sum(map(len, rows[line]))
+            if len(rows) == _ROWS_IN_A_FRAME or characters > _CHARACTERS_IN_A_FRAME:
+                yield pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+                rows, characters = {}, 0
+        if rows:
+            yield pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+
+    def _rows(self) -> Iterator[Record]:
+        width = len(self.columns)
+        named = max((i + 1 for i, name in enumerate(self.columns) if name), default=0)
+        spills, first_spill = 0, 0
+        for line, fields in self.records:
+            if not fields or (self.format == "table" and width > 1 and not "".join(fields).strip()):
+                self.skipped["empty"] += 1
+            elif self.has_header and width > 1 and list(fields) == self.columns:
+                self.skipped["repeated_header"] += 1
+            elif "".join(fields[width:]).strip():
+                raise UsageError(
+                    f"{self.name}, line {line}: {len(fields)} fields, where {width} are expected. "
+                    "A text that holds the separator needs quotation marks around it"
+                )
+            else:
+                if "".join(fields[named:]).strip():
+                    spills, first_spill = spills + 1, first_spill or line
+                yield line, fields
+        if spills:
+            _log.warning(
+                f"{self.name}: {spills:,} rows, the first on line {first_spill}, hold something in columns "
+                "that have no name. Those columns are not read."
+            )
+
+    def _cell(self, line: int, fields: Sequence[Any], position: int, required: bool) -> str:
+        value = fields[position] if position < len(fields) else None
+        if isinstance(value, str):
+            return unicodedata.normalize("NFC", value.strip())
+        if value is None and not required:
+            return ""
+        cause = "is missing" if value is None else f"is {shortened(str(value))}; expected text or a number"
+        raise UsageError(f"{self.name}, line {line}: the field {self.columns[position]!r} {cause}")
+
+
+def open_table(
+    path: str,
+    names: Collection[str],
+    *,
+    encoding: str = "utf-8",
+    format: str | None = None,
+    header: bool = True,
+    labelled: bool = True,
+) -> Table:
+    """Opens a file whose header would hold some of `names`. With no `format`, its name and content decide.
+
+    What is no table is read as lines, with a label at the start of each if `labelled`.
+    """
+    name, rest = display_name(path), read_lines(path, encoding)
+    head = list(itertools.islice(rest, _HEAD_LINES))
+    lines, start = itertools.chain(head, rest), "".join(head).lstrip()
+    if not start and (labelled or not head):
+        raise UsageError(f"{name} is empty" + (f", or its first {len(head)} lines are" if head else ""))
+    format = format or _FORMATS_BY_SUFFIX.get(Path(path).suffix.lower())
+    if format == "jsonl" or (format is None and start.startswith(('{"', '{ "'))):
+        keys = (key for value in records.json_objects(head, name) for key in value or ())
+        columns = list({column_key(key): key.strip() for key in keys}.values())
+        return Table(name, "jsonl", columns, records.json_records(lines, columns, name))
+    if start and format in (None, "table"):
+        found = layout.find_header(head, names, format == "table") if header else None
+        if found is None and (format or labelled or not header):
+            found = layout.find_grid(head, format == "table")
+        if found is not None:
+            return _delimited_table(name, lines, found, header)
+    if format == "labelled_lines" or (format is None and labelled):
+        return Table(name, "labelled_lines", ["label", "text"], records.labelled_lines(lines))
+    return Table(name, "lines", ["text"], ((number, [line]) for number, line in enumerate(lines, 1)))
+
+
+def _delimited_table(name: str, lines: Iterator[str], found: layout.Layout, header: bool) -> Table:
+    width = len(found.cells)
+    if not header:
+        # With no header to mark the start, a line that does not fit is an error and not a title.
+        rows = records.delimited(lines, 1, found.separator, width, name)
+        return Table(name, "table", [str(position) for position in range(width)], rows)
+    above = list(itertools.islice(lines, found.first_line))
+    rows = records.delimited(lines, found.first_line + 1, found.separator, width, name)
+    table = Table(name, "table", [cell.strip() for cell in next(rows)[1]], rows, has_header=True)
+    table.skipped.update("above_header" if line.strip() else "empty" for line in above)
+    return table

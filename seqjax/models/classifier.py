@@ -1,0 +1,137 @@
+"""A model that gives each sequence one label."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.evaluators import which_implementation
+from seqjax.interop.linen import Recurrent
+from seqjax.layers import Bidirectional, Stack
+from seqjax.models import pooling
+from seqjax.models.feedforward import FeedForward
+
+_EMBEDDING_DEVIATION = 0.1
+# An n-gram's weight moves only when a row holds it, so it takes longer strides than the network's.
+_NGRAM_GAIN = 6.0
+
+
+class Inputs(NamedTuple):
+    """A batch. What a model does not use is `None`."""
+
+    lengths: Any  # [B]
+    tokens: Any = None  # [B, T], rows of the model's own table; 0 is the unknown token
+    vectors: Any = None  # [B, T, D]: measurements, or pretrained vectors
+    numbers: Any = None  # [B, K]
+    categories: Any = None  # [B, M]; 0 is an unknown category
+    ngrams: Any = None  # indices and weights, each [B, G]
+
+
+class Classifier(nn.Module):
+    """Embedding, any recurrent layers, pooling, and a feed-forward network that also sees further columns.
+
+    Given both tokens and vectors, the table holds corrections to the vectors, which start at zero. Given
+    n-grams, a linear model of them is a second head. Each head is trained by itself, and the parameter
+    "blend", which no gradient reaches, holds a weight for each one's logits.
+    """
+
+    classes: int
+    pooling: str
+    stack: Stack | None = None
+    hidden_sizes: tuple[int, ...] = ()
+    activation: str = "relu"
+    table_size: int = 0
+    embedding_size: int | None = None  # `None` for one-hot vectors; a stack then starts with `Lookup` cells
+    category_counts: tuple[int, ...] = ()
+    ngram_count: int = 0
+    reads_text: bool = True
+    dropout: float = 0.0
+    word_dropout: float = 0.0
+    implementation: str = "auto"
+
+    @nn.compact
+    def __call__(
+        self, inputs: Inputs, nudge: jax.Array | None = None, *, deterministic: bool = True
+    ) -> jax.Array:
+        """Each head's logits, as `[B, heads, classes]`.
+
+        `nudge` is added to the embeddings, in units of the norm of all of a row's.
+        """
+        features = [self._read(inputs, nudge, deterministic), *self._columns(inputs)]
+        network = FeedForward(self.hidden_sizes, self.classes, self.activation, self.dropout, name="network")
+        heads = [network(jnp.concatenate(features, -1), deterministic=deterministic)]
+        if self.ngram_count:
+            heads.append(self._score_ngrams(*inputs.ngrams))
+        self.param("blend", nn.initializers.constant(1 / len(heads)), (len(heads),))
+        return jnp.stack(heads, 1)
+
+    @nn.nowrap
+    def evaluator(self, params: Any, batch_size: int, length: int) -> str | None:
+        """The evaluator that the recurrent layers get on batches of this shape."""
+        if self.stack is None:
+            return None
+        weights = params["recurrent"]["weights"]
+        first = weights[0].forward if isinstance(self.stack.layers[0], Bidirectional) else weights[0]
+        one_hot = self.table_size and self.embedding_size is None
+        features, dtype = (1, jnp.int32) if one_hot else (first.w_input.shape[0], jnp.float32)
+        xs: Any = jax.ShapeDtypeStruct((batch_size, length, features), dtype)
+        return which_implementation(self.stack, weights, xs, implementation=self.implementation)
+
+    def _read(self, inputs: Inputs, nudge: jax.Array | None, deterministic: bool) -> jax.Array:
+        tokens, xs = inputs.tokens, inputs.vectors
+        shape = (xs if tokens is None else tokens).shape[:2]
+        real = jnp.arange(shape[1])[None] < inputs.lengths[:, None]
+        drop = nn.Dropout(self.dropout, deterministic=deterministic)
+        if self.word_dropout and not deterministic:
+            kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.word_dropout, shape)
+            tokens = None if tokens is None else jnp.where(kept, tokens, 0)
+            xs = None if xs is None else jnp.where(kept[..., None], xs, 0)
+
+        if tokens is not None and self.embedding_size is None:
+            if self.stack is None and self.pooling != "concat":
+                return pooling.bag(tokens, real, self.table_size, self.pooling)
+            xs = tokens[..., None] if self.stack else jax.nn.one_hot(tokens, self.table_size)
+        elif self.reads_text:
+            if tokens is not None:
+                start = nn.initializers.normal(_EMBEDDING_DEVIATION if xs is None else 0.0)
+                table = self.param("embedding", start, (self.table_size, self.embedding_size))
+                rows = jnp.take(table, tokens, axis=0)
+                xs = rows if xs is None else xs + jnp.where(tokens[..., None] > 0, rows, 0)
+            if nudge is not None:
+                norms = jnp.sqrt(jnp.sum(xs**2, (1, 2), where=real[..., None], keepdims=True))
+                xs += nudge * jax.lax.stop_gradient(norms)
+            xs = drop(xs)
+        if self.stack is None:
+            return self._pool(xs, real)
+        _, ys = Recurrent(self.stack, name="recurrent")(
+            xs, lengths=inputs.lengths, deterministic=deterministic, implementation=self.implementation
+        )
+        return drop(self._pool(ys, real))
+
+    def _pool(self, xs: jax.Array, real: jax.Array) -> jax.Array:
+        if self.pooling == "attention":
+            keys = jnp.tanh(nn.Dense(max(1, xs.shape[-1] // 2), name="attention_keys")(xs))
+            return pooling.attention(
+                xs, real, nn.Dense(1, use_bias=False, name="attention_query")(keys)[..., 0]
+            )
+        if self.pooling == "last":
+            top = self.stack and self.stack.layers[-1]
+            return pooling.last(xs, real, top.backward.output_size if isinstance(top, Bidirectional) else 0)
+        return {"mean": pooling.mean, "max": pooling.maximum, "concat": pooling.concatenate}[self.pooling](
+            xs, real
+        )
+
+    def _columns(self, inputs: Inputs) -> list[jax.Array]:
+        features = [] if inputs.numbers is None else [inputs.numbers]
+        for index, count in enumerate(self.category_counts):
+            size = min(32, count // 2 + 1)
+            table = self.param(f"category_{index}", nn.initializers.normal(0.3), (count, size))
+            codes = inputs.categories[:, index]
+            features.append(jnp.where(codes[:, None] > 0, jnp.take(table, codes - 1, axis=0), 0))
+        return features
+
+    def _score_ngrams(self, indices: jax.Array, weights: jax.Array) -> jax.Array:
+        table = self.param("ngram_weights", nn.initializers.zeros, (self.ngram_count, self.classes))
+        bias = self.param("ngram_bias", nn.initializers.zeros, (self.classes,))
+        return _NGRAM_GAIN * (jnp.sum(weights[..., None] * jnp.take(table, indices, axis=0), 1) + bias[None])

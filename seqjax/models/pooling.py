@@ -1,0 +1,36 @@
+"""From a vector at each step, `[B, T, D]`, to one a row. Padding never counts, and an empty row gives 0."""
+
+import jax
+import jax.numpy as jnp
+
+
+def mean(xs: jax.Array, real: jax.Array) -> jax.Array:
+    return jnp.sum(xs, 1, where=real[..., None]) / jnp.maximum(real.sum(1, keepdims=True), 1)
+
+
+def maximum(xs: jax.Array, real: jax.Array) -> jax.Array:
+    return jnp.where(real[:, :1], jnp.max(xs, 1, where=real[..., None], initial=-jnp.inf), 0)
+
+
+def concatenate(xs: jax.Array, real: jax.Array) -> jax.Array:
+    return jnp.where(real[..., None], xs, 0).reshape(len(xs), -1)
+
+
+def last(xs: jax.Array, real: jax.Array, backward_features: int = 0) -> jax.Array:
+    """The state after the whole row. The last `backward_features` run in reverse, so end at step 0."""
+    final = xs[jnp.arange(len(xs)), real.sum(1) - 1]
+    split = xs.shape[-1] - backward_features
+    return jnp.where(real[:, :1], jnp.concatenate([final[:, :split], xs[:, 0, split:]], -1), 0)
+
+
+def attention(xs: jax.Array, real: jax.Array, scores: jax.Array) -> jax.Array:
+    """The mean under the softmax of `scores`, of shape `[B, T]`."""
+    weights = jax.nn.softmax(jnp.where(real, scores, jnp.finfo(scores.dtype).min))
+    return jnp.sum(weights[..., None] * xs, 1, where=real[..., None])
+
+
+def bag(tokens: jax.Array, real: jax.Array, size: int, pooling: str) -> jax.Array:
+    """The mean or maximum of one-hot vectors, without making them."""
+    rows = jnp.arange(len(tokens))[:, None]
+    counts = jnp.zeros((len(tokens), size)).at[rows, tokens].add(real.astype(jnp.float32))
+    return jnp.minimum(counts, 1) if pooling == "max" else counts / jnp.maximum(real.sum(1, keepdims=True), 1)

@@ -1,0 +1,34 @@
+"""What every picture shares."""
+
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from seqjax.errors import UsageError
+
+
+def as_label(text: str, longest: int = 30) -> str:
+    """A user's text on one short line. Draw it with `parse_math=False`, or dollar signs start a formula."""
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"
+
+
+def to_png(figure: Any) -> bytes:
+    image = io.BytesIO()
+    with warnings.catch_warnings():
+        # The font lacks some scripts, and draws a box for each such letter.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()
+
+
+def save_png(path: str | os.PathLike[str], image: bytes) -> None:
+    # The ending also keeps a slip from overwriting a data file.
+    if Path(path).suffix.lower() != ".png":
+        raise UsageError(f"{path}: the picture is a PNG, so its name should end in .png")
+    try:
+        Path(path).write_bytes(image)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error

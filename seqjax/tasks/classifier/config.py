@@ -1,0 +1,196 @@
+"""The settings of a classifier's run, and the defaults that are chosen from the data."""
+
+import dataclasses
+import math
+from typing import Self
+
+from seqjax.data.labelled_sets import LABELLED_SETS
+from seqjax.data.row_settings import RowSettings
+from seqjax.data.row_tokenizer import DEFAULT_VOCAB_SIZES
+from seqjax.errors import UsageError
+from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.feedforward import ACTIVATIONS
+from seqjax.settings import as_flag, setting
+from seqjax.training.config import TrainingConfig
+
+COMMAND = "train_classifier"
+DEFAULT_MAX_LENGTH = 512
+
+_DEFAULT_EPOCHS = 10
+_FEWEST_DEFAULT_STEPS = 600
+_DEFAULT_TOKEN_BUDGET = 15_000_000
+_VALIDATIONS = 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(TrainingConfig, RecurrentConfig, RowSettings):
+    train: tuple[str, ...] = setting(
+        (),
+        "Labelled files, with commas between: CSV, TSV, JSON Lines, `label text` lines or .npz.",
+        is_path=True,
+        excludes=("dataset",),
+        defines_result=False,
+    )
+    valid: tuple[str, ...] = setting(
+        (),
+        "Validation rows. Default: a stratified tenth of the training rows.",
+        is_path=True,
+        defines_result=False,
+    )
+    test: tuple[str, ...] = setting((), "Rows to score once, at the end.", is_path=True, defines_result=False)
+    dataset: str | None = setting(
+        None,
+        "A named data set, in place of --train.",
+        choices=tuple(LABELLED_SETS),
+        excludes=("train",),
+        defines_result=False,
+    )
+
+    tokenizer: str | None = setting(
+        None,
+        "Words, characters, subwords or overlapping k-mers. Default: word, or char for texts without spaces.",
+        choices=tuple(DEFAULT_VOCAB_SIZES),
+        excludes=("hub_model",),
+    )
+    kmer_size: int = setting(3, "Letters in each k-mer.", at_least=1, at_most=32)
+    lowercase: bool = setting(True, "Ignore case. A --hub_model has its own rule.")
+    vocab_size: int | None = setting(
+        None,
+        "The most tokens to take from the training rows. Default: 100,000, or 8,000 for bpe.",
+        at_least=2,
+        at_most=10**7,
+    )
+    max_length: int | None = setting(
+        None,
+        f"Longer rows are cut to this many steps. Default: {DEFAULT_MAX_LENGTH}; no limit but the longest "
+        "training row for .npz files.",
+        at_least=1,
+        at_most=2**20,
+    )
+
+    model: str = setting(
+        "rnn", "Recurrent, feed-forward, or logistic regression.", choices=("rnn", "mlp", "linear")
+    )
+    hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
+    num_layers: int = setting(1, "Recurrent layers, or an mlp's hidden layers.", at_least=1, at_most=64)
+    bidirectional: bool = setting(True, "Read each row in both directions.")
+    pooling: str | None = setting(
+        None,
+        "How the steps become one vector; last and attention need rnn. Default: max for rnn, or else mean.",
+        choices=("last", "mean", "max", "attention", "concat"),
+    )
+    activation: str = setting("relu", "Of the feed-forward layers.", choices=tuple(ACTIVATIONS))
+    ngrams: int | None = setting(
+        None,
+        "Blend in a linear model of TF-IDF n-grams of up to this many tokens; 0 for none. "
+        "Default: for rnn 2, or 4 with characters; or else 0.",
+        at_least=0,
+        at_most=8,
+    )
+
+    embedding_size: int = setting(128, "Features in each learned embedding.", at_least=1, at_most=MAX_WIDTH)
+    one_hot: bool = setting(
+        False, "Use one-hot vectors, and no embedding.", excludes=("vectors", "hub_model")
+    )
+    vectors: str | None = setting(
+        None,
+        "Start from the word vectors in this GloVe or word2vec text file, in UTF-8.",
+        is_path=True,
+        excludes=("one_hot", "hub_model"),
+        defines_result=False,
+    )
+    hub_model: str | None = setting(
+        None,
+        "Start from the tokeniser and token table of this Hugging Face model, by name or folder.",
+        excludes=("one_hot", "vectors", "tokenizer"),
+        defines_result=False,
+    )
+    freeze_embeddings: bool = setting(False, "Leave pretrained vectors as they are.")
+
+    dropout: float | None = setting(
+        None,
+        "Dropout on embeddings and hidden layers. Default: 0.3 on words, 0.5 if pretrained, or else 0.1.",
+        at_least=0,
+        below=1,
+    )
+    word_dropout: float | None = setting(
+        None,
+        "The share of tokens that training hides. Default: 0.1 for words and subwords, or else 0.",
+        at_least=0,
+        below=1,
+    )
+    adversarial: float | None = setting(
+        None,
+        "Train on embeddings moved by this share of their norm, the way that raises the loss most. "
+        "Default: 0.02 for an rnn on words or subwords, or else 0.",
+        at_least=0,
+        at_most=10,
+    )
+    label_smoothing: float = setting(
+        0.1, "The share of each target that is spread evenly.", at_least=0, below=1
+    )
+    class_weights: tuple[str, ...] = setting(
+        (), "Weights in the loss: balanced, or label=weight,... with 1 for the labels left out."
+    )
+    select_by: str = setting(
+        "loss",
+        "The validation metric that picks the best checkpoint, and that --patience watches.",
+        choices=("loss", "accuracy", "macro_f1"),
+    )
+    patience: int = setting(
+        6,
+        "Stop after this many validations in a row that are no better than the best; 0 for never.",
+        at_least=0,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pooling in ("last", "attention") and self.model != "rnn":
+            raise UsageError(f"--pooling={self.pooling} needs --model=rnn; expected one of mean, max, concat")
+        if self.vectors and self.tokenizer not in (None, "word", "kmer"):
+            raise UsageError(f"--vectors are for whole words or k-mers, and not --tokenizer={self.tokenizer}")
+        if self.one_hot and self.adversarial:
+            raise UsageError("--adversarial moves embeddings, and --one_hot has none")
+        if self.freeze_embeddings and not (self.vectors or self.hub_model or self.init_from):
+            raise UsageError("--freeze_embeddings needs pretrained ones: give --vectors or --hub_model")
+
+    def with_text_defaults(self, suitable_tokenizer: str) -> Self:
+        config = self
+        if not self.hub_model:
+            config = self.or_else(tokenizer="word" if self.vectors else suitable_tokenizer)
+            config = config.or_else(vocab_size=DEFAULT_VOCAB_SIZES[str(config.tokenizer)])
+        # Hiding one letter can hide a whole motif, and a small alphabet leaves little to overfit.
+        letters = config.tokenizer in ("char", "kmer")
+        return config.or_else(
+            max_length=DEFAULT_MAX_LENGTH,
+            ngrams=0 if self.model != "rnn" else 4 if config.tokenizer == "char" else 2,
+            dropout=0.1 if letters else 0.5 if self.vectors or self.hub_model else 0.3,
+            adversarial=0.0 if letters or self.one_hot or self.model != "rnn" else 0.02,
+            word_dropout=0.0 if letters else 0.1,
+        )
+
+    def with_numeric_defaults(self, longest: int) -> Self:
+        for name in ("tokenizer", "one_hot", "vectors", "hub_model", "ngrams", "adversarial"):
+            if value := getattr(self, name):
+                raise UsageError(f"{as_flag(name, value)} is for text, and {self.train[0]} holds numbers")
+        return self.or_else(
+            max_length=max(1, longest), ngrams=0, dropout=0.1, word_dropout=0.0, adversarial=0.0
+        )
+
+    def with_training_defaults(self, steps_per_epoch: int, mean_width: float, valid_rows: int) -> Self:
+        """Fills in the rest. docs/classification.md gives the rules."""
+        affordable = round(_DEFAULT_TOKEN_BUDGET / (self.batch_size * mean_width))
+        default_steps = min(max(_DEFAULT_EPOCHS * steps_per_epoch, _FEWEST_DEFAULT_STEPS), affordable)
+        steps = self.planned_steps(steps_per_epoch, max(default_steps, steps_per_epoch))
+        # A large validation set is scored less often, so that scoring never outweighs training.
+        validations = max(1, min(_VALIDATIONS, steps * self.batch_size // valid_rows))
+        config = self.or_else(checkpoint_every=min(math.ceil(steps / validations), 5000))
+        return config.with_defaults(steps, self._default_learning_rate(), validations)
+
+    def _default_learning_rate(self) -> float:
+        if self.optimizer == "sgd":
+            return 0.1
+        gentle = self.vectors or self.hub_model or (self.model, self.cell) == ("rnn", "elman")
+        rate = 0.003 if gentle else 0.006
+        # Adam moves every weight by about the rate, so a wider layer's outputs move further.
+        return float(f"{rate * min(1, 256 / self.hidden_size):.2g}")

@@ -1,0 +1,184 @@
+"""What turns rows into a model's inputs, and how a run directory stores it."""
+
+import dataclasses
+import io
+import json
+import zipfile
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from seqjax.data.ngrams import Ngrams
+from seqjax.data.numbers import Standardiser
+from seqjax.data.ragged import Ragged
+from seqjax.data.row_tokenizer import RowTokenizer
+from seqjax.data.rows import place
+from seqjax.errors import UsageError, listed, shortened
+from seqjax.models.classifier import Inputs
+from seqjax.tasks.classifier.config import Config
+from seqjax.training.run_directory import RunDirectory
+
+TOKENIZER_FILE = "tokenizer.json"
+_LABELS_FILE = "labels.json"
+_CATEGORIES_FILE = "categories.json"
+_ARRAYS_FILE = "encoder.npz"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    sequences: Ragged  # of token ids, or of standardised vectors
+    numbers: np.ndarray | None
+    categories: np.ndarray | None
+    labels: np.ndarray | None
+    cut: int  # rows that were longer than the limit
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoder:
+    """Everything here is fitted on the training split. What a model does not use is `None`."""
+
+    labels: tuple[str, ...]
+    label_counts: np.ndarray
+    max_length: int
+    tokenizer: RowTokenizer | None = None
+    # For each token, its row in the model's own table. Row 0 is shared by all that have none.
+    table_rows: np.ndarray | None = None
+    pretrained: np.ndarray | None = None
+    ngrams: Ngrams | None = None
+    step_scale: Standardiser | None = None
+    numeric_columns: tuple[str, ...] = ()
+    number_scale: Standardiser | None = None
+    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def encode(self, frame: pd.DataFrame) -> Examples:
+        labels = self._label_ids(frame) if "label" in frame else None
+        numbers = categories = None
+        if self.number_scale is not None:
+            values = numbers_of(frame, self.numeric_columns)
+            numbers = np.concatenate([self.number_scale(values), np.isnan(values)], axis=1)
+        if self.categories:
+            codes = [
+                pd.Index(known).get_indexer(frame[f"category:{name}"])
+                for name, known in self.categories.items()
+            ]
+            categories = np.stack(codes, axis=1).astype(np.int32) + 1
+        sequences, cut = self._encode_sequences(frame)
+        return Examples(sequences, numbers, categories, labels, cut)
+
+    def inputs(self, examples: Examples, rows: np.ndarray, width: int) -> Inputs:
+        """These rows, padded to `width` steps."""
+        padded, lengths = examples.sequences.padded(rows, width), examples.sequences.lengths[rows]
+
+        def pick(table: np.ndarray | None, indices: np.ndarray) -> np.ndarray | None:
+            return None if table is None else table[indices]
+
+        return Inputs(
+            lengths,
+            tokens=pick(self.table_rows, padded),
+            vectors=padded if self.tokenizer is None else pick(self.pretrained, padded),
+            numbers=pick(examples.numbers, rows),
+            categories=pick(examples.categories, rows),
+            ngrams=self.ngrams and self.ngrams(padded, lengths),
+        )
+
+    def cutting_at(self, max_length: int) -> Self:
+        tokenizer = self.tokenizer and dataclasses.replace(self.tokenizer, max_length=max_length)
+        return dataclasses.replace(self, max_length=max_length, tokenizer=tokenizer)
+
+    def files(self) -> dict[str, str | bytes]:
+        arrays = {
+            "label_counts": self.label_counts,
+            "table_rows": self.table_rows,
+            "pretrained": self.pretrained,
+        }
+        if self.ngrams:
+            arrays |= {"ngram_keys": self.ngrams.keys, "ngram_idf": self.ngrams.idf}
+        for name, scale in (("step_scale", self.step_scale), ("number_scale", self.number_scale)):
+            arrays[name] = None if scale is None else np.stack([scale.mean, scale.deviation])
+        archive = io.BytesIO()
+        np.savez(archive, allow_pickle=False, **{name: a for name, a in arrays.items() if a is not None})
+        files: dict[str, str | bytes] = {
+            _LABELS_FILE: json.dumps(self.labels, ensure_ascii=False),
+            _ARRAYS_FILE: archive.getvalue(),
+        }
+        if self.categories:
+            files[_CATEGORIES_FILE] = json.dumps(self.categories, ensure_ascii=False)
+        if self.tokenizer:
+            files[TOKENIZER_FILE] = self.tokenizer.backend.to_str()
+        return files
+
+    @classmethod
+    def load(cls, run: RunDirectory, config: Config) -> Self:
+        assert config.max_length
+        try:
+            with np.load(run.path / _ARRAYS_FILE, allow_pickle=False) as archive:
+                arrays = dict(archive)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise UsageError(f"cannot read {run.path / _ARRAYS_FILE}: {error}") from error
+        scales = {
+            name: Standardiser(*arrays[name]) for name in ("step_scale", "number_scale") if name in arrays
+        }
+        return cls(
+            labels=tuple(run.read_json(_LABELS_FILE)),
+            label_counts=arrays["label_counts"],
+            max_length=config.max_length,
+            tokenizer=None if "step_scale" in scales else stored_tokenizer(run, config),
+            table_rows=arrays.get("table_rows"),
+            pretrained=arrays.get("pretrained"),
+            ngrams=Ngrams(config.ngrams, arrays["ngram_keys"], arrays["ngram_idf"])
+            if config.ngrams
+            else None,
+            step_scale=scales.get("step_scale"),
+            numeric_columns=config.numeric_columns,
+            number_scale=scales.get("number_scale"),
+            categories=run.read_json(_CATEGORIES_FILE) if config.category_columns else {},
+        )
+
+    def _label_ids(self, frame: pd.DataFrame) -> np.ndarray:
+        ids = pd.Index(self.labels).get_indexer(frame["label"]).astype(np.int32)
+        if (ids < 0).any():
+            row = frame.iloc[np.argmin(ids)]
+            raise UsageError(
+                f"{place(row['file'], row['line'])}: the label {shortened(row['label'])} was not seen in "
+                f"training, where the labels are {listed(self.labels)}"
+            )
+        return ids
+
+    def _encode_sequences(self, frame: pd.DataFrame) -> tuple[Ragged, int]:
+        check_sequences(frame, None if self.step_scale is None else len(self.step_scale.mean))
+        if self.tokenizer is not None:
+            return self.tokenizer.encode(frame["sequence"])
+        assert self.step_scale
+        rows = [row[: self.max_length] for row in frame["sequence"]]
+        cut = sum(len(row) > self.max_length for row in frame["sequence"])
+        return Ragged(self.step_scale(np.concatenate(rows)), list(map(len, rows))), cut
+
+
+def stored_tokenizer(run: RunDirectory, config: Config) -> RowTokenizer:
+    assert config.max_length
+    kmer_size = config.kmer_size if config.tokenizer == "kmer" else None
+    return RowTokenizer.load(run.path / TOKENIZER_FILE, config.max_length, kmer_size)
+
+
+def numbers_of(frame: pd.DataFrame, columns: tuple[str, ...]) -> np.ndarray:
+    return frame[[f"number:{name}" for name in columns]].to_numpy(float)
+
+
+def feature_count(sequence: str | np.ndarray) -> int | None:
+    """The numbers in each step, or `None` for a text."""
+    return None if isinstance(sequence, str) else sequence.shape[1]
+
+
+def check_sequences(frame: pd.DataFrame, features: int | None) -> None:
+    def describe(count: int | None) -> str:
+        return "text" if count is None else f"numeric sequences [N, T, {count}]"
+
+    for _, row in frame.drop_duplicates("file").iterrows():
+        if (found := feature_count(row["sequence"])) != features:
+            raise UsageError(
+                f"{row['file']} holds {describe(found)}, and the model takes {describe(features)}"
+            )

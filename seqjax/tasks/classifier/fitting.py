@@ -1,0 +1,137 @@
+"""Fitting an encoder to the training rows."""
+
+import dataclasses
+import hashlib
+import logging
+
+import numpy as np
+import pandas as pd
+
+from seqjax.data.hub import read_token_table
+from seqjax.data.ngrams import Ngrams
+from seqjax.data.numbers import Standardiser
+from seqjax.data.row_tokenizer import RowTokenizer
+from seqjax.data.vectors import read_vectors
+from seqjax.errors import UsageError
+from seqjax.tasks.classifier.config import Config
+from seqjax.tasks.classifier.encoder import Encoder, Examples, check_sequences, feature_count, numbers_of
+from seqjax.training.task import Source
+
+_log = logging.getLogger(__name__)
+
+# Every step updates every weight, so these bound a step's cost.
+_MOST_TABLE_ROWS = 30_000
+_MOST_NGRAM_WEIGHTS = 2**22
+_MOST_NGRAMS = 2**18
+_MOST_CATEGORIES = 10_000
+# Words from the start of a vector file are kept even if no training row has them: later rows may.
+_COMMON_WORDS = 100_000
+
+_PRETRAINED_DEVIATION = 0.4
+
+
+def fit_encoder(
+    frame: pd.DataFrame, labels: tuple[str, ...], config: Config, subwords: RowTokenizer | None
+) -> tuple[Encoder, Examples]:
+    """The encoder, and the training rows encoded. `subwords`, if given, saves training them again."""
+    assert config.max_length
+    features = feature_count(frame["sequence"].iloc[0])
+    check_sequences(frame, features)
+    encoder = Encoder(
+        labels,
+        frame["label"].value_counts()[list(labels)].to_numpy(),
+        config.max_length,
+        numeric_columns=config.numeric_columns,
+        number_scale=Standardiser.fit(numbers_of(frame, config.numeric_columns))
+        if config.numeric_columns
+        else None,
+        categories={name: _common_values(frame[f"category:{name}"]) for name in config.category_columns},
+    )
+    if features is not None:
+        steps = np.concatenate([row[: config.max_length] for row in frame["sequence"]])
+        encoder = dataclasses.replace(encoder, step_scale=Standardiser.fit(steps))
+        return encoder, encoder.encode(frame)
+
+    tokenizer, pretrained = (subwords, None) if subwords else _vocabulary(frame["sequence"].tolist(), config)
+    encoder = dataclasses.replace(encoder, tokenizer=tokenizer)
+    examples = encoder.encode(frame)
+    if not len(examples.sequences.values) and not (config.numeric_columns or config.category_columns):
+        raise UsageError(
+            f"no training text in {frame['file'].iloc[0]} gives a single token. Check --text_column"
+        )
+    counts = np.zeros(len(tokenizer.tokens()), np.int64)
+    np.add.at(counts, examples.sequences.values, 1)
+    if pretrained is not None:
+        pretrained = _standardised(pretrained, counts, config)
+    most_ngrams = min(_MOST_NGRAMS, _MOST_NGRAM_WEIGHTS // len(labels))
+    return dataclasses.replace(
+        encoder,
+        table_rows=None if config.freeze_embeddings else _table_rows(counts),
+        pretrained=pretrained,
+        ngrams=Ngrams.fit(examples.sequences, config.ngrams, most_ngrams) if config.ngrams else None,
+    ), examples
+
+
+def pretrained_source(encoder: Encoder, config: Config) -> dict[str, Source]:
+    """Lets a resume compare pretrained vectors by content, as it does the rows."""
+    flag = "vectors" if config.vectors else "hub_model"
+    if encoder.pretrained is None or not getattr(config, flag):
+        return {}
+    assert encoder.tokenizer
+    digest = hashlib.sha256("\n".join(encoder.tokenizer.tokens()).encode())
+    digest.update(encoder.pretrained.tobytes())
+    return {flag: Source(getattr(config, flag), digest.hexdigest(), {})}
+
+
+def _vocabulary(texts: list[str], config: Config) -> tuple[RowTokenizer, np.ndarray | None]:
+    assert config.max_length
+    if config.hub_model:
+        return read_token_table(config.hub_model, config.max_length)
+    assert config.tokenizer and config.vocab_size
+    tokenizer = RowTokenizer.train(
+        config.tokenizer,
+        texts,
+        max_size=config.vocab_size,
+        max_length=config.max_length,
+        lowercase=config.lowercase,
+        kmer_size=config.kmer_size,
+    )
+    if not config.vectors:
+        return tokenizer, None
+    seen = set(tokenizer.tokens()[1:])
+    words, vectors = read_vectors(
+        config.vectors, most=_COMMON_WORDS, wanted=seen, normalize=tokenizer.normalize
+    )
+    _log.info(
+        f"{len(seen.intersection(words)):,} of the {len(seen):,} training words have a pretrained vector."
+    )
+    tokenizer.add_words(words)
+    ids = pd.Index(tokenizer.tokens()).get_indexer(words)
+    table = np.zeros((tokenizer.backend.get_vocab_size(), vectors.shape[1]), np.float32)
+    table[ids] = vectors
+    return tokenizer, table
+
+
+def _standardised(table: np.ndarray, counts: np.ndarray, config: Config) -> np.ndarray:
+    """Scaled by one number, so that the same settings suit vectors from anywhere."""
+    used = table[(counts > 0) & table.any(axis=1)]
+    if not len(used):
+        raise UsageError(
+            f"{config.vectors or config.hub_model} has a vector for no token of the training rows"
+        )
+    scale = _PRETRAINED_DEVIATION / np.sqrt(np.mean(np.square(used, dtype=np.float64)))
+    return table * np.float32(f"{scale:.3g}")  # Rounded, so that every machine finds the same.
+
+
+def _table_rows(counts: np.ndarray) -> np.ndarray:
+    """Tokens that stand only once share a row, which so learns what to make of an unknown one."""
+    # In a handful of rows, every token counts.
+    fewest = 2 if counts.sum() > 1000 else 1
+    frequent = np.argsort(-counts, kind="stable")[: min(_MOST_TABLE_ROWS, np.count_nonzero(counts >= fewest))]
+    rows = np.zeros(len(counts), np.int32)
+    rows[frequent] = np.arange(1, len(frequent) + 1)
+    return rows
+
+
+def _common_values(cells: pd.Series) -> list[str]:
+    return sorted(cells.value_counts().index[:_MOST_CATEGORIES])

@@ -1,0 +1,55 @@
+"""The model that a run's settings and encoder describe."""
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.cells.lookup import Lookup
+from seqjax.data.ragged import Ragged
+from seqjax.layers import Bidirectional, Layer, Stack
+from seqjax.models.classifier import Classifier
+from seqjax.tasks.classifier.config import Config
+from seqjax.tasks.classifier.encoder import Encoder, Examples
+
+
+def make_model(config: Config, encoder: Encoder) -> Classifier:
+    assert config.pooling and config.dropout is not None and config.word_dropout is not None
+    table_size = 0 if encoder.table_rows is None else int(encoder.table_rows.max()) + 1
+    embedding_size = config.embedding_size if encoder.pretrained is None else encoder.pretrained.shape[1]
+    stack, hidden_layers = None, config.num_layers if config.model == "mlp" else 0
+    if config.model == "rnn":
+        cell = config.make_cell()
+        cells = [Lookup(cell, table_size) if config.one_hot else cell, *[cell] * (config.num_layers - 1)]
+        layers: list[Layer] = [Bidirectional(each) if config.bidirectional else each for each in cells]
+        stack = Stack(layers, config.dropout)
+        # A hidden layer lets the other columns change what the sequence means.
+        hidden_layers = int(bool(config.numeric_columns or config.category_columns))
+    return Classifier(
+        classes=len(encoder.labels),
+        pooling=config.pooling,
+        stack=stack,
+        hidden_sizes=(config.hidden_size,) * hidden_layers,
+        activation=config.activation,
+        table_size=table_size,
+        embedding_size=None if config.one_hot else embedding_size,
+        category_counts=tuple(map(len, encoder.categories.values())),
+        ngram_count=len(encoder.ngrams.keys) if encoder.ngrams else 0,
+        reads_text=encoder.tokenizer is not None,
+        dropout=config.dropout,
+        word_dropout=config.word_dropout,
+        implementation=config.implementation,
+    )
+
+
+def fresh_params(model: Classifier, encoder: Encoder, key: jax.Array) -> Params:
+    steps = (
+        np.zeros(0, np.int32)
+        if encoder.step_scale is None
+        else np.zeros((0, len(encoder.step_scale.mean)), "f")
+    )
+    numbers = np.zeros((1, 2 * len(encoder.numeric_columns)), np.float32) if encoder.numeric_columns else None
+    empty_row = Examples(
+        Ragged(steps, [0]), numbers, np.zeros((1, len(encoder.categories)), np.int32), None, 0
+    )
+    width = encoder.max_length if model.pooling == "concat" else 1
+    return model.init(key, encoder.inputs(empty_row, np.zeros(1, int), width))["params"]

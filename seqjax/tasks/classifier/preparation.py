@@ -1,0 +1,119 @@
+"""From a run's settings to its encoded splits."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from seqjax.data.labelled_sets import LABELLED_SETS
+from seqjax.data.row_tokenizer import RowTokenizer, suitable_kind
+from seqjax.data.rows import LabelledRows
+from seqjax.errors import UsageError
+from seqjax.settings import as_flag
+from seqjax.tasks.classifier import trained
+from seqjax.tasks.classifier.config import COMMAND, Config
+from seqjax.tasks.classifier.encoder import TOKENIZER_FILE, Encoder, Examples, feature_count, stored_tokenizer
+from seqjax.tasks.classifier.fitting import fit_encoder, pretrained_source
+from seqjax.tasks.classifier.splits import find_labels, read_given, with_validation_split
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Source
+
+_log = logging.getLogger(__name__)
+
+_SHAPES_THE_ENCODER = (
+    "tokenizer",
+    "kmer_size",
+    "max_length",
+    "ngrams",
+    "numeric_columns",
+    "category_columns",
+)
+_SHAPES_THE_MODEL = (
+    *("model", "cell", "cell_options", "hidden_size", "num_layers", "bidirectional", "pooling", "activation"),
+    *("embedding_size", "one_hot", "freeze_embeddings"),
+)
+_REGULARISERS = ("dropout", "word_dropout", "adversarial")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
+    encoder: Encoder
+    splits: dict[str, Examples]
+    sources: dict[str, Source]
+    counts: dict[str, Any]
+
+
+def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
+    """The data, and `config` with every default that shapes the model. No text is held after this."""
+    run.record()  # Refuses a stranger's directory before a long read.
+    given, config = read_given(config)
+    labels = () if config.init_from else find_labels(given["train"])
+    rows = with_validation_split(given)
+    frame = rows["train"].frame
+    if config.init_from:
+        encoder, config = _inherit(config, run)
+        splits = {"train": encoder.encode(frame)}
+    else:
+        open_length = config.max_length is None
+        config = _with_input_defaults(config, rows["train"])
+        encoder, examples = fit_encoder(frame, labels, config, _stored_subwords(config, run))
+        if config.pooling == "concat" and open_length:
+            # A weight for a position that no training row reaches would stay random.
+            config = dataclasses.replace(config, max_length=max(1, int(examples.sequences.lengths.max())))
+            encoder = encoder.cutting_at(config.max_length or 1)
+        splits = {"train": examples}
+    splits |= {name: encoder.encode(each.frame) for name, each in rows.items() if name != "train"}
+    sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
+    sources |= pretrained_source(encoder, config)
+    return Data(encoder, splits, sources, _count(rows, splits, encoder)), config
+
+
+def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
+    config = config.or_else(pooling="max" if config.model == "rnn" else "mean")
+    sequences = rows.frame["sequence"].tolist()
+    if feature_count(sequences[0]) is not None:
+        return config.with_numeric_defaults(max(len(sequence) for sequence in sequences))
+    if config.dataset:
+        return config.with_text_defaults(LABELLED_SETS[config.dataset].tokenizer)
+    return config.with_text_defaults(suitable_kind([text for text in sequences if isinstance(text, str)]))
+
+
+def _stored_subwords(config: Config, run: RunDirectory) -> RowTokenizer | None:
+    """Another version of the library may merge in another order, so a resume keeps the run's own subwords."""
+    record = run.record()
+    if record and record["command"] == COMMAND and (run.path / TOKENIZER_FILE).exists():
+        stored = Config.from_stored(record["settings"])
+        if stored.tokenizer == config.tokenizer == "bpe":
+            return stored_tokenizer(run, config)
+    return None
+
+
+def _inherit(config: Config, run: RunDirectory) -> tuple[Encoder, Config]:
+    assert config.init_from
+    # A run that has started needs its source no longer.
+    started = run.record() is not None and Checkpoints(run.path).steps()
+    source = RunDirectory(run.path if started else config.init_from)
+    stored = trained.stored_config(source)
+    values = {name: getattr(stored, name) for name in (*_SHAPES_THE_ENCODER, *_SHAPES_THE_MODEL)}
+    config = config.or_else(**values, **{name: getattr(stored, name) for name in _REGULARISERS})
+    if needed := [as_flag(name, value) for name, value in values.items() if value != getattr(config, name)]:
+        raise UsageError(f"{source.path} holds a different model. To match it, give {' '.join(needed)}")
+    Checkpoints(source.path).require_one()
+    return Encoder.load(source, stored), config
+
+
+def _count(rows: dict[str, LabelledRows], splits: dict[str, Examples], encoder: Encoder) -> dict[str, Any]:
+    training = rows["train"].frame["sequence"]
+    repeats = {}
+    for name, examples in splits.items():
+        notes = f", {examples.cut:,} of them cut at --max_length={encoder.max_length}" if examples.cut else ""
+        if name != "train" and encoder.tokenizer:
+            repeats[name] = int(rows[name].frame["sequence"].isin(training).sum())
+            notes += f", {repeats[name]:,} with a text that training has too" if repeats[name] else ""
+        _log.info(f"{name}: {len(examples):,} rows{notes}, from {rows[name].name}")
+    return {
+        "examples": {name: len(examples) for name, examples in splits.items()},
+        "cut_examples": {name: examples.cut for name, examples in splits.items()},
+        "texts_also_in_training": repeats,
+        "skipped_lines": {name: dict(each.skipped) for name, each in rows.items() if each.skipped},
+    }

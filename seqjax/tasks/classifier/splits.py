@@ -1,0 +1,80 @@
+"""The training, validation and test rows of a run."""
+
+import dataclasses
+import logging
+import re
+
+import numpy as np
+import pandas as pd
+
+from seqjax.data.labelled_sets import LABELLED_SETS
+from seqjax.data.rows import LabelledRows, place, read_labelled
+from seqjax.data.splits import stratified_tenth
+from seqjax.errors import UsageError, listed, shortened
+from seqjax.tasks.classifier.config import Config
+
+MAX_CLASSES = 10_000
+
+_log = logging.getLogger(__name__)
+
+
+def read_given(config: Config) -> tuple[dict[str, LabelledRows], Config]:
+    """The rows by flag, and `config` with the columns that were found."""
+    given = {}
+    if config.dataset:
+        dataset = LABELLED_SETS[config.dataset]
+        if config.numeric_columns or config.category_columns:
+            raise UsageError(f"--dataset={config.dataset} has no columns but its text and label")
+        config = config.or_else(label_delimiter=dataset.settings.label_delimiter)
+        given = dataset.read(config.label_delimiter)
+    elif not config.train:
+        raise UsageError(f"give --train=FILE, or --dataset with one of {', '.join(LABELLED_SETS)}")
+    columns: dict[str, str] = {}
+    for split, paths in (("train", config.train), ("valid", config.valid), ("test", config.test)):
+        if paths:
+            given[split], found = read_labelled(paths, config)
+            columns = columns or found
+    return given, config.or_else(header=True, **columns)
+
+
+def find_labels(rows: LabelledRows) -> tuple[str, ...]:
+    """The classes, in natural order. Warns of those that look like slips."""
+    counts = rows.frame["label"].value_counts()
+    labels = tuple(sorted(counts.index, key=_natural_order))
+    if len(labels) == 1:
+        raise UsageError(
+            f"{rows.name} has a single class, {shortened(labels[0])}; a classifier needs two or more"
+        )
+    if len(labels) > MAX_CLASSES or (counts.max() == 1 and len(labels) > 10):
+        cause = (
+            "a different label in every row" if counts.max() == 1 else f"more than {MAX_CLASSES:,} classes"
+        )
+        raise UsageError(f"{rows.name} has {cause} ({listed(labels, 3)}). Check --label_column and --format")
+    if len(lone := rows.frame[rows.frame["label"].isin(counts.index[counts == 1])]):
+        first = lone.iloc[0]
+        _log.warning(
+            f"{place(first['file'], first['line'])}: no other row has the label {shortened(first['label'])}"
+            + (f", and {len(lone) - 1:,} more labels stand only once." if len(lone) > 1 else ".")
+        )
+    folded = pd.Series(labels).str.casefold()
+    if alike := [labels[index] for index in np.flatnonzero(folded.duplicated(keep=False))]:
+        _log.warning("These labels differ only in case, and count as separate classes: %s.", listed(alike))
+    return labels
+
+
+def with_validation_split(given: dict[str, LabelledRows]) -> dict[str, LabelledRows]:
+    splits = dict(given)
+    if "valid" not in splits:
+        rows = splits["train"]
+        held_out = stratified_tenth(pd.factorize(rows.frame["label"])[0])
+        if not held_out.any():
+            raise UsageError(f"{rows.name} has too few rows to spare any for validation. Give --valid")
+        _log.info("There are no --valid rows, so a stratified tenth of the training rows is held out.")
+        splits["train"] = rows.take(~held_out)
+        tenth = rows.take(held_out, f"a tenth of {rows.name}")
+        splits["valid"] = dataclasses.replace(tenth, skipped=type(rows.skipped)())
+    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+
+
+def _natural_order(label: str) -> tuple[list[str], str]:
+    return [part.zfill(30) if part.isdecimal() else part for part in re.split(r"(\d+)", label)], label

@@ -1,0 +1,158 @@
+"""Training a classifier."""
+
+import dataclasses
+import logging
+import math
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.buckets import TrainingBuckets
+from seqjax.errors import UsageError, listed, shortened
+from seqjax.models.classifier import Classifier, Inputs
+from seqjax.tasks.classifier import report, trained
+from seqjax.tasks.classifier.config import COMMAND, Config
+from seqjax.tasks.classifier.encoder import Encoder
+from seqjax.tasks.classifier.losses import row_losses
+from seqjax.tasks.classifier.model import fresh_params, make_model
+from seqjax.tasks.classifier.preparation import Data, prepare
+from seqjax.tasks.classifier.scoring import Scores, fit_blend, head_logits, log_probabilities
+from seqjax.training import run as runs
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics, Source
+
+_log = logging.getLogger(__name__)
+
+_MOST_ROWS_FOR_THE_BLEND = 4096
+_MOST_STEPS_IN_A_BATCH = 2**24
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    labels: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClassifierTask:
+    config: Config
+    model: Classifier
+    data: Data
+    buckets: TrainingBuckets
+    class_weights: np.ndarray
+    command: str = COMMAND
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return self.data.sources
+
+    def describe_data(self) -> dict[str, Any]:
+        return self.data.counts
+
+    def assets(self) -> dict[str, str | bytes]:
+        return self.data.encoder.files()
+
+    def init(self, key: jax.Array) -> tuple[Params, Carry]:
+        return fresh_params(self.model, self.data.encoder, key), ()
+
+    def batch(self, step: int) -> Batch:
+        examples, (rows, width) = self.data.splits["train"], self.buckets.batch(step)
+        assert examples.labels is not None
+        return Batch(self.data.encoder.inputs(examples, rows, width), examples.labels[rows])
+
+    def count_tokens(self, batch: Batch) -> int:
+        return int(batch.inputs.lengths.sum())
+
+    def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
+        weights = jnp.take(self.class_weights, batch.labels)
+        return jnp.mean(
+            weights * row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
+        ), carry
+
+    def evaluator(self, params: Params) -> str | None:
+        return self.model.evaluator(params, self.buckets.batch_size, self.buckets.widths[-1])
+
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
+        encoder, examples = self.data.encoder, self.data.splits["valid"]
+        assert examples.labels is not None
+        sample = np.arange(0, len(examples), math.ceil(len(examples) / _MOST_ROWS_FOR_THE_BLEND))
+        parts = zip(*head_logits(self.model, params, encoder, examples, sample), strict=True)
+        order, logits = map(np.concatenate, parts)
+        labels = examples.labels[sample[order]]
+        params = params | {"blend": jnp.asarray(fit_blend(logits, labels, self.class_weights[labels]))}
+        scores = Scores.empty(self.model.classes)
+        if len(sample) == len(examples):
+            scores.add(log_probabilities(logits, params["blend"]), labels)
+        else:
+            scores.add_examples(self.model, params, encoder, examples)
+        return params, scores.metrics()
+
+    def badness(self, metrics: Metrics) -> float:
+        # Accuracy and F1 often tie, and the loss then decides.
+        name = self.config.select_by
+        return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
+        encoder, results = self.data.encoder, {}
+        for name in [name for name in self.data.splits if name != "train"]:
+            scores = Scores.empty(self.model.classes)
+            scores.add_examples(self.model, params, encoder, self.data.splits[name])
+            results[name], table = scores.metrics(), report.class_table(scores.confusion, encoder)
+            run.write(f"classes_{name}.txt", table)
+            run.write(f"confusion_{name}.png", report.draw_confusion(scores.confusion, encoder))
+        _log.info("On the %s split:\n%s", name, table)
+        return results
+
+
+def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """Trains a classifier in `workdir`, or resumes the run there, and returns its result."""
+    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    data, config = prepare(config, run)
+    fixed_width = config.max_length if config.pooling == "concat" else None
+    buckets = TrainingBuckets(
+        data.splits["train"].sequences.lengths, config.batch_size, config.seed, fixed_width
+    )
+    if config.batch_size * buckets.widths[-1] > _MOST_STEPS_IN_A_BATCH:
+        raise UsageError(
+            f"--batch_size={config.batch_size} times the longest row, of {buckets.widths[-1]:,}, is more "
+            f"than the limit of {_MOST_STEPS_IN_A_BATCH:,} tokens in a step. Lower it, or --max_length"
+        )
+    config = config.with_training_defaults(
+        buckets.steps_per_epoch, buckets.mean_width, len(data.splits["valid"])
+    )
+    model = make_model(config, data.encoder)
+    task = ClassifierTask(config, model, data, buckets, class_weights(config, data.encoder))
+    assert config.steps
+    epochs = config.steps / buckets.steps_per_epoch
+    _log.info(
+        f"{model.classes:,} classes; {config.steps:,} steps ({epochs:,.2f} epochs) "
+        f"at learning rate {config.learning_rate:g}, on rows padded to {', '.join(map(str, buckets.widths))}."
+    )
+    source = config.init_from
+    return runs.train(task, config, run, None if source is None else lambda: trained.load(source).params)
+
+
+def class_weights(config: Config, encoder: Encoder) -> np.ndarray:
+    """A weight for each class, with a mean of 1 over the training rows."""
+    weights, counts = np.ones(len(encoder.labels)), encoder.label_counts
+    for item in config.class_weights:
+        label, _, value = (part.strip() for part in item.rpartition("="))
+        if item == "balanced":
+            weights /= counts
+            continue
+        if label not in encoder.labels:
+            raise UsageError(
+                f"--class_weights: {shortened(item)} is neither balanced nor label=weight; "
+                f"the labels are {listed(encoder.labels)}"
+            )
+        try:
+            weight = float(value)
+        except ValueError:
+            weight = math.nan
+        if not 0 < weight < 1e30:
+            raise UsageError(f"--class_weights: {shortened(item)}; expected a weight that is above 0")
+        weights[encoder.labels.index(label)] *= weight
+    return (weights / np.average(weights, weights=counts)).astype(np.float32)

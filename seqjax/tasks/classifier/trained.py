@@ -1,0 +1,156 @@
+"""A trained classifier, loaded from its run directory."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from seqjax.cells.base import Params
+from seqjax.data.row_settings import FileFormat, RowSettings
+from seqjax.data.rows import RowReader
+from seqjax.errors import UsageError
+from seqjax.models.classifier import Classifier
+from seqjax.pictures import save_png
+from seqjax.tasks.classifier import report
+from seqjax.tasks.classifier.config import COMMAND, Config
+from seqjax.tasks.classifier.encoder import Encoder, Examples
+from seqjax.tasks.classifier.model import fresh_params, make_model
+from seqjax.tasks.classifier.scoring import (
+    Scores,
+    accuracy_and_macro_f1,
+    head_logits,
+    log_probabilities,
+    majority_confusion,
+)
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics
+
+_log = logging.getLogger(__name__)
+
+
+class Predictions(NamedTuple):
+    labels: list[str]
+    probabilities: np.ndarray  # [rows, classes], in the order of `TrainedModel.labels`
+    kept: dict[str, list[str]]  # columns copied from the input
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    config: Config
+    encoder: Encoder = dataclasses.field(repr=False)
+    model: Classifier
+    params: Params = dataclasses.field(repr=False)
+    step: int
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.encoder.labels
+
+    def evaluate(
+        self,
+        files: str | os.PathLike[str] | Sequence[str],
+        file_format: FileFormat | None = None,
+        *,
+        confusion: str | os.PathLike[str] | None = None,
+    ) -> Metrics:
+        """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
+        scores, cut = Scores.empty(len(self.labels)), 0
+        for path in [files] if isinstance(files, str | os.PathLike) else files:
+            reader, before = (
+                RowReader(os.fspath(path), self._reading(file_format), labelled=True),
+                scores.confusion.sum(),
+            )
+            for examples in map(self.encoder.encode, reader):
+                scores.add_examples(self.model, self.params, self.encoder, examples)
+                cut += examples.cut
+            if scores.confusion.sum() == before:
+                raise UsageError(f"{reader.name} has no rows")
+        _log.info("%s", report.class_table(scores.confusion, self.encoder))
+        if confusion is not None:
+            save_png(confusion, report.draw_confusion(scores.confusion, self.encoder))
+        baseline, _ = accuracy_and_macro_f1(majority_confusion(scores.confusion, self.encoder.label_counts))
+        counts = {"examples": int(scores.confusion.sum()), "cut_examples": cut}
+        return scores.metrics() | {"majority_accuracy": baseline} | counts
+
+    def predict(self, sequences: Iterable[str | np.ndarray]) -> Predictions:
+        """Labels texts, or arrays `[T, D]`. A model that has further columns needs `predict_file`."""
+        if isinstance(sequences, str):
+            raise TypeError("sequences is one text; expected a list of them")
+        if columns := self.config.numeric_columns + self.config.category_columns:
+            raise UsageError(f"this model also needs the columns {', '.join(columns)}; use predict_file")
+        rows = [row.strip() if isinstance(row, str) else np.asarray(row, float) for row in sequences]
+        for index, row in enumerate(rows):
+            if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
+                raise ValueError(f"sequences[{index}] is neither a text nor finite numbers of shape [T, D]")
+        if not rows:
+            return Predictions([], np.zeros((0, len(self.labels))), {})
+        frame = pd.DataFrame({"file": "the input", "sequence": pd.Series(rows, dtype=object)})
+        return self._predict(self.encoder.encode(frame), {})
+
+    def predict_file(
+        self, path: str | os.PathLike[str], file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
+    ) -> Iterator[Predictions]:
+        """Labels a file's rows in order, a few thousand at a time. The path "-" is standard input."""
+        settings, cut = self._reading(file_format), 0
+        for frame in RowReader(
+            os.fspath(path), settings, labelled=False, known_labels=self.labels, keep=keep
+        ):
+            examples = self.encoder.encode(frame)
+            cut += examples.cut
+            yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
+        if cut:
+            _log.info(f"{cut:,} rows were cut at the run's --max_length={self.encoder.max_length}.")
+
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        """The tokens that have a vector of their own, and those vectors."""
+        encoder = self.encoder
+        if encoder.tokenizer is None or self.config.one_hot:
+            raise UsageError("this run has no embeddings: its inputs are numbers or one-hot vectors")
+        tokens = np.array(encoder.tokenizer.tokens(), object)
+        vectors, has_one = np.zeros((len(tokens), 1), np.float32), np.zeros(len(tokens), bool)
+        if encoder.pretrained is not None:
+            vectors, has_one = encoder.pretrained, np.count_nonzero(encoder.pretrained, axis=1) > 0
+        if encoder.table_rows is not None:
+            learned = encoder.table_rows > 0
+            vectors = vectors + learned[:, None] * np.asarray(self.params["embedding"])[encoder.table_rows]
+            has_one = has_one | learned
+        return tokens[has_one].tolist(), vectors[has_one]
+
+    def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
+        log_p = np.empty((len(examples), len(self.labels)))
+        for rows, logits in head_logits(self.model, self.params, self.encoder, examples):
+            log_p[rows] = log_probabilities(logits, self.params["blend"])
+        return Predictions([self.labels[index] for index in log_p.argmax(axis=1)], np.exp(log_p), kept)
+
+    def _reading(self, file_format: FileFormat | None) -> RowSettings:
+        config, given = self.config, (file_format or FileFormat()).or_else(header=self.config.header)
+        if given.header == config.header:  # Or else names and positions would be mixed up.
+            given = given.or_else(text_column=config.text_column, label_column=config.label_column)
+        given = given.or_else(decimal=config.decimal)
+        return RowSettings.from_stored(dataclasses.asdict(config) | dataclasses.asdict(given))
+
+
+def load(workdir: str | os.PathLike[str]) -> TrainedModel:
+    """The best checkpoint so far of the run in `workdir`, which may still be training."""
+    run = RunDirectory(workdir)
+    config, checkpoints = stored_config(run), Checkpoints(run.path)
+    checkpoints.require_one()
+    encoder = Encoder.load(run, config)
+    model = make_model(config, encoder)
+    step, params = checkpoints.best_params(
+        jax.eval_shape(lambda: fresh_params(model, encoder, jax.random.key(0)))
+    )
+    return TrainedModel(config, encoder, model, params, step)
+
+
+def stored_config(run: RunDirectory) -> Config:
+    record = run.existing_record()
+    if record["command"] != COMMAND:
+        raise UsageError(f"{run.path} holds a run of {record['command']}, not a classifier")
+    return Config.from_stored(record["settings"])

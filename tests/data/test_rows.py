@@ -1,0 +1,242 @@
+import csv
+import json
+import unicodedata
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqjax.data import arrays, lines
+from seqjax.data.row_settings import RowSettings
+from seqjax.data.rows import RowReader, read_labelled
+from seqjax.errors import UsageError
+from tests.labelled import as_csv
+from tests.texts import write
+
+ROWS = [
+    ("NA", "007"),
+    ("null", "7"),
+    ('she said "no", twice; then\nleft', "007"),
+    ("", "NA"),
+    ("café\u0085au\u2028lait", "7"),
+    ("# 1.50", "NA"),
+]
+CLEAN = as_csv(ROWS)
+
+
+def read(tmp_path, content, name="rows.csv", **settings):
+    return read_labelled([str(write(tmp_path / name, content))], RowSettings(**settings))[0]
+
+
+def pairs(rows):
+    return list(zip(rows.frame["sequence"], rows.frame["label"], strict=True))
+
+
+SAVED = {
+    "semicolons": as_csv(ROWS, delimiter=";"),
+    "tabs": as_csv(ROWS, delimiter="\t"),
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip("\n"),
+    "decomposed": unicodedata.normalize("NFD", CLEAN),
+    "all quoted": as_csv(ROWS, quoting=csv.QUOTE_ALL),
+    "title": f'Reviews, text, and more\n"2020",\n\n{CLEAN}',
+    "sep line": "sep=;\n" + as_csv(ROWS, delimiter=";"),
+    "empty rows": "\n" + as_csv([ROWS[0], ("", ""), (), ("  ",), *ROWS[1:], ("", "")]),
+    "header case and spaces": as_csv(ROWS, (" TEXT", "Label\u00a0")),
+    "padded values": as_csv([(f" {text} ", f" {label} ") for text, label in ROWS]),
+    "spaces around separators": "text , label\n"
+    + as_csv(ROWS, None, quoting=csv.QUOTE_ALL).replace('","', '" , "'),
+    "unnamed columns": as_csv(
+        [(i, *row, "", "x" * (i == 1)) for i, row in enumerate(ROWS)], ("", "text", "label", "", "")
+    ),
+    "trailing separator": as_csv([(*row, "") for row in ROWS]),
+    "other order": as_csv([(label, 1, text) for text, label in ROWS], ("label", "id", "text")),
+    "two files joined": as_csv(ROWS[:2]) + "\ufeff" + as_csv(ROWS[2:]),
+    "the other of two": as_csv(ROWS, ("review", "label")),
+}
+
+
+@pytest.mark.parametrize("suffix", [".CSV", ".txt"])
+@pytest.mark.parametrize("kind", SAVED)
+def test_a_file_as_it_was_saved_gives_the_clean_rows(tmp_path, kind, suffix):
+    settings = {"label_column": "label"} if suffix == ".txt" else {}
+    rows = read(tmp_path, SAVED[kind], f"rows{suffix}", **settings)
+    assert pairs(rows) == ROWS and rows.sha256() == read(tmp_path, CLEAN).sha256()
+
+
+@given(
+    st.lists(st.tuples(st.text('ab ,;"\n', max_size=8).map(str.strip), st.sampled_from("xy")), min_size=1),
+    st.sampled_from(",;\t"),
+    st.booleans(),
+)
+def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimiter, label_first):
+    order = slice(None, None, -1 if label_first else 1)
+    content = as_csv([row[order] for row in rows], ("text", "label")[order], delimiter=delimiter)
+    assert pairs(read(tmp_path_factory.getbasetemp(), content)) == rows
+
+
+def test_lines_that_are_no_rows_are_counted_and_rows_know_their_line(tmp_path):
+    rows = read(tmp_path, 'Title\n\ntext,label\n"a\nb",x\n,\nc,y\ntext,label\nd,x\n')
+    assert rows.frame["line"].tolist() == [4, 7, 9]
+    assert rows.skipped == {"above_header": 1, "empty": 2, "repeated_header": 1}
+
+
+def test_stray_quotes_between_tabs_swallow_no_rows(tmp_path):
+    rows = [
+        ('"Open, never shut', "a"),
+        ("middle", "b"),
+        ('shut"', "a"),
+        ('"Hi" he said', "b"),
+        ('"last', "a"),
+    ]
+    for template in ("{1}\t{0}\n", "{0}\t{1}\n"):
+        assert (
+            pairs(read(tmp_path, "".join(template.format(*row) for row in rows), "a.tsv", header=False))
+            == rows
+        )
+
+
+def test_json_lines_keep_values_as_they_were_written(tmp_path):
+    content = "".join(json.dumps({"id": [1], " Text": text, "label": label}) + "\n\n" for text, label in ROWS)
+    assert pairs(read(tmp_path, content, "rows.txt")) == ROWS
+    odd = '{"text": null, "label": 1.50}\n{"text": "\\ud83d", "label": true}\n'
+    assert pairs(read(tmp_path, odd, "rows.jsonl")) == [("", "1.50"), ("\ufffd", "true")]
+
+
+def test_label_text_lines_may_all_hold_a_comma(tmp_path):
+    rows = read(
+        tmp_path, "A:x good, really\n\nB:y  bad, text, label?\nA:z\n", "rows.txt", label_delimiter=":"
+    )
+    assert pairs(rows) == [("good, really", "A"), ("bad, text, label?", "B"), ("", "A")]
+    assert pairs(read(tmp_path, "1 good, yes\n0 bad, no\n", "rows.txt")) == [
+        ("good, yes", "1"),
+        ("bad, no", "0"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.txt", "one, two\n\ntext\n", ["one, two", "", "text"]),
+        ("a.txt", "hello\ncall, text, or write\n", ["hello", "call, text, or write"]),
+        ("a.csv", 'text\n"a, ""b"""\nc, d\n""\n', ['a, "b"', "c, d", ""]),
+        ("a.txt", "id;text\n1;a\n", ["a"]),
+        ("a.txt", "x one\ny two\nx\n", ["one", "two", ""]),
+        ("a.txt", "x one\nz two\nx three\n", ["x one", "z two", "x three"]),
+    ],
+)
+def test_rows_to_predict_need_no_labels(tmp_path, name, content, texts):
+    reader = RowReader(str(write(tmp_path / name, content)), RowSettings(), labelled=False, known_labels="xy")
+    assert [text for frame in reader for text in frame["sequence"]] == texts
+
+
+LONG = "text,label\n" + "a,x\n" * 5000
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.csv",
+            "review,stars,id\nok,3,1\n",
+            "a.csv has no column 'text'; its columns are 'review', 'stars', 'id'",
+        ),
+        ("a.txt", "ham\tHi there\nspam\tWin\n", "--noheader"),
+        ("a.csv", "text,Text,label\na,b,c\n", "2 columns named 'text'"),
+        ("a.csv", 'text,label\n"a\nb",x\nc, \n', "a.csv, line 4: the row has no label"),
+        ("a.csv", LONG + "good, really,x\n", "line 5002: 3 fields, where 2 are expected"),
+        ("a.csv", "label,text\nx,a\nb\n", "line 3: the field 'text' is missing"),
+        ("a.csv", 'label,text\nx,"a\ny,b\nx,"c"\n', "line 2: a field starts with a quotation mark"),
+        ("a.csv", 'label,text\nx,a\ny,"cut sh', "line 3: a field starts with a quotation mark"),
+        ("a.csv", LONG.encode() + b"caf\xe9,x\n", "line 5002: cannot decode byte 0xe9.*--encoding"),
+        ("a.csv", "text,label\na,x\n".encode("utf-16-le"), "NUL.*--encoding"),
+        ("a.csv", "text,label\n", "has no rows"),
+        ("a.csv", " \n", "is empty"),
+        ("a.json", '[\n{"text": "a"}]', "line 1: not valid JSON.*a whole object on a line"),
+        ("a.jsonl", '{"text": "a", "label": "x"}\n[1]\n', "line 2: not an object"),
+        ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b"}\n', "line 2: the field 'label' is missing"),
+        ("a.jsonl", '{"text": "a", "label": ["x"]}\n', "line 1: the field 'label' is.*expected text"),
+        ("a.npz", "text", "not a whole .npz"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_is_ambiguous_or_broken_gets_a_message(tmp_path, name, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, content, name)
+
+
+def test_the_label_cannot_be_an_input(tmp_path):
+    with pytest.raises(UsageError, match="cannot also be an input"):
+        read(tmp_path, CLEAN, category_columns="LABEL")
+
+
+def test_a_long_text_is_read_and_an_endless_line_refused(tmp_path, monkeypatch):
+    content = as_csv([("a, " * 100_000 + "b", "x")])
+    assert len(pairs(read(tmp_path, content))[0][0]) == 300_001
+    monkeypatch.setattr(lines, "MAX_LINE_LENGTH", 1000)
+    with pytest.raises(UsageError, match="line 2: longer than the limit"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("decimal", "cells", "values"),
+    [
+        (
+            None,
+            ["1.5", "2,5", "0,125", "1.234", "−3e2", "", "NA"],
+            [1.5, 2.5, 0.125, 1.234, -300, np.nan, np.nan],
+        ),
+        (None, ["1,234.5", "1.234,5", "1 234,5", "1,234,567"], [1234.5, 1234.5, 1234.5, 1234567]),
+        (".", ["1,234", "1.234"], [1234, 1.234]),
+        (",", ["1,234", "1.234"], [1.234, 1234]),
+    ],
+)
+def test_numbers_as_people_write_them(tmp_path, decimal, cells, values):
+    content = as_csv([("a", "x", cell) for cell in cells], ("text", "label", "Price"), delimiter=";")
+    rows = read(tmp_path, content, numeric_columns="price", decimal=decimal)
+    np.testing.assert_array_equal(rows.frame["number:price"], values)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("1,234", "--decimal"), ("5 kg", "not a number"), ("inf", "not a")]
+)
+def test_a_number_that_is_ambiguous_or_none_gets_a_message(tmp_path, cell, message):
+    with pytest.raises(UsageError, match=f"line 3: 'n' is '{cell}'.*{message}"):
+        read(tmp_path, f"text;label;n\na;x;1\nb;y;{cell}\n", numeric_columns="n")
+
+
+def read_arrays(tmp_path, **contents):
+    np.savez(tmp_path / "a.npz", **contents)
+    return read_labelled([str(tmp_path / "a.npz")], RowSettings())[0]
+
+
+def test_an_archive_gives_each_rows_real_steps(tmp_path):
+    x = np.arange(12.0).reshape(2, 3, 2)
+    x[1, 1:] = np.nan
+    rows = read_arrays(tmp_path, X=x, lengths=[3, 1], y=[1.0, 0.0])
+    assert [(row.tolist(), label) for row, label in pairs(rows)] == [(x[0].tolist(), "1"), ([[6, 7]], "0")]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"y": np.array(["a", None], object)}, "Pickles can run code"),
+        ({"x": np.ones((2, 3))}, r"one array of shape \[N, T, D\]"),
+        ({"lengths": [3, 4]}, "row 1: a length of 4; expected 0 to 3"),
+        ({"y": [1, 2, 3]}, r"'y' has shape \(3,\); expected \(2,\)"),
+        ({"y": [1, np.nan]}, "row 1: the row has no label"),
+        ({"x": np.full((2, 3, 1), np.nan)}, "row 0: NaN or infinity"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_faulty_archive_gets_a_message(tmp_path, contents, message):
+    with pytest.raises(UsageError, match=message):
+        read_arrays(tmp_path, **{"x": np.ones((2, 3, 1)), "y": [0, 1]} | contents)
+
+
+def test_a_huge_archive_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "MAX_ARCHIVE_BYTES", 100)
+    with pytest.raises(UsageError, match="more than the limit"):
+        read_arrays(tmp_path, x=np.ones((2, 3, 1)), y=[0, 1])
