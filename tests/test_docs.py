@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests import texts
+from tests import labelled, texts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Added to each command, where they override its own flags.
 SMALL = {
     "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
+    "train_classifier": ["--steps=2", "--model=linear"],
     "generate": ["--length=5"],
     "benchmark": ["--shapes=3x2x4", "--cell=elman", "--repeats=1", "--peers=", "--implementation=auto"],
 }
@@ -27,6 +28,10 @@ def users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts.write(tmp_path / "book.txt", texts.sentences(100))
     texts.write(tmp_path / "other.txt", texts.sentences(20, seed=1))
+    for name, count in (("reviews.csv", 60), ("more_reviews.csv", 9)):
+        texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
+    texts.write(tmp_path / "glove.txt", "man 1 0 0\nwoman 0 1 0\nking 1 0 1\nqueen 0 1 1\nfog 1 1 -1\n")
+    texts.write(tmp_path / "questions-words.txt", ": family\nman king woman queen\n")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda p: p.name)
@@ -43,7 +48,7 @@ def test_python_examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "bash")], ids=lambda p: p.name)
 def test_commands(page, cli):
-    for line in "".join(examples(page, "bash")).replace("\\\n", "").splitlines():
+    for line in filter(None, "".join(examples(page, "bash")).replace("\\\n", "").splitlines()):
         program, *arguments = shlex.split(line, comments=True)
         if program != "seqjax":
             assert (ROOT / program).is_file()

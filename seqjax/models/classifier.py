@@ -56,7 +56,7 @@ class Classifier(nn.Module):
     ) -> jax.Array:
         """Each head's logits, as `[B, heads, classes]`.
 
-        `nudge` is added to the embeddings, in units of the norm of all of a row's.
+        `nudge` is added to the embeddings, in units of the typical norm of one of that row's.
         """
         features = [self._read(inputs, nudge, deterministic), *self._columns(inputs)]
         network = FeedForward(self.hidden_sizes, self.classes, self.activation, self.dropout, name="network")
@@ -99,7 +99,7 @@ class Classifier(nn.Module):
                 rows = jnp.take(table, tokens, axis=0)
                 xs = rows if xs is None else xs + jnp.where(tokens[..., None] > 0, rows, 0)
             if nudge is not None:
-                norms = jnp.sqrt(jnp.sum(xs**2, (1, 2), where=real[..., None], keepdims=True))
+                norms = jnp.sqrt(pooling.mean(xs**2, real).sum(-1))[:, None, None]
                 xs += nudge * jax.lax.stop_gradient(norms)
             xs = drop(xs)
         if self.stack is None:

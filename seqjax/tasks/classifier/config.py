@@ -121,8 +121,8 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     )
     adversarial: float | None = setting(
         None,
-        "Train on embeddings moved by this share of their norm, the way that raises the loss most. "
-        "Default: 0.02 for an rnn on words or subwords, or else 0.",
+        "Move each training row's embeddings, by this share of one's norm in all, to raise the loss. "
+        "Default: 0.08 for an rnn on words or subwords, or else 0.",
         at_least=0,
         at_most=10,
     )
@@ -165,7 +165,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
             max_length=DEFAULT_MAX_LENGTH,
             ngrams=0 if self.model != "rnn" else 4 if config.tokenizer == "char" else 2,
             dropout=0.1 if letters else 0.5 if self.vectors or self.hub_model else 0.3,
-            adversarial=0.0 if letters or self.one_hot or self.model != "rnn" else 0.02,
+            adversarial=0.0 if letters or self.one_hot or self.model != "rnn" else 0.08,
             word_dropout=0.0 if letters else 0.1,
         )
 

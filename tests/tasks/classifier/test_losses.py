@@ -15,7 +15,7 @@ def test_the_adversary_moves_each_row_by_its_share_straight_against_the_label():
     kernel, expected = params["network"]["output"]["kernel"], []
     for tokens, length, label in zip(INPUTS.tokens, INPUTS.lengths, LABELS, strict=True):
         xs, against = params["embedding"][tokens[:length]], kernel[:, 1 - label] - kernel[:, label]
-        xs = xs + 0.5 * np.linalg.norm(xs) * against / np.linalg.norm(against) / max(length, 1) ** 0.5
+        xs = xs + 0.5 * np.linalg.norm(xs) * against / np.linalg.norm(against) / max(length, 1)
         log_p = log_softmax(xs.sum(0) / max(length, 1) @ kernel)
         expected.append(-0.9 * log_p[label] - 0.1 * log_p[1 - label])
     config = Config(adversarial=0.5, label_smoothing=0.2)
