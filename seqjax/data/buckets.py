@@ -6,7 +6,7 @@ import numpy as np
 
 MAX_BUCKETS = 4
 
-_CANDIDATE_WIDTHS = 64
+_CANDIDATE_WIDTHS = 256
 # For a bucket to be worth compiling, it saves this share of an epoch's padded size, and this many steps.
 _SMALLEST_SHARE_SAVED = 0.05
 _FEWEST_STEPS_SAVED = 10_000
@@ -17,7 +17,7 @@ _STEPS_IN_A_SCORING_BATCH = 2048
 class TrainingBuckets:
     """Each batch is a random draw from one of a few wide ranges of length, which take turns at random.
 
-    An epoch shows every row. A bucket's last batch is filled up with rows from its first.
+    An epoch shows every row. A bucket's last batch is filled up with any rows that fit its width.
     """
 
     def __init__(
@@ -25,10 +25,9 @@ class TrainingBuckets:
     ) -> None:
         self.batch_size, self._seed = batch_size, seed
         self.widths = [fixed_width] if fixed_width else _choose_widths(lengths, batch_size)
-        bucket = np.searchsorted(self.widths, lengths)
-        self._members = [np.flatnonzero(bucket == index) for index in range(len(self.widths))]
-        self._batch_counts = [-(-len(rows) // batch_size) for rows in self._members]
-        self.steps_per_epoch = sum(self._batch_counts)
+        self._buckets = np.searchsorted(self.widths, lengths)
+        self._batch_counts = -(-np.bincount(self._buckets) // batch_size)
+        self.steps_per_epoch = int(self._batch_counts.sum())
         self.mean_width = np.dot(self._batch_counts, self.widths) / self.steps_per_epoch
         self._epoch, self._plan = -1, list[tuple[np.ndarray, int]]()
 
@@ -37,10 +36,14 @@ class TrainingBuckets:
         epoch, index = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             rng, plan = np.random.default_rng([self._seed, epoch]), []
-            for rows, count, width in zip(self._members, self._batch_counts, self.widths, strict=True):
-                plan += [
-                    (batch, width) for batch in np.resize(rng.permutation(rows), (count, self.batch_size))
-                ]
+            for bucket, (count, width) in enumerate(zip(self._batch_counts, self.widths, strict=True)):
+                own, fitting = (
+                    np.flatnonzero(self._buckets == bucket),
+                    np.flatnonzero(self._buckets <= bucket),
+                )
+                filling = np.resize(rng.permutation(fitting), count * self.batch_size - len(own))
+                rows = np.concatenate([rng.permutation(own), filling])
+                plan += [(batch, width) for batch in rows.reshape(count, self.batch_size)]
             self._epoch, self._plan = epoch, [plan[i] for i in rng.permutation(len(plan))]
         return self._plan[index]
 
@@ -48,14 +51,12 @@ class TrainingBuckets:
 def _choose_widths(lengths: np.ndarray, batch_size: int) -> list[int]:
     """Adds the width that saves the most padding, for as long as one saves enough."""
     ordered = np.sort(np.maximum(lengths, 1))
-    candidates = set(ordered[np.linspace(0, len(ordered) - 1, _CANDIDATE_WIDTHS).astype(int)].tolist())
+    distinct = np.unique(ordered)
+    candidates = set(distinct[:: -(-len(distinct) // _CANDIDATE_WIDTHS)].tolist())
 
-    def cost(widths: list[int]) -> float:
+    def cost(widths: list[int]) -> int:
         counts = np.diff(np.searchsorted(ordered, widths, "right"), prepend=0)
-        # Filling a batch from a smaller bucket would show its rows more than twice an epoch.
-        return (
-            np.inf if counts.min() < batch_size / 2 else batch_size * np.dot(-(-counts // batch_size), widths)
-        )
+        return batch_size * np.dot(-(-counts // batch_size), widths)
 
     widths = [int(ordered[-1])]
     while len(widths) < MAX_BUCKETS and (others := sorted(candidates - set(widths))):

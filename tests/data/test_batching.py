@@ -23,6 +23,12 @@ def test_an_epoch_shows_every_row_whole_in_few_shapes_with_little_padding():
     assert sum(32 * width for _, width in batches) < 1.6 * LENGTHS.sum() < 0.3 * 5000 * LENGTHS.max()
 
 
+def test_one_very_long_row_neither_widens_the_others_nor_is_repeated():
+    batches = epoch(TrainingBuckets(np.array([2000, *[10] * 3199]), 32, seed=0))
+    assert sorted(width for _, width in batches) == [*[10] * 100, 2000]
+    assert np.count_nonzero(np.concatenate([rows for rows, _ in batches]) == 0) <= 2
+
+
 def test_batches_are_mixed_and_depend_only_on_seed_and_step():
     buckets = TrainingBuckets(LENGTHS, 32, seed=0)
     first, second = epoch(buckets), epoch(buckets, 1)

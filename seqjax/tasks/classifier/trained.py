@@ -105,7 +105,7 @@ class TrainedModel:
             cut += examples.cut
             yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
         if cut:
-            _log.info(f"{cut:,} rows were cut at the run's --max_length={self.encoder.max_length}.")
+            _log.info(f"Rows cut at the run's --max_length={self.encoder.max_length}: {cut:,}.")
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """The tokens that have a vector of their own, and those vectors."""
