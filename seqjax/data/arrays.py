@@ -10,7 +10,7 @@ from seqjax.errors import UsageError, listed
 
 MAX_ARCHIVE_BYTES = 2**33
 
-_LENGTHS = ("lengths", "length", "lens")
+_LENGTHS = ("lengths", "length", "lens", "seq_len", "seq_lens", "seq_lengths")
 _LABELS = ("labels", "label", "y")
 
 
@@ -19,6 +19,7 @@ class Archive:
 
     def __init__(self, path: str, sequences_name: str | None) -> None:
         self.path, self._arrays = path, _load(path)
+        self._used: set[str] = set()
         cubes = [name for name, array in self._arrays.items() if array.ndim == 3]
         if sequences_name is None and len(cubes) != 1:
             raise UsageError(
@@ -37,7 +38,7 @@ class Archive:
         """Each row's real steps."""
         count, steps, _ = self._padded.shape
         name = self._first(_LENGTHS)
-        lengths = np.full(count, steps) if name is None else self._vector(name, "")
+        lengths = np.full(count, steps) if name is None else self._vector(name)
         if lengths.dtype.kind not in "iuf":
             raise UsageError(f"{self.path}: {name!r} is {lengths.dtype}; expected whole numbers")
         rows = []
@@ -52,10 +53,13 @@ class Archive:
                 )
         return rows
 
-    def label_name(self) -> str:
-        return self._first(_LABELS) or _LABELS[0]
+    def labels(self, name: str | None) -> list[str]:
+        return self.column(name or self._first(_LABELS) or _LABELS[0], "label_column")
 
-    def column(self, name: str, flag: str) -> list[str]:
+    def unused(self) -> list[str]:
+        return [name for name in self._arrays if name not in self._used]
+
+    def column(self, name: str, flag: str = "") -> list[str]:
         """A value for each row, as a table would spell it."""
         values = self._vector(name, flag)
         if values.dtype.kind == "f":
@@ -63,7 +67,7 @@ class Archive:
         texts = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values.astype(str)
         return [text.strip() for text in texts.tolist()]
 
-    def _vector(self, name: str, flag: str) -> np.ndarray:
+    def _vector(self, name: str, flag: str = "") -> np.ndarray:
         values, count = self._array(name, flag), len(self._padded)
         if values.shape not in ((count,), (count, 1)):
             raise UsageError(f"{self.path}: {name!r} has shape {values.shape}; expected ({count},)")
@@ -73,8 +77,10 @@ class Archive:
         found = self._first([name, name.casefold()])
         if found is None:
             raise UsageError(
-                f"{self.path} has no array {name!r}; it holds {self._contents()}. Name one with --{flag}"
+                f"{self.path} has no array {name!r}; it holds {self._contents()}"
+                + (f". Name one with --{flag}" if flag else "")
             )
+        self._used.add(found)
         return self._arrays[found]
 
     def _first(self, names: Iterable[str]) -> str | None:

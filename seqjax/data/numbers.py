@@ -32,9 +32,14 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
             cells.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}").astype(bool),
             "where the comma may mark thousands or a fraction. Give --decimal=. or --decimal=,",
         )
+        if cells.str.fullmatch(r"[+-]?[\d.]+,\d+").any():
+            refuse(
+                cells.str.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}").astype(bool),
+                "and other rows have a decimal comma. Give --decimal=, if the point marks thousands",
+            )
     missing = cells.str.lower().isin(_MISSING)
     values = pd.to_numeric(cells.map(lambda cell: _plain(cell, decimal)), errors="coerce").astype(float)
-    refuse(~missing & ~(values.abs() < 1e150), "which is not a number of usable size. Empty means missing")
+    refuse(~missing & ~(values.abs() < 1e150), "which is not a plain, finite number. Empty means missing")
     return values.mask(missing).to_numpy()
 
 

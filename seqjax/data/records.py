@@ -6,6 +6,7 @@ import csv
 import functools
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ from seqjax.errors import UsageError
 
 # An empty line has no fields.
 Record: TypeAlias = tuple[int, Sequence[Any]]
+
+_log = logging.getLogger(__name__)
 
 _HALF_A_SURROGATE_PAIR = re.compile("[\ud800-\udfff]")
 
@@ -45,8 +48,14 @@ def delimited(lines: Iterator[str], number: int, separator: str, width: int, nam
             quoted, spanned = _unquote(line, look_ahead, separator)
             whole_as_it_is = len(fields) == width
             if separator == "\t" and whole_as_it_is:
-                swallows_a_row = spanned > 1 and bool(ahead) and ahead[0].count("\t") == width - 1
-                if quoted is not None and len(quoted) == width and not swallows_a_row:
+                if quoted is None or len(quoted) != width:
+                    pass
+                elif any(ahead[i].count("\t") == width - 1 for i in range(spanned - 1)):
+                    _log.warning(
+                        f"{name}, line {number}: the quotation that opens here spans lines that look like "
+                        "rows, and they are read as rows. If it is one text, save the file as CSV."
+                    )
+                else:
                     fields, used = quoted, spanned
             elif quoted is not None:
                 fields, used = quoted, spanned
@@ -76,9 +85,10 @@ def _unquote(
 
 
 def labelled_lines(lines: Iterable[str]) -> Iterator[Record]:
-    """A label, white space, and a text that may be empty."""
+    """A label, white space, and a text that may be empty. A first line of `label text` is a header."""
     for number, line in enumerate(lines, 1):
-        yield number, [*line.split(maxsplit=1), ""][:2] if line.strip() else []
+        if number > 1 or column_key(line) != "label text":
+            yield number, [*line.split(maxsplit=1), ""][:2] if line.strip() else []
 
 
 def json_objects(lines: Iterable[str], name: str) -> Iterator[dict[str, Any] | None]:

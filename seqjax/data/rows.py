@@ -18,9 +18,9 @@ import pandas as pd
 from seqjax.data.arrays import Archive
 from seqjax.data.numbers import parse_numbers
 from seqjax.data.records import labelled_lines
-from seqjax.data.row_settings import RowSettings
+from seqjax.data.row_settings import FileFormat, RowSettings
 from seqjax.data.tables import Table, open_table
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +49,10 @@ class LabelledRows:
 
 
 class RowReader:
-    """One pass over a file. `found` says which columns were taken for the text and the label."""
+    """One pass over a file. `found` says which columns were taken for the text and the label.
+
+    `trained_on` is the format of a run's training file, which is tried where `settings` leave things open.
+    """
 
     def __init__(
         self,
@@ -57,31 +60,34 @@ class RowReader:
         settings: RowSettings,
         *,
         labelled: bool,
+        trained_on: FileFormat | None = None,
         known_labels: Collection[str] = (),
         keep: Sequence[str] = (),
     ) -> None:
-        self._settings, self._labelled = settings, labelled
-        self._extras = [
-            (f"{kind}:{name}", name, flag)
-            for kind, flag, names in (
-                ("number", "numeric_columns", settings.numeric_columns),
-                ("category", "category_columns", settings.category_columns),
-                ("kept", "keep_columns", keep),
-            )
-            for name in names
-        ]
+        self._settings, self._labelled, self._trained_on = settings, labelled, trained_on or FileFormat()
+        groups = {"number": settings.numeric_columns, "category": settings.category_columns, "kept": keep}
+        self._extras = {f"{kind}:{name}": name for kind, names in groups.items() for name in names}
         self.skipped: collections.Counter[str] = collections.Counter()
         self.found: dict[str, str] = {}
         if Path(path).suffix.lower() == ".npz":
-            self.name, self._frames = path, self._from_archive(Archive(path, settings.text_column))
+            self.name, self._frames = path, self._from_archive(path)
             return
-        names = [settings.text_column or "text", settings.label_column or "label"]
+        names = [
+            *_candidates(settings, self._trained_on, "text"),
+            *_candidates(settings, self._trained_on, "label"),
+        ]
+        header = settings.header
+        if header is None and self._trained_on.header is not False:
+            header = True
+        elif header is None:
+            names = [name for name in names if not name.isdecimal()]
         table = open_table(
             path,
-            [*names, *(name for _, name, _ in self._extras)],
+            [*names, *(name for name in self._extras.values() if header or not name.isdecimal())],
             encoding=settings.encoding,
             format=settings.format,
-            header=settings.header is not False,
+            header=header,
+            surely_columns=bool({settings.text_column, settings.label_column} - {None, "text", "label"}),
             labelled=labelled,
         )
         self.name, self.skipped = table.name, table.skipped
@@ -89,7 +95,7 @@ class RowReader:
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         for frame in self._frames:
-            for name in self._settings.numeric_columns:
+            for name in dict.fromkeys(self._settings.numeric_columns):
                 column = f"number:{name}"
                 frame[column] = parse_numbers(frame[column], self._settings.decimal, self.name, name)
             if self._labelled:
@@ -100,54 +106,38 @@ class RowReader:
         if counts := [f"{count:,} {_SKIPPED[reason]}" for reason, count in self.skipped.items()]:
             _log.info("%s: lines that are not rows: %s.", self.name, ", ".join(counts))
 
-    def _from_archive(self, archive: Archive) -> Iterator[pd.DataFrame]:
-        label = [("label", self._settings.label_column or archive.label_name(), "label_column")]
-        wanted = label * self._labelled + self._extras
-        columns = {role: archive.column(name, flag) for role, name, flag in wanted}
+    def _from_archive(self, path: str) -> Iterator[pd.DataFrame]:
+        archive = Archive(path, self._settings.text_column or self._trained_on.text_column)
+        columns = {role: archive.column(name) for role, name in self._extras.items()}
+        if self._labelled:
+            columns["label"] = archive.labels(self._settings.label_column or self._trained_on.label_column)
         yield pd.DataFrame(
             {"sequence": pd.Series(archive.sequences(), dtype=object), **columns}, dtype=object
         )
+        if self._labelled and (unused := archive.unused()):
+            _log.warning(
+                '%s: these arrays are not used: %s. Lengths are named "lengths".', path, listed(unused)
+            )
 
     def _from_table(self, table: Table, known_labels: Collection[str]) -> Iterator[pd.DataFrame]:
         if table.format == "lines" and self._settings.format is None:
             self._drop_leading_labels(table, known_labels)
-        text, label = self._choose_columns(table)
+        text, label = _choose_columns(table, self._settings, self._trained_on, self._labelled)
         required = {"sequence": table.position(text, "text_column")}
         if self._labelled:
             required["label"] = table.position(label, "label_column")
-        optional = {role: table.position(name, flag) for role, name, flag in self._extras}
-        for role, position in ({"sequence": required["sequence"]} | optional).items():
-            if position == required.get("label"):
-                raise UsageError(f"{table.name}: the label column {label!r} cannot also be an input ({role})")
+        # The run's name for the text serves wherever the text is.
+        aliases = {name: text for name in [self._trained_on.text_column] if name and not table.has(name)}
+        optional = {role: table.position(aliases.get(name, name)) for role, name in self._extras.items()}
+        if required.get("label") in (required["sequence"], *optional.values()):
+            raise UsageError(f"{table.name}: the label column {label!r} cannot also be an input")
+        taken = ""
         if table.format in ("table", "jsonl"):
             self.found = {"text_column": text, "label_column": label}
-        else:
-            _log.info("%s is read as %s.", table.name, f"`{' '.join(table.columns)}` lines")
+            taken = f"; texts are in {text!r}" + f", labels in {label!r}" * self._labelled
+        _log.info("%s is read as %s%s.", table.name, table.describe(), taken)
         for frame in table.frames(list(required.values()), list(optional.values())):
             yield frame.set_axis([*required, *optional], axis="columns")
-
-    def _choose_columns(self, table: Table) -> tuple[str, str]:
-        text, label = self._settings.text_column, self._settings.label_column
-        if table.format in ("lines", "labelled_lines"):
-            return "text", "label"
-        named = [column for column in table.columns if column]
-        if table.format == "table" and not table.has_header:
-            if len(named) == 1 and not self._labelled:
-                return named[0], ""
-            if len(named) == 2 and text is None and label is None:
-                rows = table.preview()
-                label = min(named, key=lambda column: sum(len(row[int(column)]) for row in rows))
-
-        def the_other(column: str) -> str | None:
-            if len(named) != 2 or not table.has(column):
-                return None
-            return next(name for name in named if name != table.columns[table.position(column, "")])
-
-        if text is None and not table.has("text"):
-            text = the_other(label or "label")
-        if label is None and not table.has("label"):
-            label = the_other(text or "text")
-        return text or "text", label or "label"
 
     def _drop_leading_labels(self, table: Table, known_labels: Collection[str]) -> None:
         """A file of `label text` lines is often given to predict. Its labels must not pass for text."""
@@ -157,6 +147,38 @@ class RowReader:
         ):
             table.format, table.columns = "labelled_lines", ["label", "text"]
             table.records = labelled_lines(line for _, (line,) in table.records)
+
+
+def _candidates(settings: FileFormat, trained_on: FileFormat, role: str) -> list[str]:
+    """The names that the "text" or "label" column may have, best first."""
+    given, learned = getattr(settings, f"{role}_column"), getattr(trained_on, f"{role}_column")
+    return [given] if given else [learned, role] if learned else [role]
+
+
+def _choose_columns(
+    table: Table, settings: FileFormat, trained_on: FileFormat, labelled: bool
+) -> tuple[str, str]:
+    if table.format in ("lines", "labelled_lines"):
+        return "text", "label"
+    options = (_candidates(settings, trained_on, role) for role in ("text", "label"))
+    text, label = (next(filter(table.has, names), names[0]) for names in options)
+    named = [column for column in table.columns if column]
+    if table.format == "table" and not table.has_header:
+        if len(named) == 1 and not labelled:
+            return named[0], ""
+        if len(named) == 2 and not (table.has(text) or table.has(label) or settings.label_column):
+            rows = table.preview()
+            cells = {column: [row[int(column)] for row in rows] for column in named}
+            label = min(named, key=lambda column: (len(set(cells[column])), len("".join(cells[column]))))
+    if len(named) == 2 and table.has(text) != table.has(label):
+        known = table.columns[table.position(text if table.has(text) else label)]
+        other = named[1 - named.index(known)]
+        return (
+            (text, settings.label_column or other)
+            if table.has(text)
+            else (settings.text_column or other, label)
+        )
+    return text, label
 
 
 def read_labelled(paths: Sequence[str], settings: RowSettings) -> tuple[LabelledRows, dict[str, str]]:

@@ -19,6 +19,7 @@ from seqjax.errors import UsageError, listed, shortened
 _log = logging.getLogger(__name__)
 
 _HEAD_LINES = 100
+_BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pkl", ".gz", ".zip")
 _ROWS_IN_A_FRAME = 2048
 _CHARACTERS_IN_A_FRAME = 2**23
 _FORMATS_BY_SUFFIX = {
@@ -39,23 +40,32 @@ class Table:
     columns: list[str]  # "" where a column has no name; positions from "0" where there is no header
     records: Iterator[Record]
     has_header: bool = False
+    separator: str = ""
     # Lines that gave no row, by reason.
     skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def describe(self) -> str:
+        if self.format == "table":
+            between = (
+                f"with {layout.SEPARATORS[self.separator]}" if len(self.columns) > 1 else "of one column"
+            )
+            return f"a table {between}" + ("" if self.has_header else " and no header")
+        return {"jsonl": "JSON Lines", "labelled_lines": "`label text` lines", "lines": "one text a line"}[
+            self.format
+        ]
 
     def has(self, column: str) -> bool:
         return column_key(column) in map(column_key, self.columns)
 
-    def position(self, column: str, flag: str) -> int:
+    def position(self, column: str, flag: str = "") -> int:
         found = [i for i, name in enumerate(self.columns) if column_key(name) == column_key(column)]
         if len(found) > 1:
             raise UsageError(f"{self.name} has {len(found)} columns named {column!r}. Rename all but one")
         if not found:
-            advice = ", or give --noheader if that line is data" if self.has_header else ""
+            advice = f". Name one with --{flag}" if flag else ""
+            advice += ", or give --noheader if that line is data" if flag and self.has_header else ""
             names = listed(filter(None, self.columns))
-            raise UsageError(
-                f"{self.name} has no column {column!r}; its columns are {names}. "
-                f"Name one with --{flag}{advice}"
-            )
+            raise UsageError(f"{self.name} has no column {column!r}; its columns are {names}{advice}")
         return found[0]
 
     def preview(self) -> list[Sequence[Any]]:
@@ -65,7 +75,7 @@ class Table:
         return [fields for _, fields in first if len(fields) >= len(self.columns)]
 
     def frames(self, required: Sequence[int], optional: Sequence[int] = ()) -> Iterator[pd.DataFrame]:
-        """These columns, trimmed and in Unicode's NFC, indexed by line. A row may lack the optional ones."""
+        """These columns, trimmed and in Unicode's NFC, indexed by line. JSON may lack the optional ones."""
         rows: dict[int, list[str]] = {}
         characters = 0
         for line, fields in self._rows():
@@ -78,23 +88,34 @@ class Table:
             yield pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
 
     def _rows(self) -> Iterator[Record]:
-        width = len(self.columns)
+        if self.format != "table":
+            for line, fields in self.records:
+                if fields:
+                    yield line, fields
+                else:
+                    self.skipped["empty"] += 1
+            return
+        width, keys = len(self.columns), list(map(column_key, self.columns))
         named = max((i + 1 for i, name in enumerate(self.columns) if name), default=0)
-        spills, first_spill = 0, 0
+        spills, first_spill, usual_width = 0, 0, 0
         for line, fields in self.records:
-            if not fields or (self.format == "table" and width > 1 and not "".join(fields).strip()):
+            if not fields or (width > 1 and not "".join(fields).strip()):
                 self.skipped["empty"] += 1
-            elif self.has_header and width > 1 and list(fields) == self.columns:
+                continue
+            if self.has_header and width > 1 and all(map(_is_named, fields, keys)) and len(fields) >= named:
                 self.skipped["repeated_header"] += 1
-            elif "".join(fields[width:]).strip():
+                continue
+            usual_width = usual_width or len(fields)
+            # Empty fields at the end are harmless, unless a comma in a text has pushed one there.
+            shifted = len(fields) > max(width, usual_width) and any(field[:1] == " " for field in fields)
+            if len(fields) < named or shifted or "".join(fields[width:]).strip():
                 raise UsageError(
-                    f"{self.name}, line {line}: {len(fields)} fields, where {width} are expected. "
-                    "A text that holds the separator needs quotation marks around it"
+                    f"{self.name}, line {line}: expected {width} fields, and found {len(fields)}. "
+                    "A text that holds the separator or a line break needs quotation marks around it"
                 )
-            else:
-                if "".join(fields[named:]).strip():
-                    spills, first_spill = spills + 1, first_spill or line
-                yield line, fields
+            if "".join(fields[named:]).strip():
+                spills, first_spill = spills + 1, first_spill or line
+            yield line, fields
         if spills:
             _log.warning(
                 f"{self.name}: {spills:,} rows, the first on line {first_spill}, hold something in columns "
@@ -102,7 +123,7 @@ class Table:
             )
 
     def _cell(self, line: int, fields: Sequence[Any], position: int, required: bool) -> str:
-        value = fields[position] if position < len(fields) else None
+        value = fields[position]
         if isinstance(value, str):
             return unicodedata.normalize("NFC", value.strip())
         if value is None and not required:
@@ -111,48 +132,60 @@ class Table:
         raise UsageError(f"{self.name}, line {line}: the field {self.columns[position]!r} {cause}")
 
 
+def _is_named(field: str, key: str) -> bool:
+    return len(field) < 1000 and column_key(field) == key
+
+
 def open_table(
     path: str,
     names: Collection[str],
     *,
     encoding: str = "utf-8",
     format: str | None = None,
-    header: bool = True,
+    header: bool | None = True,
+    surely_columns: bool = False,
     labelled: bool = True,
 ) -> Table:
     """Opens a file whose header would hold some of `names`. With no `format`, its name and content decide.
 
-    What is no table is read as lines, with a label at the start of each if `labelled`.
+    Unless `surely_columns`, what is no table is read as lines, each starting with a label if `labelled`.
+    A `header` of `None` means that there may be one.
     """
+    if (suffix := Path(path).suffix.lower()) in _BINARY_SUFFIXES:
+        raise UsageError(
+            f"{path} is not a text file. Save or unpack it as CSV, TSV or JSON Lines, or use .npz"
+        )
     name, rest = display_name(path), read_lines(path, encoding)
     head = list(itertools.islice(rest, _HEAD_LINES))
     lines, start = itertools.chain(head, rest), "".join(head).lstrip()
     if not start and (labelled or not head):
         raise UsageError(f"{name} is empty" + (f", or its first {len(head)} lines are" if head else ""))
-    format = format or _FORMATS_BY_SUFFIX.get(Path(path).suffix.lower())
+    format = format or _FORMATS_BY_SUFFIX.get(suffix)
     if format == "jsonl" or (format is None and start.startswith(('{"', '{ "'))):
         keys = (key for value in records.json_objects(head, name) for key in value or ())
         columns = list({column_key(key): key.strip() for key in keys}.values())
         return Table(name, "jsonl", columns, records.json_records(lines, columns, name))
     if start and format in (None, "table"):
-        found = layout.find_header(head, names, format == "table") if header else None
-        if found is None and (format or labelled or not header):
-            found = layout.find_grid(head, format == "table")
-        if found is not None:
-            return _delimited_table(name, lines, found, header)
+        sure = surely_columns or format == "table"
+        if header is not False and (found := layout.find_header(head, names, sure)):
+            return _delimited_table(name, lines, found, header=True)
+        if found := layout.find_grid(head, sure, labelled):
+            return _delimited_table(name, lines, found, header=bool(header))
     if format == "labelled_lines" or (format is None and labelled):
         return Table(name, "labelled_lines", ["label", "text"], records.labelled_lines(lines))
     return Table(name, "lines", ["text"], ((number, [line]) for number, line in enumerate(lines, 1)))
 
 
 def _delimited_table(name: str, lines: Iterator[str], found: layout.Layout, header: bool) -> Table:
-    width = len(found.cells)
+    width = found.width
     if not header:
         # With no header to mark the start, a line that does not fit is an error and not a title.
         rows = records.delimited(lines, 1, found.separator, width, name)
-        return Table(name, "table", [str(position) for position in range(width)], rows)
+        return Table(
+            name, "table", [str(position) for position in range(width)], rows, False, found.separator
+        )
     above = list(itertools.islice(lines, found.first_line))
     rows = records.delimited(lines, found.first_line + 1, found.separator, width, name)
-    table = Table(name, "table", [cell.strip() for cell in next(rows)[1]], rows, has_header=True)
+    table = Table(name, "table", [cell.strip() for cell in next(rows)[1]], rows, True, found.separator)
     table.skipped.update("above_header" if line.strip() else "empty" for line in above)
     return table

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqjax.data import arrays, lines
-from seqjax.data.row_settings import RowSettings
+from seqjax.data.row_settings import FileFormat, RowSettings
 from seqjax.data.rows import RowReader, read_labelled
 from seqjax.errors import UsageError
 from tests.labelled import as_csv
@@ -54,6 +54,7 @@ SAVED = {
     "trailing separator": as_csv([(*row, "") for row in ROWS]),
     "other order": as_csv([(label, 1, text) for text, label in ROWS], ("label", "id", "text")),
     "two files joined": as_csv(ROWS[:2]) + "\ufeff" + as_csv(ROWS[2:]),
+    "joined with another header": as_csv(ROWS[:2]) + as_csv(ROWS[2:], ("Text ", " LABEL")),
     "the other of two": as_csv(ROWS, ("review", "label")),
 }
 
@@ -123,6 +124,9 @@ def test_label_text_lines_may_all_hold_a_comma(tmp_path):
         ("a.txt", "hello\ncall, text, or write\n", ["hello", "call, text, or write"]),
         ("a.csv", 'text\n"a, ""b"""\nc, d\n""\n', ['a, "b"', "c, d", ""]),
         ("a.txt", "id;text\n1;a\n", ["a"]),
+        ("a.txt", "My export\nid;text\n1;a\n", ["a"]),
+        ("a.txt", "Text, or call me\nfine, thanks\n", ["Text, or call me", "fine, thanks"]),
+        ("a.txt", "won 1,000 now\nlost 2,000\n", ["won 1,000 now", "lost 2,000"]),
         ("a.txt", "x one\ny two\nx\n", ["one", "two", ""]),
         ("a.txt", "x one\nz two\nx three\n", ["x one", "z two", "x three"]),
     ],
@@ -130,6 +134,58 @@ def test_label_text_lines_may_all_hold_a_comma(tmp_path):
 def test_rows_to_predict_need_no_labels(tmp_path, name, content, texts):
     reader = RowReader(str(write(tmp_path / name, content)), RowSettings(), labelled=False, known_labels="xy")
     assert [text for frame in reader for text in frame["sequence"]] == texts
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "content", "texts"),
+    [
+        (FileFormat(header=False, text_column="1", label_column="0"), "a, b\nc, d\n", ["a, b", "c, d"]),
+        (FileFormat(header=False, text_column="1", label_column="0"), "x,a\ny,b\n", ["a", "b"]),
+        (FileFormat(header=False, text_column="1", label_column="0"), "id,text\n1,a\n2,b\n", ["a", "b"]),
+        (FileFormat(text_column="review"), "id,text,n\n1,a,2\n", ["a"]),
+        (FileFormat(text_column="review"), "text,review\na,b\n", ["b"]),
+    ],
+)
+def test_the_runs_columns_are_tried_before_the_usual_ones(tmp_path, trained_on, content, texts):
+    reader = RowReader(
+        str(write(tmp_path / "a.txt", content)), RowSettings(), labelled=False, trained_on=trained_on
+    )
+    assert [text for frame in reader for text in frame["sequence"]] == texts
+
+
+@pytest.mark.parametrize(
+    ("settings", "trained_on"),
+    [(RowSettings(), FileFormat(text_column="review")), (RowSettings(text_column="review"), None)],
+)
+def test_a_table_without_the_texts_column_does_not_pass_for_lines(tmp_path, settings, trained_on):
+    path = str(write(tmp_path / "a.txt", "id,comment\n1,a\n2,b\n"))
+    with pytest.raises(UsageError, match="no column 'review'; its columns are 'id', 'comment'"):
+        list(RowReader(path, settings, labelled=False, trained_on=trained_on))
+
+
+@pytest.mark.parametrize(
+    ("rows", "separator"),
+    [
+        ([("Li", "Chinese"), ("Wu", "Chinese"), ("Roy", "French")], ","),
+        ([("a, b", "x"), ("c, d", "y"), ("e, f", "x")], ";"),
+        ([("a " * 100_000 + "b", "x"), ("c", "x"), ("d", "y")], "\t"),
+    ],
+)
+def test_without_a_header_the_column_with_fewer_values_is_the_label(tmp_path, rows, separator):
+    for order in (1, -1):
+        content = "".join(separator.join(row[::order]) + "\n" for row in rows)
+        assert pairs(read(tmp_path, content, header=False)) == rows
+
+
+def test_a_header_cell_may_hold_a_line_break(tmp_path):
+    content = as_csv(ROWS, ("Your\nreview", "label"))
+    assert pairs(read(tmp_path, content, text_column="your review")) == ROWS
+
+
+def test_a_quotation_across_lines_that_look_like_rows_gets_a_warning(tmp_path, caplog):
+    rows = read(tmp_path, 'label\ttext\nx\t"a\n\nb"\ny\t"c\nx\td"\n', "a.tsv")
+    assert pairs(rows) == [("a\n\nb", "x"), ('"c', "y"), ('d"', "x")]
+    assert "line 5: the quotation" in caplog.text and "line 2" not in caplog.text
 
 
 LONG = "text,label\n" + "a,x\n" * 5000
@@ -146,8 +202,13 @@ LONG = "text,label\n" + "a,x\n" * 5000
         ("a.txt", "ham\tHi there\nspam\tWin\n", "--noheader"),
         ("a.csv", "text,Text,label\na,b,c\n", "2 columns named 'text'"),
         ("a.csv", 'text,label\n"a\nb",x\nc, \n', "a.csv, line 4: the row has no label"),
-        ("a.csv", LONG + "good, really,x\n", "line 5002: 3 fields, where 2 are expected"),
-        ("a.csv", "label,text\nx,a\nb\n", "line 3: the field 'text' is missing"),
+        ("a.csv", LONG + "good, really,x\n", "line 5002: expected 2 fields, and found 3"),
+        ("a.csv", "label,text\nx,a\nb\n", "line 3: expected 2 fields, and found 1"),
+        ("a.csv", "id,text,label,age\n1,a,x,3\n2,b,4\n", "line 3: expected 4 fields, and found 3"),
+        ("a.csv", "text,label\na,x\ngood, really,\n", "line 3: expected 2 fields, and found 3"),
+        ("a.csv", "content,kind\nhi,mail\nyo,text\nho,mail\n", "its columns are 'content', 'kind'"),
+        ("a.csv", "Survey,\nreview,mood\na,x\nb,y\n", "its columns are 'review', 'mood'"),
+        ("a.xlsx", "PK", "not a text file. Save or unpack it as CSV"),
         ("a.csv", 'label,text\nx,"a\ny,b\nx,"c"\n', "line 2: a field starts with a quotation mark"),
         ("a.csv", 'label,text\nx,a\ny,"cut sh', "line 3: a field starts with a quotation mark"),
         ("a.csv", LONG.encode() + b"caf\xe9,x\n", "line 5002: cannot decode byte 0xe9.*--encoding"),
@@ -185,8 +246,8 @@ def test_a_long_text_is_read_and_an_endless_line_refused(tmp_path, monkeypatch):
     [
         (
             None,
-            ["1.5", "2,5", "0,125", "1.234", "−3e2", "", "NA"],
-            [1.5, 2.5, 0.125, 1.234, -300, np.nan, np.nan],
+            ["1.5", "2,5", "0,125", "1.2345", "−3e2", "", "NA"],
+            [1.5, 2.5, 0.125, 1.2345, -300, np.nan, np.nan],
         ),
         (None, ["1,234.5", "1.234,5", "1 234,5", "1,234,567"], [1234.5, 1234.5, 1234.5, 1234567]),
         (".", ["1,234", "1.234"], [1234, 1.234]),
@@ -200,11 +261,12 @@ def test_numbers_as_people_write_them(tmp_path, decimal, cells, values):
 
 
 @pytest.mark.parametrize(
-    ("cell", "message"), [("1,234", "--decimal"), ("5 kg", "not a number"), ("inf", "not a")]
+    ("cell", "message"),
+    [("1,234", "--decimal"), ("1.234", "decimal comma"), ("5 kg", "not a plain"), ("inf", "finite")],
 )
 def test_a_number_that_is_ambiguous_or_none_gets_a_message(tmp_path, cell, message):
     with pytest.raises(UsageError, match=f"line 3: 'n' is '{cell}'.*{message}"):
-        read(tmp_path, f"text;label;n\na;x;1\nb;y;{cell}\n", numeric_columns="n")
+        read(tmp_path, f"text;label;n\na;x;1,5\nb;y;{cell}\n", numeric_columns="n")
 
 
 def read_arrays(tmp_path, **contents):

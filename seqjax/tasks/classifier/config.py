@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Self
 
 from seqjax.data.labelled_sets import LABELLED_SETS
@@ -149,10 +150,17 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
             raise UsageError(f"--pooling={self.pooling} needs --model=rnn; expected one of mean, max, concat")
         if self.vectors and self.tokenizer not in (None, "word", "kmer"):
             raise UsageError(f"--vectors are for whole words or k-mers, and not --tokenizer={self.tokenizer}")
+        if self.hub_model and (folder := Path(self.hub_model).expanduser()).is_dir():
+            object.__setattr__(self, "hub_model", str(folder.absolute()))
         if self.one_hot and self.adversarial:
             raise UsageError("--adversarial moves embeddings, and --one_hot has none")
         if self.freeze_embeddings and not (self.vectors or self.hub_model or self.init_from):
             raise UsageError("--freeze_embeddings needs pretrained ones: give --vectors or --hub_model")
+
+    def row_settings(self) -> RowSettings:
+        """How this run reads files. Labels are cut as its data set's are, unless a delimiter is given."""
+        delimiter = LABELLED_SETS[self.dataset].settings.label_delimiter if self.dataset else None
+        return RowSettings.from_stored(dataclasses.asdict(self)).or_else(label_delimiter=delimiter)
 
     def with_text_defaults(self, suitable_tokenizer: str) -> Self:
         config = self

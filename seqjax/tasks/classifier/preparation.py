@@ -21,12 +21,8 @@ from seqjax.training.task import Source
 _log = logging.getLogger(__name__)
 
 _SHAPES_THE_ENCODER = (
-    "tokenizer",
-    "kmer_size",
-    "max_length",
-    "ngrams",
-    "numeric_columns",
-    "category_columns",
+    *("tokenizer", "lowercase", "vocab_size", "kmer_size", "max_length", "ngrams", "vectors", "hub_model"),
+    *("numeric_columns", "category_columns"),
 )
 _SHAPES_THE_MODEL = (
     *("model", "cell", "cell_options", "hidden_size", "num_layers", "bidirectional", "pooling", "activation"),

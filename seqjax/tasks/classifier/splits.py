@@ -20,19 +20,17 @@ _log = logging.getLogger(__name__)
 
 def read_given(config: Config) -> tuple[dict[str, LabelledRows], Config]:
     """The rows by flag, and `config` with the columns that were found."""
-    given = {}
+    given, settings = {}, config.row_settings()
     if config.dataset:
-        dataset = LABELLED_SETS[config.dataset]
         if config.numeric_columns or config.category_columns:
             raise UsageError(f"--dataset={config.dataset} has no columns but its text and label")
-        config = config.or_else(label_delimiter=dataset.settings.label_delimiter)
-        given = dataset.read(config.label_delimiter)
+        given = LABELLED_SETS[config.dataset].read(settings.label_delimiter)
     elif not config.train:
         raise UsageError(f"give --train=FILE, or --dataset with one of {', '.join(LABELLED_SETS)}")
     columns: dict[str, str] = {}
     for split, paths in (("train", config.train), ("valid", config.valid), ("test", config.test)):
         if paths:
-            given[split], found = read_labelled(paths, config)
+            given[split], found = read_labelled(paths, settings)
             columns = columns or found
     return given, config.or_else(header=True, **columns)
 

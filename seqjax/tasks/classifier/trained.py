@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from seqjax.cells.base import Params
-from seqjax.data.row_settings import FileFormat, RowSettings
+from seqjax.data.row_settings import FileFormat
 from seqjax.data.rows import RowReader
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier
@@ -62,10 +62,7 @@ class TrainedModel:
         """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
         scores, cut = Scores.empty(len(self.labels)), 0
         for path in [files] if isinstance(files, str | os.PathLike) else files:
-            reader, before = (
-                RowReader(os.fspath(path), self._reading(file_format), labelled=True),
-                scores.confusion.sum(),
-            )
+            reader, before = self._open(path, file_format, labelled=True), scores.confusion.sum()
             for examples in map(self.encoder.encode, reader):
                 scores.add_examples(self.model, self.params, self.encoder, examples)
                 cut += examples.cut
@@ -97,10 +94,8 @@ class TrainedModel:
         self, path: str | os.PathLike[str], file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
     ) -> Iterator[Predictions]:
         """Labels a file's rows in order, a few thousand at a time. The path "-" is standard input."""
-        settings, cut = self._reading(file_format), 0
-        for frame in RowReader(
-            os.fspath(path), settings, labelled=False, known_labels=self.labels, keep=keep
-        ):
+        cut = 0
+        for frame in self._open(path, file_format, labelled=False, keep=keep):
             examples = self.encoder.encode(frame)
             cut += examples.cut
             yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
@@ -128,12 +123,19 @@ class TrainedModel:
             log_p[rows] = log_probabilities(logits, self.params["blend"])
         return Predictions([self.labels[index] for index in log_p.argmax(axis=1)], np.exp(log_p), kept)
 
-    def _reading(self, file_format: FileFormat | None) -> RowSettings:
-        config, given = self.config, (file_format or FileFormat()).or_else(header=self.config.header)
-        if given.header == config.header:  # Or else names and positions would be mixed up.
-            given = given.or_else(text_column=config.text_column, label_column=config.label_column)
-        given = given.or_else(decimal=config.decimal)
-        return RowSettings.from_stored(dataclasses.asdict(config) | dataclasses.asdict(given))
+    def _open(
+        self,
+        path: str | os.PathLike[str],
+        file_format: FileFormat | None,
+        labelled: bool,
+        keep: Sequence[str] = (),
+    ) -> RowReader:
+        run = self.config.row_settings()
+        given = (file_format or FileFormat()).or_else(decimal=run.decimal)
+        settings = dataclasses.replace(run, **dataclasses.asdict(given))
+        return RowReader(
+            os.fspath(path), settings, labelled=labelled, trained_on=run, known_labels=self.labels, keep=keep
+        )
 
 
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:
