@@ -25,7 +25,7 @@ def init_gates(key: jax.Array, input_size: int, hidden_size: int, gates: int) ->
     input_key, hidden_key = jax.random.split(key)
     limit = (6 / (input_size + hidden_size)) ** 0.5
     w_input = jax.random.uniform(input_key, (input_size, gates * hidden_size), jnp.float32, -limit, limit)
-    blocks = jax.random.orthogonal(hidden_key, hidden_size, (gates,), jnp.float32)
+    blocks = _orthogonalize(jax.random.normal(hidden_key, (gates, hidden_size, hidden_size), jnp.float32))
     return GateParams(w_input, jnp.concatenate(blocks, axis=1), jnp.zeros(gates * hidden_size, jnp.float32))
 
 
@@ -63,3 +63,12 @@ class GatedCell(Cell):
         weights = jnp.asarray(weights)
         dtype = weights.dtype if self.dtype is None else self.dtype
         return jnp.dot(x.astype(dtype), weights.astype(dtype), preferred_element_type=weights.dtype)
+
+
+# On a CPU, a batched QR holds a thread of XLA's pool while it waits for others. Several at once can deadlock,
+# so matrices are factored one at a time, under a caller's `vmap` too.
+@jax.vmap
+@jax.custom_batching.sequential_vmap
+def _orthogonalize(matrix: jax.Array) -> jax.Array:
+    q, r = jnp.linalg.qr(matrix)
+    return q * jnp.sign(jnp.diagonal(r))[None]

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -37,3 +39,11 @@ def test_equal_cells_hash_alike():
 def test_wrong_hyperparameters_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_an_ensemble_starts_as_its_members_do_with_no_batched_qr_to_deadlock():
+    cell, keys = LSTM(8), jax.random.split(jax.random.key(0), 3)
+    init = jax.jit(jax.vmap(lambda key: cell.init(key, 5).w_hidden))
+    assert_close(init(keys), np.stack([cell.init(key, 5).w_hidden for key in keys]))
+    program = init.trace(keys).lower(lowering_platforms=("cpu",)).as_text()
+    assert set(re.findall(r"geqrf.*: \(tensor<(\w+)>\)", program)) == {"8x8xf32"}
