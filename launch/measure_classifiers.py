@@ -17,9 +17,8 @@ from seqjax.data.labelled_sets import LABELLED_SETS
 RECIPES = Path(__file__).parent / "recipes"
 SEEDS = (0, 1, 2)
 POOLED = ["--pooling=mean", "--dropout=0.1", "--epochs=20"]
-BY_POSITION = ["--pooling=concat", "--one_hot", "--dropout=0.5", "--word_dropout=0.05", "--epochs=10"]
 # For each recipe, what the linear and feed-forward models change in it.
-BASELINES = {"sst2": POOLED, "trec": POOLED, "dna_splice": BY_POSITION}
+BASELINES = {"sst2": POOLED, "trec": POOLED, "dna_splice": []}
 WITH_DEFAULTS = ("mr", "sms_spam", "trec_fine")
 
 
