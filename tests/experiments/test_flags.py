@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import pytest
 from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
-from seqjax.tasks import lm
+from seqjax.tasks import classifier, lm
 from tests.texts import write
+
+RECIPES = Path(__file__).parents[2] / "launch" / "recipes"
 
 
 def parse(*arguments):
@@ -46,3 +50,10 @@ def test_a_flagfile_cannot_include_itself(tmp_path):
     path = write(tmp_path / "loop.cfg", f"--flagfile={tmp_path / 'loop.cfg'}")
     with pytest.raises(UsageError, match="includes itself"):
         parse(f"--flagfile={path}")
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.cfg")), ids=lambda path: path.name)
+def test_a_recipe_suits_the_command_that_it_opens_with(recipe):
+    command = recipe.read_text(encoding="utf-8").splitlines()[0]
+    task = classifier if "train_classifier" in command else lm
+    assert flags.parse([f"--flagfile={recipe}"], [task.Config]) != [task.Config()]
