@@ -193,11 +193,11 @@ def read_labelled(paths: Sequence[str], settings: RowSettings) -> tuple[Labelled
         skipped += reader.skipped
         found = found or reader.found
         if Path(path).is_file():  # A pipe cannot be read again.
-            files[path] = file_sha256(path)
+            files[path] = _file_sha256(path)
     return LabelledRows(", ".join(paths), pd.concat(frames, ignore_index=True), files, skipped), found
 
 
-def file_sha256(path: str | Path) -> str:
+def _file_sha256(path: str) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -54,6 +54,18 @@ def test_words_unseen_in_training_keep_their_vectors(tmp_path, reviews, hub_fold
     assert np.allclose(vectors["good"] / unit, VECTORS["good"], atol=1e-3) == frozen
 
 
+@pytest.mark.parametrize(("flag", "frozen"), [("vectors", True), ("hub_model", False)])
+def test_a_run_that_starts_from_another_takes_its_vectors(tmp_path, reviews, hub_folder, flag, frozen):
+    source = write(tmp_path / "glove.txt", GLOVE) if flag == "vectors" else hub_folder
+    shared = {"train": reviews, "model": "linear", "freeze_embeddings": frozen}
+    classifier.train(config(**shared, **{flag: source}), tmp_path / "first")
+    source.rename(tmp_path / "gone")
+    settings = config(**shared, init_from=tmp_path / "first", steps=1)
+    result = classifier.train(settings, tmp_path / "second")
+    assert classifier.load(tmp_path / "second").predict(["superb", "awful"]).labels == ["pos", "neg"]
+    assert classifier.train(settings, tmp_path / "second") == result
+
+
 def test_a_resume_compares_the_vectors(tmp_path, reviews):
     settings = config(train=reviews, model="linear", steps=1, vectors=write(tmp_path / "v.txt", GLOVE))
     classifier.train(settings, tmp_path / "run")
