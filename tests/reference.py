@@ -87,3 +87,14 @@ def derivative(function, point, direction, step=1e-6):
         return function(jax.tree.map(lambda x, d: x + distance * d, *to_float64((point, direction))))
 
     return jax.tree.map(lambda ahead, behind: (ahead - behind) / (2 * step), at(step), at(-step))
+
+
+def cross_entropy(states, table, bias, targets, weights):
+    """Each token's loss, and the weighted sum's gradients to the first three arguments."""
+    states, table, bias = to_float64((states, table, bias))
+    logits, rows = states @ table.T + bias, np.arange(len(states))
+    log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    errors = np.exp(log_probabilities)
+    errors[rows, targets] -= 1
+    errors *= weights[:, None]
+    return [-log_probabilities[rows, targets], errors @ table, errors.T @ states, errors.sum(0)]

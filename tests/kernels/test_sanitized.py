@@ -1,4 +1,4 @@
-"""test_fused.py again, on a kernel built with AddressSanitizer."""
+"""The kernel's tests again, on a kernel built with AddressSanitizer."""
 
 import concurrent.futures
 import hashlib
@@ -18,7 +18,7 @@ FILES = sorted(Path(library.__file__).parent.glob("csrc/*.[ch]*"))
 # Every cell, shape and option. The tests of values reach no other memory.
 SELECTION = (
     "any_sizes and (odd or lstm or every_option and gru) or lookup and not scan "
-    "or everything_masked or nobody_wants and carry or checked or refused"
+    "or everything_masked or nobody_wants and carry or checked or refused or softmax"
 )
 # A caller that lies to the kernel about a buffer's size, to show that the sanitizer is watching.
 OVERRUN = """
@@ -72,6 +72,6 @@ def test_the_kernel_stays_within_its_buffers(tmp_path):
 
     assert "heap-buffer-overflow" in python("-c", OVERRUN, kernel).stderr
     done = python(
-        "-m", "pytest", "-q", "-x", "-s", "-k", SELECTION, Path(__file__).with_name("test_fused.py")
+        "-m", "pytest", "-q", "-x", "-s", "-k", SELECTION, *Path(__file__).parent.glob("test_fused*.py")
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]

@@ -15,6 +15,7 @@ import jaxlib
 from seqjax.errors import UsageError
 
 TARGET = "seqjax_unroll"
+SOFTMAX_TARGET = "seqjax_softmax"
 INSTRUCTION_SETS = ("avx512", "avx2", "generic")
 
 
@@ -46,6 +47,15 @@ class Needs(NamedTuple):
     backward_workspace: int
 
 
+class SoftmaxSizes(NamedTuple):
+    """As in csrc/problem.h."""
+
+    tokens: int
+    words: int
+    features: int
+    gradients: int
+
+
 def instruction_set() -> str:
     """The widest build that this processor can run, or the one that $SEQJAX_INSTRUCTIONS names."""
     available = runnable_instruction_sets()
@@ -66,6 +76,10 @@ def needs(instructions: str, sizes: Sizes) -> Needs:
     return Needs(*result)
 
 
+def softmax_workspace(instructions: str, sizes: SoftmaxSizes) -> int:
+    return _load().seqjax_softmax_workspace(instructions.encode(), (ctypes.c_int64 * len(sizes))(*sizes))
+
+
 def locate() -> str | None:
     spec = importlib.util.find_spec(f"{__package__}._native")
     return spec.origin if spec else None
@@ -82,6 +96,7 @@ def _load() -> ctypes.CDLL:
         raise Unavailable(f"the kernel does not load ({error}); install seqjax again") from error
     library.seqjax_sources_sha256.restype = library.seqjax_jaxlib_version.restype = ctypes.c_char_p
     library.seqjax_can_run.restype = library.seqjax_needs.restype = ctypes.c_bool
+    library.seqjax_softmax_workspace.restype = ctypes.c_int64
 
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("csrc/*.[ch]*")))
     if library.seqjax_sources_sha256().decode() != hashlib.sha256(sources).hexdigest():
@@ -95,7 +110,11 @@ def _load() -> ctypes.CDLL:
 
     jax.devices("cpu")  # With the backend running, a refusal is raised here and harms nothing else.
     try:
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.seqjax_handler), platform="cpu")
+        for name, handler in {
+            TARGET: library.seqjax_handler,
+            SOFTMAX_TARGET: library.seqjax_softmax_handler,
+        }.items():
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     except RuntimeError as error:
         raise Unavailable(f"this jaxlib refuses the kernel ({error}); upgrade seqjax") from error
     jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)

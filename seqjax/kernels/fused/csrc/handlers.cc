@@ -1,26 +1,15 @@
 // The entry points: XLA's handlers, which check every buffer before a kernel sees it, and a few C functions.
-//
-// Every buffer starts with an axis of groups, which are independent problems with weights of their own.
-// A buffer that is absent, or a result that is not wanted, has the shape [groups, 0].
 
+#include <cstring>
 #include <new>
 #include <string>
 #include <string_view>
-#include <type_traits>
 
+#include "buffers.h"
 #include "problem.h"
-#include "xla/ffi/api/ffi.h"
-
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
 
 namespace seqjax {
 namespace {
-
-namespace ffi = xla::ffi;
-using Buffer = ffi::AnyBuffer;
-using Shape = std::vector<int64_t>;
 
 // Null unless this processor can run it.
 const Kernel* find_kernel(std::string_view name) {
@@ -42,67 +31,13 @@ bool is_valid(const Sizes& s) {
          s.inner > 0 && s.features > 0 && s.hidden > 0 && s.chunk >= 0 && s.chunk <= s.steps;
 }
 
-// XLA's buffers are often fresh memory, and a page fault for every 4 kB can cost more than filling them does.
-void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
-#if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20;
-  const auto start = static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.untyped_data()));
-  const int64_t begin = round_up(start, kHugePage),
-                end = (start + buffer.size_bytes()) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
+bool is_valid(const SoftmaxSizes& s) { return s.tokens > 0 && s.words > 0 && s.features > 0; }
+
+int64_t threads_for(double multiplications, ffi::ThreadPool& pool) {
+  // Waking a thread takes about as long as this many multiplications do.
+  constexpr double kWorthAThread = 2e6;
+  return std::max(1.0, std::min<double>(pool.num_threads(), multiplications / kWorthAThread));
 }
-
-struct Invalid {
-  std::string message;
-};
-
-// Hands out a call's buffers in order, each as a pointer to one group's part, if it has the expected type and
-// shape.
-class Buffers {
- public:
-  enum Presence { kRequired, kOptional, kAbsent };
-
-  Buffers(const std::vector<Buffer>& buffers, int64_t groups, int64_t group)
-      : buffers_(buffers), groups_(groups), group_(group) {}
-
-  template <class T>
-  T* next(const char* name, ffi::DataType type, std::initializer_list<int64_t> shape,
-          Presence presence = kRequired) {
-    if (index_ == buffers_.size()) throw Invalid{std::string(name) + " is missing"};
-    const Buffer& buffer = buffers_[index_++];
-    const auto found = buffer.dimensions();
-    const bool grouped = found.size() > 0 && found[0] == groups_;
-    if (presence != kRequired && grouped && found.size() == 2 && found[1] == 0) return nullptr;
-    if (presence == kAbsent) throw Invalid{std::string(name) + " is given; expected it to be empty"};
-    if (buffer.element_type() != type) throw Invalid{std::string(name) + " has the wrong element type"};
-    if (!grouped || !std::equal(found.begin() + 1, found.end(), shape.begin(), shape.end())) {
-      throw Invalid{std::string(name) + " has shape [" + list(found) + "]; expected [" +
-                    std::to_string(groups_) + ", " + list(shape) + "]"};
-    }
-    return static_cast<T*>(buffer.untyped_data()) + group_ * (buffer.element_count() / groups_);
-  }
-
-  float* floats(const char* name, std::initializer_list<int64_t> shape, Presence presence = kRequired) {
-    return next<float>(name, ffi::F32, shape, presence);
-  }
-
-  void finish() const {
-    if (index_ != buffers_.size()) throw Invalid{"there are too many buffers"};
-  }
-
- private:
-  template <class Numbers>
-  static std::string list(const Numbers& numbers) {
-    std::string text;
-    for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
-    return text;
-  }
-
-  const std::vector<Buffer>& buffers_;
-  int64_t groups_, group_;
-  size_t index_ = 0;
-};
 
 Weights<float> next_weights(Buffers& buffers, const Sizes& s, const Needs& needs, Buffers::Presence first) {
   const int64_t width = needs.gates * s.hidden;
@@ -154,14 +89,12 @@ Problem checked_problem(Buffers buffers, const Sizes& s, const Needs& needs, boo
 
 void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, Team&), int64_t gates,
                 ffi::ThreadPool& pool) {
-  // Waking a thread takes about as long as this many multiplications do.
-  constexpr double kWorthAThread = 2e6;
   const Problem& p = problems[0];
   const int64_t groups = problems.size();
   const double work = double(groups) * std::max<int64_t>(p.rows() * p.steps, 8) * gates * p.hidden *
                       (p.features + p.hidden + 32);
   const FlushSubnormals flush;
-  Team team(pool, std::max(1.0, std::min<double>(pool.num_threads(), work / kWorthAThread)));
+  Team team(pool, threads_for(work, pool));
   if (groups < 4 * team.size() && groups % team.size()) {
     for (const Problem& problem : problems) pass(problem, team);
     return;
@@ -178,32 +111,69 @@ void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem
   if (out_of_memory) throw std::bad_alloc();
 }
 
-ffi::Error handle(ffi::ThreadPool pool, std::string_view instructions, ffi::Span<const int64_t> numbers,
-                  bool reverse, bool backward, ffi::RemainingArgs arguments, ffi::RemainingRets results) try {
-  const Kernel* kernel = find_kernel(instructions);
-  if (!kernel) throw Invalid{"this processor cannot run the " + std::string(instructions) + " build"};
-  Sizes sizes{};
-  if (numbers.size() * sizeof(int64_t) == sizeof(Sizes))
-    std::copy(numbers.begin(), numbers.end(), &sizes.cell);
-  if (!is_valid(sizes)) throw Invalid{"the sizes are out of range"};
-
-  std::vector<Buffer> buffers;
-  for (size_t i = 0; i < arguments.size(); ++i) buffers.push_back(arguments.get<Buffer>(i).value());
-  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(*results.get<Buffer>(i).value());
-  if (buffers.empty() || buffers[0].dimensions().size() == 0) throw Invalid{"w_input has no axis of groups"};
+void unroll(const Kernel& kernel, const Sizes& sizes, const std::vector<Buffer>& buffers, bool reverse,
+            bool backward, ffi::ThreadPool& pool) {
   const int64_t groups = buffers[0].dimensions()[0];
-  const Needs needs = kernel->needs(sizes);
+  const Needs needs = kernel.needs(sizes);
   std::vector<Problem> problems;
   for (int64_t group = 0; group < groups; ++group) {
     problems.push_back(checked_problem({buffers, groups, group}, sizes, needs, reverse, backward));
   }
-  std::for_each(buffers.begin() + arguments.size(), buffers.end(), ask_for_huge_pages);
-  if (groups) run_groups(problems, backward ? kernel->backward : kernel->forward, needs.gates, pool);
+  if (groups) run_groups(problems, backward ? kernel.backward : kernel.forward, needs.gates, pool);
+}
+
+void softmax(const Kernel& kernel, const SoftmaxSizes& s, Buffers buffers, ffi::ThreadPool& pool) {
+  SoftmaxProblem p{};
+  static_cast<SoftmaxSizes&>(p) = s;
+  p.states = buffers.floats("states", {s.tokens, s.features});
+  p.table = buffers.floats("table", {s.words, s.features});
+  p.bias = buffers.floats("bias", {s.words});
+  p.targets = buffers.next<int32_t>("targets", ffi::S32, {s.tokens});
+  if (s.gradients) p.weights = buffers.floats("weights", {s.tokens});
+  p.losses = buffers.floats("losses", {s.tokens});
+  if (s.gradients) {
+    p.d_states = buffers.floats("d_states", {s.tokens, s.features});
+    p.d_table = buffers.floats("d_table", {s.words, s.features});
+    p.d_bias = buffers.floats("d_bias", {s.words});
+  }
+  p.workspace = buffers.next<float>("workspace", ffi::U32, {kernel.softmax_workspace(s)});
+  buffers.finish();
+  if (std::any_of(p.targets, p.targets + s.tokens, [&](int32_t word) { return word < 0 || word >= s.words; }))
+    throw Invalid{"targets holds an index out of range"};
+  const FlushSubnormals flush;
+  Team team(pool, threads_for(double(s.tokens) * s.words * s.features, pool));
+  kernel.softmax(p, team);
+}
+
+// Calls `work(kernel, sizes)` if both are in order, and turns exceptions into XLA's errors.
+template <class SomeSizes, class Work>
+ffi::Error checked(std::string_view instructions, ffi::Span<const int64_t> numbers, const Work& work) try {
+  const Kernel* kernel = find_kernel(instructions);
+  if (!kernel) throw Invalid{"this processor cannot run the " + std::string(instructions) + " build"};
+  SomeSizes sizes{};
+  if (numbers.size() * sizeof(int64_t) == sizeof(sizes)) std::memcpy(&sizes, numbers.begin(), sizeof(sizes));
+  if (!is_valid(sizes)) throw Invalid{"the sizes are out of range"};
+  work(*kernel, sizes);
   return ffi::Error::Success();
 } catch (const Invalid& error) {
   return ffi::Error::InvalidArgument("seqjax's fused kernel: " + error.message);
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "seqjax's fused kernel is out of memory");
+}
+
+ffi::Error handle(ffi::ThreadPool pool, std::string_view instructions, ffi::Span<const int64_t> numbers,
+                  bool reverse, bool backward, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  return checked<Sizes>(instructions, numbers, [&](const Kernel& kernel, const Sizes& sizes) {
+    unroll(kernel, sizes, all_buffers(arguments, results), reverse, backward, pool);
+  });
+}
+
+ffi::Error handle_softmax(ffi::ThreadPool pool, std::string_view instructions,
+                          ffi::Span<const int64_t> numbers, ffi::RemainingArgs arguments,
+                          ffi::RemainingRets results) {
+  return checked<SoftmaxSizes>(instructions, numbers, [&](const Kernel& kernel, const SoftmaxSizes& sizes) {
+    softmax(kernel, sizes, {all_buffers(arguments, results), 1, 0}, pool);
+  });
 }
 
 }  // namespace
@@ -224,6 +194,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_handler, seqjax::handle,
                                   .RemainingArgs()
                                   .RemainingRets());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_softmax_handler, seqjax::handle_softmax,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Attr<std::string_view>("instructions")
+                                  .Attr<xla::ffi::Span<const int64_t>>("sizes")
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
 extern "C" const char* seqjax_sources_sha256() { return SEQJAX_TEXT(SEQJAX_SOURCES_SHA256); }
 
 extern "C" const char* seqjax_jaxlib_version() { return SEQJAX_TEXT(SEQJAX_JAXLIB_VERSION); }
@@ -235,6 +213,12 @@ extern "C" bool seqjax_needs(const char* instructions, const seqjax::Sizes* size
   if (!kernel || !seqjax::is_valid(*sizes)) return false;
   *needs = kernel->needs(*sizes);
   return true;
+}
+
+// In floats, or 0 if the call would be refused.
+extern "C" int64_t seqjax_softmax_workspace(const char* instructions, const seqjax::SoftmaxSizes* sizes) {
+  const seqjax::Kernel* kernel = seqjax::find_kernel(instructions);
+  return kernel && seqjax::is_valid(*sizes) ? kernel->softmax_workspace(*sizes) : 0;
 }
 
 #pragma GCC visibility pop

@@ -46,6 +46,7 @@ constexpr int kTileVectors = SEQJAX_TILE_VECTORS;
 #include "plan.h"
 #include "forward.h"
 #include "backward.h"
+#include "softmax.h"
 // clang-format on
 
 template <class Visit>
@@ -79,6 +80,17 @@ void run(const Problem& p, Team& team) {
   });
 }
 
+int64_t softmax_workspace(const SoftmaxSizes& s) {
+  Workspace workspace(nullptr);
+  Softmax{s, workspace};
+  return workspace.used();
+}
+
+void run_softmax(const SoftmaxProblem& p, Team& team) {
+  Workspace workspace(p.workspace);
+  Softmax(p, workspace).run(p, team);
+}
+
 }  // namespace
 }  // namespace seqjax
 
@@ -88,4 +100,5 @@ void run(const Problem& p, Team& team) {
 #pragma GCC pop_options
 #endif
 
-const seqjax::Kernel seqjax::SEQJAX_KERNEL = {needs, run<Forward>, run<Backward>};
+const seqjax::Kernel seqjax::SEQJAX_KERNEL = {needs, run<Forward>, run<Backward>, softmax_workspace,
+                                              run_softmax};

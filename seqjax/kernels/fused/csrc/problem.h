@@ -1,4 +1,4 @@
-// What the handlers hand to a kernel: one cell over one batch, with every shape already checked.
+// What the handlers hand to a kernel: a cell or a softmax over one batch, with every shape already checked.
 #pragma once
 
 #include <cstdint>
@@ -52,11 +52,27 @@ struct Needs {
   int64_t saved_per_row, forward_workspace, backward_workspace;  // in floats
 };
 
+struct SoftmaxSizes {
+  int64_t tokens, words, features;
+  int64_t gradients;  // whether they are wanted
+};
+
+// The gradients are those of the losses' sum under `weights`.
+struct SoftmaxProblem : SoftmaxSizes {
+  const float *states, *table, *bias;  // [tokens, features], [words, features], [words]
+  const int32_t* targets;
+  const float* weights;
+  float *losses, *d_states, *d_table, *d_bias;
+  float* workspace;
+};
+
 // One build of the kernel, for one instruction set.
 struct Kernel {
   Needs (*needs)(const Sizes&);
   void (*forward)(const Problem&, Team&);
   void (*backward)(const Problem&, Team&);
+  int64_t (*softmax_workspace)(const SoftmaxSizes&);
+  void (*softmax)(const SoftmaxProblem&, Team&);
 };
 
 extern const Kernel kGenericKernel, kAvx2Kernel, kAvx512Kernel;

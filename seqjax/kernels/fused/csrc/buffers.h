@@ -1,0 +1,94 @@
+// Checking XLA's buffers before a kernel sees them.
+//
+// Every buffer starts with an axis of groups, which are independent problems with weights of their own.
+// A buffer that is absent, or a result that is not wanted, has the shape [groups, 0].
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "team.h"
+#include "xla/ffi/api/ffi.h"
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace seqjax {
+
+namespace ffi = xla::ffi;
+using Buffer = ffi::AnyBuffer;
+
+// XLA's buffers are often fresh memory, and a page fault for every 4 kB can cost more than filling them does.
+inline void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePage = 2 << 20;
+  const auto start = static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.untyped_data()));
+  const int64_t begin = round_up(start, kHugePage),
+                end = (start + buffer.size_bytes()) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+struct Invalid {
+  std::string message;
+};
+
+// Hands out a call's buffers in order, each as a pointer to one group's part, if it has the expected type and
+// shape.
+class Buffers {
+ public:
+  enum Presence { kRequired, kOptional, kAbsent };
+
+  Buffers(const std::vector<Buffer>& buffers, int64_t groups, int64_t group)
+      : buffers_(buffers), groups_(groups), group_(group) {}
+
+  template <class T>
+  T* next(const char* name, ffi::DataType type, std::initializer_list<int64_t> shape,
+          Presence presence = kRequired) {
+    if (index_ == buffers_.size()) throw Invalid{std::string(name) + " is missing"};
+    const Buffer& buffer = buffers_[index_++];
+    const auto found = buffer.dimensions();
+    const bool grouped = found.size() > 0 && found[0] == groups_;
+    if (presence != kRequired && grouped && found.size() == 2 && found[1] == 0) return nullptr;
+    if (presence == kAbsent) throw Invalid{std::string(name) + " is given; expected it to be empty"};
+    if (buffer.element_type() != type) throw Invalid{std::string(name) + " has the wrong element type"};
+    if (!grouped || !std::equal(found.begin() + 1, found.end(), shape.begin(), shape.end())) {
+      throw Invalid{std::string(name) + " has shape [" + list(found) + "]; expected [" +
+                    std::to_string(groups_) + ", " + list(shape) + "]"};
+    }
+    return static_cast<T*>(buffer.untyped_data()) + group_ * (buffer.element_count() / groups_);
+  }
+
+  float* floats(const char* name, std::initializer_list<int64_t> shape, Presence presence = kRequired) {
+    return next<float>(name, ffi::F32, shape, presence);
+  }
+
+  void finish() const {
+    if (index_ != buffers_.size()) throw Invalid{"there are too many buffers"};
+  }
+
+ private:
+  template <class Numbers>
+  static std::string list(const Numbers& numbers) {
+    std::string text;
+    for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
+    return text;
+  }
+
+  const std::vector<Buffer>& buffers_;
+  int64_t groups_, group_;
+  size_t index_ = 0;
+};
+
+// Arguments, then results.
+inline std::vector<Buffer> all_buffers(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
+  for (size_t i = 0; i < arguments.size(); ++i) buffers.push_back(arguments.get<Buffer>(i).value());
+  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(*results.get<Buffer>(i).value());
+  if (buffers.empty() || buffers[0].dimensions().size() == 0) throw Invalid{"there is no axis of groups"};
+  std::for_each(buffers.begin() + arguments.size(), buffers.end(), ask_for_huge_pages);
+  return buffers;
+}
+
+}  // namespace seqjax
