@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from seqjax.experiments import flags
+from seqjax.experiments import allocator, flags
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
 
@@ -27,6 +27,7 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
                 usage = f"usage: seqjax {name} [--flag=value ...]"
                 print(usage, inspect.getdoc(function), flags.describe(groups), sep="\n\n")
                 return 0
+            allocator.keep_freed_memory()
             with _logging_to_stderr():
                 return _exit_status(lambda: function(*flags.parse(arguments, groups)))
 

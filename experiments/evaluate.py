@@ -20,14 +20,21 @@ class Request(DeviceConfig):
     confusion: str | None = setting(
         None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
     )
+    dynamic: bool = setting(
+        False, "Also score a language model while it learns from the text that it has read."
+    )
 
 
 @command("evaluate")
-def main(request: Request, file_format: FileFormat) -> None:
+def main(request: Request, file_format: FileFormat, dynamic: lm.DynamicConfig) -> None:
     """Scores a run's best checkpoint so far on a file, and prints the metrics as one JSON object."""
+    if not request.dynamic and dynamic != lm.DynamicConfig():
+        raise UsageError("the --dynamic_ settings need --dynamic")
     with on_device(request):
         model = load_run(request.workdir)
         if not isinstance(model, lm.TrainedModel):
+            if request.dynamic:
+                raise UsageError(f"--dynamic is for language models, and {request.workdir} holds none")
             metrics = model.evaluate(request.test, file_format, confusion=request.confusion)
         elif request.confusion or file_format != FileFormat(encoding=file_format.encoding):
             raise UsageError(
@@ -35,7 +42,9 @@ def main(request: Request, file_format: FileFormat) -> None:
                 "--confusion and the flags for tables do not apply"
             )
         else:
-            metrics = model.evaluate(request.test, file_format.encoding)
+            metrics = model.evaluate(
+                request.test, file_format.encoding, dynamic=dynamic if request.dynamic else None
+            )
     sys.stdout.write(to_json(metrics))
 
 

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import logging
 import math
 import numbers
 import os
@@ -14,6 +15,8 @@ from typing import Any, Self
 from seqjax.errors import UsageError
 
 MAX_SEED = 2**32 - 1
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +93,32 @@ class Settings:
         """A copy in which those of these settings that are `None` take the given values."""
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **unset)
+
+    def only_with(self, switch: str, values: Sequence[Any], *names: str) -> Self:
+        """Unless the setting `switch` has one of `values`, a copy without the settings `names`.
+
+        That is a warning and no error, so that a flagfile can be tried with another choice.
+        """
+        defaults = {item.name: item.default for item in self.declarations()}
+        idle = {name: defaults[name] for name in names if getattr(self, name) != defaults[name]}
+        if not idle or getattr(self, switch) in values:
+            return self
+        flags = " ".join(as_flag(name, getattr(self, name)) for name in idle)
+        _log.warning("Ignored with %s: %s", as_flag(switch, getattr(self, switch)), flags)
+        return dataclasses.replace(self, **idle)
+
+    def inheriting(self, source: str, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, from the run `source`. Only settings left at their defaults give way."""
+        defaults = {item.name: item.default for item in self.declarations()}
+        differing = {name: value for name, value in values.items() if value != getattr(self, name)}
+        needed = [
+            as_flag(name, differing[name]) for name in differing if getattr(self, name) != defaults[name]
+        ]
+        if needed:
+            raise UsageError(f"{source} holds a different model. To match it, give {' '.join(needed)}")
+        if differing:
+            _log.info("From %s: %s", source, " ".join(as_flag(*item) for item in differing.items()))
+        return dataclasses.replace(self, **differing)
 
     def as_flags(self) -> list[str]:
         """The command-line arguments that give these settings."""

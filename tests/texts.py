@@ -34,6 +34,10 @@ def write(path, text):
     return path
 
 
+def content(text):
+    return "".join(text.pieces())
+
+
 def flags(**settings):
     return [f"--{name}={value}" for name, value in (TINY | settings).items()]
 

@@ -9,6 +9,8 @@ import numpy as np
 from seqjax.cells import GRU, Cell
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models.language_model import LanguageModel
+from seqjax.models.readers import RecurrentReader
+from seqjax.training.config import TrainingConfig
 
 
 class Shape(NamedTuple):
@@ -43,6 +45,7 @@ class Case:
     padding: float = 0.0
     resets: float = 0.0
     vocab_size: int = 65
+    optimizer: str = "adamw"
 
     @property
     def stack(self) -> Stack:
@@ -55,7 +58,18 @@ class Case:
         return dataclasses.replace(self, cell=dataclasses.replace(self.cell, reset_after=True))
 
     def model(self, implementation: str = "auto") -> LanguageModel:
-        return LanguageModel(self.vocab_size, self.shape.features, self.stack, implementation=implementation)
+        reader = RecurrentReader(self.stack, implementation)
+        return LanguageModel(self.vocab_size, self.shape.features, reader, implementation=implementation)
+
+    def update(self) -> TrainingConfig:
+        """Every library's whole step is this update: AdamW, or SGD without momentum, after clipping."""
+        rate, momentum = (1e-3, 0.9) if self.optimizer == "adamw" else (1.0, 0.0)
+        config = TrainingConfig(optimizer=self.optimizer, momentum=momentum, schedule="constant")
+        return config.with_defaults(steps=1, learning_rate=rate)
+
+    def layer_weights(self, params: Any) -> tuple[Any, ...]:
+        """Of a language model's parameters, those of its stack."""
+        return RecurrentReader(self.stack).weights(params["reader"])
 
     def params(self) -> Any:
         """Random NumPy arrays, small enough that rounding errors fade along a sequence."""
@@ -85,7 +99,7 @@ class Case:
     def flops(self) -> int:
         """The arithmetic of the matrix products as the equations have them, at real steps."""
         shapes = self._param_shapes()
-        multiplied = [shapes["recurrent"], shapes["output"]] if self.kind == "step" else shapes
+        multiplied = [shapes["reader"], shapes["output_table"]] if self.kind == "step" else shapes
         weights = sum(leaf.size for leaf in jax.tree.leaves(multiplied) if leaf.ndim == 2)
         return 2 * weights * self.real_tokens() * (1 if self.kind == "forward" else 3)
 

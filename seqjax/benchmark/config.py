@@ -15,7 +15,13 @@ from seqjax.training.devices import DeviceConfig
 
 PEERS = ("flax", "torch", "cudnn")
 
-_LAYERS = {"cell": tuple(CELLS), "passes": ("forward", "training"), "num_layers": 1, "vocab_size": 65}
+_LAYERS = {
+    "cell": tuple(CELLS),
+    "passes": ("forward", "training"),
+    "num_layers": 1,
+    "vocab_size": 65,
+    "optimizer": "adamw",
+}
 _STEPS = _LAYERS | {"cell": ("lstm",), "passes": ("step",)}
 _STANDARD_SHAPES = "256x1x128 128x32x64 35x20x192 128x32x256 35x20x640 64x64x512 1024x8x128"
 PRESETS: dict[str, dict[str, Any]] = {
@@ -23,7 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": _LAYERS | {"shapes": ["35x20x192"]},
     "accelerator": _LAYERS | {"shapes": ["1024x16x768", "128x64x256", "128x256x1024"]},
     "char_lm": _STEPS | {"shapes": ["64x32x256x64"]},
-    "word_lm": _STEPS | {"shapes": ["20x20x200"], "num_layers": 2, "vocab_size": 10_000},
+    "word_lm": _STEPS | {"shapes": ["20x20x200"], "num_layers": 2, "vocab_size": 10_000, "optimizer": "sgd"},
 }
 _LARGEST_SHAPE = 2**32
 
@@ -54,6 +60,7 @@ class Config(DeviceConfig):
     padding: float = setting(0.0, "The share of steps that are padding.", at_least=0, below=1)
     resets: float = setting(0.0, "The share of steps that start a new sequence.", at_least=0, at_most=1)
     vocab_size: int | None = setting(None, "The vocabulary in a whole step.", at_least=2, at_most=10**7)
+    optimizer: str | None = setting(None, "The optimiser in a whole step.", choices=("adamw", "sgd"))
     repeats: int = setting(
         9, "Rounds, in each of which every contender is timed once.", at_least=1, at_most=10_000
     )
@@ -69,7 +76,16 @@ class Config(DeviceConfig):
             raise UsageError(
                 "--passes=step takes none of --bidirectional, --time_major, --padding and --resets"
             )
-        names = ("dtype", "num_layers", "bidirectional", "time_major", "padding", "resets", "vocab_size")
+        names = (
+            "dtype",
+            "num_layers",
+            "bidirectional",
+            "time_major",
+            "padding",
+            "resets",
+            "vocab_size",
+            "optimizer",
+        )
         shared = {name: getattr(config, name) for name in names}
         return [
             Case(label, self._cell(name, options, shape.hidden), shape, kind, **shared)

@@ -9,10 +9,7 @@ import jax
 import numpy as np
 
 from seqjax.benchmark.cases import Case
-from seqjax.training.config import TrainingConfig
 
-# Every library's whole step is this update.
-STEP_CONFIG = TrainingConfig(schedule="constant").with_defaults(steps=1, learning_rate=1e-3)
 CHECKED_STEPS = 3
 
 

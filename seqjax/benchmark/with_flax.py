@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import STEP_CONFIG, Contender, jax_layers, jax_steps
+from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
 from seqjax.cells import GRU, LSTM, Elman
 from seqjax.training.optimizers import make_optimizer
 
@@ -32,9 +32,10 @@ def build(case: Case) -> Contender:
 
 
 def _whole_step(case: Case) -> Contender:
-    ours, optimizer = case.params(), make_optimizer(STEP_CONFIG)
-    layers = [_convert(case, params) for params in ours["recurrent"]["weights"]]
-    params = jax.tree.map(jnp.array, ours | {"recurrent": layers})
+    ours, optimizer = case.params(), make_optimizer(case.update())
+    layers = [_convert(case, params) for params in case.layer_weights(ours)]
+    output = {"kernel": ours["output_table"].T, "bias": ours["output_bias"]}
+    params = jax.tree.map(jnp.array, {"embedding": ours["embedding"], "recurrent": layers, "output": output})
 
     def loss(params: Any, carries: list[Any], batch: Any) -> tuple[jax.Array, list[Any]]:
         xs, finals = jnp.take(params["embedding"], batch[0], axis=0), []

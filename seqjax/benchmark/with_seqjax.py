@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import STEP_CONFIG, Contender, Unavailable, jax_layers, jax_steps
+from seqjax.benchmark.contender import Contender, Unavailable, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
 from seqjax.evaluators import which_implementation
 from seqjax.scan import unroll
-from seqjax.tasks.lm.task import window_loss
+from seqjax.tasks.lm.causal import window_loss
 from seqjax.training.step import initial_state, make_train_step
 
 
@@ -30,9 +30,9 @@ def build(case: Case, implementation: str) -> Contender:
 
     if case.kind == "step":
         state = initial_state(
-            lambda key: (params, model.initial_carry(params, case.shape.batch)), STEP_CONFIG
+            lambda key: (params, model.initial_carry(params, case.shape.batch)), case.update()
         )
-        step = make_train_step(functools.partial(window_loss, model), STEP_CONFIG)
+        step = make_train_step(functools.partial(window_loss, model), case.update())
         batch = TrainingBatch(*case.tokens(), np.True_)
         contender = jax_steps(step, state, batch, lambda state: state.tally.loss)
     else:

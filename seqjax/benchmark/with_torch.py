@@ -9,7 +9,7 @@ import numpy as np
 
 from seqjax.benchmark import contender
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import STEP_CONFIG, Contender, Unavailable
+from seqjax.benchmark.contender import Contender, Unavailable
 from seqjax.cells import GRU, Elman
 from seqjax.training.optimizers import ADAM_SECOND_DECAY
 
@@ -71,11 +71,11 @@ def _layers(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dic
 
 
 def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
-    ours, functional = case.params(), torch.nn.functional
-    module = _module(torch, case, ours["recurrent"]["weights"]).to(device)
+    ours, update, functional = case.params(), case.update(), torch.nn.functional
+    module = _module(torch, case, case.layer_weights(ours)).to(device)
     table, kernel, bias = (
-        torch.nn.Parameter(torch.tensor(np.ascontiguousarray(x), device=device))
-        for x in (ours["embedding"], ours["output"]["kernel"].T, ours["output"]["bias"])
+        torch.nn.Parameter(torch.tensor(ours[name], device=device))
+        for name in ("embedding", "output_table", "output_bias")
     )
     for name, parameter in module.named_parameters():
         if name.startswith("bias_hh"):
@@ -84,11 +84,14 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
             parameter.register_hook(learned.mul)
     parameters = [table, kernel, bias, *module.parameters()]
     groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": STEP_CONFIG.weight_decay},
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": update.weight_decay},
         {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
     ]
-    betas = STEP_CONFIG.momentum, ADAM_SECOND_DECAY
-    optimizer = torch.optim.AdamW(groups, STEP_CONFIG.learning_rate, betas, fused=True)
+    if update.optimizer == "sgd":
+        optimizer = torch.optim.SGD(groups, update.learning_rate, fused=True)
+    else:
+        betas = update.momentum, ADAM_SECOND_DECAY
+        optimizer = torch.optim.AdamW(groups, update.learning_rate, betas, fused=True)
     inputs, targets = (torch.tensor(tokens, device=device).long() for tokens in case.tokens())
     carry = None
 
@@ -100,7 +103,7 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
             functional.linear(ys.float(), kernel, bias).flatten(0, 1), targets.flatten()
         )
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, STEP_CONFIG.clip_norm)
+        torch.nn.utils.clip_grad_norm_(parameters, update.clip_norm)
         optimizer.step()
         optimizer.zero_grad()
         carry = jax.tree.map(torch.Tensor.detach, final)

@@ -61,7 +61,7 @@ CORPORA = {
 def read_corpus(name: str) -> dict[str, Text]:
     """The official splits of a named text."""
     if name == "python_docs":
-        return {"train": Text(name, _python_docs())}
+        return {"train": Text.of(name, _python_docs())}
     return {split: read_text([file.fetch()]) for split, file in CORPORA[name].files.items()}
 
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from seqjax.data.ragged import Ragged
-from seqjax.data.tokenizer import UNKNOWN, load_backend
+from seqjax.data.tokenizer import load_backend
+from seqjax.data.vocabulary import UNKNOWN
 from seqjax.errors import UsageError
 
 DEFAULT_VOCAB_SIZES = {"word": 100_000, "char": 10_000, "bpe": 8_000, "kmer": 100_000}
@@ -87,7 +88,8 @@ class RowTokenizer:
         return [by_id.get(index, "") for index in range(max(by_id) + 1)]
 
     def normalize(self, word: str) -> str:
-        return self.backend.normalizer.normalize_str(word).strip()
+        normalizer = self.backend.normalizer
+        return (normalizer.normalize_str(word) if normalizer else word).strip()
 
     def add_words(self, words: Iterable[str]) -> None:
         """Appends to a vocabulary of whole words."""

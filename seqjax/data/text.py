@@ -1,98 +1,102 @@
-"""Reading text files."""
+"""A text of any size, which is read in pieces and never held whole."""
 
-import contextlib
 import dataclasses
 import hashlib
+import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
+from seqjax.data.cache import cached_json
+from seqjax.data.text_files import TextFile, find_files
 from seqjax.errors import UsageError
 
-MAX_FILE_BYTES = 2**30
+_SPACE = re.compile(r"\s")
 
-_ADVICE = "Name the file's encoding with --encoding (for example cp1252, latin-1 or utf-16)"
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Text:
-    """Text with LF line ends, and the sha256 of each file that it came from."""
+    """Text with LF line ends."""
 
     name: str
-    content: str
+    pieces: Callable[[], Iterable[str]]
+    characters: int
+    # Identifies the content, however it was encoded and wherever it was stored.
+    sha256: str
+    # The sha256 of each file that it came from.
     files: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def sha256(self) -> str:
-        """Identifies the content, however it was encoded and wherever it was stored."""
-        return hashlib.sha256(self.content.encode()).hexdigest()
+    @classmethod
+    def of(cls, name: str, content: str) -> Self:
+        return cls(name, lambda: [content], len(content), hashlib.sha256(content.encode()).hexdigest())
 
     def hold_out_last_tenth(self, whole_words: bool) -> tuple["Text", "Text"]:
-        cut = len(self.content) * 9 // 10
-        if whole_words and (space := re.compile(r"\s").search(self.content, cut)):
-            cut = space.start()
-        return Text(self.name, self.content[:cut]), Text(f"the last tenth of {self.name}", self.content[cut:])
+        cut = self.characters * 9 // 10
+        if whole_words:
+            cut = cached_json(["next space", self.sha256, cut], lambda: self._next_space(cut))
+        return self._part(self.name, 0, cut), self._part(
+            f"the last tenth of {self.name}", cut, self.characters
+        )
+
+    def _part(self, name: str, start: int, stop: int) -> "Text":
+        def pieces() -> Iterator[str]:
+            position = 0
+            for piece in self.pieces():
+                if position >= stop:
+                    return
+                yield piece[max(0, start - position) : stop - position]
+                position += len(piece)
+
+        return Text(
+            name, pieces, stop - start, hashlib.sha256(f"{self.sha256} {start} {stop}".encode()).hexdigest()
+        )
+
+    def _next_space(self, position: int) -> int:
+        """Where the word at `position` ends, unless the text ends first."""
+        passed = 0
+        for piece in self._part("", position, self.characters).pieces():
+            if space := _SPACE.search(piece):
+                return position + passed + space.start()
+            passed += len(piece)
+        return position
 
 
 def read_text(paths: Sequence[str | os.PathLike[str]], encoding: str = "utf-8") -> Text:
-    """Reads files one after another, each starting on a new line."""
-    contents: list[str] = []
-    files = {}
-    for path in map(Path, paths):
-        data = _read_bytes(path)
-        if contents and not contents[-1].endswith("\n"):
-            contents.append("\n")
-        contents.append(_decode(data, path, encoding))
-        files[str(path)] = hashlib.sha256(data).hexdigest()
-    return Text(", ".join(files), "".join(contents), files)
+    """Files, directories or patterns, one file after another, each starting on a new line."""
+    name = ", ".join(map(str, paths))
+    files = [TextFile.find(file, encoding) for path in paths for file in find_files(Path(path))]
+    hashes = [file.sha256() for file in files]
+
+    def pieces() -> Iterator[str]:
+        ended = True
+        for file in files:
+            for index, piece in enumerate(file.pieces()):
+                yield piece if index or ended else f"\n{piece}"
+                ended = piece.endswith("\n")
+
+    def survey() -> tuple[int, str]:
+        digest, characters, blank = hashlib.sha256(), 0, True
+        for piece in pieces():
+            digest.update(piece.encode())
+            characters, blank = characters + len(piece), blank and piece.isspace()
+        if blank:
+            raise UsageError(f"{name} is empty" + (", but for white space" if characters else ""))
+        return characters, digest.hexdigest()
+
+    characters, sha256 = cached_json(
+        ["survey", hashes, [file.is_compressed for file in files], encoding], survey
+    )
+    for file in files:
+        if not any(file.pieces()):
+            _log.warning("%s is empty.", file.path)
+    return Text(
+        name, pieces, characters, sha256, {str(f.path): h for f, h in zip(files, hashes, strict=True)}
+    )
 
 
 def with_lf_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-@contextlib.contextmanager
-def decoding(name: str, encoding: str, lines_read: Callable[[], int] = lambda: 0) -> Iterator[None]:
-    """Reports a failure to decode with its file and line."""
-    try:
-        "".encode(encoding)
-    except LookupError as error:
-        raise UsageError(f"--encoding={encoding}: no such text encoding. {_ADVICE}") from error
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        line = lines_read() + len(re.findall(b"\r\n?|\n", error.object[: error.start])) + 1
-        byte = error.object[error.start]
-        raise UsageError(
-            f"{name}, line {line}: cannot decode byte 0x{byte:02x} as {encoding}. {_ADVICE}"
-        ) from error
-    except UnicodeError as error:
-        raise UsageError(f"{name} is not {encoding}: {error}. {_ADVICE}") from error
-
-
-def check_is_text(text: str, name: str, encoding: str) -> None:
-    if "\0" in text:
-        raise UsageError(f"{name} holds NUL characters, so it is binary or not {encoding}. {_ADVICE}")
-
-
-def _read_bytes(path: Path) -> bytes:
-    too_large = UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20:,} MiB")
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise too_large
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for.
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise too_large
-    return data
-
-
-def _decode(data: bytes, path: Path, encoding: str) -> str:
-    with decoding(str(path), encoding):
-        text = with_lf_line_ends(data.decode(encoding).removeprefix("\ufeff"))
-    check_is_text(text, str(path), encoding)
-    if not text or text.isspace():
-        raise UsageError(f"{path} is empty" + (", but for white space" if text else ""))
-    return text

@@ -1,32 +1,43 @@
 """Text to token ids and back. Every vocabulary is saved in the `tokenizers` library's format."""
 
-import collections
 import dataclasses
+import functools
+import itertools
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from seqjax.data import vocabulary
+from seqjax.data.cache import cached_bytes, cached_json
 from seqjax.data.text import Text
+from seqjax.data.vocabulary import END_OF_LINE, UNKNOWN
 from seqjax.errors import UsageError
 
-UNKNOWN = "<unk>"
-END_OF_LINE = "<eos>"
 DEFAULT_VOCAB_SIZES = {"char": 10_000, "word": 10_000, "bpe": 2_000}
 
-_PIECE_LENGTH = 2**16
-_LONGEST_SUBWORD = 64
-_WORD_END = re.compile(r"(?<=\S)\s")
+_PIECES_AT_ONCE = 8
+_LONG_TEXT = 10**7
+_COUNT_BYTES = 8
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenizedText:
-    tokens: np.ndarray
+    tokens: np.ndarray  # of the narrowest unsigned type, and mapped from a file
     start_id: int  # the context for the first token
     characters: int
     unknown_tokens: int
+
+    def head(self, count: int) -> "TokenizedText":
+        """At most `count` tokens from the start, with their share of the other counts."""
+        share = min(1, count / len(self.tokens))
+        characters, unknown = round(share * self.characters), round(share * self.unknown_tokens)
+        return TokenizedText(self.tokens[:count], self.start_id, characters, unknown)
 
 
 class Tokenizer:
@@ -39,11 +50,16 @@ class Tokenizer:
         self.unknown_id: int | None = None if kind == "bpe" else backend.token_to_id(UNKNOWN)
 
     @classmethod
-    def train(cls, kind: str, text: str, max_size: int) -> Self:
+    def train(cls, kind: str, text: Text, max_size: int) -> Self:
         """Builds a vocabulary of at most `max_size` tokens, the most frequent in `text`."""
-        return cls(
-            kind, _train_subwords(text, max_size) if kind == "bpe" else _count_tokens(kind, text, max_size)
-        )
+        import tokenizers
+
+        def make() -> str:
+            _announce("Choosing a vocabulary from", text)
+            return vocabulary.train_backend(kind, text, max_size).to_str()
+
+        saved = cached_json(["vocabulary", text.sha256, kind, max_size, tokenizers.__version__], make)
+        return cls(kind, tokenizers.Tokenizer.from_str(saved))
 
     @classmethod
     def load(cls, kind: str, path: Path) -> Self:
@@ -56,39 +72,66 @@ class Tokenizer:
         """The vocabulary, by id. In subwords, Ġ is the space before a word."""
         return [self._backend.id_to_token(index) for index in range(self.vocab_size)]
 
-    @property
+    @functools.cached_property
     def start_id(self) -> int:
         """The context for a text's first token: a line break, or failing that the most frequent token."""
         line_break = int(self.encode("\n")[0])
         return 1 if line_break == self.unknown_id else line_break
 
     def tokenize(self, text: Text) -> TokenizedText:
-        tokens = self.encode(text.content)
-        unknown = 0 if self.unknown_id is None else int(np.count_nonzero(tokens == self.unknown_id))
-        return TokenizedText(tokens, self.start_id, len(text.content), unknown)
+        """Encodes a text of any size, once: the tokens are cached."""
+        dtype = np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
+
+        def make() -> Iterator[bytes]:
+            _announce("Tokenising", text)
+            unknown = 0
+            for ids in self._encode_pieces(text.pieces()):
+                unknown += int(np.count_nonzero(ids == self.unknown_id))
+                yield ids.astype(dtype).tobytes()
+            yield unknown.to_bytes(_COUNT_BYTES)
+
+        stored = cached_bytes(["tokens", text.sha256, self.kind, self.to_json()], make)
+        tokens, unknown = stored[:-_COUNT_BYTES].view(dtype), int.from_bytes(stored[-_COUNT_BYTES:].tobytes())
+        return TokenizedText(tokens, self.start_id, text.characters, unknown)
 
     def encode(self, text: str) -> np.ndarray:
-        if self.kind == "char":
-            return self._look_up_characters(text)
-        pieces = [np.array(self._backend.encode(piece).ids, np.int32) for piece in _pieces(text)]
-        return np.concatenate([np.zeros(0, np.int32), *pieces])
+        return np.concatenate([np.zeros(0, np.int32), *self._encode_pieces([text])])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids))
 
     def continuation(self, prompt: str, ids: Sequence[int]) -> str:
         """`prompt`, exactly as given, followed by the text of `ids`."""
-        text = self._backend.decode(list(ids))
+        text = self.decode(ids)
         if self.kind == "word":
             text = re.sub(f" ?(?<!\\S){END_OF_LINE}(?!\\S) ?", "\n", text)
             if prompt[-1:].strip() and text[:1].strip():
                 return f"{prompt} {text}"
         return prompt + text
 
-    def _look_up_characters(self, text: str) -> np.ndarray:
-        # Far faster than the library, which keeps offsets and a string for every token.
-        table = np.full(0x110000, self.unknown_id, np.int32)
-        for token, index in self._backend.get_vocab().items():
+    def _encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        # Characters and words are looked up here: the library keeps offsets and a string for every token.
+        pieces = vocabulary.cut_between_words(pieces)
+        if self.kind == "char":
+            yield from (self._ids_by_code_point[vocabulary.code_points(piece)] for piece in pieces)
+        elif self.kind == "word":
+            for words in map(vocabulary.words_of, pieces):
+                yield np.fromiter(map(self._ids.get, words, itertools.repeat(self.unknown_id)), np.int32)
+        else:
+            while group := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+                yield from (np.array(each.ids, np.int32) for each in self._backend.encode_batch_fast(group))
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    @functools.cached_property
+    def _ids_by_code_point(self) -> np.ndarray:
+        table = np.full(vocabulary.CODE_POINTS, self.unknown_id, np.int32)
+        for token, index in self._ids.items():
             if token != UNKNOWN:
                 table[ord(token)] = index
-        return table[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+        return table
 
 
 def load_backend(path: Path) -> Any:
@@ -100,55 +143,6 @@ def load_backend(path: Path) -> Any:
         raise UsageError(f"cannot read the tokeniser {path}: {error}") from error
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Cuts `text` where no token can span the cut, to bound the library's memory."""
-    start = 0
-    while start < len(text):
-        word_end = _WORD_END.search(text, start + _PIECE_LENGTH)
-        end = word_end.start() if word_end else len(text)
-        yield text[start:end]
-        start = end
-
-
-def _count_tokens(kind: str, text: str, max_size: int) -> Any:
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-
-    backend = Tokenizer(models.WordLevel({UNKNOWN: 0}, UNKNOWN))
-    counts: collections.Counter[str] = collections.Counter()
-    if kind == "char":
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-        backend.decoder = decoders.Fuse()
-        counts.update(text)
-    else:
-        backend.normalizer = normalizers.Replace("\n", f" {END_OF_LINE} ")
-        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        for piece in _pieces(text):
-            words = backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(piece))
-            counts.update(word for word, _ in words)
-        del counts[UNKNOWN]
-    if not counts:
-        raise UsageError(f"the training text holds nothing but {UNKNOWN} and white space")
-    tokens = [UNKNOWN, *sorted(counts, key=lambda token: (-counts[token], token))][:max_size]
-    backend.model = models.WordLevel({token: index for index, token in enumerate(tokens)}, UNKNOWN)
-    return backend
-
-
-def _train_subwords(text: str, max_size: int) -> Any:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if max_size < len(alphabet):
-        raise UsageError(
-            f"--vocab_size={max_size}: --tokenizer=bpe needs at least {len(alphabet)}, one a byte"
-        )
-    backend = Tokenizer(models.BPE())
-    # The length cap keeps training fast on text without spaces, such as DNA or Chinese.
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.FixedLength(_LONGEST_SUBWORD)]
-    )
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=max_size, min_frequency=2, initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator(_pieces(text), trainer)
-    return backend
+def _announce(work: str, text: Text) -> None:
+    if text.characters > _LONG_TEXT:
+        _log.info("%s %s, %s characters. The result is cached.", work, text.name, f"{text.characters:,}")

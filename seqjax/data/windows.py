@@ -37,7 +37,7 @@ class TrainingWindows:
         count = len(self.tokens)
         offset = np.random.default_rng([self.seed, epoch]).integers(count)
         starts = offset + np.arange(self.batch_size) * count // self.batch_size + window * self.length
-        rows = self.tokens[(starts[:, None] + np.arange(self.length + 1)) % count]
+        rows = self.tokens[(starts[:, None] + np.arange(self.length + 1)) % count].astype(np.int32)
         return TrainingBatch(rows[:, :-1], rows[:, 1:], np.bool_(window > 0))
 
 
@@ -61,5 +61,5 @@ def scoring_windows(tokens: np.ndarray, start_id: int, streams: int, length: int
         positions = rows * stride + columns
         real = (columns < span) & (positions < count) & ((rows == 0) | (columns >= _WARM_UP))
         positions = np.minimum(positions, count - 1)
-        inputs = np.where(positions > 0, tokens[positions - 1], start_id).astype(np.int32)
-        yield ScoringBatch(inputs, tokens[positions], real)
+        inputs = np.where(positions > 0, tokens[positions - 1].astype(np.int32), start_id)
+        yield ScoringBatch(inputs, tokens[positions].astype(np.int32), real)

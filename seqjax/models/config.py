@@ -20,6 +20,9 @@ class RecurrentConfig(Settings):
         (), "The cell's options as name=value,...: activation=relu, reset_after=true, forget_bias=0."
     )
     hidden_size: int = setting(256, "Units in each recurrent layer.", at_least=1, at_most=MAX_WIDTH)
+    last_hidden_size: int | None = setting(
+        None, "Units in the last layer. Default: --hidden_size.", at_least=1, at_most=MAX_WIDTH
+    )
     num_layers: int = setting(1, "Recurrent layers.", at_least=1, at_most=64)
     dtype: str = setting(
         "float32",
@@ -31,6 +34,12 @@ class RecurrentConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.make_cell()
+
+    def hidden_sizes(self) -> tuple[int, ...]:
+        return (*[self.hidden_size] * (self.num_layers - 1), self.last_hidden_size or self.hidden_size)
+
+    def make_cells(self) -> list[GatedCell]:
+        return [dataclasses.replace(self.make_cell(), hidden_size=size) for size in self.hidden_sizes()]
 
     def make_cell(self) -> GatedCell:
         cell_class = CELLS[self.cell]

@@ -1,116 +1,128 @@
-"""A recurrent language model."""
+"""A neural language model."""
 
-import math
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
-from seqjax.cells.gates import GatedCell
-from seqjax.cells.lookup import Lookup
-from seqjax.evaluators import which_implementation
-from seqjax.interop.linen import Recurrent
-from seqjax.layers import Stack, dropout
-from seqjax.scan import unroll
+from seqjax.models import softmax
+from seqjax.models.readers import RecurrentReader, WindowReader
+from seqjax.models.regularizers import Regularizers
 
 
 class LanguageModel(nn.Module):
-    """Embedding, recurrent layers and a softmax output. The stack's dropout rate also applies around it.
+    """An embedding, a reader and a softmax output.
 
     With `tie_output` the output layer is the embedding table, behind a linear map if their widths differ.
+    With `has_blank` the token `vocab_size` may be read, and is never predicted.
     """
 
     vocab_size: int
     embedding_size: int
-    stack: Stack
+    reader: RecurrentReader | WindowReader
     tie_output: bool = False
+    has_blank: bool = False
+    regularizers: Regularizers = Regularizers()
+    softmax_samples: int = 0
     implementation: str = "auto"
 
     def setup(self) -> None:
+        size, width = self.embedding_size, self.reader.output_size
         # A table that also makes the logits starts small enough to keep them near zero.
-        scale = self.embedding_size**-0.5 if self.tie_output else 1.0
-        self.embedding = self.param(
-            "embedding", nn.initializers.normal(scale), (self.vocab_size, self.embedding_size)
-        )
-        self.recurrent = Recurrent(self.stack)
+        start = nn.initializers.normal(size**-0.5 if self.tie_output else 1.0)
+        self.embedding = self.param("embedding", start, (self.vocab_size, size))
+        if self.has_blank:
+            self.blank = self.param("blank", start, (size,))
         if not self.tie_output:
-            self.output = nn.Dense(self.vocab_size)
-            return
+            start = nn.initializers.normal(width**-0.5)
+            self.output_table = self.param("output_table", start, (self.vocab_size, width))
+        elif width != size:
+            self.narrowing = nn.Dense(size, use_bias=False)
         self.output_bias = self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
-        if self.stack.output_size != self.embedding_size:
-            self.narrowing = nn.Dense(self.embedding_size, use_bias=False)
 
-    def __call__(
-        self, tokens: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
-    ) -> tuple[Carry, jax.Array]:
-        """From `tokens` of shape `[..., T]`, the last carry and logits `[..., T, V]` for each next token."""
-        carry, states = self.read(tokens, carry, deterministic=deterministic)
+    def __call__(self, tokens: ArrayLike, carry: Carry | None = None) -> tuple[Carry, jax.Array]:
+        """From `tokens` of shape `[..., T]`, the last carry and logits `[..., T, V]`."""
+        carry, states = self.read(tokens, carry)
         return carry, self.logits(states)
 
-    def losses(
-        self, tokens: ArrayLike, targets: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
-    ) -> tuple[Carry, jax.Array]:
-        """The last carry, and each target's loss in nats."""
-        carry, logits = self(tokens, carry, deterministic=deterministic)
-        return carry, optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-
     def read(
-        self, tokens: ArrayLike, carry: Carry | None = None, *, deterministic: bool = True
+        self,
+        tokens: ArrayLike,
+        carry: Carry | None = None,
+        *,
+        deterministic: bool = True,
+        lengths: Any = None,
     ) -> tuple[Carry, jax.Array]:
-        """The last carry, and the top layer's output at every step."""
-        tokens = jnp.asarray(tokens)
-        if (deterministic or not self.stack.dropout) and self._folding_pays(tokens.shape):
-            return self._read_folded(tokens, carry)
-        xs = self._dropout(jnp.take(self.embedding, tokens, axis=0), deterministic)
-        carry, states = self.recurrent(
-            xs, carry, deterministic=deterministic, implementation=self.implementation
+        """The last carry, and the reader's output at every step, before any dropout on it."""
+        tokens, table = jnp.asarray(tokens), self.embedding
+        noise = None if deterministic else self.regularizers
+        quiet = not noise or not (
+            noise.embedding_dropout or noise.input_dropout or noise.hidden_dropout or noise.weight_dropout
         )
-        return carry, self._dropout(states, deterministic)
+        foldable = isinstance(self.reader, RecurrentReader) and quiet and lengths is None
+        if foldable and not self.has_blank and self.reader.can_fold(table, tokens.shape):
+            return self.reader.folded(table, tokens, carry)
+        words = jnp.minimum(tokens, self.vocab_size - 1)
+        xs = jnp.take(table, words, axis=0)
+        if noise:
+            xs = noise.drop_words(self.make_rng("dropout"), xs, words, self.vocab_size)
+        if self.has_blank:
+            xs = jnp.where((tokens != words)[..., None], jnp.broadcast_to(self.blank, xs.shape), xs)
+        if noise:
+            xs = noise.drop_features(self.make_rng("dropout"), xs, noise.input_dropout)
+        return self.reader(xs, carry, noise, lengths)
 
     def logits(self, states: jax.Array) -> jax.Array:
-        if not self.tie_output:
-            return self.output(states)
-        if self.stack.output_size != self.embedding_size:
-            states = self.narrowing(states)
-        return states @ self.embedding.T + jax.lax.broadcast_to_rank(self.output_bias, states.ndim)
+        return self._output().logits(self._narrowed(states))
+
+    def losses(self, states: jax.Array, targets: ArrayLike) -> jax.Array:
+        """Each target's loss in nats, for scoring: it has no gradient."""
+        return softmax.token_losses(
+            self._output(), self._narrowed(states), jnp.asarray(targets), self.implementation
+        )
+
+    def mean_loss(self, states: jax.Array, targets: ArrayLike) -> jax.Array:
+        return softmax.mean_loss(
+            self._output(), self._narrowed(states), jnp.asarray(targets), self.implementation
+        )
+
+    def training_loss(self, states: jax.Array, targets: ArrayLike, at: jax.Array | None = None) -> jax.Array:
+        """The mean loss under dropout, at all steps or at those in `at`.
+
+        Its gradient includes the penalties and its value does not, so that it compares with validation's.
+        """
+        noise, output, targets = self.regularizers, self._output(), jnp.asarray(targets)
+        dropped = noise.drop_features(self.make_rng("dropout"), states, noise.output_dropout)
+        penalty = noise.penalty(states, dropped)
+        if at is not None:
+            dropped = jnp.take_along_axis(dropped, at[..., None], -2)
+            targets = jnp.take_along_axis(targets, at, -1)
+        if self.softmax_samples:
+            key = self.make_rng("dropout")
+            output, targets = softmax.sample_words(key, output, targets, self.softmax_samples)
+        loss = softmax.mean_loss(output, self._narrowed(dropped), targets, self.implementation)
+        return loss + (penalty - jax.lax.stop_gradient(penalty))
 
     @nn.nowrap
     def fresh_params(self, key: jax.Array) -> Any:
         return self.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
     @nn.nowrap
-    def evaluator(self, params: Any, batch_size: int, length: int) -> str:
-        """The evaluator that the recurrent layers get on batches of this shape."""
-        xs: Any = jax.ShapeDtypeStruct((batch_size, length, self.embedding_size), jnp.float32)
-        return which_implementation(
-            self.stack, params["recurrent"]["weights"], xs, implementation=self.implementation
-        )
+    def evaluator(self, params: Any, batch_size: int, length: int) -> str | None:
+        """The evaluator that any recurrent layers get on batches of this shape."""
+        return self.reader.evaluator(params["reader"], (batch_size, length, self.embedding_size))
 
     @nn.nowrap
     def initial_carry(self, params: Any, batch_size: int) -> Carry:
-        return self.stack.initial_carry(params["recurrent"]["weights"], (batch_size,))
+        return self.reader.initial_carry(params["reader"], batch_size, self.embedding_size)
 
-    def _folding_pays(self, shape: tuple[int, ...]) -> bool:
-        if self.is_initializing() or 2 * self.vocab_size > math.prod(shape):
-            return False
-        first, weights = self.stack.layers[0], self.variables["params"]["recurrent"]["weights"][0]
-        xs: Any = jax.ShapeDtypeStruct((*shape, self.embedding_size), jnp.float32)
-        chosen = which_implementation(first, weights, xs, implementation=self.implementation)
-        return isinstance(first, GatedCell) and chosen == "fused"
+    def _output(self) -> softmax.Output:
+        return softmax.Output(self.embedding if self.tie_output else self.output_table, self.output_bias)
 
-    def _read_folded(self, tokens: jax.Array, carry: Carry | None) -> tuple[Carry, jax.Array]:
-        """Multiplies the embedding by the first input weights once a word, and not once a token."""
-        first: Any = self.stack.layers[0]
-        weights, *others = self.variables["params"]["recurrent"]["weights"]
-        stack = Stack([Lookup(first, self.vocab_size), *self.stack.layers[1:]])
-        params = (weights._replace(w_input=self.embedding @ weights.w_input), *others)
-        return unroll(stack, params, tokens[..., None], carry, implementation=self.implementation)
-
-    def _dropout(self, x: jax.Array, deterministic: bool) -> jax.Array:
-        if deterministic or not self.stack.dropout:
-            return x
-        return dropout(self.make_rng("dropout"), x, self.stack.dropout)
+    def _narrowed(self, states: jax.Array) -> jax.Array:
+        return (
+            self.narrowing(states) if self.tie_output and states.shape[-1] != self.embedding_size else states
+        )

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Position:
     best_step: int | None = None
     best_badness: float | None = None
     validations_since_best: int = 0
+    # The badness at each regular validation, in a run that heeds them.
+    history: Sequence[float] = ()
 
 
 class Checkpoints:
@@ -49,6 +51,7 @@ class Checkpoints:
 
     def save(self, state: TrainState, position: Position) -> None:
         parts = {"params": _flatten(state.params), "training": _flatten(state._replace(params=None))}
+        parts = {name: arrays for name, arrays in parts.items() if arrays}
         self._root.mkdir(exist_ok=True)
         metadata = dataclasses.asdict(position)
         orbax.save_checkpointables(self._root / str(position.step), parts, custom_metadata=metadata)
@@ -70,7 +73,10 @@ class Checkpoints:
         return rest._replace(params=self._load(step, "params", like.params))
 
     def best_params(self, like: Params) -> tuple[int, Params]:
-        """The best step so far and its parameters; the latest, if no step has been validated."""
+        """The best step so far and its parameters; the latest, if no step has been validated.
+
+        If `like` is `None` they are NumPy arrays by name, as they were stored.
+        """
         while True:
             steps = self.require_one()
             try:
@@ -88,6 +94,8 @@ class Checkpoints:
     def _load(self, step: int, part: str, like: Any) -> Any:
         with self._reading(step) as path:
             stored = orbax.load_checkpointables(path, {part: None})[part]
+            if like is None:
+                return stored
 
             def take(key_path: Any, expected: Any) -> jax.Array:
                 array = stored[_name(key_path)]

@@ -28,24 +28,59 @@ class TrainingConfig(DeviceConfig):
     epochs: float | None = setting(
         None, "Passes over the training data, in place of --steps.", above=0, excludes=("steps",)
     )
-    optimizer: str = setting("adamw", "The optimiser.", choices=("adamw", "sgd"))
+    accumulation_steps: int = setting(
+        1, "Batches whose gradients are averaged for each step.", at_least=1, at_most=2**16
+    )
+    optimizer: str = setting(
+        "adamw",
+        "The optimiser. muon moves the hidden layers' matrices, and leaves the rest to adamw.",
+        choices=("adamw", "sgd", "muon"),
+    )
     learning_rate: float | None = setting(
         None, "The peak learning rate. Default: chosen for the optimiser and the model.", above=0
     )
     schedule: str = setting(
-        "cosine", "How the learning rate falls after warm-up.", choices=("cosine", "linear", "constant")
+        "cosine",
+        "How the learning rate falls after warm-up. step cuts it regularly, plateau if validation stalls.",
+        choices=("cosine", "linear", "constant", "step", "plateau"),
+    )
+    decay_factor: float = setting(0.5, "What each cut multiplies the learning rate by.", above=0, below=1)
+    decay_every: int | None = setting(
+        None, "Steps between the cuts of --schedule=step. Default: an epoch.", at_least=1, at_most=MAX_STEPS
+    )
+    decay_after: int = setting(
+        1, "How many times --decay_every passes before the first cut.", at_least=1, at_most=MAX_STEPS
+    )
+    plateau_patience: int = setting(
+        1, "--schedule=plateau cuts after this many validations that are no better than the best.", at_least=1
     )
     warmup_steps: int | None = setting(
         None,
-        "Steps over which the learning rate rises. Default: a twentieth of the run; none if it is constant.",
+        "Steps over which the learning rate rises. Default: a twentieth of a cosine or linear run.",
         at_least=0,
         at_most=MAX_STEPS,
     )
     weight_decay: float | None = setting(
-        None, "Decoupled weight decay on matrices. Default: 0.1 with adamw, 0 with sgd.", at_least=0
+        None, "Decoupled weight decay on matrices. Default: 0.1, or 0 with sgd.", at_least=0
     )
-    momentum: float = setting(0.9, "SGD's momentum, or AdamW's first decay rate.", at_least=0, below=1)
+    momentum: float = setting(0.9, "The momentum, which is AdamW's first decay rate.", at_least=0, below=1)
     clip_norm: float = setting(1.0, "Gradients are scaled down to this norm; 0 for no clipping.", at_least=0)
+    averaging: str = setting(
+        "none",
+        "Validate and keep the mean of the weights: from --average_start, or once validation stalls.",
+        choices=("none", "tail", "nonmonotone"),
+    )
+    average_start: int | None = setting(
+        None,
+        "--averaging=tail takes the steps after this one. Default: the last quarter of the run.",
+        at_least=0,
+        at_most=MAX_STEPS,
+    )
+    average_patience: int = setting(
+        5,
+        "--averaging=nonmonotone starts at a validation that is worse than one before the last this many.",
+        at_least=0,
+    )
     patience: int = setting(
         0,
         "Stop after this many validations in a row that are no better than the best; 0 for never.",
@@ -53,7 +88,7 @@ class TrainingConfig(DeviceConfig):
     )
     init_from: str | None = setting(
         None,
-        "Start from the tokeniser and best weights of this run directory.",
+        "Start from the tokeniser, model and best weights of this run, which may be a language model's.",
         is_path=True,
         defines_result=False,
     )
@@ -76,23 +111,44 @@ class TrainingConfig(DeviceConfig):
         defines_result=False,
     )
 
-    def planned_steps(self, steps_per_epoch: int, default: int) -> int:
-        if self.epochs is None:
-            return self.steps or default
-        if self.epochs * steps_per_epoch > MAX_STEPS:
-            raise UsageError(f"--epochs={self.epochs:g}: that is more than the limit of {MAX_STEPS:,} steps")
-        return max(1, round(self.epochs * steps_per_epoch))
+    @property
+    def heeds_validation(self) -> bool:
+        """Whether validation results change the steps that follow."""
+        return self.schedule == "plateau" or self.averaging == "nonmonotone"
 
-    def with_defaults(self, steps: int, learning_rate: float, validations: int = 10) -> Self:
+    def planned_steps(self, batches_per_epoch: int, default_batches: int) -> int:
+        if self.epochs is None:
+            return self.steps or math.ceil(default_batches / self.accumulation_steps)
+        steps = self.epochs * batches_per_epoch / self.accumulation_steps
+        if steps > MAX_STEPS:
+            raise UsageError(f"--epochs={self.epochs:g}: that is more than the limit of {MAX_STEPS:,} steps")
+        return max(1, round(steps))
+
+    def with_defaults(
+        self, steps: int, learning_rate: float, validations: int = 10, batches_per_epoch: int = 1
+    ) -> Self:
         """Fills in whatever was left open, for a run of `steps` steps."""
+        config = (
+            self.only_with("schedule", ("step", "plateau"), "decay_factor")
+            .only_with("schedule", ("step",), "decay_every", "decay_after")
+            .only_with("schedule", ("plateau",), "plateau_patience")
+            .only_with("averaging", ("tail",), "average_start")
+            .only_with("averaging", ("nonmonotone",), "average_patience")
+        )
         if self.warmup_steps is not None and self.warmup_steps >= steps:
             _log.warning("The run ends within its --warmup_steps, before the learning rate reaches its peak.")
+        if config.average_start is not None and config.average_start >= steps:
+            _log.warning("The run ends before its --average_start, so no weights are averaged.")
+        epoch = max(1, round(batches_per_epoch / self.accumulation_steps))
+        eval_every = math.ceil(steps / validations)
         defaults = {
             "learning_rate": learning_rate,
-            "warmup_steps": 0 if self.schedule == "constant" else steps // 20,
-            "weight_decay": 0.1 if self.optimizer == "adamw" else 0.0,
-            "eval_every": math.ceil(steps / validations),
+            "warmup_steps": steps // 20 if self.schedule in ("cosine", "linear") else 0,
+            "decay_every": epoch if self.schedule == "step" else None,
+            "average_start": steps * 3 // 4 if self.averaging == "tail" else None,
+            "weight_decay": 0.0 if self.optimizer == "sgd" else 0.1,
+            "eval_every": min(eval_every, max(epoch, 100)) if self.heeds_validation else eval_every,
             "checkpoint_every": min(math.ceil(steps / 10), 1000),
             "log_every": min(math.ceil(steps / 100), 100),
         }
-        return dataclasses.replace(self.or_else(**defaults), steps=steps, epochs=None)
+        return dataclasses.replace(config.or_else(**defaults), steps=steps, epochs=None)

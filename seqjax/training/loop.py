@@ -16,9 +16,10 @@ import numpy as np
 from seqjax.errors import Diverged, Interrupted
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
+from seqjax.training.control import Control, control
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.step import Tally, TrainState, make_train_step
+from seqjax.training.step import Tally, TrainState, make_accumulator, make_train_step
 from seqjax.training.task import Task
 
 _log = logging.getLogger(__name__)
@@ -39,15 +40,21 @@ def run_steps(
     """
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
     checkpoints, train_step = Checkpoints(run.path), make_train_step(task.loss, config)
+    accumulate, steer = make_accumulator(task.loss, config), control(config, position.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
     started, tokens, since = time.monotonic() - position.seconds, 0, time.monotonic()
     for step in range(position.step + 1, config.steps + 1):
         if _out_of_patience(config, position):
             _log.info("Stopped early: %d validations found no better model (--patience).", config.patience)
             return
-        batch = task.batch(step - 1)
-        state = train_step(state, batch, step - 1)
-        tokens += task.count_tokens(batch)
+        sums, indices = None, range((step - 1) * config.accumulation_steps, step * config.accumulation_steps)
+        for index in indices:
+            batch = task.batch(index)
+            tokens += task.count_tokens(batch)
+            if index == indices[-1]:
+                state = train_step(state, batch, step - 1, steer, sums)
+            else:
+                state, sums = accumulate(state, batch, index, sums)
 
         last, stopping = step == config.steps, bool(signals)
         validating = last or step % config.eval_every == 0
@@ -65,7 +72,7 @@ def run_steps(
                 "step": step,
                 "loss": float(tally.loss / tally.steps),
                 "grad_norm": float(tally.grad_norm / tally.steps),
-                "learning_rate": float(rate(step - 1)),
+                "learning_rate": float(rate(step - 1) * steer.rate_scale),
                 "tokens_per_second": tokens / (paused - since),
                 "seconds": paused - started,
             }
@@ -75,7 +82,8 @@ def run_steps(
                 row |= {f"valid_{name}": value for name, value in metrics.items()}
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
-                position = _after_validation(position, step, task.badness(metrics))
+                position = _after_validation(config, position, step, task.badness(metrics))
+                steer = _announced(steer, control(config, position.history))
                 last = last or _out_of_patience(config, position)
                 saving = saving or last or position.best_step == step
             report(row)
@@ -94,7 +102,19 @@ def run_steps(
         since += time.monotonic() - paused
 
 
-def _after_validation(position: Position, step: int, badness: float) -> Position:
+def _announced(old: Control, new: Control) -> Control:
+    if new.rate_scale != old.rate_scale:
+        _log.info("Validation has stalled, so the learning rate is cut.")
+    if new.average_start != old.average_start:
+        _log.info("Validation has stalled, so the weights are averaged from here on.")
+    return new
+
+
+def _after_validation(config: TrainingConfig, position: Position, step: int, badness: float) -> Position:
+    assert config.eval_every
+    # The last step's validation is left out unless it is due, so that a longer run can go on from it.
+    if config.heeds_validation and step % config.eval_every == 0:
+        position = dataclasses.replace(position, history=[*position.history, badness])
     if position.best_badness is None or badness < position.best_badness:
         return dataclasses.replace(position, best_step=step, best_badness=badness, validations_since_best=0)
     return dataclasses.replace(position, validations_since_best=position.validations_since_best + 1)

@@ -13,10 +13,10 @@ from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import FORMAT_VERSION
-from seqjax.training.task import Task
+from seqjax.training.task import Data
 
 
-def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str | None) -> dict[str, Any]:
+def make_record(task: Data, config: TrainingConfig, device: Any, evaluator: str | None) -> dict[str, Any]:
     sources = task.sources
     return {
         "format_version": FORMAT_VERSION,
@@ -32,7 +32,7 @@ def make_record(task: Task, config: TrainingConfig, device: Any, evaluator: str 
 
 
 def check_resumable(
-    path: Path, record: dict[str, Any], task: Task, config: TrainingConfig, steps_taken: int
+    path: Path, record: dict[str, Any], task: Data, config: TrainingConfig, steps_taken: int
 ) -> None:
     """Raises unless going on from `record` gives what a fresh run would give."""
     if record["command"] != task.command:
@@ -48,7 +48,7 @@ def check_resumable(
         )
 
 
-def _data_differences(record: dict[str, Any], task: Task) -> list[str]:
+def _data_differences(record: dict[str, Any], task: Data) -> list[str]:
     stored, differences = record["data_sha256"], []
     for name, source in task.sources.items():
         if name not in stored:
@@ -64,6 +64,8 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
         for item in config.declarations()
         if item.spec.defines_result and getattr(stored, item.name) != getattr(config, item.name)
     ]
+    if config.heeds_validation and stored.eval_every != config.eval_every:
+        changed.append("eval_every")
     # The run that it started from may move, but a run that started afresh is another run.
     if bool(stored.init_from) != bool(config.init_from):
         changed.append("init_from")

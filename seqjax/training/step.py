@@ -1,7 +1,7 @@
 """The state of training, and the compiled step that advances it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,11 @@ import optax
 
 from seqjax.cells.base import Carry, Params
 from seqjax.training.config import TrainingConfig
+from seqjax.training.control import Control, control
 from seqjax.training.optimizers import make_optimizer
+
+Loss: TypeAlias = Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]]
+Sums: TypeAlias = tuple[jax.Array, Params]  # of losses, and of gradients
 
 
 class Tally(NamedTuple):
@@ -26,39 +30,78 @@ class Tally(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    params: Params
-    optimizer: Any
-    carry: Carry
-    tally: Tally
+    params: Params  # what is validated and used
+    optimizer: Any = None
+    carry: Carry = None
+    tally: Any = None
+    iterate: Params = None  # what gradients move, in a run where `params` is an average of it
+
+    def starting_from(self, params: Params) -> "TrainState":
+        iterate = None if self.iterate is None else jax.tree.map(jnp.copy, params)
+        return self._replace(params=params, iterate=iterate)
+
+    @property
+    def moving(self) -> Params:
+        return self.params if self.iterate is None else self.iterate
 
 
 def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
     params, carry = init(_keys(config)[0])
-    return TrainState(params, make_optimizer(config).init(params), carry, Tally.empty())
+    iterate = None if config.averaging == "none" else params
+    return TrainState(params, make_optimizer(config).init(params), carry, Tally.empty(), iterate)
 
 
-def make_train_step(
-    loss_of: Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]], config: TrainingConfig
-) -> Callable[[TrainState, Any, int], TrainState]:
-    """Compiles `(state, batch, steps finished) -> state`. The old state's buffers are reused."""
-    optimizer = make_optimizer(config)
+def make_accumulator(loss_of: Loss, config: TrainingConfig) -> Callable[..., tuple[TrainState, Sums]]:
+    """Compiles `(state, batch, batches finished, sums or None) -> (state, sums)`, which moves no weight."""
 
-    def train_step(state: TrainState, batch: Any, step: jax.Array) -> TrainState:
-        key = jax.random.fold_in(_keys(config)[1], step)
-        (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
-            state.params, state.carry, batch, key
-        )
+    def accumulate(
+        state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
+    ) -> tuple[TrainState, Sums]:
+        return _add_gradients(loss_of, config, state, batch, index, sums)
+
+    return jax.jit(accumulate, donate_argnums=(0, 3))
+
+
+def make_train_step(loss_of: Loss, config: TrainingConfig) -> Callable[..., TrainState]:
+    """Compiles `(state, batch, steps finished, control, sums) -> state`. The old state's buffers are reused.
+
+    `sums` are those of the step's earlier batches, if it has any.
+    """
+    optimizer, batches = make_optimizer(config), config.accumulation_steps
+
+    def train_step(
+        state: TrainState, batch: Any, step: jax.Array, steer: Control | None = None, sums: Sums | None = None
+    ) -> TrainState:
+        steer = steer or control(config, ())
+        state, sums = _add_gradients(loss_of, config, state, batch, (step + 1) * batches - 1, sums)
         with jax.named_scope("optimizer"):
+            loss, grads = optax.tree.scale(1 / batches, sums)
             grad_norm = optax.tree.norm(grads)
-            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-            params = optax.apply_updates(state.params, updates)
+            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.moving)
+            params, iterate = optax.tree.add_scale(state.moving, steer.rate_scale, updates), None
+            if state.iterate is not None:
+                params, iterate = _running_mean(state.params, params, step + 1 - steer.average_start), params
         old = state.tally
         newly_bad = (old.first_bad_step == 0) & ~jnp.isfinite(loss + grad_norm)
         first_bad_step = jnp.where(newly_bad, step + 1, old.first_bad_step)
         tally = Tally(old.steps + 1, old.loss + loss, old.grad_norm + grad_norm, first_bad_step)
-        return TrainState(params, optimizer_state, carry, tally)
+        return TrainState(params, optimizer_state, state.carry, tally, iterate)
 
     return jax.jit(train_step, donate_argnums=0)
+
+
+def _add_gradients(
+    loss_of: Loss, config: TrainingConfig, state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
+) -> tuple[TrainState, Sums]:
+    key = jax.random.fold_in(_keys(config)[1], index)
+    (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(state.moving, state.carry, batch, key)
+    return state._replace(carry=carry), (loss, grads) if sums is None else optax.tree.add(sums, (loss, grads))
+
+
+def _running_mean(mean: Params, newest: Params, count: jax.Array) -> Params:
+    """The mean of `count` trees, from that of all but the newest. Until there are two, it is the newest."""
+    share = 1 / jnp.maximum(count, 1)
+    return jax.tree.map(lambda old, new: jnp.where(count > 1, old + share * (new - old), new), mean, newest)
 
 
 def _keys(config: TrainingConfig) -> jax.Array:

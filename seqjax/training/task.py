@@ -21,8 +21,8 @@ class Source:
     files: Mapping[str, str]  # the sha256 of each file's bytes
 
 
-class Task(Protocol):
-    """Data, a model, a loss and metrics."""
+class Data(Protocol):
+    """What a run directory records of a task's data."""
 
     @property
     def command(self) -> str:
@@ -38,11 +38,15 @@ class Task(Protocol):
     def assets(self) -> Mapping[str, str | bytes]:
         """Files, by name, that the run directory needs besides the weights."""
 
+
+class Task(Data, Protocol):
+    """Data, a model, a loss and metrics."""
+
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         """Fresh parameters, and whatever one step hands to the next. Must be traceable."""
 
-    def batch(self, step: int) -> Any:
-        """The batch that follows `step` finished steps. It depends only on the seed and `step`."""
+    def batch(self, index: int) -> Any:
+        """The batch that follows `index` others. It depends only on the seed and `index`."""
 
     def count_tokens(self, batch: Any) -> int: ...
 

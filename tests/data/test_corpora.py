@@ -11,7 +11,7 @@ from seqjax.data.corpora import CORPORA, read_corpus
 from seqjax.data.downloads import RemoteFile
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
-from tests.texts import write
+from tests.texts import content, write
 
 SHA256 = hashlib.sha256(b"content").hexdigest()
 
@@ -51,7 +51,7 @@ def test_a_changed_file_is_refused_and_kept(server, tmp_path):
 
 
 def test_python_docs_repeat_no_paragraph():
-    paragraphs = read_corpus("python_docs")["train"].content.split("\n\n")
+    paragraphs = content(read_corpus("python_docs")["train"]).split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
@@ -60,6 +60,6 @@ def test_penn_treebank_has_the_literatures_counts():
     if not all((root / file.path).exists() for file in CORPORA["ptb"].files.values()):
         pytest.skip("SEQJAX_DATA does not hold Penn Treebank")
     texts = read_corpus("ptb")
-    tokenizer = Tokenizer.train("word", texts["train"].content, 10_000)
+    tokenizer = Tokenizer.train("word", texts["train"], 10_000)
     assert tokenizer.vocab_size == 10_000
-    assert [len(tokenizer.encode(text.content)) for text in texts.values()] == [929_589, 73_760, 82_430]
+    assert [len(tokenizer.tokenize(text).tokens) for text in texts.values()] == [929_589, 73_760, 82_430]

@@ -1,8 +1,12 @@
+import gzip
+import os
+import threading
+
 import pytest
 
-from seqjax.data import text
+from seqjax.data import text, text_files
 from seqjax.errors import UsageError
-from tests.texts import write
+from tests.texts import content, write
 
 CLEAN = "naïve\n\ncafé\n"
 
@@ -17,15 +21,15 @@ CLEAN = "naïve\n\ncafé\n"
         (CLEAN.encode("cp1252"), "cp1252"),
     ],
 )
-def test_files_as_people_save_them(tmp_path, saved, encoding):
-    assert text.read_text([write(tmp_path / "a.txt", saved)], encoding).content == CLEAN
+def test_files_as_people_save_them(tmp_path, monkeypatch, saved, encoding):
+    assert content(text.read_text([write(tmp_path / "a.txt", saved)], encoding)) == CLEAN
+    monkeypatch.setattr(text_files, "_BLOCK", 1)  # Cuts every character and line end that can be cut.
+    assert content(text.read_text([write(tmp_path / "a.txt.gz", gzip.compress(saved))], encoding)) == CLEAN
 
 
 def test_each_file_starts_a_line(tmp_path):
-    paths = [
-        write(tmp_path / name, content) for name, content in {"a": "1", "b": "\ufeff2\n", "c": "3"}.items()
-    ]
-    assert text.read_text(paths).content == "1\n2\n3"
+    paths = [write(tmp_path / name, saved) for name, saved in {"a": "1", "b": "\ufeff2\n", "c": "3"}.items()]
+    assert content(text.read_text(paths)) == "1\n2\n3"
 
 
 @pytest.mark.parametrize(
@@ -44,12 +48,57 @@ def test_unusable_files_are_explained(tmp_path, saved, message):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.txt").open("wb") as file:
-        file.truncate(text.MAX_FILE_BYTES + 1)
+        file.truncate(text_files.MAX_FILE_BYTES + 1)
     with pytest.raises(UsageError, match="larger than the limit"):
         text.read_text([tmp_path / "huge.txt"])
 
 
 def test_the_held_out_tenth_can_keep_words_whole():
-    whole = text.Text("t", "x" * 86 + " unbroken tail")
-    assert [part.content[-10:] for part in whole.hold_out_last_tenth(False)] == ["xxxxxx unb", "roken tail"]
-    assert whole.hold_out_last_tenth(True)[1].content == " tail"
+    whole = text.Text.of("t", "x" * 86 + " unbroken tail")
+    assert [content(part)[-10:] for part in whole.hold_out_last_tenth(False)] == ["xxxxxx unb", "roken tail"]
+    assert content(whole.hold_out_last_tenth(True)[1]) == " tail"
+
+
+def test_the_held_out_tenth_is_found_across_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_BLOCK", 4)
+    head, tail = text.read_text([write(tmp_path / "a", "y" * 85 + " stretching end")]).hold_out_last_tenth(
+        True
+    )
+    assert (content(head), content(tail), head.characters) == ("y" * 85 + " stretching", " end", 96)
+
+
+def test_directories_and_patterns_stand_for_their_files(tmp_path, caplog):
+    root = tmp_path / "set [1]"
+    (root / "deep").mkdir(parents=True)
+    for name, saved in {"b.txt": "2", "a.txt": "1", "c.txt": "", "deep/d.md": "3", ".DS_Store": "\0"}.items():
+        write(root / name, saved)
+    assert content(text.read_text([root])) == "1\n2\n3" and "c.txt is empty" in caplog.text
+    assert content(text.read_text([tmp_path / "*/*.txt", root / "a.txt"])) == "1\n2\n1"
+    with pytest.raises(UsageError, match=r"\*.csv matches no files"):
+        text.read_text([tmp_path / "*.csv"])
+
+
+@pytest.mark.parametrize("saved", [b"plain", gzip.compress(CLEAN.encode() * 99)[:-9]], ids=["plain", "cut"])
+def test_a_broken_archive_is_named(tmp_path, saved):
+    with pytest.raises(UsageError, match=r"a\.gz is not a whole gzip file"):
+        text.read_text([write(tmp_path / "a.gz", saved)])
+
+
+def test_a_fault_deep_in_a_file_has_its_line(tmp_path):
+    with pytest.raises(UsageError, match="line 700001: cannot decode byte 0xe9"):
+        text.read_text([write(tmp_path / "a.txt", b"ok\r\n" * 700_000 + b"caf\xe9 au lait")])
+
+
+def test_a_pipe_is_read_once_and_serves_twice(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=write, args=(tmp_path / "pipe", CLEAN)).start()
+    piped = text.read_text([tmp_path / "pipe"])
+    assert content(piped) == content(piped) == CLEAN
+
+
+def test_a_file_that_changes_is_not_taken_for_the_old_one(tmp_path):
+    opened = text.read_text([write(tmp_path / "a.txt", "old words")])
+    write(tmp_path / "a.txt", "other words")
+    for stale in (opened, opened.hold_out_last_tenth(False)[0]):
+        with pytest.raises(UsageError, match="changed while it was being read"):
+            content(stale)

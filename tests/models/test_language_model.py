@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -7,22 +5,45 @@ import pytest
 import seqjax
 from seqjax.kernels import fused
 from seqjax.models.language_model import LanguageModel
+from seqjax.models.readers import RecurrentReader, WindowReader
 from tests.arrays import assert_close, random_like
+
+TOKENS = np.random.default_rng(0).integers(7, size=(3, 11))
+
+
+def random_params(model):
+    return random_like(jax.eval_shape(model.fresh_params, jax.random.key(0)), 0)
 
 
 @pytest.mark.parametrize("layers", [[seqjax.LSTM(9)], [seqjax.GRU(9, reset_after=True), seqjax.Elman(6)]])
 def test_a_folded_embedding_changes_no_loss_or_gradient(layers):
-    model = LanguageModel(7, 5, seqjax.Stack(layers))
-    params = random_like(jax.eval_shape(model.fresh_params, jax.random.key(0)), 0)
-    tokens = np.random.default_rng(0).integers(7, size=(3, 11))
+    model, plain = (
+        LanguageModel(7, 5, RecurrentReader(seqjax.Stack(layers), name)) for name in ("auto", "scan")
+    )
+    params = random_params(model)
 
     def run(model):
         def loss(params):
-            carry, losses = model.bind({"params": params}).losses(tokens[:, :-1], tokens[:, 1:])
-            return losses.mean(), carry
+            bound = model.bind({"params": params})
+            carry, states = bound.read(TOKENS[:, :-1])
+            return bound.mean_loss(states, TOKENS[:, 1:]), carry
 
         return jax.jit(jax.value_and_grad(loss, has_aux=True))
 
-    assert_close(run(model)(params), run(dataclasses.replace(model, implementation="scan"))(params))
+    assert_close(run(model)(params), run(plain)(params))
     if jax.default_backend() == "cpu" and not fused.installation_fault(announce=False):
         assert "3x10x5xf32" not in run(model).lower(params).as_text()
+
+
+def test_a_feed_forward_model_reads_the_last_embeddings_side_by_side():
+    model = LanguageModel(7, 5, WindowReader(3, (6, 5)), tie_output=True)
+    params = random_params(model)
+    xs = np.pad(params["embedding"][TOKENS], [(0, 0), (2, 0), (0, 0)])
+    ys = np.stack([xs[:, step : step + 3].reshape(3, 15) for step in range(11)], 1)
+    for layer in params["reader"].values():
+        ys = np.tanh(ys @ layer["kernel"] + layer["bias"])
+    expected = ys @ params["embedding"].T + params["output_bias"]
+    carry, first = model.apply({"params": params}, TOKENS[:, :1])
+    assert_close(
+        np.concatenate([first, model.apply({"params": params}, TOKENS[:, 1:], carry)[1]], 1), expected
+    )

@@ -54,7 +54,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         excludes=("hub_model",),
     )
     kmer_size: int = setting(3, "Letters in each k-mer.", at_least=1, at_most=32)
-    lowercase: bool = setting(True, "Ignore case. A --hub_model has its own rule.")
+    lowercase: bool = setting(True, "Ignore case. A --hub_model or a language model has its own rule.")
     vocab_size: int | None = setting(
         None,
         "The most tokens to take from the training rows. Default: 100,000, or 8,000 for bpe.",
@@ -154,7 +154,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
             object.__setattr__(self, "hub_model", str(folder.absolute()))
         if self.one_hot and self.adversarial:
             raise UsageError("--adversarial moves embeddings, and --one_hot has none")
-        if self.freeze_embeddings and not (self.vectors or self.hub_model or self.init_from):
+        if self.freeze_embeddings and not self._is_pretrained:
             raise UsageError("--freeze_embeddings needs pretrained ones: give --vectors or --hub_model")
 
     def row_settings(self) -> RowSettings:
@@ -172,7 +172,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         return config.or_else(
             max_length=DEFAULT_MAX_LENGTH,
             ngrams=0 if self.model != "rnn" else 4 if config.tokenizer == "char" else 2,
-            dropout=0.1 if letters else 0.5 if self.vectors or self.hub_model else 0.3,
+            dropout=0.1 if letters else 0.5 if self._is_pretrained else 0.3,
             adversarial=0.0 if letters or self.one_hot or self.model != "rnn" else 0.08,
             word_dropout=0.0 if letters else 0.1,
         )
@@ -191,14 +191,20 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         default_steps = min(max(_DEFAULT_EPOCHS * steps_per_epoch, _FEWEST_DEFAULT_STEPS), affordable)
         steps = self.planned_steps(steps_per_epoch, max(default_steps, steps_per_epoch))
         # A large validation set is scored less often, so that scoring never outweighs training.
-        validations = max(1, min(_VALIDATIONS, steps * self.batch_size // valid_rows))
+        validations = max(
+            1, min(_VALIDATIONS, steps * self.accumulation_steps * self.batch_size // valid_rows)
+        )
         config = self.or_else(checkpoint_every=min(math.ceil(steps / validations), 5000))
-        return config.with_defaults(steps, self._default_learning_rate(), validations)
+        return config.with_defaults(steps, self._default_learning_rate(), validations, steps_per_epoch)
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return bool(self.vectors or self.hub_model or self.init_from)
 
     def _default_learning_rate(self) -> float:
         if self.optimizer == "sgd":
             return 0.1
-        gentle = self.vectors or self.hub_model or (self.model, self.cell) == ("rnn", "elman")
+        gentle = self._is_pretrained or (self.model, self.cell) == ("rnn", "elman")
         rate = 0.003 if gentle else 0.006
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
         return float(f"{rate * min(1, 256 / self.hidden_size):.2g}")

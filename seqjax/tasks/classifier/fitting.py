@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -29,11 +30,13 @@ _COMMON_WORDS = 100_000
 
 _PRETRAINED_DEVIATION = 0.4
 
+Vocabulary: TypeAlias = tuple[RowTokenizer, np.ndarray | None]  # with any pretrained vectors
+
 
 def fit_encoder(
-    frame: pd.DataFrame, labels: tuple[str, ...], config: Config, subwords: RowTokenizer | None
+    frame: pd.DataFrame, labels: tuple[str, ...], config: Config, ready: Vocabulary | None
 ) -> tuple[Encoder, Examples]:
-    """The encoder, and the training rows encoded. `subwords`, if given, saves training them again."""
+    """The encoder, and the training rows encoded. Unless one is `ready`, it makes a vocabulary."""
     assert config.max_length
     features = feature_count(frame["sequence"].iloc[0])
     check_sequences(frame, features)
@@ -52,7 +55,7 @@ def fit_encoder(
         encoder = dataclasses.replace(encoder, step_scale=Standardiser.fit(steps))
         return encoder, encoder.encode(frame)
 
-    tokenizer, pretrained = (subwords, None) if subwords else _vocabulary(frame["sequence"].tolist(), config)
+    tokenizer, pretrained = ready or _vocabulary(frame["sequence"].tolist(), config)
     encoder = dataclasses.replace(encoder, tokenizer=tokenizer)
     examples = encoder.encode(frame)
     if not len(examples.sequences.values) and not (config.numeric_columns or config.category_columns):
@@ -61,6 +64,9 @@ def fit_encoder(
         )
     counts = np.zeros(len(tokenizer.tokens()), np.int64)
     np.add.at(counts, examples.sequences.values, 1)
+    if config.init_from and config.tokenizer != "bpe":
+        share = counts[0] / max(1, counts.sum())
+        _log.info(f"{share:.1%} of the training tokens are unknown to {config.init_from}.")
     if pretrained is not None:
         pretrained = _standardised(pretrained, counts, config)
     most_ngrams = min(_MOST_NGRAMS, _MOST_NGRAM_WEIGHTS // len(labels))
@@ -83,7 +89,7 @@ def pretrained_source(encoder: Encoder, config: Config) -> dict[str, Source]:
     return {flag: Source(getattr(config, flag), digest.hexdigest(), {})}
 
 
-def _vocabulary(texts: list[str], config: Config) -> tuple[RowTokenizer, np.ndarray | None]:
+def _vocabulary(texts: list[str], config: Config) -> Vocabulary:
     assert config.max_length
     if config.hub_model:
         return read_token_table(config.hub_model, config.max_length)
@@ -116,9 +122,8 @@ def _standardised(table: np.ndarray, counts: np.ndarray, config: Config) -> np.n
     """Scaled by one number, so that the same settings suit vectors from anywhere."""
     used = table[(counts > 0) & table.any(axis=1)]
     if not len(used):
-        raise UsageError(
-            f"{config.vectors or config.hub_model} has a vector for no token of the training rows"
-        )
+        source = config.vectors or config.hub_model or config.init_from
+        raise UsageError(f"{source} has a vector for no token of the training rows")
     scale = _PRETRAINED_DEVIATION / np.sqrt(np.mean(np.square(used, dtype=np.float64)))
     return table * np.float32(f"{scale:.3g}")  # Rounded, so that every machine finds the same.
 

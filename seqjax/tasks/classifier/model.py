@@ -16,19 +16,19 @@ def make_model(config: Config, encoder: Encoder) -> Classifier:
     assert config.pooling and config.dropout is not None and config.word_dropout is not None
     table_size = 0 if encoder.table_rows is None else int(encoder.table_rows.max()) + 1
     embedding_size = config.embedding_size if encoder.pretrained is None else encoder.pretrained.shape[1]
-    stack, hidden_layers = None, config.num_layers if config.model == "mlp" else 0
+    stack, hidden_sizes = None, config.hidden_sizes() if config.model == "mlp" else ()
     if config.model == "rnn":
-        cell = config.make_cell()
-        cells = [Lookup(cell, table_size) if config.one_hot else cell, *[cell] * (config.num_layers - 1)]
+        first, *others = config.make_cells()
+        cells = [Lookup(first, table_size) if config.one_hot else first, *others]
         layers: list[Layer] = [Bidirectional(each) if config.bidirectional else each for each in cells]
         stack = Stack(layers, config.dropout)
         # A hidden layer lets the other columns change what the sequence means.
-        hidden_layers = int(bool(config.numeric_columns or config.category_columns))
+        hidden_sizes = (config.hidden_size,) if config.numeric_columns or config.category_columns else ()
     return Classifier(
         classes=len(encoder.labels),
         pooling=config.pooling,
         stack=stack,
-        hidden_sizes=(config.hidden_size,) * hidden_layers,
+        hidden_sizes=hidden_sizes,
         activation=config.activation,
         table_size=table_size,
         embedding_size=None if config.one_hot else embedding_size,

@@ -5,15 +5,16 @@ import logging
 from typing import Any
 
 from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.row_tokenizer import RowTokenizer, suitable_kind
+from seqjax.data.row_tokenizer import suitable_kind
 from seqjax.data.rows import LabelledRows
 from seqjax.errors import UsageError
-from seqjax.settings import as_flag
-from seqjax.tasks.classifier import trained
+from seqjax.tasks import lm
+from seqjax.tasks.classifier import trained, transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.encoder import TOKENIZER_FILE, Encoder, Examples, feature_count, stored_tokenizer
-from seqjax.tasks.classifier.fitting import fit_encoder, pretrained_source
+from seqjax.tasks.classifier.fitting import Vocabulary, fit_encoder, pretrained_source
 from seqjax.tasks.classifier.splits import find_labels, read_given, with_validation_split
+from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
@@ -26,7 +27,7 @@ _SHAPES_THE_ENCODER = (
 )
 _SHAPES_THE_MODEL = (
     *("model", "cell", "cell_options", "hidden_size", "num_layers", "bidirectional", "pooling", "activation"),
-    *("embedding_size", "one_hot", "freeze_embeddings"),
+    *("last_hidden_size", "embedding_size", "one_hot", "freeze_embeddings"),
 )
 _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 
@@ -37,22 +38,34 @@ class Data:
     splits: dict[str, Examples]
     sources: dict[str, Source]
     counts: dict[str, Any]
+    language_model: lm.TrainedModel | None  # that the run starts from
 
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     """The data, and `config` with every default that shapes the model. No text is held after this."""
-    run.record()  # Refuses a stranger's directory before a long read.
+    # `record` refuses a stranger's directory before a long read.
+    started = run.record() is not None and Checkpoints(run.path).steps()
+    # A run that has started needs its source no longer.
+    source = None if config.init_from is None else RunDirectory(run.path if started else config.init_from)
+    language_model = None
+    if source and source.existing_record()["command"] == LM_COMMAND:
+        language_model = lm.load(source.path)
+        source = None
+        config = transfer.adopt_settings(config, language_model)
     given, config = read_given(config)
-    labels = () if config.init_from else find_labels(given["train"])
+    labels = () if source else find_labels(given["train"])
     rows = with_validation_split(given)
     frame = rows["train"].frame
-    if config.init_from:
-        encoder, config = _inherit(config, run)
+    if source:
+        encoder, config = _inherit(config, source)
         splits = {"train": encoder.encode(frame)}
     else:
         open_length = config.max_length is None
         config = _with_input_defaults(config, rows["train"])
-        encoder, examples = fit_encoder(frame, labels, config, _stored_subwords(config, run))
+        ready = (
+            transfer.vocabulary(config, language_model) if language_model else _stored_subwords(config, run)
+        )
+        encoder, examples = fit_encoder(frame, labels, config, ready)
         if config.pooling == "concat" and open_length:
             # A weight for a position that no training row reaches would stay random.
             config = dataclasses.replace(config, max_length=max(1, int(examples.sequences.lengths.max())))
@@ -61,39 +74,36 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     splits |= {name: encoder.encode(each.frame) for name, each in rows.items() if name != "train"}
     sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
     sources |= pretrained_source(encoder, config)
-    return Data(encoder, splits, sources, _count(rows, splits, encoder)), config
+    return Data(encoder, splits, sources, _count(rows, splits, encoder), language_model), config
 
 
 def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
     config = config.or_else(pooling="max" if config.model == "rnn" else "mean")
     sequences = rows.frame["sequence"].tolist()
     if feature_count(sequences[0]) is not None:
+        if config.init_from:
+            raise UsageError(f"--init_from={config.init_from} reads text, and {rows.name} holds numbers")
         return config.with_numeric_defaults(max(len(sequence) for sequence in sequences))
     if config.dataset:
         return config.with_text_defaults(LABELLED_SETS[config.dataset].tokenizer)
     return config.with_text_defaults(suitable_kind([text for text in sequences if isinstance(text, str)]))
 
 
-def _stored_subwords(config: Config, run: RunDirectory) -> RowTokenizer | None:
+def _stored_subwords(config: Config, run: RunDirectory) -> Vocabulary | None:
     """Another version of the library may merge in another order, so a resume keeps the run's own subwords."""
     record = run.record()
     if record and record["command"] == COMMAND and (run.path / TOKENIZER_FILE).exists():
         stored = Config.from_stored(record["settings"])
         if stored.tokenizer == config.tokenizer == "bpe":
-            return stored_tokenizer(run, config)
+            return stored_tokenizer(run, config), None
     return None
 
 
-def _inherit(config: Config, run: RunDirectory) -> tuple[Encoder, Config]:
-    assert config.init_from
-    # A run that has started needs its source no longer.
-    started = run.record() is not None and Checkpoints(run.path).steps()
-    source = RunDirectory(run.path if started else config.init_from)
+def _inherit(config: Config, source: RunDirectory) -> tuple[Encoder, Config]:
     stored = trained.stored_config(source)
     values = {name: getattr(stored, name) for name in (*_SHAPES_THE_ENCODER, *_SHAPES_THE_MODEL)}
-    config = config.or_else(**values, **{name: getattr(stored, name) for name in _REGULARISERS})
-    if needed := [as_flag(name, value) for name, value in values.items() if value != getattr(config, name)]:
-        raise UsageError(f"{source.path} holds a different model. To match it, give {' '.join(needed)}")
+    config = config.inheriting(str(source.path), values)
+    config = config.or_else(**{name: getattr(stored, name) for name in _REGULARISERS})
     Checkpoints(source.path).require_one()
     return Encoder.load(source, stored), config
 

@@ -14,7 +14,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.buckets import TrainingBuckets
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Classifier, Inputs
-from seqjax.tasks.classifier import report, trained
+from seqjax.tasks.classifier import report, trained, transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.encoder import Encoder
 from seqjax.tasks.classifier.losses import row_losses
@@ -58,8 +58,13 @@ class ClassifierTask:
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         return fresh_params(self.model, self.data.encoder, key), ()
 
-    def batch(self, step: int) -> Batch:
-        examples, (rows, width) = self.data.splits["train"], self.buckets.batch(step)
+    def inherited_params(self, fresh: Params) -> Params:
+        if self.data.language_model:
+            return transfer.with_layers(fresh, self.data.encoder, self.data.language_model)
+        return trained.load(str(self.config.init_from)).params
+
+    def batch(self, index: int) -> Batch:
+        examples, (rows, width) = self.data.splits["train"], self.buckets.batch(index)
         assert examples.labels is not None
         return Batch(self.data.encoder.inputs(examples, rows, width), examples.labels[rows])
 
@@ -126,13 +131,12 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict
     model = make_model(config, data.encoder)
     task = ClassifierTask(config, model, data, buckets, class_weights(config, data.encoder))
     assert config.steps
-    epochs = config.steps / buckets.steps_per_epoch
+    epochs = config.steps * config.accumulation_steps / buckets.steps_per_epoch
     _log.info(
         f"{model.classes:,} classes; {config.steps:,} steps ({epochs:,.2f} epochs) "
         f"at learning rate {config.learning_rate:g}, on rows padded to {', '.join(map(str, buckets.widths))}."
     )
-    source = config.init_from
-    return runs.train(task, config, run, None if source is None else lambda: trained.load(source).params)
+    return runs.train(task, config, run, task.inherited_params if config.init_from else None)
 
 
 def class_weights(config: Config, encoder: Encoder) -> np.ndarray:

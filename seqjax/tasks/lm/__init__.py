@@ -2,7 +2,8 @@
 
 from seqjax.models.sampling import SamplingConfig
 from seqjax.tasks.lm.config import Config
+from seqjax.tasks.lm.dynamic import DynamicConfig
 from seqjax.tasks.lm.task import train
 from seqjax.tasks.lm.trained import TrainedModel, load
 
-__all__ = ["Config", "SamplingConfig", "TrainedModel", "load", "train"]
+__all__ = ["Config", "DynamicConfig", "SamplingConfig", "TrainedModel", "load", "train"]

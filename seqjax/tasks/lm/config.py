@@ -7,10 +7,8 @@ from typing import Self
 from seqjax.data.corpora import CORPORA
 from seqjax.data.tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.errors import UsageError
-from seqjax.layers import Stack
-from seqjax.models.config import MAX_WIDTH, RecurrentConfig
-from seqjax.models.language_model import LanguageModel
 from seqjax.settings import setting
+from seqjax.tasks.lm.model import ModelConfig
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_lm"
@@ -22,11 +20,11 @@ _FEWEST_DEFAULT_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, RecurrentConfig):
+class Config(TrainingConfig, ModelConfig):
     # The data is compared by content on a resume, so the settings that locate it may change.
     train: tuple[str, ...] = setting(
         (),
-        "Text files to train on, with commas between.",
+        "Text to train on: files, which may be gzipped, directories or patterns, with commas between.",
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
@@ -60,13 +58,8 @@ class Config(TrainingConfig, RecurrentConfig):
     sequence_length: int = setting(
         64, "Tokens in each window, which is how far gradients reach back.", at_least=1, at_most=2**20
     )
-    embedding_size: int = setting(64, "Features in each token's embedding.", at_least=1, at_most=MAX_WIDTH)
-    tie_output: bool = setting(False, "Use the embedding table as the output layer too.")
-    dropout: float | None = setting(
-        None,
-        "Dropout before, between and after the layers. Default: more as the model outweighs the text.",
-        at_least=0,
-        below=1,
+    mask_rate: float = setting(
+        0.15, "The share of tokens that --objective=masked asks for in training.", above=0, at_most=1
     )
 
     def __post_init__(self) -> None:
@@ -79,7 +72,8 @@ class Config(TrainingConfig, RecurrentConfig):
 
     def with_text_defaults(self) -> Self:
         """Fills in what must be known to read and tokenise the text."""
-        config = self if self.train else self.or_else(dataset="python_docs")
+        config = self._without_idle_settings()
+        config = config if config.train else config.or_else(dataset="python_docs")
         config = config.or_else(tokenizer=CORPORA[config.dataset].tokenizer if config.dataset else "char")
         assert config.tokenizer
         return config.or_else(vocab_size=DEFAULT_VOCAB_SIZES[config.tokenizer])
@@ -93,17 +87,38 @@ class Config(TrainingConfig, RecurrentConfig):
         )
         steps = self.planned_steps(steps_per_epoch, default_steps)
         # A large validation text is scored less often, so that scoring never outweighs training.
-        validations = max(1, min(10, steps * tokens_per_step // valid_tokens))
+        validations = max(1, min(10, steps * self.accumulation_steps * tokens_per_step // valid_tokens))
         dropout = min(0.5, max(0.0, round(0.1 * math.log2(2.5 * parameters / train_tokens), 1)))
-        return self.or_else(dropout=dropout).with_defaults(steps, self._default_learning_rate(), validations)
+        config = self.or_else(dropout=dropout)
+        return config.with_defaults(steps, self._default_learning_rate(), validations, steps_per_epoch)
 
-    def make_model(self, vocab_size: int) -> LanguageModel:
-        stack = Stack([self.make_cell()] * self.num_layers, self.dropout or 0.0)
-        return LanguageModel(vocab_size, self.embedding_size, stack, self.tie_output, self.implementation)
+    def _without_idle_settings(self) -> Self:
+        counted = (
+            "model",
+            "order",
+            "train",
+            "valid",
+            "test",
+            "dataset",
+            "encoding",
+            "tokenizer",
+            "vocab_size",
+        )
+        neural = [
+            item.name for item in self.declarations() if item.name not in (*counted, "platform", "seed")
+        ]
+        return (
+            self.only_with("model", ("rnn", "feedforward"), *neural)
+            .only_with("model", ("rnn",), "cell", "cell_options", "dtype", "weight_dropout")
+            .only_with("model", ("feedforward", "ngram"), "order")
+            .only_with("objective", ("masked",), "mask_rate")
+            .only_with("init", ("uniform",), "init_scale")
+        )
 
     def _default_learning_rate(self) -> float:
+        cell = self.cell if self.model == "rnn" else "elman"
         if self.optimizer == "sgd":
-            return 0.1 if self.cell == "elman" else 1.0
+            return 0.1 if cell == "elman" else 1.0
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
-        rate = {"elman": 0.003, "gru": 0.006, "lstm": 0.01}[self.cell] * min(1, 256 / self.hidden_size)
+        rate = {"elman": 0.003, "gru": 0.006, "lstm": 0.01}[cell] * min(1, 256 / self.hidden_size)
         return float(f"{rate:.2g}")

@@ -1,10 +1,10 @@
 """A trained language model, loaded from its run directory."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,14 +14,14 @@ from seqjax.data.text import read_text, with_lf_line_ends
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.language_model import LanguageModel
+from seqjax.models.ngram import KneserNey
 from seqjax.models.sampling import SamplingConfig, sample
-from seqjax.tasks.lm.config import COMMAND, Config
-from seqjax.tasks.lm.scoring import score
+from seqjax.tasks.lm import blanks, causal, masked, ngram, stored
+from seqjax.tasks.lm import dynamic as dynamic_evaluation
+from seqjax.tasks.lm.config import Config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
-
-TOKENIZER_FILE = "tokenizer.json"
 
 _log = logging.getLogger(__name__)
 
@@ -30,21 +30,37 @@ _log = logging.getLogger(__name__)
 class TrainedModel:
     config: Config
     tokenizer: Tokenizer
-    model: LanguageModel
+    model: LanguageModel | KneserNey = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
 
-    def evaluate(self, files: str | os.PathLike[str] | Sequence[str], encoding: str = "utf-8") -> Metrics:
-        """Scores text files as one stream."""
+    def evaluate(
+        self,
+        files: str | os.PathLike[str] | Sequence[str],
+        encoding: str = "utf-8",
+        *,
+        dynamic: dynamic_evaluation.DynamicConfig | None = None,
+    ) -> Metrics:
+        """Scores text files as one stream. `dynamic` adds the scores of dynamic evaluation."""
+        if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
+            raise UsageError("--dynamic needs a neural model that predicts each next token")
         text = self.tokenizer.tokenize(
             read_text([files] if isinstance(files, str | os.PathLike) else files, encoding)
         )
         counts = {"tokens": len(text.tokens), "unknown_tokens": text.unknown_tokens}
-        return score(self.model, self.params, text) | counts
+        if isinstance(self.model, KneserNey):
+            return ngram.score(self.model, text) | counts
+        if self._is_masked:
+            return masked.score(self.model, self.params, text, self.config.sequence_length) | counts
+        adapted = dynamic_evaluation.score(self.model, self.params, text, dynamic) if dynamic else {}
+        static = causal.score(self.model, self.params, text)
+        return static | counts | {f"dynamic_{name}": value for name, value in adapted.items()}
 
     def generate(self, prompt: str = "", sampling: SamplingConfig | None = None) -> list[str]:
         """Samples, each of which starts with `prompt`."""
         tokenizer = self.tokenizer
+        if self._is_masked:
+            raise UsageError("a masked language model does not continue a text; predict fills in its blanks")
         try:
             prompt.encode()
         except UnicodeEncodeError as error:
@@ -52,33 +68,78 @@ class TrainedModel:
         ids = tokenizer.encode(with_lf_line_ends(prompt))
         if unknown := np.count_nonzero(ids == tokenizer.unknown_id):
             _log.warning("%d of the prompt's %d tokens are not in the vocabulary.", unknown, len(ids))
-        ids = np.insert(ids, 0, tokenizer.start_id)
-        samples = sample(self.model, self.params, ids, sampling or SamplingConfig(), tokenizer.unknown_id)
+        arguments = np.insert(ids, 0, tokenizer.start_id), sampling or SamplingConfig(), tokenizer.unknown_id
+        if isinstance(self.model, KneserNey):
+            samples = ngram.sample(self.model, *arguments)
+        else:
+            samples = sample(self.model, self.params, *arguments)
         return [tokenizer.continuation(prompt, row) for row in samples.tolist()]
+
+    def predict(self, line: str, blank: str = blanks.BLANK, candidates: int = 5) -> blanks.Prediction:
+        """Fills in each `blank` of a line or, unless the model is masked, adds the next token."""
+        if self._is_masked:
+            return blanks.fill(line, blank, self.tokenizer, self._probabilities, candidates)
+        if blank in line:
+            raise UsageError(
+                f"{blank} stands in the input, and only an --objective=masked run fills in blanks"
+            )
+        return blanks.extend(line, self.tokenizer, self._probabilities, candidates)
+
+    def states(self, line: str) -> tuple[list[str], np.ndarray]:
+        """The tokens of a line, and the last layer's output `[tokens, features]` on reading each."""
+        ids = self.tokenizer.encode(line)
+        return [self.tokenizer.decode([index]) for index in ids.tolist()], self._read(ids)[1 : len(ids) + 1]
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Each token, and its embedding."""
+        self._neural()
         return self.tokenizer.tokens(), np.asarray(self.params["embedding"])
+
+    @property
+    def _is_masked(self) -> bool:
+        return self.config.objective == "masked"
+
+    def _neural(self) -> LanguageModel:
+        if isinstance(self.model, KneserNey):
+            raise UsageError("the run holds an n-gram model, which has no embeddings and no states")
+        return self.model
+
+    def _read(self, ids: np.ndarray) -> np.ndarray:
+        """The states of a line between two line breaks."""
+        length, line_break = len(ids) + 2, self.tokenizer.start_id
+        # Padded to a power of two, so that few shapes are compiled.
+        room = max(32, 1 << (length - 1).bit_length())
+        tokens = np.pad(ids, (1, room - len(ids) - 1), constant_values=line_break)
+        return np.asarray(_states(self._neural(), self.params, tokens, length if self._is_masked else None))
+
+    def _probabilities(self, ids: np.ndarray, places: Sequence[int]) -> np.ndarray:
+        """Of every token at each of these places in a line."""
+        if isinstance(self.model, KneserNey):
+            ids = np.insert(ids, 0, self.tokenizer.start_id)
+            return np.stack([self.model.distribution(ids[: place + 1]) for place in places])
+        states = self._read(ids)[np.add(places, self._is_masked)]
+        return np.stack([_softmax(self.model, self.params, state) for state in states])
 
 
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     """The best checkpoint so far of the run in `workdir`, which may still be training."""
     run = RunDirectory(workdir)
-    config = stored_config(run, run.existing_record())
-    checkpoints = Checkpoints(run.path)
+    config, checkpoints = stored.config(run), Checkpoints(run.path)
     checkpoints.require_one()
-    tokenizer = stored_tokenizer(run, config)
+    tokenizer = stored.tokenizer(run, config)
+    if config.model == "ngram":
+        step, arrays = checkpoints.best_params(None)
+        return TrainedModel(config, tokenizer, KneserNey.from_arrays(arrays), arrays, step)
     model = config.make_model(tokenizer.vocab_size)
     step, params = checkpoints.best_params(jax.eval_shape(model.fresh_params, jax.random.key(0)))
     return TrainedModel(config, tokenizer, model, params, step)
 
 
-def stored_config(run: RunDirectory, record: dict[str, Any]) -> Config:
-    if record["command"] != COMMAND:
-        raise UsageError(f"{run.path} holds a run of {record['command']}, not a language model")
-    return Config.from_stored(record["settings"])
+@functools.partial(jax.jit, static_argnames="model")
+def _states(model: LanguageModel, params: Params, tokens: jax.Array, length: jax.Array | None) -> jax.Array:
+    return model.bind({"params": params}).read(tokens, lengths=length)[1]
 
 
-def stored_tokenizer(run: RunDirectory, config: Config) -> Tokenizer:
-    assert config.tokenizer
-    return Tokenizer.load(config.tokenizer, run.path / TOKENIZER_FILE)
+@functools.partial(jax.jit, static_argnames="model")
+def _softmax(model: LanguageModel, params: Params, state: jax.Array) -> jax.Array:
+    return jax.nn.softmax(model.bind({"params": params}).logits(state))

@@ -1,5 +1,6 @@
 import math
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -7,22 +8,24 @@ import pytest
 
 from seqjax.data.text import Text
 from seqjax.data.windows import TrainingBatch
-from seqjax.errors import UsageError
+from seqjax.errors import Interrupted, UsageError
 from seqjax.tasks import lm
-from seqjax.tasks.lm.scoring import score
-from seqjax.tasks.lm.task import window_loss
+from seqjax.tasks.lm.causal import score, window_loss
+from seqjax.training import loop
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.control import control
 from tests import reference
 from tests.arrays import assert_close
-from tests.texts import config, logged, sentences, write
+from tests.texts import config, logged, outcome, sentences, write
 
 
 def reference_losses(trained, tokens):
     """The loss of each token but the first."""
-    params, stack = reference.to_float64(trained.params), trained.model.stack
-    weights = params["recurrent"]["weights"]
-    carry = stack.initial_carry(trained.params["recurrent"]["weights"], (1,))
+    params, stack = reference.to_float64(trained.params), trained.model.reader.stack
+    weights = trained.model.reader.weights(params["reader"])
+    carry = trained.model.initial_carry(trained.params, 1)
     states = reference.unroll(stack, weights, params["embedding"][None, tokens[:-1]], carry)[1][0]
-    logits = states @ params["output"]["kernel"] + params["output"]["bias"]
+    logits = states @ params["output_table"].T + params["output_bias"]
     return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), tokens[1:]]
 
 
@@ -33,7 +36,9 @@ def test_a_text_is_scored_as_one_stream(finished_run, tmp_path):
     expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_character": loss / math.log(2)}
     metrics = trained.evaluate(write(tmp_path / "test.txt", text))
     assert metrics == pytest.approx(expected | {"tokens": len(text), "unknown_tokens": 1}, rel=1e-6)
-    in_streams = score(trained.model, trained.params, trained.tokenizer.tokenize(Text("", text)), streams=3)
+    in_streams = score(
+        trained.model, trained.params, trained.tokenizer.tokenize(Text.of("", text)), streams=3
+    )
     assert in_streams == pytest.approx(expected, rel=1e-5)
 
 
@@ -59,6 +64,7 @@ def test_the_state_is_carried_between_windows(finished_run):
         {"cell": "lstm", "tokenizer": "word", "tie_output": True, "num_layers": 2},
         {"cell": "gru", "tokenizer": "char", "dtype": "bfloat16"},
         {"cell": "elman", "tokenizer": "bpe", "cell_options": ["activation=relu"]},
+        {"model": "feedforward", "tokenizer": "word", "order": 3, "optimizer": "muon"},
     ],
     ids=str,
 )
@@ -94,14 +100,95 @@ def test_a_moved_run_generates_from_any_prompt(finished_run, tmp_path):
 
 def test_a_run_can_start_from_another(finished_run, tmp_path):
     other = write(tmp_path / "other.txt", sentences(100, seed=2) + "NEW")
-    result = lm.train(
-        config(train=other, valid=other, init_from=finished_run, learning_rate=1e-9, steps=1),
-        tmp_path / "run",
-    )
+    # The model's sizes come with it.
+    settings = {"train": other, "valid": other, "learning_rate": 1e-9, "steps": 1, "averaging": "tail"}
+    result = lm.train(lm.Config(init_from=finished_run, **settings), tmp_path / "run")
     assert result["valid"]["loss"] == pytest.approx(lm.load(finished_run).evaluate(other)["loss"])
     assert len(logged(tmp_path / "run")) == 1
     with pytest.raises(UsageError, match="To match it, give --hidden_size=16"):
         lm.train(config(train=other, init_from=finished_run, hidden_size=4), tmp_path / "second")
+
+
+EVERYTHING = {
+    "num_layers": 2,
+    "last_hidden_size": 8,
+    "tie_output": True,
+    "locked_dropout": True,
+    "embedding_dropout": 0.1,
+    "weight_dropout": 0.3,
+    "activation_penalty": 2,
+    "temporal_penalty": 1,
+    "accumulation_steps": 2,
+    "optimizer": "muon",
+    "schedule": "plateau",
+    "averaging": "nonmonotone",
+    "average_patience": 1,
+    "learning_rate": 0.1,
+    "eval_every": 2,
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        EVERYTHING,
+        {
+            "objective": "masked",
+            "averaging": "tail",
+            "average_start": 3,
+            "schedule": "step",
+            "decay_every": 8,
+            "eval_every": 12,
+        },
+    ],
+    ids=["causal", "masked"],
+)
+def test_a_run_resumes_bit_for_bit(settings, tmp_path, monkeypatch):
+    # Learning one text makes the model worse at the other, so validation soon stalls.
+    texts = {"train": write(tmp_path / "t.txt", "abc" * 300), "valid": write(tmp_path / "v.txt", "cba" * 30)}
+    texts |= {"steps": 24, "checkpoint_every": 24}
+    lm.train(config(**texts, **settings), tmp_path / "whole")
+
+    def interrupting(task, config, run, state, position, report, signals):
+        def report_and_signal(row):
+            report(row)
+            signals.extend([signal.SIGTERM] * (row["step"] == 18))
+
+        loop.run_steps(task, config, run, state, position, report_and_signal, signals)
+
+    monkeypatch.setattr("seqjax.training.run.run_steps", interrupting)
+    with pytest.raises(Interrupted, match="Saved step 19 "):
+        lm.train(config(**texts, **settings), tmp_path / "resumed")
+    if settings is EVERYTHING:
+        steer = control(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
+        assert steer.average_start < 18 and steer.rate_scale < 0.5
+        assert logged(tmp_path / "whole")[18]["learning_rate"] == pytest.approx(0.1 * steer.rate_scale)
+        with pytest.raises(UsageError, match="--eval_every=2, not --eval_every=3"):
+            lm.train(config(**texts, **settings | {"eval_every": 3}), tmp_path / "resumed")
+    lm.train(config(**texts, **settings), tmp_path / "resumed")
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
+
+
+def test_a_sampled_softmax_learns_the_true_frequencies(tmp_path):
+    # Words drawn independently, so that nothing beats their entropy, and a biased estimate falls short of it.
+    shares = 1 / np.arange(1, 201) ** 1.3
+    shares /= shares.sum()
+    train, valid = (np.random.default_rng(size).choice(200, size, p=shares) for size in (60_000, 3000))
+    files = {
+        name: write(tmp_path / name, " ".join(map(str, ids)))
+        for name, ids in (("train", train), ("valid", valid))
+    }
+    options = {
+        "init": "uniform",
+        "batch_size": 2,
+        "steps": 600,
+        "learning_rate": 0.03,
+        "checkpoint_every": 600,
+    }
+    result = lm.train(
+        config(**files, tokenizer="word", softmax_samples=16, eval_every=600, **options), tmp_path / "run"
+    )
+    assert result["valid"]["loss"] == pytest.approx(-np.log(shares[valid]).mean(), abs=0.05)
 
 
 def test_defaults_follow_the_size_of_the_text():

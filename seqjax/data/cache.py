@@ -1,0 +1,96 @@
+"""Results that take long to make from files, kept in $SEQJAX_CACHE and mapped into memory."""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# Raise it when the same key would give other bytes.
+_VERSION = 1
+_BLOCK = 2**22
+_CHECKSUM_BYTES = 4
+
+_log = logging.getLogger(__name__)
+
+
+def cached_bytes(key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> np.ndarray:
+    """The blocks of `make`, joined. `key` is everything that they depend on, and must suit JSON.
+
+    An entry ends in a checksum, so one that was cut short or damaged is made again.
+    """
+    import filelock
+
+    name = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()
+    path = _directory() / name
+    if _is_whole(path):
+        return _mapped(path)
+    lock = filelock.FileLock(path.with_suffix(".lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        _warn_once(
+            f"Nothing is cached, since {path.parent} is not writable ({error.strerror}). Set SEQJAX_CACHE."
+        )
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+            return _mapped(_write(Path(directory) / name, make()))
+    try:
+        return _mapped(path if _is_whole(path) else _write(path, make()))
+    finally:
+        lock.release()
+
+
+def cached_json(key: Sequence[Any], make: Callable[[], Any]) -> Any:
+    return json.loads(cached_bytes(key, lambda: [json.dumps(make()).encode()]).tobytes())
+
+
+def _directory() -> Path:
+    import pooch
+
+    return Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser() / "text"
+
+
+def _write(path: Path, blocks: Iterable[bytes]) -> Path:
+    partial, checksum = path.with_suffix(".partial"), zlib.crc32(path.name.encode())
+    try:
+        with partial.open("wb") as file:
+            for block in blocks:
+                file.write(block)
+                checksum = zlib.crc32(block, checksum)
+            file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+        return partial.replace(path)
+    except OSError as error:
+        raise OSError(
+            f"cannot write to {path.parent}: {error.strerror}. Make room, or set SEQJAX_CACHE"
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_whole(path: Path) -> bool:
+    checksum = zlib.crc32(path.name.encode())
+    try:
+        size = path.stat().st_size - _CHECKSUM_BYTES
+        with path.open("rb") as file:
+            for done in range(0, size, _BLOCK):
+                checksum = zlib.crc32(file.read(min(_BLOCK, size - done)), checksum)
+            return file.read() == checksum.to_bytes(_CHECKSUM_BYTES)
+    except OSError:
+        return False
+
+
+def _mapped(path: Path) -> np.ndarray:
+    return np.asarray(np.memmap(path, np.uint8, "r"))[:-_CHECKSUM_BYTES]
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)

@@ -1,0 +1,108 @@
+"""Choosing a language model's vocabulary from a text, in bounded memory."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from seqjax.data.text import Text
+from seqjax.errors import UsageError
+
+UNKNOWN = "<unk>"
+END_OF_LINE = "<eos>"
+CODE_POINTS = 0x110000
+
+_SHORTEST_PIECE, _LONGEST_PIECE = 2**16, 2**20
+_WORD_END = re.compile(r"(?<=\S)\s")
+_LONGEST_SUBWORD = 64
+_MOST_COUNTED_WORDS = 2**21
+_MOST_CHARACTERS_FOR_SUBWORDS = 2**25
+
+
+def train_backend(kind: str, text: Text, max_size: int) -> Any:
+    """A tokeniser of the `tokenizers` library, with the at most `max_size` most frequent tokens."""
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    if kind == "bpe":
+        return _train_subwords(text, max_size)
+    counts = _count_characters(text) if kind == "char" else _count_words(text, max_size)
+    if not counts:
+        raise UsageError(f"the training text holds nothing but {UNKNOWN} and white space")
+    tokens = [UNKNOWN, *sorted(counts, key=lambda token: (-counts[token], token))][:max_size]
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, UNKNOWN))
+    if kind == "char":
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+        backend.decoder = decoders.Fuse()
+    else:
+        # Python splits at four control characters that the library does not.
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace("\n", f" {END_OF_LINE} "), normalizers.Replace(Regex("[\x1c-\x1f]"), " ")]
+        )
+        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return backend
+
+
+def cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text in short pieces, cut where no token can span the cut, whatever the pieces that came."""
+    rest = ""
+    for piece in itertools.chain(pieces, [None]):
+        rest, start = rest + (piece or ""), 0
+        while len(rest) - start > (0 if piece is None else _LONGEST_PIECE):
+            word_end = _WORD_END.search(rest, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
+            end = word_end.start() if word_end else start + _LONGEST_PIECE
+            yield rest[start:end]
+            start = end
+        rest = rest[start:]
+
+
+def words_of(text: str) -> list[str]:
+    return text.replace("\n", f" {END_OF_LINE} ").split()
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+def _count_characters(text: Text) -> Mapping[str, int]:
+    counts = np.zeros(CODE_POINTS, np.int64)
+    for piece in text.pieces():
+        found = np.bincount(code_points(piece))
+        counts[: len(found)] += found
+    return {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+
+
+def _count_words(text: Text, max_size: int) -> Mapping[str, int]:
+    counts: collections.Counter[str] = collections.Counter()
+    room = max(_MOST_COUNTED_WORDS, 4 * max_size)
+    for piece in cut_between_words(text.pieces()):
+        counts.update(words_of(piece))
+        if len(counts) > room:
+            # The words forgotten are far too rare, so far, for the vocabulary.
+            counts = collections.Counter(dict(counts.most_common(room // 2)))
+    del counts[UNKNOWN]
+    return counts
+
+
+def _train_subwords(text: Text, max_size: int) -> Any:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if max_size < len(alphabet):
+        raise UsageError(
+            f"--vocab_size={max_size}: --tokenizer=bpe needs at least {len(alphabet)}, one a byte"
+        )
+    backend = Tokenizer(models.BPE())
+    # The length cap keeps training fast on text without spaces, such as DNA or Chinese.
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.FixedLength(_LONGEST_SUBWORD)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=max_size, min_frequency=2, initial_alphabet=alphabet, show_progress=False
+    )
+    stride = 1 + text.characters // _MOST_CHARACTERS_FOR_SUBWORDS
+    backend.train_from_iterator(itertools.islice(cut_between_words(text.pieces()), 0, None, stride), trainer)
+    return backend

@@ -1,0 +1,116 @@
+"""What lies between a language model's embedding and its output layer."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry, Params
+from seqjax.cells.gates import GatedCell
+from seqjax.cells.lookup import Lookup
+from seqjax.evaluators import which_implementation
+from seqjax.interop.linen import Recurrent
+from seqjax.layers import Stack
+from seqjax.models.regularizers import Regularizers
+from seqjax.scan import unroll
+
+
+class RecurrentReader(nn.Module):
+    """The layers of `stack`, one after another. All noise is drawn outside their loops over time."""
+
+    stack: Stack
+    implementation: str = "auto"
+
+    def setup(self) -> None:
+        self.recurrent = [Recurrent(layer) for layer in self.stack.layers]
+
+    @property
+    def output_size(self) -> int:
+        return self.stack.output_size
+
+    def __call__(
+        self, xs: jax.Array, carry: Carry | None, noise: Regularizers | None, lengths: jax.Array | None = None
+    ) -> tuple[Carry, jax.Array]:
+        carries = []
+        for index, recurrent in enumerate(self.recurrent):
+            if index and noise:
+                xs = noise.drop_features(self.make_rng("dropout"), xs, noise.hidden_dropout)
+            last, xs = recurrent(
+                xs,
+                carry and carry[index],
+                deterministic=noise is None,
+                weight_dropout=noise.weight_dropout if noise else 0.0,
+                lengths=lengths,
+                implementation=self.implementation,
+            )
+            carries.append(last)
+        return tuple(carries), xs
+
+    def can_fold(self, table: jax.Array, shape: tuple[int, ...]) -> bool:
+        """Whether `folded` is the faster way to read tokens of this shape."""
+        if self.is_initializing() or 2 * len(table) > math.prod(shape):
+            return False
+        first, weights = self.stack.layers[0], self.weights(self.variables["params"])[0]
+        xs: Any = jax.ShapeDtypeStruct((*shape, table.shape[1]), jnp.float32)
+        chosen = which_implementation(first, weights, xs, implementation=self.implementation)
+        return isinstance(first, GatedCell) and chosen == "fused"
+
+    def folded(self, table: jax.Array, tokens: jax.Array, carry: Carry | None) -> tuple[Carry, jax.Array]:
+        """Multiplies the embedding by the first input weights once a word, and not once a token."""
+        first: Any = self.stack.layers[0]
+        weights, *others = self.weights(self.variables["params"])
+        stack = Stack([Lookup(first, len(table)), *self.stack.layers[1:]])
+        params = (weights._replace(w_input=table @ weights.w_input), *others)
+        return unroll(stack, params, tokens[..., None], carry, implementation=self.implementation)
+
+    @nn.nowrap
+    def weights(self, params: Any) -> tuple[Params, ...]:
+        """The module's parameters, as `unroll` takes them for `stack`."""
+        return tuple(params[f"recurrent_{index}"]["weights"] for index in range(len(self.stack.layers)))
+
+    @nn.nowrap
+    def initial_carry(self, params: Any, batch_size: int, features: int) -> Carry:
+        return self.stack.initial_carry(self.weights(params), (batch_size,))
+
+    @nn.nowrap
+    def evaluator(self, params: Any, shape: tuple[int, ...]) -> str | None:
+        xs: Any = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return which_implementation(self.stack, self.weights(params), xs, implementation=self.implementation)
+
+
+class WindowReader(nn.Module):
+    """The network of Bengio et al. (2003): the last `context` embeddings side by side, through tanh layers.
+
+    Its carry is the embeddings that the next token still needs, and starts at zero.
+    """
+
+    context: int
+    hidden_sizes: tuple[int, ...]
+
+    @property
+    def output_size(self) -> int:
+        return self.hidden_sizes[-1]
+
+    @nn.compact
+    def __call__(
+        self, xs: jax.Array, carry: Carry | None, noise: Regularizers | None, lengths: None = None
+    ) -> tuple[Carry, jax.Array]:
+        *batch, steps, features = xs.shape
+        earlier = jnp.zeros((*batch, self.context - 1, features), xs.dtype) if carry is None else carry
+        history = jnp.concatenate([earlier, xs], -2)
+        ys = jnp.concatenate([history[..., lag : lag + steps, :] for lag in range(self.context)], -1)
+        for index, size in enumerate(self.hidden_sizes):
+            if index and noise:
+                ys = noise.drop_features(self.make_rng("dropout"), ys, noise.hidden_dropout)
+            ys = jnp.tanh(nn.Dense(size, name=f"hidden_{index}")(ys))
+        return history[..., steps:, :], ys
+
+    @nn.nowrap
+    def initial_carry(self, params: Any, batch_size: int, features: int) -> Carry:
+        return jnp.zeros((batch_size, self.context - 1, features), jnp.float32)
+
+    @nn.nowrap
+    def evaluator(self, params: Any, shape: tuple[int, ...]) -> str | None:
+        return None

@@ -1,0 +1,45 @@
+"""The regularisers of Gal and Ghahramani (2016) and of Merity, Keskar and Socher (2018)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.layers import dropout
+
+
+@dataclasses.dataclass(frozen=True)
+class Regularizers:
+    """Rates and strengths. Sequences are `[..., T, features]`."""
+
+    embedding_dropout: float = 0.0
+    input_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    output_dropout: float = 0.0
+    weight_dropout: float = 0.0
+    locked_dropout: bool = False
+    activation_penalty: float = 0.0
+    temporal_penalty: float = 0.0
+
+    def drop_words(self, key: jax.Array, xs: jax.Array, tokens: jax.Array, vocab_size: int) -> jax.Array:
+        """Drops the embeddings `xs` of `tokens` whole, and a word wherever it stands."""
+        if not self.embedding_dropout:
+            return xs
+        return xs * dropout(key, jnp.ones(vocab_size, xs.dtype), self.embedding_dropout)[tokens, None]
+
+    def drop_features(self, key: jax.Array, xs: jax.Array, rate: float) -> jax.Array:
+        """Dropout which, if it is locked, takes the same features of a sequence at every step."""
+        if not rate:
+            return xs
+        if not self.locked_dropout:
+            return dropout(key, xs, rate)
+        return xs * dropout(key, jnp.ones_like(xs[..., :1, :]), rate)
+
+    def penalty(self, states: jax.Array, dropped: jax.Array) -> jax.Array:
+        """On the size of the last layer's outputs after dropout, and on their changes before it."""
+        total = jnp.zeros((), states.dtype)
+        if self.activation_penalty:
+            total += self.activation_penalty * jnp.mean(dropped**2)
+        if self.temporal_penalty and states.shape[-2] > 1:
+            total += self.temporal_penalty * jnp.mean(jnp.diff(states, axis=-2) ** 2)
+        return total

@@ -1,0 +1,123 @@
+"""The softmax output layer's loss, a chunk of tokens at a time, so that no batch's logits are held whole."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.gates import add_bias
+from seqjax.kernels import fused, tuning
+from seqjax.kernels.fused import softmax as fused_softmax
+
+_MOST_LOGITS = 2**22
+_FEWEST_TOKENS_IN_A_CHUNK = 64
+# The kernel shares out words between its threads, and packs the tokens for them to reuse.
+_FEWEST_WORDS_TO_FUSE = 384
+_FEWEST_TOKENS_TO_FUSE = 12
+
+
+class Output(NamedTuple):
+    table: jax.Array  # [V, D]
+    bias: jax.Array  # [V]
+
+    def logits(self, states: jax.Array) -> jax.Array:
+        return add_bias(jnp.einsum("...d,vd->...v", states, self.table), self.bias)
+
+
+def token_losses(output: Output, states: jax.Array, targets: jax.Array, implementation: str) -> jax.Array:
+    """Each target's loss in nats, from `states` of shape `[..., D]`. It has no gradient."""
+    arrays = jax.lax.stop_gradient((states.reshape(-1, states.shape[-1]), *output))
+    return _cross_entropy(*arrays, targets.ravel(), None, implementation)[0].reshape(targets.shape)
+
+
+def mean_loss(output: Output, states: jax.Array, targets: jax.Array, implementation: str) -> jax.Array:
+    """The mean of `token_losses`. Its first derivatives come out of the same pass over the logits."""
+    return _mean_loss(states.reshape(-1, states.shape[-1]), *output, targets.ravel(), implementation)
+
+
+def sample_words(key: jax.Array, output: Output, targets: jax.Array, count: int) -> tuple[Output, jax.Array]:
+    """A layer of the targets and at least `count` other words, and the targets' places in it.
+
+    The others are a priority sample (Duffield, Lund and Thorup, 2007) that favours low ids, which are the
+    frequent words. Each one's bias is raised by its odds against being drawn, so that the softmax's
+    denominator is estimated without bias.
+    """
+    words, kept = len(output.table), targets.size + count
+    if kept >= words:
+        return output, targets
+    weights = ((jnp.arange(words) + 10.0) ** -0.75).at[targets].set(jnp.inf)
+    priorities, chosen = jax.lax.top_k(weights / (1 - jax.random.uniform(key, (words,))), kept + 1)
+    threshold, chosen = priorities[-1], chosen[:-1]
+    bias = output.bias[chosen] - jnp.log(jnp.minimum(1, weights[chosen] / threshold))
+    places = jnp.zeros(words, jnp.int32).at[chosen].set(jnp.arange(kept, dtype=jnp.int32))
+    return Output(output.table[chosen], bias), places[targets]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def _mean_loss(
+    states: jax.Array, table: jax.Array, bias: jax.Array, targets: jax.Array, implementation: str
+) -> jax.Array:
+    return jnp.mean(_cross_entropy(states, table, bias, targets, None, implementation)[0])
+
+
+@_mean_loss.defjvp
+def _mean_loss_jvp(
+    implementation: str, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    states, table, bias, targets = primals
+    weights = jnp.full(targets.shape, 1 / len(targets), states.dtype)
+    losses, *grads = _cross_entropy(states, table, bias, targets, weights, implementation)
+    slopes = [jnp.sum(grad * tangent) for grad, tangent in zip(grads, tangents[:3], strict=True)]
+    return jnp.mean(losses), sum(slopes[1:], slopes[0])
+
+
+def _cross_entropy(
+    states: jax.Array,
+    table: jax.Array,
+    bias: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array | None,
+    implementation: str,
+) -> list[jax.Array]:
+    """Each token's loss and, given `weights`, the weighted sum's gradients to the first three arguments."""
+    fusing = (
+        implementation in ("auto", "fused")
+        and len(table) >= _FEWEST_WORDS_TO_FUSE
+        and len(states) >= _FEWEST_TOKENS_TO_FUSE
+        and states.dtype == table.dtype == bias.dtype == jnp.float32
+        and tuning.default_platform() == "cpu"
+        and not fused.installation_fault(announce=False)
+    )
+    return (fused_softmax.cross_entropy if fusing else _in_chunks)(states, table, bias, targets, weights)
+
+
+def _in_chunks(
+    states: jax.Array, table: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array | None
+) -> list[jax.Array]:
+    count = len(states)
+    chunks = -(-count // max(_FEWEST_TOKENS_IN_A_CHUNK, _MOST_LOGITS // len(table)))
+
+    def split(x: jax.Array) -> jax.Array:
+        padding = [(0, -count % chunks)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(chunks, -1, *x.shape[1:])
+
+    def join(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, *x.shape[2:])[:count]
+
+    def chunk(
+        sums: list[jax.Array], inputs: tuple[jax.Array, ...]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        states, targets, weights = inputs
+        logits = Output(table, bias).logits(states)
+        logits -= logits.max(1, keepdims=True)
+        normalizers = jnp.log(jnp.exp(logits).sum(1, keepdims=True))
+        losses = (normalizers - jnp.take_along_axis(logits, targets[:, None], 1))[:, 0]
+        if weights is None:
+            return sums, [losses]
+        d_logits = weights[:, None] * (jnp.exp(logits - normalizers) - jax.nn.one_hot(targets, len(table)))
+        return [sums[0] + d_logits.T @ states, sums[1] + d_logits.sum(0)], [losses, d_logits @ table]
+
+    zeros = [] if weights is None else [jnp.zeros_like(table), jnp.zeros_like(bias)]
+    sums, rows = jax.lax.scan(chunk, zeros, jax.tree.map(split, (states, targets, weights)))
+    return [*map(join, rows), *sums]

@@ -1,0 +1,46 @@
+"""Predicting each next token: the loss of truncated backpropagation, and a text's score."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.windows import ScoringBatch, TrainingBatch, scoring_windows
+from seqjax.models.language_model import LanguageModel
+from seqjax.tasks.lm.scoring import TOKENS_AT_ONCE, metrics
+from seqjax.training.task import Metrics
+
+
+def window_loss(
+    model: LanguageModel, params: Params, carry: Carry, batch: TrainingBatch, key: jax.Array
+) -> tuple[jax.Array, Carry]:
+    """The mean loss on a window, and the carry for the next one."""
+    fresh = model.initial_carry(params, len(batch.inputs))
+    carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, fresh)
+    bound = model.bind({"params": params}, rngs={"dropout": key})
+    carry, states = bound.read(batch.inputs, carry, deterministic=False)
+    return bound.training_loss(states, batch.targets), carry
+
+
+def score(model: LanguageModel, params: Params, text: TokenizedText, streams: int = 1) -> Metrics:
+    """Metrics over every token. Several streams are faster than one, and see less context at their starts."""
+
+    def sums() -> Iterator[jax.Array]:
+        carry = model.initial_carry(params, streams)
+        for batch in scoring_windows(text.tokens, text.start_id, streams, TOKENS_AT_ONCE // streams):
+            carry, total = score_window(model, params, carry, batch)
+            yield total
+
+    return metrics(sums(), text)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def score_window(
+    model: LanguageModel, params: Params, carry: Carry, batch: ScoringBatch
+) -> tuple[Carry, jax.Array]:
+    bound = model.bind({"params": params})
+    carry, states = bound.read(batch.inputs, carry)
+    return carry, jnp.sum(bound.losses(states, batch.targets), where=batch.real)

@@ -1,0 +1,117 @@
+"""From a run's settings to its tokenised splits."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from seqjax.data.corpora import read_corpus
+from seqjax.data.text import Text, read_text
+from seqjax.data.tokenizer import TokenizedText, Tokenizer
+from seqjax.errors import UsageError
+from seqjax.tasks.lm import stored
+from seqjax.tasks.lm.config import COMMAND, Config
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Source
+
+_log = logging.getLogger(__name__)
+
+_LONG_TO_SCORE = 10**7
+_SHAPES_THE_WEIGHTS = (
+    *("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output"),
+    *("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers"),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Corpus:
+    tokenizer: Tokenizer
+    texts: dict[str, TokenizedText]
+    sources: dict[str, Source]
+    command: str = COMMAND
+
+    def describe_data(self) -> dict[str, Any]:
+        return {"examples": {name: len(text.tokens) for name, text in self.texts.items()}}
+
+    def assets(self) -> dict[str, str]:
+        return {stored.TOKENIZER_FILE: self.tokenizer.to_json()}
+
+    def held_out(self) -> dict[str, TokenizedText]:
+        return {name: text for name, text in self.texts.items() if name != "train"}
+
+
+def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
+    """The data, and `config` with all that it inherits and every default that shapes the model."""
+    started = run.record() is not None and Checkpoints(run.path).steps()
+    tokenizer = None
+    if config.init_from:
+        # A run that has started needs its source no longer.
+        config, tokenizer = _inherit(config, run if started else RunDirectory(config.init_from))
+    config = config.with_text_defaults()
+    assert config.tokenizer and config.vocab_size
+    given = _read_texts(config)
+    texts = _with_validation_split(given, config)
+    # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
+    if started and (own := stored.config(run)).tokenizer == config.tokenizer:
+        tokenizer = stored.tokenizer(run, own)
+    tokenizer = tokenizer or Tokenizer.train(config.tokenizer, texts["train"], config.vocab_size)
+    tokenized = {name: tokenizer.tokenize(text) for name, text in texts.items()}
+    _check_lengths(tokenized, given["train"].name, config)
+    for name, text in tokenized.items():
+        unknown = f", {text.unknown_tokens:,} of them unknown" if text.unknown_tokens else ""
+        _log.info("%s: %s tokens%s, from %s", name, f"{len(text.tokens):,}", unknown, texts[name].name)
+        if name != "train" and len(text.tokens) > _LONG_TO_SCORE:
+            _log.warning(
+                "The run ends by scoring all of that, which takes long. A shorter --%s would not.", name
+            )
+    sources = {name: Source(text.name, text.sha256, text.files) for name, text in given.items()}
+    return Corpus(tokenizer, tokenized, sources), config
+
+
+def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:
+    theirs = stored.config(source)
+    if "ngram" in (config.model, theirs.model):
+        raise UsageError(f"--init_from={config.init_from}: an n-gram model has no weights to give or take")
+    Checkpoints(source.path).require_one()
+    values = {name: getattr(theirs, name) for name in _SHAPES_THE_WEIGHTS}
+    return config.inheriting(str(source.path), values), stored.tokenizer(source, theirs)
+
+
+def _read_texts(config: Config) -> dict[str, Text]:
+    texts = read_corpus(config.dataset) if config.dataset else {}
+    for name, paths in (("train", config.train), ("valid", config.valid), ("test", config.test)):
+        if paths:
+            texts[name] = read_text(paths, config.encoding)
+    for name in texts.keys() - {"train"}:
+        # A directory or a pattern takes in held-out files all too easily.
+        if len(texts["train"].files) > 1 and (
+            shared := texts[name].files.keys() & texts["train"].files.keys()
+        ):
+            _log.warning("%s is in both --train and --%s, so that score is too good.", min(shared), name)
+    return texts
+
+
+def _with_validation_split(given: dict[str, Text], config: Config) -> dict[str, Text]:
+    texts = dict(given)
+    if "valid" not in texts:
+        _log.info(
+            "There is no --valid text, so the last tenth of the training text is held out for validation."
+        )
+        texts["train"], texts["valid"] = texts["train"].hold_out_last_tenth(
+            whole_words=config.tokenizer == "word"
+        )
+    return {name: texts[name] for name in ("train", "valid", "test") if name in texts}
+
+
+def _check_lengths(texts: dict[str, TokenizedText], name: str, config: Config) -> None:
+    count = len(texts["train"].tokens)
+    flag, value = (
+        ("order", config.order) if config.model == "ngram" else ("sequence_length", config.sequence_length)
+    )
+    if count <= value:
+        raise UsageError(
+            f"{name} is too short: it gives {count} tokens to train on, and "
+            f"--{flag}={value} needs at least {value + 1}"
+        )
+    if not len(texts["valid"].tokens):
+        raise UsageError(f"{name} is too short to spare a tenth for validation. Give --valid")

@@ -1,0 +1,75 @@
+"""Dynamic evaluation (Krause et al., 2018): the model learns from each piece of a text once it is scored."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.windows import ScoringBatch, scoring_windows
+from seqjax.errors import Diverged
+from seqjax.models.language_model import LanguageModel
+from seqjax.settings import Settings, setting
+from seqjax.tasks.lm.causal import score_window
+from seqjax.tasks.lm.scoring import metrics
+from seqjax.training.task import Metrics
+
+# The paper divides by each gradient's size on the training text, which a run does not keep.
+_NORMALIZER = optax.scale_by_rms(decay=0.999, eps=1e-4, eps_in_sqrt=False, bias_correction=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicConfig(Settings):
+    dynamic_length: int = setting(
+        32, "With --dynamic, the tokens between updates.", at_least=1, at_most=2**16
+    )
+    dynamic_learning_rate: float = setting(3e-4, "With --dynamic, the learning rate of RMSProp.", at_least=0)
+    dynamic_decay: float = setting(
+        0.01,
+        "With --dynamic, the share of the way back to the trained weights that each update goes.",
+        at_least=0,
+        at_most=1,
+    )
+
+
+def score(model: LanguageModel, params: Params, text: TokenizedText, config: DynamicConfig) -> Metrics:
+    def sums() -> Iterator[jax.Array]:
+        state = jax.tree.map(jnp.copy, params), _NORMALIZER.init(params), model.initial_carry(params, 1)
+        for batch in scoring_windows(text.tokens, text.start_id, 1, config.dynamic_length):
+            if batch.real.all():
+                state, total = _score_and_adapt(model, config, params, state, batch)
+            else:  # The last window has nothing after it to learn for.
+                _, total = score_window(model, state[0], state[2], batch)
+            if not jnp.isfinite(total):
+                rate = config.dynamic_learning_rate
+                raise Diverged(f"dynamic evaluation diverged. Try a --dynamic_learning_rate below {rate:g}")
+            yield total
+
+    return metrics(sums(), text)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "config"), donate_argnames="state")
+def _score_and_adapt(
+    model: LanguageModel, config: DynamicConfig, trained: Params, state: Any, batch: ScoringBatch
+) -> tuple[Any, jax.Array]:
+    params, normalizer, carry = state
+
+    def loss(params: Params) -> tuple[jax.Array, Carry]:
+        bound = model.bind({"params": params})
+        last, states = bound.read(batch.inputs, carry)
+        return bound.mean_loss(states, batch.targets), last
+
+    (mean, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)
+    slopes, normalizer = _NORMALIZER.update(grads, normalizer)
+    params = jax.tree.map(
+        lambda now, slope, home: (
+            now - config.dynamic_learning_rate * slope + config.dynamic_decay * (home - now)
+        ),
+        *(params, slopes, trained),
+    )
+    return (params, normalizer, carry), mean * batch.targets.size

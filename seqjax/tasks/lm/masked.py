@@ -1,0 +1,71 @@
+"""Predicting hidden tokens from both sides: the loss of Devlin et al. (2019), and a text's score."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.data.tokenizer import TokenizedText
+from seqjax.models.language_model import LanguageModel
+from seqjax.tasks.lm.scoring import TOKENS_AT_ONCE, metrics
+from seqjax.training.task import Metrics
+
+# Of the tokens that are asked for, most are shown as a blank, and the rest as a random token or as they are.
+_BLANKED, _SWAPPED = 0.8, 0.1
+# Scoring hides every seventh token at once, which is about as many as training does by default.
+_SPACING = 7
+
+
+def corrupt(key: jax.Array, tokens: jax.Array, rate: float, vocab_size: int) -> tuple[jax.Array, jax.Array]:
+    """What the model is shown of `tokens` `[B, T]`, and the places `[B, rate * T]` that it is asked for."""
+    place_key, kind_key, swap_key = jax.random.split(key, 3)
+    _, at = jax.lax.top_k(jax.random.uniform(place_key, tokens.shape), max(1, round(rate * tokens.shape[1])))
+    kind, swapped = (
+        jax.random.uniform(kind_key, at.shape),
+        jax.random.randint(swap_key, at.shape, 0, vocab_size),
+    )
+    shown = jnp.where(kind < _BLANKED + _SWAPPED, swapped, jnp.take_along_axis(tokens, at, 1))
+    shown = jnp.where(kind < _BLANKED, vocab_size, shown).astype(tokens.dtype)
+    return jnp.put_along_axis(tokens, at, shown, 1, inplace=False), at
+
+
+def window_loss(
+    model: LanguageModel, params: Params, tokens: jax.Array, rate: float, key: jax.Array
+) -> jax.Array:
+    mask_key, dropout_key = jax.random.split(key)
+    shown, at = corrupt(mask_key, tokens, rate, model.vocab_size)
+    bound = model.bind({"params": params}, rngs={"dropout": dropout_key})
+    return bound.training_loss(bound.read(shown, deterministic=False)[1], tokens, at)
+
+
+def score(model: LanguageModel, params: Params, text: TokenizedText, length: int) -> Metrics:
+    """Metrics over every token, each hidden once in its own window of `length`."""
+
+    def sums() -> Iterator[jax.Array]:
+        rows = max(1, TOKENS_AT_ONCE // length)
+        for first in range(0, len(text.tokens), rows * length):
+            real = text.tokens[first : first + rows * length]
+            tokens = np.pad(real.astype(np.int32), (0, rows * length - len(real))).reshape(rows, length)
+            yield _score_windows(
+                model, params, tokens, np.clip(len(real) - length * np.arange(rows), 0, length)
+            )
+
+    return metrics(sums(), text)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _score_windows(model: LanguageModel, params: Params, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
+    steps = jnp.arange(tokens.shape[1])[None]
+
+    def read(kept: jax.Array, turn: jax.Array) -> tuple[jax.Array, None]:
+        hidden = steps % _SPACING == turn
+        shown = jnp.where(hidden, model.vocab_size, tokens)
+        _, states = model.bind({"params": params}).read(shown, lengths=lengths)
+        return jnp.where(hidden[..., None], states, kept), None
+
+    empty = jnp.zeros((*tokens.shape, model.reader.output_size), jnp.float32)
+    states, _ = jax.lax.scan(read, empty, jnp.arange(_SPACING))
+    return jnp.sum(model.bind({"params": params}).losses(states, tokens), where=steps < lengths[:, None])

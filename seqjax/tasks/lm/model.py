@@ -1,0 +1,117 @@
+"""The settings that describe a language model, and the model that they describe."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Params
+from seqjax.errors import UsageError
+from seqjax.layers import Bidirectional, Stack
+from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.language_model import LanguageModel
+from seqjax.models.readers import RecurrentReader, WindowReader
+from seqjax.models.regularizers import Regularizers
+from seqjax.settings import setting
+
+_UNIFORM_TABLE_SCALE = 0.1
+
+
+def _rate(default: float | None, help: str) -> Any:
+    return setting(default, help, at_least=0, below=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(RecurrentConfig):
+    model: str = setting(
+        "rnn",
+        "Recurrent, feed-forward, or counted n-grams with Kneser-Ney smoothing.",
+        choices=("rnn", "feedforward", "ngram"),
+    )
+    objective: str = setting(
+        "causal",
+        "Predict each next token, or hidden tokens from both sides with bidirectional layers.",
+        choices=("causal", "masked"),
+    )
+    order: int = setting(
+        5, "An ngram or feedforward model predicts from this many tokens, less one.", at_least=1, at_most=64
+    )
+    embedding_size: int = setting(64, "Features in each token's embedding.", at_least=1, at_most=MAX_WIDTH)
+    tie_output: bool = setting(False, "Use the embedding table as the output layer too.")
+    init: str = setting(
+        "orthogonal",
+        "How weights start. uniform is within 0.1 for the tables, and 1 / sqrt(units) for the layers.",
+        choices=("orthogonal", "uniform"),
+    )
+    init_scale: float | None = setting(
+        None, "With --init=uniform, one bound for every weight and bias.", above=0, at_most=100
+    )
+    softmax_samples: int = setting(
+        0,
+        "Train against the batch's own tokens and this many others, drawn at random; 0 for the whole "
+        "vocabulary. Scores are always exact.",
+        at_least=0,
+    )
+
+    dropout: float | None = _rate(
+        None, "Dropout before, between and after the layers. Default: more as the model outweighs the text."
+    )
+    input_dropout: float | None = _rate(None, "Dropout before the layers, in place of --dropout.")
+    hidden_dropout: float | None = _rate(None, "Dropout between the layers, in place of --dropout.")
+    output_dropout: float | None = _rate(None, "Dropout after the layers, in place of --dropout.")
+    locked_dropout: bool = setting(False, "Those three drop the same features at every step of a window.")
+    embedding_dropout: float = _rate(0.0, "The share of the vocabulary whose embeddings each batch drops.")
+    weight_dropout: float = _rate(0.0, "The share of recurrent weights that each batch drops (DropConnect).")
+    activation_penalty: float = setting(
+        0.0, "The weight in the loss of the last layer's mean squared output.", at_least=0
+    )
+    temporal_penalty: float = setting(
+        0.0, "The weight in the loss of that output's mean squared change from step to step.", at_least=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objective == "masked" and self.model != "rnn":
+            raise UsageError(f"--objective=masked needs --model=rnn, and not --model={self.model}")
+        if self.model == "feedforward" and self.order < 2:
+            raise UsageError(f"--order={self.order}: --model=feedforward needs at least 2")
+
+    def make_model(self, vocab_size: int) -> LanguageModel:
+        masked = self.objective == "masked"
+        reader: RecurrentReader | WindowReader
+        if self.model == "feedforward":
+            reader = WindowReader(self.order - 1, self.hidden_sizes())
+        else:
+            layers = [Bidirectional(cell) if masked else cell for cell in self.make_cells()]
+            reader = RecurrentReader(Stack(layers), self.implementation)
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Regularizers)}
+        values |= {name: self.dropout or 0.0 for name, value in values.items() if value is None}
+        return LanguageModel(
+            vocab_size,
+            self.embedding_size,
+            reader,
+            tie_output=self.tie_output,
+            has_blank=masked,
+            regularizers=Regularizers(**values),
+            softmax_samples=self.softmax_samples,
+            implementation=self.implementation,
+        )
+
+    def fresh_params(self, model: LanguageModel, key: jax.Array) -> Params:
+        params = model.fresh_params(key)
+        if self.init != "uniform":
+            return params
+        leaves, structure = jax.tree.flatten_with_path(params)
+        bounds = [self.init_scale or self._uniform_bound(path[:2]) for path, _ in leaves]
+        drawn = [
+            jax.random.uniform(jax.random.fold_in(key, index), leaf.shape, jnp.float32, -bound, bound)
+            for index, ((_, leaf), bound) in enumerate(zip(leaves, bounds, strict=True))
+        ]
+        return jax.tree.unflatten(structure, drawn)
+
+    def _uniform_bound(self, path: Any) -> float:
+        """As in the code of Merity, Keskar and Socher (2018), which keeps PyTorch's rule for the layers."""
+        if path[0].key == "reader":
+            return self.hidden_sizes()[int(path[1].key.rpartition("_")[2])] ** -0.5
+        return 0.0 if path[0].key == "output_bias" else _UNIFORM_TABLE_SCALE

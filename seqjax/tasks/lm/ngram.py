@@ -1,0 +1,65 @@
+"""Fitting, scoring and sampling an n-gram model."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.data.tokenizer import TokenizedText
+from seqjax.errors import UsageError
+from seqjax.models.ngram import KneserNey
+from seqjax.models.sampling import SamplingConfig, choose_token
+from seqjax.tasks.lm.corpus import Corpus
+from seqjax.tasks.lm.scoring import metrics
+from seqjax.training.task import Metrics
+
+# The counts are held in memory: up to 16 bytes for each, and more while they are sorted.
+_MOST_NGRAMS = 2**28
+_TOKENS_AT_ONCE = 2**20
+
+
+def check_size(corpus: Corpus, order: int) -> None:
+    if (count := len(corpus.texts["train"].tokens)) * order > _MOST_NGRAMS:
+        raise UsageError(
+            f"--order={order} times the {count:,} training tokens is more than the limit of "
+            f"{_MOST_NGRAMS:,} n-grams. Lower --order, or train on less text"
+        )
+
+
+def fit(corpus: Corpus, order: int) -> tuple[Params, dict[str, Metrics]]:
+    """The model's arrays, and its scores on each split."""
+    train = corpus.texts["train"]
+    model = KneserNey.fit(train.tokens, corpus.tokenizer.vocab_size, order)
+    texts = {"train": train.head(_TOKENS_AT_ONCE)} | corpus.held_out()
+    return model.arrays(), {name: score(model, text) for name, text in texts.items()}
+
+
+def score(model: KneserNey, text: TokenizedText) -> Metrics:
+    def sums() -> Iterator[float]:
+        history = np.array([text.start_id])
+        for first in range(0, len(text.tokens), _TOKENS_AT_ONCE):
+            tokens = np.concatenate([history, text.tokens[first : first + _TOKENS_AT_ONCE]])
+            yield -np.log(model.probabilities(tokens)[len(history) :]).sum()
+            history = tokens[-len(model.levels) :]
+
+    return metrics(sums(), text)
+
+
+def sample(model: KneserNey, prompt: np.ndarray, config: SamplingConfig, banned_id: int | None) -> np.ndarray:
+    """Continues `prompt`. Returns `[num_samples, length]`."""
+    rows = np.tile(np.pad(prompt, (0, config.length)), (config.num_samples, 1))
+    for index, row in enumerate(rows):
+        for end in range(len(prompt), len(row)):
+            logits = np.log(model.distribution(row[:end]))
+            if banned_id is not None:
+                logits[banned_id] = -np.inf
+            row[end] = _choose(logits, index, end - len(prompt), config)
+    return rows[:, len(prompt) :]
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _choose(logits: jax.Array, index: jax.Array, time: jax.Array, config: SamplingConfig) -> jax.Array:
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), index), time)
+    return choose_token(key, logits, config)

@@ -1,0 +1,81 @@
+"""A language model's predictions for a file, a line at a time."""
+
+import dataclasses
+import io
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from seqjax.data.lines import display_name, read_lines
+from seqjax.errors import UsageError
+from seqjax.settings import Settings, setting
+from seqjax.tasks.lm.blanks import BLANK
+from seqjax.tasks.lm.trained import TrainedModel
+
+_MOST_CHARACTERS_IN_A_LINE = 2**18
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictionConfig(Settings):
+    blank: str = setting(BLANK, "What marks a token for a masked language model to fill in.", required=True)
+    candidates: int = setting(5, "A language model's guesses for each token, in jsonl.", at_least=1)
+    states: str | None = setting(
+        None,
+        "Write a language model's state at each token to this .npz file, and guess nothing.",
+        is_path=True,
+    )
+
+
+def write_predictions(
+    model: TrainedModel, path: str, encoding: str, config: PredictionConfig, as_json: bool, file: TextIO
+) -> None:
+    guessed = False
+    for line in _lines(path, encoding):
+        prediction = model.predict(line, config.blank, config.candidates)
+        guessed = guessed or bool(prediction.candidates)
+        candidates = [[{"token": t, "probability": p} for t, p in each] for each in prediction.candidates]
+        row = {"text": prediction.text, "candidates": candidates}
+        print(json.dumps(row, ensure_ascii=False) if as_json else prediction.text, file=file, flush=True)
+    if not guessed and model.config.objective == "masked":
+        _log.warning("No line holds %s. If the blanks are marked otherwise, give --blank.", config.blank)
+
+
+def write_states(model: TrainedModel, path: str, encoding: str, destination: str) -> dict[str, object]:
+    """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
+    target = Path(destination)
+    if target.suffix != ".npz" or not target.parent.is_dir():
+        raise UsageError(
+            f"--states={destination}: expected a name that ends in .npz, in a directory that exists"
+        )
+    tokens, lengths, states = [], [], [model.states("")[1]]
+    for line_tokens, line_states in map(model.states, _lines(path, encoding)):
+        tokens += line_tokens
+        lengths.append(len(line_tokens))
+        states.append(line_states.copy())
+    archive = io.BytesIO()
+    np.savez(
+        archive, tokens=np.array(tokens, str), states=np.concatenate(states), lengths=np.array(lengths, int)
+    )
+    target.write_bytes(archive.getbuffer())
+    return {
+        "states": destination,
+        "lines": len(lengths),
+        "tokens": len(tokens),
+        "features": states[0].shape[1],
+    }
+
+
+def _lines(path: str, encoding: str) -> Iterator[str]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if len(line) > _MOST_CHARACTERS_IN_A_LINE:
+            raise UsageError(
+                f"{display_name(path)}, line {number}: longer than the limit of "
+                f"{_MOST_CHARACTERS_IN_A_LINE:,} characters"
+            )
+        yield line.removesuffix("\n")

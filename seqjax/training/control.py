@@ -1,0 +1,46 @@
+"""What validation results do to training: cut the rate on a plateau, and start averaging the weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from seqjax.training.config import MAX_STEPS, TrainingConfig
+
+
+class Control(NamedTuple):
+    rate_scale: ArrayLike
+    average_start: ArrayLike  # The weights after each later step are averaged.
+
+
+def control(config: TrainingConfig, history: Sequence[float]) -> Control:
+    """A function of the badness at each regular validation so far, which is all that a resume must keep."""
+    cuts = _plateaus(history, config.plateau_patience) if config.schedule == "plateau" else 0
+    start = MAX_STEPS if config.average_start is None else config.average_start
+    if config.averaging == "nonmonotone" and (count := _trigger(history, config.average_patience)):
+        assert config.eval_every
+        start = count * config.eval_every
+    return Control(np.float32(config.decay_factor**cuts), np.int32(start))
+
+
+def _plateaus(history: Sequence[float], patience: int) -> int:
+    best, waited, cuts = np.inf, 0, 0
+    for badness in history:
+        best, waited = (badness, 0) if badness < best else (best, waited + 1)
+        if waited == patience:
+            waited, cuts = 0, cuts + 1
+    return cuts
+
+
+def _trigger(history: Sequence[float], patience: int) -> int | None:
+    """The validations up to the first that is worse than one from more than `patience` validations before.
+
+    This is the non-monotone trigger of Merity, Keskar and Socher (2018).
+    """
+    best = np.inf
+    for index in range(patience + 1, len(history)):
+        best = min(best, history[index - patience - 1])
+        if history[index] > best:
+            return index + 1
+    return None

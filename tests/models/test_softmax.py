@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from seqjax.models import softmax
+from tests import reference
+from tests.arrays import assert_close, random_like
+
+
+def problem(shape, words, features):
+    output, states = random_like(
+        (softmax.Output(np.zeros((words, features)), np.zeros(words)), np.zeros((*shape, features))), 0, 1.0
+    )
+    return output, states, np.random.default_rng(1).integers(words, size=shape, dtype=np.int32)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
+@pytest.mark.parametrize(("shape", "words"), [((3, 5), 7), ((7, 43), 501)])
+def test_losses_and_gradients_equal_the_definitions(monkeypatch, implementation, shape, words):
+    monkeypatch.setattr(softmax, "_MOST_LOGITS", 40_000)
+    output, states, targets = problem(shape, words, 9)
+    weights = np.full(targets.size, 3 / targets.size)
+    losses, d_states, *d_output = reference.cross_entropy(
+        states.reshape(-1, 9), *output, targets.ravel(), weights
+    )
+
+    def tripled(output, states):
+        return 3 * softmax.mean_loss(output, states, targets, implementation)
+
+    assert_close(softmax.token_losses(output, states, targets, implementation), losses.reshape(shape))
+    assert_close(jax.jit(tripled)(output, states), 3 * losses.mean())
+    expected = 3 * losses.mean(), (softmax.Output(*d_output), d_states.reshape(states.shape))
+    assert_close(jax.jit(jax.value_and_grad(tripled, (0, 1)))(output, states), expected)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
+def test_a_batchs_logits_are_never_held_at_once(implementation):
+    output, states, targets = jax.eval_shape(lambda: problem((64, 128), 30_000, 16))
+    gradient = jax.jit(jax.grad(lambda *arrays: softmax.mean_loss(*arrays, implementation), (0, 1)))
+    memory = gradient.lower(output, states, targets).compile().memory_analysis().temp_size_in_bytes
+    assert memory < 4 * 64 * 128 * 30_000 / 10
+
+
+def test_a_sample_holds_the_targets_and_estimates_the_denominator_without_bias():
+    output, states, targets = problem((6,), 60, 2)
+    output = jax.tree.map(jnp.asarray, output)
+
+    def draw(key):
+        sampled, places = softmax.sample_words(key, output, jnp.asarray(targets), 10)
+        assert sampled.table.shape == (16, 2)
+        logits = sampled.logits(states)
+        return logits[jnp.arange(6), places], jnp.exp(logits).sum(1)
+
+    chosen, sums = map(np.asarray, jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), 20_000)))
+    logits = np.asarray(output.logits(states))
+    assert_close(chosen, np.tile(logits[np.arange(6), targets], (len(chosen), 1)))
+    assert (np.abs(sums.mean(0) - np.exp(logits).sum(1)) < 4 * sums.std(0) / len(sums) ** 0.5).all()
+    assert softmax.sample_words(jax.random.key(0), output, targets, 54)[0] is output

@@ -1,0 +1,80 @@
+"""Dynamic evaluation, next tokens and states."""
+
+import json
+
+import numpy as np
+import pytest
+
+from seqjax.tasks import lm
+from tests.arrays import assert_close
+from tests.texts import sentences, write
+
+
+def test_dynamic_evaluation_is_reported_apart_and_gains_from_repetition(finished_run, cli, tmp_path):
+    arguments = (
+        "evaluate",
+        f"--workdir={finished_run}",
+        f"--test={write(tmp_path / 'a.txt', 'gof god ' * 200)}",
+    )
+    static, both = (
+        json.loads(cli(*arguments, *more)[1]) for more in ([], ["--dynamic", "--dynamic_learning_rate=0.01"])
+    )
+    assert both.keys() - static.keys() == {"dynamic_loss", "dynamic_perplexity", "dynamic_bits_per_character"}
+    assert static.items() <= both.items() and both["dynamic_loss"] < 0.7 * both["loss"]
+    assert "need --dynamic" in cli(*arguments, "--dynamic_length=5")[2]
+
+
+def test_dynamic_evaluation_scores_each_piece_before_it_learns_from_it(finished_run, tmp_path):
+    trained, text = lm.load(finished_run), sentences(3)
+
+    def losses(characters, rate):
+        dynamic = lm.DynamicConfig(dynamic_length=20, dynamic_learning_rate=rate)
+        metrics = trained.evaluate(write(tmp_path / "a.txt", text[:characters]), dynamic=dynamic)
+        return metrics["dynamic_loss"], pytest.approx(metrics["loss"], rel=1e-6)
+
+    for (dynamic, static), same in ((losses(20, 0.1), True), (losses(21, 0.1), False), (losses(47, 0), True)):
+        assert (dynamic == static) == same
+
+
+def test_predict_adds_the_likeliest_next_token(finished_run, cli, tmp_path):
+    trained, path = lm.load(finished_run), write(tmp_path / "in.txt", "the ca\n\n")
+    output = cli("predict", f"--workdir={finished_run}", f"--input={path}", "--output_format=jsonl")[1]
+    for line, row in zip(["the ca", ""], map(json.loads, output.splitlines()), strict=True):
+        logits = np.asarray(
+            trained.model.apply({"params": trained.params}, trained.tokenizer.encode(f"\n{line}"))[1][-1]
+        )
+        shares = dict(zip(trained.tokenizer.tokens(), np.exp(logits) / np.exp(logits).sum(), strict=True))
+        best = sorted(shares.keys() - {"\n", "<unk>"}, key=shares.get, reverse=True)[:5]
+        assert row["text"] == line + best[0]
+        assert row["candidates"] == [
+            [{"token": t, "probability": pytest.approx(shares[t], rel=1e-4)} for t in best]
+        ]
+
+
+def test_predict_writes_each_tokens_state(finished_run, cli, tmp_path):
+    trained, lines = lm.load(finished_run), ["the owl", "", "§" + "fog " * 20]
+    path = write(tmp_path / "in.txt", "\n".join(lines))
+    status, output, _ = cli(
+        "predict", f"--workdir={finished_run}", f"--input={path}", f"--states={tmp_path}/s.npz"
+    )
+    assert (status, json.loads(output)["features"]) == (0, 16)
+    saved, module = np.load(tmp_path / "s.npz"), trained.model.bind({"params": trained.params})
+    assert (
+        saved["lengths"].tolist() == [7, 0, 81] and "".join(saved["tokens"]) == "the owl<unk>" + "fog " * 20
+    )
+    expected = [module.read(trained.tokenizer.encode(f"\n{line}"))[1][1:] for line in lines]
+    assert_close(saved["states"], np.concatenate(expected))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--candidates=2", "only an --objective=masked run fills in blanks"),
+        ("--keep_columns=id", "the flags for tables do not apply"),
+        ("--states=states.csv", "ends in .npz"),
+    ],
+)
+def test_mistakes_with_predict_are_explained(finished_run, cli, tmp_path, flag, message):
+    path = write(tmp_path / "in.txt", "the <mask>\n")
+    status, output, log = cli("predict", f"--workdir={finished_run}", f"--input={path}", flag)
+    assert (status, output) == (2, "") and message in log
