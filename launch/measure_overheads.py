@@ -1,19 +1,28 @@
-"""What masks, resets, `vmap`, length and chunks cost an LSTM's training pass, beside the plain call.
+"""What masks, resets, `vmap`, length and chunks cost an LSTM's training pass, and regularisers a whole step.
 
 Usage: .venv/bin/python launch/measure_overheads.py
 """
 
+import dataclasses
+import functools
 import statistics
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from seqjax.experiments import allocator, flags
 
 import seqjax
 from seqjax import benchmark
 from seqjax.benchmark import timing, with_flax
 from seqjax.benchmark.cases import Case, Shape
-from seqjax.benchmark.contender import Contender, jax_layers
+from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
+from seqjax.data.windows import TrainingBatch
+from seqjax.models.regularizers import Regularizers
+from seqjax.tasks import lm
+from seqjax.tasks.lm.causal import window_loss
+from seqjax.training.step import initial_state, make_train_step
 
 REPEATS = 21
 
@@ -74,8 +83,39 @@ def chunk_memory() -> None:
         print(f"{shape}, {name}: {(entry.memory_bytes or 0) / 2**20:,.1f} MiB")
 
 
+def whole_step(config: lm.Config, regularizers: Regularizers) -> Contender:
+    model, config = config.make_model(10_000), config.with_training_defaults(1, 10**6, 1)
+    model, size = model.clone(regularizers=regularizers), (config.batch_size, config.sequence_length)
+    params = jax.jit(functools.partial(config.fresh_params, model))(jax.random.key(0))
+    state = initial_state(lambda key: (params, model.initial_carry(params, config.batch_size)), config)
+    batch = TrainingBatch(
+        *np.random.default_rng(0).integers(10_000, size=(2, *size), dtype=np.int32), np.True_
+    )
+    return jax_steps(
+        make_train_step(functools.partial(window_loss, model), config), state, batch, lambda _: 0
+    )
+
+
+def regularizers_cost() -> None:
+    awd, small = (
+        flags.parse([f"--flagfile={Path(__file__).parent}/recipes/{name}.cfg"], [lm.Config])[0]
+        for name in ("ptb_awd_lstm", "ptb_zaremba_small")
+    )
+    everything = awd.make_model(10_000).regularizers
+    for name, config in (
+        ("Zaremba's small model", small),
+        ("AWD-LSTM", dataclasses.replace(awd, batch_size=20)),
+    ):
+        pair = {"plain": whole_step(config, Regularizers()), "regularised": whole_step(config, everything)}
+        print(
+            f"{name} with all of AWD-LSTM's regularisers: {relative_times(pair)['regularised']:.2f}x the time"
+        )
+
+
 if __name__ == "__main__":
     print(f"seqjax {seqjax.__version__}, JAX {jax.__version__}, {jax.devices()[0].device_kind}")
+    allocator.keep_freed_memory()
     options_cost()
     length_cost()
     chunk_memory()
+    regularizers_cost()

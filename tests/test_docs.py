@@ -1,5 +1,6 @@
 """Runs the examples in the README and the docs, each page in a directory of its own."""
 
+import gzip
 import re
 import shlex
 from pathlib import Path
@@ -28,6 +29,10 @@ def users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts.write(tmp_path / "book.txt", texts.sentences(100))
     texts.write(tmp_path / "other.txt", texts.sentences(20, seed=1))
+    texts.write(tmp_path / "blanks.txt", "the <mask> sees rain\n")
+    (tmp_path / "books").mkdir()
+    texts.write(tmp_path / "books/a.txt.gz", gzip.compress(texts.sentences(20, seed=2).encode()))
+    (tmp_path / "launch").symlink_to(ROOT / "launch")
     for name, count in (("reviews.csv", 60), ("more_reviews.csv", 9)):
         texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
     texts.write(tmp_path / "glove.txt", "man 1 0 0\nwoman 0 1 0\nking 1 0 1\nqueen 0 1 1\nfog 1 1 -1\n")
