@@ -25,7 +25,7 @@ def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Se
     """An instance of each group. The command line overrides flagfiles, and a later file an earlier."""
     declared = {item.name: item for group in groups for item in group.declarations()}
     values = _given(arguments, declared, ())
-    return [group.from_stored(values) for group in groups]
+    return [group.from_flags(values) for group in groups]
 
 
 def describe(groups: Sequence[type[Settings]]) -> str:

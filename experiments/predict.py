@@ -58,7 +58,7 @@ def _predict_tokens(
             "the flags for tables do not apply"
         )
     if options.states:
-        sys.stdout.write(to_json(write_states(model, request.input, encoding, options.states)))
+        sys.stdout.write(to_json(write_states(model, request.input, encoding, options.states, options.blank)))
     else:
         write_predictions(
             model, request.input, encoding, options, request.output_format == "jsonl", sys.stdout

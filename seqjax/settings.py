@@ -57,10 +57,13 @@ class Declaration:
 class Settings:
     """A frozen group of settings that checks itself when it is made."""
 
+    # The settings that flags gave, which tells a default that was asked for from one that was left alone.
+    _flagged: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+
     @classmethod
     def declarations(cls) -> list[Declaration]:
         found = []
-        for field in dataclasses.fields(cls):
+        for field in (field for field in dataclasses.fields(cls) if Spec in field.metadata):
             is_list = typing.get_origin(field.type) is tuple
             is_optional = typing.get_origin(field.type) is types.UnionType
             kind: Any = typing.get_args(field.type)[0] if is_list or is_optional else field.type
@@ -73,6 +76,10 @@ class Settings:
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
         """Takes the values that belong to this group. Settings that are absent get their defaults."""
         return cls(**{item.name: values[item.name] for item in cls.declarations() if item.name in values})
+
+    @classmethod
+    def from_flags(cls, values: Mapping[str, Any]) -> Self:
+        return dataclasses.replace(cls.from_stored(values), _flagged=frozenset(values))
 
     def __post_init__(self) -> None:
         for item in self.declarations():
@@ -108,21 +115,26 @@ class Settings:
         return dataclasses.replace(self, **idle)
 
     def inheriting(self, source: str, values: Mapping[str, Any]) -> Self:
-        """A copy with these values, from the run `source`. Only settings left at their defaults give way."""
+        """A copy with these values, from the run `source`. Only settings that were left alone give way."""
         defaults = {item.name: item.default for item in self.declarations()}
         differing = {name: value for name, value in values.items() if value != getattr(self, name)}
         needed = [
-            as_flag(name, differing[name]) for name in differing if getattr(self, name) != defaults[name]
+            f"leave out --{name}" if value is None else f"give {as_flag(name, value)}"
+            for name, value in differing.items()
+            if name in self._flagged or getattr(self, name) != defaults[name]
         ]
         if needed:
-            raise UsageError(f"{source} holds a different model. To match it, give {' '.join(needed)}")
+            raise UsageError(f"{source} holds a different model. To match it, {', '.join(needed)}")
         if differing:
             _log.info("From %s: %s", source, " ".join(as_flag(*item) for item in differing.items()))
         return dataclasses.replace(self, **differing)
 
+    def as_dict(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in self.declarations()}
+
     def as_flags(self) -> list[str]:
         """The command-line arguments that give these settings."""
-        return [as_flag(item.name, getattr(self, item.name)) for item in self.declarations()]
+        return [as_flag(name, value) for name, value in self.as_dict().items()]
 
 
 def as_flag(name: str, value: Any) -> str:

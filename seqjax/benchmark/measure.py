@@ -5,7 +5,6 @@ import logging
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -38,7 +37,7 @@ def run(config: Config) -> dict[str, Any]:
         machine["versions"]["torch"] = torch.__version__
     return {
         **machine,
-        "settings": asdict(config.with_preset()),
+        "settings": config.with_preset().as_dict(),
         "matmul_peak_gflops": peak / 1e9,
         "rows": rows,
         "summary": _summarise(rows),

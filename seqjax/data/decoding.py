@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from seqjax.errors import UsageError
 
 _ADVICE = "Name the file's encoding with --encoding (for example cp1252, latin-1 or utf-16)"
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextlib.contextmanager
@@ -19,6 +20,8 @@ def decoding(name: str, encoding: str, lines_read: Callable[[], int] = lambda: 0
     try:
         yield
     except UnicodeDecodeError as error:
+        if error.object.startswith(_GZIP_MAGIC):
+            raise UsageError(f"{name} is compressed with gzip. Unpack it first") from error
         line = lines_read() + len(re.findall(b"\r\n?|\n", error.object[: error.start])) + 1
         byte = error.object[error.start]
         raise UsageError(

@@ -90,9 +90,12 @@ def read_text(paths: Sequence[str | os.PathLike[str]], encoding: str = "utf-8") 
     characters, sha256 = cached_json(
         ["survey", hashes, [file.is_compressed for file in files], encoding], survey
     )
-    for file in files:
+    seen: dict[str, TextFile] = {}
+    for file, file_hash in zip(files, hashes, strict=True):
         if not any(file.pieces()):
             _log.warning("%s is empty.", file.path)
+        elif (first := seen.setdefault(file_hash, file)) is not file:
+            _log.warning("%s repeats %s, so that text counts twice.", file.path, first.path)
     return Text(
         name, pieces, characters, sha256, {str(f.path): h for f, h in zip(files, hashes, strict=True)}
     )

@@ -100,6 +100,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids))
 
+    def spell(self, index: int) -> str:
+        """A token as text or, if it is part of a character, as the vocabulary lists it."""
+        text = self.decode([index])
+        return self._backend.id_to_token(index) if "\ufffd" in text else text
+
     def continuation(self, prompt: str, ids: Sequence[int]) -> str:
         """`prompt`, exactly as given, followed by the text of `ids`."""
         text = self.decode(ids)

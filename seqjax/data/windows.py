@@ -19,14 +19,16 @@ class TrainingBatch(NamedTuple):
 class TrainingWindows:
     """Batches for truncated backpropagation, as a function of the seed and the step.
 
-    The text is a ring. In each epoch the rows start evenly spaced around it, from a random offset, and move
-    on by one window a step. So window boundaries, and the few tokens that an epoch leaves out, keep changing.
+    The text is a ring. In each epoch the rows start evenly spaced around it, and move on by one window a
+    step. If `shifted` they start from a random offset, so that window boundaries, and the few tokens that an
+    epoch leaves out, keep changing.
     """
 
     tokens: np.ndarray
     batch_size: int
     length: int
     seed: int
+    shifted: bool = True
 
     @property
     def steps_per_epoch(self) -> int:
@@ -35,7 +37,7 @@ class TrainingWindows:
     def batch(self, step: int) -> TrainingBatch:
         epoch, window = divmod(step, self.steps_per_epoch)
         count = len(self.tokens)
-        offset = np.random.default_rng([self.seed, epoch]).integers(count)
+        offset = np.random.default_rng([self.seed, epoch]).integers(count) if self.shifted else 0
         starts = offset + np.arange(self.batch_size) * count // self.batch_size + window * self.length
         rows = self.tokens[(starts[:, None] + np.arange(self.length + 1)) % count].astype(np.int32)
         return TrainingBatch(rows[:, :-1], rows[:, 1:], np.bool_(window > 0))

@@ -98,7 +98,10 @@ class Checkpoints:
                 return stored
 
             def take(key_path: Any, expected: Any) -> jax.Array:
-                array = stored[_name(key_path)]
+                if not expected.size:
+                    return jnp.zeros(expected.shape, expected.dtype)
+                if (array := stored.get(_name(key_path))) is None:
+                    raise ValueError(f"it holds another model, with no {_name(key_path)}")
                 if array.shape != expected.shape:
                     raise ValueError(f"{_name(key_path)} has shape {array.shape}; expected {expected.shape}")
                 return jnp.array(array, expected.dtype)
@@ -119,8 +122,8 @@ class Checkpoints:
 
 
 def _flatten(tree: Any) -> dict[str, np.ndarray]:
-    """Plain arrays by name, which any device and any later release can read."""
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+    """Plain arrays by name, which any device and any later release can read. Orbax takes no empty ones."""
+    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if np.size(leaf)}
 
 
 def _name(path: Any) -> str:

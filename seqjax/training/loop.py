@@ -3,9 +3,6 @@
 import dataclasses
 import logging
 import math
-import shlex
-import shutil
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from seqjax.errors import Diverged, Interrupted
+from seqjax.errors import Diverged
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
 from seqjax.training.control import Control, control
@@ -34,7 +31,7 @@ def run_steps(
     report: Callable[[dict[str, Any]], None],
     signals: list[int],
 ) -> None:
-    """Trains from `position` to the last step or an early stop. Either is validated and saved.
+    """Trains from `position` to the last step or an early stop, which are validated, or a signal. All save.
 
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
     """
@@ -93,12 +90,8 @@ def run_steps(
                 raise _diverged("model's state", step, config, checkpoints)
             position = dataclasses.replace(position, step=step, seconds=time.monotonic() - started)
             checkpoints.save(state, position)
-        if stopping and not last:
-            flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
-            command = shlex.join([*_program(), task.command, *flags])
-            raise Interrupted(
-                f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}", signals[0]
-            )
+        if stopping:
+            return
         since += time.monotonic() - paused
 
 
@@ -122,10 +115,6 @@ def _after_validation(config: TrainingConfig, position: Position, step: int, bad
 
 def _out_of_patience(config: TrainingConfig, position: Position) -> bool:
     return 0 < config.patience <= position.validations_since_best
-
-
-def _program() -> list[str]:
-    return ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
 
 
 def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpoints) -> Diverged:

@@ -1,6 +1,5 @@
 """run.json: what a run was made from, and whether a command may continue it."""
 
-import dataclasses
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,9 @@ from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import FORMAT_VERSION
 from seqjax.training.task import Data
 
+# Their defaults depend on --steps, and they define the result.
+_FOLLOW_THE_STEPS = ("eval_every", "average_start")
+
 
 def make_record(task: Data, config: TrainingConfig, device: Any, evaluator: str | None) -> dict[str, Any]:
     sources = task.sources
@@ -27,7 +29,7 @@ def make_record(task: Data, config: TrainingConfig, device: Any, evaluator: str 
         **describe_machine(device),
         "evaluator": evaluator,
         "git_commit": _git_commit(),
-        "settings": dataclasses.asdict(config),
+        "settings": config.as_dict(),
     }
 
 
@@ -44,7 +46,7 @@ def check_resumable(
     if differences:
         raise UsageError(
             f"cannot resume the run in {path}: {'; '.join(differences)}. Repeat its settings and data, "
-            f"or give a new --workdir (--init_from={path} starts that from this run's weights)"
+            f"or give a new --workdir (--init_from={path} starts that from a network's weights)"
         )
 
 
@@ -70,13 +72,14 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
     if bool(stored.init_from) != bool(config.init_from):
         changed.append("init_from")
     note = ""
-    if "steps" in changed and set(changed) <= {"steps", "warmup_steps"}:
+    if "steps" in changed and set(changed) <= {"steps", "warmup_steps", *_FOLLOW_THE_STEPS}:
         assert config.steps and stored.steps
         used = np.arange(steps_taken)
         if config.steps < stored.steps:
             note = ", and a run cannot be shortened"
         elif np.array_equal(learning_rate(stored, used), learning_rate(config, used)):
-            return []
+            kept = [as_flag(name, getattr(stored, name)) for name in changed if name in _FOLLOW_THE_STEPS]
+            return [f"to raise its --steps, keep {' '.join(kept)}"] if kept else []
         else:
             note = ", which changes learning rates that were already used (--schedule=constant would not)"
         changed = ["steps"]

@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import logging
+import shlex
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +13,7 @@ from typing import Any
 import jax
 
 from seqjax.cells.base import Params
+from seqjax.errors import Interrupted
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
@@ -66,10 +70,12 @@ def train(
                 if starting_params is not None:
                     state = state.starting_from(starting_params(state.params))
             _train_and_log(task, config, run, state, position, signals)
+        if signals:
+            raise _interrupted(task, config, run, signals[0])
 
-            best_step, params = checkpoints.best_params(like.params)
-            _log.info("Scoring the best checkpoint, of step %d.", best_step)
-            run.write("result.json", to_json({"step": best_step, **task.score(params, run)}, indent=2))
+        best_step, params = checkpoints.best_params(like.params)
+        _log.info("Scoring the best checkpoint, of step %d.", best_step)
+        run.write("result.json", to_json({"step": best_step, **task.score(params, run)}, indent=2))
         return run.read_json("result.json")
 
 
@@ -109,6 +115,15 @@ def _has_finished(data: Data, config: TrainingConfig, run: RunDirectory, positio
     if finished:
         _log.info("The run in %s has finished already.", run.path)
     return finished
+
+
+def _interrupted(task: Task, config: TrainingConfig, run: RunDirectory, signal_number: int) -> Interrupted:
+    program = ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
+    flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
+    command, step = shlex.join([*program, task.command, *flags]), Checkpoints(run.path).latest().step
+    return Interrupted(
+        f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}", signal_number
+    )
 
 
 def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[str, Any]) -> None:

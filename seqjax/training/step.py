@@ -47,7 +47,7 @@ class TrainState(NamedTuple):
 
 def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
     params, carry = init(_keys(config)[0])
-    iterate = None if config.averaging == "none" else params
+    iterate = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
     return TrainState(params, make_optimizer(config).init(params), carry, Tally.empty(), iterate)
 
 

@@ -27,6 +27,12 @@ def test_files_as_people_save_them(tmp_path, monkeypatch, saved, encoding):
     assert content(text.read_text([write(tmp_path / "a.txt.gz", gzip.compress(saved))], encoding)) == CLEAN
 
 
+def test_a_file_that_repeats_another_is_named(tmp_path, caplog):
+    paths = [write(tmp_path / name, saved) for name, saved in {"a": "1\n", "b": "2\n", "c": "1\n"}.items()]
+    assert content(text.read_text(paths)) == "1\n2\n1\n"
+    assert caplog.messages == [f"{paths[2]} repeats {paths[0]}, so that text counts twice."]
+
+
 def test_each_file_starts_a_line(tmp_path):
     paths = [write(tmp_path / name, saved) for name, saved in {"a": "1", "b": "\ufeff2\n", "c": "3"}.items()]
     assert content(text.read_text(paths)) == "1\n2\n3"
@@ -36,6 +42,7 @@ def test_each_file_starts_a_line(tmp_path):
     ("saved", "message"),
     [
         (b"", "a.txt is empty"),
+        (gzip.compress(b"fine", mtime=0), "a.txt is compressed with gzip"),
         (b"\xef\xbb\xbf \r\n", "a.txt is empty, but for white space"),
         (b"fine\ncaf\xe9", "a.txt, line 2: cannot decode byte 0xe9 as utf-8.*--encoding"),
         ("text".encode("utf-16-le"), "a.txt holds NUL.*--encoding"),

@@ -21,3 +21,11 @@ def test_scoring_counts_every_token_once(count, streams, length):
     inputs, targets, real = (np.concatenate(parts, axis=1) for parts in zip(*batches, strict=True))
     assert targets[real].tolist() == list(range(count))
     assert np.array_equal(inputs[real], targets[real] - 1)
+
+
+def test_unshifted_windows_are_the_columns_of_the_text_cut_into_rows_in_every_epoch():
+    tokens = np.arange(120)
+    windows = TrainingWindows(tokens, batch_size=4, length=5, seed=3, shifted=False)
+    for epoch in range(2):
+        inputs = [windows.batch(6 * epoch + window).inputs for window in range(6)]
+        np.testing.assert_array_equal(np.concatenate(inputs, 1), tokens.reshape(4, 30))

@@ -109,7 +109,7 @@ def test_a_mistake_ends_in_a_message_before_any_compiling(
 
 def test_a_command_refuses_a_run_of_the_wrong_task(cli, classifier_run, finished_run, table_file):
     assert "not a language model" in cli("generate", f"--workdir={classifier_run}")[2]
-    assert "not a classifier" in cli("predict", f"--workdir={finished_run}", f"--input={table_file}")[2]
+    assert "do not apply" in cli("predict", f"--workdir={finished_run}", "--output_format=csv")[2]
     assert (
         "do not apply"
         in cli("evaluate", f"--workdir={finished_run}", f"--test={table_file}", "--noheader")[2]

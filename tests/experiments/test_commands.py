@@ -70,7 +70,7 @@ def test_a_script_shows_a_bar_on_a_terminal(text_file, tmp_path):
 MISTAKES = [
     (["--train=absent.txt"], "absent.txt: No such file"),
     (["--train="], "--train is empty"),
-    (["--train=."], "Is a directory"),
+    (["--train=*.none"], "matches no files"),
     (["--train=empty.txt"], "empty.txt is empty"),
     (["--train=short.txt"], "short.txt is too short"),
     (["--train=latin.txt"], "--encoding"),

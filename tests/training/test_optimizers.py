@@ -51,7 +51,8 @@ def test_muon_evens_out_the_hidden_matrices_updates_and_leaves_the_rest_to_adamw
         (muon["embedding"], adamw["embedding"]),
         (muon["recurrent"]["bias"], adamw["recurrent"]["bias"]),
     ):
-        assert np.array_equal(np.sign(ours), np.sign(theirs)) and np.ptp(np.abs(ours)) < 1e-3
+        # Nesterov's momentum looks a step ahead.
+        assert_close(ours, (1 + 0.9 / 1.9) * theirs)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])

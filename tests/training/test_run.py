@@ -91,6 +91,13 @@ def test_a_constant_rate_lets_a_run_go_on(text_file, tmp_path):
     assert outcome(tmp_path / "extended") == outcome(tmp_path / "whole")
 
 
+def test_a_default_that_moves_with_the_steps_is_named(text_file, tmp_path):
+    settings = {"train": text_file, "schedule": "constant", "averaging": "tail"}
+    lm.train(config(**settings, steps=4), tmp_path)
+    with pytest.raises(UsageError, match="to raise its --steps, keep --average_start=3"):
+        lm.train(config(**settings, steps=8), tmp_path)
+
+
 def test_a_damaged_checkpoint_is_named_and_an_earlier_one_serves(copied_run, finished_run, text_file):
     (copied_run / "result.json").unlink()
     for path in (copied_run / "checkpoints/12/params").rglob("*"):

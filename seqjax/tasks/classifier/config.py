@@ -160,7 +160,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     def row_settings(self) -> RowSettings:
         """How this run reads files. Labels are cut as its data set's are, unless a delimiter is given."""
         delimiter = LABELLED_SETS[self.dataset].settings.label_delimiter if self.dataset else None
-        return RowSettings.from_stored(dataclasses.asdict(self)).or_else(label_delimiter=delimiter)
+        return RowSettings.from_stored(self.as_dict()).or_else(label_delimiter=delimiter)
 
     def with_text_defaults(self, suitable_tokenizer: str) -> Self:
         config = self

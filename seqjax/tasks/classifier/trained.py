@@ -132,7 +132,7 @@ class TrainedModel:
     ) -> RowReader:
         run = self.config.row_settings()
         given = (file_format or FileFormat()).or_else(decimal=run.decimal)
-        settings = dataclasses.replace(run, **dataclasses.asdict(given))
+        settings = dataclasses.replace(run, **given.as_dict())
         return RowReader(
             os.fspath(path), settings, labelled=labelled, trained_on=run, known_labels=self.labels, keep=keep
         )

@@ -20,24 +20,28 @@ class Prediction:
     candidates: list[list[tuple[str, float]]]  # for each blank, tokens and probabilities, likeliest first
 
 
+def encode(line: str, blank: str, tokenizer: Tokenizer) -> np.ndarray:
+    """A line's token ids, with the id `vocab_size` for each blank."""
+    *parts, tail = line.split(blank)
+    ids: list[int] = []
+    for part in parts:
+        before = part[:-1] if _lends_space(part, tokenizer) else part
+        ids += [*tokenizer.encode(before).tolist(), tokenizer.vocab_size]
+    return np.array(ids + tokenizer.encode(tail).tolist(), np.int32)
+
+
 def fill(line: str, blank: str, tokenizer: Tokenizer, probabilities: Probabilities, count: int) -> Prediction:
     """Each blank stands for one token. All are guessed at once."""
     *parts, tail = line.split(blank)
     if not parts:
         return Prediction(line, [])
-    # A subword holds the space before it, so a blank after a space stands for such a subword.
-    spaced = [tokenizer.kind == "bpe" and part.endswith(" ") for part in parts]
-    ids: list[int] = []
-    places = []
-    for part, takes_space in zip(parts, spaced, strict=True):
-        ids += [*tokenizer.encode(part[:-1] if takes_space else part).tolist(), tokenizer.vocab_size]
-        places.append(len(ids) - 1)
-    rows = probabilities(np.array(ids + tokenizer.encode(tail).tolist(), np.int32), places)
+    ids = encode(line, blank, tokenizer)
+    rows = probabilities(ids, np.flatnonzero(ids == tokenizer.vocab_size).tolist())
     found = [_likeliest(row, tokenizer, count) for row in rows]
     words = [options[0][0] if options else blank for options in found]
     filled = (
-        part + (word.removeprefix(" ") if takes_space else word)
-        for part, word, takes_space in zip(parts, words, spaced, strict=True)
+        part + (word.removeprefix(" ") if _lends_space(part, tokenizer) else word)
+        for part, word in zip(parts, words, strict=True)
     )
     return Prediction("".join(filled) + tail, found)
 
@@ -49,12 +53,17 @@ def extend(line: str, tokenizer: Tokenizer, probabilities: Probabilities, count:
     return Prediction(line + space + options[0][0] if options else line, [options])
 
 
+def _lends_space(before_blank: str, tokenizer: Tokenizer) -> bool:
+    """A subword holds the space before it, so a blank after a space stands for such a subword."""
+    return tokenizer.kind == "bpe" and before_blank.endswith(" ")
+
+
 def _likeliest(probabilities: np.ndarray, tokenizer: Tokenizer, count: int) -> list[tuple[str, float]]:
-    """Neither the unknown token nor a line break is offered, so that a line stays one line."""
+    """Never the unknown token, a subword that is part of a character, or a line break."""
     options: list[tuple[str, float]] = []
     for index in np.argsort(-probabilities, kind="stable"):
         token = tokenizer.continuation("", [int(index)])
-        if index != tokenizer.unknown_id and "\n" not in token and "\r" not in token:
+        if index != tokenizer.unknown_id and {"\n", "\r", "\ufffd"}.isdisjoint(token):
             options.append((token, float(probabilities[index])))
         if len(options) == count:
             break

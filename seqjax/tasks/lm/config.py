@@ -58,6 +58,9 @@ class Config(TrainingConfig, ModelConfig):
     sequence_length: int = setting(
         64, "Tokens in each window, which is how far gradients reach back.", at_least=1, at_most=2**20
     )
+    shift_windows: bool = setting(
+        True, "Start each epoch's windows at a random token of the text, and not at its first."
+    )
     mask_rate: float = setting(
         0.15, "The share of tokens that --objective=masked asks for in training.", above=0, at_most=1
     )
@@ -111,6 +114,7 @@ class Config(TrainingConfig, ModelConfig):
             self.only_with("model", ("rnn", "feedforward"), *neural)
             .only_with("model", ("rnn",), "cell", "cell_options", "dtype", "weight_dropout")
             .only_with("model", ("feedforward", "ngram"), "order")
+            .only_with("num_layers", range(2, self.num_layers + 1), "hidden_dropout")
             .only_with("objective", ("masked",), "mask_rate")
             .only_with("init", ("uniform",), "init_scale")
         )

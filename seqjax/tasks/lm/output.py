@@ -46,7 +46,9 @@ def write_predictions(
         _log.warning("No line holds %s. If the blanks are marked otherwise, give --blank.", config.blank)
 
 
-def write_states(model: TrainedModel, path: str, encoding: str, destination: str) -> dict[str, object]:
+def write_states(
+    model: TrainedModel, path: str, encoding: str, destination: str, blank: str
+) -> dict[str, object]:
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
     target = Path(destination)
     if target.suffix != ".npz" or not target.parent.is_dir():
@@ -54,7 +56,8 @@ def write_states(model: TrainedModel, path: str, encoding: str, destination: str
             f"--states={destination}: expected a name that ends in .npz, in a directory that exists"
         )
     tokens, lengths, states = [], [], [model.states("")[1]]
-    for line_tokens, line_states in map(model.states, _lines(path, encoding)):
+    for line in _lines(path, encoding):
+        line_tokens, line_states = model.states(line, blank)
         tokens += line_tokens
         lengths.append(len(line_tokens))
         states.append(line_states.copy())

@@ -116,7 +116,9 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict
         f"A vocabulary of {vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} epochs) "
         f"at learning rate {config.learning_rate:g} with dropout {config.dropout:g}."
     )
-    windows = TrainingWindows(tokens, config.batch_size, config.sequence_length, config.seed)
+    windows = TrainingWindows(
+        tokens, config.batch_size, config.sequence_length, config.seed, config.shift_windows
+    )
     kind = MaskedTask if config.objective == "masked" else CausalTask
     task, source = kind(config, config.make_model(vocab_size), corpus, windows), config.init_from
     return runs.train(

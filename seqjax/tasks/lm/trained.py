@@ -85,10 +85,14 @@ class TrainedModel:
             )
         return blanks.extend(line, self.tokenizer, self._probabilities, candidates)
 
-    def states(self, line: str) -> tuple[list[str], np.ndarray]:
+    def states(self, line: str, blank: str = blanks.BLANK) -> tuple[list[str], np.ndarray]:
         """The tokens of a line, and the last layer's output `[tokens, features]` on reading each."""
-        ids = self.tokenizer.encode(line)
-        return [self.tokenizer.decode([index]) for index in ids.tolist()], self._read(ids)[1 : len(ids) + 1]
+        tokenizer = self.tokenizer
+        ids = blanks.encode(line, blank, tokenizer) if self._is_masked else tokenizer.encode(line)
+        tokens = [
+            blank if index == tokenizer.vocab_size else tokenizer.spell(index) for index in ids.tolist()
+        ]
+        return tokens, self._read(ids)[1 : len(ids) + 1]
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Each token, and its embedding."""

@@ -96,6 +96,10 @@ def test_states_see_both_sides_and_no_padding(run):
     assert tokens == ["the", "owl", "hoots"]
     assert_close(states, trained.model.bind({"params": trained.params}).read(between_line_breaks)[1][1:-1])
     assert np.abs(states[0] - trained.states("the cat purrs")[1][0]).max() > 0.01
+    tokens, blanked = trained.states("the <mask> hoots")
+    between_line_breaks[2] = trained.tokenizer.vocab_size
+    assert tokens == ["the", "<mask>", "hoots"]
+    assert_close(blanked, trained.model.bind({"params": trained.params}).read(between_line_breaks)[1][1:-1])
 
 
 def test_what_needs_a_next_token_is_refused(run):

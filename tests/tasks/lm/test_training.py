@@ -11,6 +11,7 @@ from seqjax.data.windows import TrainingBatch
 from seqjax.errors import Interrupted, UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import score, window_loss
+from seqjax.tasks.lm.task import CausalTask
 from seqjax.training import loop
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.control import control
@@ -107,6 +108,48 @@ def test_a_run_can_start_from_another(finished_run, tmp_path):
     assert len(logged(tmp_path / "run")) == 1
     with pytest.raises(UsageError, match="To match it, give --hidden_size=16"):
         lm.train(config(train=other, init_from=finished_run, hidden_size=4), tmp_path / "second")
+
+
+def test_a_flag_at_its_default_does_not_give_way_to_the_source(finished_run, cli, text_file, tmp_path):
+    arguments = f"--init_from={finished_run}", f"--train={text_file}", f"--workdir={tmp_path}"
+    status, _, log = cli("train_lm", *arguments, f"--hidden_size={lm.Config().hidden_size}")
+    assert status == 2 and "To match it, give --hidden_size=16" in log
+
+
+def test_a_model_with_an_empty_carry_resumes(text_file, tmp_path):
+    settings = {
+        "train": text_file,
+        "model": "feedforward",
+        "order": 2,
+        "schedule": "constant",
+        "eval_every": 2,
+    }
+    for name, steps in (("extended", 2), ("extended", 4), ("whole", 4)):
+        lm.train(config(**settings, steps=steps), tmp_path / name)
+    assert outcome(tmp_path / "extended") == outcome(tmp_path / "whole")
+
+
+def test_a_signal_in_the_last_step_or_in_scoring_is_heeded(text_file, tmp_path, monkeypatch):
+    def signalling(function):
+        return lambda *arguments: signal.raise_signal(signal.SIGINT) or function(*arguments)
+
+    for method, stop in (("validate", Interrupted), ("score", KeyboardInterrupt)):
+        with monkeypatch.context() as patch, pytest.raises(stop):
+            patch.setattr(CausalTask, method, signalling(getattr(CausalTask, method)))
+            lm.train(config(train=text_file, steps=1), tmp_path)
+    assert lm.train(config(train=text_file, steps=1), tmp_path)["step"] == 1
+
+
+def test_validation_reads_the_start_of_a_long_text_and_the_result_all_of_it(text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("seqjax.tasks.lm.task._MOST_VALIDATION_TOKENS", 50)
+    text = sentences(9, seed=1) + "z" * 50
+    result = lm.train(
+        config(train=text_file, valid=write(tmp_path / "v.txt", text), steps=1), tmp_path / "run"
+    )
+    trained = lm.load(tmp_path / "run")
+    losses = reference_losses(trained, trained.tokenizer.encode("\n" + text))
+    assert logged(tmp_path / "run")[0]["valid_loss"] == pytest.approx(losses[:50].mean(), rel=1e-5)
+    assert result["valid"]["loss"] == pytest.approx(losses.mean(), rel=1e-5)
 
 
 EVERYTHING = {

@@ -36,6 +36,29 @@ def test_dynamic_evaluation_scores_each_piece_before_it_learns_from_it(finished_
         assert (dynamic == static) == same
 
 
+def test_dynamic_decay_goes_back_towards_the_trained_weights(finished_run, tmp_path):
+    trained, path = lm.load(finished_run), write(tmp_path / "a.txt", "gof god " * 100)
+    losses = [
+        trained.evaluate(path, dynamic=lm.DynamicConfig(dynamic_learning_rate=0.01, dynamic_decay=decay))
+        for decay in (0, 0.3, 1)
+    ]
+    assert (
+        losses[0]["dynamic_loss"] < losses[1]["dynamic_loss"] < losses[2]["dynamic_loss"] < losses[2]["loss"]
+    )
+
+
+def test_part_of_a_character_is_never_offered(tmp_path):
+    text = "".join(np.random.default_rng(0).permutation([chr(0x4E00 + code) for code in range(900)])) + "ab"
+    lm.train(
+        lm.Config(train=write(tmp_path / "a.txt", text), model="ngram", tokenizer="bpe"), tmp_path / "run"
+    )
+    trained = lm.load(tmp_path / "run")
+    prediction = trained.predict(text[:5], candidates=3)
+    assert len(prediction.candidates[0]) == 3 and "\ufffd" not in str(prediction)
+    spellings = [trained.tokenizer.spell(index) for index in range(trained.tokenizer.vocab_size)]
+    assert "\ufffd" not in "".join(spellings) and " " in spellings
+
+
 def test_predict_adds_the_likeliest_next_token(finished_run, cli, tmp_path):
     trained, path = lm.load(finished_run), write(tmp_path / "in.txt", "the ca\n\n")
     output = cli("predict", f"--workdir={finished_run}", f"--input={path}", "--output_format=jsonl")[1]
