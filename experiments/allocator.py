@@ -6,8 +6,8 @@ import platform
 import threading
 import time
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # as in glibc's malloc.h
-_HEAP_BYTES = 2**26
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8  # as in glibc's malloc.h
+_LARGEST_KEPT_BLOCK, _GROWTH = 2**29, 2**26
 _SECONDS_BETWEEN_TRIMS = 3
 
 
@@ -20,9 +20,11 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        if libc.mallopt(_MMAP_THRESHOLD, _HEAP_BYTES):
-            libc.mallopt(_TRIM_THRESHOLD, 2 * _HEAP_BYTES)
-            libc.mallopt(_TOP_PAD, _HEAP_BYTES)
+        if libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):
+            # Only the first arena can hold a block of over 64 MiB.
+            libc.mallopt(_ARENA_MAX, 1)
+            libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BLOCK)
+            libc.mallopt(_TOP_PAD, _GROWTH)
             threading.Thread(target=_trim_now_and_then, args=[libc], daemon=True).start()
 
 
