@@ -88,9 +88,8 @@ def whole_step(config: lm.Config, regularizers: Regularizers) -> Contender:
     model, size = model.clone(regularizers=regularizers), (config.batch_size, config.sequence_length)
     params = jax.jit(functools.partial(config.fresh_params, model))(jax.random.key(0))
     state = initial_state(lambda key: (params, model.initial_carry(params, config.batch_size)), config)
-    batch = TrainingBatch(
-        *np.random.default_rng(0).integers(10_000, size=(2, *size), dtype=np.int32), np.True_
-    )
+    inputs, targets = np.random.default_rng(0).integers(10_000, size=(2, *size), dtype=np.int32)
+    batch = TrainingBatch(inputs, targets, np.True_)
     return jax_steps(
         make_train_step(functools.partial(window_loss, model), config), state, batch, lambda _: 0
     )

@@ -3,10 +3,11 @@
 Shapes, throughout: `B` batch, `T` time, `D` input features, `H` hidden units, `V` vocabulary.
 """
 
-from seqjax import interop
-from seqjax.cells import GRU, LSTM, Cell, Elman
+from seqjax import interop, testing
+from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM
 from seqjax.evaluators import which_implementation
 from seqjax.layers import Bidirectional, Stack
+from seqjax.loading import load
 from seqjax.scan import unroll
 
 __version__ = "0.1.0"
@@ -17,8 +18,13 @@ __all__ = [
     "Bidirectional",
     "Cell",
     "Elman",
+    "LayerNormLSTM",
+    "MinGRU",
+    "MogrifierLSTM",
     "Stack",
     "interop",
+    "load",
+    "testing",
     "unroll",
     "which_implementation",
 ]

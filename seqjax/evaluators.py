@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
 from seqjax.errors import UsageError
-from seqjax.kernels import fused, tuning
+from seqjax.kernels import associative, fused, tuning
 from seqjax.layers import Bidirectional, Layer, Stack, check_layer
 
-IMPLEMENTATIONS = ("auto", "scan", "fused")
+IMPLEMENTATIONS = ("auto", "scan", "fused", "associative")
 _OPTIONS_THAT_DO_NOT_MATTER = {"lengths", "mask", "resets", "reverse", "key", "chunk_size"}
 
 
@@ -29,7 +29,7 @@ def which_implementation(
     return_carries: bool = False,
     **options: Any,
 ) -> str:
-    """The evaluator that `unroll` uses on the same arguments: "scan" or "fused".
+    """The evaluator that `unroll` uses on the same arguments: "scan", "fused" or "associative".
 
     "auto" chooses for each cell, and a layer whose cells differ gives "fused+scan".
     """
@@ -59,6 +59,10 @@ def choose(
     """The evaluator for one cell, on inputs of shape `[T, ..., D]`."""
     if implementation == "scan":
         return "scan"
+    if implementation == "associative":
+        if reason := associative.obstacle(cell):
+            raise UsageError(f'implementation "associative" cannot run this call: {reason}')
+        return "associative"
     reason = "it does not take return_carries" if return_carries else fused.obstacle(cell, params, shape)
     if implementation == "fused":
         if reason := reason or fused.installation_fault(announce=False):

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
+from seqjax.cells.shapes import where_rows
 from seqjax.evaluators import choose, which_implementation
-from seqjax.kernels import fused, tuning
+from seqjax.kernels import associative, fused, tuning
 from seqjax.kernels.blocks import scan_in_blocks
 from seqjax.kernels.deferred import deferred_scan
 from seqjax.layers import Bidirectional, Directions, Layer, Stack, is_one_way
@@ -162,7 +163,7 @@ def _starting_carry(layer: Layer, params: Params, xs: jax.Array, carry: Carry | 
 
     def settle(leaf: jax.Array, like: jax.Array) -> jax.Array:
         leaf = jnp.asarray(leaf, like.dtype)
-        return _where(rows, leaf, leaf) if leaf.shape[: rows.ndim] == batch_shape else leaf
+        return where_rows(rows, leaf, leaf) if leaf.shape[: rows.ndim] == batch_shape else leaf
 
     expected, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, initial))
     return jax.tree.unflatten(structure, map(settle, jax.tree.leaves(carry), expected))
@@ -171,7 +172,8 @@ def _starting_carry(layer: Layer, params: Params, xs: jax.Array, carry: Carry | 
 def _run(
     layer: Layer, params: Params, carry: Carry, steps: _Steps, options: _Options
 ) -> tuple[Carry, _Outputs]:
-    if isinstance(layer, Cell) and _is_fused(layer, params, steps, options):
+    evaluator = _evaluator(layer, params, steps, options) if isinstance(layer, Cell) else None
+    if isinstance(layer, Cell) and evaluator == "fused":
         with jax.named_scope(type(layer).__name__):
             return _run_fused(layer, params, carry, steps, options)
     # A stack runs a chunk through all its layers, so that it saves none of their outputs.
@@ -185,6 +187,9 @@ def _run(
     if isinstance(layer, Bidirectional):
         return _run_both_ways(layer, params, carry, steps, options)
     with jax.named_scope(type(layer).__name__):
+        if evaluator == "associative":
+            carry, ys, carries = associative.run(layer, params, carry, *steps[:3], options.reverse)
+            return carry, _Outputs(ys, carries if options.return_carries else None)
         return _run_cell(layer, params, carry, steps._replace(keys=None), options)
 
 
@@ -193,11 +198,12 @@ def _run_stack(
 ) -> tuple[Carry, _Outputs]:
     ys, finals, carries = steps.xs, [], []
     for index, layer in enumerate(stack.layers):
-        keys = None
+        xs, keys = ys, None
         if steps.keys is not None:
-            ys, keys = jax.vmap(functools.partial(stack.enter, index))(ys, steps.keys)
-        inputs = steps._replace(xs=ys, keys=keys)
-        final, (ys, layer_carries) = _run(layer, params[index], carry[index], inputs, options)
+            xs, keys = jax.vmap(functools.partial(stack.enter, index))(xs, steps.keys)
+        inputs = steps._replace(xs=xs, keys=keys)
+        final, (outputs, layer_carries) = _run(layer, params[index], carry[index], inputs, options)
+        ys = stack.leave(index, ys, outputs)
         finals.append(final)
         carries.append(layer_carries)
     return tuple(finals), _Outputs(ys, tuple(carries))
@@ -219,9 +225,9 @@ def _run_both_ways(
     )
 
 
-def _is_fused(cell: Cell, params: Params, steps: _Steps, options: _Options) -> bool:
+def _evaluator(cell: Cell, params: Params, steps: _Steps, options: _Options) -> str:
     implementation = "auto" if "+" in options.implementation else options.implementation
-    return choose(cell, params, steps.xs.shape, implementation, options.return_carries) == "fused"
+    return choose(cell, params, steps.xs.shape, implementation, options.return_carries)
 
 
 def _run_fused(
@@ -249,30 +255,16 @@ def _run_cell(
     def step(carry: Carry, projected: Any, flags: tuple[jax.Array | None, ...]) -> tuple[Carry, _Outputs]:
         real, reset = flags
         if reset is not None and not options.reverse:
-            carry = _where(reset, initial, carry)
+            carry = where_rows(reset, initial, carry)
         after, y = cell.step(params, carry, projected)
         if real is not None:
-            after, y = _where(real, (after, y), (carry, jnp.zeros_like(y)))
+            after, y = where_rows(real, (after, y), (carry, jnp.zeros_like(y)))
         outputs = _Outputs(y, after if options.return_carries else None)
         if reset is not None and options.reverse:
-            after = _where(reset, initial, after)
+            after = where_rows(reset, initial, after)
         return after, outputs
 
     # Padding is replaced, not just ignored: a zero gradient times NaN would still be NaN.
-    xs = steps.xs if steps.mask is None else _where(steps.mask, steps.xs, jnp.zeros_like(steps.xs))
+    xs = steps.xs if steps.mask is None else where_rows(steps.mask, steps.xs, jnp.zeros_like(steps.xs))
     flags, plan = (steps.mask, steps.resets), tuning.plan_scan(cell, params, xs)
     return deferred_scan(cell.project, step, params, carry, xs, flags, reverse=options.reverse, plan=plan)
-
-
-def _where(rows: jax.Array, chosen: Any, otherwise: Any) -> Any:
-    """`jnp.where` on trees of arrays that start with the axes of `rows`."""
-
-    def select(a: jax.Array, b: jax.Array) -> jax.Array:
-        if jnp.shape(b)[: rows.ndim] != rows.shape:
-            raise ValueError(
-                f"carry holds an array of shape {jnp.shape(b)}; with masks or resets, "
-                f"each must start with the batch shape {rows.shape}"
-            )
-        return jnp.where(jnp.expand_dims(rows, range(rows.ndim, jnp.ndim(b))), a, b)
-
-    return jax.tree.map(select, chosen, otherwise)

@@ -37,7 +37,41 @@ def lstm(cell, p, state, x):
     return [sigmoid(o) * np.tanh(c), c]
 
 
-STEPS = {seqjax.Elman: elman, seqjax.GRU: gru, seqjax.LSTM: lstm}
+def layer_norm_lstm(cell, p, state, x):
+    def norm(v):
+        return (v - v.mean()) / np.sqrt(v.var() + cell.epsilon)
+
+    h, c = state
+    sums = p.hidden_gain * norm(p.w_hidden.T @ h) + p.input_gain * norm(p.w_input.T @ x) + p.bias
+    i, f, g, o = sums.reshape(4, -1)
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+    return [sigmoid(o) * np.tanh(p.cell_gain * norm(c) + p.cell_bias), c]
+
+
+def min_gru(cell, p, state, x):
+    z, g = (p.bias + p.w_input.T @ x).reshape(2, -1)
+    return [(1 - sigmoid(z)) * state[0] + sigmoid(z) * g]
+
+
+def mogrifier(cell, p, state, x):
+    h, c = state
+    for number, factors in enumerate(p.rounds, 1):
+        matrix = (factors[0] @ factors[1] if cell.rank else factors[0]).T
+        if number % 2:
+            x = 2 * sigmoid(matrix @ h) * x
+        else:
+            h = 2 * sigmoid(matrix @ x) * h
+    return lstm(cell, p, [h, c], x)
+
+
+STEPS = {
+    seqjax.Elman: elman,
+    seqjax.GRU: gru,
+    seqjax.LSTM: lstm,
+    seqjax.LayerNormLSTM: layer_norm_lstm,
+    seqjax.MinGRU: min_gru,
+    seqjax.MogrifierLSTM: mogrifier,
+}
 
 
 def to_float64(tree):
@@ -51,7 +85,7 @@ def unroll(layer, params, xs, carry, mask=None, resets=None, reverse=False):
         results = []
         for inner, p, c in zip(layer.layers, params, carry, strict=True):
             results.append(unroll(inner, p, xs, c, mask, resets, reverse))
-            xs = results[-1][1]
+            xs = results[-1][1] + (xs if layer.residual and len(results) > 1 else 0)
         return tuple(r[0] for r in results), xs, tuple(r[2] for r in results)
     if isinstance(layer, seqjax.Bidirectional):
         ahead = unroll(layer.forward, params.forward, xs, carry.forward, mask, resets, reverse)

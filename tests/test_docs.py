@@ -1,8 +1,10 @@
 """Runs the examples in the README and the docs, each page in a directory of its own."""
 
 import gzip
+import importlib
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,11 +34,14 @@ def users_files(tmp_path, monkeypatch):
     texts.write(tmp_path / "blanks.txt", "the <mask> sees rain\n")
     (tmp_path / "books").mkdir()
     texts.write(tmp_path / "books/a.txt.gz", gzip.compress(texts.sentences(20, seed=2).encode()))
+    texts.write(tmp_path / "my_cell.py", examples(ROOT / "docs/own-cell.md", "python")[0])
     (tmp_path / "launch").symlink_to(ROOT / "launch")
     for name, count in (("reviews.csv", 60), ("more_reviews.csv", 9)):
         texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
     texts.write(tmp_path / "glove.txt", "man 1 0 0\nwoman 0 1 0\nking 1 0 1\nqueen 0 1 1\nfog 1 1 -1\n")
     texts.write(tmp_path / "questions-words.txt", ": family\nman king woman queen\n")
+    yield
+    sys.modules.pop("my_cell", None)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda p: p.name)
@@ -60,6 +65,16 @@ def test_commands(page, cli):
             continue
         status, output, log = cli(*arguments, *SMALL.get(arguments[0], []))
         assert status == 0 and output, f"{line}\n{log}"
+
+
+def test_the_api_page_lists_every_public_name():
+    modules = ["", ".interop", ".interop.linen", ".interop.nnx", ".testing", ".benchmark", ".analysis"]
+    sections = dict(
+        re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
+    )
+    for module in (f"seqjax{name}" for name in (*modules, ".tasks.lm", ".tasks.classifier")):
+        names = importlib.import_module(module).__all__
+        assert [name for name in names if not re.search(rf"`{name}[`(]", sections[module])] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

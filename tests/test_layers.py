@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from seqjax import GRU, LSTM, Bidirectional, Elman, Stack
+from seqjax import GRU, LSTM, Bidirectional, Elman, Stack, unroll
 from seqjax.layers import dropout
 from tests import reference
 from tests.arrays import assert_close, problem
@@ -13,6 +13,17 @@ def test_a_stack_takes_single_steps():
     p = problem(stack, steps=1)
     carry, ys, _ = reference.unroll(stack, *p.inputs)
     assert_close(stack(p.params, p.carry, p.xs[:, 0]), (carry, ys[:, 0]))
+
+
+def test_residual_layers_add_their_input_from_before_dropout():
+    stack = Stack([LSTM(4), GRU(4), Elman(4)], dropout=0.5, residual=True)
+    p = problem(stack, features=4)
+    assert_close(unroll(stack, *p.inputs, mask=p.mask), reference.unroll(stack, *p.inputs, p.mask)[:2])
+    first = reference.unroll(stack.layers[0], p.params[0], p.xs, p.carry[0])[1]
+    # With no weights and no state the upper layers emit zeros.
+    params, carry = ((tree[0], *jax.tree.map(np.zeros_like, tree[1:])) for tree in (p.params, p.carry))
+    assert_close(unroll(stack, params, p.xs, carry, key=jax.random.key(0))[1], first)
+    assert_close(stack(params, carry, p.xs[:, 0], key=jax.random.key(0))[1], first[:, 0])
 
 
 def test_a_stack_with_two_directions_cannot_take_single_steps():
@@ -42,6 +53,7 @@ def test_dropout_keeps_the_mean():
     [
         (lambda: Stack([]), "layers is empty"),
         (lambda: Stack([GRU(2)], dropout=1), "dropout is 1"),
+        (lambda: Stack([GRU(2), GRU(3)], residual=True), r"output sizes are \[2, 3\]"),
         (lambda: Stack([GRU]), r"layers\[0\] is <class"),
         (lambda: Bidirectional(GRU(2), 3), "backward is 3"),
     ],

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from seqjax.cells import GRU, Cell
+from seqjax.interop.standard import GATES
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.readers import RecurrentReader
@@ -51,9 +52,14 @@ class Case:
     def stack(self) -> Stack:
         return Stack([Bidirectional(self.cell) if self.bidirectional else self.cell] * self.num_layers)
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether the peers have a cell of their own for this one."""
+        return type(self.cell) in GATES
+
     def as_peers_have_it(self) -> "Case":
         """Flax and PyTorch have only the GRU that resets after the product, which is as much arithmetic."""
-        if not isinstance(self.cell, GRU):
+        if type(self.cell) is not GRU:
             return self
         return dataclasses.replace(self, cell=dataclasses.replace(self.cell, reset_after=True))
 
@@ -74,6 +80,8 @@ class Case:
     def params(self) -> Any:
         """Random NumPy arrays, small enough that rounding errors fade along a sequence."""
         rng, scale = np.random.default_rng(0), 0.5 * max(self.shape.hidden, self.shape.features) ** -0.5
+        if not self.is_standard:  # Only the cell knows what its parameters mean.
+            return jax.tree.map(np.array, jax.jit(self._init)(jax.random.key(0)))
         return jax.tree.map(lambda x: scale * rng.standard_normal(x.shape, np.float32), self._param_shapes())
 
     def sequences(self) -> Sequences:
@@ -104,9 +112,14 @@ class Case:
         return 2 * weights * self.real_tokens() * (1 if self.kind == "forward" else 3)
 
     def _param_shapes(self) -> Any:
-        if self.kind == "step":
-            return jax.eval_shape(self.model().fresh_params, jax.random.key(0))
-        return jax.eval_shape(lambda: self.stack.init(jax.random.key(0), self.shape.features))
+        return jax.eval_shape(self._init, jax.random.key(0))
+
+    def _init(self, key: jax.Array) -> Any:
+        return (
+            self.model().fresh_params(key)
+            if self.kind == "step"
+            else self.stack.init(key, self.shape.features)
+        )
 
     def _lengths(self) -> np.ndarray:
         """Spread evenly about the mean that `padding` asks for, in random order."""

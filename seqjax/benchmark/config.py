@@ -6,17 +6,17 @@ import re
 from typing import Any, Self
 
 from seqjax.benchmark.cases import Case, Shape
-from seqjax.cells import Cell
+from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
 from seqjax.evaluators import IMPLEMENTATIONS
-from seqjax.models.config import CELLS, MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.settings import setting
 from seqjax.training.devices import DeviceConfig
 
 PEERS = ("flax", "torch", "cudnn")
 
 _LAYERS = {
-    "cell": tuple(CELLS),
+    "cell": ("elman", "gru", "lstm"),
     "passes": ("forward", "training"),
     "num_layers": 1,
     "vocab_size": 65,
@@ -42,7 +42,9 @@ class Config(DeviceConfig):
     shapes: tuple[str, ...] = setting(
         (), "Shapes as TxBxH or TxBxHxD: steps, batch, hidden units, and input features if they are not H."
     )
-    cell: tuple[str, ...] = setting((), "Cells to time; gru is both of its forms.", choices=tuple(CELLS))
+    cell: tuple[str, ...] = setting(
+        (), f"Cells to time: {', '.join(BY_NAME)} or module:Class. gru is both of its forms."
+    )
     cell_options: tuple[str, ...] = setting((), "The cells' options, as name=value,...")
     passes: tuple[str, ...] = setting(
         (),

@@ -14,7 +14,7 @@ from seqjax.cells import LSTM
 def build(case: Case) -> Contender:
     from jax.experimental import rnn
 
-    if not isinstance(case.cell, LSTM) or case.dtype != "float32" or case.kind == "step":
+    if type(case.cell) is not LSTM or case.dtype != "float32" or case.kind == "step":
         raise Unavailable("jax.experimental.rnn has only float32 LSTM layers")
     if case.resets or case.time_major:
         raise Unavailable("jax.experimental.rnn takes no resets, and only the batch first")

@@ -1,4 +1,7 @@
-"""Flax Linen's `RNN` as a contender, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`."""
+"""Flax Linen's `RNN` as a contender, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`.
+
+Any other cell runs its own step under that `RNN`.
+"""
 
 import functools
 from typing import Any
@@ -6,12 +9,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
-from seqjax.cells import GRU, LSTM, Elman
+from seqjax.cells import GRU, Elman
+from seqjax.interop import to_linen
+from seqjax.interop.linen import RNNCell
 from seqjax.training.optimizers import make_optimizer
 
 
@@ -98,6 +102,8 @@ def _run(
 
 def _cell(case: Case) -> nn.RNNCellBase:
     size, dtype = case.shape.hidden, jnp.dtype(case.dtype)
+    if not case.is_standard:
+        return RNNCell(case.cell)
     if isinstance(case.cell, Elman):
         activation: Any = nn.relu if case.cell.activation == "relu" else nn.tanh
         # Its output is its carry, which starts in the parameters' type.
@@ -106,13 +112,4 @@ def _cell(case: Case) -> nn.RNNCellBase:
 
 
 def _convert(case: Case, params: Any) -> dict[str, Any]:
-    """Flax has a dense layer for each gate's input and for each gate's state."""
-    gates = {Elman: [""], GRU: list("rzn"), LSTM: list("ifgo")}[type(case.cell)]
-    parts = (np.split(array, len(gates), axis=-1) for array in params[:3])
-    converted = {}
-    for gate, w_input, w_hidden, bias in zip(gates, *parts, strict=True):
-        converted[f"i{gate}"], converted[f"h{gate}"] = {"kernel": w_input}, {"kernel": w_hidden}
-        converted[f"{'h' if isinstance(case.cell, LSTM) else 'i'}{gate}"]["bias"] = bias
-    if isinstance(case.cell, GRU):
-        converted["hn"]["bias"] = params.hidden_bias
-    return converted
+    return to_linen(case.cell, params)[1]["params"] if case.is_standard else {"weights": params}

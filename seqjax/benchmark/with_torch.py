@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from seqjax.benchmark import contender
+from seqjax.benchmark import contender, torch_loop
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.contender import Contender, Unavailable
 from seqjax.cells import GRU, Elman
+from seqjax.interop import to_torch
 from seqjax.training.optimizers import ADAM_SECOND_DECAY
 
 
@@ -80,7 +81,7 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
     for name, parameter in module.named_parameters():
         if name.startswith("bias_hh"):
             # Where two biases are added, training both would move their sum twice as far.
-            learned = torch.tensor(_hidden_bias(case, np.ones(case.shape.hidden, np.float32)), device=device)
+            learned = torch.tensor(_inside_reset(case), device=device)
             parameter.register_hook(learned.mul)
     parameters = [table, kernel, bias, *module.parameters()]
     groups = [
@@ -113,30 +114,16 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
 
 
 def _module(torch: Any, case: Case, layers: Any) -> Any:
-    options = {"nonlinearity": case.cell.activation} if isinstance(case.cell, Elman) else {}
-    module = getattr(torch.nn, "RNN" if options else type(case.cell).__name__)(
-        case.shape.features,
-        case.shape.hidden,
-        case.num_layers,
-        batch_first=not case.time_major,
-        bidirectional=case.bidirectional,
-        **options,
-    )
-    weights = {}
-    for index, layer in enumerate(layers):
-        for suffix, params in zip(("", "_reverse"), layer if case.bidirectional else [layer], strict=False):
-            arrays = params.w_input.T, params.w_hidden.T, params.bias, _hidden_bias(case, params[-1])
-            for name, array in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), arrays, strict=True):
-                weights[f"{name}_l{index}{suffix}"] = torch.tensor(array)
-    module.load_state_dict(weights)
-    return module
+    if not case.is_standard:
+        return torch_loop.module(torch, case, layers)
+    return to_torch(case.stack, layers, batch_first=not case.time_major)
 
 
-def _hidden_bias(case: Case, candidate_bias: np.ndarray) -> np.ndarray:
-    """PyTorch's second bias: zero, but for the part inside a GRU's reset."""
+def _inside_reset(case: Case) -> np.ndarray:
+    """One for the part of PyTorch's second bias that a GRU's reset multiplies, and otherwise zero."""
     size = case.shape.hidden
     if isinstance(case.cell, GRU):
-        return np.pad(candidate_bias, (2 * size, 0))
+        return np.pad(np.ones(size, np.float32), (2 * size, 0))
     return np.zeros(size if isinstance(case.cell, Elman) else 4 * size, np.float32)
 
 

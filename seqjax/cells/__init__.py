@@ -3,6 +3,19 @@
 from seqjax.cells.base import Cell
 from seqjax.cells.elman import Elman
 from seqjax.cells.gru import GRU
+from seqjax.cells.layer_norm_lstm import LayerNormLSTM
 from seqjax.cells.lstm import LSTM
+from seqjax.cells.min_gru import MinGRU
+from seqjax.cells.mogrifier import MogrifierLSTM
 
-__all__ = ["GRU", "LSTM", "Cell", "Elman"]
+# As --cell names them.
+BY_NAME: dict[str, type[Cell]] = {
+    "elman": Elman,
+    "gru": GRU,
+    "lstm": LSTM,
+    "layer_norm_lstm": LayerNormLSTM,
+    "min_gru": MinGRU,
+    "mogrifier": MogrifierLSTM,
+}
+
+__all__ = ["GRU", "LSTM", "Cell", "Elman", "LayerNormLSTM", "MinGRU", "MogrifierLSTM"]

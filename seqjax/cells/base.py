@@ -18,6 +18,9 @@ class Cell(abc.ABC):
 
     A cell holds no arrays. Its parameters and carry are pytrees, and each array of the carry starts with the
     batch axes. All methods take any number of batch axes, or none.
+
+    A cell may add `linear_form(params, projected) -> (decay, drive)`, two trees like its carry, if the next
+    carry is `decay * carry + drive`, element by element. `unroll` can then run it in logarithmic depth.
     """
 
     hidden_size: int

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -33,6 +34,20 @@ def check_params(layer: _Initialisable, params: Any, input_name: str, input_size
 def check_carry(carry: Any, initial_carry: Any) -> None:
     if difference := _difference("carry", _shapes(carry), _shapes(initial_carry)):
         raise ValueError(f"{difference}, as initial_carry gives for this batch")
+
+
+def where_rows(rows: jax.Array, chosen: Any, otherwise: Any) -> Any:
+    """`jnp.where` on trees of arrays that start with the axes of `rows`."""
+
+    def select(a: jax.Array, b: jax.Array) -> jax.Array:
+        if jnp.shape(b)[: rows.ndim] != rows.shape:
+            raise ValueError(
+                f"carry holds an array of shape {jnp.shape(b)}; with masks or resets, "
+                f"each must start with the batch shape {rows.shape}"
+            )
+        return jnp.where(jnp.expand_dims(rows, range(rows.ndim, jnp.ndim(b))), a, b)
+
+    return jax.tree.map(select, chosen, otherwise)
 
 
 _Shapes = dict[str, tuple[int, ...]]

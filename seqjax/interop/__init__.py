@@ -1,5 +1,16 @@
-"""Bridges to other libraries. `seqjax.interop.linen` imports Flax, so it is imported only by name."""
+"""Bridges to other libraries. `seqjax.interop.linen` and `.nnx` import Flax, so they are imported by name."""
 
-from seqjax.interop.pytorch import from_torch
+from seqjax.interop.files import load_safetensors, save_safetensors
+from seqjax.interop.flax_cells import from_flax, to_linen, to_nnx
+from seqjax.interop.pytorch import from_torch, to_torch, to_torch_state_dict
 
-__all__ = ["from_torch"]
+__all__ = [
+    "from_flax",
+    "from_torch",
+    "load_safetensors",
+    "save_safetensors",
+    "to_linen",
+    "to_nnx",
+    "to_torch",
+    "to_torch_state_dict",
+]

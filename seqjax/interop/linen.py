@@ -1,4 +1,4 @@
-"""A seqjax layer as a Flax Linen module."""
+"""seqjax layers as Flax Linen modules."""
 
 from typing import Any
 
@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from seqjax.cells.base import Carry, Params
-from seqjax.layers import Layer, dropout
+from seqjax.cells.base import Carry, Cell, Params
+from seqjax.errors import UsageError
+from seqjax.layers import Layer, Stack, check_steppable, dropout, has_dropout
 from seqjax.scan import unroll
+
+__all__ = ["RNNCell", "Recurrent"]
 
 
 class Recurrent(nn.Module):
@@ -38,11 +41,42 @@ class Recurrent(nn.Module):
         return unroll(self.layer, params, xs, carry, key=key, **options)
 
 
+class RNNCell(nn.RNNCellBase):
+    """A cell, or a stack of cells, for `nn.RNN` or for single steps. Its parameters are named "weights".
+
+    Unless `deterministic`, a stack's dropout draws on the "dropout" stream, which `nn.RNN` must split.
+    """
+
+    cell: Cell | Stack
+    deterministic: bool = True
+
+    def __post_init__(self) -> None:
+        check_steppable("cell", self.cell)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, carry: Carry, inputs: ArrayLike) -> tuple[Carry, jax.Array]:
+        params = self.param("weights", self.cell.init, jnp.shape(inputs)[-1])
+        dropping = has_dropout(self.cell) and not self.deterministic
+        return self.cell(params, carry, inputs, **{"key": self.make_rng("dropout")} if dropping else {})
+
+    @nn.nowrap
+    def initialize_carry(self, rng: jax.Array, input_shape: tuple[int, ...]) -> Carry:
+        """A learned carry comes from the parameters that the module is bound to, or else from fresh ones."""
+        params = None if self.scope is None else self.get_variable("params", "weights")
+        params = self.cell.init(rng, input_shape[-1]) if params is None else params
+        return self.cell.initial_carry(params, tuple(input_shape[:-1]))
+
+    @property
+    def num_feature_axes(self) -> int:
+        return 1
+
+
 def _drop_connections(key: jax.Array, params: Params, rate: float) -> Params:
     leaves, structure = jax.tree.flatten_with_path(params)
     recurrent = [jax.tree_util.keystr(path[-1:], simple=True) == "w_hidden" for path, _ in leaves]
     if not any(recurrent):
-        raise ValueError("weight_dropout needs recurrent weights, and the layer has none named w_hidden")
+        raise UsageError("weight_dropout needs recurrent weights, and the layer has none named w_hidden")
     return jax.tree.unflatten(
         structure,
         [

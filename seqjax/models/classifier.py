@@ -6,9 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from seqjax.cells.lookup import Lookup
 from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
-from seqjax.layers import Bidirectional, Stack
+from seqjax.layers import Bidirectional, Stack, input_size_of
 from seqjax.models import pooling
 from seqjax.models.feedforward import FeedForward
 
@@ -42,7 +43,9 @@ class Classifier(nn.Module):
     hidden_sizes: tuple[int, ...] = ()
     activation: str = "relu"
     table_size: int = 0
-    embedding_size: int | None = None  # `None` for one-hot vectors; a stack then starts with `Lookup` cells
+    embedding_size: int | None = (
+        None  # `None` for one-hot vectors; a stack may then start with `Lookup` cells
+    )
     category_counts: tuple[int, ...] = ()
     ngram_count: int = 0
     reads_text: bool = True
@@ -72,11 +75,16 @@ class Classifier(nn.Module):
         if self.stack is None:
             return None
         weights = params["recurrent"]["weights"]
-        first = weights[0].forward if isinstance(self.stack.layers[0], Bidirectional) else weights[0]
-        one_hot = self.table_size and self.embedding_size is None
-        features, dtype = (1, jnp.int32) if one_hot else (first.w_input.shape[0], jnp.float32)
+        features, dtype = (
+            (1, jnp.int32) if self._looks_up else (input_size_of(self.stack, weights), jnp.float32)
+        )
         xs: Any = jax.ShapeDtypeStruct((batch_size, length, features), dtype)
         return which_implementation(self.stack, weights, xs, implementation=self.implementation)
+
+    @property
+    def _looks_up(self) -> bool:
+        first = self.stack and self.stack.layers[0]
+        return isinstance(first.forward if isinstance(first, Bidirectional) else first, Lookup)
 
     def _read(self, inputs: Inputs, nudge: jax.Array | None, deterministic: bool) -> jax.Array:
         tokens, xs = inputs.tokens, inputs.vectors
@@ -91,7 +99,7 @@ class Classifier(nn.Module):
         if tokens is not None and self.embedding_size is None:
             if self.stack is None and self.pooling != "concat":
                 return pooling.bag(tokens, real, self.table_size, self.pooling)
-            xs = tokens[..., None] if self.stack else jax.nn.one_hot(tokens, self.table_size)
+            xs = tokens[..., None] if self._looks_up else jax.nn.one_hot(tokens, self.table_size)
         elif self.reads_text:
             if tokens is not None:
                 start = nn.initializers.normal(_EMBEDDING_DEVIATION if xs is None else 0.0)

@@ -1,21 +1,27 @@
 """The settings that describe a stack of recurrent layers."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
-from seqjax.cells import GRU, LSTM, Elman
-from seqjax.cells.gates import GatedCell
+from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
 from seqjax.errors import UsageError
 from seqjax.evaluators import IMPLEMENTATIONS
+from seqjax.layers import Layer, Stack
+from seqjax.models import named_cells
 from seqjax.settings import Settings, setting
 
-CELLS: dict[str, type[GatedCell]] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
 MAX_WIDTH = 16_384
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecurrentConfig(Settings):
-    cell: str = setting("lstm", "The recurrent cell.", choices=tuple(CELLS))
+    cell: str = setting("lstm", f"The recurrent cell: {', '.join(BY_NAME)}, or your own as module:Class.")
+    cell_folder: str | None = setting(
+        None,
+        "Where to look first for the module of --cell. Default: the current directory, then Python's path.",
+        is_path=True,
+        defines_result=False,
+    )
     cell_options: tuple[str, ...] = setting(
         (), "The cell's options as name=value,...: activation=relu, reset_after=true, forget_bias=0."
     )
@@ -24,6 +30,7 @@ class RecurrentConfig(Settings):
         None, "Units in the last layer. Default: --hidden_size.", at_least=1, at_most=MAX_WIDTH
     )
     num_layers: int = setting(1, "Recurrent layers.", at_least=1, at_most=64)
+    residual: bool = setting(False, "Each recurrent layer but the first adds its input to its output.")
     dtype: str = setting(
         "float32",
         "The type of the operands of the cells' matrix products. Parameters, carry and loss stay float32.",
@@ -34,37 +41,28 @@ class RecurrentConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.make_cell()
+        # Kept with the run, which then finds its cell from any directory.
+        object.__setattr__(self, "cell_folder", named_cells.source_folder(self.cell))
+
+    @property
+    def has_standard_cell(self) -> bool:
+        """Whether the cell is known to meet its input only in one product, with `w_input`."""
+        return type(self.make_cell()) in (Elman, GRU, LSTM)
 
     def hidden_sizes(self) -> tuple[int, ...]:
         return (*[self.hidden_size] * (self.num_layers - 1), self.last_hidden_size or self.hidden_size)
 
-    def make_cells(self) -> list[GatedCell]:
-        return [dataclasses.replace(self.make_cell(), hidden_size=size) for size in self.hidden_sizes()]
+    def make_cells(self) -> list[Cell]:
+        return [self.make_cell(size) for size in self.hidden_sizes()]
 
-    def make_cell(self) -> GatedCell:
-        cell_class = CELLS[self.cell]
-        defaults = {field.name: field.default for field in dataclasses.fields(cell_class)}
-        del defaults["hidden_size"], defaults["dtype"]
-        options: dict[str, Any] = {}
+    def make_cell(self, hidden_size: int | None = None) -> Cell:
+        size = hidden_size or self.hidden_size
+        return named_cells.make_cell(self.cell, self.cell_options, size, self.dtype, self.cell_folder)
+
+    def make_stack(self, layers: Sequence[Layer], dropout: float = 0.0) -> Stack:
         try:
-            for option in self.cell_options:
-                name, _, text = (part.strip() for part in option.partition("="))
-                if name not in defaults:
-                    raise ValueError(
-                        f"{self.cell} has no option {name!r}; expected one of {', '.join(defaults)}"
-                    )
-                options[name] = _parse_like(defaults[name], name, text)
-            return cell_class(self.hidden_size, dtype=self.dtype, **options)
+            return Stack(layers, dropout, self.residual)
         except ValueError as error:
-            raise UsageError(f"--cell_options={','.join(self.cell_options)}: {error}") from error
-
-
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-
-
-def _parse_like(default: Any, name: str, text: str) -> Any:
-    if not isinstance(default, bool):
-        return type(default)(text)
-    if text.lower() not in _BOOLEANS:
-        raise ValueError(f"{name} is {text!r}; expected true or false")
-    return _BOOLEANS[text.lower()]
+            raise UsageError(
+                f"--residual with --last_hidden_size={self.last_hidden_size}: {error}"
+            ) from error

@@ -35,10 +35,11 @@ class RecurrentReader(nn.Module):
     ) -> tuple[Carry, jax.Array]:
         carries = []
         for index, recurrent in enumerate(self.recurrent):
+            dropped = xs
             if index and noise:
-                xs = noise.drop_features(self.make_rng("dropout"), xs, noise.hidden_dropout)
-            last, xs = recurrent(
-                xs,
+                dropped = noise.drop_features(self.make_rng("dropout"), xs, noise.hidden_dropout)
+            last, ys = recurrent(
+                dropped,
                 carry and carry[index],
                 deterministic=noise is None,
                 weight_dropout=noise.weight_dropout if noise else 0.0,
@@ -46,6 +47,7 @@ class RecurrentReader(nn.Module):
                 implementation=self.implementation,
             )
             carries.append(last)
+            xs = self.stack.leave(index, xs, ys)
         return tuple(carries), xs
 
     def can_fold(self, table: jax.Array, shape: tuple[int, ...]) -> bool:
@@ -61,7 +63,7 @@ class RecurrentReader(nn.Module):
         """Multiplies the embedding by the first input weights once a word, and not once a token."""
         first: Any = self.stack.layers[0]
         weights, *others = self.weights(self.variables["params"])
-        stack = Stack([Lookup(first, len(table)), *self.stack.layers[1:]])
+        stack = Stack([Lookup(first, len(table)), *self.stack.layers[1:]], residual=self.stack.residual)
         params = (weights._replace(w_input=table @ weights.w_input), *others)
         return unroll(stack, params, tokens[..., None], carry, implementation=self.implementation)
 

@@ -43,6 +43,7 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
         {"cell": ["lstm"], "passes": ["training"], "bidirectional": True, "padding": 0.3, "num_layers": 2},
         {"cell": ["gru"], "cell_options": ["reset_after=false"], "passes": ["step"], "vocab_size": 7},
         {"cell": ["elman"], "passes": ["training"], "time_major": True, "padding": 0.3, "dtype": "bfloat16"},
+        {"cell": ["layer_norm_lstm"], "passes": ["training"], "num_layers": 2},
     ],
     ids=str,
 )

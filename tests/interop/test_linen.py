@@ -1,10 +1,12 @@
+import flax.linen as nn
 import jax
 import numpy as np
 
 import seqjax
-from seqjax.interop.linen import Recurrent
+from seqjax.interop.linen import Recurrent, RNNCell
 from tests import reference
 from tests.arrays import assert_close, problem
+from tests.own_cells import Leaky
 
 
 def test_the_module_runs_its_layer():
@@ -19,3 +21,19 @@ def test_the_module_runs_its_layer():
     rngs = {"dropout": jax.random.key(0)}
     _, dropped = module.apply(variables, p.xs, p.carry, mask=p.mask, deterministic=False, rngs=rngs)
     assert np.abs(dropped - expected[1]).max() > 0.1
+
+
+def test_the_cell_runs_under_flaxs_rnn_with_a_learned_carry():
+    stack = seqjax.Stack([Leaky(4), seqjax.LSTM(5)])
+    rnn, p = nn.RNN(RNNCell(stack), return_carry=True), problem(stack)
+    variables = {"params": {"cell": {"weights": p.params}}}
+    shapes = jax.eval_shape(rnn.init, jax.random.key(0), p.xs)
+    assert jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, variables)
+
+    def with_gradients(run):
+        return jax.jit(jax.value_and_grad(lambda params: (run(params)[1] ** 2).sum()))(p.params)
+
+    assert_close(
+        with_gradients(lambda params: rnn.apply({"params": {"cell": {"weights": params}}}, p.xs)),
+        with_gradients(lambda params: seqjax.unroll(stack, params, p.xs)),
+    )

@@ -67,7 +67,8 @@ def fit_encoder(
     if config.init_from and config.tokenizer != "bpe":
         share = counts[0] / max(1, counts.sum())
         _log.info(f"{share:.1%} of the training tokens are unknown to {config.init_from}.")
-    if pretrained is not None:
+    # Layers from a language model have to make up for the scaling, and only the standard cells can.
+    if pretrained is not None and (config.has_standard_cell or not config.init_from):
         pretrained = _standardised(pretrained, counts, config)
     most_ngrams = min(_MOST_NGRAMS, _MOST_NGRAM_WEIGHTS // len(labels))
     return dataclasses.replace(

@@ -6,7 +6,7 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.cells.lookup import Lookup
 from seqjax.data.ragged import Ragged
-from seqjax.layers import Bidirectional, Layer, Stack
+from seqjax.layers import Bidirectional, Layer
 from seqjax.models.classifier import Classifier
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.encoder import Encoder, Examples
@@ -19,9 +19,11 @@ def make_model(config: Config, encoder: Encoder) -> Classifier:
     stack, hidden_sizes = None, config.hidden_sizes() if config.model == "mlp" else ()
     if config.model == "rnn":
         first, *others = config.make_cells()
-        cells = [Lookup(first, table_size) if config.one_hot else first, *others]
+        # Other cells' input weights are their own affair, so they get the one-hot vectors.
+        looks_up = config.one_hot and config.has_standard_cell
+        cells = [Lookup(first, table_size) if looks_up else first, *others]  # type: ignore[arg-type]
         layers: list[Layer] = [Bidirectional(each) if config.bidirectional else each for each in cells]
-        stack = Stack(layers, config.dropout)
+        stack = config.make_stack(layers, config.dropout)
         # A hidden layer lets the other columns change what the sequence means.
         hidden_sizes = (config.hidden_size,) if config.numeric_columns or config.category_columns else ()
     return Classifier(

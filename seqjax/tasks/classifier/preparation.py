@@ -27,7 +27,7 @@ _SHAPES_THE_ENCODER = (
 )
 _SHAPES_THE_MODEL = (
     *("model", "cell", "cell_options", "hidden_size", "num_layers", "bidirectional", "pooling", "activation"),
-    *("last_hidden_size", "embedding_size", "one_hot", "freeze_embeddings"),
+    *("last_hidden_size", "residual", "embedding_size", "one_hot", "freeze_embeddings"),
 )
 _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 

@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -14,7 +15,7 @@ from seqjax.cells.base import Params
 from seqjax.data.row_settings import FileFormat
 from seqjax.data.rows import RowReader
 from seqjax.errors import UsageError
-from seqjax.models.classifier import Classifier
+from seqjax.models.classifier import Classifier, Inputs
 from seqjax.pictures import save_png
 from seqjax.tasks.classifier import report
 from seqjax.tasks.classifier.config import COMMAND, Config
@@ -77,18 +78,26 @@ class TrainedModel:
 
     def predict(self, sequences: Iterable[str | np.ndarray]) -> Predictions:
         """Labels texts, or arrays `[T, D]`. A model that has further columns needs `predict_file`."""
-        if isinstance(sequences, str):
-            raise TypeError("sequences is one text; expected a list of them")
-        if columns := self.config.numeric_columns + self.config.category_columns:
-            raise UsageError(f"this model also needs the columns {', '.join(columns)}; use predict_file")
-        rows = [row.strip() if isinstance(row, str) else np.asarray(row, float) for row in sequences]
-        for index, row in enumerate(rows):
-            if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
-                raise ValueError(f"sequences[{index}] is neither a text nor finite numbers of shape [T, D]")
-        if not rows:
+        if (frame := self._frame(sequences)).empty:
             return Predictions([], np.zeros((0, len(self.labels))), {})
-        frame = pd.DataFrame({"file": "the input", "sequence": pd.Series(rows, dtype=object)})
         return self._predict(self.encoder.encode(frame), {})
+
+    def as_function(self) -> Callable[[Params, Inputs], jax.Array]:
+        """`(params, inputs) -> logits [B, classes]`"""
+
+        def apply(params: Params, inputs: Inputs) -> jax.Array:
+            heads: Any = self.model.apply({"params": params}, inputs)
+            return jnp.einsum("bhc,h->bc", heads, params["blend"])
+
+        return apply
+
+    def encode(self, sequences: Iterable[str | np.ndarray]) -> Inputs:
+        """What `predict` takes, as one padded batch."""
+        if (frame := self._frame(sequences)).empty:
+            raise ValueError("sequences is empty; expected at least one")
+        examples, whole = self.encoder.encode(frame), self.model.pooling == "concat"
+        width = self.encoder.max_length if whole else max(1, int(examples.sequences.lengths.max()))
+        return self.encoder.inputs(examples, np.arange(len(examples)), width)
 
     def predict_file(
         self, path: str | os.PathLike[str], file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
@@ -116,6 +125,17 @@ class TrainedModel:
             vectors = vectors + learned[:, None] * np.asarray(self.params["embedding"])[encoder.table_rows]
             has_one = has_one | learned
         return tokens[has_one].tolist(), vectors[has_one]
+
+    def _frame(self, sequences: Iterable[str | np.ndarray]) -> pd.DataFrame:
+        if isinstance(sequences, str):
+            raise TypeError("sequences is one text; expected a list of them")
+        if columns := self.config.numeric_columns + self.config.category_columns:
+            raise UsageError(f"this model also needs the columns {', '.join(columns)}; use predict_file")
+        rows = [row.strip() if isinstance(row, str) else np.asarray(row, float) for row in sequences]
+        for index, row in enumerate(rows):
+            if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
+                raise ValueError(f"sequences[{index}] is neither a text nor finite numbers of shape [T, D]")
+        return pd.DataFrame({"file": "the input", "sequence": pd.Series(rows, dtype=object)})
 
     def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
         log_p = np.empty((len(examples), len(self.labels)))

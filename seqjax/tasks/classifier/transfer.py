@@ -1,5 +1,8 @@
 """Starting a classifier from a language model's tokeniser, embedding and recurrent layers."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,7 +19,7 @@ from seqjax.tasks.lm.stored import TOKENIZER_FILE
 from seqjax.training.run_directory import RunDirectory
 
 _SHAPES_THE_EMBEDDING = ("tokenizer", "vocab_size", "embedding_size")
-_SHAPES_THE_LAYERS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers")
+_SHAPES_THE_LAYERS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
 
 
 def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
@@ -49,14 +52,27 @@ def with_layers(params: Params, encoder: Encoder, source: lm.TrainedModel) -> Pa
     pairs = zip(
         params["recurrent"]["weights"], source.model.reader.weights(source.params["reader"]), strict=True
     )
-    layers = [_taken(ours, theirs, 1.0 if index else scale) for index, (ours, theirs) in enumerate(pairs)]
+    take = _adapted if source.config.has_standard_cell else _unchanged
+    layers = [
+        _taken(take, ours, theirs, 1.0 if index else scale) for index, (ours, theirs) in enumerate(pairs)
+    ]
     return params | {"recurrent": {"weights": tuple(layers)}}
 
 
-def _taken(ours: Params, theirs: Params, input_scale: float) -> Params:
+def _taken(take: Callable[..., Params], ours: Params, theirs: Params, input_scale: float) -> Params:
     if isinstance(theirs, Directions):
-        return Directions(*(_taken(*pair, input_scale) for pair in zip(ours, theirs, strict=True)))
+        return Directions(*(take(*pair, input_scale) for pair in zip(ours, theirs, strict=True)))
     if isinstance(ours, Directions):
-        return ours._replace(forward=_taken(ours.forward, theirs, input_scale))
+        return ours._replace(forward=take(ours.forward, theirs, input_scale))
+    return take(ours, theirs, input_scale)
+
+
+def _unchanged(ours: Params, theirs: Params, input_scale: float) -> Params:
+    if [*map(jnp.shape, jax.tree.leaves(ours))] != [*map(jnp.shape, jax.tree.leaves(theirs))]:
+        raise UsageError("this cell's upper layers cannot take in a second direction. Give --nobidirectional")
+    return theirs
+
+
+def _adapted(ours: Params, theirs: Params, input_scale: float) -> Params:
     missing = len(ours.w_input) - len(theirs.w_input)
     return theirs._replace(w_input=jnp.pad(input_scale * theirs.w_input, [(0, missing), (0, 0)]))

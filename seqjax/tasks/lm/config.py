@@ -112,7 +112,7 @@ class Config(TrainingConfig, ModelConfig):
         ]
         return (
             self.only_with("model", ("rnn", "feedforward"), *neural)
-            .only_with("model", ("rnn",), "cell", "cell_options", "dtype", "weight_dropout")
+            .only_with("model", ("rnn",), "cell", "cell_options", "residual", "dtype", "weight_dropout")
             .only_with("model", ("feedforward", "ngram"), "order")
             .only_with("num_layers", range(2, self.num_layers + 1), "hidden_dropout")
             .only_with("objective", ("masked",), "mask_rate")
@@ -124,5 +124,5 @@ class Config(TrainingConfig, ModelConfig):
         if self.optimizer == "sgd":
             return 0.1 if cell == "elman" else 1.0
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
-        rate = {"elman": 0.003, "gru": 0.006, "lstm": 0.01}[cell] * min(1, 256 / self.hidden_size)
+        rate = {"elman": 0.003, "lstm": 0.01}.get(cell, 0.006) * min(1, 256 / self.hidden_size)
         return float(f"{rate:.2g}")

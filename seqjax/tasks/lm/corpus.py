@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 _LONG_TO_SCORE = 10**7
 _SHAPES_THE_WEIGHTS = (
     *("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output"),
-    *("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers"),
+    *("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual"),
 )
 
 

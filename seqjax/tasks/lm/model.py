@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError
-from seqjax.layers import Bidirectional, Stack
+from seqjax.layers import Bidirectional
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.readers import RecurrentReader, WindowReader
@@ -84,7 +84,7 @@ class ModelConfig(RecurrentConfig):
             reader = WindowReader(self.order - 1, self.hidden_sizes())
         else:
             layers = [Bidirectional(cell) if masked else cell for cell in self.make_cells()]
-            reader = RecurrentReader(Stack(layers), self.implementation)
+            reader = RecurrentReader(self.make_stack(layers), self.implementation)
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Regularizers)}
         values |= {name: self.dropout or 0.0 for name, value in values.items() if value is None}
         return LanguageModel(

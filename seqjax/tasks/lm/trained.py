@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from seqjax.cells.base import Params
+from seqjax.cells.base import Carry, Params
 from seqjax.data.text import read_text, with_lf_line_ends
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
@@ -94,6 +95,25 @@ class TrainedModel:
         ]
         return tokens, self._read(ids)[1 : len(ids) + 1]
 
+    def as_function(self) -> Callable[..., tuple[Carry, jax.Array]]:
+        """`(params, tokens [..., T], carry=None) -> (carry, logits [..., T, V])`"""
+        model = self._neural()
+
+        def apply(params: Params, tokens: jax.Array, carry: Carry | None = None) -> Any:
+            return model.apply({"params": params}, tokens, carry)
+
+        return apply
+
+    def encode(self, texts: Sequence[str]) -> np.ndarray:
+        """Token ids `[B, T]`. Each row starts with a line break, and shorter ones are padded with those."""
+        if isinstance(texts, str):
+            raise TypeError("texts is one text; expected a list of them")
+        rows = [self.tokenizer.encode(with_lf_line_ends(text)) for text in texts]
+        tokens = np.full((len(rows), 1 + max(map(len, rows), default=0)), self.tokenizer.start_id, np.int32)
+        for row, ids in zip(tokens, rows, strict=True):
+            row[1 : 1 + len(ids)] = ids
+        return tokens
+
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Each token, and its embedding."""
         self._neural()
@@ -105,7 +125,7 @@ class TrainedModel:
 
     def _neural(self) -> LanguageModel:
         if isinstance(self.model, KneserNey):
-            raise UsageError("the run holds an n-gram model, which has no embeddings and no states")
+            raise UsageError("the run holds an n-gram model, which has no network, embeddings or states")
         return self.model
 
     def _read(self, ids: np.ndarray) -> np.ndarray:

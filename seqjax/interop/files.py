@@ -1,0 +1,90 @@
+"""A layer and its parameters in one safetensors file."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax import cells
+from seqjax.cells.base import Params
+from seqjax.cells.shapes import check_params
+from seqjax.layers import Bidirectional, Layer, Stack, check_layer, input_size_of
+
+_FORMAT_VERSION = 1
+_KINDS = {kind.__name__: kind for kind in (Stack, Bidirectional, *cells.BY_NAME.values())}
+
+
+def save_safetensors(path: str | os.PathLike[str], layer: Layer, params: Params) -> None:
+    """Writes each array under its dotted path in `params`, and a description of `layer` as metadata."""
+    import safetensors.numpy
+
+    check_layer("layer", layer)
+    input_size = input_size_of(layer, params)
+    arrays = {_name(key): np.array(leaf, order="C") for key, leaf in jax.tree.leaves_with_path(params)}
+    header = {"format_version": _FORMAT_VERSION, "input_size": input_size, "layer": _describe(layer)}
+    Path(path).write_bytes(safetensors.numpy.save(arrays, {"seqjax": json.dumps(header, default=repr)}))
+
+
+def load_safetensors(path: str | os.PathLike[str], layer: Layer | None = None) -> tuple[Layer, Params]:
+    """What `save_safetensors` wrote. Nothing is imported, so a cell of your own needs its `layer` given."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, arrays = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+    if "seqjax" not in metadata:
+        raise ValueError(
+            f"{path} was not written by seqjax. "
+            "For PyTorch's weights, use from_torch(safetensors.numpy.load_file(path))"
+        )
+    header = json.loads(metadata["seqjax"])
+    if header["format_version"] > _FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {header['format_version']}. Upgrade seqjax")
+    chosen = _rebuild(header["layer"], path) if layer is None else layer
+    like = jax.eval_shape(lambda: chosen.init(jax.random.key(0), header["input_size"]))
+    names = [_name(key) for key, _ in jax.tree.leaves_with_path(like)]
+    if set(names) != set(arrays):
+        raise ValueError(f"{path} holds the arrays {sorted(arrays)}; expected {sorted(names)}, for {chosen}")
+    params = jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in names])
+    check_params(chosen, params, "inputs", header["input_size"])
+    return chosen, params
+
+
+def _name(key_path: Any) -> str:
+    return jax.tree_util.keystr(key_path, simple=True, separator=".")
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Layer):
+        kind, fields = type(value), dataclasses.fields(value)  # type: ignore[arg-type]
+        name = kind.__name__ if kind in _KINDS.values() else f"{kind.__module__}:{kind.__qualname__}"
+        return {"class": name, **{field.name: _describe(getattr(value, field.name)) for field in fields}}
+    if isinstance(value, tuple):
+        return [*map(_describe, value)]
+    return (
+        value.item()
+        if isinstance(value, np.generic)
+        else str(value)
+        if isinstance(value, np.dtype)
+        else value
+    )
+
+
+def _rebuild(value: Any, path: str | os.PathLike[str]) -> Any:
+    if isinstance(value, list):
+        return [_rebuild(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    options = dict(value)
+    if (name := options.pop("class")) not in _KINDS:
+        raise ValueError(
+            f"{path} holds the cell {name}, with {options}. Build its layer, and pass it as layer"
+        )
+    return _KINDS[name](**{field: _rebuild(item, path) for field, item in options.items()})

@@ -1,0 +1,139 @@
+"""From the text of --cell and --cell_options to a cell."""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import inspect
+import logging
+import re
+import site
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from seqjax.cells import BY_NAME, Cell
+from seqjax.errors import UsageError
+
+_log = logging.getLogger(__name__)
+
+_IMPORT_PATH = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def find_class(name: str, folder: str | None = None) -> type[Cell]:
+    """A built-in cell, or `module:Class` from `folder`, the current directory or Python's path."""
+    if name in BY_NAME:
+        return BY_NAME[name]
+    module_name, _, class_name = name.partition(":")
+    if not _IMPORT_PATH.fullmatch(name) or module_name.endswith(".py"):
+        raise UsageError(
+            f"--cell={name}: expected one of {', '.join(BY_NAME)}, or module:Class, such as my_cell:Leaky "
+            "for a class in my_cell.py"
+        )
+    module = sys.modules.get(module_name) or _import(name, module_name, folder)
+    found: Any = functools.reduce(
+        lambda holder, part: getattr(holder, part, None), class_name.split("."), module
+    )
+    if not _is_cell_class(found):
+        others = ", ".join(label for label, value in vars(module).items() if _is_cell_class(value)) or "none"
+        raise UsageError(
+            f"--cell={name}: {module_name} has no subclass of seqjax.Cell by that name; it has {others}"
+        )
+    if inspect.isabstract(found):
+        raise UsageError(f"--cell={name}: the class lacks {', '.join(sorted(found.__abstractmethods__))}")
+    if not (dataclasses.is_dataclass(found) and found.__hash__):
+        raise UsageError(f"--cell={name}: declare the class with @dataclasses.dataclass(frozen=True)")
+    return found  # type: ignore[return-value]
+
+
+def source_folder(name: str) -> str | None:
+    """The folder that a cell was imported from, unless it is built in or installed."""
+    top = re.split("[.:]", name)[0]
+    if name in BY_NAME or top in ("seqjax", "__main__"):
+        return None
+    module = sys.modules.get(top)
+    if not (place := next(iter(getattr(module, "__path__", [])), getattr(module, "__file__", None))):
+        return None
+    folder = str(Path(place).parent)
+    return None if folder in (*site.getsitepackages(), site.getusersitepackages()) else folder
+
+
+def make_cell(name: str, options: Sequence[str], hidden_size: int, dtype: str, folder: str | None) -> Cell:
+    kind: Any = find_class(name, folder)
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    values: dict[str, Any] = {"hidden_size": hidden_size}
+    if dtype != "float32":
+        if "dtype" not in fields:
+            raise UsageError(f"--dtype={dtype}: the cell {name} has no field dtype, and computes in float32")
+        values["dtype"] = dtype
+    choices = [field for field in fields if field not in ("hidden_size", "dtype")]
+    try:
+        for option in options:
+            label, _, text = (part.strip() for part in option.partition("="))
+            if label not in choices:
+                expected = f"expected one of {', '.join(choices)}" if choices else "it has none"
+                raise ValueError(f"{name} has no option {label!r}; {expected}")
+            values[label] = _parse(fields[label], text)
+        return kind(**values)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"--cell={name} --cell_options={','.join(options)}: {error}") from error
+
+
+def _import(name: str, module_name: str, folder: str | None) -> Any:
+    top, folders = module_name.partition(".")[0], [*filter(None, [folder]), str(Path.cwd())]
+    with _searching(folders):
+        # Finding a top-level module runs none of its code.
+        if (spec := importlib.util.find_spec(top)) is None:
+            raise UsageError(
+                f"--cell={name}: there is no module {top} in {', '.join(folders)} or on Python's path. "
+                f"Install the package that has it, or put {top}.py in one of those"
+            )
+        # A warning, so that it shows without any logging set up.
+        origin = spec.origin or ", ".join(spec.submodule_search_locations or [])
+        _log.warning("Importing %s, from %s, for --cell=%s.", module_name, origin, name)
+        try:
+            return importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--cell={name} needs the module {error.name}. Install it") from error
+        except Exception as error:  # It is the user's code.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+            raise UsageError(
+                f"--cell={name}: importing it raised {type(error).__name__}: {error}{where}"
+            ) from error
+
+
+@contextlib.contextmanager
+def _searching(folders: list[str]) -> Iterator[None]:
+    sys.path[:0] = folders
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        for folder in folders:
+            sys.path.remove(folder)
+
+
+def _is_cell_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Cell) and value is not Cell
+
+
+def _parse(field: dataclasses.Field[Any], text: str) -> Any:
+    """By the field's annotation, or failing that as a Python literal or as text."""
+    kind = getattr(field.type, "__name__", field.type)
+    if kind == "bool":
+        if text.lower() not in _BOOLEANS:
+            raise ValueError(f"{field.name} is {text!r}; expected true or false")
+        return _BOOLEANS[text.lower()]
+    if kind in ("int", "float", "str"):
+        return {"int": int, "float": float, "str": str}[kind](text)
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _BOOLEANS.get(text.lower(), text)
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,80 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import seqjax
+from seqjax.testing import _CHECKS, CellError, check_cell
+from tests.own_cells import Leaky
+
+
+def planted(base=Leaky, **methods):
+    """A cell in which each of these methods gets the true one's result, and then its arguments."""
+
+    def wrap(name, change):
+        return lambda self, *arguments: change(getattr(base, name)(self, *arguments), *arguments)
+
+    return type("Planted", (base,), {name: wrap(name, change) for name, change in methods.items()})(5)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithAList(Leaky):
+    sizes: list = dataclasses.field(default_factory=list)
+
+
+@jax.custom_vjp
+def reverse_mode_only(x):
+    return x
+
+
+reverse_mode_only.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
+
+
+class WrongLinearForm(seqjax.MinGRU):
+    def step(self, params, carry, projected):
+        return (jnp.tanh(super().step(params, carry, projected)[0]),) * 2
+
+
+FAULTS = [
+    ("declaration", Leaky),
+    ("declaration", WithAList(5)),
+    ("init", planted(init=lambda params, *_: params | {"start": np.random.default_rng().random(5, "f")})),
+    ("init", planted(init=lambda params, *_: params | {"rate": 0.5})),
+    ("shapes", planted(initial_carry=lambda carry, params, _: params["start"])),
+    ("shapes", planted(step=lambda result, *_: (result[0].astype(jnp.bfloat16), result[1]))),
+    ("shapes", planted(step=lambda result, *_: (result[0], result[1][..., :2]))),
+    ("shapes", planted(project=lambda projected, *_: projected[:, :])),
+    ("purity", planted(project=lambda projected, *_: projected + np.random.default_rng().random())),
+    ("rows", planted(project=lambda projected, *_: projected - projected.mean(0))),
+    (
+        "finite",
+        planted(project=lambda projected, *_: projected / jnp.linalg.norm(projected, axis=-1)[..., None]),
+    ),
+    ("gradients", planted(project=lambda projected, *_: jax.lax.stop_gradient(projected))),
+    ("linear_form", WrongLinearForm(5)),
+    ("sequences", planted(project=lambda projected, *_: projected - projected.mean())),
+    ("transformations", planted(step=lambda result, *_: jax.tree.map(reverse_mode_only, result))),
+]
+
+
+@pytest.mark.parametrize(("check", "cell"), FAULTS, ids=[check for check, _ in FAULTS])
+def test_a_planted_fault_is_caught(check, cell):
+    with pytest.raises(CellError, match=f'fails the check "{check}"') as caught:
+        check_cell(cell, skip=_CHECKS.keys() - {check})
+    assert caught.value.check == check
+
+
+def test_every_check_has_a_planted_fault():
+    assert {check for check, _ in FAULTS} == _CHECKS.keys()
+
+
+@pytest.mark.parametrize("cell", [Leaky(5), seqjax.GRU(2, dtype=jnp.bfloat16)], ids=str)
+def test_a_sound_cell_passes(cell):
+    check_cell(cell)
+
+
+def test_an_unknown_check_is_named():
+    with pytest.raises(ValueError, match="skip holds 'gradient'; expected some of declaration"):
+        check_cell(Leaky(5), skip=["gradient"])
