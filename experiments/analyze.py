@@ -6,9 +6,10 @@ from typing import Any
 
 from seqjax.experiments.command import command
 
-from seqjax.analysis import VectorSpace
+from seqjax.analysis import VectorSpace, layers
 from seqjax.errors import UsageError
-from seqjax.settings import setting
+from seqjax.models.config import RecurrentConfig
+from seqjax.settings import Settings, setting
 from seqjax.strict_json import to_json
 from seqjax.training.devices import DeviceConfig, on_device
 
@@ -16,12 +17,16 @@ _WORDS_DRAWN_BY_DEFAULT = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request(DeviceConfig):
-    workdir: str | None = setting(None, "The run whose embeddings to analyse.", excludes=("vectors",))
+class Subject(DeviceConfig):
+    workdir: str | None = setting(None, "The run to look into.", excludes=("vectors",))
     vectors: str | None = setting(
         None, "A GloVe or word2vec text file, in place of --workdir.", is_path=True, excludes=("workdir",)
     )
     encoding: str = setting("utf-8", "The encoding of the files.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WordQuestions(Settings):
     neighbours: tuple[str, ...] = setting((), "Words whose nearest neighbours to list, with commas between.")
     analogy: tuple[str, ...] = setting((), "Three words A,B,C. A is to B as C is to what?")
     analogies: str | None = setting(None, "A file of `a b c d` questions to score.", is_path=True)
@@ -34,10 +39,6 @@ class Request(DeviceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.workdir or self.vectors):
-            raise UsageError("give --workdir or --vectors")
-        if not (self.neighbours or self.analogy or self.analogies or self.plot):
-            raise UsageError("give one or more of --neighbours, --analogy, --analogies and --plot")
         if len(self.analogy) not in (0, 3):
             raise UsageError(
                 f"--analogy={','.join(self.analogy)}: expected three words, as in man,king,woman"
@@ -45,15 +46,40 @@ class Request(DeviceConfig):
         if self.words and not self.plot:
             raise UsageError("--words are for a plot; give --plot=FILE.png")
 
+    @property
+    def asked(self) -> bool:
+        return bool(self.neighbours or self.analogy or self.analogies or self.plot)
+
 
 @command("analyze")
-def main(request: Request) -> None:
-    """Prints nearest neighbours and analogies by cosine as JSON, and plots words in two dimensions."""
-    with on_device(request):
-        if request.workdir:
-            space = VectorSpace.from_run(request.workdir)
-        else:
-            space = VectorSpace.from_file(str(request.vectors), request.encoding)
+def main(subject: Subject, words: WordQuestions, inside: layers.Questions, fresh: RecurrentConfig) -> None:
+    """Looks into word vectors or recurrent layers, and prints what it finds as JSON.
+
+    For a run or a vector file: nearest neighbours, analogies and a map of words.
+    For a run, or without --workdir for a fresh --cell: gradient norm against distance, and gate activity.
+    """
+    if not (words.asked or inside.asked):
+        raise UsageError(
+            "give one or more of --neighbours, --analogy, --analogies, --plot, --gradient_flow and --gates"
+        )
+    if words.asked and not (subject.workdir or subject.vectors):
+        raise UsageError("give --workdir or --vectors")
+    if inside.asked and subject.vectors:
+        raise UsageError("--vectors has no recurrent layers; give --workdir or --cell")
+    if fresh != RecurrentConfig() and (subject.workdir or subject.vectors):
+        raise UsageError("--cell and its sizes describe a fresh cell; leave out --workdir and --vectors")
+    with on_device(subject):
+        results = _answer(subject, words) if words.asked else {}
+        if inside.asked:
+            results |= layers.look_into(subject.workdir or fresh, inside, subject.encoding)
+    sys.stdout.write(to_json(results, indent=2))
+
+
+def _answer(subject: Subject, request: WordQuestions) -> dict[str, Any]:
+    if subject.workdir:
+        space = VectorSpace.from_run(subject.workdir)
+    else:
+        space = VectorSpace.from_file(str(subject.vectors), subject.encoding)
     results: dict[str, Any] = {}
     mentioned = [*request.neighbours, *request.analogy]
     if request.neighbours:
@@ -64,11 +90,11 @@ def main(request: Request) -> None:
         results["analogy"] = space.analogy(a, b, c, request.count)
         mentioned += results["analogy"]
     if request.analogies:
-        results["analogies"] = space.score_analogies(request.analogies, request.encoding)
+        results["analogies"] = space.score_analogies(request.analogies, subject.encoding)
     if request.plot:
         space.plot(request.plot, request.words or mentioned or space.words[:_WORDS_DRAWN_BY_DEFAULT])
         results["plot"] = request.plot
-    sys.stdout.write(to_json(results, indent=2))
+    return results
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from seqjax.data.row_settings import FileFormat
 from seqjax.errors import UsageError
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
-from seqjax.tasks import lm, load_run
+from seqjax.tasks import lm, load_run, memory
 from seqjax.training.devices import DeviceConfig, on_device
 
 
@@ -32,9 +32,13 @@ def main(request: Request, file_format: FileFormat, dynamic: lm.DynamicConfig) -
         raise UsageError("the --dynamic_ settings need --dynamic")
     with on_device(request):
         model = load_run(request.workdir)
-        if not isinstance(model, lm.TrainedModel):
-            if request.dynamic:
-                raise UsageError(f"--dynamic is for language models, and {request.workdir} holds none")
+        if request.dynamic and not isinstance(model, lm.TrainedModel):
+            raise UsageError(f"--dynamic is for language models, and {request.workdir} holds none")
+        if isinstance(model, memory.TrainedModel):
+            if request.confusion or file_format != FileFormat():
+                raise UsageError(f"{request.workdir} reads .npz files: only --test applies")
+            metrics = model.evaluate(request.test)
+        elif not isinstance(model, lm.TrainedModel):
             metrics = model.evaluate(request.test, file_format, confusion=request.confusion)
         elif request.confusion or file_format != FileFormat(encoding=file_format.encoding):
             raise UsageError(

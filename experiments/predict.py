@@ -12,7 +12,7 @@ from seqjax.data.row_settings import FileFormat
 from seqjax.errors import UsageError
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
-from seqjax.tasks import classifier, lm, load_run
+from seqjax.tasks import classifier, lm, load_run, memory
 from seqjax.tasks.classifier.output import write_csv, write_json_lines
 from seqjax.tasks.lm.output import PredictionConfig, write_predictions, write_states
 from seqjax.training.devices import DeviceConfig, on_device
@@ -35,7 +35,7 @@ def main(request: Request, file_format: FileFormat, options: PredictionConfig) -
     """Prints the predictions of a run's best checkpoint so far, in input order.
 
     A classifier gives each row's label and class probabilities. A masked language model fills in each line's
-    blanks, and any other adds the next token.
+    blanks, and any other adds the next token. A run on a memory problem gives each row's answers.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # This is a data file, whatever the locale.
@@ -44,6 +44,8 @@ def main(request: Request, file_format: FileFormat, options: PredictionConfig) -
         model = load_run(request.workdir)
         if isinstance(model, lm.TrainedModel):
             _predict_tokens(model, request, file_format, options)
+        elif isinstance(model, memory.TrainedModel):
+            _predict_answers(model, request, file_format, options)
         else:
             _predict_labels(model, request, file_format, options)
 
@@ -63,6 +65,16 @@ def _predict_tokens(
         write_predictions(
             model, request.input, encoding, options, request.output_format == "jsonl", sys.stdout
         )
+
+
+def _predict_answers(
+    model: memory.TrainedModel, request: Request, file_format: FileFormat, options: PredictionConfig
+) -> None:
+    others = request.keep_columns or file_format != FileFormat() or options != PredictionConfig()
+    if others or request.output_format not in (None, "text") or request.input == STANDARD_INPUT:
+        raise UsageError(f"{request.workdir} reads a .npz file and writes text: give only --input")
+    for answers in model.predict_file(request.input):
+        print(*answers)
 
 
 def _predict_labels(

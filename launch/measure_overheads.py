@@ -1,24 +1,29 @@
-"""What masks, resets, `vmap`, length and chunks cost an LSTM's training pass, and regularisers a whole step.
+"""What seqjax's conveniences cost: masks, `vmap`, length, chunks, regularisers, modules and importing.
 
-Usage: .venv/bin/python launch/measure_overheads.py
+Usage: .venv/bin/python launch/measure_overheads.py [PART ...]
 """
 
 import dataclasses
 import functools
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from seqjax.experiments import allocator, flags
 
 import seqjax
 from seqjax import benchmark
-from seqjax.benchmark import timing, with_flax
+from seqjax.benchmark import timing, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
+from seqjax.interop import linen
+from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers
 from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import window_loss
@@ -58,6 +63,10 @@ def options_cost() -> None:
             "vmap": training(shape, mapped=True),
         }
         ratios.append(relative_times(contenders))
+    summarise(ratios)
+
+
+def summarise(ratios: list[dict[str, float]]) -> None:
     for name in ratios[0]:
         values = [ratio[name] for ratio in ratios]
         print(f"{name}: {statistics.geometric_mean(values):.2f}x the time, at most {max(values):.2f}x")
@@ -111,10 +120,47 @@ def regularizers_cost() -> None:
         )
 
 
+def modules_cost() -> None:
+    ratios = []
+    for case in benchmark.Config(cell=("lstm",), passes=("training",)).cases():
+        module, params = linen.Recurrent(case.stack), case.params()
+        graph, state = nnx.split(Recurrent(case.stack, case.shape.features, params=params))
+        contenders = {
+            "unroll": training(case.shape),
+            "Linen": jax_layers(
+                case, lambda v, xs, *_, m=module: m.apply(v, xs)[1], {"params": {"weights": params}}
+            ),
+            "NNX": jax_layers(case, lambda s, xs, *_, g=graph: nnx.merge(g, s)(xs)[1], state),
+        }
+        ratios.append(relative_times(contenders))
+    summarise(ratios)
+
+
+def associative_cost() -> None:
+    for steps, batch, hidden in (
+        (128, 32, 64),
+        (1024, 8, 128),
+        (4096, 1, 64),
+        (65_536, 1, 4),
+        (65_536, 1, 1),
+    ):
+        shape = Shape(steps, batch, hidden, hidden)
+        for kind in ("forward", "training"):
+            case = Case("min_gru", seqjax.MinGRU(hidden), shape, kind)
+            pair = {name: with_seqjax.build(case, name) for name in ("scan", "associative")}
+            print(f"minGRU {shape}, {kind}, associative: {relative_times(pair)['associative']:.2f}x the time")
+
+
+def import_cost() -> None:
+    code = "import jax, time; t = time.perf_counter(); import seqjax; print(time.perf_counter() - t)"
+    seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    print(f"importing seqjax after JAX: {statistics.median(seconds):.3f} s")
+
+
 if __name__ == "__main__":
     print(f"seqjax {seqjax.__version__}, JAX {jax.__version__}, {jax.devices()[0].device_kind}")
     allocator.keep_freed_memory()
-    options_cost()
-    length_cost()
-    chunk_memory()
-    regularizers_cost()
+    parts = [options_cost, length_cost, chunk_memory, regularizers_cost]
+    for part in [*parts, modules_cost, associative_cost, import_cost]:
+        if part.__name__ in sys.argv or not sys.argv[1:]:
+            part()

@@ -8,10 +8,11 @@ from seqjax import __version__
 COMMANDS = {
     "train_lm": "train a language model on text",
     "train_classifier": "train a model that labels texts or numeric sequences",
+    "train_memory": "train a cell on the adding or the copying problem",
     "evaluate": "score a run on a file",
-    "predict": "label the rows of a file",
+    "predict": "give a run's predictions for a file",
     "generate": "sample text from a language model",
-    "analyze": "find neighbours and analogies among word vectors, and plot them",
+    "analyze": "look into word vectors, gradient flow and gates",
     "benchmark": "time the recurrent layers beside Flax and PyTorch",
 }
 

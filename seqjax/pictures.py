@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,13 @@ def as_label(text: str, longest: int = 30) -> str:
     """A user's text on one short line. Draw it with `parse_math=False`, or dollar signs start a formula."""
     text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
+
+
+def add_legend(holder: Any, handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
+    """A legend of users' names, on axes or a figure. Matplotlib would hide one that starts with "_"."""
+    legend = holder.legend(handles, [" " + as_label(name, 70) for name in names], **options)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def to_png(figure: Any) -> bytes:

@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {
     "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
     "train_classifier": ["--steps=2", "--model=linear"],
+    "train_memory": ["--steps=2", "--hidden_size=4"],
     "generate": ["--length=5"],
     "benchmark": ["--shapes=3x2x4", "--cell=elman", "--repeats=1", "--peers=", "--implementation=auto"],
 }
@@ -72,7 +73,7 @@ def test_the_api_page_lists_every_public_name():
     sections = dict(
         re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
     )
-    for module in (f"seqjax{name}" for name in (*modules, ".tasks.lm", ".tasks.classifier")):
+    for module in (f"seqjax{name}" for name in (*modules, ".tasks.lm", ".tasks.classifier", ".tasks.memory")):
         names = importlib.import_module(module).__all__
         assert [name for name in names if not re.search(rf"`{name}[`(]", sections[module])] == []
 

@@ -226,3 +226,22 @@ def test_importing_loads_nothing_heavier_than_jax():
     heavy = "flax", "optax", "orbax", "torch", "matplotlib", "tokenizers"
     code = f"import sys, seqjax; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_importing_changes_no_global_setting():
+    code = """
+import logging, os, signal, sys, warnings
+import jax, numpy
+
+def settings():
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    lists = sys.path, warnings.filters, logging.root.handlers
+    return dict(jax.config.values), dict(os.environ), numpy.geterr(), handlers, *map(list, lists)
+
+before = settings()
+import seqjax
+assert settings() == before
+jax.config.update("jax_num_cpu_devices", 3)  # Too late, had a backend been started.
+print(jax.device_count("cpu"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3\n"

@@ -1,5 +1,6 @@
-"""Neighbours, analogies and plots of word vectors, from a run or a vector file."""
+"""Looking into models: their word vectors, the flow of their gradients, and their gates."""
 
+from seqjax.analysis.dynamics import gate_activity, gradient_norms
 from seqjax.analysis.space import VectorSpace
 
-__all__ = ["VectorSpace"]
+__all__ = ["VectorSpace", "gate_activity", "gradient_norms"]

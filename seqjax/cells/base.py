@@ -21,6 +21,7 @@ class Cell(abc.ABC):
 
     A cell may add `linear_form(params, projected) -> (decay, drive)`, two trees like its carry, if the next
     carry is `decay * carry + drive`, element by element. `unroll` can then run it in logarithmic depth.
+    It may also add `gates(params, carry, projected)`, a dict of that step's gates `[..., H]`, for `analyze`.
     """
 
     hidden_size: int

@@ -51,3 +51,7 @@ class GRU(GatedCell):
         z = jax.nn.sigmoid(x_z + h_z)
         h = z * carry + (1 - z) * jnp.tanh(x_g + recalled)
         return h, h
+
+    def gates(self, params: GRUParams, carry: jax.Array, projected: jax.Array) -> dict[str, jax.Array]:
+        r, z, _ = jnp.split(jax.nn.sigmoid(projected + self._matmul(carry, params.w_hidden)), 3, axis=-1)
+        return {"reset": r, "update": z}

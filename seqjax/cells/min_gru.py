@@ -46,3 +46,6 @@ class MinGRU(Cell):
         decay, drive = self.linear_form(params, projected)
         h = decay * carry + drive
         return h, h
+
+    def gates(self, params: Params, carry: jax.Array, projected: jax.Array) -> dict[str, jax.Array]:
+        return {"update": jax.nn.sigmoid(projected[..., : self.hidden_size])}

@@ -56,6 +56,17 @@ class Archive:
     def labels(self, name: str | None) -> list[str]:
         return self.column(name or self._first(_LABELS) or _LABELS[0], "label_column")
 
+    def numbers(self, name: str, width: int) -> np.ndarray:
+        """`width` finite numbers for each row."""
+        values, shape = self._array(name, ""), (len(self._padded), width)
+        fits = values.shape == shape or (width == 1 and values.shape == shape[:1])
+        if not (fits and values.dtype.kind in "biuf" and np.isfinite(values).all()):
+            raise UsageError(
+                f"{self.path}: {name!r} is {values.dtype} of shape {values.shape}; "
+                f"expected finite numbers of shape {shape}"
+            )
+        return values.reshape(shape).astype(np.float32)
+
     def unused(self) -> list[str]:
         return [name for name in self._arrays if name not in self._used]
 

@@ -112,6 +112,7 @@ class Classifier(nn.Module):
             xs = drop(xs)
         if self.stack is None:
             return self._pool(xs, real)
+        self.sow("intermediates", "recurrent_inputs", xs)
         _, ys = Recurrent(self.stack, name="recurrent")(
             xs, lengths=inputs.lengths, deterministic=deterministic, implementation=self.implementation
         )

@@ -11,6 +11,7 @@ from seqjax.models import named_cells
 from seqjax.settings import Settings, setting
 
 MAX_WIDTH = 16_384
+SHAPES_THE_LAYERS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from seqjax.errors import UsageError
 from seqjax.training.run_directory import RunDirectory
 
 # Imported only when a run needs them, since each brings libraries of its own.
-_PACKAGES = {"train_lm": "lm", "train_classifier": "classifier"}
+_PACKAGES = {"train_lm": "lm", "train_classifier": "classifier", "train_memory": "memory"}
 
 
 def load_run(workdir: str | os.PathLike[str]) -> Any:

@@ -1,6 +1,9 @@
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
+import orbax.checkpoint as orbax
+import pytest
 
 import seqjax
 from seqjax.interop.linen import Recurrent, RNNCell
@@ -37,3 +40,24 @@ def test_the_cell_runs_under_flaxs_rnn_with_a_learned_carry():
         with_gradients(lambda params: rnn.apply({"params": {"cell": {"weights": params}}}, p.xs)),
         with_gradients(lambda params: seqjax.unroll(stack, params, p.xs)),
     )
+
+
+@pytest.mark.parametrize("make", [Recurrent, lambda cell: nn.RNN(RNNCell(cell), return_carry=True)])
+def test_a_module_survives_an_update_and_a_checkpoint(make, tmp_path):
+    cell = seqjax.LSTM(4)
+    module, p = make(cell), problem(cell)
+    shapes = jax.eval_shape(module.init, jax.random.key(0), p.xs)
+    variables = jax.tree.unflatten(jax.tree.structure(shapes), jax.tree.leaves(p.params))
+    grads, sgd = (
+        jax.jit(jax.grad(lambda v: (module.apply(v, p.xs)[1] ** 2).mean()))(variables),
+        optax.sgd(0.1),
+    )
+    updated = optax.apply_updates(variables, sgd.update(grads, sgd.init(variables))[0])
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", updated)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "saved", jax.tree.map(jax.numpy.zeros_like, updated))
+
+    grads = jax.jit(jax.grad(lambda params: (seqjax.unroll(cell, params, p.xs)[1] ** 2).mean()))(p.params)
+    expected = seqjax.unroll(cell, optax.tree.add_scale(p.params, -0.1, grads), p.xs)
+    assert_close(module.apply(restored, p.xs), expected)

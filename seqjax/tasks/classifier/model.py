@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from seqjax.cells.base import Params
+from seqjax.cells.base import Cell, Params
 from seqjax.cells.lookup import Lookup
 from seqjax.data.ragged import Ragged
-from seqjax.layers import Bidirectional, Layer
+from seqjax.layers import Bidirectional, Stack
 from seqjax.models.classifier import Classifier
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.encoder import Encoder, Examples
@@ -22,8 +22,7 @@ def make_model(config: Config, encoder: Encoder) -> Classifier:
         # Other cells' input weights are their own affair, so they get the one-hot vectors.
         looks_up = config.one_hot and config.has_standard_cell
         cells = [Lookup(first, table_size) if looks_up else first, *others]  # type: ignore[arg-type]
-        layers: list[Layer] = [Bidirectional(each) if config.bidirectional else each for each in cells]
-        stack = config.make_stack(layers, config.dropout)
+        stack = make_stack(config, cells)
         # A hidden layer lets the other columns change what the sequence means.
         hidden_sizes = (config.hidden_size,) if config.numeric_columns or config.category_columns else ()
     return Classifier(
@@ -41,6 +40,11 @@ def make_model(config: Config, encoder: Encoder) -> Classifier:
         word_dropout=config.word_dropout,
         implementation=config.implementation,
     )
+
+
+def make_stack(config: Config, cells: list[Cell]) -> Stack:
+    layers = [Bidirectional(cell) if config.bidirectional else cell for cell in cells]
+    return config.make_stack(layers, config.dropout or 0.0)
 
 
 def fresh_params(model: Classifier, encoder: Encoder, key: jax.Array) -> Params:

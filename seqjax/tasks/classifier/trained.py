@@ -16,11 +16,12 @@ from seqjax.data.row_settings import FileFormat
 from seqjax.data.rows import RowReader
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
+from seqjax.models.reading import Reading
 from seqjax.pictures import save_png
 from seqjax.tasks.classifier import report
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.encoder import Encoder, Examples
-from seqjax.tasks.classifier.model import fresh_params, make_model
+from seqjax.tasks.classifier.model import fresh_params, make_model, make_stack
 from seqjax.tasks.classifier.scoring import (
     Scores,
     accuracy_and_macro_f1,
@@ -125,6 +126,22 @@ class TrainedModel:
             vectors = vectors + learned[:, None] * np.asarray(self.params["embedding"])[encoder.table_rows]
             has_one = has_one | learned
         return tokens[has_one].tolist(), vectors[has_one]
+
+    def reading(self, text: str | None) -> Reading:
+        """The recurrent layers, on what they get of `text`."""
+        if self.model.stack is None or self.encoder.tokenizer is None:
+            raise UsageError("the run has no recurrent layers that read text")
+        if text is None:
+            raise UsageError("give the run something to read, with --text or --input")
+        inputs, tokens = self.encode([text]), self.encoder.tokenizer.tokens()
+        labels = [tokens[index] for index in self.encoder.encode(self._frame([text])).sequences.values]
+        if self.config.one_hot:
+            xs = jax.nn.one_hot(inputs.tokens, self.model.table_size)
+        else:
+            _, sown = self.model.apply({"params": self.params}, inputs, mutable="intermediates")
+            (xs,) = sown["intermediates"]["recurrent_inputs"]
+        stack = make_stack(self.config, self.config.make_cells())
+        return Reading(stack, self.params["recurrent"]["weights"], np.asarray(xs)[:, : len(labels)], labels)
 
     def _frame(self, sequences: Iterable[str | np.ndarray]) -> pd.DataFrame:
         if isinstance(sequences, str):

@@ -10,6 +10,7 @@ from seqjax.cells.base import Params
 from seqjax.data.row_tokenizer import RowTokenizer
 from seqjax.errors import UsageError
 from seqjax.layers import Directions
+from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.readers import RecurrentReader
 from seqjax.tasks import lm
@@ -19,7 +20,6 @@ from seqjax.tasks.lm.stored import TOKENIZER_FILE
 from seqjax.training.run_directory import RunDirectory
 
 _SHAPES_THE_EMBEDDING = ("tokenizer", "vocab_size", "embedding_size")
-_SHAPES_THE_LAYERS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
 
 
 def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
@@ -28,7 +28,7 @@ def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
     values = {name: getattr(source.config, name) for name in _SHAPES_THE_EMBEDDING}
     values |= {"lowercase": False, "one_hot": False, "vectors": None, "hub_model": None}
     if config.model == source.config.model == "rnn":
-        values |= {name: getattr(source.config, name) for name in _SHAPES_THE_LAYERS}
+        values |= {name: getattr(source.config, name) for name in SHAPES_THE_LAYERS}
         values |= {"bidirectional": True} if source.config.objective == "masked" else {}
     return config.inheriting(str(config.init_from), values)
 

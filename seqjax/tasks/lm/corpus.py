@@ -8,6 +8,7 @@ from seqjax.data.corpora import read_corpus
 from seqjax.data.text import Text, read_text
 from seqjax.data.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
+from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.tasks.lm import stored
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.training.checkpoints import Checkpoints
@@ -19,7 +20,7 @@ _log = logging.getLogger(__name__)
 _LONG_TO_SCORE = 10**7
 _SHAPES_THE_WEIGHTS = (
     *("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output"),
-    *("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual"),
+    *SHAPES_THE_LAYERS,
 )
 
 

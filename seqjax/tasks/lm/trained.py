@@ -16,6 +16,8 @@ from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
+from seqjax.models.readers import RecurrentReader
+from seqjax.models.reading import Reading
 from seqjax.models.sampling import SamplingConfig, sample
 from seqjax.tasks.lm import blanks, causal, masked, ngram, stored
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
@@ -118,6 +120,16 @@ class TrainedModel:
         """Each token, and its embedding."""
         self._neural()
         return self.tokenizer.tokens(), np.asarray(self.params["embedding"])
+
+    def reading(self, text: str | None) -> Reading:
+        """The recurrent layers, on the embeddings of `text`."""
+        if not isinstance(reader := self._neural().reader, RecurrentReader):
+            raise UsageError(f"the run has --model={self.config.model}, and so no recurrent layers")
+        if text is None:
+            raise UsageError("give the run something to read, with --text or --input")
+        ids = self.tokenizer.encode(with_lf_line_ends(text))
+        xs, labels = np.asarray(self.params["embedding"])[ids], [*map(self.tokenizer.spell, ids.tolist())]
+        return Reading(reader.stack, reader.weights(self.params["reader"]), xs[None], labels)
 
     @property
     def _is_masked(self) -> bool:

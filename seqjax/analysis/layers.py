@@ -1,0 +1,109 @@
+"""Gradient flow and gate activity as `analyze` gives them, for a run or a fresh cell."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.analysis.dynamics import gate_activity, gradient_norms
+from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
+from seqjax.data.text import read_text
+from seqjax.errors import UsageError
+from seqjax.models.config import RecurrentConfig
+from seqjax.models.reading import Reading
+from seqjax.pictures import save_png
+from seqjax.settings import MAX_SEED, Settings, setting
+from seqjax.tasks import load_run
+
+_log = logging.getLogger(__name__)
+
+_FRESH_FEATURES = 64
+_MOST_CHARACTERS = 2**16
+_MOST_ROWS = 64
+_WARM_UP = 32
+_SATURATED = 0.1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Questions(Settings):
+    gradient_flow: str | None = setting(
+        None, "Draw gradient norm against distance in time in this .png file.", is_path=True
+    )
+    gates: str | None = setting(None, "Draw each gate's activity over time in this .png file.", is_path=True)
+    text: str | None = setting(None, "What the layers read for those two.", excludes=("input",))
+    input: str | None = setting(None, "A text file, in place of --text.", is_path=True, excludes=("text",))
+    distance: int = setting(100, "The most steps that either picture spans.", at_least=1, at_most=10_000)
+    layer: int | None = setting(None, "The layer whose gates to draw, from 1. Default: the last.", at_least=1)
+    seed: int = setting(0, "Seeds a fresh cell's weights and inputs.", at_least=0, at_most=MAX_SEED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.text or self.input or self.layer) and not self.asked:
+            raise UsageError("--text, --input and --layer are for --gradient_flow or --gates")
+
+    @property
+    def asked(self) -> bool:
+        return bool(self.gradient_flow or self.gates)
+
+
+def look_into(subject: str | RecurrentConfig, questions: Questions, encoding: str) -> dict[str, Any]:
+    """Draws the pictures for a run directory or for fresh layers, and returns their figures."""
+    text, steps = _text(questions, encoding), questions.distance + 1
+    if isinstance(subject, str):
+        name, reading = subject, load_run(subject).reading(text)
+    else:
+        name, reading = f"a fresh {subject.cell}", _fresh(subject, text, steps, questions.seed)
+    stack, params, xs, labels = reading
+    if xs.shape[1] < 2:
+        raise UsageError(f"the text gives {xs.shape[1]} tokens; expected at least 2")
+    if (questions.layer or 1) > len(stack.layers):
+        raise UsageError(f"--layer={questions.layer}: expected at most {len(stack.layers)}")
+    results: dict[str, Any] = {}
+    if questions.gradient_flow:
+        if xs.shape[1] < steps:
+            _log.info("The input has %d steps, which is less than --distance needs.", xs.shape[1])
+        norms = gradient_norms(stack, params, windows(xs, steps))[:steps]
+        save_png(questions.gradient_flow, draw_gradient_norms({name: norms}))
+        results["gradient_flow"] = {"plot": questions.gradient_flow, "norms": norms.tolist()}
+    if questions.gates:
+        activity = gate_activity(stack, params, xs[0, : questions.distance], (questions.layer or 0) - 1)
+        save_png(questions.gates, draw_gate_activity(activity, labels[: questions.distance]))
+        if len(activity) == 1:
+            _log.info("The cell names no gates, so only its output is drawn.")
+        shares = {name.removesuffix(" gate"): _shares(gate) for name, gate in activity.items() if name != "h"}
+        results["gates"] = {"plot": questions.gates, "activity": shares}
+    return results
+
+
+def windows(xs: np.ndarray, steps: int) -> np.ndarray:
+    """Whole rows or, from a single text, windows spread over it that warm the state up before `steps`."""
+    if len(xs) > 1:
+        return xs[:_MOST_ROWS]
+    width = min(xs.shape[1], steps + _WARM_UP)
+    starts = np.unique(np.linspace(0, xs.shape[1] - width, _MOST_ROWS).astype(int))
+    return xs[0, starts[:, None] + np.arange(width)]
+
+
+def _text(questions: Questions, encoding: str) -> str | None:
+    if questions.input is None:
+        return questions.text and questions.text.encode(errors="replace").decode()
+    text = ""
+    for piece in read_text([questions.input], encoding).pieces():
+        if len(text := text + piece) >= _MOST_CHARACTERS:
+            break
+    return text[:_MOST_CHARACTERS]
+
+
+def _fresh(config: RecurrentConfig, text: str | None, steps: int, seed: int) -> Reading:
+    """Each character gets a random embedding. Without a text, every step does."""
+    stack, rng = config.make_stack(config.make_cells()), np.random.default_rng(seed)
+    ids = np.unique([*map(ord, text)], return_inverse=True)[1] if text else np.arange(2 * (steps + _WARM_UP))
+    xs = rng.standard_normal((ids.max() + 1, _FRESH_FEATURES), np.float32)[ids]
+    return Reading(stack, stack.init(jax.random.key(seed), _FRESH_FEATURES), xs[None], list(text or ""))
+
+
+def _shares(gate: np.ndarray) -> dict[str, float]:
+    shut, wide = gate < _SATURATED, gate > 1 - _SATURATED
+    return {"mean": float(gate.mean()), "shut": float(shut.mean()), "open": float(wide.mean())}

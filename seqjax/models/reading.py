@@ -1,0 +1,14 @@
+"""A model's recurrent layers, taken out of it with what they read."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from seqjax.cells.base import Params
+from seqjax.layers import Stack
+
+
+class Reading(NamedTuple):
+    stack: Stack
+    params: Params
+    xs: Any  # [B, T, D]
+    labels: Sequence[str]  # for the steps of the first row

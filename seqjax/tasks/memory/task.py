@@ -1,0 +1,87 @@
+"""Training on a memory problem."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.memory_problems import Examples
+from seqjax.evaluators import which_implementation
+from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.recall import Recall
+from seqjax.tasks.memory import scoring, trained
+from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config
+from seqjax.training import run as runs
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics, Source
+
+_SPLITS = ("valid", "test")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MemoryTask:
+    config: Config
+    model: Recall
+    command: str = COMMAND
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {}
+
+    def describe_data(self) -> dict[str, Any]:
+        config = self.config
+        assert config.steps
+        rows = config.steps * config.accumulation_steps * config.batch_size
+        return {"examples": {"train": rows, **dict.fromkeys(_SPLITS, HELD_OUT_ROWS)}}
+
+    def assets(self) -> dict[str, str]:
+        return {}
+
+    def init(self, key: jax.Array) -> tuple[Params, Carry]:
+        return self.config.fresh_params(key), ()
+
+    def batch(self, index: int) -> Examples:
+        return self.config.training_examples(index)
+
+    def count_tokens(self, batch: Examples) -> int:
+        return batch.inputs[..., 0].size
+
+    def loss(self, params: Params, carry: Carry, batch: Examples, key: jax.Array) -> tuple[jax.Array, Carry]:
+        bound = self.model.bind({"params": params}, rngs={"dropout": key})
+        return jnp.mean(scoring.losses(bound(batch.inputs, deterministic=False), batch.targets)), carry
+
+    def evaluator(self, params: Params) -> str | None:
+        weights, inputs = params["recurrent"]["weights"], self.config.training_examples(0).inputs
+        return which_implementation(
+            self.model.stack, weights, inputs, implementation=self.model.implementation
+        )
+
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
+        return params, self._score(params, "valid")
+
+    def badness(self, metrics: Metrics) -> float:
+        return metrics["loss"]
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
+        return {split: self._score(params, split) for split in _SPLITS}
+
+    def _score(self, params: Params, split: str) -> Metrics:
+        return scoring.score(self.model, params, self.config.held_out_examples(split))
+
+
+def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """Trains on a memory problem in `workdir`, or resumes the run there, and returns its result."""
+    run, source = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir), None
+    if config.init_from:
+        # A run that has started needs its source no longer.
+        source = run if run.record() and Checkpoints(run.path).steps() else RunDirectory(config.init_from)
+        theirs = trained.stored_config(source)
+        values = {name: getattr(theirs, name) for name in ("dataset", *SHAPES_THE_LAYERS)}
+        config = config.inheriting(str(source.path), values)
+    config = config.with_training_defaults()
+    task = MemoryTask(config, config.make_model())
+    return runs.train(task, config, run, source and (lambda fresh: trained.load(source.path).params))

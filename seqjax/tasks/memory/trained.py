@@ -1,0 +1,103 @@
+"""A model of a memory problem, loaded from its run directory."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seqjax.cells.base import Params
+from seqjax.data.arrays import Archive
+from seqjax.data.memory_problems import Examples
+from seqjax.errors import UsageError
+from seqjax.models.reading import Reading
+from seqjax.models.recall import Recall
+from seqjax.tasks.memory import scoring
+from seqjax.tasks.memory.config import COMMAND, Config
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    config: Config
+    model: Recall = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
+    step: int
+
+    def evaluate(self, files: str | os.PathLike[str] | Sequence[str]) -> Metrics:
+        """Scores `.npz` files that hold sequences `[N, T, D]`, of any length, and their "targets"."""
+        paths = [files] if isinstance(files, str | os.PathLike) else files
+        parts = [self._examples(os.fspath(path)) for path in paths]
+        scores = [scoring.score(self.model, self.params, part) for part in parts]
+        counts = [len(part.inputs) for part in parts]
+        means = {name: float(np.average([s[name] for s in scores], weights=counts)) for name in scores[0]}
+        return means | {"examples": sum(counts)}
+
+    def predict(self, sequences: ArrayLike) -> np.ndarray:
+        """From `[N, T, D]` to the sums or the symbols, `[N, answers]`."""
+        outputs = np.asarray(scoring.outputs_of(self.model, self.params, self.encode(sequences)))
+        return outputs.argmax(-1) if self.config.problem.classes else outputs[..., 0]
+
+    def predict_file(self, path: str | os.PathLike[str]) -> np.ndarray:
+        return self.predict(self._inputs(Archive(os.fspath(path), None)))
+
+    def as_function(self) -> Callable[[Params, jax.Array], Any]:
+        """`(params, sequences [B, T, D]) -> sums or logits [B, answers, outputs]`"""
+        return lambda params, sequences: self.model.apply({"params": params}, sequences)
+
+    def encode(self, sequences: ArrayLike, name: str = "sequences") -> np.ndarray:
+        inputs, problem = np.asarray(sequences, np.float32), self.config.problem
+        fits = inputs.ndim == 3 and inputs.shape[1] >= problem.answers and inputs.shape[2] == problem.features
+        if not (fits and len(inputs)):
+            raise UsageError(
+                f"{name} has shape {inputs.shape}; expected [N, T, {problem.features}], "
+                f"with T at least {problem.answers}"
+            )
+        return inputs
+
+    def reading(self, text: str | None) -> Reading:
+        """The recurrent layers, on the validation sequences."""
+        if text is not None:
+            raise UsageError(f"the run reads the {self.config.dataset} problem's numbers, and no text")
+        inputs = self.config.held_out_examples("valid").inputs
+        marks = inputs[0].argmax(-1) if self.config.problem.classes else inputs[0, :, 1].astype(int)
+        signs = "01234567 :" if self.config.problem.classes else " +"
+        return Reading(
+            self.model.stack, self.params["recurrent"]["weights"], inputs, [signs[i] for i in marks]
+        )
+
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        raise UsageError("this run has no embeddings: its inputs are numbers or one-hot vectors")
+
+    def _inputs(self, archive: Archive) -> np.ndarray:
+        rows = archive.sequences()
+        if len(set(map(len, rows))) > 1:
+            raise UsageError(f"{archive.path} has sequences of several lengths; give a file for each length")
+        return self.encode(np.stack(rows), archive.path)
+
+    def _examples(self, path: str) -> Examples:
+        archive, problem = Archive(path, None), self.config.problem
+        inputs, targets = self._inputs(archive), archive.numbers("targets", problem.answers)
+        if problem.classes and not np.isin(targets, range(problem.classes)).all():
+            raise UsageError(f"{path}: 'targets' should hold whole numbers from 0 to {problem.classes - 1}")
+        return Examples(inputs, targets)
+
+
+def load(workdir: str | os.PathLike[str]) -> TrainedModel:
+    """The best checkpoint so far of the run in `workdir`, which may still be training."""
+    run = RunDirectory(workdir)
+    config = stored_config(run)
+    step, params = Checkpoints(run.path).best_params(jax.eval_shape(config.fresh_params, jax.random.key(0)))
+    return TrainedModel(config, config.make_model(), params, step)
+
+
+def stored_config(run: RunDirectory) -> Config:
+    record = run.existing_record()
+    if record["command"] != COMMAND:
+        raise UsageError(f"{run.path} holds a run of {record['command']}, not of {COMMAND}")
+    return Config.from_stored(record["settings"])
