@@ -28,7 +28,7 @@ class DynamicConfig(Settings):
     dynamic_length: int = setting(
         32, "With --dynamic, the tokens between updates.", at_least=1, at_most=2**16
     )
-    dynamic_learning_rate: float = setting(3e-4, "With --dynamic, the learning rate of RMSProp.", at_least=0)
+    dynamic_learning_rate: float = setting(1e-3, "With --dynamic, the learning rate of RMSProp.", at_least=0)
     dynamic_decay: float = setting(
         0.01,
         "With --dynamic, the share of the way back to the trained weights that each update goes.",
