@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from seqjax.experiments import allocator, flags
 
-from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
+from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory, lack_of_room
+from seqjax.experiments import allocator, flags
 
 
 def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
@@ -23,17 +23,29 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
 
         @functools.wraps(function)
         def main(arguments: Sequence[str]) -> int:
-            if {"--help", "-h", "--helpfull", "--helpshort"}.intersection(arguments):
+            if asks_for_help(arguments):
                 usage = f"usage: seqjax {name} [--flag=value ...]"
                 print(usage, inspect.getdoc(function), flags.describe(groups), sep="\n\n")
                 return 0
-            allocator.keep_freed_memory()
-            with _logging_to_stderr():
-                return _exit_status(lambda: function(*flags.parse(arguments, groups)))
+            return run(lambda: function(*flags.parse(arguments, groups)))
 
         return main
 
     return decorate
+
+
+def asks_for_help(arguments: Sequence[str]) -> bool:
+    return not {"--help", "-h", "--helpfull", "--helpshort"}.isdisjoint(arguments)
+
+
+def run(action: Callable[[], None]) -> int:
+    """Runs a command's work, and returns its exit status."""
+    allocator.keep_freed_memory()
+    with _logging_to_stderr():
+        status = _exit_status(action)
+    if status and jax.distributed.is_initialized():
+        os._exit(status)  # At an orderly exit, JAX would wait for processes that wait for this one.
+    return status
 
 
 def _exit_status(action: Callable[[], None]) -> int:
@@ -57,7 +69,7 @@ def _exit_status(action: Callable[[], None]) -> int:
         if not is_out_of_memory(error):
             raise
         message, status = f"error: out of memory; use a smaller batch, length or model ({error})", 1
-    print(message, file=sys.stderr)
+    print(message, file=sys.stderr, flush=True)
     return status
 
 
@@ -69,10 +81,17 @@ class _StandardError(logging.Handler):
             print(self.format(record), file=sys.stderr, flush=True)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a full disk with a traceback. The command says it once."""
+    return lack_of_room(logging.Formatter().format(record)) is None
+
+
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("seqjax"), _StandardError()
     level, propagate = logger.level, logger.propagate
+    for library in ("absl", "asyncio"):
+        logging.getLogger(library).addFilter(_is_news)  # For good, since their threads may outlast a command.
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

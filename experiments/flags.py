@@ -23,9 +23,13 @@ class _FlagValues(flags.FlagValues):
 
 def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Settings]:
     """An instance of each group. The command line overrides flagfiles, and a later file an earlier."""
-    declared = {item.name: item for group in groups for item in group.declarations()}
-    values = _given(arguments, declared, ())
+    values = given(arguments, [item for group in groups for item in group.declarations()])
     return [group.from_flags(values) for group in groups]
+
+
+def given(arguments: Sequence[str], declarations: Sequence[Declaration]) -> dict[str, Any]:
+    """The values that the arguments and their flagfiles set."""
+    return _given(arguments, {item.name: item for item in declarations}, ())
 
 
 def describe(groups: Sequence[type[Settings]]) -> str:
@@ -59,11 +63,14 @@ def _given(
         _, *stray = flag_values(["seqjax", *arguments])
     except flags.Error as error:
         raise UsageError(f"{where}{error}".rstrip(".?") + ". --help lists the flags") from error
-    if stray:
+    positional = [item.name for item in declared.values() if item.spec.positional]
+    if stray and not positional:
         raise UsageError(f"{where}{stray[0]!r} is not a flag. Write --name=value, with commas in a list")
     layers = [_read_flagfile(Path(name).expanduser(), declared, within) for name in flag_values.flagfile]
     present = [item for item in declared.values() if flag_values[item.name].present]
-    layers.append({item.name: _convert(item, flag_values[item.name].value, where) for item in present})
+    layers.append({item.name: convert(item, flag_values[item.name].value, where) for item in present})
+    if stray:
+        layers[-1][positional[0]] = (*layers[-1].get(positional[0], ()), *stray)
     # flags.cfg lists every flag, set or not. On the command line this is a shell variable that was not set.
     if not within and layers[-1].get("train") == () and not layers[-1].get("dataset"):
         raise UsageError("--train is empty; expected a file")
@@ -90,7 +97,7 @@ def _read_flagfile(path: Path, declared: dict[str, Declaration], within: tuple[P
     )
 
 
-def _convert(item: Declaration, text: Any, where: str) -> Any:
+def convert(item: Declaration, text: Any, where: str) -> Any:
     try:
         if item.is_list:
             # A file whose name holds a comma needs no quoting.

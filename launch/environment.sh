@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Sourced by the other scripts. Keeps an editable install in .venv, and puts it on the PATH.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

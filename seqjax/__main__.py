@@ -13,6 +13,8 @@ COMMANDS = {
     "predict": "give a run's predictions for a file",
     "generate": "sample text from a language model",
     "analyze": "look into word vectors, gradient flow and gates",
+    "sweep": "search over the settings of a training command",
+    "report": "compare runs, a sweep's trials, or benchmark files",
     "benchmark": "time the recurrent layers beside Flax and PyTorch",
 }
 

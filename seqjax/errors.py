@@ -1,6 +1,10 @@
 """Errors that a command reports as a message, without a traceback."""
 
+import errno
+import os
 from collections.abc import Iterable
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UsageError(ValueError):
@@ -34,3 +38,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether Python, XLA or PyTorch failed to allocate. Only Python gives that a class of its own."""
     signs = ("resource_exhausted", "out of memory", "can't allocate memory")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+def lack_of_room(error: BaseException | str) -> OSError | None:
+    """The full disk, quota or limit on file size behind an error, which a library may give only as text."""
+    codes = [code for code in _NO_ROOM if os.strerror(code) in str(error)]
+    return OSError(codes[0], os.strerror(codes[0])) if codes else None

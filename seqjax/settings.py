@@ -36,6 +36,8 @@ class Spec:
     excludes: Sequence[str] = ()
     # False for what may change when a run is resumed.
     defines_result: bool = True
+    # A list that also takes the arguments that are not flags.
+    positional: bool = False
 
 
 def setting(default: Any, help: str, **spec: Any) -> Any:
@@ -51,6 +53,13 @@ class Declaration:
     is_optional: bool
     default: Any
     spec: Spec
+
+    def checked(self, value: Any) -> Any:
+        """`value` as it is stored, or an error."""
+        if self.is_list:
+            values = [value] if isinstance(value, str | os.PathLike) else value
+            return tuple(_checked(self, element) for element in values)
+        return None if value is None and self.is_optional else _checked(self, value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,11 +95,7 @@ class Settings:
             value = getattr(self, item.name)
             if item.spec.required and not value:
                 raise UsageError(f"--{item.name} is required. {item.spec.help}")
-            if item.is_list:
-                values = [value] if isinstance(value, str | os.PathLike) else value
-                value = tuple(_checked(item, element) for element in values)
-            elif value is not None or not item.is_optional:
-                value = _checked(item, value)
+            value = item.checked(value)
             object.__setattr__(self, item.name, value)
             for other in item.spec.excludes:
                 if value and getattr(self, other):

@@ -18,6 +18,7 @@ SMALL = {
     "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
     "train_classifier": ["--steps=2", "--model=linear"],
     "train_memory": ["--steps=2", "--hidden_size=4"],
+    "sweep": ["--steps=2", "--batch_size=2", "--trials=1", "--seeds=0"],
     "generate": ["--length=5"],
     "benchmark": ["--shapes=3x2x4", "--cell=elman", "--repeats=1", "--peers=", "--implementation=auto"],
 }
@@ -62,6 +63,8 @@ def test_commands(page, cli):
     for line in filter(None, "".join(examples(page, "bash")).replace("\\\n", "").splitlines()):
         program, *arguments = shlex.split(line, comments=True)
         if program != "seqjax":
+            if program == "sbatch":
+                program = next(argument for argument in arguments if not argument.startswith("--"))
             assert (ROOT / program).is_file()
             continue
         status, output, log = cli(*arguments, *SMALL.get(arguments[0], []))
@@ -69,7 +72,16 @@ def test_commands(page, cli):
 
 
 def test_the_api_page_lists_every_public_name():
-    modules = ["", ".interop", ".interop.linen", ".interop.nnx", ".testing", ".benchmark", ".analysis"]
+    modules = [
+        "",
+        ".interop",
+        ".interop.linen",
+        ".interop.nnx",
+        ".testing",
+        ".benchmark",
+        ".analysis",
+        ".studies",
+    ]
     sections = dict(
         re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
     )

@@ -32,7 +32,7 @@ def run(config: Config) -> dict[str, Any]:
         for number, case in enumerate(cases, 1):
             _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
             rows += _measure(case, config, device, peak)
-        machine = describe_machine(device)
+        machine = describe_machine([device])
     if torch := sys.modules.get("torch"):
         machine["versions"]["torch"] = torch.__version__
     return {

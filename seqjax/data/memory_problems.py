@@ -38,6 +38,10 @@ class Problem:
     features: int
     answers: int
     classes: int | None = None  # `None` where an answer is a number
+    extra_steps: int = 0  # besides the length
 
 
-PROBLEMS = {"adding": Problem(adding, 2, 1), "copying": Problem(copying, _CUE + 1, _RECALLED, _SYMBOLS)}
+PROBLEMS = {
+    "adding": Problem(adding, 2, 1),
+    "copying": Problem(copying, _CUE + 1, _RECALLED, _SYMBOLS, 2 * _RECALLED),
+}

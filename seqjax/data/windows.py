@@ -34,13 +34,15 @@ class TrainingWindows:
     def steps_per_epoch(self) -> int:
         return max(1, len(self.tokens) // (self.batch_size * self.length))
 
-    def batch(self, step: int) -> TrainingBatch:
+    def batch(self, step: int, rows: np.ndarray | None = None) -> TrainingBatch:
+        """These rows of a step's batch, or all."""
         epoch, window = divmod(step, self.steps_per_epoch)
         count = len(self.tokens)
         offset = np.random.default_rng([self.seed, epoch]).integers(count) if self.shifted else 0
-        starts = offset + np.arange(self.batch_size) * count // self.batch_size + window * self.length
-        rows = self.tokens[(starts[:, None] + np.arange(self.length + 1)) % count].astype(np.int32)
-        return TrainingBatch(rows[:, :-1], rows[:, 1:], np.bool_(window > 0))
+        rows = np.arange(self.batch_size) if rows is None else rows
+        starts = offset + rows * count // self.batch_size + window * self.length
+        tokens = self.tokens[(starts[:, None] + np.arange(self.length + 1)) % count].astype(np.int32)
+        return TrainingBatch(tokens[:, :-1], tokens[:, 1:], np.bool_(window > 0))
 
 
 class ScoringBatch(NamedTuple):

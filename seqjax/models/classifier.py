@@ -142,5 +142,6 @@ class Classifier(nn.Module):
 
     def _score_ngrams(self, indices: jax.Array, weights: jax.Array) -> jax.Array:
         table = self.param("ngram_weights", nn.initializers.zeros, (self.ngram_count, self.classes))
-        bias = self.param("ngram_bias", nn.initializers.zeros, (self.classes,))
+        # At zero, a balanced batch's gradient would be pure rounding, which Adam scales up to a full step.
+        bias = self.param("ngram_bias", nn.initializers.constant(1e-3), (self.classes,))
         return _NGRAM_GAIN * (jnp.sum(weights[..., None] * jnp.take(table, indices, axis=0), 1) + bias[None])

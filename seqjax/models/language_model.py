@@ -89,21 +89,23 @@ class LanguageModel(nn.Module):
             self._output(), self._narrowed(states), jnp.asarray(targets), self.implementation
         )
 
-    def training_loss(self, states: jax.Array, targets: ArrayLike, at: jax.Array | None = None) -> jax.Array:
-        """The mean loss under dropout, at all steps or at those in `at`.
+    def training_loss(
+        self, states: jax.Array, targets: ArrayLike, at: jax.Array | None = None, rows: int | None = None
+    ) -> jax.Array:
+        """The mean loss under dropout, at all steps or at those in `at`, of all rows or the first `rows`.
 
         Its gradient includes the penalties and its value does not, so that it compares with validation's.
         """
         noise, output, targets = self.regularizers, self._output(), jnp.asarray(targets)
         dropped = noise.drop_features(self.make_rng("dropout"), states, noise.output_dropout)
-        penalty = noise.penalty(states, dropped)
+        penalty = noise.penalty(states, dropped, rows)
         if at is not None:
             dropped = jnp.take_along_axis(dropped, at[..., None], -2)
             targets = jnp.take_along_axis(targets, at, -1)
         if self.softmax_samples:
             key = self.make_rng("dropout")
-            output, targets = softmax.sample_words(key, output, targets, self.softmax_samples)
-        loss = softmax.mean_loss(output, self._narrowed(dropped), targets, self.implementation)
+            output, targets = softmax.sample_words(key, output, targets, self.softmax_samples, rows)
+        loss = softmax.mean_loss(output, self._narrowed(dropped), targets, self.implementation, rows)
         return loss + (penalty - jax.lax.stop_gradient(penalty))
 
     @nn.nowrap

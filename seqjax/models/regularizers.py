@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.layers import dropout
+from seqjax.models.padding import mean_of_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +36,11 @@ class Regularizers:
             return dropout(key, xs, rate)
         return xs * dropout(key, jnp.ones_like(xs[..., :1, :]), rate)
 
-    def penalty(self, states: jax.Array, dropped: jax.Array) -> jax.Array:
+    def penalty(self, states: jax.Array, dropped: jax.Array, rows: int | None = None) -> jax.Array:
         """On the size of the last layer's outputs after dropout, and on their changes before it."""
         total = jnp.zeros((), states.dtype)
         if self.activation_penalty:
-            total += self.activation_penalty * jnp.mean(dropped**2)
+            total += self.activation_penalty * mean_of_rows(dropped**2, rows)
         if self.temporal_penalty and states.shape[-2] > 1:
-            total += self.temporal_penalty * jnp.mean(jnp.diff(states, axis=-2) ** 2)
+            total += self.temporal_penalty * mean_of_rows(jnp.diff(states, axis=-2) ** 2, rows)
         return total

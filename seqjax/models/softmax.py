@@ -1,7 +1,8 @@
 """The softmax output layer's loss, a chunk of tokens at a time, so that no batch's logits are held whole."""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from seqjax.cells.gates import add_bias
 from seqjax.kernels import fused, tuning
 from seqjax.kernels.fused import softmax as fused_softmax
+from seqjax.models.padding import shares
 
 _MOST_LOGITS = 2**22
 _FEWEST_TOKENS_IN_A_CHUNK = 64
@@ -31,22 +33,35 @@ def token_losses(output: Output, states: jax.Array, targets: jax.Array, implemen
     return _cross_entropy(*arrays, targets.ravel(), None, implementation)[0].reshape(targets.shape)
 
 
-def mean_loss(output: Output, states: jax.Array, targets: jax.Array, implementation: str) -> jax.Array:
-    """The mean of `token_losses`. Its first derivatives come out of the same pass over the logits."""
-    return _mean_loss(states.reshape(-1, states.shape[-1]), *output, targets.ravel(), implementation)
+def mean_loss(
+    output: Output, states: jax.Array, targets: jax.Array, implementation: str, rows: int | None = None
+) -> jax.Array:
+    """The mean of `token_losses` over all rows, or the first `rows`.
+
+    Its first derivatives come out of the same pass over the logits.
+    """
+    states, weights = states.reshape(-1, states.shape[-1]), shares(targets.shape, rows).ravel()
+    return _weighted_loss(states, *output, targets.ravel(), weights, implementation)
 
 
-def sample_words(key: jax.Array, output: Output, targets: jax.Array, count: int) -> tuple[Output, jax.Array]:
+def sample_words(
+    key: jax.Array, output: Output, targets: jax.Array, count: int, rows: int | None = None
+) -> tuple[Output, jax.Array]:
     """A layer of the targets and at least `count` other words, and the targets' places in it.
 
     The others are a priority sample (Duffield, Lund and Thorup, 2007) that favours low ids, which are the
     frequent words. Each one's bias is raised by its odds against being drawn, so that the softmax's
-    denominator is estimated without bias.
+    denominator is estimated without bias. Any rows past `rows` repeat earlier ones.
     """
-    words, kept = len(output.table), targets.size + count
+    words, kept = (
+        len(output.table),
+        math.prod(targets.shape if rows is None else (rows, *targets.shape[1:])) + count,
+    )
     if kept >= words:
         return output, targets
-    weights = ((jnp.arange(words) + 10.0) ** -0.75).at[targets].set(jnp.inf)
+    # Counted, because devices can add their counts up without gathering the targets.
+    counts = jnp.zeros(words, jnp.int32).at[targets].add(1)
+    weights = jnp.where(counts > 0, jnp.inf, (jnp.arange(words) + 10.0) ** -0.75)
     priorities, chosen = jax.lax.top_k(weights / (1 - jax.random.uniform(key, (words,))), kept + 1)
     threshold, chosen = priorities[-1], chosen[:-1]
     bias = output.bias[chosen] - jnp.log(jnp.minimum(1, weights[chosen] / threshold))
@@ -54,22 +69,40 @@ def sample_words(key: jax.Array, output: Output, targets: jax.Array, count: int)
     return Output(output.table[chosen], bias), places[targets]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
-def _mean_loss(
-    states: jax.Array, table: jax.Array, bias: jax.Array, targets: jax.Array, implementation: str
+@functools.partial(jax.custom_jvp, nondiff_argnums=(5,))
+def _weighted_loss(
+    states: jax.Array,
+    table: jax.Array,
+    bias: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    implementation: str,
 ) -> jax.Array:
-    return jnp.mean(_cross_entropy(states, table, bias, targets, None, implementation)[0])
+    return jnp.sum(weights * _cross_entropy(states, table, bias, targets, None, implementation)[0])
 
 
-@_mean_loss.defjvp
-def _mean_loss_jvp(
+@_weighted_loss.defjvp
+def _weighted_loss_jvp(
     implementation: str, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    states, table, bias, targets = primals
-    weights = jnp.full(targets.shape, 1 / len(targets), states.dtype)
-    losses, *grads = _cross_entropy(states, table, bias, targets, weights, implementation)
+    losses, *grads = _on_each_device(primals, implementation)
     slopes = [jnp.sum(grad * tangent) for grad, tangent in zip(grads, tangents[:3], strict=True)]
-    return jnp.mean(losses), sum(slopes[1:], slopes[0])
+    return jnp.sum(primals[-1] * losses), sum(slopes[1:], slopes[0])
+
+
+def _on_each_device(arguments: tuple[jax.Array, ...], implementation: str) -> list[jax.Array]:
+    """`_cross_entropy`, whose chunks and kernel would otherwise make every device gather all the tokens."""
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+
+    def own_tokens(*arguments: Any) -> list[jax.Array]:
+        losses, d_states, *d_output = _cross_entropy(*arguments, implementation=implementation)
+        return [losses, d_states, *(jax.lax.psum(d_output, axes) if axes else d_output)]
+
+    if not axes:
+        return own_tokens(*arguments)
+    split, whole = jax.P(axes), jax.P()
+    specs = {"in_specs": (split, whole, whole, split, split), "out_specs": [split, split, whole, whole]}
+    return jax.shard_map(own_tokens, check_vma=False, **specs)(*arguments)
 
 
 def _cross_entropy(

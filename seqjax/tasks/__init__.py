@@ -8,12 +8,17 @@ from seqjax.errors import UsageError
 from seqjax.training.run_directory import RunDirectory
 
 # Imported only when a run needs them, since each brings libraries of its own.
-_PACKAGES = {"train_lm": "lm", "train_classifier": "classifier", "train_memory": "memory"}
+TRAINING_COMMANDS = {"train_lm": "lm", "train_classifier": "classifier", "train_memory": "memory"}
+
+
+def task_of(command: str) -> Any:
+    """The package with that command's `Config`, `METRICS`, `train` and `load`."""
+    return importlib.import_module(f"{__name__}.{TRAINING_COMMANDS[command]}")
 
 
 def load_run(workdir: str | os.PathLike[str]) -> Any:
     """The trained model of a run of any task, as that task's `load` gives it."""
     command = RunDirectory(workdir).existing_record()["command"]
-    if command not in _PACKAGES:
+    if command not in TRAINING_COMMANDS:
         raise UsageError(f"{workdir} holds a run of {command}, which this seqjax lacks. Upgrade seqjax")
-    return importlib.import_module(f"{__name__}.{_PACKAGES[command]}").load(workdir)
+    return task_of(command).load(workdir)

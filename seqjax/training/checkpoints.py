@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
 import shutil
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as orbax_v0
 from orbax.checkpoint import v1 as orbax
 
 from seqjax.cells.base import Params
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, lack_of_room
 from seqjax.training.step import TrainState
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Position:
     validations_since_best: int = 0
     # The badness at each regular validation, in a run that heeds them.
     history: Sequence[float] = ()
+    last_row: str | None = None  # of metrics.jsonl, whose last line a crash can tear
 
 
 class Checkpoints:
@@ -35,6 +41,7 @@ class Checkpoints:
 
     def __init__(self, run_directory: Path) -> None:
         self._root = run_directory.resolve() / "checkpoints"
+        self._known: dict[int, dict[str, Any]] = {}
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
@@ -53,9 +60,43 @@ class Checkpoints:
         parts = {"params": _flatten(state.params), "training": _flatten(state._replace(params=None))}
         parts = {name: arrays for name, arrays in parts.items() if arrays}
         self._root.mkdir(exist_ok=True)
-        metadata = dataclasses.asdict(position)
-        orbax.save_checkpointables(self._root / str(position.step), parts, custom_metadata=metadata)
-        self.tidy()
+        checksums = {name: _checksum(arrays) for name, arrays in parts.items()}
+        metadata = {"position": dataclasses.asdict(position), "checksums": checksums}
+        try:
+            _write(self._root / str(position.step), parts, metadata)
+        except Exception as error:
+            if (cause := lack_of_room(error)) is None:
+                raise
+            raise cause from error
+        else:
+            self._known[position.step] = metadata
+        finally:
+            self.tidy()
+
+    def newest_is_damaged(self) -> bool:
+        """Raises if a resume needs an older one that is damaged: the best, or the one to go back to."""
+        if not (steps := self.steps()):
+            return False
+        try:
+            self._verify(steps[-1])
+        except UsageError as error:
+            for step in steps[-2:-1]:
+                self._verify(step)
+                self._verify_best_of(step)
+            _log.warning(
+                "The checkpoint of step %d is damaged, and is set aside: %s",
+                steps[-1],
+                _brief(error.__cause__),
+            )
+            return True
+        self._verify_best_of(steps[-1])
+        return False
+
+    def set_newest_aside(self) -> None:
+        newest = self._root / str(self.steps()[-1])
+        shutil.rmtree(newest.with_suffix(".damaged"), ignore_errors=True)
+        newest.rename(newest.with_suffix(".damaged"))
+        self._known.clear()
 
     def tidy(self) -> None:
         """Deletes checkpoints that are no longer needed, and whatever a killed run left half done."""
@@ -64,6 +105,7 @@ class Checkpoints:
         for step in set(steps) - needed:
             # Renamed first: a checkpoint that is half deleted must not look like one.
             (self._root / str(step)).rename(self._root / f"{step}.discarded")
+            self._known.pop(step, None)
         for pattern in ("*.discarded", "*.orbax-checkpoint-tmp*"):
             for path in self._root.glob(pattern):
                 shutil.rmtree(path)
@@ -88,37 +130,89 @@ class Checkpoints:
                     raise
 
     def _position(self, step: int) -> Position:
-        with self._reading(step) as path:
-            return Position(**orbax.checkpointables_metadata(path).custom_metadata)
+        return Position(**self._metadata(step)["position"])
+
+    def _metadata(self, step: int) -> dict[str, Any]:
+        if step not in self._known:
+            with self._reading(step) as path:
+                metadata = orbax.checkpointables_metadata(path).custom_metadata
+                self._known[step] = {name: metadata[name] for name in ("position", "checksums")}
+        return self._known[step]
+
+    def _verify(self, step: int) -> None:
+        for part in self._metadata(step)["checksums"]:
+            self._load(step, part, None)
+
+    def _verify_best_of(self, step: int) -> None:
+        if (best := self._position(step).best_step) is not None and best != step:
+            self._load(best, "params", None)
 
     def _load(self, step: int, part: str, like: Any) -> Any:
+        checksums = self._metadata(step)["checksums"]
         with self._reading(step) as path:
             stored = orbax.load_checkpointables(path, {part: None})[part]
-            if like is None:
-                return stored
+            if _checksum(stored) != checksums[part]:
+                raise ValueError("its arrays do not match their checksum")
 
-            def take(key_path: Any, expected: Any) -> jax.Array:
-                if not expected.size:
-                    return jnp.zeros(expected.shape, expected.dtype)
-                if (array := stored.get(_name(key_path))) is None:
-                    raise ValueError(f"it holds another model, with no {_name(key_path)}")
-                if array.shape != expected.shape:
-                    raise ValueError(f"{_name(key_path)} has shape {array.shape}; expected {expected.shape}")
-                return jnp.array(array, expected.dtype)
+        def take(key_path: Any, expected: Any) -> jax.Array:
+            if not expected.size:
+                return jnp.zeros(expected.shape, expected.dtype)
+            if (array := stored.get(_name(key_path))) is None or array.shape != expected.shape:
+                raise UsageError(
+                    f"{path} holds another model, with no {_name(key_path)} of shape {expected.shape}"
+                )
+            return jnp.array(array, expected.dtype)
 
-            return jax.tree.map_with_path(take, like)
+        return stored if like is None else jax.tree.map_with_path(take, like)
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[Path]:
         path = self._root / str(step)
         try:
-            yield path
+            with _alone():
+                yield path
+        except MemoryError:
+            raise
         except Exception as error:  # Orbax and TensorStore report a damaged file in many ways.
-            cause = str(error).partition("\n")[0][:200]
+            is_newest = self.steps()[-1:] == [step]
+            remedy = "repeat the training command to make it again" if is_newest else "restore it from a copy"
             raise UsageError(
-                f"cannot read the checkpoint {path} ({type(error).__name__}: {cause}). "
-                "If it is damaged, restore it from a copy, or move it away to use an earlier one"
+                f"cannot read the checkpoint {path} ({_brief(error)}). If it is damaged, {remedy}"
             ) from error
+
+
+def _write(path: Path, parts: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """With Orbax's older interface, since the newer cannot save from one process of several."""
+    alone = {"multiprocessing_options": _alone().multiprocessing.v0()}
+    # Trained weights hardly compress.
+    handlers = {name: orbax_v0.PyTreeCheckpointHandler(use_compression=False, **alone) for name in parts}
+    registry = orbax_v0.handlers.DefaultCheckpointHandlerRegistry()
+    for name, handler in handlers.items():
+        registry.add(name, orbax_v0.args.PyTreeSave, handler)
+    options = orbax_v0.CompositeOptions(**alone)
+    handler = orbax_v0.CompositeCheckpointHandler(handler_registry=registry, composite_options=options)
+    items = {name: orbax_v0.args.PyTreeSave(arrays) for name, arrays in parts.items()}
+    with orbax_v0.Checkpointer(handler, **alone) as checkpointer:
+        checkpointer.save(path, orbax_v0.args.Composite(**items), custom_metadata=metadata)
+
+
+def _alone() -> Any:
+    """A context in which Orbax does not wait for other processes."""
+    context = orbax.Context()
+    context.multiprocessing.primary_host = jax.process_index()
+    context.multiprocessing.active_processes = {jax.process_index()}
+    return context
+
+
+def _brief(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, zlib.crc32(name.encode(), checksum))
+    return checksum
 
 
 def _flatten(tree: Any) -> dict[str, np.ndarray]:

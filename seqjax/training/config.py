@@ -92,6 +92,11 @@ class TrainingConfig(DeviceConfig):
         is_path=True,
         defines_result=False,
     )
+    deterministic: bool = setting(
+        False,
+        "On a GPU, use only operations that repeat bit for bit, as other devices always do.",
+        defines_result=False,
+    )
     eval_every: int | None = setting(
         None,
         "Steps between validations. Default: chosen from the length of the run.",

@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class DeviceConfig(Settings):
 
 @contextlib.contextmanager
 def on_device(config: DeviceConfig) -> Iterator[Any]:
-    """Makes the chosen device and precision JAX's defaults for a while, and yields the device."""
+    """Makes the chosen device and precision JAX's defaults for a while, and yields the first such device."""
     try:
         device = jax.local_devices(backend=config.platform)[0]
     except RuntimeError as error:
@@ -50,7 +50,7 @@ def on_device(config: DeviceConfig) -> Iterator[Any]:
         yield device
 
 
-def describe_machine(device: Any) -> dict[str, Any]:
+def describe_machine(devices: Sequence[Any]) -> dict[str, Any]:
     """The hardware and software behind a result."""
     versions = {"python": platform.python_version(), "seqjax": __version__}
     for library in _LIBRARIES:
@@ -58,12 +58,14 @@ def describe_machine(device: Any) -> dict[str, Any]:
             versions[library] = importlib.metadata.version(library)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
-        "device_count": 1,
+        "device_count": len(devices),
+        "process_count": len({device.process_index for device in devices}),
         "devices": [
             {
                 "platform": device.platform,
                 "kind": _processor() if device.platform == "cpu" else device.device_kind,
             }
+            for device in devices
         ],
         "host": {"system": platform.system(), "architecture": platform.machine(), "cores": cores},
         "versions": versions,

@@ -5,40 +5,50 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
+from seqjax.cells.base import Params
 from seqjax.errors import Diverged
+from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
 from seqjax.training.control import Control, control
+from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
-from seqjax.training.run_directory import RunDirectory
+from seqjax.training.parallel import DataParallel
+from seqjax.training.processes import highest_of_all, on_first_process
 from seqjax.training.step import Tally, TrainState, make_accumulator, make_train_step
-from seqjax.training.task import Task
+from seqjax.training.task import Metrics, Task
 
 _log = logging.getLogger(__name__)
+
+# Processes must stop at the same step, and asking each other makes them wait.
+_STEPS_BETWEEN_POLLS = 10
 
 
 def run_steps(
     task: Task,
     config: TrainingConfig,
-    run: RunDirectory,
+    parallel: DataParallel,
+    checkpoints: Checkpoints,
     state: TrainState,
     position: Position,
-    report: Callable[[dict[str, Any]], None],
+    report: Callable[[Row], None],
     signals: list[int],
 ) -> None:
     """Trains from `position` to the last step or an early stop, which are validated, or a signal. All save.
 
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
+    Only the first process validates, reports and saves.
     """
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
-    checkpoints, train_step = Checkpoints(run.path), make_train_step(task.loss, config)
-    accumulate, steer = make_accumulator(task.loss, config), control(config, position.history)
+    train_step = make_train_step(task.loss, config, parallel.shardings)
+    accumulate = make_accumulator(task.loss, config, parallel.shardings)
+    state, steer = parallel.spread(state), control(config, position.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
+    poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
     started, tokens, since = time.monotonic() - position.seconds, 0, time.monotonic()
     for step in range(position.step + 1, config.steps + 1):
         if _out_of_patience(config, position):
@@ -46,21 +56,25 @@ def run_steps(
             return
         sums, indices = None, range((step - 1) * config.accumulation_steps, step * config.accumulation_steps)
         for index in indices:
-            batch = task.batch(index)
-            tokens += task.count_tokens(batch)
-            if index == indices[-1]:
-                state = train_step(state, batch, step - 1, steer, sums)
-            else:
-                state, sums = accumulate(state, batch, index, sums)
+            batch = parallel.split(task.batch(index, parallel.rows))
+            tokens += task.count_tokens(index)
+            with parallel.scope():
+                if index == indices[-1]:
+                    state = train_step(state, batch, step - 1, steer, sums)
+                else:
+                    state, sums = accumulate(state, batch, index, sums)
+            if parallel.waits_for_each_step:
+                jax.block_until_ready(state)
 
-        last, stopping = step == config.steps, bool(signals)
+        last = step == config.steps
+        stopping = step % poll_every == 0 and highest_of_all(len(signals)) > 0
         validating = last or step % config.eval_every == 0
         logging = validating or step % config.log_every == 0
         saving = last or stopping or step % config.checkpoint_every == 0
         if not (logging or saving):
             continue
 
-        tally = jax.device_get(state.tally)  # The loop's only wait for the device.
+        tally = jax.device_get(parallel.one_copy(state.tally))  # The loop's only wait for an accelerator.
         paused = time.monotonic()
         if tally.first_bad_step:
             raise _diverged("loss or its gradient", int(tally.first_bad_step), config, checkpoints)
@@ -69,13 +83,13 @@ def run_steps(
                 "step": step,
                 "loss": float(tally.loss / tally.steps),
                 "grad_norm": float(tally.grad_norm / tally.steps),
-                "learning_rate": float(rate(step - 1) * steer.rate_scale),
+                "learning_rate": float(rate(step - 1)) * float(steer.rate_scale),
                 "tokens_per_second": tokens / (paused - since),
                 "seconds": paused - started,
             }
             if validating:
-                params, metrics = task.validate(state.params)
-                state = state._replace(params=params)
+                fitted, metrics = on_first_process(_validate, task, parallel.one_copy(state.params))
+                state = state if fitted is None else state._replace(params=parallel.copy(fitted))
                 row |= {f"valid_{name}": value for name, value in metrics.items()}
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
@@ -83,16 +97,27 @@ def run_steps(
                 steer = _announced(steer, control(config, position.history))
                 last = last or _out_of_patience(config, position)
                 saving = saving or last or position.best_step == step
-            report(row)
-            state, tokens, since = state._replace(tally=Tally.empty()), 0, paused
+            on_first_process(report, row)
+            position = dataclasses.replace(position, last_row=to_json(row))
+            state, tokens, since = state._replace(tally=parallel.copy(Tally.empty())), 0, paused
         if saving:
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-                raise _diverged("model's state", step, config, checkpoints)
             position = dataclasses.replace(position, step=step, seconds=time.monotonic() - started)
-            checkpoints.save(state, position)
+            _save(parallel.collect(state), position, config, checkpoints)
         if stopping:
             return
         since += time.monotonic() - paused
+
+
+def _validate(task: Task, params: Params) -> tuple[Params | None, Metrics]:
+    """Parameters that are unchanged need not travel."""
+    fitted, metrics = task.validate(params)
+    return None if fitted is params else fitted, metrics
+
+
+def _save(state: TrainState, position: Position, config: TrainingConfig, checkpoints: Checkpoints) -> None:
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+        raise _diverged("model's state", position.step, config, checkpoints)
+    on_first_process(checkpoints.save, state, position)
 
 
 def _announced(old: Control, new: Control) -> Control:
@@ -118,7 +143,7 @@ def _out_of_patience(config: TrainingConfig, position: Position) -> bool:
 
 
 def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpoints) -> Diverged:
-    saved = checkpoints.steps()
+    saved = on_first_process(checkpoints.steps)
     kept = f"The last good checkpoint, of step {saved[-1]}, is kept" if saved else "No checkpoint was saved"
     clipping = "" if config.clip_norm else ", or --clip_norm=1"
     return Diverged(

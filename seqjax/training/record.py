@@ -1,5 +1,7 @@
 """run.json: what a run was made from, and whether a command may continue it."""
 
+import hashlib
+import logging
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,15 @@ from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import FORMAT_VERSION
 from seqjax.training.task import Data
 
+_log = logging.getLogger(__name__)
+
 # Their defaults depend on --steps, and they define the result.
 _FOLLOW_THE_STEPS = ("eval_every", "average_start")
 
 
-def make_record(task: Data, config: TrainingConfig, device: Any, evaluator: str | None) -> dict[str, Any]:
+def make_record(
+    task: Data, config: TrainingConfig, devices: list[Any], evaluator: str | None
+) -> dict[str, Any]:
     sources = task.sources
     return {
         "format_version": FORMAT_VERSION,
@@ -26,11 +32,32 @@ def make_record(task: Data, config: TrainingConfig, device: Any, evaluator: str 
         **task.describe_data(),
         "data_files": {path: sha256 for source in sources.values() for path, sha256 in source.files.items()},
         "data_sha256": {name: source.sha256 for name, source in sources.items()},
-        **describe_machine(device),
+        **describe_machine(devices),
         "evaluator": evaluator,
         "git_commit": _git_commit(),
         "settings": config.as_dict(),
     }
+
+
+def common_ground(task: Data, config: TrainingConfig) -> dict[str, Any]:
+    """What the processes of a run must have in common. Their paths may differ."""
+    facts = {
+        f"--{item.name}": getattr(config, item.name)
+        for item in config.declarations()
+        if not item.spec.is_path
+    }
+    facts |= {f"the --{name} data": source.sha256 for name, source in task.sources.items()}
+    for name, content in task.assets().items():
+        facts[name] = hashlib.sha256(content if isinstance(content, bytes) else content.encode()).hexdigest()
+    return facts
+
+
+def warn_of_rounding(earlier: dict[str, Any], record: dict[str, Any]) -> None:
+    for name in ("evaluator", "device_count"):
+        if earlier[name] != record[name]:
+            _log.warning(
+                "The run's %s was %s, which rounds differently.", name.replace("_", " "), earlier[name]
+            )
 
 
 def check_resumable(

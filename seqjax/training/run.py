@@ -7,26 +7,30 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import jax
 
 from seqjax.cells.base import Params
-from seqjax.errors import Interrupted
+from seqjax.errors import Interrupted, UsageError, lack_of_room
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import on_device
 from seqjax.training.loop import run_steps
-from seqjax.training.metrics_log import MetricsLog
+from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
+from seqjax.training.parallel import DataParallel
+from seqjax.training.processes import check_agreement, highest_of_all, on_first_process
 from seqjax.training.progress import show_progress
-from seqjax.training.record import check_resumable, make_record
+from seqjax.training.record import check_resumable, common_ground, make_record, warn_of_rounding
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.signals import deferred_signals
 from seqjax.training.step import TrainState, initial_state
 from seqjax.training.task import Data, Metrics, Task
+
+OnLog: TypeAlias = Callable[[Row], None] | None
 
 _log = logging.getLogger(__name__)
 
@@ -36,47 +40,46 @@ def train(
     config: TrainingConfig,
     run: RunDirectory,
     starting_params: Callable[[Params], Params] | None = None,
+    on_log: OnLog = None,
 ) -> dict[str, Any]:
-    """Trains `task`, or goes on training it, and returns the contents of result.json.
+    """Trains `task` on all devices, or goes on training it, and returns the contents of result.json.
 
     `config` has its defaults filled in. `starting_params` replaces fresh ones, unless the run resumes.
+    `on_log` is called with each row that is logged.
     """
-    with on_device(config) as device, run.claim():
-        checkpoints, record = Checkpoints(run.path), run.record()
-        position = checkpoints.latest()
-        if _has_finished(task, config, run, position):
-            return run.read_json("result.json")
+    checkpoints, fresh_state = Checkpoints(run.path), functools.partial(initial_state, task.init, config)
 
-        fresh_state = functools.partial(initial_state, task.init, config)
-        like = jax.eval_shape(fresh_state)
-        evaluator = task.evaluator(like.params)
-        size = sum(leaf.size for leaf in jax.tree.leaves(like.params))
-        how = f" with the {evaluator} evaluator" if evaluator else ""
-        _log.info("%s parameters, on %s%s.", f"{size:,}", device.device_kind, how)
+    def start() -> tuple[Position, list[Any]]:
+        _set_up(task, config, run, _announce(task, config, run, like.params, devices))
+        if (position := checkpoints.latest()).step:
+            _log.info("Resuming the run in %s from step %d.", run.path, position.step)
+            return position, jax.tree.leaves(checkpoints.restore(position.step, like))
+        _log.info("Starting a run in %s.", run.path)
+        state = jax.jit(fresh_state)()
+        state = state if starting_params is None else state.starting_from(starting_params(state.params))
+        return position, jax.tree.leaves(state)
 
-        if record is not None and record["evaluator"] != evaluator:
-            _log.warning(
-                "The run began with the %s evaluator, which rounds differently.", record["evaluator"]
-            )
-
-        with deferred_signals() as signals:
-            _set_up(task, config, run, make_record(task, config, device, evaluator))
-            if position.step:
-                _log.info("Resuming the run in %s from step %d.", run.path, position.step)
-                state = checkpoints.restore(position.step, like)
-            else:
-                _log.info("Starting a run in %s.", run.path)
-                state = jax.jit(fresh_state)()
-                if starting_params is not None:
-                    state = state.starting_from(starting_params(state.params))
-            _train_and_log(task, config, run, state, position, signals)
-        if signals:
-            raise _interrupted(task, config, run, signals[0])
-
+    def finish() -> dict[str, Any]:
         best_step, params = checkpoints.best_params(like.params)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
         run.write("result.json", to_json({"step": best_step, **task.score(params, run)}, indent=2))
         return run.read_json("result.json")
+
+    with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
+        if jax.process_count() > 1:
+            check_agreement(common_ground(task, config))
+        if result := on_first_process(_claim, held, task, config, run):
+            return result
+        devices, like = jax.devices(device.platform), jax.eval_shape(fresh_state)
+        with deferred_signals() as signals:
+            position, leaves = on_first_process(start)
+            state = jax.tree.unflatten(jax.tree.structure(like), leaves)
+            parallel = DataParallel(devices, config.batch_size)
+            with _reporting(config, run, position, on_log) as report:
+                run_steps(task, config, parallel, checkpoints, state, position, report, signals)
+        if signal_number := highest_of_all(signals[0] if signals else 0):
+            raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)
+        return on_first_process(finish)
 
 
 def fit_at_once(
@@ -89,70 +92,115 @@ def fit_at_once(
 
     `fit` gives its arrays by name, and its scores on "train" and on each held-out split.
     """
-    with on_device(config) as device, run.claim():
-        checkpoints = Checkpoints(run.path)
-        if not _has_finished(data, config, run, checkpoints.latest()):
+    if jax.process_count() > 1:
+        raise UsageError("this model is fitted at once, in one process. Leave out --coordinator")
+    with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
+        if not _claim(held, data, config, run):
             _log.info("Starting a run in %s.", run.path)
-            _set_up(data, config, run, make_record(data, config, device, None))
-            started = time.monotonic()
+            _set_up(data, config, run, make_record(data, config, [device], None))
+            started, checkpoints = time.monotonic(), Checkpoints(run.path)
             params, scores = fit()
             row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
             with contextlib.closing(MetricsLog(run, 0)) as log:
                 log.append(row | {f"valid_{name}": value for name, value in scores["valid"].items()})
-                run.write("curves.png", draw_curves(log.rows, 1))
+            run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
             if not checkpoints.steps():
                 checkpoints.save(TrainState(params), Position(1, row["seconds"], best_step=1))
             run.write("result.json", to_json({"step": 1, **scores}, indent=2))
         return run.read_json("result.json")
 
 
-def _has_finished(data: Data, config: TrainingConfig, run: RunDirectory, position: Position) -> bool:
-    """Raises if the directory holds a different run."""
+def program() -> list[str]:
+    """How this user calls seqjax."""
+    return ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
+
+
+def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: RunDirectory) -> Any:
+    """Takes the directory, unless it holds a different run, and returns the result if there is one."""
+    held.enter_context(run.claim())
     if (record := run.record()) is None:
-        return False
-    check_resumable(run.path, record, data, config, position.step)
-    finished = record["settings"]["steps"] == config.steps and (run.path / "result.json").exists()
-    if finished:
-        _log.info("The run in %s has finished already.", run.path)
-    return finished
+        return None
+    checkpoints, result = Checkpoints(run.path), run.path / "result.json"
+    check_resumable(run.path, record, data, config, max(checkpoints.steps(), default=0))
+    if checkpoints.newest_is_damaged():
+        result.unlink(missing_ok=True)
+        checkpoints.set_newest_aside()
+    if record["settings"]["steps"] != config.steps or not result.exists():
+        return None
+    _log.info("The run in %s has finished already.", run.path)
+    return run.read_json("result.json")
 
 
-def _interrupted(task: Task, config: TrainingConfig, run: RunDirectory, signal_number: int) -> Interrupted:
-    program = ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
-    flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
-    command, step = shlex.join([*program, task.command, *flags]), Checkpoints(run.path).latest().step
-    return Interrupted(
-        f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}", signal_number
+def _announce(
+    task: Task, config: TrainingConfig, run: RunDirectory, params: Params, devices: list[Any]
+) -> dict[str, Any]:
+    """Says what is about to run, and returns its record."""
+    record = make_record(task, config, devices, evaluator := task.evaluator(params))
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    where = (
+        devices[0].device_kind if len(devices) == 1 else f"{len(devices)} {devices[0].device_kind} devices"
     )
+    _log.info(f"{size:,} parameters, on {where}{f' with the {evaluator} evaluator' if evaluator else ''}.")
+    if spare := -config.batch_size % len(devices):
+        _log.info(
+            "--batch_size=%d is padded with %d idle rows, to share it evenly.", config.batch_size, spare
+        )
+    if (earlier := run.record()) is not None:
+        warn_of_rounding(earlier, record)
+    return record
+
+
+def _how_to_resume(task: Task, config: TrainingConfig, run: RunDirectory) -> str:
+    flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
+    command, step = shlex.join([*program(), task.command, *flags]), Checkpoints(run.path).latest().step
+    return f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}"
 
 
 def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[str, Any]) -> None:
+    Checkpoints(run.path).tidy()
     (run.path / "result.json").unlink(missing_ok=True)
     # run.json comes first: it is what marks the directory as a run's.
     run.write("run.json", to_json(record, indent=2))
     for name, content in {"flags.cfg": "\n".join([*config.as_flags(), ""]), **data.assets()}.items():
         run.write(name, content)
-    Checkpoints(run.path).tidy()
 
 
-def _train_and_log(
-    task: Task,
-    config: TrainingConfig,
-    run: RunDirectory,
-    state: TrainState,
-    position: Position,
-    signals: list[int],
-) -> None:
+@contextlib.contextmanager
+def _reporting(
+    config: TrainingConfig, run: RunDirectory, position: Position, on_log: OnLog
+) -> Iterator[Callable[[Row], None]]:
+    """Yields what the first process does with each row. The curves are drawn however training ends."""
     assert config.steps
-    with contextlib.closing(MetricsLog(run, position.step)) as log:
-        try:
-            with show_progress(position.step, config.steps) as show:
+    if jax.process_index():
+        yield lambda row: None
+        return
+    try:
+        with (
+            contextlib.closing(MetricsLog(run, position.step, position.last_row)) as log,
+            show_progress(position.step, config.steps) as show,
+        ):
 
-                def report(row: dict[str, Any]) -> None:
-                    log.append(row)
-                    show(row)
+            def report(row: Row) -> None:
+                log.append(row)
+                show(row)
+                if on_log:
+                    on_log(row)
 
-                run_steps(task, config, run, state, position, report, signals)
-        finally:
-            if log.rows:
-                run.write("curves.png", draw_curves(log.rows, Checkpoints(run.path).latest().best_step))
+            yield report
+    finally:
+        if rows := list(logged_rows(run)):
+            run.write("curves.png", draw_curves(rows, Checkpoints(run.path).latest().best_step))
+
+
+@contextlib.contextmanager
+def _explaining_a_full_disk(run: RunDirectory) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UsageError) as error:
+        if (cause := lack_of_room(error)) is None:
+            raise
+        steps = Checkpoints(run.path).steps()
+        raise OSError(
+            f"there is no room to write in {run.path} ({cause.strerror}). Free some, and the same command "
+            + (f"resumes from step {steps[-1]:,}" if steps else "starts again")
+        ) from error

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -11,13 +12,24 @@ from typing import Any, Self
 from seqjax.errors import UsageError
 
 FORMAT_VERSION = 1
+SWEEP_FILE = "sweep.json"
 
 _LOCK = ".seqjax.lock"
 _PARTIAL = ".seqjax.partial"
 
 
+def check_format(path: Path, record: dict[str, Any]) -> None:
+    if record.get("format_version") != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {record.get('format_version')}, and this seqjax reads version "
+            f"{FORMAT_VERSION}. Upgrade seqjax"
+        )
+
+
 class RunDirectory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if re.match(r"[a-z][a-z0-9]+://", os.fspath(path)):
+            raise UsageError(f"{path} is a URL; a run directory must be on a disk or a mounted file system")
         self.path = Path(path).expanduser()
 
     @classmethod
@@ -34,17 +46,16 @@ class RunDirectory:
         names = sorted({path.name for path in self.path.iterdir()} - {_LOCK, _PARTIAL})
         if not names:
             return None
+        if SWEEP_FILE in names:
+            raise UsageError(f"{self.path} holds a sweep, and not one run. Give one of the runs in it")
         record = self.read_json("run.json") if "run.json" in names else None
+        if isinstance(record, dict) and "format_version" in record:
+            check_format(self.path, record)
         if not isinstance(record, dict) or not {"format_version", "command", "settings"} <= record.keys():
             listed = ", ".join(names[:3]) + (", ..." if names[3:] else "")
             raise UsageError(
                 f"{self.path} is not a run directory of seqjax, and is not empty (it holds {listed}). "
                 "Give another --workdir"
-            )
-        if record["format_version"] != FORMAT_VERSION:
-            raise UsageError(
-                f"{self.path} has format version {record['format_version']}, and this seqjax reads version "
-                f"{FORMAT_VERSION}. Upgrade seqjax"
             )
         return record
 
@@ -86,8 +97,12 @@ class RunDirectory:
     def write(self, name: str, content: str | bytes) -> None:
         """Replaces a file in one step, so that it is never seen, or left, half written."""
         partial = self.path / _PARTIAL
-        with partial.open("wb") as file:
-            file.write(content if isinstance(content, bytes) else content.encode(errors="surrogateescape"))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -51,7 +51,9 @@ def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: Tra
     return TrainState(params, make_optimizer(config).init(params), carry, Tally.empty(), iterate)
 
 
-def make_accumulator(loss_of: Loss, config: TrainingConfig) -> Callable[..., tuple[TrainState, Sums]]:
+def make_accumulator(
+    loss_of: Loss, config: TrainingConfig, shardings: TrainState | None = None
+) -> Callable[..., tuple[TrainState, Sums]]:
     """Compiles `(state, batch, batches finished, sums or None) -> (state, sums)`, which moves no weight."""
 
     def accumulate(
@@ -59,10 +61,12 @@ def make_accumulator(loss_of: Loss, config: TrainingConfig) -> Callable[..., tup
     ) -> tuple[TrainState, Sums]:
         return _add_gradients(loss_of, config, state, batch, index, sums)
 
-    return jax.jit(accumulate, donate_argnums=(0, 3))
+    return _compiled(accumulate, config, (0, 3), shardings and (shardings, shardings.params))
 
 
-def make_train_step(loss_of: Loss, config: TrainingConfig) -> Callable[..., TrainState]:
+def make_train_step(
+    loss_of: Loss, config: TrainingConfig, shardings: TrainState | None = None
+) -> Callable[..., TrainState]:
     """Compiles `(state, batch, steps finished, control, sums) -> state`. The old state's buffers are reused.
 
     `sums` are those of the step's earlier batches, if it has any.
@@ -87,7 +91,14 @@ def make_train_step(loss_of: Loss, config: TrainingConfig) -> Callable[..., Trai
         tally = Tally(old.steps + 1, old.loss + loss, old.grad_norm + grad_norm, first_bad_step)
         return TrainState(params, optimizer_state, state.carry, tally, iterate)
 
-    return jax.jit(train_step, donate_argnums=0)
+    return _compiled(train_step, config, (0,), shardings)
+
+
+def _compiled(
+    function: Callable[..., Any], config: TrainingConfig, donated: tuple[int, ...], shardings: Any
+) -> Callable[..., Any]:
+    flags = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
+    return jax.jit(function, donate_argnums=donated, out_shardings=shardings, compiler_options=flags)
 
 
 def _add_gradients(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol, TypeAlias
 
 import jax
+import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.training.run_directory import RunDirectory
@@ -43,15 +44,22 @@ class Task(Data, Protocol):
     """Data, a model, a loss and metrics."""
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        """Fresh parameters, and whatever one step hands to the next. Must be traceable."""
+        """Fresh parameters, and whatever one step hands to the next for each row. Must be traceable."""
 
-    def batch(self, index: int) -> Any:
-        """The batch that follows `index` others. It depends only on the seed and `index`."""
+    def batch(self, index: int, rows: np.ndarray) -> Any:
+        """These rows of the batch that follows `index` others, which depends only on the seed and `index`.
 
-    def count_tokens(self, batch: Any) -> int: ...
+        Each array starts with the rows, or is a scalar. Its other sizes do not depend on which rows they are.
+        """
+
+    def count_tokens(self, index: int) -> int:
+        """In the whole of that batch."""
 
     def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
-        """The loss to minimise and the next carry. Must be traceable."""
+        """The loss to minimise and the next carry. Must be traceable.
+
+        Rows past `batch_size` are padding, and must not count.
+        """
 
     def evaluator(self, params: Params) -> str | None:
         """The name of the evaluator that the recurrent layers, if there are any, get in training."""

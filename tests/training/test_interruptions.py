@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -45,35 +46,11 @@ def start(text_file, tmp_path):
             process.kill()
 
 
-def test_sigkill_at_any_moment_loses_nothing(start, uninterrupted, text_file, tmp_path):
-    workdir = tmp_path / "my run"
-    checkpoints = Checkpoints(workdir)
-
-    def saving():
-        return any((workdir / "checkpoints").glob("*tmp*"))
-
-    def kill(process):
-        process.kill()
-        assert process.wait() == -signal.SIGKILL
-
-    kill(start((workdir / "run.json").exists))
-    process = start(lambda: checkpoints.steps() and saving())
-    # Frozen first, to be sure that the kill lands inside a save.
-    process.send_signal(signal.SIGSTOP)
-    while time.sleep(0.02) or not saving():
-        process.send_signal(signal.SIGCONT)
-        while not saving():
-            assert process.poll() is None
-        process.send_signal(signal.SIGSTOP)
-    kill(process)
-    assert saving()
-    last_saved = checkpoints.steps()[-1]
-    kill(start(lambda: f'"step": {(last_saved // 8 + 12) * 8},' in (workdir / "metrics.jsonl").read_text()))
-    assert not (workdir / "result.json").exists()
-
-    lm.train(config(train=text_file, **SETTINGS), workdir)
-    assert outcome(workdir) == uninterrupted
-    assert not saving()
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits another process's files")
+def test_the_short_drill():
+    drill = Path(__file__).parents[2] / "launch/drill.py"
+    done = subprocess.run([sys.executable, drill, "--kills=4"], capture_output=True, text=True)
+    assert done.returncode == 0 and "4 of 4 kills" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

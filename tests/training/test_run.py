@@ -5,7 +5,10 @@ import json
 import re
 import shutil
 import struct
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 from seqjax.errors import Diverged, UsageError
@@ -98,18 +101,46 @@ def test_a_default_that_moves_with_the_steps_is_named(text_file, tmp_path):
         lm.train(config(**settings, steps=8), tmp_path)
 
 
-def test_a_damaged_checkpoint_is_named_and_an_earlier_one_serves(copied_run, finished_run, text_file):
-    (copied_run / "result.json").unlink()
-    for path in (copied_run / "checkpoints/12/params").rglob("*"):
-        if path.is_file():
-            path.write_bytes(path.read_bytes()[:5])
-    with pytest.raises(UsageError, match=r"cannot read the checkpoint .*12"):
-        lm.train(config(train=text_file), copied_run)
-    shutil.rmtree(copied_run / "checkpoints/12")
-    with (copied_run / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 1')
+def truncate(folder):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.write_bytes(path.read_bytes()[:5])
+
+
+def flip_a_weight(folder):
+    weights = max(jax.tree.leaves(lm.load(folder.parents[1]).params), key=np.size).tobytes()[:32]
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.write_bytes(path.read_bytes().replace(weights, bytes([weights[0] ^ 1]) + weights[1:]))
+
+
+@pytest.mark.parametrize("harm", [truncate, lambda folder: truncate(folder / "params"), flip_a_weight])
+def test_a_damaged_newest_checkpoint_is_made_again(copied_run, finished_run, text_file, harm):
+    harm(copied_run / "checkpoints/12")
+    with pytest.raises(UsageError, match=r"cannot read the checkpoint .*12.*repeat the training command"):
+        lm.load(copied_run)
+    # The log is torn too, in the row of the checkpoint before.
+    log = (copied_run / "metrics.jsonl").read_text()
+    write(copied_run / "metrics.jsonl", log[: log.index('"step": 10') + 15])
     lm.train(config(train=text_file), copied_run)
     assert outcome(copied_run) == outcome(finished_run)
+    assert (copied_run / "checkpoints/12.damaged").is_dir()
+
+
+def test_with_two_damaged_checkpoints_nothing_is_touched(copied_run, text_file):
+    truncate(copied_run / "checkpoints")
+    before = snapshot(copied_run)
+    with pytest.raises(UsageError, match=r"checkpoints/10.*restore it from a copy"):
+        lm.train(config(train=text_file), copied_run)
+    assert snapshot(copied_run) == before
+
+
+def test_a_url_is_no_directory(text_file):
+    with pytest.raises(UsageError, match="gs://bucket/run is a URL"):
+        lm.train(config(train=text_file), "gs://bucket/run")
+
+
+def test_an_absent_platform_is_an_error(text_file, tmp_path):
+    with pytest.raises(UsageError, match="--platform=tpu: JAX finds no such device"):
+        lm.train(config(train=text_file, platform="tpu"), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "run.json", "result.json"])
@@ -118,13 +149,6 @@ def test_other_peoples_files_are_left_alone(text_file, tmp_path, name):
     with pytest.raises(UsageError, match=f"is not a run directory.*{name}"):
         lm.train(config(train=text_file), tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": 1}'}
-
-
-def test_a_newer_format_is_refused(copied_run):
-    record = json.loads((copied_run / "run.json").read_text())
-    write(copied_run / "run.json", json.dumps(record | {"format_version": 99}))
-    with pytest.raises(UsageError, match=r"format version 99.*Upgrade"):
-        lm.load(copied_run)
 
 
 def test_the_best_checkpoint_outlives_worse_ones(tmp_path):

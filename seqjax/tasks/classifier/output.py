@@ -2,26 +2,23 @@
 
 import csv
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from seqjax.spreadsheets import as_text
 from seqjax.tasks.classifier.trained import Predictions
-
-_FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "\n")
-_PLAIN_NUMBER = re.compile(r"[+-]\d+(\.\d+)?", re.ASCII)
 
 
 def write_csv(parts: Iterable[Predictions], labels: Sequence[str], keep: Sequence[str], file: TextIO) -> None:
     """The label, each class's probability, and the kept columns. The header waits for the first rows."""
     writer, kept = csv.writer(file, lineterminator="\n"), dict.fromkeys(keep)
     columns = ["label", *(f"p_{label}" for label in labels)]
-    header = [columns + [_as_text(f"input_{name}" if name.casefold() in columns else name) for name in kept]]
+    header = [columns + [as_text(f"input_{name}" if name.casefold() in columns else name) for name in kept]]
     for part in parts:
         rows = zip(part.labels, part.probabilities.tolist(), *part.kept.values(), strict=True)
         writer.writerows(header)
         writer.writerows(
-            [_as_text(label), *(f"{p:.8f}" for p in probabilities), *map(_as_text, cells)]
+            [as_text(label), *(f"{p:.8f}" for p in probabilities), *map(as_text, cells)]
             for label, probabilities, *cells in rows
         )
         file.flush()
@@ -38,8 +35,3 @@ def write_json_lines(parts: Iterable[Predictions], labels: Sequence[str], file: 
             kept = {name: cells[index] for name, cells in part.kept.items()}
             file.write(json.dumps(row | ({"input": kept} if kept else {}), ensure_ascii=False) + "\n")
         file.flush()
-
-
-def _as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a cell as a formula. A label such as -1 needs none."""
-    return f"'{cell}" if cell.startswith(_FORMULA_START) and not _PLAIN_NUMBER.fullmatch(cell) else cell

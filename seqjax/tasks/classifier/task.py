@@ -14,6 +14,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.buckets import TrainingBuckets
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Classifier, Inputs
+from seqjax.models.padding import mean_of_rows
 from seqjax.tasks.classifier import report, trained, transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.encoder import Encoder
@@ -63,19 +64,18 @@ class ClassifierTask:
             return transfer.with_layers(fresh, self.data.encoder, self.data.language_model)
         return trained.load(str(self.config.init_from)).params
 
-    def batch(self, index: int) -> Batch:
-        examples, (rows, width) = self.data.splits["train"], self.buckets.batch(index)
+    def batch(self, index: int, rows: np.ndarray) -> Batch:
+        examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
         assert examples.labels is not None
-        return Batch(self.data.encoder.inputs(examples, rows, width), examples.labels[rows])
+        return Batch(self.data.encoder.inputs(examples, drawn[rows], width), examples.labels[drawn[rows]])
 
-    def count_tokens(self, batch: Batch) -> int:
-        return int(batch.inputs.lengths.sum())
+    def count_tokens(self, index: int) -> int:
+        return int(self.data.splits["train"].sequences.lengths[self.buckets.batch(index)[0]].sum())
 
     def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
         weights = jnp.take(self.class_weights, batch.labels)
-        return jnp.mean(
-            weights * row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
-        ), carry
+        losses = row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
+        return mean_of_rows(weights * losses, self.config.batch_size), carry
 
     def evaluator(self, params: Params) -> str | None:
         return self.model.evaluator(params, self.buckets.batch_size, self.buckets.widths[-1])
@@ -112,7 +112,9 @@ class ClassifierTask:
         return results
 
 
-def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
+) -> dict[str, Any]:
     """Trains a classifier in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     data, config = prepare(config, run)
@@ -136,7 +138,7 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict
         f"{model.classes:,} classes; {config.steps:,} steps ({epochs:,.2f} epochs) "
         f"at learning rate {config.learning_rate:g}, on rows padded to {', '.join(map(str, buckets.widths))}."
     )
-    return runs.train(task, config, run, task.inherited_params if config.init_from else None)
+    return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)
 
 
 def class_weights(config: Config, encoder: Encoder) -> np.ndarray:

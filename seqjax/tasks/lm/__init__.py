@@ -6,4 +6,6 @@ from seqjax.tasks.lm.dynamic import DynamicConfig
 from seqjax.tasks.lm.task import train
 from seqjax.tasks.lm.trained import TrainedModel, load
 
+METRICS = ("loss", "perplexity", "bits_per_character")
+
 __all__ = ["Config", "DynamicConfig", "SamplingConfig", "TrainedModel", "load", "train"]

@@ -15,14 +15,19 @@ from seqjax.training.task import Metrics
 
 
 def window_loss(
-    model: LanguageModel, params: Params, carry: Carry, batch: TrainingBatch, key: jax.Array
+    model: LanguageModel,
+    params: Params,
+    carry: Carry,
+    batch: TrainingBatch,
+    key: jax.Array,
+    rows: int | None = None,
 ) -> tuple[jax.Array, Carry]:
-    """The mean loss on a window, and the carry for the next one."""
+    """The mean loss on a window's first `rows` rows or on all, and the carry for the next one."""
     fresh = model.initial_carry(params, len(batch.inputs))
     carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, fresh)
     bound = model.bind({"params": params}, rngs={"dropout": key})
     carry, states = bound.read(batch.inputs, carry, deterministic=False)
-    return bound.training_loss(states, batch.targets), carry
+    return bound.training_loss(states, batch.targets, rows=rows), carry
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, streams: int = 1) -> Metrics:

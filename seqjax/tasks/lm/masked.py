@@ -22,23 +22,29 @@ _SPACING = 7
 def corrupt(key: jax.Array, tokens: jax.Array, rate: float, vocab_size: int) -> tuple[jax.Array, jax.Array]:
     """What the model is shown of `tokens` `[B, T]`, and the places `[B, rate * T]` that it is asked for."""
     place_key, kind_key, swap_key = jax.random.split(key, 3)
-    _, at = jax.lax.top_k(jax.random.uniform(place_key, tokens.shape), max(1, round(rate * tokens.shape[1])))
+    # Here and below, top_k and put_along_axis would make each device gather the whole batch.
+    at = jnp.argsort(-jax.random.uniform(place_key, tokens.shape))[:, : max(1, round(rate * tokens.shape[1]))]
     kind, swapped = (
         jax.random.uniform(kind_key, at.shape),
         jax.random.randint(swap_key, at.shape, 0, vocab_size),
     )
     shown = jnp.where(kind < _BLANKED + _SWAPPED, swapped, jnp.take_along_axis(tokens, at, 1))
     shown = jnp.where(kind < _BLANKED, vocab_size, shown).astype(tokens.dtype)
-    return jnp.put_along_axis(tokens, at, shown, 1, inplace=False), at
+    return jax.vmap(lambda row, at, shown: row.at[at].set(shown))(tokens, at, shown), at
 
 
 def window_loss(
-    model: LanguageModel, params: Params, tokens: jax.Array, rate: float, key: jax.Array
+    model: LanguageModel,
+    params: Params,
+    tokens: jax.Array,
+    rate: float,
+    key: jax.Array,
+    rows: int | None = None,
 ) -> jax.Array:
     mask_key, dropout_key = jax.random.split(key)
     shown, at = corrupt(mask_key, tokens, rate, model.vocab_size)
     bound = model.bind({"params": params}, rngs={"dropout": dropout_key})
-    return bound.training_loss(bound.read(shown, deterministic=False)[1], tokens, at)
+    return bound.training_loss(bound.read(shown, deterministic=False)[1], tokens, at, rows)
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, length: int) -> Metrics:

@@ -52,14 +52,14 @@ class CausalTask:
             params = params | {"output_bias": self._log_frequencies()}
         return params, self.model.initial_carry(params, self.windows.batch_size)
 
-    def batch(self, index: int) -> TrainingBatch:
-        return self.windows.batch(index)
+    def batch(self, index: int, rows: np.ndarray) -> TrainingBatch:
+        return self.windows.batch(index, rows)
 
-    def count_tokens(self, batch: TrainingBatch) -> int:
-        return batch.targets.size
+    def count_tokens(self, index: int) -> int:
+        return self.windows.batch_size * self.windows.length
 
     def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
-        return causal.window_loss(self.model, params, carry, batch, key)
+        return causal.window_loss(self.model, params, carry, batch, key, self.config.batch_size)
 
     def evaluator(self, params: Params) -> str | None:
         return self.model.evaluator(params, self.windows.batch_size, self.windows.length)
@@ -89,13 +89,16 @@ class MaskedTask(CausalTask):
     """Each window stands alone, so the carry is handed on untouched."""
 
     def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
-        return masked.window_loss(self.model, params, batch.inputs, self.config.mask_rate, key), carry
+        rate, rows = self.config.mask_rate, self.config.batch_size
+        return masked.window_loss(self.model, params, batch.inputs, rate, key, rows), carry
 
     def _score(self, params: Params, text: TokenizedText, streams: int) -> Metrics:
         return masked.score(self.model, params, text, self.windows.length)
 
 
-def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
+) -> dict[str, Any]:
     """Trains a language model in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     corpus, config = prepare(config, run)
@@ -122,5 +125,5 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict
     kind = MaskedTask if config.objective == "masked" else CausalTask
     task, source = kind(config, config.make_model(vocab_size), corpus, windows), config.init_from
     return runs.train(
-        task, config, run, None if source is None else lambda fresh: trained.load(source).params
+        task, config, run, None if source is None else lambda fresh: trained.load(source).params, on_log
     )

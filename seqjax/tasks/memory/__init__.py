@@ -4,4 +4,6 @@ from seqjax.tasks.memory.config import Config
 from seqjax.tasks.memory.task import train
 from seqjax.tasks.memory.trained import TrainedModel, load
 
+METRICS = ("loss", "mse", "accuracy")
+
 __all__ = ["Config", "TrainedModel", "load", "train"]

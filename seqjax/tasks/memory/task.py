@@ -5,12 +5,13 @@ import os
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.memory_problems import Examples
 from seqjax.evaluators import which_implementation
 from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
 from seqjax.tasks.memory import scoring, trained
 from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config
@@ -44,15 +45,16 @@ class MemoryTask:
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         return self.config.fresh_params(key), ()
 
-    def batch(self, index: int) -> Examples:
-        return self.config.training_examples(index)
+    def batch(self, index: int, rows: np.ndarray) -> Examples:
+        return Examples(*(array[rows] for array in self.config.training_examples(index)))
 
-    def count_tokens(self, batch: Examples) -> int:
-        return batch.inputs[..., 0].size
+    def count_tokens(self, index: int) -> int:
+        return self.config.batch_size * (self.config.length + self.config.problem.extra_steps)
 
     def loss(self, params: Params, carry: Carry, batch: Examples, key: jax.Array) -> tuple[jax.Array, Carry]:
         bound = self.model.bind({"params": params}, rngs={"dropout": key})
-        return jnp.mean(scoring.losses(bound(batch.inputs, deterministic=False), batch.targets)), carry
+        losses = scoring.losses(bound(batch.inputs, deterministic=False), batch.targets)
+        return mean_of_rows(losses, self.config.batch_size), carry
 
     def evaluator(self, params: Params) -> str | None:
         weights, inputs = params["recurrent"]["weights"], self.config.training_examples(0).inputs
@@ -73,7 +75,9 @@ class MemoryTask:
         return scoring.score(self.model, params, self.config.held_out_examples(split))
 
 
-def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
+) -> dict[str, Any]:
     """Trains on a memory problem in `workdir`, or resumes the run there, and returns its result."""
     run, source = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir), None
     if config.init_from:
@@ -84,4 +88,4 @@ def train(config: Config, workdir: str | os.PathLike[str] | None = None) -> dict
         config = config.inheriting(str(source.path), values)
     config = config.with_training_defaults()
     task = MemoryTask(config, config.make_model())
-    return runs.train(task, config, run, source and (lambda fresh: trained.load(source.path).params))
+    return runs.train(task, config, run, source and (lambda fresh: trained.load(source.path).params), on_log)

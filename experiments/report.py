@@ -1,0 +1,19 @@
+"""`seqjax report`"""
+
+import sys
+
+from seqjax.experiments.command import command
+from seqjax.studies import ReportConfig, report
+
+
+@command("report")
+def main(config: ReportConfig) -> None:
+    """Prints a table of runs: the settings that differ, and their scores with the spread over seeds.
+
+    seqjax report runs/a runs/b, or a sweep, or a folder of runs, or benchmark files from different devices.
+    """
+    sys.stdout.write(report(config))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,72 @@
+"""`seqjax sweep`"""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.experiments import flags
+from seqjax.experiments.command import asks_for_help, run
+from seqjax.settings import Declaration, Settings, Spec, setting
+from seqjax.strict_json import to_json
+from seqjax.studies import Range, SweepConfig, sweep
+from seqjax.tasks import TRAINING_COMMANDS, task_of
+
+_HELP = f"""usage: seqjax sweep COMMAND [--flag=value ...] --vary_FLAG=VALUES ...
+
+Searches over the settings of {", ".join(TRAINING_COMMANDS)}, and prints the best as JSON.
+That command's flags hold for every trial. The same command with the same --workdir resumes, or adds a worker.
+
+  --vary_FLAG=
+      Values to try for any flag: a,b,c (default leaves it out), a range LOW..HIGH, or log:LOW..HIGH."""
+_RANGE = re.compile(r"(log:)?([-+.\de]+?)\.\.([-+.\de]+)")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Output(Settings):
+    workdir: str | None = setting(None, "The sweep's directory. Default: runs/sweep-<timestamp>.")
+
+
+def main(arguments: Sequence[str]) -> int:
+    if asks_for_help(arguments):
+        print(_HELP, flags.describe([Output, SweepConfig]), sep="\n")
+        return 0
+    return run(lambda: _sweep(*arguments))
+
+
+def _sweep(command: str = "", *arguments: str) -> None:
+    if command not in TRAINING_COMMANDS:
+        raise UsageError(f"name the training command first: seqjax sweep {' | '.join(TRAINING_COMMANDS)}")
+    own = task_of(command).Config.declarations()
+    varied = {
+        item.name: Declaration(f"vary_{item.name}", str, True, False, (), Spec("Values to try."))
+        for item in own
+    }
+    values = flags.given(
+        arguments, [*Output.declarations(), *SweepConfig.declarations(), *own, *varied.values()]
+    )
+    settings = {item.name: values[item.name] for item in own if item.name in values}
+    vary = {
+        item.name: _axis(item, values[name]) for item in own if (name := varied[item.name].name) in values
+    }
+    result = sweep(command, settings, vary, SweepConfig.from_flags(values), Output.from_flags(values).workdir)
+    sys.stdout.write(to_json(result))
+
+
+def _axis(item: Declaration, texts: Sequence[str]) -> Range | list[Any]:
+    where = f"--vary_{item.name}: "
+    if len(texts) == 1 and (match := _RANGE.fullmatch(texts[0])):
+        return Range(
+            flags.convert(item, match[2], where), flags.convert(item, match[3], where), bool(match[1])
+        )
+    if item.kind is bool:
+        if wrong := {*texts} - {"true", "false"}:
+            raise UsageError(f"{where}{min(wrong)!r} is neither true nor false")
+        return [text == "true" for text in texts]
+    return [item.default if text == "default" else flags.convert(item, text, where) for text in texts]
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,43 @@
+"""What the training commands share."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from seqjax.settings import setting
+from seqjax.strict_json import to_json
+from seqjax.training.processes import ProcessConfig, joined
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch(ProcessConfig):
+    """Where a run happens, which is no part of what it is."""
+
+    workdir: str | None = setting(None, "The run directory. Default: runs/<command>-<timestamp>.")
+
+
+def launch_run(launch: Launch, train: Callable[..., dict[str, Any]], config: Any) -> None:
+    with joined(launch), _output_to_the_log() if launch.coordinator else contextlib.nullcontext():
+        if not (is_first := launch.coordinator is None or jax.process_index() == 0):
+            logging.getLogger("seqjax").setLevel(logging.ERROR)
+        result = train(config, launch.workdir)
+    if is_first:
+        sys.stdout.write(to_json(result))
+
+
+@contextlib.contextmanager
+def _output_to_the_log() -> Iterator[None]:
+    """The library behind a CPU's collectives reports its connections on standard output."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)

@@ -1,0 +1,59 @@
+"""The files of a sweep."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.strict_json import to_json
+from seqjax.training.run_directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory, check_format
+
+TRIALS_FILE, RESULT_FILE, BEST_FILE = "trials.json", "result.json", "best.cfg"
+
+_HIGHER_IS_BETTER = ("accuracy", "macro_f1", "span_f1", "bleu", "chrf")
+
+
+def badness(metric: str, value: float) -> float:
+    return -value if metric in _HIGHER_IS_BETTER else value
+
+
+def trial_name(number: int) -> str:
+    return f"trial-{number:03d}"
+
+
+def run_name(number: int, seed: int) -> str:
+    return f"{trial_name(number)}-seed-{seed}"
+
+
+def make(folder: RunDirectory) -> None:
+    """Creates the folder, unless it is a sweep's already. One that holds anything else is refused."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--workdir={folder.path}: cannot write there: {error.strerror}") from error
+    names = sorted(path.name for path in folder.path.iterdir() if not path.name.startswith(".seqjax."))
+    if names and SWEEP_FILE not in names:
+        raise UsageError(
+            f"{folder.path} is no sweep, and is not empty (it holds {names[0]}). Give another --workdir"
+        )
+
+
+def definition(path: Path) -> dict[str, Any] | None:
+    if not (path / SWEEP_FILE).exists():
+        return None
+    stored = RunDirectory(path).read_json(SWEEP_FILE)
+    check_format(path, stored)
+    return stored
+
+
+def define(folder: RunDirectory, flags: dict[str, Any]) -> None:
+    folder.write(SWEEP_FILE, to_json({"format_version": FORMAT_VERSION, "flags": flags}, indent=2))
+
+
+def differences(stored: dict[str, Any], flags: dict[str, Any]) -> list[str]:
+    old, new = stored["flags"], json.loads(to_json(flags))
+    return [
+        f"its --{name} is {json.dumps(old[name]) if name in old else 'not given'}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]

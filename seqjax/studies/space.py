@@ -1,0 +1,83 @@
+"""The settings that a sweep may try."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.settings import Declaration
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`, both included. If `log`, their logarithms are spread evenly."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+class Space:
+    """For each setting, a `Range` or a list of values."""
+
+    def __init__(
+        self, vary: Mapping[str, Range | Sequence[Any]], declared: Mapping[str, Declaration]
+    ) -> None:
+        if "seed" in vary:
+            raise UsageError("--vary_seed: give --seeds, which repeats every trial with each of them")
+        self._axes = {name: _checked(declared[name], vary[name]) for name in sorted(vary)}
+
+    @property
+    def is_grid(self) -> bool:
+        return not any(isinstance(axis, Range) for axis in self._axes.values())
+
+    @property
+    def size(self) -> float:
+        return math.prod(map(_size, self._axes.values()))
+
+    def describe(self) -> dict[str, Any]:
+        return {name: vars(axis) if isinstance(axis, Range) else axis for name, axis in self._axes.items()}
+
+    def grid_point(self, index: int) -> dict[str, str]:
+        """As Optuna takes it. The last setting changes fastest."""
+        point = {}
+        for name, axis in reversed(self._axes.items()):
+            assert isinstance(axis, list)
+            index, place = divmod(index, len(axis))
+            point[name] = json.dumps(axis[place])
+        return point
+
+    def draw(self, trial: Any) -> dict[str, Any]:
+        """The values that an Optuna trial suggests, to three significant digits where they are not whole."""
+        values = {}
+        for name, axis in self._axes.items():
+            if not isinstance(axis, Range):
+                values[name] = json.loads(trial.suggest_categorical(name, [*map(json.dumps, axis)]))
+            elif isinstance(axis.low, int):
+                values[name] = trial.suggest_int(name, axis.low, axis.high, log=axis.log)
+            else:
+                value = float(f"{trial.suggest_float(name, axis.low, axis.high, log=axis.log):.3g}")
+                values[name] = min(max(value, axis.low), axis.high)
+        return values
+
+
+def _checked(item: Declaration, axis: Range | Sequence[Any]) -> Range | list[Any]:
+    flag = f"--vary_{item.name}"
+    if not isinstance(axis, Range):
+        if isinstance(axis, str) or not len(axis):
+            raise UsageError(f"{flag}: expected a list of values or a range")
+        return list(dict.fromkeys(map(item.checked, axis)))
+    if item.kind not in (int, float) or item.is_list:
+        raise UsageError(f"{flag}: only a number can have a range; list the values")
+    low, high = item.checked(axis.low), item.checked(axis.high)
+    if not low < high or (axis.log and low <= 0):
+        raise UsageError(f"{flag}: from {low} to {high}; expected the lower first, and above 0 with log")
+    return Range(low, high, axis.log)
+
+
+def _size(axis: Range | list[Any]) -> float:
+    if isinstance(axis, Range):
+        return axis.high - axis.low + 1 if isinstance(axis.low, int) else math.inf
+    return len(axis)

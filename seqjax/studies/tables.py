@@ -1,0 +1,94 @@
+"""A table, for a terminal, as Markdown or as CSV."""
+
+import csv
+import io
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from seqjax.pictures import as_label
+from seqjax.spreadsheets import as_text
+
+
+class Figures(NamedTuple):
+    """One measurement from each of several runs."""
+
+    values: Sequence[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values)
+
+    @property
+    def spread(self) -> float | None:
+        """The sample standard deviation, where there is one."""
+        return statistics.stdev(self.values) if len(self.values) > 1 and math.isfinite(self.mean) else None
+
+    def __str__(self) -> str:
+        size = abs(self.mean)
+        if not math.isfinite(size) or size >= 1e7 or 0 < size < 1e-4:
+            form = ".2e"
+        else:
+            form = f",.{max(0, 3 - math.floor(math.log10(size or 1)))}f"
+        return f"{self.mean:{form}}" + ("" if self.spread is None else f" ± {self.spread:{form}}")
+
+
+def render(rows: Sequence[dict[str, Any]], columns: Sequence[str], style: str) -> str:
+    """Cells are text, whole numbers or `Figures`. A column that no row has is left out."""
+    columns = [name for name in dict.fromkeys(columns) if any(row.get(name) is not None for row in rows)]
+    if style == "csv":
+        return _as_csv(rows, columns)
+    lines = [
+        columns,
+        *(["" if row.get(name) is None else str(row[name]) for name in columns] for row in rows),
+    ]
+    lines = [[as_label(cell, 200) for cell in line] for line in lines]
+    numeric = [any(isinstance(row.get(name), Figures | int) for row in rows) for name in columns]
+    return _as_markdown(lines, numeric) if style == "markdown" else _for_a_terminal(lines, numeric)
+
+
+def _as_csv(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> str:
+    """At full precision, with each spread in a column of its own."""
+    cells: dict[str, list[Any]] = {}
+    for name in columns:
+        values: list[Any] = [row.get(name) for row in rows]
+        cells[name] = [
+            v.mean if isinstance(v, Figures) else as_text(v) if isinstance(v, str) else v for v in values
+        ]
+        spreads = [value.spread if isinstance(value, Figures) else None for value in values]
+        if any(spread is not None for spread in spreads):
+            cells[f"{name}_std"] = spreads
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n").writerows([map(as_text, cells), *zip(*cells.values(), strict=True)])
+    return file.getvalue()
+
+
+def _as_markdown(lines: list[list[str]], numeric: list[bool]) -> str:
+    # An underscore within a word is no emphasis.
+    header, *body = (
+        [re.sub(r"[\\`*|<>\[\]~$&]|\b_|_\b", r"\\\g<0>", cell) for cell in line] for line in lines
+    )
+    rule = ["---:" if right else "---" for right in numeric]
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *body))
+
+
+def _for_a_terminal(lines: list[list[str]], numeric: list[bool]) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    header, *body = lines
+    columns = [
+        Column(name, justify="right" if right else "left")
+        for name, right in zip(header, numeric, strict=True)
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, pad_edge=False)
+    for line in body:
+        table.add_row(*line)
+    # Wide enough that nothing is ever cut short.
+    Console(file=(file := io.StringIO()), width=10_000, markup=False, emoji=False, highlight=False).print(
+        table
+    )
+    return "".join(f"{line.rstrip()}\n" for line in file.getvalue().splitlines())

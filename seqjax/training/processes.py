@@ -1,0 +1,156 @@
+"""Several processes in one run. The first keeps the run directory, and tells the others what it finds."""
+
+import contextlib
+import dataclasses
+import ipaddress
+import logging
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
+from seqjax.settings import Settings, setting
+
+_log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+_ADDRESS = re.compile(r"(?P<host>\S+):(?P<port>\d{1,5})")
+_SECONDS_TO_JOIN = 300
+# Messages travel in pieces of two sizes, since each size is compiled.
+_FIRST_PIECE, _LATER_PIECE, _LENGTH_BYTES = 2**12, 2**22, 8
+_KNOWN_TO_ALL = "Every process raised this."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProcessConfig(Settings):
+    coordinator: str | None = setting(
+        None,
+        "For several processes, the host:port of process 0. auto lets JAX find all three, as on a TPU pod.",
+    )
+    num_processes: int = setting(1, "Processes in the run, usually one for each machine.", at_least=1)
+    process_id: int | None = setting(None, "This process's number, from 0.", at_least=0)
+    process_timeout: int = setting(
+        60, "A process that is silent for this many seconds counts as dead, and the others stop.", at_least=5
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.coordinator is None:
+            if self.num_processes > 1 or self.process_id:
+                raise UsageError("several processes need --coordinator=HOST:PORT, the address of process 0")
+        elif self.coordinator != "auto":
+            if not (address := _ADDRESS.fullmatch(self.coordinator)) or not 0 < int(address["port"]) < 2**16:
+                raise UsageError(f"--coordinator={self.coordinator}: expected HOST:PORT or auto")
+            if self.process_id is None or self.process_id >= self.num_processes:
+                raise UsageError(
+                    f"--coordinator with --num_processes={self.num_processes} "
+                    f"needs a --process_id from 0 to {self.num_processes - 1}"
+                )
+
+
+@contextlib.contextmanager
+def joined(config: ProcessConfig) -> Iterator[None]:
+    """Connects to the other processes, if any. After an error of this one alone, it stays connected."""
+    if config.coordinator is None:
+        yield
+        return
+    _connect(config)
+    try:
+        yield
+    except (Exception, Interrupted) as error:
+        if isinstance(error, Interrupted | Diverged) or _KNOWN_TO_ALL in getattr(error, "__notes__", ()):
+            jax.distributed.shutdown()
+        elif re.search("gloo|nccl|coordination|unavailable", str(error), re.I) and not is_out_of_memory(
+            error
+        ):
+            cause = str(error).partition("\n")[0][:200]
+            raise ConnectionError(
+                f"another process of the run is lost ({cause}). Start them all again to resume"
+            ) from error
+        raise
+    jax.distributed.shutdown()
+
+
+def _connect(config: ProcessConfig) -> None:
+    # The training loop answers SIGTERM itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    options: dict[str, Any] = {}
+    if address := _ADDRESS.fullmatch(str(config.coordinator)):
+        _log.info("Waiting up to %d seconds for all %d processes.", _SECONDS_TO_JOIN, config.num_processes)
+        options = {
+            "coordinator_address": config.coordinator,
+            "num_processes": config.num_processes,
+            "process_id": config.process_id,
+            "cluster_detection_method": "deactivate",
+            # JAX would listen on every interface.
+            "coordinator_bind_address": config.coordinator if _is_loopback(address["host"]) else None,
+        }
+    try:
+        jax.distributed.initialize(
+            initialization_timeout=_SECONDS_TO_JOIN,
+            heartbeat_timeout_seconds=config.process_timeout,
+            shutdown_timeout_seconds=config.process_timeout,
+            **options,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(f"--coordinator={config.coordinator}: {error}") from error
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
+
+
+def on_first_process(action: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Calls `action` in process 0 alone. Every process gets its result, or its error."""
+    if jax.process_count() == 1:
+        return action(*arguments)
+    result = error = None
+    if jax.process_index() == 0:
+        try:
+            result = action(*arguments)
+        except (UsageError, OSError) as caught:
+            error = caught
+    result, error = pickle.loads(_broadcast(pickle.dumps((result, error))))
+    if error is not None:
+        error.add_note(_KNOWN_TO_ALL)
+        raise error
+    return result
+
+
+def highest_of_all(number: int) -> int:
+    return (
+        int(multihost_utils.process_allgather(np.int32(number)).max()) if jax.process_count() > 1 else number
+    )
+
+
+def check_agreement(facts: Mapping[str, Any]) -> None:
+    """Raises in every process unless all were given the same."""
+    first = on_first_process(lambda: facts)
+    differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
+    if culprit := highest_of_all(jax.process_index() if differing else 0):
+        what = f" in {', '.join(differing)}" if differing else ""
+        error = UsageError(
+            f"process {jax.process_index() if differing else culprit} differs from process 0{what}. "
+            "Give every process the same flags and data"
+        )
+        error.add_note(_KNOWN_TO_ALL)
+        raise error
+
+
+def _broadcast(message: bytes) -> bytes:
+    def piece(start: int, size: int) -> bytes:
+        sent = np.frombuffer(framed[start : start + size].ljust(size, b"\0"), np.uint32)
+        return np.asarray(multihost_utils.broadcast_one_to_all(sent)).tobytes()
+
+    framed = len(message).to_bytes(_LENGTH_BYTES) + message
+    first = piece(0, _FIRST_PIECE)
+    end = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES])
+    later = (piece(start, _LATER_PIECE) for start in range(_FIRST_PIECE, end, _LATER_PIECE))
+    return b"".join([first, *later])[_LENGTH_BYTES:end]

@@ -1,0 +1,164 @@
+import csv
+import io
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from seqjax.errors import Diverged, UsageError
+from seqjax.studies import Range, SweepConfig, sweep
+from seqjax.tasks import memory
+from seqjax.training.run_directory import RunDirectory
+from tests.texts import logged
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """Replaces training by a formula, and lists the runs. The test loss ranks them the other way round."""
+    calls = []
+
+    def train(config, workdir, on_log=None):
+        run, rate = RunDirectory(workdir), config.learning_rate or 0.1
+        calls.append((config.hidden_size, rate, config.seed))
+        if getattr(train, "dies_at", None) == len(calls):
+            raise Killed
+        if rate > 5:
+            raise Diverged("too fast")
+        loss = abs(np.log10(rate) + 2) + 1 / config.hidden_size + config.seed
+        run.path.mkdir(exist_ok=True)
+        run.write("run.json", json.dumps({"format_version": 1, "command": "x", "settings": {"steps": 6}}))
+        rows = [{"step": step, "valid_loss": loss + 6 - step} for step in range(1, 7)]
+        for count, row in enumerate(rows if on_log else [], 1):
+            run.write("metrics.jsonl", "\n".join(map(json.dumps, rows[:count])))
+            on_log(row)
+        result = {"valid": {"loss": loss, "accuracy": loss}, "test": {"loss": -loss}}
+        run.write("result.json", json.dumps(result))
+        return result
+
+    monkeypatch.setattr(memory, "train", train)
+    return calls
+
+
+def test_a_grid_tries_each_point_with_each_seed_and_selects_on_validation(trained, tmp_path):
+    vary = {"learning_rate": [0.1, 10, 0.01], "hidden_size": [2, 4]}
+    result = sweep("train_memory", {"length": 5}, vary, SweepConfig(seeds=(0, 1)), tmp_path)
+    sound = itertools.product([2, 4], [0.1, 0.01], [0, 1])
+    assert sorted(trained) == sorted([*sound, (2, 10, 0), (4, 10, 0)])
+    assert result["trials"] == {"finished": 4, "diverged": 2}
+    assert result["best"]["settings"] == {"hidden_size": 4, "learning_rate": 0.01}
+    assert (result["best"]["valid"]["loss"], result["best"]["test"]) == (0.75, {"loss": -0.75})
+    flags = (tmp_path / "best.cfg").read_text().splitlines()[1:]
+    assert flags == ["--length=5", "--hidden_size=4", "--learning_rate=0.01", "--seed=0"]
+    assert "test" not in (tmp_path / "trials.json").read_text()
+
+
+def test_a_higher_accuracy_is_better(trained, tmp_path):
+    result = sweep("train_memory", {}, {"hidden_size": [4, 2, 8]}, SweepConfig(metric="accuracy"), tmp_path)
+    assert result["best"]["settings"] == {"hidden_size": 2}
+
+
+@pytest.mark.parametrize("search", ["random", "tpe"])
+def test_a_search_that_is_killed_draws_what_a_whole_one_does(trained, tmp_path, search):
+    vary = {"learning_rate": Range(1e-4, 1, log=True), "hidden_size": Range(1, 9)}
+    arguments = "train_memory", {}, vary, SweepConfig(search=search, trials=12)
+    whole = sweep(*arguments, tmp_path / "whole")
+    memory.train.dies_at = 12 + 9
+    with pytest.raises(Killed):
+        sweep(*arguments, tmp_path / "killed")
+    with (tmp_path / "killed/journal.log").open("a") as journal:
+        journal.write('{"op_code":')
+    assert sweep(*arguments, tmp_path / "killed") == whole
+    assert trained[12:] == [*trained[:9], *trained[8:12]] and len(set(trained)) == 12
+    assert all(1 <= size <= 9 and 1e-4 <= rate <= 1 for size, rate, _ in trained)
+
+
+def test_a_small_space_is_not_repeated_and_trials_can_be_raised(trained, tmp_path):
+    for trials, count in ((2, 2), (50, 5)):
+        config = SweepConfig(search="tpe", trials=trials)
+        assert sweep("train_memory", {}, {"hidden_size": Range(1, 5)}, config, tmp_path)["trials"] == {
+            "finished": count
+        }
+    assert sorted(size for size, *_ in trained) == [1, 2, 3, 4, 5]
+
+
+def test_hopeless_trials_are_pruned(trained, tmp_path):
+    vary = {"learning_rate": [0.02, 0.03, 0.04, 1.0, 0.01]}
+    result = sweep("train_memory", {}, vary, SweepConfig(prune=True), tmp_path)
+    assert [entry["outcome"] for entry in read(tmp_path / "trials.json")][3:] == ["pruned", "finished"]
+    assert len(logged(tmp_path / "trial-004-seed-0")) == 3 and result["best"]["trial"] == 5
+
+
+def test_settings_that_do_not_go_together_fail_alone(trained, tmp_path):
+    result = sweep(
+        "train_memory", {"cell_options": ["forget_bias=2"]}, {"cell": ["gru", "lstm"]}, None, tmp_path
+    )
+    assert result["trials"] == {"failed": 1, "finished": 1}
+    assert "no option 'forget_bias'" in read(tmp_path / "trials.json")[0]["message"]
+    with pytest.raises(UsageError, match=r'its --vary_cell is \["gru", "lstm"\]'):
+        sweep("train_memory", {"cell_options": ["forget_bias=2"]}, {"cell": ["lstm"]}, None, tmp_path)
+
+
+def test_a_sweep_in_which_nothing_ran_can_be_corrected(trained, tmp_path):
+    with pytest.raises(UsageError, match=r"no trial finished.*--epochs"):
+        sweep("train_memory", {"epochs": 1}, {"hidden_size": [2, 3]}, None, tmp_path)
+    assert sweep("train_memory", {}, {"hidden_size": [2, 3]}, None, tmp_path)["trials"] == {"finished": 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--vary_cell=gru", "name the training command"),
+        ("train_lm", "nothing varies"),
+        ("train_lm --vary_celll=gru", "Did you mean: vary_cell"),
+        ("train_lm --vary_optimizer=sgd,adam", "expected one of adamw"),
+        ("train_lm --vary_hidden_size=1.5..3", "expected a whole number"),
+        ("train_lm --vary_dropout=log:0..0.5", "above 0 with log"),
+        ("train_lm --vary_dropout=0..0.5 --search=grid", "no range"),
+        ("train_lm --vary_tie_output=yes,no", "neither true nor false"),
+        ("train_lm --vary_seed=1,2", "give --seeds"),
+        ("train_lm --seeds=1,2 --metric=accuracy", "expected one of loss, perplexity"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(cli, tmp_path, arguments, message):
+    status, _, log = cli("sweep", *arguments.split(), f"--workdir={tmp_path}/sweep")
+    assert status == 2 and message in log and not (tmp_path / "sweep").exists()
+
+
+def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):
+    flags = ["--length=4", "--hidden_size=4", "--steps=40", "--eval_every=20", "--checkpoint_every=10"]
+    arguments = ["sweep", "train_memory", *flags, "--vary_cell=elman,gru,lstm", f"--workdir={tmp_path}"]
+    command = [sys.executable, "-m", "seqjax", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        while not (tmp_path / "trial-001-seed-0/checkpoints/10").exists():
+            assert first.poll() is None
+            time.sleep(0.002)
+        first.send_signal(signal.SIGSTOP)
+        try:
+            status, output, _ = cli(*arguments)
+        finally:
+            first.kill()
+    assert (status, json.loads(output)) == (0, {"metric": "loss", "trials": {"unfinished": 1, "finished": 2}})
+    table = cli("report", tmp_path)[1]
+    assert "unfinished at step" in table and "test" not in table
+
+    status, output, log = cli(*arguments)
+    best = json.loads(output)["best"]
+    assert log.count("Resuming") == 1 and "Starting" not in log
+    assert [[row["step"] for row in logged(run)] for run in tmp_path.glob("trial-*")] == [[*range(1, 41)]] * 3
+    rows = list(csv.DictReader(io.StringIO(cli("report", tmp_path, "--output_format=csv")[1])))
+    assert [row["test_loss"] for row in rows] == [str(best["test"]["loss"]), "", ""]
+    again = cli("train_memory", f"--flagfile={tmp_path}/best.cfg", f"--workdir={tmp_path / best['runs'][0]}")
+    assert "has finished already" in again[2]

@@ -1,0 +1,43 @@
+"""A run of each task. `python -m tests.training.parallel_cases DATA FOLDER [ADDRESS ID]` trains them all."""
+
+import random
+import sys
+from pathlib import Path
+
+from seqjax.tasks import classifier, lm, memory
+from seqjax.training.processes import ProcessConfig, joined
+from tests import labelled, texts
+
+# Six rows divide among two devices, and not among four.
+SHARED = {"steps": 40, "batch_size": 6, "log_every": 1, "eval_every": 20, "checkpoint_every": 20}
+SHARED |= {"hidden_size": 16, "dropout": 0.2}
+WORDS = {"tokenizer": "word", "num_layers": 2, "softmax_samples": 300, "weight_dropout": 0.2}
+WORDS |= {"embedding_dropout": 0.1, "activation_penalty": 2, "temporal_penalty": 1, "accumulation_steps": 2}
+
+
+def write_data(folder):
+    rng = random.Random(0)
+    texts.write(folder / "words.txt", " ".join(f"w{int(900 * rng.random() ** 2)}" for _ in range(4000)))
+    texts.write(folder / "text.txt", texts.sentences(100))
+    texts.write(folder / "rows.csv", labelled.as_csv(labelled.rows(120)))
+
+
+def cases(data):
+    return {
+        "words": (lm, texts.config(train=data / "words.txt", **SHARED, **WORDS)),
+        "masked": (lm, texts.config(train=data / "text.txt", objective="masked", cell="gru", **SHARED)),
+        "classifier": (classifier, labelled.config(train=data / "rows.csv", **SHARED)),
+        "memory": (memory, memory.Config(length=9, num_layers=2, cell="min_gru", **SHARED)),
+    }
+
+
+def train_all(data, folder):
+    for name, (task, config) in cases(data).items():
+        task.train(config, folder / name)
+
+
+if __name__ == "__main__":
+    data, folder, *place = sys.argv[1:]
+    several = {"coordinator": place[0], "num_processes": 2, "process_id": int(place[1])} if place else {}
+    with joined(ProcessConfig(**several)):
+        train_all(Path(data), Path(folder))
