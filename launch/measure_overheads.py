@@ -1,4 +1,4 @@
-"""What seqjax's conveniences cost: masks, `vmap`, length, chunks, regularisers, modules and importing.
+"""What seqjax's conveniences cost: masks, `vmap`, length, chunks, regularisers, modules, saving and more.
 
 Usage: .venv/bin/python launch/measure_overheads.py [PART ...]
 """
@@ -8,8 +8,11 @@ import functools
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -27,6 +30,8 @@ from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers
 from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import window_loss
+from seqjax.training import loop
+from seqjax.training.metrics_log import MetricsLog
 from seqjax.training.step import initial_state, make_train_step
 
 REPEATS = 21
@@ -127,6 +132,7 @@ def modules_cost() -> None:
         graph, state = nnx.split(Recurrent(case.stack, case.shape.features, params=params))
         contenders = {
             "unroll": training(case.shape),
+            "unroll again": training(case.shape),
             "Linen": jax_layers(
                 case, lambda v, xs, *_, m=module: m.apply(v, xs)[1], {"params": {"weights": params}}
             ),
@@ -151,6 +157,29 @@ def associative_cost() -> None:
             print(f"minGRU {shape}, {kind}, associative: {relative_times(pair)['associative']:.2f}x the time")
 
 
+def bookkeeping_cost() -> None:
+    """The loop does nothing else while it saves or logs, so that time is their whole cost."""
+    spent: list[float] = []
+
+    def timed(function: Any) -> Any:
+        def call(*arguments: Any) -> None:
+            start = time.perf_counter()
+            function(*arguments)
+            spent.append(time.perf_counter() - start)
+
+        return call
+
+    rows: list[dict[str, Any]] = []
+    with (
+        tempfile.TemporaryDirectory() as workdir,
+        mock.patch.object(loop, "_save", timed(loop._save)),
+        mock.patch.object(MetricsLog, "append", timed(MetricsLog.append)),
+    ):
+        result = lm.train(lm.Config(dataset="tinyshakespeare"), workdir, on_log=rows.append)
+    seconds, loss = rows[-1]["seconds"], result["valid"]["loss"]
+    print(f"checkpoints and logging: {sum(spent) / seconds:.1%} of a {seconds:.0f} s run to loss {loss:.3f}")
+
+
 def import_cost() -> None:
     code = "import jax, time; t = time.perf_counter(); import seqjax; print(time.perf_counter() - t)"
     seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
@@ -161,6 +190,6 @@ if __name__ == "__main__":
     print(f"seqjax {seqjax.__version__}, JAX {jax.__version__}, {jax.devices()[0].device_kind}")
     allocator.keep_freed_memory()
     parts = [options_cost, length_cost, chunk_memory, regularizers_cost]
-    for part in [*parts, modules_cost, associative_cost, import_cost]:
+    for part in [*parts, modules_cost, associative_cost, bookkeeping_cost, import_cost]:
         if part.__name__ in sys.argv or not sys.argv[1:]:
             part()
