@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 import seqjax
+from seqjax.tasks import lm
 from tests.arrays import assert_close
-from tests.texts import write
+from tests.texts import config, write
 
 
 def test_a_language_model_as_a_function(finished_run, tmp_path):
@@ -23,3 +24,14 @@ def test_a_classifier_as_a_function(classifier_run):
     texts = ["the big, old spy", "tea"]
     logits = jax.jit(function)(params, function.encode(texts))
     assert_close(jax.nn.softmax(logits), function.trained.predict(texts).probabilities)
+
+
+def test_a_masked_models_logits_do_not_depend_on_the_other_texts(text_file, tmp_path):
+    settings = {"objective": "masked", "cell": "layer_norm_lstm", "init": "uniform", "learning_rate": 1e-6}
+    lm.train(config(train=text_file, steps=1, **settings), tmp_path)
+    function, params = seqjax.load(tmp_path)
+    alone, padded = (
+        function(params, function.encode(texts))[1][0] for texts in (["the"], ["the", "the cat"])
+    )
+    assert_close(padded[:5], alone, 1e-4)
+    assert_close(params["reader"]["recurrent_0"]["weights"].forward.cell_gain, np.ones(16), 1e-4)

@@ -36,14 +36,13 @@ def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]
     from matplotlib.figure import Figure
 
     h = activity["h"]
-    speed = np.abs(np.diff(h, axis=0)).sum(0) / (h.std(0) + 1e-12)
-    units = np.argsort(speed)[np.linspace(0, len(speed) - 1, min(len(speed), _MOST_UNITS)).astype(int)]
     size = (float(np.clip(2 + 0.11 * len(h), 7, 26)), 0.9 + 1.7 * len(activity))
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(len(activity), squeeze=False, sharex=True)[:, 0]
     for axes, (name, values) in zip(panels, activity.items(), strict=True):
         limit = max(float(np.abs(h).max()), 1e-6)
         style = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if name == "h" else {"vmin": 0, "vmax": 1}
+        units = _slowest_first(h if h.shape == values.shape else values)
         image = axes.imshow(values[:, units].T, aspect="auto", interpolation="nearest", **style)
         figure.colorbar(image, ax=axes, pad=0.01)
         axes.set_ylabel(as_label(name), parse_math=False)
@@ -57,3 +56,8 @@ def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]
             axes.tick_params(length=0)
     panels[-1].set_xlabel("step (each row is a unit, the slowest at the top)")
     return to_png(figure)
+
+
+def _slowest_first(values: np.ndarray) -> np.ndarray:
+    speed = np.abs(np.diff(values, axis=0)).sum(0) / (values.std(0) + 1e-12)
+    return np.argsort(speed)[np.linspace(0, len(speed) - 1, min(len(speed), _MOST_UNITS)).astype(int)]

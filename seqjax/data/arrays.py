@@ -17,14 +17,16 @@ _LABELS = ("labels", "label", "y")
 class Archive:
     """Sequences `[N, T, D]`, their lengths if they are padded, and further arrays with a value for each."""
 
-    def __init__(self, path: str, sequences_name: str | None) -> None:
+    def __init__(self, path: str, sequences_name: str | None, renaming: bool = True) -> None:
+        """`renaming` is whether the command has flags that name arrays."""
         self.path, self._arrays = path, _load(path)
         self._used: set[str] = set()
         cubes = [name for name, array in self._arrays.items() if array.ndim == 3]
         if sequences_name is None and len(cubes) != 1:
             raise UsageError(
                 f"{path} should hold one array of shape [N, T, D], and holds {self._contents()}. "
-                "--text_column names the sequences, and x[..., None] makes [N, T] into [N, T, 1]"
+                + ("--text_column names the sequences, and " if renaming else "")
+                + "x[..., None] makes [N, T] into [N, T, 1]"
             )
         self.sequences_name = sequences_name or cubes[0]
         self._padded = self._array(self.sequences_name, "text_column")

@@ -54,6 +54,8 @@ def load_safetensors(path: str | os.PathLike[str], layer: Layer | None = None) -
         raise ValueError(f"{path} holds the arrays {sorted(arrays)}; expected {sorted(names)}, for {chosen}")
     params = jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in names])
     check_params(chosen, params, "inputs", header["input_size"])
+    if _differ(json.loads(json.dumps(_describe(chosen), default=repr)), header["layer"]):
+        raise ValueError(f"{path} holds the weights of {header['layer']}; layer is {chosen}")
     return chosen, params
 
 
@@ -75,6 +77,17 @@ def _describe(value: Any) -> Any:
         if isinstance(value, np.dtype)
         else value
     )
+
+
+def _differ(ours: Any, stored: Any) -> bool:
+    """Leaves out what does not define the function, and what is new or has no lasting description."""
+    if isinstance(ours, dict) and isinstance(stored, dict):
+        classes = (str(each.get("class")).rpartition(":")[2] for each in (ours, stored))
+        shared = (ours.keys() & stored.keys()) - {"class", "dropout", "dtype", "forget_bias"}
+        return len(set(classes)) > 1 or any(_differ(ours[name], stored[name]) for name in shared)
+    if isinstance(ours, list) and isinstance(stored, list) and len(ours) == len(stored):
+        return any(map(_differ, ours, stored))
+    return ours != stored and " at 0x" not in str(stored)
 
 
 def _rebuild(value: Any, path: str | os.PathLike[str]) -> Any:

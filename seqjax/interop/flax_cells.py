@@ -34,10 +34,12 @@ def from_flax(cell: Any, variables: Mapping[str, Any] | None = None) -> tuple[Ce
     else:
         dense = linen.meta.unbox(variables.get("params", variables))
         dense = dense.get("cell", dense)
-    gates = [""] if "i" in dense else _GATE_NAMES[kind]
+    gates = [""] if isinstance(cell, nnx.Module) and "i" in dense else _GATE_NAMES[kind]
     expected = {side + gate for side in "ih" for gate in gates}
     if set(dense) != expected:
-        raise ValueError(f"the weights are named {sorted(dense)}; expected {sorted(expected)}")
+        raise ValueError(
+            f"the weights are named {sorted(dense)}; expected {sorted(expected)}, a cell's own part"
+        )
 
     def joined(side: str) -> tuple[jax.Array, jax.Array]:
         layers = [dense[side + gate] for gate in gates]
@@ -109,5 +111,9 @@ def _kind_of(cell: Any) -> type:
     ):
         raise ValueError(
             f"the cell has an activation_fn or gate_fn of its own, which seqjax.{kind.__name__} does not have"
+        )
+    if getattr(cell, "carry_init", None) not in (None, jax.nn.initializers.zeros):
+        raise ValueError(
+            f"the cell has a carry_init of its own, and seqjax.{kind.__name__} starts from zeros"
         )
     return kind

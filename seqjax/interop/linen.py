@@ -35,10 +35,17 @@ class Recurrent(nn.Module):
         `weight_dropout` is DropConnect on the recurrent weights, with one mask for all steps and rows.
         """
         params = self.param("weights", self.layer.init, jnp.shape(xs)[-1])
-        key = None if deterministic else self.make_rng("dropout")
+        if not 0 <= weight_dropout < 1:
+            raise ValueError(f"weight_dropout is {weight_dropout}; expected at least 0 and below 1")
+        if (
+            not deterministic
+            and "key" not in options
+            and (has_dropout(self.layer) or self.has_rng("dropout"))
+        ):
+            options["key"] = self.make_rng("dropout")
         if weight_dropout and not deterministic:
             params = _drop_connections(self.make_rng("dropout"), params, weight_dropout)
-        return unroll(self.layer, params, xs, carry, key=key, **options)
+        return unroll(self.layer, params, xs, carry, **options)
 
 
 class RNNCell(nn.RNNCellBase):

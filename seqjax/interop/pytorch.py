@@ -36,6 +36,8 @@ def from_torch(module: Any, *, prefix: str = "", activation: str | None = None) 
         raise TypeError(
             f"module is a {type(module).__name__}; expected a torch.nn.RNN, GRU or LSTM, or a state dict"
         )
+    if activation not in (None, getattr(module, "nonlinearity", None)):
+        raise ValueError(f"activation is {activation!r}; expected None, since a module knows its own")
     # As attributes, weights that are parametrised or pruned have the values that the module uses.
     names = getattr(module, "_flat_weights_names", _PARTS if module.bias else _PARTS[:2])
     arrays = _arrays({name: getattr(module, name) for name in names}, "")
@@ -43,7 +45,7 @@ def from_torch(module: Any, *, prefix: str = "", activation: str | None = None) 
 
 
 def to_torch(layer: Layer, params: Params, *, bias: bool = True, batch_first: bool = True) -> Any:
-    """The `torch.nn.RNN`, `GRU` or `LSTM` that computes what `layer` computes."""
+    """The `torch.nn.RNN`, `GRU` or `LSTM` that computes what `layer` computes, in evaluation mode."""
     import torch
 
     arrays = to_torch_state_dict(layer, params, bias=bias)
@@ -62,7 +64,7 @@ def to_torch(layer: Layer, params: Params, *, bias: bool = True, batch_first: bo
         **options,
     )
     module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
-    return module
+    return module.eval()
 
 
 def to_torch_state_dict(layer: Layer, params: Params, *, bias: bool = True) -> dict[str, np.ndarray]:

@@ -18,6 +18,11 @@ def check_standard(cell: Any, params: Params, library: str) -> None:
             f"this GRU resets its state before the recurrent product, and that of {library} after it. No "
             "weights make the two the same function: train with reset_after=True"
         )
+    if cell.dtype is not None and cell.dtype.itemsize < 4:
+        raise ValueError(
+            f"this cell rounds its products' operands to {cell.dtype}, which {library} does in other places. "
+            "Convert a copy of it with dtype=None"
+        )
     if not hasattr(params, "w_input"):
         raise ValueError(f"params is a {type(params).__name__}; expected what {cell}.init gives")
     check_params(cell, params, "inputs", len(params.w_input))

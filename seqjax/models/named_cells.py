@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import logging
@@ -35,6 +36,7 @@ def find_class(name: str, folder: str | None = None) -> type[Cell]:
             f"--cell={name}: expected one of {', '.join(BY_NAME)}, or module:Class, such as my_cell:Leaky "
             "for a class in my_cell.py"
         )
+    _check_namesake(name, folder)
     module = sys.modules.get(module_name) or _import(name, module_name, folder)
     found: Any = functools.reduce(
         lambda holder, part: getattr(holder, part, None), class_name.split("."), module
@@ -77,11 +79,26 @@ def make_cell(name: str, options: Sequence[str], hidden_size: int, dtype: str, f
             label, _, text = (part.strip() for part in option.partition("="))
             if label not in choices:
                 expected = f"expected one of {', '.join(choices)}" if choices else "it has none"
+                if not label.isidentifier():
+                    expected = """a value with commas needs quotes, as in '"sizes=(1,2)"'"""
                 raise ValueError(f"{name} has no option {label!r}; {expected}")
             values[label] = _parse(fields[label], text)
         return kind(**values)
     except (TypeError, ValueError) as error:
         raise UsageError(f"--cell={name} --cell_options={','.join(options)}: {error}") from error
+
+
+def _check_namesake(name: str, folder: str | None) -> None:
+    """Python holds one module of a name, so two runs' my_cell.py cannot share a process."""
+    top, imported_from = re.split("[.:]", name)[0], source_folder(name)
+    if folder and imported_from and Path(folder).resolve() != Path(imported_from).resolve():
+        wanted, loaded = (Path(place, f"{top}.py") for place in (folder, imported_from))
+        is_a_copy = wanted.is_file() and loaded.is_file() and wanted.read_bytes() == loaded.read_bytes()
+        if not is_a_copy and importlib.machinery.PathFinder.find_spec(top, [folder]):
+            raise UsageError(
+                f"--cell={name} is in {folder}, and this process has another {top}, from {imported_from}. "
+                "Use a new process, or rename one of them"
+            )
 
 
 def _import(name: str, module_name: str, folder: str | None) -> Any:

@@ -32,6 +32,7 @@ def test_a_cell_of_ones_own_is_never_imported(tmp_path):
     for wrong, message in (
         (Leaky(4), r"has shape \(5,\); expected \(4,\)"),
         (seqjax.GRU(5), "holds the arrays"),
+        (Leaky(5, leak=0.25), "holds the weights of .*'leak': 0.5"),
     ):
         with pytest.raises(ValueError, match=message):
             load_safetensors(tmp_path / "a", wrong)

@@ -61,3 +61,23 @@ def test_a_module_survives_an_update_and_a_checkpoint(make, tmp_path):
     grads = jax.jit(jax.grad(lambda params: (seqjax.unroll(cell, params, p.xs)[1] ** 2).mean()))(p.params)
     expected = seqjax.unroll(cell, optax.tree.add_scale(p.params, -0.1, grads), p.xs)
     assert_close(module.apply(restored, p.xs), expected)
+
+
+def test_dropout_needs_a_stream_only_if_there_is_some_and_no_key():
+    cell = seqjax.GRU(4)
+    for layer, options in (
+        (cell, {"deterministic": False}),
+        (seqjax.Stack([cell] * 2, 0.5), {"key": jax.random.key(0)}),
+    ):
+        p = problem(layer)
+        outputs = Recurrent(layer).apply({"params": {"weights": p.params}}, p.xs, **options)
+        assert_close(outputs, seqjax.unroll(layer, p.params, p.xs, key=options.get("key")))
+
+
+def test_conversions_that_would_change_the_function_are_refused():
+    ones = nn.GRUCell(4, carry_init=nn.initializers.ones)
+    with pytest.raises(ValueError, match="carry_init"):
+        seqjax.interop.from_flax(ones, {})
+    rounding = seqjax.LSTM(4, dtype="bfloat16")
+    with pytest.raises(ValueError, match="dtype=None"):
+        seqjax.interop.to_linen(rounding, problem(rounding).params)

@@ -73,3 +73,12 @@ def test_mistakes_are_named(folder, settings, message):
     texts.write(folder / "faulty.py", "\n1 / 0")
     with pytest.raises(UsageError, match=message):
         RecurrentConfig(**settings)
+
+
+def test_another_folders_module_of_the_same_name_is_not_mistaken_for_it(folder, tmp_path):
+    RecurrentConfig(cell="my_cell:Leaky")
+    shutil.copy(folder / "my_cell.py", tmp_path)
+    assert RecurrentConfig(cell="my_cell:Leaky", cell_folder=tmp_path).make_cell().leak == 0.5
+    texts.write(tmp_path / "my_cell.py", (folder / "my_cell.py").read_text().replace("0.5", "0.25"))
+    with pytest.raises(UsageError, match="this process has another my_cell"):
+        RecurrentConfig(cell="my_cell:Leaky", cell_folder=tmp_path)

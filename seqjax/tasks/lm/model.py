@@ -105,8 +105,10 @@ class ModelConfig(RecurrentConfig):
         leaves, structure = jax.tree.flatten_with_path(params)
         bounds = [self.init_scale or self._uniform_bound(path[:2]) for path, _ in leaves]
         drawn = [
-            jax.random.uniform(jax.random.fold_in(key, index), leaf.shape, jnp.float32, -bound, bound)
-            for index, ((_, leaf), bound) in enumerate(zip(leaves, bounds, strict=True))
+            leaf
+            if jax.tree_util.keystr(path[-1:], simple=True).endswith("gain")
+            else jax.random.uniform(jax.random.fold_in(key, index), leaf.shape, jnp.float32, -bound, bound)
+            for index, ((path, leaf), bound) in enumerate(zip(leaves, bounds, strict=True))
         ]
         return jax.tree.unflatten(structure, drawn)
 

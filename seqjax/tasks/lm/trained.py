@@ -102,7 +102,15 @@ class TrainedModel:
         model = self._neural()
 
         def apply(params: Params, tokens: jax.Array, carry: Carry | None = None) -> Any:
-            return model.apply({"params": params}, tokens, carry)
+            bound, lengths = model.bind({"params": params}), None
+            if self._is_masked:
+                # It reads backwards too, so it must start at the line break that ends each text.
+                steps = jax.lax.broadcasted_iota(np.int32, tokens.shape, tokens.ndim - 1)
+                lengths = (steps.max(-1, where=tokens != self.tokenizer.start_id, initial=0) + 2).clip(
+                    max=tokens.shape[-1]
+                )
+            carry, states = bound.read(tokens, carry, lengths=lengths)
+            return carry, bound.logits(states)
 
         return apply
 
@@ -111,7 +119,8 @@ class TrainedModel:
         if isinstance(texts, str):
             raise TypeError("texts is one text; expected a list of them")
         rows = [self.tokenizer.encode(with_lf_line_ends(text)) for text in texts]
-        tokens = np.full((len(rows), 1 + max(map(len, rows), default=0)), self.tokenizer.start_id, np.int32)
+        width = 1 + max(map(len, rows), default=0) + self._is_masked
+        tokens = np.full((len(rows), width), self.tokenizer.start_id, np.int32)
         for row, ids in zip(tokens, rows, strict=True):
             row[1 : 1 + len(ids)] = ids
         return tokens

@@ -44,7 +44,7 @@ class TrainedModel:
         return outputs.argmax(-1) if self.config.problem.classes else outputs[..., 0]
 
     def predict_file(self, path: str | os.PathLike[str]) -> np.ndarray:
-        return self.predict(self._inputs(Archive(os.fspath(path), None)))
+        return self.predict(self._inputs(Archive(os.fspath(path), None, renaming=False)))
 
     def as_function(self) -> Callable[[Params, jax.Array], Any]:
         """`(params, sequences [B, T, D]) -> sums or logits [B, answers, outputs]`"""
@@ -81,7 +81,7 @@ class TrainedModel:
         return self.encode(np.stack(rows), archive.path)
 
     def _examples(self, path: str) -> Examples:
-        archive, problem = Archive(path, None), self.config.problem
+        archive, problem = Archive(path, None, renaming=False), self.config.problem
         inputs, targets = self._inputs(archive), archive.numbers("targets", problem.answers)
         if problem.classes and not np.isin(targets, range(problem.classes)).all():
             raise UsageError(f"{path}: 'targets' should hold whole numbers from 0 to {problem.classes - 1}")
