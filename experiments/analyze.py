@@ -4,9 +4,10 @@ import dataclasses
 import sys
 from typing import Any
 
+from seqjax.experiments.command import command
+
 from seqjax.analysis import VectorSpace, layers
 from seqjax.errors import UsageError
-from seqjax.experiments.command import command
 from seqjax.models.config import RecurrentConfig
 from seqjax.settings import Settings, setting
 from seqjax.strict_json import to_json

@@ -6,10 +6,11 @@ import os
 import sys
 from pathlib import Path
 
+from seqjax.experiments.command import command
+
 from seqjax import benchmark
 from seqjax.benchmark import report
 from seqjax.errors import UsageError
-from seqjax.experiments.command import command
 from seqjax.settings import Settings, setting
 from seqjax.strict_json import to_json
 from seqjax.training.run_directory import RunDirectory

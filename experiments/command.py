@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
+from seqjax.experiments import allocator, flags
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory, lack_of_room
-from seqjax.experiments import allocator, flags
 
 
 def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:

@@ -3,9 +3,10 @@
 import dataclasses
 import sys
 
+from seqjax.experiments.command import command
+
 from seqjax.data.row_settings import FileFormat
 from seqjax.errors import UsageError
-from seqjax.experiments.command import command
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
 from seqjax.tasks import lm, load_run, memory

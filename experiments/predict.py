@@ -5,10 +5,11 @@ import io
 import os
 import sys
 
+from seqjax.experiments.command import command
+
 from seqjax.data.lines import STANDARD_INPUT
 from seqjax.data.row_settings import FileFormat
 from seqjax.errors import UsageError
-from seqjax.experiments.command import command
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
 from seqjax.tasks import classifier, lm, load_run, memory

@@ -3,6 +3,7 @@
 import sys
 
 from seqjax.experiments.command import command
+
 from seqjax.studies import ReportConfig, report
 
 

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from seqjax.errors import UsageError
 from seqjax.experiments import flags
 from seqjax.experiments.command import asks_for_help, run
+
+from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Settings, Spec, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, sweep
@@ -39,11 +40,12 @@ def main(arguments: Sequence[str]) -> int:
 def _sweep(command: str = "", *arguments: str) -> None:
     if command not in TRAINING_COMMANDS:
         raise UsageError(f"name the training command first: seqjax sweep {' | '.join(TRAINING_COMMANDS)}")
-    own = task_of(command).Config.declarations()
-    varied = {
-        item.name: Declaration(f"vary_{item.name}", str, True, False, (), Spec("Values to try."))
-        for item in own
-    }
+    own, varied = [], {}
+    for item in task_of(command).Config.declarations():
+        # On the command line, either form of a flag displaces the other from a flagfile.
+        name, excluded = f"vary_{item.name}", item.spec.excludes
+        own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))
+        varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=excluded))
     values = flags.given(
         arguments, [*Output.declarations(), *SweepConfig.declarations(), *own, *varied.values()]
     )

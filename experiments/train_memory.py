@@ -4,6 +4,7 @@ import sys
 
 from seqjax.experiments.command import command
 from seqjax.experiments.training import Launch, launch_run
+
 from seqjax.tasks import memory
 
 

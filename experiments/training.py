@@ -23,7 +23,7 @@ class Launch(ProcessConfig):
 
 
 def launch_run(launch: Launch, train: Callable[..., dict[str, Any]], config: Any) -> None:
-    with joined(launch), _output_to_the_log() if launch.coordinator else contextlib.nullcontext():
+    with _output_to_the_log() if launch.coordinator else contextlib.nullcontext(), joined(launch):
         if not (is_first := launch.coordinator is None or jax.process_index() == 0):
             logging.getLogger("seqjax").setLevel(logging.ERROR)
         result = train(config, launch.workdir)

@@ -44,8 +44,10 @@ if [[ $nodes -gt 1 ]]; then
 fi
 
 # On preemption Slurm sends SIGTERM to every task, and requeues the job. Before the time limit we do both.
-out_of_time=no
-trap 'out_of_time=yes; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+out_of_time=no job=$SLURM_JOB_ID
+# One job of an array has the number of the whole array.
+[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+trap 'out_of_time=yes; scancel --signal=TERM "$job"' USR1
 trap : TERM
 srun --ntasks="$nodes" --ntasks-per-node=1 "${command[@]}" &
 step=$!
@@ -54,6 +56,6 @@ while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
 if [[ $out_of_time == yes && $status -ne 0 ]]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue "$job"
 fi
 exit "$status"

@@ -18,7 +18,7 @@ def as_label(text: str, longest: int = 30) -> str:
 
 def add_legend(holder: Any, handles: Sequence[Any], names: Sequence[str], **options: Any) -> None:
     """A legend of users' names, on axes or a figure. Matplotlib would hide one that starts with "_"."""
-    legend = holder.legend(handles, [" " + as_label(name, 70) for name in names], **options)
+    legend = holder.legend(handles, [" " + as_label(name, 90) for name in names], **options)
     for text in legend.get_texts():
         text.set_parse_math(False)
 

@@ -94,15 +94,15 @@ def _on_each_device(arguments: tuple[jax.Array, ...], implementation: str) -> li
     """`_cross_entropy`, whose chunks and kernel would otherwise make every device gather all the tokens."""
     axes = jax.sharding.get_abstract_mesh().auto_axes
 
-    def own_tokens(*arguments: Any) -> list[jax.Array]:
-        losses, d_states, *d_output = _cross_entropy(*arguments, implementation=implementation)
+    def own_tokens(states: Any, table: Any, bias: Any, targets: Any, weights: Any) -> list[jax.Array]:
+        losses, d_states, *d_output = _cross_entropy(states, table, bias, targets, weights, implementation)
         return [losses, d_states, *(jax.lax.psum(d_output, axes) if axes else d_output)]
 
     if not axes:
         return own_tokens(*arguments)
     split, whole = jax.P(axes), jax.P()
-    specs = {"in_specs": (split, whole, whole, split, split), "out_specs": [split, split, whole, whole]}
-    return jax.shard_map(own_tokens, check_vma=False, **specs)(*arguments)
+    given, found = (split, whole, whole, split, split), [split, split, whole, whole]
+    return jax.shard_map(own_tokens, in_specs=given, out_specs=found, check_vma=False)(*arguments)
 
 
 def _cross_entropy(

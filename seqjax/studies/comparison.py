@@ -41,7 +41,9 @@ class Comparison:
             # The same data may lie in other files.
             settings = tuple(item for item in run.settings.items() if item[0] not in _FILES)
             key = run.command, settings, run.data, "test" in run.result
-            alike.setdefault(key if run.status == FINISHED else run.name, []).append(run)
+            # A seed that is repeated is no further sample.
+            joins = run.status == FINISHED and all(run.seed != other.seed for other in alike.get(key, []))
+            alike.setdefault(key if joins else run.name, []).append(run)
         self._groups = sorted((Group(each, self._shown(each[0])) for each in alike.values()), key=self._rank)
 
     def table(self) -> tuple[list[dict[str, Any]], list[str]]:
@@ -82,7 +84,7 @@ class Comparison:
                     if rank < _MOST_COLOURS:
                         lines[self._label(group)] = line
         if not values:
-            raise UsageError("--plot: no run has been validated yet")
+            raise UsageError(f"--plot: no run has a validation {self._metrics[0]} yet")
         panels["step"].set(xlabel="step", ylabel=f"validation {self._metrics[0]}")
         panels["seconds"].set(xlabel="seconds of training")
         if 0 < 10 * min(values) < max(values):
@@ -110,7 +112,11 @@ class Comparison:
 
     def _label(self, group: Group) -> str:
         settings = " ".join(f"{name}={value}" for name, value in group.settings.items())
-        label = f"{self._name(group)}: {settings}" if 0 < len(settings) <= 45 else self._name(group)
+        fits = all(
+            sum(len(name) + len(value) + 2 for name, value in each.settings.items()) <= 56
+            for each in self._groups
+        )
+        label = f"{self._name(group)}: {settings}" if settings and fits else self._name(group)
         return label if group.runs[0].status == FINISHED else f"{label} ({group.runs[0].status})"
 
 

@@ -50,10 +50,22 @@ def define(folder: RunDirectory, flags: dict[str, Any]) -> None:
     folder.write(SWEEP_FILE, to_json({"format_version": FORMAT_VERSION, "flags": flags}, indent=2))
 
 
-def differences(stored: dict[str, Any], flags: dict[str, Any]) -> list[str]:
+def differences(stored: dict[str, Any], flags: dict[str, Any]) -> dict[str, str]:
     old, new = stored["flags"], json.loads(to_json(flags))
-    return [
-        f"its --{name} is {json.dumps(old[name]) if name in old else 'not given'}"
+    return {
+        name: f"its --{name} is {json.dumps(old[name]) if name in old else 'not given'}"
         for name in {**old, **new}
         if old.get(name) != new.get(name)
-    ]
+    }
+
+
+def has_runs(path: Path) -> bool:
+    return any(path.glob("trial-*/run.json"))
+
+
+def entries(path: Path) -> list[dict[str, Any]]:
+    return RunDirectory(path).read_json(TRIALS_FILE) if (path / TRIALS_FILE).exists() else []
+
+
+def has_scores(path: Path) -> bool:
+    return any(entry["outcome"] in ("finished", "pruned") for entry in entries(path))

@@ -51,7 +51,10 @@ class Ledger:
                 JournalFileBackend(str(folder / JOURNAL_FILE), lock)
             )
             if not self._storage.get_all_studies():
+                verbosity = optuna.logging.get_verbosity()
+                optuna.logging.set_verbosity(optuna.logging.WARNING)
                 self._storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], _STUDY)
+                optuna.logging.set_verbosity(verbosity)
             self._study = optuna.load_study(study_name=_STUDY, storage=self._storage, pruner=_PRUNER)
 
     def entries(self) -> list[dict[str, Any]]:

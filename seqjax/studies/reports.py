@@ -30,6 +30,8 @@ def report(config: ReportConfig) -> str:
     """Returns the table, and draws any plot."""
     paths = list(dict.fromkeys(map(Path, config.runs)))
     subject: Benchmarks | Comparison
+    if missing := [path for path in paths if not path.exists()]:
+        raise UsageError(f"{missing[0]} does not exist")
     if all(path.is_file() for path in paths):
         subject = Benchmarks(paths)
     elif stray := [path for path in paths if path.is_file()]:

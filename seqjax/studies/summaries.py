@@ -26,6 +26,7 @@ class Summary:
     rows: list[Row]
     metric: str = "loss"  # what it is ranked by
     data: str = ""  # tells different data apart
+    seed: int = 0
 
 
 def summaries(path: Path) -> Iterator[Summary]:
@@ -40,7 +41,7 @@ def summaries(path: Path) -> Iterator[Summary]:
         for each in inside:
             yield from summaries(each)
     else:
-        raise UsageError(f"{path} {'holds no run or sweep' if path.exists() else 'does not exist'}")
+        raise UsageError(f"{path} holds no run or sweep")
 
 
 def _of_run(path: Path) -> Summary:
@@ -68,7 +69,9 @@ def _of_run(path: Path) -> Summary:
     else:
         status, result = "unfinished", _best_so_far(rows, stored.get("select_by", "loss"))
     data = str(sorted(record.get("data_sha256", {}).items()))
-    return Summary(str(path), path, command, settings, status, result, rows, data=data)
+    return Summary(
+        str(path), path, command, settings, status, result, rows, data=data, seed=stored.get("seed", 0)
+    )
 
 
 def _best_so_far(rows: list[Row], metric: str) -> dict[str, Any]:
@@ -83,9 +86,8 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
     folder, definition = RunDirectory(path), files.definition(path)
     assert definition
     flags = definition["flags"]
-    entries = folder.read_json(files.TRIALS_FILE) if (path / files.TRIALS_FILE).exists() else []
     result = folder.read_json(files.RESULT_FILE) if (path / files.RESULT_FILE).exists() else {}
-    for entry in entries:
+    for entry in files.entries(path):
         name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
         runs = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
         started = [_of_run(run) for run in runs if (run / "run.json").exists()]

@@ -1,6 +1,5 @@
 """Searching over a training command's settings."""
 
-import dataclasses
 import logging
 import math
 import os
@@ -12,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
-from seqjax.settings import MAX_SEED, Settings, as_flag, setting
+from seqjax.settings import as_flag
 from seqjax.strict_json import to_json
 from seqjax.studies import folder as files
-from seqjax.studies.space import Range, Space
-from seqjax.tasks import TRAINING_COMMANDS, task_of
+from seqjax.studies.plan import Plan, SweepConfig
+from seqjax.studies.space import Range
+from seqjax.tasks import task_of
 from seqjax.training.metrics_log import Row, logged_rows
 from seqjax.training.run_directory import RunDirectory
 
@@ -25,34 +25,12 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-MAX_TRIALS = 10_000
-_DEFAULT_TRIALS = 20
+_DATA_FLAGS = {"train", "valid", "test", "dataset", "vectors", "hub_model", "encoding"}
+_SAME_FAILURES_TO_STOP = 3
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SweepConfig(Settings):
-    search: str | None = setting(
-        None,
-        "All combinations, random ones, or Optuna's default. Default: grid, or tpe for a range or --trials.",
-        choices=("grid", "random", "tpe"),
-    )
-    trials: int | None = setting(
-        None,
-        f"Settings to try. Default: the whole grid, or {_DEFAULT_TRIALS}.",
-        at_least=1,
-        at_most=MAX_TRIALS,
-    )
-    seeds: tuple[int, ...] = setting(
-        (),
-        "Each trial runs with each of these, and scores their mean. Default: --seed.",
-        at_least=0,
-        at_most=MAX_SEED,
-    )
-    metric: str | None = setting(
-        None, "The validation metric to select by. Default: loss, or bits_per_character if the tokens vary."
-    )
-    prune: bool = setting(False, "Stop a trial that falls behind three quarters of the finished ones.")
-    search_seed: int = setting(0, "Seeds the search.", at_least=0, at_most=MAX_SEED)
+class _OtherData(UsageError):
+    """Ends the sweep, and not just a trial."""
 
 
 class _Hopeless(Exception):
@@ -75,23 +53,29 @@ def sweep(
 
     from seqjax.studies.ledger import JOURNAL_FILE, Ledger, has_workers
 
-    plan = _Plan.of(command, settings, vary, config or SweepConfig())
     folder = RunDirectory.named_by_time("sweep") if workdir is None else RunDirectory(workdir)
+    config, begun = config or SweepConfig(), files.has_runs(folder.path) and files.definition(folder.path)
+    # The default search depends on --trials, which may be raised.
+    plan = Plan.of(
+        command, settings, vary, config.or_else(search=begun["flags"]["search"]) if begun else config
+    )
     files.make(folder)
     with (lock := filelock.FileLock(folder.path / ".seqjax.lock")):
         stored = files.definition(folder.path)
         if changes := stored and files.differences(stored, plan.flags()):
-            if any(folder.path.glob("trial-*/run.json")) or has_workers(folder.path):
+            only_the_metric = [*changes] == ["metric"] and not files.has_scores(folder.path)
+            if (files.has_runs(folder.path) and not only_the_metric) or has_workers(folder.path):
                 raise UsageError(
-                    f"cannot resume the sweep in {folder.path}: {'; '.join(changes)}. "
+                    f"cannot resume the sweep in {folder.path}: {'; '.join(changes.values())}. "
                     "Repeat its flags, or give a new --workdir"
                 )
-            (folder.path / JOURNAL_FILE).unlink(missing_ok=True)  # Nothing has run, so nothing is lost.
+            (folder.path / JOURNAL_FILE).unlink(missing_ok=True)  # It holds no score.
         files.define(folder, plan.flags())
         ledger = Ledger(folder.path, lock, plan.space, str(plan.config.search), plan.config.search_seed)
     _log.info("A sweep of up to %d trials in %s.", plan.config.trials, folder.path)
 
     taken: set[int] = set()
+    earlier, faults = len(ledger.entries()), list[str | None]()
     while True:
         with lock:
             trial = ledger.take(plan.config.trials or 1, taken)
@@ -102,7 +86,7 @@ def sweep(
                 (folder.path / name).unlink(missing_ok=True)
         taken.add(trial.number)
         try:
-            _run_trial(plan, folder, ledger, trial)
+            fault = _run_trial(plan, folder, ledger, trial)
         except Interrupted as stop:
             advice = (
                 f"Stopped in trial {trial.number}. The same command with --workdir={folder.path} resumes."
@@ -111,58 +95,15 @@ def sweep(
         finally:
             trial.lock.release()
             jax.clear_caches()
+        # A missing file or device would use up every trial. Only new ones count, so each start gets on.
+        faults.append(fault if trial.number > earlier else None)
+        if fault and faults[-_SAME_FAILURES_TO_STOP:] == [fault] * _SAME_FAILURES_TO_STOP:
+            raise UsageError(f"{_SAME_FAILURES_TO_STOP} trials in a row failed alike: {fault}")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    command: str
-    settings: dict[str, Any]
-    space: Space
-    config: SweepConfig  # with its defaults filled in
-
-    @classmethod
-    def of(
-        cls, command: str, settings: Mapping[str, Any], vary: Mapping[str, Any], config: SweepConfig
-    ) -> "_Plan":
-        if command not in TRAINING_COMMANDS:
-            raise UsageError(
-                f"{command!r} is no training command; expected one of {', '.join(TRAINING_COMMANDS)}"
-            )
-        task = task_of(command)
-        declared = {item.name: item for item in task.Config.declarations()}
-        if unknown := (settings.keys() | vary.keys()) - declared.keys():
-            raise UsageError(f"{command} has no setting {min(unknown)!r}")
-        if not vary and len(config.seeds) < 2:
-            raise UsageError("nothing varies. Give values, as in --vary_cell=gru,lstm, or several --seeds")
-        displaced = {other for name in vary for other in (name, *declared[name].spec.excludes)}
-        fixed = {name: declared[name].checked(settings[name]) for name in settings if name not in displaced}
-        space, seed = Space(vary, declared), fixed.pop("seed", 0)
-        tokens_vary = "bits_per_character" in task.METRICS and vary.keys() & {"tokenizer", "vocab_size"}
-        config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
-            search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
-            metric="bits_per_character" if tokens_vary else "loss",
-        )
-        if config.metric not in task.METRICS:
-            raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.METRICS)}")
-        if config.search == "grid" and not space.is_grid:
-            raise UsageError("--search=grid needs lists of values, and no range")
-        trials = min(
-            config.trials or (space.size if config.search == "grid" else _DEFAULT_TRIALS), space.size
-        )
-        if trials > MAX_TRIALS:
-            raise UsageError(
-                f"the grid has {trials:,} points, and the limit is {MAX_TRIALS:,}. Give --trials"
-            )
-        return cls(command, fixed, space, dataclasses.replace(config, trials=int(trials)))
-
-    def flags(self) -> dict[str, Any]:
-        """What defines the sweep. Workers may differ in their devices, and may raise the number of trials."""
-        varied = {f"vary_{name}": axis for name, axis in self.space.describe().items()}
-        flags = {"command": self.command, **self.settings, **varied, **self.config.as_dict()}
-        return {name: value for name, value in flags.items() if name not in ("platform", "trials")}
-
-
-def _run_trial(plan: _Plan, folder: RunDirectory, ledger: "Ledger", trial: "Trial") -> None:
+def _run_trial(plan: Plan, folder: RunDirectory, ledger: "Ledger", trial: "Trial") -> str | None:
+    """Records the outcome. Returns the message if sound settings failed to train."""
+    config = None
     task, metric, values = task_of(plan.command), str(plan.config.metric), []
     runs = {
         seed: RunDirectory(folder.path / files.run_name(trial.number, seed)) for seed in plan.config.seeds
@@ -183,24 +124,37 @@ def _run_trial(plan: _Plan, folder: RunDirectory, ledger: "Ledger", trial: "Tria
             scores = task.train(
                 config, run.path, on_log=watch if plan.config.prune and run is first else None
             )
+            _check_data(plan, folder, run)
             if metric not in scores["valid"]:
                 raise UsageError(f"--metric={metric}: expected one of {', '.join(scores['valid'])}")
             if scores["valid"][metric] is None:
                 raise Diverged(f"its {metric} is not finite")
             values.append(scores["valid"][metric])
     except (_Hopeless, Diverged, UsageError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, jax.errors.JaxRuntimeError) and not is_out_of_memory(error):
+        is_a_crash = isinstance(error, jax.errors.JaxRuntimeError) and not is_out_of_memory(error)
+        if is_a_crash or isinstance(error, _OtherData):
             raise
         outcome = {_Hopeless: "pruned", Diverged: "diverged"}.get(type(error), "failed")
         _log.warning("Trial %d %s: %s", trial.number, outcome, error)
         ledger.end(trial, outcome, message=str(error) or "out of memory")
-    else:
-        mean = statistics.fmean(values)
-        _log.info("Trial %d finished, with validation %s %.5g.", trial.number, metric, mean)
-        ledger.end(trial, "finished", files.badness(metric, mean), valid=mean)
+        return str(error) if config and outcome == "failed" else None
+    mean = statistics.fmean(values)
+    _log.info("Trial %d finished, with validation %s %.5g.", trial.number, metric, mean)
+    ledger.end(trial, "finished", files.badness(metric, mean), valid=mean)
+    return None
 
 
-def _conclude(plan: _Plan, folder: RunDirectory, ledger: "Ledger") -> dict[str, Any]:
+def _check_data(plan: Plan, folder: RunDirectory, run: RunDirectory) -> None:
+    first = RunDirectory(min(folder.path.glob("trial-*/run.json")).parent)
+    theirs, ours = (each.existing_record().get("data_files") for each in (first, run))
+    if theirs != ours and _DATA_FLAGS.isdisjoint(plan.space.describe()):
+        raise _OtherData(
+            f"the data has changed since {first.path.name}, so the trials do not compare. "
+            f"Restore it and delete {run.path}, or give a new --workdir"
+        )
+
+
+def _conclude(plan: Plan, folder: RunDirectory, ledger: "Ledger") -> dict[str, Any]:
     entries, metric = ledger.entries(), str(plan.config.metric)
     result: dict[str, Any] = {
         "metric": metric,

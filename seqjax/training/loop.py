@@ -83,7 +83,7 @@ def run_steps(
                 "step": step,
                 "loss": float(tally.loss / tally.steps),
                 "grad_norm": float(tally.grad_norm / tally.steps),
-                "learning_rate": float(rate(step - 1)) * float(steer.rate_scale),
+                "learning_rate": float(np.asarray(rate(step - 1)) * steer.rate_scale),
                 "tokens_per_second": tokens / (paused - since),
                 "seconds": paused - started,
             }

@@ -61,6 +61,8 @@ def joined(config: ProcessConfig) -> Iterator[None]:
         return
     _connect(config)
     try:
+        # The first collective gives the others 30 seconds to arrive, and reading data may take longer.
+        highest_of_all(0)
         yield
     except (Exception, Interrupted) as error:
         if isinstance(error, Interrupted | Diverged) or _KNOWN_TO_ALL in getattr(error, "__notes__", ()):

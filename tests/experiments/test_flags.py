@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import pytest
+from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
-from seqjax.experiments import flags
 from seqjax.tasks import classifier, lm
 from tests.texts import write
 

@@ -45,6 +45,15 @@ def test_seeds_are_averaged_and_unfinished_runs_are_kept_apart(runs, cli, finish
     assert (runs / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_repeated_seed_is_no_further_sample(runs, cli):
+    shutil.copytree(runs / "lstm-0", runs / "same")
+    rows = csv.DictReader(io.StringIO(cli("report", runs, "--output_format=csv")[1]))
+    assert {row["run"]: row["runs"] for row in rows}.items() >= {
+        "same": "1",
+        "lstm-0 and 2 more": "3",
+    }.items()
+
+
 def test_names_stay_text_in_markdown_and_on_a_terminal(runs, cli):
     markdown = cli("report", *runs.iterdir(), "--output_format=markdown")[1]
     assert r"| =a\|\$b^\$ | absent_module:Cell |" in markdown and r"| \_later |" in markdown

@@ -14,7 +14,7 @@ from seqjax.errors import Diverged, UsageError
 from seqjax.studies import Range, SweepConfig, sweep
 from seqjax.tasks import memory
 from seqjax.training.run_directory import RunDirectory
-from tests.texts import logged
+from tests.texts import logged, sentences, write
 
 
 def read(path):
@@ -128,6 +128,7 @@ def test_a_sweep_in_which_nothing_ran_can_be_corrected(trained, tmp_path):
         ("train_lm --vary_dropout=log:0..0.5", "above 0 with log"),
         ("train_lm --vary_dropout=0..0.5 --search=grid", "no range"),
         ("train_lm --vary_tie_output=yes,no", "neither true nor false"),
+        ("train_lm --vary_cell=gru,lstmm", "--cell=lstmm"),
         ("train_lm --vary_seed=1,2", "give --seeds"),
         ("train_lm --seeds=1,2 --metric=accuracy", "expected one of loss, perplexity"),
     ],
@@ -135,6 +136,19 @@ def test_a_sweep_in_which_nothing_ran_can_be_corrected(trained, tmp_path):
 def test_mistakes_are_named_before_anything_is_written(cli, tmp_path, arguments, message):
     status, _, log = cli("sweep", *arguments.split(), f"--workdir={tmp_path}/sweep")
     assert status == 2 and message in log and not (tmp_path / "sweep").exists()
+
+
+def test_data_that_is_missing_or_changes_stops_the_sweep(cli, tmp_path):
+    write(tmp_path / "a.cfg", "--vary_vocab_size=5,6\n--vary_order=1,2,3,4,5")
+    flags = [f"--flagfile={tmp_path}/a.cfg", "--vocab_size=99", "--model=ngram", f"--train={tmp_path}/a.txt"]
+    arguments = ["sweep", "train_lm", *flags, f"--workdir={tmp_path}/sweep"]
+    assert "3 trials in a row failed alike" in cli(*arguments, "--trials=4")[2]
+    write(tmp_path / "a.txt", sentences(20))
+    result = json.loads(cli(*arguments, "--trials=4")[1])
+    assert result["trials"] == {"finished": 4} and [*result["best"]["settings"]] == ["order"]
+    write(tmp_path / "a.txt", "ab" * 99)
+    status, _, log = cli(*arguments, "--trials=5")
+    assert status == 2 and "the data has changed" in log
 
 
 def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):

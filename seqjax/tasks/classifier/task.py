@@ -108,7 +108,8 @@ class ClassifierTask:
             results[name], table = scores.metrics(), report.class_table(scores.confusion, encoder)
             run.write(f"classes_{name}.txt", table)
             run.write(f"confusion_{name}.png", report.draw_confusion(scores.confusion, encoder))
-        _log.info("On the %s split:\n%s", name, table)
+            if name == "valid":  # A sweep's log must not show its trials' test scores.
+                _log.info("On the validation split:\n%s", table)
         return results
 
 

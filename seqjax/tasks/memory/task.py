@@ -88,4 +88,6 @@ def train(
         config = config.inheriting(str(source.path), values)
     config = config.with_training_defaults()
     task = MemoryTask(config, config.make_model())
-    return runs.train(task, config, run, source and (lambda fresh: trained.load(source.path).params), on_log)
+    return runs.train(
+        task, config, run, (lambda fresh: trained.load(source.path).params) if source else None, on_log
+    )

@@ -1,0 +1,101 @@
+"""What a sweep is to do, checked before anything runs."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.models.named_cells import find_class
+from seqjax.settings import MAX_SEED, Settings, setting
+from seqjax.studies.space import Space
+from seqjax.tasks import TRAINING_COMMANDS, task_of
+
+_log = logging.getLogger(__name__)
+
+MAX_TRIALS = 10_000
+_DEFAULT_TRIALS = 20
+_MAY_CHANGE = ("platform", "trials", "log_every", "checkpoint_every", "deterministic")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepConfig(Settings):
+    search: str | None = setting(
+        None,
+        "All combinations, random ones, or Optuna's default. Default: grid, or tpe for a range or --trials.",
+        choices=("grid", "random", "tpe"),
+    )
+    trials: int | None = setting(
+        None,
+        f"Settings to try. Default: the whole grid, or {_DEFAULT_TRIALS}.",
+        at_least=1,
+        at_most=MAX_TRIALS,
+    )
+    seeds: tuple[int, ...] = setting(
+        (),
+        "Each trial runs with each of these, and scores their mean. Default: --seed.",
+        at_least=0,
+        at_most=MAX_SEED,
+    )
+    metric: str | None = setting(
+        None, "The validation metric to select by. Default: loss, or bits_per_character if the tokens vary."
+    )
+    prune: bool = setting(False, "Stop a trial that falls behind three quarters of the finished ones.")
+    search_seed: int = setting(0, "Seeds the search.", at_least=0, at_most=MAX_SEED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    command: str
+    settings: dict[str, Any]
+    space: Space
+    config: SweepConfig  # with its defaults filled in
+
+    @classmethod
+    def of(
+        cls, command: str, settings: Mapping[str, Any], vary: Mapping[str, Any], config: SweepConfig
+    ) -> "Plan":
+        if command not in TRAINING_COMMANDS:
+            raise UsageError(
+                f"{command!r} is no training command; expected one of {', '.join(TRAINING_COMMANDS)}"
+            )
+        task = task_of(command)
+        declared = {item.name: item for item in task.Config.declarations()}
+        if unknown := (settings.keys() | vary.keys()) - declared.keys():
+            raise UsageError(f"{command} has no setting {min(unknown)!r}")
+        if not vary and len(config.seeds) < 2:
+            raise UsageError("nothing varies. Give values, as in --vary_cell=gru,lstm, or several --seeds")
+        fixed = {name: declared[name].checked(settings[name]) for name in settings if name not in vary}
+        space, seed = Space(vary, declared), fixed.pop("seed", 0)
+        tokens_vary = "bits_per_character" in task.METRICS and vary.keys() & {"tokenizer", "vocab_size"}
+        config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
+            search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
+            metric="bits_per_character" if tokens_vary else "loss",
+        )
+        kinds = vary.get("tokenizer") or [fixed.get("tokenizer")]
+        if tokens_vary and ("word" in kinds or ("vocab_size" in vary and {*kinds} != {"bpe"})):
+            _log.warning(
+                "These trials differ in what is unknown to them. An unknown token is easy to predict, so the "
+                "scores favour the smallest vocabulary. Only --tokenizer=bpe has no unknown tokens."
+            )
+        for cell in space.describe().get("cell", ()):
+            find_class(cell, fixed.get("cell_folder"))
+        if config.metric not in task.METRICS:
+            raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.METRICS)}")
+        if config.search == "grid" and not space.is_grid:
+            raise UsageError("--search=grid needs lists of values, and no range")
+        trials = min(
+            config.trials or (space.size if config.search == "grid" else _DEFAULT_TRIALS), space.size
+        )
+        if trials > MAX_TRIALS:
+            raise UsageError(
+                f"the grid has {trials:,} points, and the limit is {MAX_TRIALS:,}. Give --trials"
+            )
+        return cls(command, fixed, space, dataclasses.replace(config, trials=int(trials)))
+
+    def flags(self) -> dict[str, Any]:
+        """What defines the sweep. Workers may differ in their devices, and may raise the number of trials."""
+        varied = {f"vary_{name}": axis for name, axis in self.space.describe().items()}
+        flags = {"command": self.command, **self.settings, **varied, **self.config.as_dict()}
+        return {name: value for name, value in flags.items() if name not in _MAY_CHANGE}
