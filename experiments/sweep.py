@@ -18,7 +18,8 @@ from seqjax.tasks import TRAINING_COMMANDS, task_of
 _HELP = f"""usage: seqjax sweep COMMAND [--flag=value ...] --vary_FLAG=VALUES ...
 
 Searches over the settings of {", ".join(TRAINING_COMMANDS)}, and prints the best as JSON.
-That command's flags hold for every trial. The same command with the same --workdir resumes, or adds a worker.
+That command's flags, which seqjax sweep COMMAND --help lists too, hold for every trial.
+The same command with the same --workdir resumes, or adds a worker.
 
   --vary_FLAG=
       Values to try for any flag: a,b,c (default leaves it out), a range LOW..HIGH, or log:LOW..HIGH."""
@@ -32,7 +33,8 @@ class Output(Settings):
 
 def main(arguments: Sequence[str]) -> int:
     if asks_for_help(arguments):
-        print(_HELP, flags.describe([Output, SweepConfig]), sep="\n")
+        named = [task_of(arguments[0]).Config] if arguments[0] in TRAINING_COMMANDS else []
+        print(_HELP, flags.describe([Output, SweepConfig, *named]), sep="\n")
         return 0
     return run(lambda: _sweep(*arguments))
 

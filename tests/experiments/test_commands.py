@@ -21,9 +21,9 @@ def test_bare_seqjax_lists_the_commands(cli):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_shows_only_the_commands_own_flags(cli, name):
-    status, output, _ = cli(name, "--help")
-    assert status == 0 and "--platform" in output and "logtostderr" not in output
-    assert ("--learning_rate" in output) == name.startswith("train")
+    status, output, _ = cli(name, *["train_lm"] * (name == "sweep"), "--help")
+    assert status == 0 and ("--platform" in output) == (name != "report") and "logtostderr" not in output
+    assert ("--learning_rate" in output) == name.startswith(("train", "sweep"))
     assert "platform" not in absl_flags.FLAGS
 
 
