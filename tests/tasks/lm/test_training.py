@@ -12,7 +12,6 @@ from seqjax.errors import Interrupted, UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import score, window_loss
 from seqjax.tasks.lm.task import CausalTask
-from seqjax.training import loop
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.control import control
 from tests import reference
@@ -186,22 +185,18 @@ EVERYTHING = {
     ],
     ids=["causal", "masked"],
 )
-def test_a_run_resumes_bit_for_bit(settings, tmp_path, monkeypatch):
+def test_a_run_resumes_bit_for_bit(settings, tmp_path):
     # Learning one text makes the model worse at the other, so validation soon stalls.
     texts = {"train": write(tmp_path / "t.txt", "abc" * 300), "valid": write(tmp_path / "v.txt", "cba" * 30)}
     texts |= {"steps": 24, "checkpoint_every": 24}
     lm.train(config(**texts, **settings), tmp_path / "whole")
 
-    def interrupting(task, config, run, state, position, report, signals):
-        def report_and_signal(row):
-            report(row)
-            signals.extend([signal.SIGTERM] * (row["step"] == 18))
+    def interrupt(row):
+        if row["step"] == 18:
+            signal.raise_signal(signal.SIGTERM)
 
-        loop.run_steps(task, config, run, state, position, report_and_signal, signals)
-
-    monkeypatch.setattr("seqjax.training.run.run_steps", interrupting)
     with pytest.raises(Interrupted, match="Saved step 19 "):
-        lm.train(config(**texts, **settings), tmp_path / "resumed")
+        lm.train(config(**texts, **settings), tmp_path / "resumed", on_log=interrupt)
     if settings is EVERYTHING:
         steer = control(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
         assert steer.average_start < 18 and steer.rate_scale < 0.5
