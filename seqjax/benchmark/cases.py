@@ -57,6 +57,10 @@ class Case:
         """Whether the peers have a cell of their own for this one."""
         return type(self.cell) in GATES
 
+    def unrounded(self) -> "Case":
+        """For converting a standard cell's weights. Each peer rounds in its own way."""
+        return dataclasses.replace(self, cell=dataclasses.replace(self.cell, dtype=None))  # type: ignore[type-var]
+
     def as_peers_have_it(self) -> "Case":
         """Flax and PyTorch have only the GRU that resets after the product, which is as much arithmetic."""
         if type(self.cell) is not GRU:

@@ -112,4 +112,4 @@ def _cell(case: Case) -> nn.RNNCellBase:
 
 
 def _convert(case: Case, params: Any) -> dict[str, Any]:
-    return to_linen(case.cell, params)[1]["params"] if case.is_standard else {"weights": params}
+    return to_linen(case.unrounded().cell, params)[1]["params"] if case.is_standard else {"weights": params}

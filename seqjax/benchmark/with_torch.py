@@ -116,7 +116,8 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
 def _module(torch: Any, case: Case, layers: Any) -> Any:
     if not case.is_standard:
         return torch_loop.module(torch, case, layers)
-    return to_torch(case.stack, layers, batch_first=not case.time_major)
+    # cuDNN has a backward pass only in training mode.
+    return to_torch(case.unrounded().stack, layers, batch_first=not case.time_major).train()
 
 
 def _inside_reset(case: Case) -> np.ndarray:
