@@ -8,6 +8,9 @@ from seqjax import __version__
 COMMANDS = {
     "train_lm": "train a language model on text",
     "train_classifier": "train a model that labels texts or numeric sequences",
+    "train_tagger": "train a model that gives each word a tag",
+    "train_forecaster": "train a model that continues a time series",
+    "train_translator": "train a model that turns one sequence into a text",
     "train_memory": "train a cell on the adding or the copying problem",
     "evaluate": "score a run on a file",
     "predict": "give a run's predictions for a file",

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -17,14 +17,21 @@ _LABELS = ("labels", "label", "y")
 class Archive:
     """Sequences `[N, T, D]`, their lengths if they are padded, and further arrays with a value for each."""
 
-    def __init__(self, path: str, sequences_name: str | None, renaming: bool = True) -> None:
-        """`renaming` is whether the command has flags that name arrays."""
+    def __init__(
+        self, path: str, sequences_name: str | None, renaming: bool = True, vectors: bool = False
+    ) -> None:
+        """`renaming` is whether flags can name arrays. With `vectors`, `[N, D]` is sequences of one step."""
         self.path, self._arrays = path, _load(path)
+        if vectors and not any(array.ndim == 3 for array in self._arrays.values()):
+            for name, array in self._arrays.items():
+                if array.ndim == 2 and array.dtype.kind in "biuf" and name.casefold() not in _LENGTHS:
+                    self._arrays[name] = array[:, None]
         self._used: set[str] = set()
         cubes = [name for name, array in self._arrays.items() if array.ndim == 3]
         if sequences_name is None and len(cubes) != 1:
             raise UsageError(
-                f"{path} should hold one array of shape [N, T, D], and holds {self._contents()}. "
+                f"{path} should hold one array of shape {'[N, D] or ' * vectors}[N, T, D], "
+                f"and holds {self._contents()}. "
                 + ("--text_column names the sequences, and " if renaming else "")
                 + "x[..., None] makes [N, T] into [N, T, 1]"
             )
@@ -55,8 +62,8 @@ class Archive:
                 )
         return rows
 
-    def labels(self, name: str | None) -> list[str]:
-        return self.column(name or self._first(_LABELS) or _LABELS[0], "label_column")
+    def labels(self, name: str | None, usual_names: Sequence[str] = _LABELS) -> list[str]:
+        return self.column(name or self._first(usual_names) or usual_names[0], "label_column")
 
     def numbers(self, name: str, width: int) -> np.ndarray:
         """`width` finite numbers for each row."""

@@ -67,14 +67,18 @@ def _choose_widths(lengths: np.ndarray, batch_size: int) -> list[int]:
     return widths
 
 
+def scoring_width(lengths: np.ndarray) -> np.ndarray:
+    return 2 ** np.ceil(np.log2(np.maximum(lengths, _NARROWEST_SCORING_WIDTH))).astype(int)
+
+
 def scoring_batches(
-    lengths: np.ndarray, max_length: int, fixed_width: bool
+    lengths: np.ndarray, max_length: int, fixed_width: bool = False, steps: int = _STEPS_IN_A_SCORING_BATCH
 ) -> Iterator[tuple[np.ndarray, int, int]]:
     """Rows, how many of them are real, and a width. A row's own length alone decides its batch's shape."""
-    widths = 2 ** np.ceil(np.log2(np.maximum(lengths, _NARROWEST_SCORING_WIDTH))).astype(int)
+    widths = scoring_width(lengths)
     widths = np.full_like(widths, max_length) if fixed_width else np.minimum(widths, max_length)
     for width in np.unique(widths).tolist():
-        rows, size = np.flatnonzero(widths == width), min(128, max(1, _STEPS_IN_A_SCORING_BATCH // width))
+        rows, size = np.flatnonzero(widths == width), min(128, max(1, steps // width))
         for start in range(0, len(rows), size):
             real = rows[start : start + size]
             yield np.resize(real, size), len(real), width

@@ -11,9 +11,31 @@ from seqjax.errors import UsageError, shortened
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?"
+_AMBIGUOUS = r"[+-]?[1-9]\d{0,2},\d{3}"
 _GROUPING_SPACES = " \u00a0\u202f'"
 # A value that is further than this many deviations from the training mean counts as this far.
 _MOST_DEVIATIONS = 100.0
+
+
+def are_missing(cells: pd.Series) -> pd.Series:
+    return cells.str.lower().isin(_MISSING)
+
+
+def are_mostly_numbers(cells: pd.Series) -> bool:
+    """Whether the column is meant to hold numbers, so that anything else in it is a slip."""
+    present = cells[~are_missing(cells)]
+    sample = present.iloc[:: max(1, len(present) // 200)]
+    return bool(
+        pd.to_numeric(sample.map(lambda cell: _plain(cell, None)), errors="coerce").notna().mean() > 0.5
+    )
+
+
+def decimal_mark(table: pd.DataFrame) -> str | None:
+    """A comma, if some cells can only have a decimal comma and none has a decimal point."""
+    cells = pd.Series(table.iloc[:: max(1, table.size // 20_000)].to_numpy().ravel(), dtype=object)
+    commas = cells.str.fullmatch(r"[+-]?\d+,\d+") & ~cells.str.fullmatch(_AMBIGUOUS)
+    points = cells.str.fullmatch(r"[+-]?\d+\.\d+") & ~cells.str.fullmatch(r"\d\d\.\d{4}")  # not a month
+    return "," if commas.any() and not points.any() else None
 
 
 def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:
@@ -29,7 +51,7 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
 
     if decimal is None:
         refuse(
-            cells.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}").astype(bool),
+            cells.str.fullmatch(_AMBIGUOUS).astype(bool),
             "where the comma may mark thousands or a fraction. Give --decimal=. or --decimal=,",
         )
         if cells.str.fullmatch(r"[+-]?[\d.]+,\d+").any():
@@ -37,13 +59,15 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
                 cells.str.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}").astype(bool),
                 "and other rows have a decimal comma. Give --decimal=, if the point marks thousands",
             )
-    missing = cells.str.lower().isin(_MISSING)
+    missing = are_missing(cells)
     values = pd.to_numeric(cells.map(lambda cell: _plain(cell, decimal)), errors="coerce").astype(float)
     refuse(~missing & ~(values.abs() < 1e150), "which is not a plain, finite number. Empty means missing")
     return values.mask(missing).to_numpy()
 
 
 def _plain(cell: str, decimal: str | None) -> str:
+    if decimal != "," and cell.lstrip("-").replace(".", "", 1).isdecimal():
+        return cell
     cell = cell.replace("−", "-")
     for mark in decimal or ".,":
         group = ".,".replace(mark, "") + _GROUPING_SPACES

@@ -1,5 +1,6 @@
 """Sequences of many lengths, stored end to end."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Self
 
@@ -15,6 +16,14 @@ class Ragged:
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         values, lengths = zip(*((part.values, part.lengths) for part in parts), strict=True)
         return cls(np.concatenate(values), np.concatenate(lengths))
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[int] | np.ndarray]) -> Self:
+        """From rows of ids."""
+        return cls(np.fromiter(itertools.chain.from_iterable(rows), np.int32), list(map(len, rows)))
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self._starts[row] : self._starts[row] + self.lengths[row]]
 
     def __len__(self) -> int:
         return len(self.lengths)

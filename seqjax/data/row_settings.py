@@ -7,36 +7,43 @@ from seqjax.settings import Settings, setting
 
 # Rows are compared by content on a resume, so what only describes a file may change.
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FileFormat(Settings):
-    """What may differ from one file to the next."""
+class TableFormat(Settings):
+    """What may differ from one table to the next."""
 
     encoding: str = setting("utf-8", "The encoding of the files.", defines_result=False)
-    format: str | None = setting(
-        None,
-        "Separated fields, JSON Lines, `label text` lines or one text a line. Default: seen from the file.",
-        choices=("table", "jsonl", "labelled_lines", "lines"),
-        defines_result=False,
-    )
     header: bool | None = setting(
         None,
         "Whether a table names its columns. With --noheader they are named 0, 1, and so on.",
-        defines_result=False,
-    )
-    text_column: str | None = setting(
-        None,
-        "The column, or the array of a .npz file, that holds the sequences. "
-        "Default: as in training; at first, text or the other of two.",
-        defines_result=False,
-    )
-    label_column: str | None = setting(
-        None,
-        "The column that holds the labels. Default: as in training; at first, label or the other of two.",
         defines_result=False,
     )
     decimal: str | None = setting(
         None,
         "The mark before a number's fraction. Default: either, wherever that is unambiguous.",
         choices=(".", ","),
+        defines_result=False,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FileFormat(TableFormat):
+    """The same, for files of texts and their labels or translations."""
+
+    format: str | None = setting(
+        None,
+        "Separated fields, JSON Lines, `label text` lines or one text a line. Default: seen from the file.",
+        choices=("table", "jsonl", "labelled_lines", "lines"),
+        defines_result=False,
+    )
+    text_column: str | None = setting(
+        None,
+        "The column, or the array of a .npz file, that holds the sequences or sources. "
+        "Default: as in training; at first, text or the other of two.",
+        defines_result=False,
+    )
+    label_column: str | None = setting(
+        None,
+        "The column that holds the labels, tags or translations. "
+        "Default: as in training; at first, label or the other of two.",
         defines_result=False,
     )
 

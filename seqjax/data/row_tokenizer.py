@@ -1,7 +1,6 @@
 """Tokenising many short texts, for models that read text and never write it."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -107,8 +106,7 @@ class RowTokenizer:
             except Exception as error:  # The library raises nothing more specific.
                 raise UsageError(f"the tokeniser cannot read this text: {error}") from error
             cut += sum(len(encoding) > self.max_length for encoding in encodings)
-            rows = [encoding.ids[: self.max_length] for encoding in encodings]
-            parts.append(Ragged(np.fromiter(itertools.chain(*rows), np.int32), list(map(len, rows))))
+            parts.append(Ragged.of([encoding.ids[: self.max_length] for encoding in encodings]))
         return Ragged.concatenate(parts), cut
 
     def _prepare(self, text: str) -> str:

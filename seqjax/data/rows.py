@@ -6,7 +6,6 @@ as asked for "label", "number:NAME", "category:NAME" and "kept:NAME".
 
 import collections
 import dataclasses
-import hashlib
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.arrays import Archive
+from seqjax.data.hashes import content_hash, file_hashes
 from seqjax.data.numbers import parse_numbers
 from seqjax.data.records import labelled_lines
 from seqjax.data.row_settings import FileFormat, RowSettings
@@ -25,7 +25,6 @@ from seqjax.errors import UsageError, listed
 _log = logging.getLogger(__name__)
 
 _FEWEST_LINES_TO_SEE_LABELS = 3
-_SKIPPED = {"empty": "empty", "above_header": "above the header", "repeated_header": "repeating the header"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,12 +39,8 @@ class LabelledRows:
 
     def sha256(self) -> str:
         """Identifies what was read, however the file was laid out."""
-        digest = hashlib.sha256()
-        for row in self.frame.drop(columns=["file", "line"]).itertuples(index=False):
-            for value in row:
-                data = value.astype(float).tobytes() if isinstance(value, np.ndarray) else str(value).encode()
-                digest.update(b"%d:%b" % (len(data), data))
-        return digest.hexdigest()
+        rows = self.frame.drop(columns=["file", "line"]).itertuples(index=False)
+        return content_hash(value for row in rows for value in row)
 
 
 class RowReader:
@@ -103,8 +98,6 @@ class RowReader:
                 if (missing := frame["label"] == "").any():
                     raise UsageError(f"{place(self.name, missing.idxmax())}: the row has no label")
             yield frame.assign(file=pd.Series(self.name, frame.index, object), line=frame.index)
-        if counts := [f"{count:,} {_SKIPPED[reason]}" for reason, count in self.skipped.items()]:
-            _log.info("%s: lines that are not rows: %s.", self.name, ", ".join(counts))
 
     def _from_archive(self, path: str) -> Iterator[pd.DataFrame]:
         archive = Archive(path, self._settings.text_column or self._trained_on.text_column)
@@ -183,7 +176,7 @@ def _choose_columns(
 
 def read_labelled(paths: Sequence[str], settings: RowSettings) -> tuple[LabelledRows, dict[str, str]]:
     """The rows of these files, and the columns that the first one's were taken from."""
-    frames, files, found = [], {}, dict[str, str]()
+    frames, found = [], dict[str, str]()
     skipped: collections.Counter[str] = collections.Counter()
     for path in paths:
         reader = RowReader(path, settings, labelled=True)
@@ -192,14 +185,9 @@ def read_labelled(paths: Sequence[str], settings: RowSettings) -> tuple[Labelled
         frames += parts
         skipped += reader.skipped
         found = found or reader.found
-        if Path(path).is_file():  # A pipe cannot be read again.
-            files[path] = _file_sha256(path)
-    return LabelledRows(", ".join(paths), pd.concat(frames, ignore_index=True), files, skipped), found
-
-
-def _file_sha256(path: str) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return LabelledRows(
+        ", ".join(paths), pd.concat(frames, ignore_index=True), file_hashes(paths), skipped
+    ), found
 
 
 def place(file: str, line: object) -> str:

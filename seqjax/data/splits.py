@@ -1,5 +1,7 @@
 """Holding rows out."""
 
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 
 
@@ -18,3 +20,10 @@ def stratified_tenth(labels: np.ndarray) -> np.ndarray:
     held_out = np.zeros(len(labels), bool)
     held_out[order[chosen[np.isfinite(claim[chosen])]]] = True
     return held_out
+
+
+def tenth_by_group(keys: Sequence[Hashable]) -> np.ndarray:
+    """Marks the rows of a tenth of the distinct keys, and none if there is only one. It needs no seed."""
+    ids: dict[Hashable, int] = {}
+    groups = np.array([ids.setdefault(key, len(ids)) for key in keys])
+    return stratified_tenth(np.zeros(len(ids), int))[groups]

@@ -22,6 +22,7 @@ _HEAD_LINES = 100
 _BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pkl", ".gz", ".zip")
 _ROWS_IN_A_FRAME = 2048
 _CHARACTERS_IN_A_FRAME = 2**23
+_SKIPPED = {"empty": "empty", "above_header": "above the header", "repeated_header": "repeating the header"}
 _FORMATS_BY_SUFFIX = {
     ".csv": "table",
     ".tsv": "table",
@@ -74,11 +75,16 @@ class Table:
         self.records = itertools.chain(first, self.records)
         return [fields for _, fields in first if len(fields) >= len(self.columns)]
 
-    def frames(self, required: Sequence[int], optional: Sequence[int] = ()) -> Iterator[pd.DataFrame]:
-        """These columns, trimmed and in Unicode's NFC, indexed by line. JSON may lack the optional ones."""
+    def frames(
+        self, required: Sequence[int], optional: Sequence[int] = (), *, blank_rows: bool = False
+    ) -> Iterator[pd.DataFrame]:
+        """These columns, trimmed and in Unicode's NFC, indexed by line. JSON may lack the optional ones.
+
+        With `blank_rows`, a line that has a table's fields is a row even if they are all empty.
+        """
         rows: dict[int, list[str]] = {}
         characters = 0
-        for line, fields in self._rows():
+        for line, fields in self._rows(blank_rows):
             rows[line] = [self._cell(line, fields, i, i in required) for i in (*required, *optional)]
             characters += sum(map(len, rows[line]))
             if len(rows) == _ROWS_IN_A_FRAME or characters > _CHARACTERS_IN_A_FRAME:
@@ -86,8 +92,10 @@ class Table:
                 rows, characters = {}, 0
         if rows:
             yield pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
+        if counts := [f"{count:,} {_SKIPPED[reason]}" for reason, count in self.skipped.items()]:
+            _log.info("%s: lines that are not rows: %s.", self.name, ", ".join(counts))
 
-    def _rows(self) -> Iterator[Record]:
+    def _rows(self, blank_rows: bool) -> Iterator[Record]:
         if self.format != "table":
             for line, fields in self.records:
                 if fields:
@@ -99,6 +107,9 @@ class Table:
         named = max((i + 1 for i, name in enumerate(self.columns) if name), default=0)
         spills, first_spill, usual_width = 0, 0, 0
         for line, fields in self.records:
+            if blank_rows and max(1, len(fields)) == width and not "".join(fields).strip():
+                yield line, [""] * width
+                continue
             if not fields or (width > 1 and not "".join(fields).strip()):
                 self.skipped["empty"] += 1
                 continue
@@ -136,6 +147,10 @@ def _is_named(field: str, key: str) -> bool:
     return len(field) < 1000 and column_key(field) == key
 
 
+def format_by_name(path: str) -> str | None:
+    return _FORMATS_BY_SUFFIX.get(Path(path).suffix.lower())
+
+
 def open_table(
     path: str,
     names: Collection[str],
@@ -160,7 +175,7 @@ def open_table(
     lines, start = itertools.chain(head, rest), "".join(head).lstrip()
     if not start and (labelled or not head):
         raise UsageError(f"{name} is empty" + (f", or its first {len(head)} lines are" if head else ""))
-    format = format or _FORMATS_BY_SUFFIX.get(suffix)
+    format = format or format_by_name(path)
     if format == "jsonl" or (format is None and start.startswith(('{"', '{ "'))):
         keys = (key for value in records.json_objects(head, name) for key in value or ())
         columns = list({column_key(key): key.strip() for key in keys}.values())

@@ -97,6 +97,11 @@ class Tokenizer:
     def encode(self, text: str) -> np.ndarray:
         return np.concatenate([np.zeros(0, np.int32), *self._encode_pieces([text])])
 
+    def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self.kind != "bpe":
+            return [self.encode(text) for text in texts]
+        return [np.array(each.ids, np.int32) for each in self._backend.encode_batch_fast(texts)]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids))
 

@@ -8,6 +8,10 @@ import numpy as np
 from seqjax.data.lines import read_lines
 from seqjax.errors import UsageError, shortened
 
+# Words from the start of a vector file are kept even if no training row has them: later rows may.
+COMMON_WORDS = 100_000
+
+_DEVIATION = 0.4
 _SURPLUS_NUMBER = re.compile(r"[ \t]-?\d+\.\d+$")
 
 
@@ -45,6 +49,12 @@ def read_vectors(
     if promised not in (None, count):
         raise UsageError(f"{path} holds {count:,} vectors, and its first line says {promised:,}")
     return list(vectors), np.stack(list(vectors.values()))
+
+
+def scaled(table: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """Times one number, chosen from the `used` vectors, so that the same settings suit any vectors."""
+    scale = _DEVIATION / np.sqrt(np.mean(np.square(used, dtype=np.float64)))
+    return table * np.float32(f"{scale:.3g}")  # Rounded, so that every machine finds the same.
 
 
 def _parse(line: str, values: list[str], size: int, where: str) -> np.ndarray:

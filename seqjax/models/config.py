@@ -11,12 +11,13 @@ from seqjax.models import named_cells
 from seqjax.settings import Settings, setting
 
 MAX_WIDTH = 16_384
+CELL_HELP = f"The recurrent cell: {', '.join(BY_NAME)}, or your own as module:Class."
 SHAPES_THE_LAYERS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecurrentConfig(Settings):
-    cell: str = setting("lstm", f"The recurrent cell: {', '.join(BY_NAME)}, or your own as module:Class.")
+    cell: str = setting("lstm", CELL_HELP)
     cell_folder: str | None = setting(
         None,
         "Where to look first for the module of --cell. Default: the current directory, then Python's path.",

@@ -16,6 +16,12 @@ def shares(shape: tuple[int, ...], rows: int | None) -> jax.Array:
     return jnp.where(jax.lax.broadcasted_iota(jnp.int32, shape, 0) < rows, weights, 0)
 
 
+def token_shares(lengths: jax.Array, width: int, rows: int) -> jax.Array:
+    """`[B, width]`: each step's weight in a mean over the real steps of the first `rows` rows."""
+    real = (jnp.arange(width)[None] < lengths[:, None]) & (shares((len(lengths), 1), rows) > 0)
+    return real / jnp.maximum(real.sum(), 1)
+
+
 def mean_of_rows(values: jax.Array, rows: int | None) -> jax.Array:
     """The mean over the first `rows` rows, or over all."""
     if rows is None or rows == len(values):

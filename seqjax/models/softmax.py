@@ -40,8 +40,21 @@ def mean_loss(
 
     Its first derivatives come out of the same pass over the logits.
     """
-    states, weights = states.reshape(-1, states.shape[-1]), shares(targets.shape, rows).ravel()
-    return _weighted_loss(states, *output, targets.ravel(), weights, implementation)
+    return weighted_loss(output, states, targets, shares(targets.shape, rows), implementation)
+
+
+def weighted_loss(
+    output: Output, states: jax.Array, targets: jax.Array, weights: jax.Array, implementation: str
+) -> jax.Array:
+    """The sum of `token_losses`, each times its weight."""
+    states = states.reshape(-1, states.shape[-1])
+    return _weighted_loss(states, *output, targets.ravel(), weights.ravel(), implementation)
+
+
+def smoothing_term(output: Output, states: jax.Array, targets: jax.Array) -> jax.Array:
+    """What each loss gains if its target is spread evenly over all words. It needs no softmax."""
+    table, bias = output.table[targets] - output.table.mean(0)[None, None], output.bias[targets]
+    return jnp.sum(states * table, -1) + bias - output.bias.mean()
 
 
 def sample_words(

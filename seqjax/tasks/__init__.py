@@ -8,7 +8,14 @@ from seqjax.errors import UsageError
 from seqjax.training.run_directory import RunDirectory
 
 # Imported only when a run needs them, since each brings libraries of its own.
-TRAINING_COMMANDS = {"train_lm": "lm", "train_classifier": "classifier", "train_memory": "memory"}
+TRAINING_COMMANDS = {
+    "train_lm": "lm",
+    "train_classifier": "classifier",
+    "train_tagger": "tagger",
+    "train_forecaster": "forecaster",
+    "train_translator": "translator",
+    "train_memory": "memory",
+}
 
 
 def task_of(command: str) -> Any:

@@ -11,6 +11,8 @@ from seqjax.training.devices import DeviceConfig
 
 MAX_STEPS = 10**9
 
+_MOST_STEPS_IN_A_BATCH = 2**24
+
 _log = logging.getLogger(__name__)
 
 
@@ -88,7 +90,8 @@ class TrainingConfig(DeviceConfig):
     )
     init_from: str | None = setting(
         None,
-        "Start from the tokeniser, model and best weights of this run, which may be a language model's.",
+        "Start from the tokeniser, model and best weights of this run. "
+        "A classifier or a tagger may start from a language model.",
         is_path=True,
         defines_result=False,
     )
@@ -120,6 +123,26 @@ class TrainingConfig(DeviceConfig):
     def heeds_validation(self) -> bool:
         """Whether validation results change the steps that follow."""
         return self.schedule == "plateau" or self.averaging == "nonmonotone"
+
+    def check_batch(self, width: int) -> None:
+        """Refuses a batch, of rows that are `width` steps long, that no memory would hold."""
+        if self.batch_size * width > _MOST_STEPS_IN_A_BATCH:
+            raise UsageError(
+                f"--batch_size={self.batch_size} times rows of {width:,} steps is more than the limit of "
+                f"{_MOST_STEPS_IN_A_BATCH:,} tokens in a step. Lower it, or shorten the rows"
+            )
+
+    def describe_length(self, batches_per_epoch: int) -> str:
+        assert self.steps
+        epochs = self.steps * self.accumulation_steps / batches_per_epoch
+        return f"{self.steps:,} steps ({epochs:,.2f} epochs) at learning rate {self.learning_rate:g}."
+
+    def default_batches(
+        self, batches_per_epoch: int, mean_width: float, *, epochs: int, fewest: int, tokens: int
+    ) -> int:
+        """`epochs` epochs and at least `fewest` batches, within a budget of `tokens`. Never under an epoch."""
+        affordable = round(tokens / (self.batch_size * mean_width))
+        return max(min(max(epochs * batches_per_epoch, fewest), affordable), batches_per_epoch)
 
     def planned_steps(self, batches_per_epoch: int, default_batches: int) -> int:
         if self.epochs is None:

@@ -2,12 +2,16 @@
 
 import contextlib
 import datetime
+import io
 import json
 import os
 import re
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from seqjax.errors import UsageError
 
@@ -24,6 +28,13 @@ def check_format(path: Path, record: dict[str, Any]) -> None:
             f"{path} has format version {record.get('format_version')}, and this seqjax reads version "
             f"{FORMAT_VERSION}. Upgrade seqjax"
         )
+
+
+def as_archive(arrays: Mapping[str, np.ndarray | None]) -> bytes:
+    """The content of a .npz file, for `RunDirectory.read_arrays`."""
+    archive = io.BytesIO()
+    np.savez(archive, allow_pickle=False, **{name: a for name, a in arrays.items() if a is not None})
+    return archive.getvalue()
 
 
 class RunDirectory:
@@ -93,6 +104,13 @@ class RunDirectory:
             return json.loads((self.path / name).read_bytes())
         except ValueError as error:
             raise UsageError(f"{self.path / name} is not valid JSON: {error}") from error
+
+    def read_arrays(self, name: str) -> dict[str, np.ndarray]:
+        try:
+            with np.load(self.path / name, allow_pickle=False) as archive:
+                return dict(archive)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise UsageError(f"cannot read {self.path / name}: {error}") from error
 
     def write(self, name: str, content: str | bytes) -> None:
         """Replaces a file in one step, so that it is never seen, or left, half written."""

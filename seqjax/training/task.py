@@ -13,6 +13,11 @@ from seqjax.training.run_directory import RunDirectory
 Metrics: TypeAlias = dict[str, float]
 
 
+def badness_by(name: str, metrics: Metrics) -> float:
+    """By the loss, or by a metric that is better when higher. Those often tie, and the loss then decides."""
+    return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     """The data that one flag gave, before anything was held out of it."""

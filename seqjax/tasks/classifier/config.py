@@ -17,9 +17,6 @@ from seqjax.training.config import TrainingConfig
 COMMAND = "train_classifier"
 DEFAULT_MAX_LENGTH = 512
 
-_DEFAULT_EPOCHS = 10
-_FEWEST_DEFAULT_STEPS = 600
-_DEFAULT_TOKEN_BUDGET = 15_000_000
 _VALIDATIONS = 10
 
 
@@ -187,9 +184,8 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float, valid_rows: int) -> Self:
         """Fills in the rest. docs/classification.md gives the rules."""
-        affordable = round(_DEFAULT_TOKEN_BUDGET / (self.batch_size * mean_width))
-        default_steps = min(max(_DEFAULT_EPOCHS * steps_per_epoch, _FEWEST_DEFAULT_STEPS), affordable)
-        steps = self.planned_steps(steps_per_epoch, max(default_steps, steps_per_epoch))
+        batches = self.default_batches(steps_per_epoch, mean_width, epochs=10, fewest=600, tokens=15_000_000)
+        steps = self.planned_steps(steps_per_epoch, batches)
         # A large validation set is scored less often, so that scoring never outweighs training.
         validations = max(
             1, min(_VALIDATIONS, steps * self.accumulation_steps * self.batch_size // valid_rows)

@@ -1,9 +1,7 @@
 """What turns rows into a model's inputs, and how a run directory stores it."""
 
 import dataclasses
-import io
 import json
-import zipfile
 from typing import Self
 
 import numpy as np
@@ -17,7 +15,7 @@ from seqjax.data.rows import place
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Inputs
 from seqjax.tasks.classifier.config import Config
-from seqjax.training.run_directory import RunDirectory
+from seqjax.training.run_directory import RunDirectory, as_archive
 
 TOKENIZER_FILE = "tokenizer.json"
 _LABELS_FILE = "labels.json"
@@ -99,11 +97,9 @@ class Encoder:
             arrays |= {"ngram_keys": self.ngrams.keys, "ngram_idf": self.ngrams.idf}
         for name, scale in (("step_scale", self.step_scale), ("number_scale", self.number_scale)):
             arrays[name] = None if scale is None else np.stack([scale.mean, scale.deviation])
-        archive = io.BytesIO()
-        np.savez(archive, allow_pickle=False, **{name: a for name, a in arrays.items() if a is not None})
         files: dict[str, str | bytes] = {
             _LABELS_FILE: json.dumps(self.labels, ensure_ascii=False),
-            _ARRAYS_FILE: archive.getvalue(),
+            _ARRAYS_FILE: as_archive(arrays),
         }
         if self.categories:
             files[_CATEGORIES_FILE] = json.dumps(self.categories, ensure_ascii=False)
@@ -114,11 +110,7 @@ class Encoder:
     @classmethod
     def load(cls, run: RunDirectory, config: Config) -> Self:
         assert config.max_length
-        try:
-            with np.load(run.path / _ARRAYS_FILE, allow_pickle=False) as archive:
-                arrays = dict(archive)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise UsageError(f"cannot read {run.path / _ARRAYS_FILE}: {error}") from error
+        arrays = run.read_arrays(_ARRAYS_FILE)
         scales = {
             name: Standardiser(*arrays[name]) for name in ("step_scale", "number_scale") if name in arrays
         }

@@ -12,7 +12,7 @@ from seqjax.data.hub import read_token_table
 from seqjax.data.ngrams import Ngrams
 from seqjax.data.numbers import Standardiser
 from seqjax.data.row_tokenizer import RowTokenizer
-from seqjax.data.vectors import read_vectors
+from seqjax.data.vectors import COMMON_WORDS, read_vectors, scaled
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.encoder import Encoder, Examples, check_sequences, feature_count, numbers_of
@@ -25,10 +25,6 @@ _MOST_TABLE_ROWS = 30_000
 _MOST_NGRAM_WEIGHTS = 2**22
 _MOST_NGRAMS = 2**18
 _MOST_CATEGORIES = 10_000
-# Words from the start of a vector file are kept even if no training row has them: later rows may.
-_COMMON_WORDS = 100_000
-
-_PRETRAINED_DEVIATION = 0.4
 
 Vocabulary: TypeAlias = tuple[RowTokenizer, np.ndarray | None]  # with any pretrained vectors
 
@@ -107,7 +103,7 @@ def _vocabulary(texts: list[str], config: Config) -> Vocabulary:
         return tokenizer, None
     seen = set(tokenizer.tokens()[1:])
     words, vectors = read_vectors(
-        config.vectors, most=_COMMON_WORDS, wanted=seen, normalize=tokenizer.normalize
+        config.vectors, most=COMMON_WORDS, wanted=seen, normalize=tokenizer.normalize
     )
     _log.info(
         f"{len(seen.intersection(words)):,} of the {len(seen):,} training words have a pretrained vector."
@@ -120,13 +116,11 @@ def _vocabulary(texts: list[str], config: Config) -> Vocabulary:
 
 
 def _standardised(table: np.ndarray, counts: np.ndarray, config: Config) -> np.ndarray:
-    """Scaled by one number, so that the same settings suit vectors from anywhere."""
     used = table[(counts > 0) & table.any(axis=1)]
     if not len(used):
         source = config.vectors or config.hub_model or config.init_from
         raise UsageError(f"{source} has a vector for no token of the training rows")
-    scale = _PRETRAINED_DEVIATION / np.sqrt(np.mean(np.square(used, dtype=np.float64)))
-    return table * np.float32(f"{scale:.3g}")  # Rounded, so that every machine finds the same.
+    return scaled(table, used)
 
 
 def _table_rows(counts: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from seqjax.tasks.classifier.preparation import Data, prepare
 from seqjax.tasks.classifier.scoring import Scores, fit_blend, head_logits, log_probabilities
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source
+from seqjax.training.task import Metrics, Source, badness_by
 
 _log = logging.getLogger(__name__)
 
@@ -96,9 +96,7 @@ class ClassifierTask:
         return params, scores.metrics()
 
     def badness(self, metrics: Metrics) -> float:
-        # Accuracy and F1 often tie, and the loss then decides.
-        name = self.config.select_by
-        return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
+        return badness_by(self.config.select_by, metrics)
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         encoder, results = self.data.encoder, {}

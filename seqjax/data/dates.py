@@ -1,0 +1,120 @@
+"""Reading a column of time stamps, and spelling later ones as it does."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from seqjax.errors import UsageError, shortened
+
+_ISO = "ISO8601"
+_DAYS = (
+    "%d/%m/%y",
+    "%m/%d/%y",
+    "%d.%m.%y",
+    "%d-%m-%y",
+    "%m-%d-%y",
+    "%d-%b-%y",
+    "%d %b %y",
+    "%m/%d/%Y",
+    "%d/%m/%Y",
+)
+# Spellings that pandas does not guess. A quarter is read as its first month.
+_FURTHER_FORMATS = (
+    *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")),
+    *(f"%{month}{gap}%{year}" for month in "bB" for gap in " -" for year in "Yy"),
+    *("%m/%Y", "%m.%Y", "%m-%Y", "%Y/%m", "%Y%m", "%YM%m", "%Y %b", "%Y-%b"),
+    *("%YQ%m", "%Y-Q%m", "%Y Q%m", "Q%m %Y", "%b %d, %Y", "%B %d, %Y", "%d %b %Y", "%d %B %Y"),
+)
+_OFFSET = re.compile(r"(?<=:\d\d)(?:\.\d+)?\s?(Z|[+-]\d\d:?\d\d)$")
+_SAMPLE = 50
+
+
+def looks_like_dates(cells: pd.Series) -> bool:
+    sample = _sample(cells[cells != ""])
+    return len(sample) > 0 and any(_parse(sample, form).notna().mean() > 0.5 for form in _formats(sample))
+
+
+def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | None) -> tuple[pd.Series, str]:
+    """The times in text that is indexed by line, and their format: `given`, `usual` if it fits, or found."""
+    sample, readings = _sample(cells), dict[str, pd.Series]()
+    formats = [given] if given else [*filter(None, [usual]), *_formats(sample)]
+    shares = {form: _parse(sample, form).notna().mean() for form in formats}
+    for form in (form for form, share in shares.items() if share == max(shares.values())):
+        readings[form] = _parse(cells, form)
+    whole = {form: times for form, times in readings.items() if times.notna().all()}
+    if not whole:
+        form, times = max(readings.items(), key=lambda item: item[1].count())
+        line = times.isna().idxmax()
+        expected = f"of the form {form}" if given or times.count() else "that seqjax can read"
+        raise UsageError(
+            f"{file}, line {line}: {shortened(cells[line])} is not a time {expected}. "
+            "--time_column names the column, and --date_format its spelling, as in %d/%m/%Y"
+        )
+    form, times = next(iter(whole.items()))
+    for other, theirs in whole.items() if form != usual else ():
+        if (
+            _day_comes_first(other) != _day_comes_first(form)
+            and "b" not in (form + other).lower()
+            and (differ := theirs != times).any()
+        ):
+            raise UsageError(
+                f"{file}, line {differ.idxmax()}: in {shortened(cells[differ.idxmax()])} the day and the month are ambiguous, "
+                f"and no other row settles it. Give --date_format='{form}' or --date_format='{other}'"
+            )
+    if "%y" in form:  # Of two centuries, the one that keeps the series together.
+        earlier = times.mask(times.dt.year >= 2000, times - pd.DateOffset(years=100))
+        times = earlier if earlier.max() - earlier.min() < (times.max() - times.min()) / 1.01 else times
+    return _in_last_offset(times, cells), form
+
+
+def spell_dates(times: Sequence[pd.Timestamp], form: str) -> list[str]:
+    if form == _ISO:
+        return [time.isoformat(sep=" ") for time in times]
+    texts = [time.strftime(form.replace("Q%m", f"Q{time.quarter}")) for time in times]
+    return [re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", text) for text in texts] if "%z" in form else texts
+
+
+def _sample(cells: pd.Series) -> pd.Series:
+    return cells.iloc[:: max(1, len(cells) // _SAMPLE)]
+
+
+def _formats(sample: pd.Series) -> list[str]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns where a date cannot have the order that is tried.
+        cells = sample.iloc[:: max(1, len(sample) // 5)]
+        guesses = [guess_datetime_format(cell[:64], first) for cell in cells for first in (False, True)]
+    # Nobody writes year, day, month.
+    sane = [form for form in guesses if form and not (form.startswith("%Y") and _day_comes_first(form))]
+    return list(dict.fromkeys([*sane, _ISO, *_FURTHER_FORMATS]))
+
+
+def _day_comes_first(form: str) -> bool:
+    return -1 < form.find("%d") < form.find("%m")
+
+
+def _parse(cells: pd.Series, form: str) -> pd.Series:
+    if "Q%m" in form:
+        cells = cells.str.replace(r"Q([1-4])", lambda found: f"Q{3 * int(found[1]) - 2:02}", regex=True)
+    try:
+        return pd.to_datetime(
+            cells.mask(cells.isin(("now", "today")), ""), format=form, errors="coerce", utc=True
+        )
+    except (ValueError, re.error) as error:
+        raise UsageError(f"--date_format={form}: {error}") from error
+
+
+def _in_last_offset(times: pd.Series, cells: pd.Series) -> pd.Series:
+    """From UTC to the latest row's offset. Days and longer steps keep to the clock, when that changes."""
+    offsets = cells.str.extract(_OFFSET)[0].replace("Z", "+00:00")
+    if offsets.isna().any():
+        return times.dt.tz_localize(None)
+    zones = {offset: pd.Timestamp(f"2000-01-01 00:00{offset}").tz for offset in offsets.unique()}
+    if times.sort_values().diff().median() < pd.Timedelta(hours=23):
+        return times.dt.tz_convert(zones[offsets[times.idxmax()]])
+    clock = times.dt.tz_localize(None) + pd.to_timedelta(
+        [zones[offset].utcoffset(None) for offset in offsets]
+    )
+    return clock.dt.tz_localize(zones[offsets[times.idxmax()]])

@@ -1,0 +1,189 @@
+"""Sources and their target texts, from parallel files, tables and `.npz` files."""
+
+import dataclasses
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from seqjax.data.arrays import Archive
+from seqjax.data.hashes import content_hash, file_hashes
+from seqjax.data.lines import display_name, read_lines
+from seqjax.data.records import column_key
+from seqjax.data.row_settings import FileFormat
+from seqjax.data.tables import Table, format_by_name, open_table
+from seqjax.errors import UsageError, listed
+
+_log = logging.getLogger(__name__)
+
+_SOURCE_NAMES = ("source", "src", "text", "input")
+_TARGET_NAMES = (
+    "target",
+    "targets",
+    "tgt",
+    "label",
+    "labels",
+    "output",
+    "translation",
+    "caption",
+    "captions",
+)
+# A first row with two of these is a header too.
+_LANGUAGES = frozenset(
+    "ar cs de en es fi fr hi it ja ko nl pl pt ru sv tr uk vi zh deu eng fra spa arabic chinese czech dutch "
+    "english finnish french german hindi italian japanese korean polish portuguese russian spanish swedish "
+    "turkish ukrainian vietnamese".split()
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pairs:
+    name: str
+    sources: list[Any]  # texts, or arrays [S, D]
+    targets: list[str]
+    files: dict[str, str]  # the sha256 of each file's bytes
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
+        rows = np.flatnonzero(chosen)
+        sources, targets = [self.sources[row] for row in rows], [self.targets[row] for row in rows]
+        return dataclasses.replace(self, name=name or self.name, sources=sources, targets=targets)
+
+    def sha256(self) -> str:
+        return content_hash([*self.sources, *self.targets])
+
+
+def read_pairs(
+    paths: Sequence[str], settings: FileFormat, trained_on: FileFormat | None = None
+) -> tuple[Pairs, dict[str, str]]:
+    """The pairs of two parallel files, or of files that hold both sides, and the columns that were taken."""
+    sources, targets, found = list[Any](), list[str](), dict[str, str]()
+    if len(paths) == 2 and not _holds_columns(paths[1], settings) and not _is_archive(paths[1]):
+        if _holds_columns(paths[0], settings):
+            raise UsageError(f"{paths[0]} is a table, and {paths[1]} is not. Give parallel files, or tables")
+        sources, targets = list(read_sources(paths[0], settings)), list(_lines(paths[1], settings))
+        _check_parallel(paths, sources, targets)
+    else:
+        for path in paths:
+            if _is_archive(path):
+                archive = Archive(path, settings.text_column, vectors=True)
+                sources += archive.sequences()
+                targets += map(cleaned, archive.labels(settings.label_column, _TARGET_NAMES))
+                continue
+            table, columns = _open(path, settings, trained_on or FileFormat(), both=True)
+            found = found or dict(zip(("text_column", "label_column"), columns, strict=True))
+            flags = zip(columns, ("text_column", "label_column"), strict=True)
+            for frame in table.frames([table.position(*flag) for flag in flags]):
+                sources += map(cleaned, frame[0])
+                targets += map(cleaned, frame[1])
+    pairs = Pairs(", ".join(paths), sources, targets, file_hashes(paths))
+    pairs = pairs.take(np.array([len(s) or len(t) for s, t in zip(sources, targets, strict=True)]))
+    if not len(pairs):
+        raise UsageError(f"{pairs.name} holds no pairs")
+    return pairs, found
+
+
+def read_sources(path: str, settings: FileFormat, trained_on: FileFormat | None = None) -> Iterator[Any]:
+    """One for each line or row. If the run was trained on a table, a tab ends a line's source."""
+    trained_on = trained_on or FileFormat()
+    if _is_archive(path):
+        yield from Archive(path, settings.text_column or trained_on.text_column, vectors=True).sequences()
+    elif _holds_columns(path, settings):
+        table, (column, *_) = _open(path, settings, trained_on, both=False)
+        for frame in table.frames([table.position(column, "text_column")]):
+            yield from map(cleaned, frame[0])
+    elif trained_on.text_column and settings.format is None:
+        field = int(trained_on.text_column) if trained_on.text_column.isdecimal() else 0
+        for line in read_lines(path, settings.encoding):
+            yield cleaned(fields[field] if len(fields := line.split("\t")) > field else line)
+    else:
+        yield from _lines(path, settings)
+
+
+def cleaned(text: str) -> str:
+    """On one line, trimmed, and in Unicode's NFC."""
+    return unicodedata.normalize("NFC", " ".join(text.splitlines()).replace("\t", " ").strip())
+
+
+def _lines(path: str, settings: FileFormat) -> Iterator[str]:
+    return map(cleaned, read_lines(path, settings.encoding))
+
+
+def _is_archive(path: str) -> bool:
+    return os.fspath(path).lower().endswith(".npz")
+
+
+def _holds_columns(path: str, settings: FileFormat) -> bool:
+    if _is_archive(path) or settings.format == "lines":
+        return False
+    return bool(settings.format or format_by_name(path) or settings.header)
+
+
+def _check_parallel(paths: Sequence[str], sources: list[Any], targets: list[str]) -> None:
+    """Empty lines at the end of the longer file are dropped."""
+    for longer, shorter in ((sources, targets), (targets, sources)):
+        while len(longer) > len(shorter) and not len(longer[-1]):
+            longer.pop()
+    if len(sources) != len(targets):
+        raise UsageError(
+            f"{paths[0]} has {len(sources):,} {'rows' if _is_archive(paths[0]) else 'lines'}, and {paths[1]} "
+            f"has {len(targets):,} lines. Parallel files must be of equal length, with a pair on each line"
+        )
+
+
+def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -> tuple[Table, list[str]]:
+    """A table, and the names of its source and target columns."""
+    if settings.format in ("lines", "labelled_lines"):
+        raise UsageError(
+            f"--format={settings.format}: {path} alone holds no pairs. Give a table, or two files"
+        )
+    given = [settings.text_column, settings.label_column]
+    learned = [trained_on.text_column, trained_on.label_column]
+    wanted = [
+        [name] if name else [*filter(None, [old]), *usual]
+        for name, old, usual in zip(given, learned, (_SOURCE_NAMES, _TARGET_NAMES), strict=True)
+    ]
+    header = settings.header
+    if header is None and any(name and not name.isdecimal() for name in given):
+        header = True
+    names = [name for options in wanted for name in options if not name.isdecimal()]
+    table = open_table(
+        path,
+        names,
+        encoding=settings.encoding,
+        format=settings.format,
+        header=header,
+        surely_columns=any(given),
+        labelled=False,
+    )
+    first = next(iter(table.preview()), [])
+    if header is None and not table.has_header and len(_languages(first)) >= 2 and table.format == "table":
+        table.columns, table.has_header = [cell.strip() for cell in next(table.records)[1]], True
+    named = [column for column in table.columns if column]
+    if both and len(named) < 2:
+        raise UsageError(
+            f"{display_name(path)} is not a table of two columns. Give sources and targets with a tab between "
+            "them, or two parallel files with a comma between their names"
+        )
+    columns = [next(filter(table.has, options), name) for options, name in zip(wanted, given, strict=True)]
+    others = [name for name in named if column_key(name) not in [column_key(c or "") for c in columns]]
+    if len(named) > 2 and (table.has_header or table.format == "jsonl"):
+        others = _languages(others) if len(_languages(named)) == 2 else []
+    chosen = [column or (others.pop(0) if others else "") for column in columns][: 1 + both]
+    if not all(chosen):
+        raise UsageError(
+            f"{table.name} has the columns {listed(named)}. Name the sources with --text_column"
+            + ", and the targets with --label_column" * both
+        )
+    taken = f"sources are in {chosen[0]!r}" + (f", targets in {chosen[-1]!r}" if both else "")
+    _log.info("%s is read as %s; %s.", table.name, table.describe(), taken)
+    return table, chosen
+
+
+def _languages(cells: Sequence[Any]) -> list[str]:
+    return [cell for cell in cells if column_key(str(cell)) in _LANGUAGES]

@@ -1,0 +1,37 @@
+"""A vocabulary for text that is cut into words already."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from seqjax.data.tokenizer import load_backend
+from seqjax.data.vocabulary import UNKNOWN
+
+
+class WordList:
+    """Id 0 is the unknown word."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = list(dict.fromkeys([UNKNOWN, *words]))
+        self.ids = {word: index for index, word in enumerate(self.words)}
+
+    @classmethod
+    def most_common(cls, words: Iterable[str], most: int) -> Self:
+        """Unless the text is tiny, words that stand only once are left out, so that it shows unknown ones."""
+        counts = collections.Counter(words)
+        fewest = 2 if counts.total() > 1000 else 1
+        return cls([word for word, count in counts.most_common(most - 1) if count >= fewest])
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def to_json(self) -> str:
+        from tokenizers import Tokenizer, models
+
+        return Tokenizer(models.WordLevel(self.ids, UNKNOWN)).to_str()
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        ids = load_backend(path).get_vocab()
+        return cls(sorted(ids, key=ids.get))

@@ -1,0 +1,151 @@
+"""Forecasts by exponential smoothing and by the Kalman filter, each fitted to every series by itself."""
+
+import dataclasses
+import logging
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import optimize, signal
+
+from seqjax.cells.base import Params
+from seqjax.cells.kalman import KalmanFilter, KalmanParams
+from seqjax.cells.smoothing import ExponentialSmoothing, SmoothingParams
+from seqjax.scan import unroll
+
+MOST_STEPS_FOR_THE_LIKELIHOOD = 4096
+
+_log = logging.getLogger(__name__)
+
+_MOST_ITERATIONS = 100
+_FIRST_VARIANCE = 10.0
+_SLOPE_UNIT = 0.01
+# The likelihood is far more sensitive to a cycle's angle than to the other parameters.
+_ANGLE_GAIN = 100.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Smoothing:
+    horizon: int
+    memory: ClassVar[int] = 1
+
+    def fit(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """The alphas with the least squared error one step ahead. Grids close in, as there may be several dips."""
+
+        @jax.jit
+        def errors(alphas: jax.Array, xs: jax.Array) -> jax.Array:
+            def error(alpha: jax.Array) -> jax.Array:
+                return jnp.nansum((xs[1:] - self.states({"alpha": alpha}, xs[None])[0, :-1]) ** 2, 0)
+
+            return jax.lax.map(error, alphas)
+
+        best, columns = np.full(values.shape[1], 0.5), np.arange(values.shape[1])
+        for reach in (0.5, 0.05, 0.005, 0.0005):
+            grid = np.clip(best + np.linspace(-reach, reach, 21)[:, None], 0, 1)
+            best = grid[np.argmin(errors(grid, values), 0), columns]
+        return {"alpha": best}
+
+    def states(self, params: Params, values: jax.Array) -> jax.Array:
+        return unroll(ExponentialSmoothing(values.shape[-1]), SmoothingParams(params["alpha"]), values)[1]
+
+    def ahead(self, params: Params, states: jax.Array) -> jax.Array:
+        return jnp.repeat(states, self.horizon, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class StateSpace:
+    """A series is a sum of parts that each decay and get noise of their own, plus noise in the measurement.
+
+    The first state is a level, and the second its slope. Each further pair is a cycle, and a last odd state
+    is a second level. Likelihood fits each part's decay, noise and frequency.
+    """
+
+    size: int
+    horizon: int
+    season: int = 1
+    memory: ClassVar[int] = 1
+
+    def fit(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        @jax.jit
+        @jax.value_and_grad
+        def loss(free: jax.Array, xs: jax.Array) -> jax.Array:
+            return -unroll(KalmanFilter(self.size), self._matrices(free), xs[:, None])[0].log_likelihood
+
+        found, bounds = [], np.repeat([(-12, 14), (-18, 6), (0, np.pi * _ANGLE_GAIN)], self.size + 1, 0)
+        for index, column in enumerate(values.T):
+            seen = np.flatnonzero(~np.isnan(column))
+            xs = column[max(0, seen[-1] + 1 - MOST_STEPS_FOR_THE_LIKELIHOOD) : seen[-1] + 1]
+            _log.info("Fitting series %d of %d.", index + 1, values.shape[1])
+            free = optimize.minimize(
+                lambda free, xs=xs: jax.device_get(loss(free, xs)),
+                self._starting_point(xs).ravel(),
+                jac=True,
+                method="L-BFGS-B",
+                bounds=bounds,
+                options={"maxiter": _MOST_ITERATIONS},
+            ).x
+            found.append(self._matrices(free))
+        return {name: np.stack(each) for name, *each in zip(KalmanParams._fields, *found, strict=True)}
+
+    def states(self, params: Params, values: jax.Array) -> jax.Array:
+        """`[B, T, C, size]`"""
+
+        def filtered(matrices: KalmanParams, xs: jax.Array) -> jax.Array:
+            return unroll(KalmanFilter(self.size), matrices, xs[..., None])[1]
+
+        return jax.vmap(filtered, (0, 2), 2)(KalmanParams(*map(params.get, KalmanParams._fields)), values)
+
+    def ahead(self, params: Params, states: jax.Array) -> jax.Array:
+        def step(mean: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+            value = jnp.einsum("ch,bch->bc", params["observation"][:, 0], mean)
+            return jnp.einsum("cij,bcj->bci", params["transition"], mean), value
+
+        return jax.lax.scan(step, states[:, 0], length=self.horizon)[1].swapaxes(0, 1)
+
+    @property
+    def _parts(self) -> np.ndarray:
+        """For each state, the first state of its part."""
+        states = np.arange(self.size)
+        return np.where(states < 2, states, states - states % 2)
+
+    def _matrices(self, free: jax.Array) -> KalmanParams:
+        """From three rows with a column for each state: decay as a logit, log variance, and angle.
+
+        The last column is the measurement's.
+        """
+        decay, log_variance, angle = jnp.reshape(free, (3, -1))
+        states, parts = np.arange(self.size), self._parts
+        first = np.flatnonzero(np.bincount(parts) == 2)
+        turn, shrink = (
+            jnp.zeros(self.size).at[first].set(angle[first] / _ANGLE_GAIN)[parts],
+            jax.nn.sigmoid(decay)[parts],
+        )
+        transition, sine = jnp.diag(shrink * jnp.cos(turn)), (shrink * jnp.sin(turn))[first]
+        transition = transition.at[first, first + 1].set(sine).at[first + 1, first].set(-sine)
+        transition = transition.at[0, 1:2].set(_SLOPE_UNIT)
+        observation = jnp.asarray((states == parts) & (states != 1), transition.dtype)[None]
+        variances = jnp.exp(log_variance)
+        return KalmanParams(
+            transition,
+            observation,
+            jnp.diag(variances[parts]),
+            variances[-1:],
+            _FIRST_VARIANCE * jnp.eye(self.size),
+        )
+
+    def _starting_point(self, xs: np.ndarray) -> np.ndarray:
+        """Cycles start at the season, at the strongest other frequency, and at the season's harmonics."""
+        known = np.interp(np.arange(len(xs)), np.flatnonzero(~np.isnan(xs)), xs[~np.isnan(xs)])
+        frequencies, power = signal.periodogram(known, nfft=8 * len(xs), detrend="linear")
+        harmonics = [k / self.season for k in range(1, self.season // 2 + 1)]
+        is_new = np.abs(frequencies[:, None] - np.array([0, *harmonics])).min(1) > 2 / len(xs)
+        cycles = [*harmonics[:1], frequencies[np.argmax(power * is_new)], *harmonics[1:]]
+        cycles += np.linspace(0, 0.5, self.size + 2)[1:-1].tolist()
+        change = np.log(np.var(np.diff(known)) + 1e-6)
+        start = np.array([[5.0], [change - 6], [0.0]]).repeat(self.size + 1, 1)
+        start[1, [0, -1]] = change - 2
+        start[2, 2:-1] = 2 * np.pi * _ANGLE_GAIN * np.repeat(cycles, 2)[: max(0, self.size - 2)]
+        if self.size > 2 and self.size % 2:
+            start[:2, -2] = 0.5, change - 1.5
+        return start

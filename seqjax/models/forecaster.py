@@ -1,0 +1,133 @@
+"""A recurrent network that continues series."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry
+from seqjax.evaluators import which_implementation
+from seqjax.interop.linen import Recurrent
+from seqjax.layers import Stack
+
+_MOST_CATEGORY_FEATURES = 8
+# In the training split's deviations.
+_SMALLEST_SCALE = 0.03
+_PLAIN_WINDOW = 24
+
+
+class Inputs(NamedTuple):
+    """Standardised history, as `[B, T, columns]`."""
+
+    targets: Any  # NaN where missing
+    covariates: Any  # likewise
+    categories: Any  # 0 where missing or unknown
+
+
+def window_statistics(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and the scale of each series in `[B, T, C]`, as `[B, 1, C]`. With no values, 0 and 1."""
+    seen = ~jnp.isnan(values)
+    count = seen.sum(1, keepdims=True)
+    mean = jnp.sum(values, 1, keepdims=True, where=seen) / jnp.maximum(count, 1)
+    variance = jnp.sum((values - mean) ** 2, 1, keepdims=True, where=seen) / jnp.maximum(count, 1)
+    return mean, jnp.where(count > 1, jnp.sqrt(variance + _SMALLEST_SCALE**2), 1)
+
+
+def filled(values: jax.Array) -> jax.Array:
+    """`[B, T, C]`, with each missing value replaced by the last before it, or failing that by the mean."""
+    steps = jnp.where(jnp.isnan(values), 0, jnp.arange(values.shape[1])[None, :, None])
+    latest = jnp.take_along_axis(values, jax.lax.cummax(steps, 1), 1)
+    return jnp.where(jnp.isnan(latest), window_statistics(values)[0], latest)
+
+
+class Forecaster(nn.Module):
+    """Each target is read by itself, a patch of steps at a time, with weights that all targets share.
+
+    That follows SegRNN (Lin et al., 2023). Covariates join every target's patches. The network's output is
+    added to a linear map of the window.
+    """
+
+    stack: Stack
+    horizon: int
+    patch_length: int
+    embedding_size: int
+    normalization: str = "standard"
+    stepwise: bool = False
+    linear_path: bool = True
+    mix_targets: bool = False
+    category_counts: tuple[int, ...] = ()
+    dropout: float = 0.0
+    implementation: str = "auto"
+
+    @nn.compact
+    def __call__(self, inputs: Inputs, deterministic: bool = True) -> jax.Array:
+        """`[B, horizon, targets]`"""
+        known, (shift, scale) = filled(inputs.targets), window_statistics(inputs.targets)
+        shift = {"none": 0.0, "last": known[:, -1:]}.get(self.normalization, shift)
+        scale = scale if self.normalization == "standard" else 1.0
+        # From here on, each target is a row of its own: [B, C, T].
+        values, missing = ((known - shift) / scale).swapaxes(1, 2), jnp.isnan(inputs.targets).swapaxes(1, 2)
+
+        size, width = self.embedding_size, self.patch_length if self.stepwise else self.horizon
+        embedding = self.param("embedding", nn.initializers.lecun_normal(), (self.patch_length, size))
+        identities = self.param("identities", nn.initializers.normal(0.1), (values.shape[1], size))[None]
+        head = self.param("head", nn.initializers.normal(0.01), (self.stack.output_size, width))
+        head_bias = self.param("head_bias", nn.initializers.zeros, (width,))[None, None]
+
+        gaps = nn.Dense(size, use_bias=False, kernel_init=nn.initializers.zeros, name="gaps")
+        xs = self._patches(values[..., None]) @ embedding + identities[:, :, None]
+        xs += gaps(self._patches(missing[..., None].astype(xs.dtype)))
+        xs = nn.relu(xs + self._context(inputs, (inputs.targets - shift) / scale))
+        self.sow("intermediates", "recurrent_inputs", xs)
+        recurrent = Recurrent(self.stack, name="recurrent")
+        carry, ys = recurrent(xs, deterministic=deterministic, implementation=self.implementation)
+        kept = nn.Dropout(self.dropout, deterministic=deterministic)(jnp.ones_like(ys[..., -1, :]))
+        outputs = (kept * ys[..., -1, :]) @ head + head_bias
+
+        if self.stepwise:
+            weights = recurrent.get_variable("params", "weights")
+
+            def advance(state: tuple[Carry, jax.Array], _: None) -> tuple[tuple[Carry, jax.Array], jax.Array]:
+                carry, y = self.stack(weights, state[0], nn.relu(state[1] @ embedding + identities))
+                patch = (kept * y) @ head + head_bias
+                return (carry, patch), patch
+
+            _, later = jax.lax.scan(advance, (carry, outputs), length=(self.horizon - 1) // width)
+            patches = jnp.moveaxis(jnp.concatenate([outputs[None], later]), 0, 2)
+            outputs = patches.reshape(*values.shape[:2], -1)[..., : self.horizon]
+        if self.linear_path:
+            linear = nn.Dense(self.horizon, use_bias=False, kernel_init=nn.initializers.zeros, name="linear")
+            # Adam moves every weight by about the rate, so a longer window's outputs would move further.
+            outputs += linear(values) * min(1, _PLAIN_WINDOW / values.shape[-1])
+        return outputs.swapaxes(1, 2) * scale + shift
+
+    @nn.nowrap
+    def evaluator(self, params: Any, batch_size: int, lookback: int) -> str:
+        shape = (
+            batch_size,
+            len(params["identities"]),
+            -(-lookback // self.patch_length),
+            self.embedding_size,
+        )
+        xs: Any = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return which_implementation(
+            self.stack, params["recurrent"]["weights"], xs, implementation=self.implementation
+        )
+
+    def _patches(self, steps: jax.Array) -> jax.Array:
+        """From `[..., T, F]` to `[..., patches, patch_length * F]`. The last patch ends on the last step."""
+        padding = [(0, 0)] * (steps.ndim - 2) + [(-steps.shape[-2] % self.patch_length, 0), (0, 0)]
+        return jnp.pad(steps, padding).reshape(*steps.shape[:-2], -1, self.patch_length * steps.shape[-1])
+
+    def _context(self, inputs: Inputs, targets: jax.Array) -> jax.Array | float:
+        """What the other columns add to each patch's embedding."""
+        numbers = jnp.concatenate([inputs.covariates, targets], -1) if self.mix_targets else inputs.covariates
+        parts = [jnp.nan_to_num(numbers), jnp.isnan(numbers).astype(numbers.dtype)]
+        for index, count in enumerate(self.category_counts):
+            shape, codes = (count, min(count, _MOST_CATEGORY_FEATURES)), inputs.categories[..., index]
+            table = self.param(f"category_{index}", nn.initializers.normal(1.0), shape)
+            parts.append(jnp.where(codes[..., None] > 0, jnp.take(table, codes - 1, axis=0), 0))
+        if not (steps := jnp.concatenate(parts, -1)).shape[-1]:
+            return 0.0
+        return nn.Dense(self.embedding_size, use_bias=False, name="context")(self._patches(steps))[:, None]

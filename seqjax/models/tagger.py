@@ -1,0 +1,108 @@
+"""A model that gives each word a tag."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Cell
+from seqjax.evaluators import which_implementation
+from seqjax.interop.linen import Recurrent
+from seqjax.layers import Stack, input_size_of
+from seqjax.models.crf import Chain
+
+_CHARACTER_FEATURES = 32
+_IMPOSSIBLE = -1e9
+
+
+class Inputs(NamedTuple):
+    """A batch. What a model does not use is `None`."""
+
+    lengths: Any  # [B]
+    words: Any  # [B, T]; 0 is the unknown word
+    characters: Any = None  # [B, T, 2, C]: each word's end, and its start in reverse, padded on the left
+    vectors: Any = None  # [B, T, D], pretrained
+
+
+class Tagger(nn.Module):
+    """The network of Lample et al. (2016).
+
+    Each word's pretrained vector, its own embedding and a reading of its characters go side by side into
+    the recurrent layers.
+    """
+
+    tags: int
+    stack: Stack
+    vocab_size: int
+    embedding_size: int
+    character_count: int = 0
+    character_cell: Cell | None = None
+    crf: bool = False
+    dropout: float = 0.0
+    word_dropout: float = 0.0
+    implementation: str = "auto"
+
+    def setup(self) -> None:
+        start = nn.initializers.normal(0.1)
+        self.embedding = self.param("embedding", start, (self.vocab_size, self.embedding_size))
+        if self.character_cell:
+            shape = (self.character_count, _CHARACTER_FEATURES)
+            self.character_embedding = self.param("character_embedding", nn.initializers.normal(1.0), shape)
+            self.recurrent_spellers = [Recurrent(self.character_cell) for _ in range(2)]
+        if self.crf:
+            shapes = {"first": (self.tags,), "transitions": (self.tags, self.tags), "last": (self.tags,)}
+            self.chain_scores = [self.param(name, nn.initializers.zeros, s) for name, s in shapes.items()]
+        self.recurrent, self.output, self.drop = (
+            Recurrent(self.stack),
+            nn.Dense(self.tags),
+            nn.Dropout(self.dropout),
+        )
+
+    def __call__(self, inputs: Inputs, deterministic: bool = True) -> jax.Array:
+        """Logits `[B, T, tags]`."""
+        xs = self.drop(self.features(inputs, deterministic), deterministic)
+        _, ys = self.recurrent(
+            xs, lengths=inputs.lengths, deterministic=deterministic, implementation=self.implementation
+        )
+        return self.output(self.drop(ys, deterministic))
+
+    def features(self, inputs: Inputs, deterministic: bool = True) -> jax.Array:
+        words, parts = inputs.words, [] if inputs.vectors is None else [inputs.vectors]
+        if self.word_dropout and not deterministic:
+            hidden = jax.random.bernoulli(self.make_rng("dropout"), self.word_dropout, words.shape)
+            words = jnp.where(hidden, 0, words)
+        parts.append(jnp.take(self.embedding, words, axis=0))
+        if self.character_cell:
+            # One direction ends on the word's last letter, and the other on its first.
+            for index, speller in enumerate(self.recurrent_spellers):
+                letters = jnp.take(self.character_embedding, inputs.characters[..., index, :], axis=0)
+                parts.append(speller(letters, implementation=self.implementation)[1][..., -1, :])
+        return jnp.concatenate(parts, -1)
+
+    def losses(self, logits: jax.Array, lengths: jax.Array, tags: jax.Array) -> jax.Array:
+        """`[B]`: each sentence's loss in nats. A tag of -1 stands for any."""
+        real = _real(logits, lengths)
+        allowed = (tags[..., None] == jnp.arange(self.tags)[None, None]) | (tags[..., None] < 0)
+        given = jnp.where(allowed, logits, _IMPOSSIBLE)
+        if not self.crf:
+            return jnp.sum(jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(given, -1), 1, where=real)
+        chain = Chain(*self.chain_scores)
+        return chain.log_partition(logits, real) - chain.log_partition(given, real)
+
+    def best_tags(self, logits: jax.Array, lengths: jax.Array) -> jax.Array:
+        return (
+            Chain(*self.chain_scores).best_tags(logits, _real(logits, lengths))
+            if self.crf
+            else logits.argmax(-1)
+        )
+
+    @nn.nowrap
+    def evaluator(self, params: Any, batch_size: int, length: int) -> str:
+        weights = params["recurrent"]["weights"]
+        xs: Any = jax.ShapeDtypeStruct((batch_size, length, input_size_of(self.stack, weights)), jnp.float32)
+        return which_implementation(self.stack, weights, xs, implementation=self.implementation)
+
+
+def _real(logits: jax.Array, lengths: jax.Array) -> jax.Array:
+    return jnp.arange(logits.shape[1])[None] < lengths[:, None]

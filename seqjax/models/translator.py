@@ -1,0 +1,143 @@
+"""An encoder and a decoder, with or without attention."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from seqjax.cells.base import Carry, Cell
+from seqjax.evaluators import which_implementation
+from seqjax.interop.linen import Recurrent
+from seqjax.layers import Bidirectional, Stack
+from seqjax.models import pooling, softmax
+
+# How much of the attended state goes straight to the layer's output.
+_SHORTCUT = 0.25
+
+
+class Inputs(NamedTuple):
+    source: Any  # tokens [B, S], or vectors [B, S, D]
+    source_lengths: Any  # [B]
+    target: Any = None  # [B, T], each row closed by the end token
+    target_lengths: Any = None
+
+
+class Memory(NamedTuple):
+    """What the decoder knows of the source."""
+
+    states: jax.Array  # [B, S, E]
+    real: jax.Array  # [B, S]
+    summary: jax.Array  # [B, 1, E]
+
+
+class Translator(nn.Module):
+    """A bidirectional encoder, and a decoder whose input is the previous token plus the encoder's last state.
+
+    Attention (Luong, Pham and Manning, 2015) follows each decoder layer and feeds only the one above. So
+    every layer is a plain `unroll`, of any cell. The target embedding is also the output layer.
+    """
+
+    cells: tuple[Cell, ...]
+    source_vocab_size: int  # 0 if the source is vectors
+    target_vocab_size: int
+    end_id: int  # which also starts each target
+    embedding_size: int
+    attention: bool = True
+    residual: bool = False
+    dropout: float = 0.0
+    implementation: str = "auto"
+
+    def setup(self) -> None:
+        size, start = self.embedding_size, nn.initializers.normal(self.embedding_size**-0.5)
+        if self.source_vocab_size:
+            self.source_embedding = self.param("source_embedding", start, (self.source_vocab_size, size))
+        else:
+            self.source_projection = nn.Dense(size)
+        self.target_embedding = self.param("target_embedding", start, (self.target_vocab_size, size))
+        self.output_bias = self.param("output_bias", nn.initializers.zeros, (self.target_vocab_size,))
+        self.recurrent_encoder = Recurrent(self.encoder_stack)
+        self.recurrent_decoder = [Recurrent(cell) for cell in self.cells]
+        self.memory, self.memory_norm, self.summary = nn.Dense(size), nn.LayerNorm(), nn.Dense(size)
+        self.query = [nn.Dense(size) for _ in self.cells]
+        self.mixer = [nn.Dense(size) for _ in self.cells]
+        self.norm = [nn.LayerNorm() for _ in self.cells]
+        self.drop = nn.Dropout(self.dropout)
+
+    @property
+    def encoder_stack(self) -> Stack:
+        return Stack([Bidirectional(cell) for cell in self.cells], self.dropout, self.residual)
+
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        """The logits `[B, T, V]` for each target token, given those before it."""
+        return self.output().logits(self.teach(inputs)[0])
+
+    def output(self) -> softmax.Output:
+        return softmax.Output(self.target_embedding, self.output_bias)
+
+    def embed(self, source: jax.Array) -> jax.Array:
+        if not self.source_vocab_size:
+            return self.source_projection(source)
+        return jnp.take(self.source_embedding, source, axis=0) * self.embedding_size**0.5
+
+    def encode(self, inputs: Inputs, deterministic: bool = True) -> Memory:
+        xs, lengths = self.drop(self.embed(inputs.source), deterministic), inputs.source_lengths
+        real = jnp.arange(xs.shape[1])[None] < lengths[:, None]
+        _, ys = self.recurrent_encoder(
+            xs, lengths=lengths, deterministic=deterministic, implementation=self.implementation
+        )
+        ys = self.drop(ys, deterministic)
+        summary = self.summary(pooling.last(ys, real, self.cells[-1].output_size))[:, None]
+        # With its own embedding in each state, a rare word can be translated by itself.
+        states = self.memory_norm(self.memory(ys) + xs) if self.attention else xs
+        return Memory(states, real, summary)
+
+    def teach(self, inputs: Inputs, deterministic: bool = True) -> tuple[jax.Array, jax.Array | None]:
+        """With the true tokens as its inputs: the decoder's states, and its top attention `[B, T, S]`."""
+        memory, weights = self.encode(inputs, deterministic), None
+        previous = jnp.pad(inputs.target[:, :-1], [(0, 0), (1, 0)], constant_values=self.end_id)
+        xs = self._decoder_inputs(previous, memory, deterministic)
+        for index, recurrent in enumerate(self.recurrent_decoder):
+            _, ys = recurrent(xs, implementation=self.implementation)
+            xs, weights = self._after_layer(index, xs, ys, memory, deterministic)
+        return xs, weights
+
+    def initial_carry(self, batch_shape: tuple[int, ...]) -> Carry:
+        return Stack(self.cells).initial_carry(self._decoder_weights(), batch_shape)
+
+    def step(self, memory: Memory, carry: Carry, tokens: jax.Array) -> tuple[Carry, jax.Array]:
+        """From the last token of `K` hypotheses for each source, `[B, K]`, the next one's logits."""
+        xs, carries = self._decoder_inputs(tokens, memory, True), []
+        for index, (cell, weights) in enumerate(zip(self.cells, self._decoder_weights(), strict=True)):
+            after, ys = cell(weights, carry[index], xs)
+            xs, _ = self._after_layer(index, xs, ys, memory, True)
+            carries.append(after)
+        return tuple(carries), self.output().logits(xs)
+
+    @nn.nowrap
+    def evaluator(self, params: Any, batch_size: int, length: int) -> str:
+        xs: Any = jax.ShapeDtypeStruct((batch_size, length, self.embedding_size), jnp.float32)
+        weights = params["recurrent_decoder_0"]["weights"]
+        return which_implementation(self.cells[0], weights, xs, implementation=self.implementation)
+
+    def _decoder_weights(self) -> list[Any]:
+        return [recurrent.get_variable("params", "weights") for recurrent in self.recurrent_decoder]
+
+    def _decoder_inputs(self, tokens: jax.Array, memory: Memory, deterministic: bool) -> jax.Array:
+        xs = jnp.take(self.target_embedding, tokens, axis=0) * self.embedding_size**0.5
+        return self.drop(xs, deterministic) + memory.summary
+
+    def _after_layer(
+        self, index: int, xs: jax.Array, ys: jax.Array, memory: Memory, deterministic: bool
+    ) -> tuple[jax.Array, jax.Array | None]:
+        context, weights = memory.summary, None
+        if self.attention:
+            scores = jnp.einsum("bte,bse->bts", self.query[index](ys), memory.states)
+            scores = jnp.where(memory.real[:, None], scores * self.embedding_size**-0.5, -1e30)
+            weights = jax.nn.softmax(scores)
+            context = jnp.einsum("bts,bse->bte", weights, memory.states)
+        context = jnp.broadcast_to(context, xs.shape)
+        mixed = jnp.tanh(self.mixer[index](jnp.concatenate([ys, context], -1)))
+        mixed += context * _SHORTCUT if self.attention else 0
+        mixed += xs if index and self.residual else 0
+        return self.drop(self.norm[index](mixed), deterministic), weights

@@ -1,0 +1,27 @@
+"""Which files a run reads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from seqjax.data.sequence_sets import NamedSet
+from seqjax.errors import UsageError
+
+
+class _DataFlags(Protocol):
+    @property
+    def train(self) -> Sequence[str]: ...
+    @property
+    def valid(self) -> Sequence[str]: ...
+    @property
+    def test(self) -> Sequence[str]: ...
+    @property
+    def dataset(self) -> str | None: ...
+
+
+def files_by_split(config: _DataFlags, named_sets: Mapping[str, NamedSet]) -> dict[str, Sequence[str]]:
+    """Those of --train, --valid and --test, and a data set's for the splits that these leave open."""
+    if not (config.train or config.dataset):
+        raise UsageError(f"give --train=FILE, or --dataset with one of {', '.join(named_sets)}")
+    named = named_sets[config.dataset].fetch() if config.dataset else {}
+    given = {"train": config.train, "valid": config.valid, "test": config.test}
+    return {split: paths or named[split] for split, paths in given.items() if paths or split in named}

@@ -1,0 +1,10 @@
+"""Time series: `train` a forecaster, then `load` it to continue a series and to score."""
+
+from seqjax.data.series import TimeFormat
+from seqjax.tasks.forecaster.config import Config
+from seqjax.tasks.forecaster.task import train
+from seqjax.tasks.forecaster.trained import TrainedModel, load
+
+METRICS = ("loss", "mse", "mae", "mse_original", "mae_original", "interval_width")
+
+__all__ = ["Config", "TimeFormat", "TrainedModel", "load", "train"]

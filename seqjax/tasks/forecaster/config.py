@@ -1,0 +1,185 @@
+"""The settings of a forecaster's run, and the defaults that are chosen from the data."""
+
+import dataclasses
+from typing import Self
+
+from seqjax.cells import Cell
+from seqjax.data.row_settings import TableFormat
+from seqjax.data.sequence_sets import SERIES_SETS
+from seqjax.data.series import TimeFormat
+from seqjax.errors import UsageError
+from seqjax.models.config import CELL_HELP, MAX_WIDTH, RecurrentConfig
+from seqjax.settings import as_flag, setting
+from seqjax.training.config import TrainingConfig
+
+COMMAND = "train_forecaster"
+
+_MOST_STEPS = 100_000
+_MOST_STATES = 64
+_LONGEST_DEFAULT_LOOKBACK = 720
+_MOST_DEFAULT_PATCHES = 32
+_FOR_THE_NETWORK = (
+    *(
+        "normalization",
+        "patch_length",
+        "decoding",
+        "linear_path",
+        "mix_targets",
+        "embedding_size",
+        "dropout",
+        "loss",
+    ),
+    *("cell", "cell_options", "num_layers", "steps", "epochs", "learning_rate", "init_from"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
+    train: tuple[str, ...] = setting(
+        (),
+        "A table with a row for each time, and a column for each series.",
+        is_path=True,
+        excludes=("dataset",),
+        defines_result=False,
+    )
+    valid: tuple[str, ...] = setting(
+        (), "A table to validate on. Default: as --split says.", is_path=True, defines_result=False
+    )
+    test: tuple[str, ...] = setting(
+        (), "A table to score once, at the end.", is_path=True, defines_result=False
+    )
+    dataset: str | None = setting(
+        None,
+        "A named data set, in place of --train.",
+        choices=tuple(SERIES_SETS),
+        excludes=("train",),
+        defines_result=False,
+    )
+    split: tuple[float, ...] = setting(
+        (),
+        "TRAIN,VALID,TEST as row counts or fractions, oldest first. Default: the last tenth validates.",
+        at_least=0,
+    )
+    target_columns: tuple[str, ...] = setting(
+        (),
+        "The series to forecast, for which the other columns are covariates. Default: all that hold numbers.",
+    )
+    category_columns: tuple[str, ...] = setting(
+        (), "Covariates that are categories, though they hold numbers."
+    )
+
+    horizon: int | None = setting(
+        None, "Steps to forecast. Default: a season, or else 12.", at_least=1, at_most=_MOST_STEPS
+    )
+    lookback: int | None = setting(
+        None,
+        "Steps of history in each window. Default: chosen from the horizon, the season and the data.",
+        at_least=1,
+        at_most=_MOST_STEPS,
+    )
+    season: int | None = setting(
+        None,
+        "Steps in a season; 1 for none. Default: by the dates, or else by autocorrelation.",
+        at_least=1,
+        at_most=_MOST_STEPS,
+    )
+    coverage: float = setting(
+        0.9, "The share of values that prediction intervals should hold.", above=0, below=1
+    )
+
+    model: str = setting(
+        "rnn",
+        "Recurrent, autoregressive, simple exponential smoothing, or a linear Gaussian state-space model.",
+        choices=("rnn", "ar", "ses", "kalman"),
+    )
+    order: int | None = setting(None, "The p of --model=ar. Default: --lookback.", at_least=1, at_most=4096)
+    cell: str = setting("gru", CELL_HELP)
+    hidden_size: int | None = setting(  # type: ignore[assignment]
+        None,
+        "Units in each recurrent layer, or kalman's states. Default: 128, or enough for the season.",
+        at_least=1,
+        at_most=MAX_WIDTH,
+    )
+    embedding_size: int = setting(64, "Features in each patch's embedding.", at_least=1, at_most=MAX_WIDTH)
+    patch_length: int | None = setting(
+        None,
+        f"Steps that the network reads at once. Default: for at most {_MOST_DEFAULT_PATCHES} patches.",
+        at_least=1,
+        at_most=_MOST_STEPS,
+    )
+    normalization: str = setting(
+        "standard",
+        "What is taken out of each window and put back: its mean and deviation, its mean, its last value, or nothing.",
+        choices=("standard", "mean", "last", "none"),
+    )
+    decoding: str = setting(
+        "direct",
+        "Forecast the horizon at once, or a patch at a time from the network's own forecasts.",
+        choices=("direct", "stepwise"),
+    )
+    linear_path: bool = setting(True, "Add a linear map of the window to the network's forecast.")
+    mix_targets: bool = setting(False, "Each target's forecast also sees the other targets.")
+    dropout: float = setting(0.3, "Dropout after each recurrent layer.", at_least=0, below=1)
+    loss: str = setting("mse", "What training minimises: squared or absolute errors.", choices=("mse", "mae"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for flag in ("train", "valid", "test"):
+            if len(getattr(self, flag)) > 1:
+                raise UsageError(f"--{flag} names {len(getattr(self, flag))} files; expected one table")
+        counts = sum(self.split) > 1 + 1e-9
+        if self.split and (
+            len(self.split) not in (2, 3) or (counts and any(part % 1 for part in self.split))
+        ):
+            raise UsageError(
+                f"{self.split_flag}: expected TRAIN,VALID,TEST as whole numbers of rows, or as fractions that add up to at most 1"
+            )
+        if self.order and self.lookback and self.order > self.lookback and self.model == "ar":
+            raise UsageError(f"--order={self.order} is more than --lookback={self.lookback}")
+        if self.model == "kalman" and (self.hidden_size or 0) > _MOST_STATES:
+            raise UsageError(
+                f"--hidden_size={self.hidden_size}: --model=kalman takes at most {_MOST_STATES} states"
+            )
+
+    def make_cell(self, hidden_size: int | None = None) -> Cell:
+        return super().make_cell(hidden_size or self.hidden_size or 1)
+
+    @property
+    def split_flag(self) -> str:
+        return as_flag("split", [f"{part:.12g}" for part in self.split])
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The look-back and the horizon, once they are chosen."""
+        assert self.lookback and self.horizon
+        return self.lookback, self.horizon
+
+    def without_idle_settings(self) -> Self:
+        config = self.only_with("model", ("rnn",), *_FOR_THE_NETWORK).only_with("model", ("ar",), "order")
+        return config.only_with("model", ("rnn", "kalman"), "hidden_size")
+
+    def with_window_defaults(self, season: int, training_steps: int, held_out_steps: int) -> Self:
+        """docs/forecasting.md gives the rules."""
+        horizon = self.horizon or max(
+            1, min(season if season > 1 else 12, held_out_steps, training_steps // 4)
+        )
+        wanted = max(min(max(8 * horizon, 4 * season, 48), _LONGEST_DEFAULT_LOOKBACK), min(horizon, 4096))
+        lookback = max(1, min(wanted, training_steps // 4))
+        lookback = self.lookback or max(
+            lookback - (lookback % season if lookback > season else 0), self.order or 1
+        )
+        config = self.or_else(season=season, horizon=horizon, lookback=lookback)
+        if self.model == "rnn":
+            fewest = -(-lookback // _MOST_DEFAULT_PATCHES)
+            fitting = (n for n in range(fewest, 2 * fewest) if season % n == 0 or n % season == 0)
+            return config.or_else(hidden_size=128, patch_length=next(fitting, fewest))
+        states = 5 + 2 * min(season // 2, 5) if self.model == "kalman" else None
+        config = config.or_else(hidden_size=states, order=min(lookback, 4096) if self.model == "ar" else None)
+        return config.with_defaults(1, 1.0)
+
+    def with_training_defaults(self, batches_per_epoch: int, targets: int) -> Self:
+        assert self.lookback and self.patch_length
+        width = targets * -(-self.lookback // self.patch_length)
+        batches = self.default_batches(batches_per_epoch, width, epochs=10, fewest=1000, tokens=12_000_000)
+        rate = 0.1 if self.optimizer == "sgd" else 0.002
+        return self.with_defaults(self.planned_steps(batches_per_epoch, batches), rate, 20, batches_per_epoch)

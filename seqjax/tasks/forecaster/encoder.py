@@ -1,0 +1,151 @@
+"""What turns a table into a forecaster's inputs, and how a run directory stores it."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from seqjax.data.numbers import Standardiser
+from seqjax.data.series import Series, TimeFormat
+from seqjax.errors import UsageError, listed
+from seqjax.models.forecaster import Inputs
+from seqjax.tasks.forecaster.config import Config
+from seqjax.training.run_directory import RunDirectory
+
+_log = logging.getLogger(__name__)
+
+_FILE = "columns.json"
+_MOST_CATEGORIES = 1000
+_MOST_DEVIATIONS = 1e12
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoder:
+    """Everything here is fitted on the training split."""
+
+    targets: list[str]
+    covariates: list[str]
+    categories: dict[str, list[str]]
+    scale: Standardiser  # of the targets, and then the covariates
+    times: TimeFormat
+    unit: str  # the time from one step to the next
+
+    @classmethod
+    def fit(cls, series: Series, steps: int, config: Config) -> Self:
+        """On the first `steps` steps."""
+        targets, covariates, categories = _roles(series, config)
+        values = series.numbers([*targets, *covariates])[:steps]
+        if empty := [name for name, column in zip(targets, values.T, strict=False) if np.isnan(column).all()]:
+            raise UsageError(
+                f"{series.name}: the training rows have no value for {listed(empty)}. Check --target_columns"
+            )
+        known = {name: _common_values(series.texts(name)[:steps]) for name in categories}
+        times = TimeFormat(time_column=series.time_column, date_format=series.timeline.date_format)
+        return cls(
+            targets,
+            covariates,
+            {name: each for name, each in known.items() if each},
+            Standardiser.fit(values),
+            times,
+            series.timeline.unit,
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.targets, *self.covariates, *self.categories]
+
+    @property
+    def target_scale(self) -> Standardiser:
+        return Standardiser(self.scale.mean[: len(self.targets)], self.scale.deviation[: len(self.targets)])
+
+    def encode(self, series: Series) -> Inputs:
+        """The whole series, as `[steps, columns]`."""
+        if series.timeline.date_format and self.times.date_format and series.timeline.unit != self.unit:
+            _log.warning(
+                f"{series.name} has steps of {series.timeline.unit}, and training had steps of {self.unit}."
+            )
+        return self.standardised(
+            series.numbers([*self.targets, *self.covariates]),
+            list(map(series.texts, self.categories)),
+            series.name,
+        )
+
+    def standardised(self, numbers: np.ndarray, texts: Sequence[np.ndarray], name: str) -> Inputs:
+        values, count = (numbers - self.scale.mean) / self.scale.deviation, len(self.targets)
+        if (far := np.abs(values) > _MOST_DEVIATIONS).any():
+            step, column = np.argwhere(far)[0]
+            raise UsageError(
+                f"{name}: {self.columns[column]!r} holds {numbers[step, column]:g}, which is far from any value in training. "
+                "If it marks a missing value, leave the cell empty"
+            )
+        codes = [
+            pd.Index(known).get_indexer(cells) + 1
+            for known, cells in zip(self.categories.values(), texts, strict=True)
+        ]
+        return Inputs(
+            values[:, :count], values[:, count:], np.array(codes, np.int32).reshape(-1, len(values)).T
+        )
+
+    def files(self) -> dict[str, str]:
+        scale = [self.scale.mean.tolist(), self.scale.deviation.tolist()]
+        return {
+            _FILE: json.dumps(
+                vars(self) | {"scale": scale, "times": self.times.as_dict()}, ensure_ascii=False
+            )
+        }
+
+    @classmethod
+    def load(cls, run: RunDirectory) -> Self:
+        facts = run.read_json(_FILE)
+        return cls(
+            **facts
+            | {"scale": Standardiser(*np.array(facts["scale"])), "times": TimeFormat(**facts["times"])}
+        )
+
+
+def windows(steps: Inputs, origins: np.ndarray, lookback: int) -> Inputs:
+    """The history before each origin, which is the first step to forecast."""
+    rows = origins[:, None] + np.arange(-lookback, 0)
+    return Inputs(
+        steps.targets[rows].astype(np.float32),
+        steps.covariates[rows].astype(np.float32),
+        steps.categories[rows],
+    )
+
+
+def futures(steps: Inputs, origins: np.ndarray, horizon: int) -> np.ndarray:
+    return steps.targets[origins[:, None] + np.arange(horizon)]
+
+
+def _roles(series: Series, config: Config) -> tuple[list[str], list[str], list[str]]:
+    """The targets, the covariates that are numbers, and those that are categories."""
+    coded = [series.column(name, "category_columns") for name in config.category_columns]
+    numeric = [name for name in series.cells if name not in coded and series.holds_numbers(name)]
+    targets = (
+        list(dict.fromkeys(series.column(name, "target_columns") for name in config.target_columns))
+        or numeric
+    )
+    if not targets:
+        raise UsageError(
+            f"{series.name} has no column of numbers to forecast; besides any times, it has {listed(series.cells) or 'none'}"
+        )
+    others = [name for name in series.cells if name not in targets]
+    used = [name for name in others if config.model == "rnn" and (config.target_columns or name in coded)]
+    _log.info("Targets: %s.%s", listed(targets), f" Covariates: {listed(used)}." if used else "")
+    if unused := [name for name in others if name not in used]:
+        cause = (
+            "--target_columns makes the others covariates"
+            if config.model == "rnn"
+            else "Only --model=rnn takes covariates"
+        )
+        _log.info("Not used: %s. %s.", listed(unused), cause)
+    return targets, [name for name in used if name in numeric], [name for name in used if name not in numeric]
+
+
+def _common_values(cells: np.ndarray) -> list[str]:
+    counts = pd.Series(cells[cells != ""]).value_counts()
+    return sorted(counts.index[counts > 1][:_MOST_CATEGORIES])

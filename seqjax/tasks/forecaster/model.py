@@ -1,0 +1,98 @@
+"""The model that a run's settings describe, and its forecasts."""
+
+import functools
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.models.autoregression import Autoregression
+from seqjax.models.filters import Smoothing, StateSpace
+from seqjax.models.forecaster import Forecaster, Inputs
+from seqjax.tasks.forecaster.config import Config
+from seqjax.tasks.forecaster.encoder import Encoder, windows
+
+Classic: TypeAlias = Autoregression | Smoothing | StateSpace
+Model: TypeAlias = Forecaster | Classic
+
+_VALUES_AT_ONCE = 2**19
+_MOST_WINDOWS_AT_ONCE = 256
+
+
+def make_model(config: Config, encoder: Encoder) -> Model:
+    assert config.horizon and config.season
+    if config.model == "ses":
+        return Smoothing(config.horizon)
+    if config.model == "ar":
+        assert config.order
+        return Autoregression(config.order, config.horizon)
+    if config.model == "kalman":
+        assert config.hidden_size
+        return StateSpace(config.hidden_size, config.horizon, config.season)
+    assert config.patch_length
+    return Forecaster(
+        stack=config.make_stack(config.make_cells(), config.dropout),
+        horizon=config.horizon,
+        patch_length=config.patch_length,
+        embedding_size=config.embedding_size,
+        normalization=config.normalization,
+        stepwise=config.decoding == "stepwise",
+        linear_path=config.linear_path,
+        mix_targets=config.mix_targets,
+        category_counts=tuple(map(len, encoder.categories.values())),
+        dropout=config.dropout,
+        implementation=config.implementation,
+    )
+
+
+def fresh_params(model: Forecaster, encoder: Encoder, config: Config, key: jax.Array) -> Params:
+    """The network's, and the intervals' "widths", which validation fits. Flat, they get no weight decay."""
+    (lookback, horizon), counts = config.window, map(len, (encoder.targets, encoder.covariates))
+    numbers = (jnp.zeros((1, lookback, count), jnp.float32) for count in counts)
+    inputs = Inputs(*numbers, jnp.zeros((1, lookback, len(encoder.categories)), jnp.int32))
+    widths = jnp.full(horizon * len(encoder.targets), 2.0, jnp.float32)
+    return {**model.init(key, inputs)["params"], "widths": widths}
+
+
+def apply(model: Model, params: Params, inputs: Inputs) -> jax.Array:
+    """From windows to `[B, horizon, targets]`."""
+    if isinstance(model, Forecaster):
+        return jnp.asarray(model.apply({"params": params}, inputs))
+    params = jax.tree.map(jnp.asarray, params)
+    return model.ahead(params, model.states(params, jnp.asarray(inputs.targets))[:, -model.memory :])
+
+
+def forecasts(
+    model: Model, params: Params, steps: Inputs, origins: np.ndarray, config: Config
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some of the origins at a time, with their forecasts. A filter remembers the series from its start."""
+    size = max(1, _VALUES_AT_ONCE // (sum(config.window) * sum(array.shape[1] for array in steps)))
+    size = min(size, _MOST_WINDOWS_AT_ONCE, len(origins))
+    if not isinstance(model, Forecaster):
+        with jax.enable_x64():
+            states = np.asarray(_states(model, params, steps.targets[None, : origins.max()]))[0]
+    for start in range(0, len(origins), size):
+        part = origins[start : start + size]
+        padded = np.resize(part, size)
+        if isinstance(model, Forecaster):
+            found = _apply(model, params, windows(steps, padded, config.window[0]))
+        else:
+            with jax.enable_x64():
+                found = _ahead(model, params, states[padded[:, None] + np.arange(-model.memory, 0)])
+        yield part, np.asarray(found, np.float64)[: len(part)]
+
+
+_apply = jax.jit(apply, static_argnames="model")
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _states(model: Classic, params: Params, values: jax.Array) -> jax.Array:
+    return model.states(params, values)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _ahead(model: Classic, params: Params, states: jax.Array) -> jax.Array:
+    return model.ahead(params, states)

@@ -1,0 +1,105 @@
+"""A forecaster's intervals, and its metrics beside the baselines'."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import pandas as pd
+
+from seqjax.cells.base import Params
+from seqjax.models.forecaster import Inputs, window_statistics
+from seqjax.tasks.forecaster.config import Config
+from seqjax.tasks.forecaster.encoder import Encoder, futures, windows
+from seqjax.tasks.forecaster.model import Model, forecasts
+from seqjax.tasks.forecaster.preparation import Split
+from seqjax.training.task import Metrics
+
+_MOST_ERRORS_FOR_INTERVALS = 2**21
+_TRAINING_WINDOWS_FOR_INTERVALS = 512
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scorer:
+    config: Config
+    encoder: Encoder
+    model: Model
+
+    def forecasts(
+        self, params: Params, steps: Inputs, origins: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """Some origins, their forecasts, and the scale of their history, which their intervals follow."""
+        for part, found in forecasts(self.model, params, steps, origins, self.config):
+            yield part, found, np.asarray(_statistics(windows(steps, part, self.config.window[0]).targets)[1])
+
+    def widths(self, params: Params) -> np.ndarray:
+        """`[horizon, targets]`: how far an interval reaches to each side, in scales of the history."""
+        return np.asarray(params["widths"], np.float64).reshape(self.config.window[1], -1)
+
+    def fit_widths(self, params: Params, train: Split, valid: Split) -> np.ndarray:
+        """Training's errors give their growth over the horizon, and validation's a factor for each target."""
+        most = max(1, _MOST_ERRORS_FOR_INTERVALS // (self.config.window[1] * len(self.encoder.targets)))
+        errors = self._scaled_errors(params, train, min(most, _TRAINING_WINDOWS_FOR_INTERVALS))
+        growth = np.nansum(errors, 0) / np.maximum(1, np.sum(~np.isnan(errors), 0))
+        growth = np.maximum(growth, 0.1 * growth.mean(0)) + 1e-12
+        factors = []
+        for held_out, trained in zip(
+            (self._scaled_errors(params, valid, most) / growth).T, (errors / growth).T, strict=True
+        ):
+            ratios = next(
+                (found for each in (held_out, trained) if (found := each[~np.isnan(each)]).size), np.ones(1)
+            )
+            # The rank of split conformal prediction, which allows for a small sample.
+            rank = min(len(ratios), int(np.ceil((len(ratios) + 1) * self.config.coverage)))
+            factors.append(np.partition(ratios, rank - 1)[rank - 1])
+        return (growth * factors).astype(np.float32).ravel()
+
+    def score(self, params: Params, split: Split, baselines: bool = True) -> Metrics:
+        """Means over every window, step and target whose true value is known."""
+        sums: dict[str, float] = collections.defaultdict(float)
+        deviation, widths, horizon, count = (
+            self.encoder.target_scale.deviation,
+            self.widths(params),
+            self.config.window[1],
+            0,
+        )
+        seasons = {"last_value": 1, "seasonal_naive": self.config.season or 1} if baselines else {}
+        repeated = {name: _latest_by_phase(split.steps.targets, season) for name, season in seasons.items()}
+        for origins, found, scale in self.forecasts(params, split.steps, split.origins):
+            true = futures(split.steps, origins, horizon)
+            errors, known = np.abs(found - true), ~np.isnan(true)
+            terms = {
+                "mse": errors**2,
+                "mae": errors,
+                "mse_original": (errors * deviation) ** 2,
+                "mae_original": errors * deviation,
+            }
+            terms |= {"coverage": errors <= widths * scale, "interval_width": 2 * widths * scale}
+            for name, season in seasons.items():
+                errors = np.abs(repeated[name][origins[:, None] + np.arange(horizon) % season] - true)
+                terms |= {f"{name}_mse": errors**2, f"{name}_mae": errors}
+            for name, term in terms.items():
+                sums[name] += float(np.sum(term, where=known))
+            count += int(known.sum())
+        return {name: total / count for name, total in {"loss": sums[self.config.loss], **sums}.items()}
+
+    def _scaled_errors(self, params: Params, split: Split, most: int) -> np.ndarray:
+        origins = split.origins[np.unique(np.linspace(0, len(split.origins) - 1, most).round().astype(int))]
+        parts = self.forecasts(params, split.steps, origins)
+        horizon = self.config.window[1]
+        return np.concatenate(
+            [np.abs(found - futures(split.steps, at, horizon)) / scale for at, found, scale in parts]
+        )
+
+
+_statistics = jax.jit(window_statistics)
+
+
+def _latest_by_phase(values: np.ndarray, season: int) -> np.ndarray:
+    """For each step, the latest value a whole number of seasons before it.
+
+    Failing that, it is the training mean.
+    """
+    earlier = pd.DataFrame(values).shift(season)
+    return earlier.groupby(np.arange(len(values)) % season).ffill().fillna(0).to_numpy()

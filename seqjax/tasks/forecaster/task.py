@@ -1,0 +1,130 @@
+"""Training a forecaster."""
+
+import dataclasses
+import functools
+import logging
+import math
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.buckets import TrainingBuckets
+from seqjax.errors import Diverged
+from seqjax.models.forecaster import Forecaster, Inputs
+from seqjax.models.padding import mean_of_rows
+from seqjax.tasks.forecaster import trained
+from seqjax.tasks.forecaster.config import COMMAND, Config
+from seqjax.tasks.forecaster.encoder import futures, windows
+from seqjax.tasks.forecaster.model import Classic, fresh_params, make_model
+from seqjax.tasks.forecaster.preparation import Data, prepare
+from seqjax.tasks.forecaster.scoring import Scorer
+from seqjax.training import run as runs
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics, Source
+
+_log = logging.getLogger(__name__)
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    futures: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ForecasterTask:
+    config: Config
+    model: Forecaster
+    data: Data
+    order: TrainingBuckets
+    command: str = COMMAND
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return self.data.sources
+
+    def describe_data(self) -> dict[str, Any]:
+        return self.data.describe_data()
+
+    def assets(self) -> dict[str, str]:
+        return self.data.assets()
+
+    def init(self, key: jax.Array) -> tuple[Params, Carry]:
+        return fresh_params(self.model, self.data.encoder, self.config, key), ()
+
+    def batch(self, index: int, rows: np.ndarray) -> Batch:
+        split, (lookback, horizon) = self.data.splits["train"], self.config.window
+        origins = split.origins[self.order.batch(index)[0][rows]]
+        return Batch(
+            windows(split.steps, origins, lookback), futures(split.steps, origins, horizon).astype(np.float32)
+        )
+
+    def count_tokens(self, index: int) -> int:
+        return self.config.batch_size * self.config.window[0]
+
+    def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
+        found = self.model.bind({"params": params}, rngs={"dropout": key})(batch.inputs, deterministic=False)
+        known, rows = ~jnp.isnan(batch.futures), self.config.batch_size
+        errors = jnp.where(known, found - jnp.nan_to_num(batch.futures), 0)
+        losses = errors**2 if self.config.loss == "mse" else jnp.abs(errors)
+        return mean_of_rows(losses, rows) / mean_of_rows(known.astype(losses.dtype), rows), carry
+
+    def evaluator(self, params: Params) -> str | None:
+        return self.model.evaluator(params, self.config.batch_size, self.config.window[0])
+
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
+        scorer, splits = Scorer(self.config, self.data.encoder, self.model), self.data.splits
+        params = params | {"widths": jnp.asarray(scorer.fit_widths(params, splits["train"], splits["valid"]))}
+        return params, scorer.score(params, splits["valid"], baselines=False)
+
+    def badness(self, metrics: Metrics) -> float:
+        return metrics["mse"]
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
+        return _final_scores(Scorer(self.config, self.data.encoder, self.model), params, self.data)
+
+
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
+) -> dict[str, Any]:
+    """Trains a forecaster in `workdir`, or resumes the run there, and returns its result."""
+    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    data, config = prepare(config, run)
+    model = make_model(config, data.encoder)
+    if not isinstance(model, Forecaster):
+        return runs.fit_at_once(data, config, run, functools.partial(_fit, model, data, config))
+    config.check_batch(sum(config.window) * len(data.encoder.columns))
+    order = TrainingBuckets(np.ones_like(data.splits["train"].origins), config.batch_size, config.seed)
+    config = config.with_training_defaults(order.steps_per_epoch, len(data.encoder.targets))
+    _log.info(config.describe_length(order.steps_per_epoch))
+    inherited = (lambda fresh: trained.load(source).params) if (source := config.init_from) else None
+    return runs.train(ForecasterTask(config, model, data, order), config, run, inherited, on_log)
+
+
+def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, Metrics]]:
+    scorer, train = Scorer(config, data.encoder, model), data.splits["train"]
+    with jax.enable_x64():  # The filter's covariances and the least squares both need it.
+        params = model.fit(train.steps.targets)
+    with np.errstate(all="ignore"):
+        params["widths"] = scorer.fit_widths(params, train, data.splits["valid"])
+        scores = {
+            "train": scorer.score(params, train, baselines=False),
+            **_final_scores(scorer, params, data),
+        }
+    if not math.isfinite(scores["valid"]["loss"]):
+        raise Diverged(
+            f"the forecasts of --model={config.model} grow without bound. Try a smaller --order or --horizon"
+        )
+    return params, scores
+
+
+def _final_scores(scorer: Scorer, params: Params, data: Data) -> dict[str, Metrics]:
+    scores = {name: scorer.score(params, split) for name, split in data.splits.items() if name != "train"}
+    figures = (scores["valid"][name] for name in ("mse", "last_value_mse", "seasonal_naive_mse"))
+    _log.info(
+        "Validation mse: %.4g. Repeating the last value gives %.4g, and the last season %.4g.", *figures
+    )
+    return scores

@@ -1,0 +1,135 @@
+"""A trained forecaster, loaded from its run directory."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seqjax.cells.base import Params
+from seqjax.data.row_settings import TableFormat
+from seqjax.data.series import Series, TimeFormat
+from seqjax.data.timeline import Timeline
+from seqjax.errors import UsageError, listed
+from seqjax.models.forecaster import Forecaster, Inputs
+from seqjax.models.reading import Reading
+from seqjax.tasks.forecaster.config import COMMAND, Config
+from seqjax.tasks.forecaster.encoder import Encoder, windows
+from seqjax.tasks.forecaster.model import Model, apply, fresh_params, make_model
+from seqjax.tasks.forecaster.output import Forecast
+from seqjax.tasks.forecaster.preparation import Part, Split, read
+from seqjax.tasks.forecaster.scoring import Scorer
+from seqjax.tasks.stored import stored_config
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    config: Config
+    encoder: Encoder = dataclasses.field(repr=False)
+    model: Model = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
+    step: int
+
+    def evaluate(
+        self,
+        files: str | os.PathLike[str] | Sequence[str],
+        file_format: TableFormat | None = None,
+        times: TimeFormat | None = None,
+    ) -> Metrics:
+        """Scores every window of a table. Its first `lookback` steps serve only as history."""
+        path, *others = [files] if isinstance(files, str | os.PathLike) else files
+        if others:
+            raise UsageError(f"--test names {1 + len(others)} files; expected one table")
+        series = self._read(path, file_format, times)
+        split = Split.of(Part(series, 0, len(series.cells)), self.encoder.encode(series), self.config)
+        scores = Scorer(self.config, self.encoder, self.model).score(self.params, split)
+        return scores | {"examples": len(series.cells), "windows": len(split.origins)}
+
+    def predict(self, history: ArrayLike) -> Forecast:
+        """Continues `[steps, columns]`: the targets and then any covariates, with NaN for what is missing."""
+        steps = self._standardised(history)
+        return self._forecast(steps, Timeline(len(steps.targets)), "the history", "step")
+
+    def predict_file(
+        self,
+        path: str | os.PathLike[str],
+        file_format: TableFormat | None = None,
+        times: TimeFormat | None = None,
+    ) -> Forecast:
+        """Continues a table from its last row. The path "-" is standard input."""
+        series = self._read(path, file_format, times)
+        return self._forecast(
+            self.encoder.encode(series), series.timeline, series.name, series.time_column or "step"
+        )
+
+    def as_function(self) -> Callable[[Params, Inputs], Any]:
+        """`(params, inputs) -> forecasts [B, horizon, targets]`, standardised as the inputs are."""
+        return functools.partial(apply, self.model)
+
+    def encode(self, histories: Iterable[ArrayLike]) -> Inputs:
+        """The last window of each of the histories that `predict` takes, as one batch."""
+        lookback, parts = self.config.window[0], list(map(self._standardised, histories))
+        rows = [windows(steps, self._origin(steps, "a history"), lookback) for steps in parts]
+        return Inputs(*map(np.concatenate, zip(*rows, strict=True)))
+
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        raise UsageError("this run has no embeddings of words: its inputs are numbers")
+
+    def reading(self, text: str | None) -> Reading:
+        raise UsageError("the run has no recurrent layers that read text")
+
+    def _read(
+        self, path: str | os.PathLike[str], table: TableFormat | None, times: TimeFormat | None
+    ) -> Series:
+        return read(os.fspath(path), table or TableFormat(), times or TimeFormat(), self.encoder)
+
+    def _standardised(self, history: ArrayLike) -> Inputs:
+        encoder, values = self.encoder, np.asarray(history, float)
+        values = values[:, None] if values.ndim == 1 else values
+        if encoder.categories:
+            raise UsageError(
+                f"this model also needs the categories {listed(encoder.categories)}; use predict_file"
+            )
+        if values.ndim != 2 or values.shape[1] != len(encoder.columns) or not len(values):
+            raise UsageError(
+                f"the history has shape {values.shape}; expected [steps, {len(encoder.columns)}], for {listed(encoder.columns)}"
+            )
+        return encoder.standardised(values, [], "the history")
+
+    def _origin(self, steps: Inputs, name: str) -> np.ndarray:
+        if (count := len(steps.targets)) < (lookback := self.config.window[0]):
+            raise UsageError(
+                f"{name} is too short: it has {count:,} steps, and the run's --lookback is {lookback:,}"
+            )
+        return np.array([count])
+
+    def _forecast(self, steps: Inputs, timeline: Timeline, name: str, time_column: str) -> Forecast:
+        scorer, units = Scorer(self.config, self.encoder, self.model), self.encoder.target_scale
+        ((_, (found,), (scale,)),) = scorer.forecasts(self.params, steps, self._origin(steps, name))
+        reach = scorer.widths(self.params) * scale
+        values, lower, upper, history = (
+            units.mean + units.deviation * each
+            for each in (found, found - reach, found + reach, steps.targets)
+        )
+        return Forecast(
+            self.encoder.targets, values, lower, upper, self.config.coverage, history, timeline, time_column
+        )
+
+
+def load(workdir: str | os.PathLike[str]) -> TrainedModel:
+    """The best checkpoint so far of the run in `workdir`, which may still be training."""
+    run = RunDirectory(workdir)
+    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
+    checkpoints.require_one()
+    encoder, like = Encoder.load(run), None
+    if isinstance(model := make_model(config, encoder), Forecaster):
+        like = jax.eval_shape(functools.partial(fresh_params, model, encoder, config), jax.random.key(0))
+    step, params = checkpoints.best_params(like)
+    return TrainedModel(config, encoder, model, params, step)

@@ -1,0 +1,83 @@
+"""The settings of a tagger's run, and the defaults that are chosen from the data."""
+
+import dataclasses
+from typing import Self
+
+from seqjax.data.sequence_sets import TAGGED_SETS
+from seqjax.errors import UsageError
+from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.settings import setting
+from seqjax.training.config import TrainingConfig
+
+COMMAND = "train_tagger"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(TrainingConfig, RecurrentConfig):
+    train: tuple[str, ...] = setting(
+        (),
+        "Tagged files, with commas between: CoNLL-U, or columns with the token first and the tag last.",
+        is_path=True,
+        excludes=("dataset",),
+        defines_result=False,
+    )
+    valid: tuple[str, ...] = setting(
+        (), "Validation sentences. Default: a tenth of the training ones.", is_path=True, defines_result=False
+    )
+    test: tuple[str, ...] = setting(
+        (), "Sentences to score once, at the end.", is_path=True, defines_result=False
+    )
+    dataset: str | None = setting(
+        None,
+        "A named data set, in place of --train.",
+        choices=tuple(TAGGED_SETS),
+        excludes=("train",),
+        defines_result=False,
+    )
+    encoding: str = setting("utf-8", "The encoding of the files.", defines_result=False)
+    label_column: str | None = setting(
+        None,
+        "The tags' column: a name in CoNLL-U, such as xpos, or a position from 0. Default: upos, or the last.",
+        defines_result=False,
+    )
+
+    vocab_size: int = setting(30_000, "The most words that get an embedding.", at_least=2, at_most=10**7)
+    embedding_size: int = setting(64, "Features in each word's embedding.", at_least=1, at_most=MAX_WIDTH)
+    vectors: str | None = setting(
+        None,
+        "Also read the word vectors in this GloVe or word2vec text file, in UTF-8.",
+        is_path=True,
+        defines_result=False,
+    )
+    character_size: int = setting(
+        48, "Units in each direction of the character encoder; 0 for none.", at_least=0, at_most=MAX_WIDTH
+    )
+    hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
+    bidirectional: bool = setting(True, "Read each sentence in both directions.")
+    crf: bool | None = setting(
+        None, "Score whole sequences of tags, with a conditional random field. Default: for IOB tags."
+    )
+    dropout: float = setting(0.3, "Dropout before and after the recurrent layers.", at_least=0, below=1)
+    word_dropout: float = setting(
+        0.15, "The share of words whose own embedding training hides.", at_least=0, below=1
+    )
+    max_length: int = setting(
+        256, "Training cuts longer sentences into pieces of this many words.", at_least=1, at_most=10_000
+    )
+    select_by: str | None = setting(
+        None,
+        "The validation metric that picks the best checkpoint. Default: span_f1 for IOB tags, or accuracy.",
+        choices=("loss", "accuracy", "span_f1"),
+    )
+
+    def with_tag_defaults(self, has_spans: bool) -> Self:
+        if self.select_by == "span_f1" and not has_spans:
+            raise UsageError("--select_by=span_f1 needs IOB tags, such as B-NP, I-NP and O")
+        return self.or_else(crf=has_spans, select_by="span_f1" if has_spans else "accuracy")
+
+    def with_training_defaults(self, steps_per_epoch: int, mean_width: float) -> Self:
+        batches = self.default_batches(steps_per_epoch, mean_width, epochs=10, fewest=1000, tokens=4_000_000)
+        steps = self.planned_steps(steps_per_epoch, batches)
+        rate = (0.003 if self.cell == "elman" else 0.008) * min(1, 256 / self.hidden_size)
+        rate = 0.1 if self.optimizer == "sgd" else float(f"{rate:.2g}")
+        return self.with_defaults(steps, rate, batches_per_epoch=steps_per_epoch)

@@ -1,0 +1,127 @@
+"""What turns sentences into a tagger's inputs, and how a run directory stores it."""
+
+import dataclasses
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from typing import Self
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.data.ragged import Ragged
+from seqjax.data.word_list import WordList
+from seqjax.layers import Bidirectional
+from seqjax.models.tagger import Inputs, Tagger
+from seqjax.tasks.tagger.config import Config
+from seqjax.training.run_directory import RunDirectory, as_archive
+
+_WORDS_FILE, _CHARACTERS_FILE, _LABELS_FILE = "tokenizer.json", "characters.json", "labels.json"
+_VECTOR_WORDS_FILE, _VECTORS_FILE = "vector_words.json", "vectors.npz"
+_MOST_CHARACTERS = 10_000
+# From each end of a word.
+_LETTERS_READ = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """Sentences, as indices into tables with a row for each distinct word."""
+
+    forms: Ragged
+    words: np.ndarray
+    characters: np.ndarray
+    vector_rows: np.ndarray | None
+    tags: Ragged | None  # -1 for one that training lacks
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoder:
+    """Everything here is fitted on the training split."""
+
+    tags: tuple[str, ...]
+    words: WordList  # in lower case, and with 0 for each digit
+    characters: WordList
+    vector_words: WordList | None = None
+    vectors: np.ndarray | None = None
+
+    @classmethod
+    def fit(cls, sentences: Sequence[Sequence[str]], tags: Sequence[Sequence[str]], vocab_size: int) -> Self:
+        words = list(itertools.chain.from_iterable(sentences))
+        return cls(
+            tuple(sorted(set(itertools.chain.from_iterable(tags)))),
+            WordList.most_common(map(_plain, words), vocab_size),
+            WordList.most_common(itertools.chain.from_iterable(words), _MOST_CHARACTERS),
+        )
+
+    def encode(
+        self, sentences: Sequence[Sequence[str]], tags: Sequence[Sequence[str]] | None = None
+    ) -> Examples:
+        forms, tag_ids = {"": 0}, {tag: index for index, tag in enumerate(self.tags)}
+        rows = Ragged.of([[forms.setdefault(word, len(forms)) for word in words] for words in sentences])
+        return Examples(
+            rows,
+            np.array([self.words.ids.get(_plain(form), 0) for form in forms], np.int32),
+            np.array([[self._letters(form), self._letters(form[::-1])] for form in forms], np.int32),
+            None if self.vectors is None else np.array(list(map(self.vector_row, forms))),
+            None if tags is None else Ragged.of([[tag_ids.get(tag, -1) for tag in each] for each in tags]),
+        )
+
+    def vector_row(self, word: str) -> int:
+        assert self.vector_words
+        return self.vector_words.ids.get(word) or self.vector_words.ids.get(word.lower(), 0)
+
+    def inputs(self, examples: Examples, rows: np.ndarray, width: int) -> Inputs:
+        forms, vectors = examples.forms.padded(rows, width), None
+        if self.vectors is not None and examples.vector_rows is not None:
+            vectors = self.vectors[examples.vector_rows[forms]]
+        return Inputs(
+            examples.forms.lengths[rows], examples.words[forms], examples.characters[forms], vectors
+        )
+
+    def make_model(self, config: Config) -> Tagger:
+        layers = [Bidirectional(cell) if config.bidirectional else cell for cell in config.make_cells()]
+        return Tagger(
+            tags=len(self.tags),
+            stack=config.make_stack(layers, config.dropout),
+            vocab_size=len(self.words),
+            embedding_size=config.embedding_size,
+            character_count=len(self.characters) + 1,
+            character_cell=config.make_cell(config.character_size) if config.character_size else None,
+            crf=bool(config.crf),
+            dropout=config.dropout,
+            word_dropout=config.word_dropout,
+            implementation=config.implementation,
+        )
+
+    def fresh_params(self, model: Tagger, key: jax.Array) -> Params:
+        return model.init(key, self.inputs(self.encode([[]]), np.zeros(1, int), 1))["params"]
+
+    def files(self) -> dict[str, str | bytes]:
+        files: dict[str, str | bytes] = {
+            _LABELS_FILE: json.dumps(self.tags, ensure_ascii=False),
+            _WORDS_FILE: self.words.to_json(),
+            _CHARACTERS_FILE: self.characters.to_json(),
+        }
+        if self.vector_words:
+            files[_VECTOR_WORDS_FILE] = self.vector_words.to_json()
+            files[_VECTORS_FILE] = as_archive({"vectors": self.vectors})
+        return files
+
+    @classmethod
+    def load(cls, run: RunDirectory) -> Self:
+        words, characters = (WordList.load(run.path / name) for name in (_WORDS_FILE, _CHARACTERS_FILE))
+        encoder = cls(tuple(run.read_json(_LABELS_FILE)), words, characters)
+        if not (run.path / _VECTOR_WORDS_FILE).exists():
+            return encoder
+        vector_words, vectors = WordList.load(run.path / _VECTOR_WORDS_FILE), run.read_arrays(_VECTORS_FILE)
+        return dataclasses.replace(encoder, vector_words=vector_words, vectors=vectors["vectors"])
+
+    def _letters(self, word: str) -> list[int]:
+        ids = [self.characters.ids.get(letter, 0) + 1 for letter in word[-_LETTERS_READ:]]
+        return [0] * (_LETTERS_READ - len(ids)) + ids
+
+
+def _plain(word: str) -> str:
+    return re.sub(r"\d", "0", word.lower())

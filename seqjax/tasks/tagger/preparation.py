@@ -1,0 +1,108 @@
+"""From a run's settings to its encoded splits."""
+
+import dataclasses
+import itertools
+import logging
+
+from seqjax.data.hashes import content_hash
+from seqjax.data.sequence_sets import TAGGED_SETS
+from seqjax.data.splits import tenth_by_group
+from seqjax.errors import UsageError, listed
+from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.tasks import lm, stored
+from seqjax.tasks.files import files_by_split
+from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
+from seqjax.tasks.tagger import pretrained
+from seqjax.tasks.tagger.config import COMMAND, Config
+from seqjax.tasks.tagger.encoder import Encoder, Examples
+from seqjax.tasks.tagger.scoring import warn_of_new_tags
+from seqjax.tasks.tagger.sentences import Sentences
+from seqjax.tasks.tagger.spans import are_span_tags
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Source
+
+MAX_TAGS = 5_000
+
+_log = logging.getLogger(__name__)
+
+_SHAPES_THE_MODEL = (
+    *SHAPES_THE_LAYERS,
+    *("vocab_size", "embedding_size", "vectors", "character_size", "bidirectional", "crf"),
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
+    encoder: Encoder
+    sentences: dict[str, Sentences]
+    splits: dict[str, Examples]
+    sources: dict[str, Source]
+    language_model: lm.TrainedModel | None  # that the run starts from
+
+
+def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
+    source, language_model = stored.source_run(config, run, COMMAND), None
+    if source and source.existing_record()["command"] == LM_COMMAND:
+        source, language_model = None, lm.load(source.path)
+        config = pretrained.adopt_settings(config, language_model)
+    elif source:
+        config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
+    files = files_by_split(config, TAGGED_SETS)
+    given = {
+        split: Sentences.read(paths, config.encoding, config.label_column) for split, paths in files.items()
+    }
+    sentences = _with_validation_split(given)
+    encoder = Encoder.load(source) if source else _fit(sentences["train"], config, language_model)
+    _check_tags(sentences["train"], encoder, config)
+
+    splits = {"train": encoder.encode(*sentences["train"].in_pieces(config.max_length))}
+    for split, each in sentences.items():
+        _log.info(
+            f"{split}: {len(each.words):,} sentences, {sum(map(len, each.words)):,} words, from {each.name}"
+        )
+        if split != "train":
+            warn_of_new_tags(each, encoder)
+            splits[split] = encoder.encode(each.words, each.tags)
+    sources = {split: each.source(files[split]) for split, each in given.items()}
+    if config.vectors and encoder.vector_words:
+        sources["vectors"] = Source(
+            config.vectors, content_hash([encoder.vector_words.words, encoder.vectors]), {}
+        )
+    config = config.with_tag_defaults(are_span_tags(encoder.tags))
+    return Data(encoder, sentences, splits, sources, language_model), config
+
+
+def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | None) -> Encoder:
+    encoder = Encoder.fit(train.words, train.tags, config.vocab_size)
+    seen = set(itertools.chain.from_iterable(train.words))
+    if language_model:
+        return pretrained.from_language_model(encoder, language_model, seen, str(config.init_from))
+    return pretrained.from_file(encoder, config.vectors, seen) if config.vectors else encoder
+
+
+def _check_tags(train: Sentences, encoder: Encoder, config: Config) -> None:
+    if new := sorted(set(itertools.chain.from_iterable(train.tags)).difference(encoder.tags)):
+        raise UsageError(f"{train.name} has tags that --init_from={config.init_from} lacks: {listed(new)}")
+    if not 2 <= len(encoder.tags) <= MAX_TAGS:
+        raise UsageError(
+            f"the tags of {train.name} are {listed(encoder.tags, 5)}; expected 2 to {MAX_TAGS:,} different ones. "
+            "Check --label_column"
+        )
+    spans = [tag for tag in encoder.tags if tag[:2] in ("B-", "I-")]
+    if 2 * len(spans) >= len(encoder.tags) and not are_span_tags(encoder.tags):
+        others = [tag for tag in encoder.tags if not are_span_tags(["B", tag])]
+        _log.warning("There is no span F1, since these are not IOB tags: %s.", listed(others))
+
+
+def _with_validation_split(given: dict[str, Sentences]) -> dict[str, Sentences]:
+    splits, train = dict(given), given["train"]
+    if "valid" not in splits:
+        held_out = tenth_by_group(list(map(tuple, train.words)))
+        if not held_out.any():
+            raise UsageError(
+                f"{train.name} has too few sentences to spare any for validation. "
+                "End each with an empty line, or give --valid"
+            )
+        _log.info("There are no --valid sentences, so a tenth of the training ones is held out.")
+        splits |= {"train": train.take(~held_out), "valid": train.take(held_out, f"a tenth of {train.name}")}
+    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}

@@ -1,0 +1,43 @@
+"""The tagged sentences of a split."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from seqjax.data.conll import TaggedFile
+from seqjax.data.hashes import content_hash, file_hashes
+from seqjax.errors import UsageError
+from seqjax.training.task import Source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sentences:
+    name: str
+    words: list[list[str]]
+    tags: list[list[str]]
+
+    @classmethod
+    def read(cls, paths: Sequence[str], encoding: str, column: str | None) -> Self:
+        words, tags = [], []
+        for path in paths:
+            file = TaggedFile(path, encoding, column)
+            if not (found := [(each.words, each.tags) for each in file if each.words]):
+                raise UsageError(f"{file.name} holds no sentences")
+            words += [each for each, _ in found]
+            tags += [each for _, each in found]
+        return cls(", ".join(paths), words, tags)
+
+    def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
+        rows = np.flatnonzero(chosen)
+        return type(self)(name or self.name, [self.words[i] for i in rows], [self.tags[i] for i in rows])
+
+    def in_pieces(self, length: int) -> tuple[list[list[str]], list[list[str]]]:
+        def cut(rows: list[list[str]]) -> list[list[str]]:
+            return [row[start : start + length] for row in rows for start in range(0, len(row), length)]
+
+        return cut(self.words), cut(self.tags)
+
+    def source(self, paths: Sequence[str]) -> Source:
+        return Source(self.name, content_hash(map("\t".join, self.words + self.tags)), file_hashes(paths))

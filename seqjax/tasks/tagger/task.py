@@ -1,0 +1,106 @@
+"""Training a tagger."""
+
+import dataclasses
+import logging
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.buckets import TrainingBuckets
+from seqjax.models.padding import mean_of_rows
+from seqjax.models.tagger import Inputs, Tagger
+from seqjax.tasks.lm import transfer
+from seqjax.tasks.tagger import pretrained, scoring, trained
+from seqjax.tasks.tagger.config import COMMAND, Config
+from seqjax.tasks.tagger.preparation import Data, prepare
+from seqjax.training import run as runs
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics, Source, badness_by
+
+_log = logging.getLogger(__name__)
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    tags: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TaggerTask:
+    config: Config
+    model: Tagger
+    data: Data
+    buckets: TrainingBuckets
+    command: str = COMMAND
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return self.data.sources
+
+    def describe_data(self) -> dict[str, Any]:
+        splits = self.data.sentences.items()
+        return {
+            "examples": {split: len(each.words) for split, each in splits},
+            "words": {split: sum(map(len, each.words)) for split, each in splits},
+        }
+
+    def assets(self) -> dict[str, str | bytes]:
+        return self.data.encoder.files()
+
+    def init(self, key: jax.Array) -> tuple[Params, Carry]:
+        return self.data.encoder.fresh_params(self.model, key), ()
+
+    def inherited_params(self, fresh: Params) -> Params:
+        if (source := self.data.language_model) is None:
+            return trained.load(str(self.config.init_from)).params
+        return transfer.with_layers(fresh, source) if pretrained.gives_layers(source) else fresh
+
+    def batch(self, index: int, rows: np.ndarray) -> Batch:
+        examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
+        assert examples.tags
+        return Batch(
+            self.data.encoder.inputs(examples, drawn[rows], width), examples.tags.padded(drawn[rows], width)
+        )
+
+    def count_tokens(self, index: int) -> int:
+        return int(self.data.splits["train"].forms.lengths[self.buckets.batch(index)[0]].sum())
+
+    def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
+        bound, lengths = self.model.bind({"params": params}, rngs={"dropout": key}), batch.inputs.lengths
+        losses = bound.losses(bound(batch.inputs, deterministic=False), lengths, batch.tags)
+        rows = self.config.batch_size
+        return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
+
+    def evaluator(self, params: Params) -> str | None:
+        return self.model.evaluator(params, self.config.batch_size, self.buckets.widths[-1])
+
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
+        return params, self._score(params, "valid")
+
+    def badness(self, metrics: Metrics) -> float:
+        return badness_by(str(self.config.select_by), metrics)
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
+        return {split: self._score(params, split) for split in self.data.splits if split != "train"}
+
+    def _score(self, params: Params, split: str) -> Metrics:
+        data = self.data
+        return scoring.score(self.model, params, data.encoder, data.splits[split], data.sentences[split].tags)
+
+
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
+) -> dict[str, Any]:
+    """Trains a tagger in `workdir`, or resumes the run there, and returns its result."""
+    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    data, config = prepare(config, run)
+    buckets = TrainingBuckets(data.splits["train"].forms.lengths, config.batch_size, config.seed)
+    config.check_batch(buckets.widths[-1])
+    config = config.with_training_defaults(buckets.steps_per_epoch, buckets.mean_width)
+    _log.info(f"{len(data.encoder.tags):,} tags; {config.describe_length(buckets.steps_per_epoch)}")
+    task = TaggerTask(config, data.encoder.make_model(config), data, buckets)
+    return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)

@@ -1,0 +1,123 @@
+"""A trained tagger, loaded from its run directory."""
+
+import dataclasses
+import itertools
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.data.conll import MAX_WORDS, TaggedFile
+from seqjax.errors import UsageError
+from seqjax.models.reading import Reading
+from seqjax.models.tagger import Inputs, Tagger
+from seqjax.tasks.stored import stored_config
+from seqjax.tasks.tagger import scoring
+from seqjax.tasks.tagger.config import COMMAND, Config
+from seqjax.tasks.tagger.encoder import Encoder
+from seqjax.tasks.tagger.sentences import Sentences
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics
+
+_SENTENCES_AT_ONCE = 2048
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    config: Config
+    encoder: Encoder = dataclasses.field(repr=False)
+    model: Tagger = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
+    step: int
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.encoder.tags
+
+    def evaluate(
+        self,
+        files: str | os.PathLike[str] | Sequence[str],
+        *,
+        encoding: str = "utf-8",
+        label_column: str | None = None,
+    ) -> Metrics:
+        """Scores tagged files."""
+        paths = list(map(os.fspath, [files] if isinstance(files, str | os.PathLike) else files))
+        sentences = Sentences.read(paths, encoding, label_column or self.config.label_column)
+        scoring.warn_of_new_tags(sentences, self.encoder)
+        examples = self.encoder.encode(sentences.words, sentences.tags)
+        metrics = scoring.score(self.model, self.params, self.encoder, examples, sentences.tags)
+        return metrics | {"examples": len(sentences.words), "words": len(examples.forms.values)}
+
+    def predict(self, sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
+        """Tags lists of words, or texts with spaces between their words."""
+        return scoring.tag(self.model, self.params, self.encoder, self.encoder.encode(_words(sentences)))[0]
+
+    def predict_file(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        encoding: str = "utf-8",
+        label_column: str | None = None,
+        as_lines: bool | None = None,
+    ) -> Iterator[str]:
+        """The file's text with the tags put in, a part at a time. The path "-" is standard input.
+
+        `as_lines` says whether it has a sentence on each line. By default its content decides.
+        """
+        column = label_column or self.config.label_column
+        file = TaggedFile(os.fspath(path), encoding, column, self.labels, as_lines)
+        sentences = iter(file)
+        while group := list(itertools.islice(sentences, _SENTENCES_AT_ONCE)):
+            yield "".join(map(file.with_tags, group, self.predict(each.words for each in group)))
+
+    def as_function(self) -> Callable[[Params, Inputs], Any]:
+        """`(params, inputs) -> logits [B, T, tags]`, to which a CRF adds its transitions."""
+        return lambda params, inputs: self.model.apply({"params": params}, inputs)
+
+    def encode(self, sentences: Iterable[str | Sequence[str]]) -> Inputs:
+        """What `predict` takes, as one padded batch."""
+        if not (words := _words(sentences)):
+            raise ValueError("sentences is empty; expected at least one")
+        return self.encoder.inputs(
+            self.encoder.encode(words), np.arange(len(words)), max(1, *map(len, words))
+        )
+
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        """The embeddings that the run has learned."""
+        return self.encoder.words.words[1:], np.asarray(self.params["embedding"])[1:]
+
+    def reading(self, text: str | None) -> Reading:
+        """The word layers, on `text`."""
+        if text is None:
+            raise UsageError("give the run something to read, with --text or --input")
+        words = text.split()[:MAX_WORDS]
+        xs = np.asarray(self.model.bind({"params": self.params}).features(self.encode([words])))
+        return Reading(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)
+
+
+def _words(sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
+    if isinstance(sentences, str):
+        raise TypeError("sentences is one text; expected a list of them")
+    rows = [row.split() if isinstance(row, str) else row for row in sentences]
+    if any(len(row) > MAX_WORDS for row in rows):
+        raise UsageError(f"a sentence is longer than the limit of {MAX_WORDS:,} words")
+    return [[unicodedata.normalize("NFC", word) for word in row] for row in rows]
+
+
+def load(workdir: str | os.PathLike[str]) -> TrainedModel:
+    """The best checkpoint so far of the run in `workdir`, which may still be training."""
+    run = RunDirectory(workdir)
+    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
+    checkpoints.require_one()
+    encoder = Encoder.load(run)
+    model = encoder.make_model(config)
+    step, params = checkpoints.best_params(
+        jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))
+    )
+    return TrainedModel(config, encoder, model, params, step)

@@ -1,0 +1,9 @@
+"""Sequence to sequence: `train` a translator, then `load` it to translate and to score."""
+
+from seqjax.tasks.translator.config import Config, SearchConfig
+from seqjax.tasks.translator.task import train
+from seqjax.tasks.translator.trained import TrainedModel, load
+
+METRICS = ("loss", "perplexity", "bleu", "chrf")
+
+__all__ = ["Config", "SearchConfig", "TrainedModel", "load", "train"]

@@ -1,0 +1,103 @@
+"""The settings of a translator's run, and the defaults that are chosen from the data."""
+
+import dataclasses
+from typing import Self
+
+from seqjax.data.row_settings import FileFormat
+from seqjax.data.sequence_sets import PARALLEL_SETS
+from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.settings import Settings, setting
+from seqjax.training.config import TrainingConfig
+
+COMMAND = "train_translator"
+MAX_LENGTH = 4096
+
+_VOCAB_SIZES = {"bpe": 4_000, "word": 8_000, "char": 10_000}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchConfig(Settings):
+    beam_size: int | None = setting(
+        None,
+        "Hypotheses that a translator's search keeps; 1 is greedy. Default: as in training; at first, 5.",
+        at_least=1,
+        at_most=256,
+    )
+    length_penalty: float | None = setting(
+        None,
+        "A hypothesis's log-probability is divided by its length to this power. "
+        "Default: as in training; at first, 1.",
+        at_least=0,
+        at_most=10,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
+    train: tuple[str, ...] = setting(
+        (),
+        "Parallel files as SOURCE,TARGET, or tables of two columns. A source may be a .npz file of vectors.",
+        is_path=True,
+        excludes=("dataset",),
+        defines_result=False,
+    )
+    valid: tuple[str, ...] = setting(
+        (),
+        "Validation pairs. Default: those of a tenth of the training sources.",
+        is_path=True,
+        defines_result=False,
+    )
+    test: tuple[str, ...] = setting(
+        (), "Pairs to score once, at the end.", is_path=True, defines_result=False
+    )
+    dataset: str | None = setting(
+        None,
+        "A named data set, in place of --train.",
+        choices=tuple(PARALLEL_SETS),
+        excludes=("train",),
+        defines_result=False,
+    )
+
+    tokenizer: str = setting(
+        "bpe", "Subwords, words between spaces, or characters.", choices=tuple(_VOCAB_SIZES)
+    )
+    vocab_size: int | None = setting(
+        None,
+        "The most tokens on each side. Default: 4,000 subwords, 8,000 words or 10,000 characters.",
+        at_least=3,
+        at_most=10**6,
+    )
+    max_length: int = setting(
+        256, "Training leaves out pairs with a text of more tokens than this.", at_least=2, at_most=MAX_LENGTH
+    )
+
+    attention: bool = setting(True, "The decoder looks back at the source, and not only at its summary.")
+    embedding_size: int = setting(256, "Features in each embedding.", at_least=1, at_most=MAX_WIDTH)
+    dropout: float = setting(0.25, "Dropout on embeddings and each layer's output.", at_least=0, below=1)
+    label_smoothing: float = setting(
+        0.1, "The share of each target that is spread evenly.", at_least=0, below=1
+    )
+    batch_size: int = setting(64, "Pairs in each step.", at_least=1, at_most=2**20)
+    select_by: str = setting(
+        "loss",
+        "The validation metric that picks the best checkpoint. bleu and chrf are of a greedy search.",
+        choices=("loss", "bleu", "chrf"),
+    )
+    bleu_tokenizer: str | None = setting(
+        None,
+        "How sacrebleu finds words: none if the texts are tokenised, zh for Chinese. Default: 13a.",
+        choices=("13a", "none", "intl", "zh", "char"),
+    )
+
+    def with_text_defaults(self) -> Self:
+        config = self.or_else(**PARALLEL_SETS[self.dataset].settings) if self.dataset else self
+        return config.or_else(
+            vocab_size=_VOCAB_SIZES[self.tokenizer], bleu_tokenizer="13a", beam_size=5, length_penalty=1.0
+        )
+
+    def with_training_defaults(self, steps_per_epoch: int, mean_width: float) -> Self:
+        batches = self.default_batches(steps_per_epoch, mean_width, epochs=12, fewest=1000, tokens=8_000_000)
+        steps = self.planned_steps(steps_per_epoch, batches)
+        rate = (0.001 if self.cell == "elman" else 0.003) * min(2, 256 / self.hidden_size)
+        rate = 0.1 if self.optimizer == "sgd" else float(f"{rate:.2g}")
+        return self.with_defaults(steps, rate, batches_per_epoch=steps_per_epoch)

@@ -1,0 +1,141 @@
+"""What turns pairs into a translator's inputs and its outputs into text, and how a run stores it."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.data.numbers import Standardiser
+from seqjax.data.pairs import Pairs, cleaned
+from seqjax.data.ragged import Ragged
+from seqjax.data.text import Text
+from seqjax.data.tokenizer import Tokenizer
+from seqjax.errors import UsageError, shortened
+from seqjax.models.translator import Inputs, Translator
+from seqjax.tasks.translator.config import MAX_LENGTH, Config
+from seqjax.training.run_directory import RunDirectory
+
+_SOURCE_FILE, _TARGET_FILE, _ENCODER_FILE = "source_tokenizer.json", "tokenizer.json", "encoder.json"
+_LONGEST_TOKEN = 64
+# Added to a source's length before it is stretched, so that short sources do not set the ratio.
+_SLACK = 5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    sources: Ragged
+    targets: Ragged | None = None
+
+    def inputs(self, rows: np.ndarray, source_width: int, target_width: int = 0) -> Inputs:
+        inputs = Inputs(self.sources.padded(rows, source_width), self.sources.lengths[rows])
+        if self.targets is None or not target_width:
+            return inputs
+        return Inputs(*inputs[:2], self.targets.padded(rows, target_width), self.targets.lengths[rows])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoder:
+    """Everything here is fitted on the training split. A line break is the token that ends each text."""
+
+    source: Tokenizer | Standardiser
+    target: Tokenizer
+    stretch: float = 1.0  # the most target tokens that a training pair has for each step of its source
+
+    @classmethod
+    def fit(cls, pairs: Pairs, config: Config) -> Self:
+        def tokenizer(texts: Sequence[str]) -> Tokenizer:
+            assert config.vocab_size
+            text = Text.of(pairs.name, "".join(_line(config.tokenizer, text) for text in texts))
+            found = Tokenizer.train(config.tokenizer, text, config.vocab_size)
+            if found.encode("\n")[0] == found.unknown_id:
+                raise UsageError(f"--vocab_size={config.vocab_size} leaves no room for a token to end a text")
+            return found
+
+        _check_kinds(pairs.sources, _features(pairs.sources[0]), pairs.name)
+        if isinstance(pairs.sources[0], str):
+            return cls(tokenizer(pairs.sources), tokenizer(pairs.targets))
+        return cls(Standardiser.fit(np.concatenate(pairs.sources)), tokenizer(pairs.targets))
+
+    def stretched_for(self, source_lengths: np.ndarray, target_lengths: np.ndarray) -> Self:
+        return dataclasses.replace(self, stretch=float(np.max(target_lengths / (source_lengths + _SLACK))))
+
+    def limits(self, source_lengths: np.ndarray, max_length: int) -> np.ndarray:
+        """The most tokens that a search may write. Every training pair fits."""
+        stretched = np.ceil(self.stretch * (source_lengths + _SLACK)) + 1
+        return np.minimum(stretched, np.maximum(max_length, 2 * source_lengths)).astype(np.int32)
+
+    def encode(self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None) -> Examples:
+        _check_kinds(sources, None if isinstance(self.source, Tokenizer) else len(self.source.mean), name)
+        if isinstance(self.source, Tokenizer):
+            steps = _tokens(self.source, sources)
+        else:
+            steps = Ragged(self.source(np.concatenate(sources)), list(map(len, sources)))
+        return Examples(steps, None if targets is None else _tokens(self.target, targets))
+
+    def decode(self, ids: np.ndarray) -> str:
+        return cleaned(self.target.decode(ids.tolist()))
+
+    def make_model(self, config: Config) -> Translator:
+        config.make_stack(config.make_cells())  # It checks that --residual suits the sizes.
+        return Translator(
+            cells=tuple(config.make_cells()),
+            source_vocab_size=self.source.vocab_size if isinstance(self.source, Tokenizer) else 0,
+            target_vocab_size=self.target.vocab_size,
+            end_id=self.target.start_id,
+            embedding_size=config.embedding_size,
+            attention=config.attention,
+            residual=config.residual,
+            dropout=config.dropout,
+            implementation=config.implementation,
+        )
+
+    def fresh_params(self, model: Translator, key: jax.Array) -> Params:
+        source = "" if isinstance(self.source, Tokenizer) else self.source.mean[None]
+        return model.init(key, self.encode("", [source], [""]).inputs(np.zeros(1, int), 1, 1))["params"]
+
+    def files(self) -> dict[str, str]:
+        files, facts = {_TARGET_FILE: self.target.to_json()}, dict[str, Any](stretch=self.stretch)
+        if isinstance(self.source, Tokenizer):
+            files[_SOURCE_FILE] = self.source.to_json()
+        else:
+            facts["scale"] = [self.source.mean.tolist(), self.source.deviation.tolist()]
+        return files | {_ENCODER_FILE: json.dumps(facts)}
+
+    @classmethod
+    def load(cls, run: RunDirectory, kind: str) -> Self:
+        facts, target = run.read_json(_ENCODER_FILE), Tokenizer.load(kind, run.path / _TARGET_FILE)
+        if "scale" in facts:
+            return cls(Standardiser(*np.array(facts["scale"])), target, facts["stretch"])
+        return cls(Tokenizer.load(kind, run.path / _SOURCE_FILE), target, facts["stretch"])
+
+
+def check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
+    if (lengths := steps.lengths).max() > MAX_LENGTH:
+        longest = texts[lengths.argmax()]
+        what = f"the text {shortened(longest)}" if isinstance(longest, str) else "a sequence"
+        raise UsageError(f"{name}: {what} is longer than the limit of {MAX_LENGTH:,} steps. Split it up")
+
+
+def _line(kind: str, text: str) -> str:
+    """With a space before it, a first word has the subwords that it has elsewhere."""
+    return f"{' ' if kind == 'bpe' and text else ''}{text[: (MAX_LENGTH + 1) * _LONGEST_TOKEN]}\n"
+
+
+def _tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:
+    return Ragged.of(tokenizer.encode_each([_line(tokenizer.kind, text) for text in texts]))
+
+
+def _features(source: Any) -> int | None:
+    return None if isinstance(source, str) else source.shape[1]
+
+
+def _check_kinds(sources: Sequence[Any], expected: int | None, name: str) -> None:
+    def describe(count: int | None) -> str:
+        return "text" if count is None else f"vectors of {count} numbers, as in a .npz file"
+
+    for found in set(map(_features, sources)) - {expected}:
+        raise UsageError(f"{name} holds {describe(found)}, and the model takes {describe(expected)}")

@@ -1,0 +1,93 @@
+"""From a run's settings to its encoded splits."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import numpy as np
+
+from seqjax.data.pairs import Pairs, read_pairs
+from seqjax.data.row_settings import FileFormat
+from seqjax.data.sequence_sets import PARALLEL_SETS
+from seqjax.data.splits import tenth_by_group
+from seqjax.errors import UsageError
+from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.tasks import stored
+from seqjax.tasks.files import files_by_split
+from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
+from seqjax.tasks.translator.encoder import Encoder, Examples, check_lengths
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Source
+
+_log = logging.getLogger(__name__)
+
+_SHAPES_THE_MODEL = (*SHAPES_THE_LAYERS, "tokenizer", "vocab_size", "embedding_size", "attention")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
+    encoder: Encoder
+    splits: dict[str, Examples]
+    trained_rows: np.ndarray  # the training pairs that are not left out
+    references: dict[str, list[str]]
+    sources: dict[str, Source]
+    counts: dict[str, Any]
+
+
+def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
+    if source := stored.source_run(config, run, COMMAND):
+        config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
+    settings, given = FileFormat.from_stored(config.as_dict()), {}
+    for split, paths in files_by_split(config, PARALLEL_SETS).items():
+        given[split], columns = read_pairs(paths, settings, config if split != "train" else None)
+        config = config.or_else(**columns) if split == "train" else config
+    config, pairs = config.with_text_defaults(), _with_validation_split(given)
+
+    # Another version of the library may merge subwords in another order, so a resume keeps the run's own.
+    if source := source or (run if stored.has_started(run, COMMAND) else None):
+        encoder = Encoder.load(source, stored.stored_config(source, Config, COMMAND).tokenizer)
+    else:
+        encoder = Encoder.fit(pairs["train"], config)
+    splits = {split: encoder.encode(each.name, each.sources, each.targets) for split, each in pairs.items()}
+    held_out = {split: each for split, each in pairs.items() if split != "train"}
+    for split, each in held_out.items():
+        assert (targets := splits[split].targets)
+        check_lengths(each.name, each.sources, splits[split].sources)
+        check_lengths(each.name, each.targets, targets)
+    rows, train = _usable_rows(pairs["train"], splits["train"], config.max_length), splits["train"]
+    assert train.targets
+    encoder = encoder.stretched_for(train.sources.lengths[rows], train.targets.lengths[rows])
+    for split, each in pairs.items():
+        _log.info(f"{split}: {len(each):,} pairs, from {each.name}")
+    counts = {
+        "examples": {split: len(each) for split, each in pairs.items()},
+        "left_out_pairs": len(pairs["train"]) - len(rows),
+    }
+    sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
+    references = {split: each.targets for split, each in held_out.items()}
+    return Data(encoder, splits, rows, references, sources, counts), config
+
+
+def _with_validation_split(given: dict[str, Pairs]) -> dict[str, Pairs]:
+    splits, pairs = dict(given), given["train"]
+    if "valid" not in splits:
+        # By source, since one with several translations would otherwise be on both sides.
+        held_out = tenth_by_group([s if isinstance(s, str) else s.tobytes() for s in pairs.sources])
+        if not held_out.any():
+            raise UsageError(f"{pairs.name} has too few sources to spare any for validation. Give --valid")
+        _log.info("There are no --valid pairs, so those of a tenth of the training sources are held out.")
+        splits |= {"train": pairs.take(~held_out), "valid": pairs.take(held_out, f"a tenth of {pairs.name}")}
+    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+
+
+def _usable_rows(pairs: Pairs, examples: Examples, max_length: int) -> np.ndarray:
+    assert examples.targets
+    longest_source = max_length if isinstance(pairs.sources[0], str) else MAX_LENGTH
+    long = (examples.sources.lengths > longest_source) | (examples.targets.lengths > max_length)
+    empty = np.array([not (len(s) and t) for s, t in zip(pairs.sources, pairs.targets, strict=True)])
+    causes = f"{np.sum(long):,} are longer than --max_length={max_length}, and {np.sum(empty):,} have an empty side"
+    if (long | empty).all():
+        raise UsageError(f"{pairs.name} has no pair to train on: {causes}")
+    if (long | empty).any():
+        _log.warning(f"Training leaves pairs out: {causes}.")
+    return np.flatnonzero(~(long | empty))

@@ -1,0 +1,125 @@
+"""Training a translator."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Carry, Params
+from seqjax.data.buckets import TrainingBuckets
+from seqjax.errors import UsageError
+from seqjax.models import softmax
+from seqjax.models.padding import token_shares
+from seqjax.models.translator import Inputs, Translator
+from seqjax.tasks.translator import scoring, trained
+from seqjax.tasks.translator.config import COMMAND, Config
+from seqjax.tasks.translator.preparation import Data, prepare
+from seqjax.training import run as runs
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics, Source, badness_by
+
+_log = logging.getLogger(__name__)
+
+
+class PairBuckets:
+    """Buckets by the longer side of each pair, with sources measured in their usual ratio to targets."""
+
+    def __init__(self, data: Data, batch_size: int, seed: int) -> None:
+        examples, self._rows = data.splits["train"], data.trained_rows
+        assert examples.targets
+        sources, targets = examples.sources.lengths[self._rows], examples.targets.lengths[self._rows]
+        sizes = np.maximum(targets, np.round(sources * (targets.sum() / sources.sum())).astype(int))
+        self.buckets, self._tokens = TrainingBuckets(sizes, batch_size, seed), targets
+        self.widths = {
+            width: (int(sources[sizes <= width].max()), int(targets[sizes <= width].max()))
+            for width in self.buckets.widths
+        }
+
+    def batch(self, index: int) -> tuple[np.ndarray, int, int]:
+        """The rows, and the widths of their sources and their targets."""
+        drawn, width = self.buckets.batch(index)
+        return self._rows[drawn], *self.widths[width]
+
+    def count_tokens(self, index: int) -> int:
+        return int(self._tokens[self.buckets.batch(index)[0]].sum())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TranslatorTask:
+    config: Config
+    model: Translator
+    data: Data
+    batches: PairBuckets
+    command: str = COMMAND
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return self.data.sources
+
+    def describe_data(self) -> dict[str, Any]:
+        return self.data.counts
+
+    def assets(self) -> dict[str, str]:
+        return self.data.encoder.files()
+
+    def init(self, key: jax.Array) -> tuple[Params, Carry]:
+        return self.data.encoder.fresh_params(self.model, key), ()
+
+    def batch(self, index: int, rows: np.ndarray) -> Inputs:
+        drawn, *widths = self.batches.batch(index)
+        return self.data.splits["train"].inputs(drawn[rows], *widths)
+
+    def count_tokens(self, index: int) -> int:
+        return self.batches.count_tokens(index)
+
+    def loss(self, params: Params, carry: Carry, batch: Inputs, key: jax.Array) -> tuple[jax.Array, Carry]:
+        """Its gradient includes the smoothing and its value does not, so that it compares with validation's."""
+        bound = self.model.bind({"params": params}, rngs={"dropout": key})
+        states, output = bound.teach(batch, deterministic=False)[0], bound.output()
+        weights = token_shares(batch.target_lengths, batch.target.shape[1], self.config.batch_size)
+        loss = softmax.weighted_loss(output, states, batch.target, weights, self.model.implementation)
+        smoothing = jnp.sum(weights * softmax.smoothing_term(output, states, batch.target))
+        return loss + self.config.label_smoothing * (smoothing - jax.lax.stop_gradient(smoothing)), carry
+
+    def evaluator(self, params: Params) -> str | None:
+        return self.model.evaluator(params, self.config.batch_size, self.batches.buckets.widths[-1])
+
+    def validate(self, params: Params) -> tuple[Params, Metrics]:
+        if self.config.select_by == "loss":
+            return params, scoring.likelihood(self.model, params, self.data.splits["valid"])
+        return params, self._score(params, "valid", dataclasses.replace(self.config, beam_size=1))
+
+    def badness(self, metrics: Metrics) -> float:
+        return badness_by(self.config.select_by, metrics)
+
+    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
+        return {split: self._score(params, split, self.config) for split in self.data.references}
+
+    def _score(self, params: Params, split: str, config: Config) -> Metrics:
+        data = self.data
+        return scoring.score(
+            self.model, params, data.encoder, data.splits[split], data.references[split], config
+        )
+
+
+def train(
+    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
+) -> dict[str, Any]:
+    """Trains a translator in `workdir`, or resumes the run there, and returns its result."""
+    if not scoring.has_sacrebleu():
+        if config.select_by != "loss":
+            raise UsageError(f"--select_by={config.select_by}: {scoring.NO_SACREBLEU}")
+        _log.warning("%s. Without it, the run is scored by its loss alone.", scoring.NO_SACREBLEU)
+    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    data, config = prepare(config, run)
+    batches = PairBuckets(data, config.batch_size, config.seed)
+    config.check_batch(max(map(max, batches.widths.values())))
+    config = config.with_training_defaults(batches.buckets.steps_per_epoch, batches.buckets.mean_width)
+    _log.info(config.describe_length(batches.buckets.steps_per_epoch))
+    task = TranslatorTask(config, data.encoder.make_model(config), data, batches)
+    inherited = (lambda fresh: trained.load(source).params) if (source := config.init_from) else None
+    return runs.train(task, config, run, inherited, on_log)

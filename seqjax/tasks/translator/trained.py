@@ -1,0 +1,174 @@
+"""A trained translator, loaded from its run directory."""
+
+import dataclasses
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.data.lines import display_name
+from seqjax.data.pairs import cleaned, read_pairs, read_sources
+from seqjax.data.ragged import Ragged
+from seqjax.data.row_settings import FileFormat
+from seqjax.data.tokenizer import Tokenizer
+from seqjax.errors import UsageError
+from seqjax.models.reading import Reading
+from seqjax.models.translator import Inputs, Translator
+from seqjax.tasks.stored import stored_config
+from seqjax.tasks.translator import scoring
+from seqjax.tasks.translator.config import COMMAND, Config, SearchConfig
+from seqjax.tasks.translator.encoder import Encoder, Examples, check_lengths
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Metrics
+
+_log = logging.getLogger(__name__)
+
+_SOURCES_AT_ONCE = 1024
+
+
+class Alignment(NamedTuple):
+    source: list[str]  # tokens, or the numbers of the frames
+    target: list[str]
+    weights: np.ndarray  # [target, source]; each row sums to 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainedModel:
+    config: Config
+    encoder: Encoder = dataclasses.field(repr=False)
+    model: Translator = dataclasses.field(repr=False)
+    params: Params = dataclasses.field(repr=False)
+    step: int
+
+    def evaluate(
+        self,
+        files: str | os.PathLike[str] | Sequence[str],
+        file_format: FileFormat | None = None,
+        *,
+        search: SearchConfig | None = None,
+    ) -> Metrics:
+        """Scores two parallel files, or tables."""
+        paths = list(map(os.fspath, [files] if isinstance(files, str | os.PathLike) else files))
+        pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
+        examples = self._examples(pairs.name, pairs.sources, pairs.targets)
+        if not scoring.has_sacrebleu():
+            _log.warning("%s.", scoring.NO_SACREBLEU)
+        config = self._searching(search)
+        metrics = scoring.score(self.model, self.params, self.encoder, examples, pairs.targets, config)
+        return metrics | {"examples": len(pairs)}
+
+    def predict(self, sources: Iterable[Any], *, search: SearchConfig | None = None) -> list[str]:
+        """Translates texts, vectors `[D]` or frames `[S, D]`. An empty source gives an empty text."""
+        return self._translate("the input", _as_sources(sources), search)
+
+    def predict_file(
+        self,
+        path: str | os.PathLike[str],
+        file_format: FileFormat | None = None,
+        *,
+        search: SearchConfig | None = None,
+    ) -> Iterator[tuple[Any, str]]:
+        """Each line's or row's source and its translation, in order. The path "-" is standard input."""
+        sources = read_sources(os.fspath(path), file_format or FileFormat(), self.config)
+        while group := list(itertools.islice(sources, _SOURCES_AT_ONCE)):
+            yield from zip(group, self._translate(display_name(os.fspath(path)), group, search), strict=True)
+
+    def alignment(self, source: Any, *, search: SearchConfig | None = None) -> Alignment:
+        """Where the top layer attends while it writes each token of its translation."""
+        if not self.model.attention:
+            raise UsageError("the run has no attention: it was trained with --noattention")
+        examples, end = self._examples("the input", _as_sources([source])), self.model.end_id
+        (written,) = scoring.search(self.model, self.params, self.encoder, examples, self._searching(search))
+        steps, target = examples.sources[0], np.append(written, end)
+        inputs = Examples(examples.sources, Ragged.of([target])).inputs(
+            np.zeros(1, int), len(steps), len(target)
+        )
+        _, weights = jax.jit(lambda params: self.model.bind({"params": params}).teach(inputs))(self.params)
+        return Alignment(
+            self._source_labels(steps), _spelled(self.encoder.target, target), np.asarray(weights)[0]
+        )
+
+    def as_function(self) -> Callable[[Params, Inputs], Any]:
+        """`(params, inputs) -> logits [B, T, V]`, for each target token given those before it."""
+        return lambda params, inputs: self.model.apply({"params": params}, inputs)
+
+    def encode(self, pairs: Iterable[tuple[Any, str]]) -> Inputs:
+        """Pairs of a source and its target, as one padded batch."""
+        if not (rows := list(pairs)) or any(isinstance(row, str) or len(row) != 2 for row in rows):
+            raise ValueError("expected one or more pairs of a source and a target")
+        sources, targets = zip(*rows, strict=True)
+        examples = self._examples("the input", _as_sources(sources), list(map(cleaned, targets)))
+        assert examples.targets
+        widths = max(1, examples.sources.lengths.max()), examples.targets.lengths.max()
+        return examples.inputs(np.arange(len(rows)), *widths)
+
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        """Of the target language."""
+        return self.encoder.target.tokens(), np.asarray(self.params["target_embedding"])
+
+    def reading(self, text: str | None) -> Reading:
+        """The encoder, on `text`."""
+        if text is None:
+            raise UsageError("give the run something to read, with --text or --input")
+        tokens = self.encoder.encode("the text", [cleaned(text)]).sources[0]
+        xs = np.asarray(self.model.bind({"params": self.params}).embed(tokens[None]))
+        weights = self.params["recurrent_encoder"]["weights"]
+        return Reading(self.model.encoder_stack, weights, xs, self._source_labels(tokens))
+
+    def _searching(self, search: SearchConfig | None) -> Config:
+        given = (search or SearchConfig()).as_dict()
+        return dataclasses.replace(self.config, **{k: v for k, v in given.items() if v is not None})
+
+    def _examples(self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None) -> Examples:
+        examples = self.encoder.encode(name, sources, targets)
+        check_lengths(name, sources, examples.sources)
+        if targets and examples.targets:
+            check_lengths(name, targets, examples.targets)
+        return examples
+
+    def _translate(self, name: str, sources: list[Any], search: SearchConfig | None) -> list[str]:
+        if not sources:
+            return []
+        examples, config = self._examples(name, sources), self._searching(search)
+        found = scoring.search(self.model, self.params, self.encoder, examples, config)
+        return [self.encoder.decode(ids) if len(s) else "" for s, ids in zip(sources, found, strict=True)]
+
+    def _source_labels(self, steps: np.ndarray) -> list[str]:
+        if isinstance(self.encoder.source, Tokenizer):
+            return _spelled(self.encoder.source, steps)
+        return [str(index) for index in range(len(steps))]
+
+
+def _spelled(tokenizer: Tokenizer, ids: np.ndarray) -> list[str]:
+    return ["<eos>" if index == tokenizer.start_id else tokenizer.spell(index) for index in ids.tolist()]
+
+
+def _as_sources(sources: Iterable[Any]) -> list[Any]:
+    if isinstance(sources, str):
+        raise TypeError("sources is one text; expected a list of them")
+    rows = [
+        cleaned(row) if isinstance(row, str) else np.atleast_2d(np.asarray(row, float)) for row in sources
+    ]
+    for index, row in enumerate(rows):
+        if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
+            raise ValueError(f"sources[{index}] is neither a text nor finite numbers of shape [D] or [S, D]")
+    return rows
+
+
+def load(workdir: str | os.PathLike[str]) -> TrainedModel:
+    """The best checkpoint so far of the run in `workdir`, which may still be training."""
+    run = RunDirectory(workdir)
+    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
+    checkpoints.require_one()
+    encoder = Encoder.load(run, config.tokenizer)
+    model = encoder.make_model(config)
+    step, params = checkpoints.best_params(
+        jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))
+    )
+    return TrainedModel(config, encoder, model, params, step)
