@@ -4,19 +4,25 @@ import dataclasses
 import sys
 
 from seqjax.experiments.command import command
+from seqjax.experiments.reading import check_flags
 
-from seqjax.data.row_settings import FileFormat
+from seqjax.data.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
-from seqjax.tasks import lm, load_run, memory
+from seqjax.tasks import classifier, forecaster, lm, load_run, tagger, translator
 from seqjax.training.devices import DeviceConfig, on_device
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request(DeviceConfig):
     workdir: str = setting("", "The run directory.", required=True)
-    test: tuple[str, ...] = setting((), "Files to score, with commas between.", is_path=True, required=True)
+    test: tuple[str, ...] = setting(
+        (),
+        "Files to score, with commas between. A translator also takes SOURCE,TARGET.",
+        is_path=True,
+        required=True,
+    )
     confusion: str | None = setting(
         None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
     )
@@ -26,29 +32,44 @@ class Request(DeviceConfig):
 
 
 @command("evaluate")
-def main(request: Request, file_format: FileFormat, dynamic: lm.DynamicConfig) -> None:
+def main(
+    request: Request,
+    files: FileFormat,
+    dynamic: lm.DynamicConfig,
+    times: forecaster.TimeFormat,
+    search: translator.SearchConfig,
+) -> None:
     """Scores a run's best checkpoint so far on a file, and prints the metrics as one JSON object."""
+
+    def takes(kind: str, *flags: str) -> None:
+        check_flags([request, files, dynamic, times, search], flags, request.workdir, kind)
+
     if not request.dynamic and dynamic != lm.DynamicConfig():
         raise UsageError("the --dynamic_ settings need --dynamic")
     with on_device(request):
-        model = load_run(request.workdir)
-        if request.dynamic and not isinstance(model, lm.TrainedModel):
-            raise UsageError(f"--dynamic is for language models, and {request.workdir} holds none")
-        if isinstance(model, memory.TrainedModel):
-            if request.confusion or file_format != FileFormat():
-                raise UsageError(f"{request.workdir} reads .npz files: only --test applies")
-            metrics = model.evaluate(request.test)
-        elif not isinstance(model, lm.TrainedModel):
-            metrics = model.evaluate(request.test, file_format, confusion=request.confusion)
-        elif request.confusion or file_format != FileFormat(encoding=file_format.encoding):
-            raise UsageError(
-                f"{request.workdir} holds a language model, which reads plain text: "
-                "--confusion and the flags for tables do not apply"
-            )
-        else:
-            metrics = model.evaluate(
-                request.test, file_format.encoding, dynamic=dynamic if request.dynamic else None
-            )
+        match model := load_run(request.workdir):
+            case lm.TrainedModel():
+                takes("a language model", "encoding", "dynamic", *dynamic.as_dict())
+                metrics = model.evaluate(
+                    request.test, files.encoding, dynamic=dynamic if request.dynamic else None
+                )
+            case classifier.TrainedModel():
+                takes("a classifier", "confusion", *files.as_dict())
+                metrics = model.evaluate(request.test, files, confusion=request.confusion)
+            case tagger.TrainedModel():
+                takes("a tagger", "encoding", "label_column")
+                metrics = model.evaluate(
+                    request.test, encoding=files.encoding, label_column=files.label_column
+                )
+            case forecaster.TrainedModel():
+                takes("a forecaster", *TableFormat().as_dict(), *times.as_dict())
+                metrics = model.evaluate(request.test, files, times)
+            case translator.TrainedModel():
+                takes("a translator", *files.as_dict(), *search.as_dict())
+                metrics = model.evaluate(request.test, files, search=search)
+            case _:
+                takes("a model of a memory problem")
+                metrics = model.evaluate(request.test)
     sys.stdout.write(to_json(metrics))
 
 

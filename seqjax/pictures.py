@@ -32,10 +32,14 @@ def to_png(figure: Any) -> bytes:
     return image.getvalue()
 
 
-def save_png(path: str | os.PathLike[str], image: bytes) -> None:
+def check_png_name(path: str | os.PathLike[str]) -> None:
     # The ending also keeps a slip from overwriting a data file.
     if Path(path).suffix.lower() != ".png":
         raise UsageError(f"{path}: the picture is a PNG, so its name should end in .png")
+
+
+def save_png(path: str | os.PathLike[str], image: bytes) -> None:
+    check_png_name(path)
     try:
         Path(path).write_bytes(image)
     except OSError as error:

@@ -139,8 +139,8 @@ class TaggedFile:
             return fields[:1]
         if len(fields) != self._width:
             raise UsageError(
-                f"{where}: expected {self._width} fields, as the first word has, and found {shortened(line)}. "
-                "A token that holds a space needs tabs between the columns"
+                f"{where}: expected {self._width} fields, as the first word has, and found "
+                f"{shortened(line)}. A token that holds a space needs tabs between the columns"
             )
         if len(fields) <= max(1, self._column) or not fields[self._column]:
             expected = "its tag" if self._column < 0 else f"a tag in column {self._column} (--label_column)"

@@ -61,8 +61,9 @@ def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | Non
             and (differ := theirs != times).any()
         ):
             raise UsageError(
-                f"{file}, line {differ.idxmax()}: in {shortened(cells[differ.idxmax()])} the day and the month are ambiguous, "
-                f"and no other row settles it. Give --date_format='{form}' or --date_format='{other}'"
+                f"{file}, line {(line := differ.idxmax())}: in {shortened(cells[line])} the day and the "
+                "month are ambiguous, and no other row settles it. "
+                f"Give --date_format='{form}' or --date_format='{other}'"
             )
     if "%y" in form:  # Of two centuries, the one that keeps the series together.
         earlier = times.mask(times.dt.year >= 2000, times - pd.DateOffset(years=100))

@@ -32,10 +32,10 @@ _TARGET_NAMES = (
     "captions",
 )
 # A first row with two of these is a header too.
-_LANGUAGES = frozenset(
+_LANGUAGES = (
     "ar cs de en es fi fr hi it ja ko nl pl pt ru sv tr uk vi zh deu eng fra spa arabic chinese czech dutch "
     "english finnish french german hindi italian japanese korean polish portuguese russian spanish swedish "
-    "turkish ukrainian vietnamese".split()
+    "turkish ukrainian vietnamese"
 )
 
 
@@ -66,8 +66,7 @@ def read_pairs(
     if len(paths) == 2 and not _holds_columns(paths[1], settings) and not _is_archive(paths[1]):
         if _holds_columns(paths[0], settings):
             raise UsageError(f"{paths[0]} is a table, and {paths[1]} is not. Give parallel files, or tables")
-        sources, targets = list(read_sources(paths[0], settings)), list(_lines(paths[1], settings))
-        _check_parallel(paths, sources, targets)
+        sources, targets = _read_parallel(paths, settings)
     else:
         for path in paths:
             if _is_archive(path):
@@ -102,16 +101,12 @@ def read_sources(path: str, settings: FileFormat, trained_on: FileFormat | None 
         for line in read_lines(path, settings.encoding):
             yield cleaned(fields[field] if len(fields := line.split("\t")) > field else line)
     else:
-        yield from _lines(path, settings)
+        yield from map(cleaned, read_lines(path, settings.encoding))
 
 
 def cleaned(text: str) -> str:
     """On one line, trimmed, and in Unicode's NFC."""
     return unicodedata.normalize("NFC", " ".join(text.splitlines()).replace("\t", " ").strip())
-
-
-def _lines(path: str, settings: FileFormat) -> Iterator[str]:
-    return map(cleaned, read_lines(path, settings.encoding))
 
 
 def _is_archive(path: str) -> bool:
@@ -124,8 +119,17 @@ def _holds_columns(path: str, settings: FileFormat) -> bool:
     return bool(settings.format or format_by_name(path) or settings.header)
 
 
-def _check_parallel(paths: Sequence[str], sources: list[Any], targets: list[str]) -> None:
+def _read_parallel(paths: Sequence[str], settings: FileFormat) -> tuple[list[Any], list[str]]:
     """Empty lines at the end of the longer file are dropped."""
+    lines = [list(read_lines(path, settings.encoding)) for path in paths if not _is_archive(path)]
+    tabbed = [bool(side) and all("\t" in line.strip() for line in side[:9]) for side in lines]
+    if settings.format is None and tabbed == [True, True]:
+        raise UsageError(
+            f"{paths[0]} and {paths[1]} both hold columns. If they are tables, give --format=table; "
+            "if they are parallel files, give --format=lines"
+        )
+    targets = list(map(cleaned, lines.pop()))
+    sources = list(map(cleaned, lines[0]) if lines else read_sources(paths[0], settings))
     for longer, shorter in ((sources, targets), (targets, sources)):
         while len(longer) > len(shorter) and not len(longer[-1]):
             longer.pop()
@@ -134,6 +138,7 @@ def _check_parallel(paths: Sequence[str], sources: list[Any], targets: list[str]
             f"{paths[0]} has {len(sources):,} {'rows' if _is_archive(paths[0]) else 'lines'}, and {paths[1]} "
             f"has {len(targets):,} lines. Parallel files must be of equal length, with a pair on each line"
         )
+    return sources, targets
 
 
 def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -> tuple[Table, list[str]]:
@@ -167,8 +172,8 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
     named = [column for column in table.columns if column]
     if both and len(named) < 2:
         raise UsageError(
-            f"{display_name(path)} is not a table of two columns. Give sources and targets with a tab between "
-            "them, or two parallel files with a comma between their names"
+            f"{display_name(path)} is not a table of two columns. Give sources and targets with a tab "
+            "between them, or two parallel files with a comma between their names"
         )
     columns = [next(filter(table.has, options), name) for options, name in zip(wanted, given, strict=True)]
     others = [name for name in named if column_key(name) not in [column_key(c or "") for c in columns]]
@@ -186,4 +191,4 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
 
 
 def _languages(cells: Sequence[Any]) -> list[str]:
-    return [cell for cell in cells if column_key(str(cell)) in _LANGUAGES]
+    return [cell for cell in cells if column_key(str(cell)) in _LANGUAGES.split()]

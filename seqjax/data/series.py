@@ -134,7 +134,8 @@ def _take_back_header(table: Table) -> None:
         return
     if table.separator == "," and len(names) == 2 and table.skipped["above_header"] and names[1].isdecimal():
         raise UsageError(
-            f"{table.name} may be one column with decimal commas, or two. Write decimal points, or name both columns"
+            f"{table.name} may be one column with decimal commas, or two. "
+            "Write decimal points, or name both columns"
         )
     table.records = itertools.chain([(table.skipped.total() + 1, table.columns)], table.records)
     table.columns, table.has_header = positions, False

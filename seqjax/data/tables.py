@@ -166,7 +166,7 @@ def open_table(
     Unless `surely_columns`, what is no table is read as lines, each starting with a label if `labelled`.
     A `header` of `None` means that there may be one.
     """
-    if (suffix := Path(path).suffix.lower()) in _BINARY_SUFFIXES:
+    if Path(path).suffix.lower() in _BINARY_SUFFIXES:
         raise UsageError(
             f"{path} is not a text file. Save or unpack it as CSV, TSV or JSON Lines, or use .npz"
         )

@@ -36,7 +36,7 @@ class Timeline:
         positions = np.round(exact).astype(np.int64)
         if np.abs(exact - positions).max() > _MOST_JITTER or not np.diff(positions).all():
             _log.warning(
-                f"{file}: the times are not evenly spaced. Each row counts as one step of {timeline.unit}."
+                f"{file}: the times are not evenly spaced. Each row counts as a step of {timeline.unit}."
             )
             return timeline, rows
         if len(gaps := np.flatnonzero(np.diff(positions) > 1)):

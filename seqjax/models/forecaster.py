@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
 from seqjax.evaluators import which_implementation
@@ -34,11 +35,11 @@ def window_statistics(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     return mean, jnp.where(count > 1, jnp.sqrt(variance + _SMALLEST_SCALE**2), 1)
 
 
-def filled(values: jax.Array) -> jax.Array:
-    """`[B, T, C]`, with each missing value replaced by the last before it, or failing that by the mean."""
+def filled(values: jax.Array, first: ArrayLike = 0.0) -> jax.Array:
+    """`[B, T, C]`, with each missing value replaced by the last before it, or failing that by `first`."""
     steps = jnp.where(jnp.isnan(values), 0, jnp.arange(values.shape[1])[None, :, None])
     latest = jnp.take_along_axis(values, jax.lax.cummax(steps, 1), 1)
-    return jnp.where(jnp.isnan(latest), window_statistics(values)[0], latest)
+    return jnp.where(jnp.isnan(latest), first, latest)
 
 
 class Forecaster(nn.Module):
@@ -63,7 +64,8 @@ class Forecaster(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs, deterministic: bool = True) -> jax.Array:
         """`[B, horizon, targets]`"""
-        known, (shift, scale) = filled(inputs.targets), window_statistics(inputs.targets)
+        shift, scale = window_statistics(inputs.targets)
+        known = filled(inputs.targets, shift)
         shift = {"none": 0.0, "last": known[:, -1:]}.get(self.normalization, shift)
         scale = scale if self.normalization == "standard" else 1.0
         # From here on, each target is a row of its own: [B, C, T].

@@ -10,7 +10,7 @@ from seqjax.training.run_directory import FORMAT_VERSION, SWEEP_FILE, RunDirecto
 
 TRIALS_FILE, RESULT_FILE, BEST_FILE = "trials.json", "result.json", "best.cfg"
 
-_HIGHER_IS_BETTER = ("accuracy", "macro_f1", "span_f1", "bleu", "chrf")
+_HIGHER_IS_BETTER = ("accuracy", "macro_f1", "span_f1", "span_precision", "span_recall", "bleu", "chrf")
 
 
 def badness(metric: str, value: float) -> float:

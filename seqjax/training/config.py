@@ -140,7 +140,7 @@ class TrainingConfig(DeviceConfig):
     def default_batches(
         self, batches_per_epoch: int, mean_width: float, *, epochs: int, fewest: int, tokens: int
     ) -> int:
-        """`epochs` epochs and at least `fewest` batches, within a budget of `tokens`. Never under an epoch."""
+        """`epochs` epochs and at least `fewest` batches, within `tokens` tokens. Never under an epoch."""
         affordable = round(tokens / (self.batch_size * mean_width))
         return max(min(max(epochs * batches_per_epoch, fewest), affordable), batches_per_epoch)
 

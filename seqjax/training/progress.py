@@ -10,7 +10,7 @@ from typing import Any
 
 _log = logging.getLogger(__name__)
 
-_SHOWN = ("loss", "accuracy", "span_f1", "mse", "bleu")
+_SHOWN = ("loss", "accuracy", "span_f1", "bleu")
 
 
 @contextlib.contextmanager

@@ -13,21 +13,33 @@ import numpy as np
 from seqjax.__main__ import main
 from seqjax.data.memory_problems import adding
 from seqjax.training.run_directory import FORMAT_VERSION
-from tests import labelled, texts
+from tests import labelled, sequences, texts
 
 TRAINING = "--steps=4 --checkpoint_every=2 --eval_every=2 --hidden_size=3 --batch_size=2"
+SERIES = "--train=series.csv --lookback=4 --horizon=2 --split=40,20"
 KINDS = {
     "lm": f"train_lm --train=text.txt --embedding_size=2 --sequence_length=8 --averaging=tail {TRAINING}",
     "ngram": "train_lm --train=text.txt --model=ngram --tokenizer=word --order=3",
     "classifier": f"train_classifier --train=rows.csv --embedding_size=2 --cell=gru {TRAINING}",
     "memory": f"train_memory --length=4 --cell=elman --optimizer=sgd {TRAINING}",
+    "tagger": f"train_tagger --train=tagged.txt --embedding_size=2 --character_size=2 {TRAINING}",
+    "translator": f"train_translator --train=pairs.tsv --embedding_size=4 --tokenizer=word {TRAINING}",
+    "forecaster": f"train_forecaster {SERIES} --embedding_size=2 --target_columns=wave {TRAINING}",
+    **{model: f"train_forecaster {SERIES} --model={model}" for model in ("ar", "ses")},
+    "kalman": f"train_forecaster {SERIES} --model=kalman --hidden_size=1 --target_columns=drift",
 }
 INPUTS = {"lm": "text.txt", "ngram": "text.txt", "classifier": "rows.csv", "memory": "sums.npz"}
+INPUTS |= {"tagger": "tagged.txt", "translator": "pairs.tsv"}
+INPUTS |= dict.fromkeys(("forecaster", "ar", "ses", "kalman"), "series.csv")
 
 
 def write_data(folder):
     texts.write(folder / "text.txt", texts.sentences(12))
     texts.write(folder / "rows.csv", labelled.as_csv(labelled.rows(30)))
+    texts.write(folder / "tagged.txt", sequences.as_columns(sequences.tagged(12)))
+    texts.write(folder / "pairs.tsv", sequences.as_tsv(sequences.pairs(20)))
+    table = sequences.series(60).assign(kind=["dry", "dry", "wet"] * 20)
+    texts.write(folder / "series.csv", table.to_csv(index=False))
     np.savez(folder / "sums.npz", **adding(np.random.default_rng(0), 3, 4)._asdict())
 
 

@@ -4,15 +4,16 @@ import random
 import sys
 from pathlib import Path
 
-from seqjax.tasks import classifier, lm, memory
+from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
 from seqjax.training.processes import ProcessConfig, joined
-from tests import labelled, texts
+from tests import labelled, sequences, texts
 
 # Six rows divide among two devices, and not among four.
 SHARED = {"steps": 40, "batch_size": 6, "log_every": 1, "eval_every": 20, "checkpoint_every": 20}
 SHARED |= {"hidden_size": 16, "dropout": 0.2}
 WORDS = {"tokenizer": "word", "num_layers": 2, "softmax_samples": 300, "weight_dropout": 0.2}
 WORDS |= {"embedding_dropout": 0.1, "activation_penalty": 2, "temporal_penalty": 1, "accumulation_steps": 2}
+SERIES = {"target_columns": "wave", "decoding": "stepwise", "patch_length": 2, "learning_rate": 0.005}
 
 
 def write_data(folder):
@@ -20,6 +21,9 @@ def write_data(folder):
     texts.write(folder / "words.txt", " ".join(f"w{int(900 * rng.random() ** 2)}" for _ in range(4000)))
     texts.write(folder / "text.txt", texts.sentences(100))
     texts.write(folder / "rows.csv", labelled.as_csv(labelled.rows(120)))
+    texts.write(folder / "tagged.txt", sequences.as_columns(sequences.tagged(60)))
+    texts.write(folder / "pairs.tsv", sequences.as_tsv(sequences.pairs(60)))
+    texts.write(folder / "series.csv", sequences.series(90).assign(kind=["a", "b"] * 45).to_csv(index=False))
 
 
 def cases(data):
@@ -28,6 +32,9 @@ def cases(data):
         "masked": (lm, texts.config(train=data / "text.txt", objective="masked", cell="gru", **SHARED)),
         "classifier": (classifier, labelled.config(train=data / "rows.csv", **SHARED)),
         "memory": (memory, memory.Config(length=9, num_layers=2, cell="min_gru", **SHARED)),
+        "tagger": (tagger, sequences.tagging(train=data / "tagged.txt", **SHARED)),
+        "translator": (translator, sequences.translating(train=data / "pairs.tsv", beam_size=1, **SHARED)),
+        "forecaster": (forecaster, sequences.forecasting(train=data / "series.csv", **SERIES, **SHARED)),
     }
 
 

@@ -68,11 +68,11 @@ def test_every_task_trains_alike_on_one_device_four_and_two_processes(tmp_path):
         assert_alike(tmp_path / "four" / name, tmp_path / "one" / name)
         assert json.loads((tmp_path / "four" / name / "run.json").read_text())["device_count"] == 4
     programs = [path.read_text() for path in (tmp_path / "hlo").glob("*after_optimizations.txt")]
-    assert len(programs) == 5 and all("all-reduce" in program for program in programs)
+    assert len(programs) == 8 and all("all-reduce" in program for program in programs)
     assert [
         line for program in programs for line in re.findall(r".* all-(?:gather|to-all)\(.*", program)
     ] == []
-    assert sum('custom_call_target="seqjax' in program for program in programs) == 4
+    assert sum('custom_call_target="seqjax' in program for program in programs) == 7
 
     # A checkpoint of four devices, with its padded carry, goes on with one.
     moved = shutil.copytree(tmp_path / "four/words", tmp_path / "moved")

@@ -9,12 +9,13 @@ from seqjax.data.row_tokenizer import suitable_kind
 from seqjax.data.rows import LabelledRows
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
-from seqjax.tasks.classifier import trained, transfer
+from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.encoder import TOKENIZER_FILE, Encoder, Examples, feature_count, stored_tokenizer
 from seqjax.tasks.classifier.fitting import Vocabulary, fit_encoder, pretrained_source
 from seqjax.tasks.classifier.splits import find_labels, read_given, with_validation_split
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
+from seqjax.tasks.stored import source_run, stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
@@ -43,11 +44,7 @@ class Data:
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     """The data, and `config` with every default that shapes the model. No text is held after this."""
-    # `record` refuses a stranger's directory before a long read.
-    started = run.record() is not None and Checkpoints(run.path).steps()
-    # A run that has started needs its source no longer.
-    source = None if config.init_from is None else RunDirectory(run.path if started else config.init_from)
-    language_model = None
+    source, language_model = source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model = lm.load(source.path)
         source = None
@@ -100,7 +97,7 @@ def _stored_subwords(config: Config, run: RunDirectory) -> Vocabulary | None:
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Encoder, Config]:
-    stored = trained.stored_config(source)
+    stored = stored_config(source, Config, COMMAND)
     values = {name: getattr(stored, name) for name in (*_SHAPES_THE_ENCODER, *_SHAPES_THE_MODEL)}
     config = config.inheriting(str(source.path), values)
     config = config.or_else(**{name: getattr(stored, name) for name in _REGULARISERS})

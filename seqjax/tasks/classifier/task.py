@@ -29,7 +29,6 @@ from seqjax.training.task import Metrics, Source, badness_by
 _log = logging.getLogger(__name__)
 
 _MOST_ROWS_FOR_THE_BLEND = 4096
-_MOST_STEPS_IN_A_BATCH = 2**24
 
 
 class Batch(NamedTuple):
@@ -121,22 +120,13 @@ def train(
     buckets = TrainingBuckets(
         data.splits["train"].sequences.lengths, config.batch_size, config.seed, fixed_width
     )
-    if config.batch_size * buckets.widths[-1] > _MOST_STEPS_IN_A_BATCH:
-        raise UsageError(
-            f"--batch_size={config.batch_size} times the longest row, of {buckets.widths[-1]:,}, is more "
-            f"than the limit of {_MOST_STEPS_IN_A_BATCH:,} tokens in a step. Lower it, or --max_length"
-        )
+    config.check_batch(buckets.widths[-1])
     config = config.with_training_defaults(
         buckets.steps_per_epoch, buckets.mean_width, len(data.splits["valid"])
     )
     model = make_model(config, data.encoder)
     task = ClassifierTask(config, model, data, buckets, class_weights(config, data.encoder))
-    assert config.steps
-    epochs = config.steps * config.accumulation_steps / buckets.steps_per_epoch
-    _log.info(
-        f"{model.classes:,} classes; {config.steps:,} steps ({epochs:,.2f} epochs) "
-        f"at learning rate {config.learning_rate:g}, on rows padded to {', '.join(map(str, buckets.widths))}."
-    )
+    _log.info(f"{model.classes:,} classes; {config.describe_length(buckets.steps_per_epoch)}")
     return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)
 
 

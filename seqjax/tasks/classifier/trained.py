@@ -29,6 +29,7 @@ from seqjax.tasks.classifier.scoring import (
     log_probabilities,
     majority_confusion,
 )
+from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
@@ -178,7 +179,7 @@ class TrainedModel:
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     """The best checkpoint so far of the run in `workdir`, which may still be training."""
     run = RunDirectory(workdir)
-    config, checkpoints = stored_config(run), Checkpoints(run.path)
+    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
     checkpoints.require_one()
     encoder = Encoder.load(run, config)
     model = make_model(config, encoder)
@@ -186,10 +187,3 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
         jax.eval_shape(lambda: fresh_params(model, encoder, jax.random.key(0)))
     )
     return TrainedModel(config, encoder, model, params, step)
-
-
-def stored_config(run: RunDirectory) -> Config:
-    record = run.existing_record()
-    if record["command"] != COMMAND:
-        raise UsageError(f"{run.path} holds a run of {record['command']}, not a classifier")
-    return Config.from_stored(record["settings"])

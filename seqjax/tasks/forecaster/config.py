@@ -109,7 +109,7 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     )
     normalization: str = setting(
         "standard",
-        "What is taken out of each window and put back: its mean and deviation, its mean, its last value, or nothing.",
+        "What is taken out of each window, and put back in its forecast. standard is the mean and deviation.",
         choices=("standard", "mean", "last", "none"),
     )
     decoding: str = setting(
@@ -132,7 +132,8 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
             len(self.split) not in (2, 3) or (counts and any(part % 1 for part in self.split))
         ):
             raise UsageError(
-                f"{self.split_flag}: expected TRAIN,VALID,TEST as whole numbers of rows, or as fractions that add up to at most 1"
+                f"{self.split_flag}: expected TRAIN,VALID,TEST as whole numbers of rows, "
+                "or as fractions that add up to at most 1"
             )
         if self.order and self.lookback and self.order > self.lookback and self.model == "ar":
             raise UsageError(f"--order={self.order} is more than --lookback={self.lookback}")

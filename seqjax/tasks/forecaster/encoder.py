@@ -79,8 +79,8 @@ class Encoder:
         if (far := np.abs(values) > _MOST_DEVIATIONS).any():
             step, column = np.argwhere(far)[0]
             raise UsageError(
-                f"{name}: {self.columns[column]!r} holds {numbers[step, column]:g}, which is far from any value in training. "
-                "If it marks a missing value, leave the cell empty"
+                f"{name}: {self.columns[column]!r} holds {numbers[step, column]:g}, which is far from any "
+                "value in training. If it marks a missing value, leave the cell empty"
             )
         codes = [
             pd.Index(known).get_indexer(cells) + 1
@@ -131,7 +131,8 @@ def _roles(series: Series, config: Config) -> tuple[list[str], list[str], list[s
     )
     if not targets:
         raise UsageError(
-            f"{series.name} has no column of numbers to forecast; besides any times, it has {listed(series.cells) or 'none'}"
+            f"{series.name} has no column of numbers to forecast; "
+            f"besides any times, it has {listed(series.cells) or 'none'}"
         )
     others = [name for name in series.cells if name not in targets]
     used = [name for name in others if config.model == "rnn" and (config.target_columns or name in coded)]

@@ -107,7 +107,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         theirs = Encoder.load(source)
         if (theirs.targets, theirs.covariates) != (encoder.targets, encoder.covariates):
             raise UsageError(
-                f"--init_from={config.init_from} has the columns {listed(theirs.columns)}, and {paths['train']} has {listed(encoder.columns)}"
+                f"--init_from={config.init_from} has the columns {listed(theirs.columns)}, "
+                f"and {paths['train']} has {listed(encoder.columns)}"
             )
         encoder = dataclasses.replace(encoder, categories=theirs.categories)
     for split in paths.keys() - {"train"}:

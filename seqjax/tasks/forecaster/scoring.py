@@ -82,7 +82,7 @@ class Scorer:
             for name, term in terms.items():
                 sums[name] += float(np.sum(term, where=known))
             count += int(known.sum())
-        return {name: total / count for name, total in {"loss": sums[self.config.loss], **sums}.items()}
+        return {name: total / count for name, total in {"loss": sums["mse"], **sums}.items()}
 
     def _scaled_errors(self, params: Params, split: Split, most: int) -> np.ndarray:
         origins = split.origins[np.unique(np.linspace(0, len(split.origins) - 1, most).round().astype(int))]

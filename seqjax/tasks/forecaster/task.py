@@ -69,7 +69,9 @@ class ForecasterTask:
         found = self.model.bind({"params": params}, rngs={"dropout": key})(batch.inputs, deterministic=False)
         known, rows = ~jnp.isnan(batch.futures), self.config.batch_size
         errors = jnp.where(known, found - jnp.nan_to_num(batch.futures), 0)
-        losses = errors**2 if self.config.loss == "mse" else jnp.abs(errors)
+        losses = errors**2
+        if self.config.loss == "mae":  # In the gradient alone, so that the value compares with validation's.
+            losses = jnp.abs(errors) + jax.lax.stop_gradient(losses - jnp.abs(errors))
         return mean_of_rows(losses, rows) / mean_of_rows(known.astype(losses.dtype), rows), carry
 
     def evaluator(self, params: Params) -> str | None:
@@ -81,7 +83,7 @@ class ForecasterTask:
         return params, scorer.score(params, splits["valid"], baselines=False)
 
     def badness(self, metrics: Metrics) -> float:
-        return metrics["mse"]
+        return metrics["loss"]
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         return _final_scores(Scorer(self.config, self.data.encoder, self.model), params, self.data)

@@ -99,7 +99,8 @@ class TrainedModel:
             )
         if values.ndim != 2 or values.shape[1] != len(encoder.columns) or not len(values):
             raise UsageError(
-                f"the history has shape {values.shape}; expected [steps, {len(encoder.columns)}], for {listed(encoder.columns)}"
+                f"the history has shape {values.shape}; expected [steps, {len(encoder.columns)}], "
+                f"for {listed(encoder.columns)}"
             )
         return encoder.standardised(values, [], "the history")
 

@@ -18,7 +18,6 @@ COMMAND = "train_memory"
 HELD_OUT_ROWS = 512
 
 _DEFAULT_STEPS = 4000
-_MOST_STEPS_IN_A_BATCH = 2**24
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,11 +34,7 @@ class Config(TrainingConfig, RecurrentConfig):
         super().__post_init__()
         if self.epochs is not None:
             raise UsageError("--epochs: the data is drawn without end, so give --steps")
-        if self.batch_size * self.length > _MOST_STEPS_IN_A_BATCH:
-            raise UsageError(
-                f"--batch_size={self.batch_size} times --length={self.length} "
-                f"is more than the limit of {_MOST_STEPS_IN_A_BATCH:,} tokens in a step"
-            )
+        self.check_batch(self.length)
 
     @property
     def problem(self) -> Problem:

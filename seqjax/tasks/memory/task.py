@@ -13,10 +13,10 @@ from seqjax.evaluators import which_implementation
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
+from seqjax.tasks import stored
 from seqjax.tasks.memory import scoring, trained
 from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config
 from seqjax.training import run as runs
-from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
 
@@ -79,13 +79,9 @@ def train(
     config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
 ) -> dict[str, Any]:
     """Trains on a memory problem in `workdir`, or resumes the run there, and returns its result."""
-    run, source = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir), None
-    if config.init_from:
-        # A run that has started needs its source no longer.
-        source = run if run.record() and Checkpoints(run.path).steps() else RunDirectory(config.init_from)
-        theirs = trained.stored_config(source)
-        values = {name: getattr(theirs, name) for name in ("dataset", *SHAPES_THE_LAYERS)}
-        config = config.inheriting(str(source.path), values)
+    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    if source := stored.source_run(config, run, COMMAND):
+        config = stored.inheriting(config, source, COMMAND, ("dataset", *SHAPES_THE_LAYERS))
     config = config.with_training_defaults()
     task = MemoryTask(config, config.make_model())
     return runs.train(

@@ -17,6 +17,7 @@ from seqjax.models.reading import Reading
 from seqjax.models.recall import Recall
 from seqjax.tasks.memory import scoring
 from seqjax.tasks.memory.config import COMMAND, Config
+from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
@@ -91,13 +92,6 @@ class TrainedModel:
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     """The best checkpoint so far of the run in `workdir`, which may still be training."""
     run = RunDirectory(workdir)
-    config = stored_config(run)
+    config = stored_config(run, Config, COMMAND)
     step, params = Checkpoints(run.path).best_params(jax.eval_shape(config.fresh_params, jax.random.key(0)))
     return TrainedModel(config, config.make_model(), params, step)
-
-
-def stored_config(run: RunDirectory) -> Config:
-    record = run.existing_record()
-    if record["command"] != COMMAND:
-        raise UsageError(f"{run.path} holds a run of {record['command']}, not of {COMMAND}")
-    return Config.from_stored(record["settings"])

@@ -37,7 +37,7 @@ class Config(TrainingConfig, RecurrentConfig):
     encoding: str = setting("utf-8", "The encoding of the files.", defines_result=False)
     label_column: str | None = setting(
         None,
-        "The tags' column: a name in CoNLL-U, such as xpos, or a position from 0. Default: upos, or the last.",
+        "The tags' column: a name in CoNLL-U, such as xpos, or a place from 0. Default: upos, or the last.",
         defines_result=False,
     )
 

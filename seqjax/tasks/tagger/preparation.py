@@ -85,8 +85,8 @@ def _check_tags(train: Sentences, encoder: Encoder, config: Config) -> None:
         raise UsageError(f"{train.name} has tags that --init_from={config.init_from} lacks: {listed(new)}")
     if not 2 <= len(encoder.tags) <= MAX_TAGS:
         raise UsageError(
-            f"the tags of {train.name} are {listed(encoder.tags, 5)}; expected 2 to {MAX_TAGS:,} different ones. "
-            "Check --label_column"
+            f"the tags of {train.name} are {listed(encoder.tags, 5)}; expected 2 to {MAX_TAGS:,} "
+            "different ones. Check --label_column"
         )
     spans = [tag for tag in encoder.tags if tag[:2] in ("B-", "I-")]
     if 2 * len(spans) >= len(encoder.tags) and not are_span_tags(encoder.tags):

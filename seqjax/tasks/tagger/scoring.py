@@ -50,8 +50,8 @@ def warn_of_new_tags(sentences: Sentences, encoder: Encoder) -> None:
     known = set(encoder.tags)
     if new := [tag for tags in sentences.tags for tag in tags if tag not in known]:
         _log.warning(
-            f"{sentences.name}: {len(new):,} words have tags that training lacks ({listed(sorted(set(new)), 5)}). "
-            "They count as errors, and are left out of the loss."
+            f"{sentences.name}: {len(new):,} words have tags that training lacks "
+            f"({listed(sorted(set(new)), 5)}). They count as errors, and are left out of the loss."
         )
 
 

@@ -4,6 +4,6 @@ from seqjax.tasks.translator.config import Config, SearchConfig
 from seqjax.tasks.translator.task import train
 from seqjax.tasks.translator.trained import TrainedModel, load
 
-METRICS = ("loss", "perplexity", "bleu", "chrf")
+METRICS = ("loss", "perplexity", "bits_per_character", "bleu", "chrf")
 
 __all__ = ["Config", "SearchConfig", "TrainedModel", "load", "train"]

@@ -29,6 +29,7 @@ _SLACK = 5
 class Examples:
     sources: Ragged
     targets: Ragged | None = None
+    characters: int = 0  # in the targets, with a line break for each
 
     def inputs(self, rows: np.ndarray, source_width: int, target_width: int = 0) -> Inputs:
         inputs = Inputs(self.sources.padded(rows, source_width), self.sources.lengths[rows])
@@ -68,13 +69,22 @@ class Encoder:
         stretched = np.ceil(self.stretch * (source_lengths + _SLACK)) + 1
         return np.minimum(stretched, np.maximum(max_length, 2 * source_lengths)).astype(np.int32)
 
-    def encode(self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None) -> Examples:
+    def encode(
+        self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None, *, limited: bool = True
+    ) -> Examples:
+        """If `limited`, a row that is too long to score is an error."""
         _check_kinds(sources, None if isinstance(self.source, Tokenizer) else len(self.source.mean), name)
         if isinstance(self.source, Tokenizer):
             steps = _tokens(self.source, sources)
         else:
             steps = Ragged(self.source(np.concatenate(sources)), list(map(len, sources)))
-        return Examples(steps, None if targets is None else _tokens(self.target, targets))
+        examples = Examples(steps)
+        if targets is not None:
+            examples = Examples(steps, _tokens(self.target, targets), sum(map(len, targets)) + len(targets))
+        for texts, rows in ((sources, examples.sources), (targets, examples.targets)):
+            if limited and texts and rows:
+                _check_lengths(name, texts, rows)
+        return examples
 
     def decode(self, ids: np.ndarray) -> str:
         return cleaned(self.target.decode(ids.tolist()))
@@ -113,7 +123,7 @@ class Encoder:
         return cls(Tokenizer.load(kind, run.path / _SOURCE_FILE), target, facts["stretch"])
 
 
-def check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
+def _check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
     if (lengths := steps.lengths).max() > MAX_LENGTH:
         longest = texts[lengths.argmax()]
         what = f"the text {shortened(longest)}" if isinstance(longest, str) else "a sequence"

@@ -15,7 +15,7 @@ from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
-from seqjax.tasks.translator.encoder import Encoder, Examples, check_lengths
+from seqjax.tasks.translator.encoder import Encoder, Examples
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
@@ -48,12 +48,10 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         encoder = Encoder.load(source, stored.stored_config(source, Config, COMMAND).tokenizer)
     else:
         encoder = Encoder.fit(pairs["train"], config)
-    splits = {split: encoder.encode(each.name, each.sources, each.targets) for split, each in pairs.items()}
-    held_out = {split: each for split, each in pairs.items() if split != "train"}
-    for split, each in held_out.items():
-        assert (targets := splits[split].targets)
-        check_lengths(each.name, each.sources, splits[split].sources)
-        check_lengths(each.name, each.targets, targets)
+    splits = {
+        split: encoder.encode(each.name, each.sources, each.targets, limited=split != "train")
+        for split, each in pairs.items()
+    }
     rows, train = _usable_rows(pairs["train"], splits["train"], config.max_length), splits["train"]
     assert train.targets
     encoder = encoder.stretched_for(train.sources.lengths[rows], train.targets.lengths[rows])
@@ -64,7 +62,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         "left_out_pairs": len(pairs["train"]) - len(rows),
     }
     sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
-    references = {split: each.targets for split, each in held_out.items()}
+    references = {split: each.targets for split, each in pairs.items() if split != "train"}
     return Data(encoder, splits, rows, references, sources, counts), config
 
 
@@ -85,7 +83,7 @@ def _usable_rows(pairs: Pairs, examples: Examples, max_length: int) -> np.ndarra
     longest_source = max_length if isinstance(pairs.sources[0], str) else MAX_LENGTH
     long = (examples.sources.lengths > longest_source) | (examples.targets.lengths > max_length)
     empty = np.array([not (len(s) and t) for s, t in zip(pairs.sources, pairs.targets, strict=True)])
-    causes = f"{np.sum(long):,} are longer than --max_length={max_length}, and {np.sum(empty):,} have an empty side"
+    causes = f"{long.sum():,} are over --max_length={max_length}, and {empty.sum():,} have an empty side"
     if (long | empty).all():
         raise UsageError(f"{pairs.name} has no pair to train on: {causes}")
     if (long | empty).any():

@@ -38,7 +38,11 @@ def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics
         losses = _losses(model, params, examples.inputs(rows, _source_width(examples, width), target_width))
         nats += np.asarray(losses, np.float64)[:real].sum()
     loss = float(nats / examples.targets.lengths.sum())
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+    return {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 700)),
+        "bits_per_character": float(nats / math.log(2) / examples.characters),
+    }
 
 
 def search(

@@ -77,7 +77,7 @@ class TranslatorTask:
         return self.batches.count_tokens(index)
 
     def loss(self, params: Params, carry: Carry, batch: Inputs, key: jax.Array) -> tuple[jax.Array, Carry]:
-        """Its gradient includes the smoothing and its value does not, so that it compares with validation's."""
+        """Only its gradient includes the smoothing, so that its value compares with validation's."""
         bound = self.model.bind({"params": params}, rngs={"dropout": key})
         states, output = bound.teach(batch, deterministic=False)[0], bound.output()
         weights = token_shares(batch.target_lengths, batch.target.shape[1], self.config.batch_size)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,8 +21,9 @@ from seqjax.models.reading import Reading
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.translator import scoring
+from seqjax.tasks.translator.alignment import Alignment
 from seqjax.tasks.translator.config import COMMAND, Config, SearchConfig
-from seqjax.tasks.translator.encoder import Encoder, Examples, check_lengths
+from seqjax.tasks.translator.encoder import Encoder, Examples
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
@@ -30,12 +31,6 @@ from seqjax.training.task import Metrics
 _log = logging.getLogger(__name__)
 
 _SOURCES_AT_ONCE = 1024
-
-
-class Alignment(NamedTuple):
-    source: list[str]  # tokens, or the numbers of the frames
-    target: list[str]
-    weights: np.ndarray  # [target, source]; each row sums to 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +51,7 @@ class TrainedModel:
         """Scores two parallel files, or tables."""
         paths = list(map(os.fspath, [files] if isinstance(files, str | os.PathLike) else files))
         pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
-        examples = self._examples(pairs.name, pairs.sources, pairs.targets)
+        examples = self.encoder.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
             _log.warning("%s.", scoring.NO_SACREBLEU)
         config = self._searching(search)
@@ -83,7 +78,7 @@ class TrainedModel:
         """Where the top layer attends while it writes each token of its translation."""
         if not self.model.attention:
             raise UsageError("the run has no attention: it was trained with --noattention")
-        examples, end = self._examples("the input", _as_sources([source])), self.model.end_id
+        examples, end = self.encoder.encode("the input", _as_sources([source])), self.model.end_id
         (written,) = scoring.search(self.model, self.params, self.encoder, examples, self._searching(search))
         steps, target = examples.sources[0], np.append(written, end)
         inputs = Examples(examples.sources, Ragged.of([target])).inputs(
@@ -103,7 +98,7 @@ class TrainedModel:
         if not (rows := list(pairs)) or any(isinstance(row, str) or len(row) != 2 for row in rows):
             raise ValueError("expected one or more pairs of a source and a target")
         sources, targets = zip(*rows, strict=True)
-        examples = self._examples("the input", _as_sources(sources), list(map(cleaned, targets)))
+        examples = self.encoder.encode("the input", _as_sources(sources), list(map(cleaned, targets)))
         assert examples.targets
         widths = max(1, examples.sources.lengths.max()), examples.targets.lengths.max()
         return examples.inputs(np.arange(len(rows)), *widths)
@@ -125,17 +120,10 @@ class TrainedModel:
         given = (search or SearchConfig()).as_dict()
         return dataclasses.replace(self.config, **{k: v for k, v in given.items() if v is not None})
 
-    def _examples(self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None) -> Examples:
-        examples = self.encoder.encode(name, sources, targets)
-        check_lengths(name, sources, examples.sources)
-        if targets and examples.targets:
-            check_lengths(name, targets, examples.targets)
-        return examples
-
     def _translate(self, name: str, sources: list[Any], search: SearchConfig | None) -> list[str]:
         if not sources:
             return []
-        examples, config = self._examples(name, sources), self._searching(search)
+        examples, config = self.encoder.encode(name, sources), self._searching(search)
         found = scoring.search(self.model, self.params, self.encoder, examples, config)
         return [self.encoder.decode(ids) if len(s) else "" for s, ids in zip(sources, found, strict=True)]
 

@@ -1,0 +1,69 @@
+import json
+
+import numpy as np
+import pytest
+
+from seqjax.data.pairs import read_pairs, read_sources
+from seqjax.data.row_settings import FileFormat
+from seqjax.errors import UsageError
+from tests.labelled import as_csv
+from tests.sequences import as_tsv
+from tests.texts import write
+
+PAIRS = [("Go.", "Va\u202f!"), ('"No," he said', "« Non », dit-il"), ("NA", "café"), ("7", "sept")]
+SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "a.en": "\n".join(SOURCES),
+            "a.fr": "\ufeff" + "\r\n".join(TARGETS).replace("é", "e\u0301") + "\r\n\r\n",
+        },
+        {"a.txt": as_tsv(PAIRS)},
+        {"a.txt": as_tsv((*pair, "CC-BY 2.0") for pair in PAIRS)},
+        {"a.tsv": as_tsv([("English", "French"), *PAIRS])},
+        {"a.csv": as_csv(PAIRS, None)},
+        {
+            "a.csv": as_csv(
+                [(i, b, a) for i, (a, b) in enumerate(PAIRS)], ("id", "target", "source"), delimiter=";"
+            )
+        },
+        {"a.csv": as_csv([(i, *pair) for i, pair in enumerate(PAIRS)], ("id", "en", "fr"))},
+        {"a.jsonl": "\n".join(json.dumps({"en": a, "fr": b}) for a, b in PAIRS)},
+        {"a.tsv": as_tsv(PAIRS[:2]), "b.tsv": as_tsv(PAIRS[2:])},
+    ],
+)
+def test_files_as_people_save_them(tmp_path, files):
+    paths = [str(write(tmp_path / name, text)) for name, text in files.items()]
+    pairs, columns = read_pairs(paths, FileFormat())
+    assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
+    found = list(read_sources(paths[0], FileFormat(), FileFormat(**columns)))
+    assert found == SOURCES[: 2 if "b.tsv" in files else None]
+
+
+def test_vectors_and_frames(tmp_path):
+    frames, captions = np.arange(24.0).reshape(4, 3, 2), str(write(tmp_path / "a.txt", "\n".join(TARGETS)))
+    np.savez(tmp_path / "frames.npz", x=frames, lengths=[3, 1, 2, 3])
+    np.savez(tmp_path / "vectors.npz", x=frames[:, 0], captions=TARGETS)
+    pairs, _ = read_pairs([str(tmp_path / "frames.npz"), captions], FileFormat())
+    assert pairs.sources[2].tolist() == frames[2, :2].tolist() and pairs.targets == TARGETS
+    pairs, _ = read_pairs([str(tmp_path / "vectors.npz")], FileFormat())
+    assert np.array_equal(pairs.sources, frames[:, :1]) and pairs.targets == TARGETS
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.en": "a\nb\nc\n", "a.fr": "a\nb\n"}, "a.en has 3 lines, and .*a.fr has 2 lines"),
+        ({"a.en": "a, b\nc\n"}, "not a table of two columns"),
+        ({"a.txt": as_tsv(PAIRS), "b.txt": as_tsv(PAIRS)}, "both hold columns"),
+        ({"a.en": "\n", "a.fr": "\n"}, "holds no pairs"),
+        ({"a.tsv": "a\tb\n", "a.fr": "a\n"}, "a.tsv is a table, and"),
+        ({"a.csv": "source,b,c\n1,2,3\n"}, "the targets with --label_column"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, files, message):
+    with pytest.raises(UsageError, match=message):
+        read_pairs([str(write(tmp_path / name, text)) for name, text in files.items()], FileFormat())

@@ -1,0 +1,137 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from seqjax.data.series import TimeFormat, read_series
+from seqjax.errors import UsageError
+from tests.texts import write
+
+VALUES = [round(1.125 * index + 0.5, 3) for index in range(40)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **options):
+        times = TimeFormat(**{name: options.pop(name, None) for name in TimeFormat().as_dict()})
+        return read_series(str(write(tmp_path / "a.csv", text)), times, **options)
+
+    return read
+
+
+def table(times, values=VALUES, between=",", header=("when", "x")):
+    rows = [header, *zip(times, values, strict=False)] if header else zip(times, values, strict=False)
+    return "".join(
+        between.join(f'"{c}"' if between in str(c) else str(c) for c in row) + "\n" for row in rows
+    )
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "spelling", "season"),
+    [
+        ("2020-02-01", "D", "%Y-%m-%d", 7),
+        ("2020-02-01", "D", "%d/%m/%Y", 7),
+        ("2020-02-01", "D", "%m/%d/%y", 7),
+        ("2020-02-01", "D", "%d.%m.%Y", 7),
+        ("2020-05-01", "D", "%B %d, %Y", 7),
+        ("2020-02-01", "D", "%d-%b-%y", 7),
+        ("2020-02-01", "D", "%Y%m%d", 7),
+        ("2020-02-03", "B", "%Y-%m-%d", 5),
+        ("2020-02-02", "W", "%Y/%m/%d", 52),
+        ("2020-02-01", "h", "%Y-%m-%d %H:%M:%S", 24),
+        ("2020-02-20", "h", "%m/%d/%Y %I:%M %p", 24),
+        ("2020-02-01", "15min", "%Y-%m-%dT%H:%M:%SZ", 96),
+        ("1949-01-01", "MS", "%Y-%m", 12),
+        ("1949-01-01", "MS", "%Y%m", 12),
+        ("1967-01-01", "MS", "%b-%y", 12),
+        ("1949-01-01", "MS", "%B %Y", 12),
+        ("2020-01-31", "ME", "%Y-%m-%d", 12),
+        ("2001-01-01", "QS", "%Y-%m-%d", 4),
+        ("1950-01-01", "YS", "%Y", None),
+    ],
+)
+def test_times_are_continued_as_they_are_spelled(read, caplog, start, step, spelling, season):
+    times = pd.date_range(start, periods=43, freq=step).strftime(spelling).tolist()
+    series = read(table(times[:40], header=("date", "x")))
+    assert series.numbers(["x"])[:, 0].tolist() == VALUES and series.timeline.season == season
+    spelled = [text.replace("+00:00", "Z") for text in series.timeline.spell(np.arange(1, 4))]
+    assert spelled == times[40:] and not [
+        record for record in caplog.records if record.levelname == "WARNING"
+    ]
+
+
+def test_quarters(read):
+    series = read(table(f"{year}-Q{quarter}" for year in range(2000, 2010) for quarter in (1, 2, 3, 4)))
+    assert series.timeline.spell(np.array([1, 2])) == ["2010-Q1", "2010-Q2"]
+
+
+@pytest.mark.parametrize("step", ["h", "D"])
+def test_a_change_of_the_clocks_is_no_gap(read, step):
+    times = [
+        time.isoformat() for time in pd.date_range("2021-03-27", periods=41, freq=step, tz="Europe/Paris")
+    ]
+    series = read(table(times))
+    assert series.positions.tolist() == list(range(40)) and series.timeline.spell(np.array([1])) == times[40:]
+
+
+DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(DAYS[::-1], VALUES[::-1]),
+        table(DAYS, [str(value).replace(".", ",") for value in VALUES], ";"),
+        table(DAYS, [str(value).replace(".", ",") for value in VALUES]),
+        "\ufeffSales, 2020\n\n" + table(DAYS, between="\t").replace("\n", "\r\n") + "\t\r\n\r\n",
+        table(DAYS, header=None),
+        table(DAYS, header=("", "x")),
+        table(range(40), header=("", "x")),
+        "x\n" + "\n".join(map(str, VALUES)),
+        "\n".join(map(str, VALUES)),
+    ],
+)
+def test_a_file_as_people_save_it(read, text):
+    series = read(text)
+    assert series.numbers(list(series.cells)).tolist() == [[value] for value in VALUES]
+
+
+def test_gaps_are_reported_and_count_as_missing(read, caplog):
+    series = read(table(DAYS[:3] + DAYS[5:], [1, "NA", "", 4, 5, 6]))
+    np.testing.assert_array_equal(series.numbers(["x"])[:, 0], [1, *[np.nan] * 4, 4, 5, 6])
+    assert "Steps with no row: 2, the first at 2020-01-04" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["x\n1\n\n3\n4\n\n", "x,y\n1,1\n,\n3,3\n4,4\n,\n"])
+def test_without_times_an_empty_row_is_a_missing_step(read, text):
+    np.testing.assert_array_equal(read(text).numbers(["x"])[:, 0], [1, np.nan, 3, 4])
+
+
+def test_uneven_times_count_a_step_a_row(read, caplog):
+    assert read(table([0, 1, 1.4, 3, 9.5], header=("t", "x"))).positions.tolist() == list(range(5))
+    assert "not evenly spaced" in caplog.text
+
+
+AMBIGUOUS = table(f"01/{month:02}/{year}" for year in (2020, 2021) for month in range(1, 13))
+
+
+def test_a_date_format_settles_the_order(read):
+    assert read(AMBIGUOUS, date_format="%d/%m/%Y").timeline.spell(np.array([1])) == ["01/01/2022"]
+    assert read(AMBIGUOUS, trained_on=TimeFormat(date_format="%d/%m/%Y")).timeline.season == 12
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (AMBIGUOUS, {}, "line 3: in '01/02/2020' the day and the month are ambiguous.*--date_format"),
+        (table(DAYS[:5] + DAYS[4:]), {}, "line 7: the time stamp '2020-01-05' is repeated from line 6"),
+        (table([*DAYS[:5], "2020-02-30", *DAYS[6:]]), {}, "line 7: '2020-02-30' is not a time of the form"),
+        (table([*DAYS[:5], "", *DAYS[6:]]), {}, "line 7: the row has no time"),
+        (table(DAYS), {"time_column": "day"}, "no column 'day'; its columns are 'when', 'x'"),
+        (table(DAYS), {"date_format": "%Q"}, "--date_format=%Q"),
+        ("x\n1,5\n2,5\n3,5\n", {}, "one column with decimal commas"),
+        ("date,x\n", {}, "has no rows"),
+    ],
+)
+def test_a_fault_is_named(read, text, options, message):
+    with pytest.raises(UsageError, match=message):
+        read(text, **options)

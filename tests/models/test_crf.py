@@ -1,0 +1,62 @@
+"""The CRF against a sum over every sequence of tags."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import seqjax
+from seqjax.models.crf import Chain
+from seqjax.models.tagger import Tagger
+
+LENGTHS = np.array([4, 1, 3, 2])
+REAL = np.arange(4) < LENGTHS[:, None]
+
+
+def draw(scale):
+    rng = np.random.default_rng(scale)
+    return [scale * rng.normal(size=shape).astype("f") for shape in (3, (3, 3), 3, (4, 4, 3))]
+
+
+def all_scores(chain, logits):
+    return {
+        tags: chain.first[tags[0]]
+        + sum(logits[step, tag] for step, tag in enumerate(tags))
+        + sum(chain.transitions[pair] for pair in itertools.pairwise(tags))
+        + chain.last[tags[-1]]
+        for tags in itertools.product(range(3), repeat=len(logits))
+    }
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_the_partition_and_the_best_tags(scale):
+    *parts, logits = draw(scale)
+    chain = Chain(*parts)
+    partitions, best = (
+        jax.jit(Chain.log_partition)(chain, logits, REAL),
+        jax.jit(Chain.best_tags)(chain, logits, REAL),
+    )
+    for row, length in enumerate(LENGTHS):
+        scores = all_scores(chain, logits[row, :length])
+        assert partitions[row] == pytest.approx(logsumexp(list(scores.values())), abs=1e-4)
+        assert tuple(best[row, :length].tolist()) == max(scores, key=scores.get)
+
+
+@pytest.mark.parametrize("crf", [True, False])
+def test_the_loss_sums_over_an_unknown_tag(crf):
+    *parts, logits = draw(1)
+    chain = Chain(*(part * crf for part in parts))
+    model = Tagger(3, seqjax.Stack([seqjax.GRU(2)]), 2, 2, crf=crf)
+    tags = np.array([[0, 2, -1, 1], [1, 0, 0, 0], [2, 2, 0, 0], [-1, 1, 0, 0]])
+    params = chain._asdict() | {"embedding": np.zeros((2, 2), "f")}
+    losses = model.apply({"params": params}, logits, LENGTHS, tags, method="losses")
+    for row, length in enumerate(LENGTHS):
+        scores = all_scores(chain, logits[row, :length])
+        fitting = [
+            s
+            for path, s in scores.items()
+            if all(t in (p, -1) for p, t in zip(path, tags[row], strict=False))
+        ]
+        assert losses[row] == pytest.approx(logsumexp(list(scores.values())) - logsumexp(fitting), abs=1e-5)

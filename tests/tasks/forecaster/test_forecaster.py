@@ -1,0 +1,189 @@
+import io
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import seqjax
+from seqjax.tasks import forecaster
+from tests.sequences import forecasting, series
+from tests.texts import logged, write
+
+SPLIT = (300, 100, 100)
+
+
+def save(path, table):
+    return write(path, table.to_csv(index=False))
+
+
+def holed(count=520):
+    table = series(count)
+    table[["wave", "drift"]] = table[["wave", "drift"]].mask(
+        np.random.default_rng(1).random((count, 2)) < 0.08
+    )
+    return table
+
+
+@pytest.fixture(scope="module", params=["rnn", "ar", "ses", "kalman"])
+def run(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    sizes = {"hidden_size": 5} if request.param == "kalman" else {}
+    config = forecasting(train=save(folder / "a.csv", holed()), split=SPLIT, model=request.param, **sizes)
+    forecaster.train(config, folder / "run")
+    return folder / "run"
+
+
+def test_the_test_scores_are_those_of_a_loop_over_predict(run):
+    """Each forecast here is given only its past, so this also shows that scoring reads no future."""
+    model, values = forecaster.load(run), holed()[["wave", "drift"]].to_numpy()
+    deviation, terms = np.nanstd(values[:300], 0), {}
+    for origin in range(400, 496):
+        found, true = model.predict(values[:origin]), values[origin : origin + 5]
+        for step, column in np.argwhere(~np.isnan(true)):
+            value, past = true[step, column], values[:origin, column]
+            guesses = {"": found.values[step, column], "last_value_": past[~np.isnan(past)][-1]}
+            guesses["seasonal_naive_"] = next(x for x in past[origin + step - 7 :: -7] if not np.isnan(x))
+            row = {"coverage": found.lower[step, column] <= value <= found.upper[step, column]}
+            row |= {"mse_original": (guesses[""] - value) ** 2, "mae_original": abs(guesses[""] - value)}
+            for name, guess in guesses.items():
+                error = abs(guess - value) / deviation[column]
+                row |= {f"{name}mse": error**2, f"{name}mae": error}
+            for name, term in row.items():
+                terms.setdefault(name, []).append(term)
+    result = json.loads((run / "result.json").read_text())
+    assert {name: np.mean(each) for name, each in terms.items()} == pytest.approx(
+        {name: result["test"][name] for name in terms}, rel=1e-4
+    )
+    assert (
+        result["valid"]["coverage"] == pytest.approx(0.9, abs=0.005)
+        and 0.8 < result["test"]["coverage"] < 0.97
+    )
+    beaten = "last_value_mse" if model.config.model == "ses" else "seasonal_naive_mse"
+    assert result["test"]["mse"] < result["test"][beaten]
+
+
+def test_later_rows_change_nothing_that_is_fitted(run, tmp_path):
+    table = holed()
+    table.loc[400:, ["wave", "drift"]] *= -7
+    stored = json.loads((run / "run.json").read_text())["settings"]
+    result = forecaster.train(
+        forecaster.Config.from_stored(stored | {"train": save(tmp_path / "a.csv", table)}), tmp_path / "run"
+    )
+    before = json.loads((run / "result.json").read_text())
+    assert result["valid"] == before["valid"] and result["test"]["mse"] > 10 * before["test"]["mse"]
+    jax.tree.map(
+        np.testing.assert_array_equal, forecaster.load(run).params, forecaster.load(tmp_path / "run").params
+    )
+
+
+def test_predict_continues_the_dates(run, cli, tmp_path):
+    table = holed(60).rename(columns={"date": "=day"})
+    path = save(tmp_path / "a.csv", table[["drift", "=day", "wave"]][::-1])
+    status, output, _ = cli("predict", f"--workdir={run}", f"--input={path}", f"--plot={tmp_path}/a.png")
+    written, found = pd.read_csv(io.StringIO(output)), forecaster.load(run).predict(table[["wave", "drift"]])
+    assert status == 0 and written["'=day"].tolist() == [f"2020-03-0{day}" for day in range(1, 6)]
+    np.testing.assert_allclose(written[["wave", "drift"]], found.values, rtol=1e-8)
+    np.testing.assert_allclose(written[["wave_upper", "drift_upper"]], found.upper, rtol=1e-8)
+    assert (tmp_path / "a.png").read_bytes() == forecaster.load(run).predict_file(path).draw()
+    rows = cli("predict", f"--workdir={run}", f"--input={path}", "--output_format=jsonl")[1].splitlines()
+    assert json.loads(rows[0])["lower"]["wave"] == found.lower[0, 0]
+    assert json.loads(cli("evaluate", f"--workdir={run}", f"--test={path}")[1])["windows"] == 60 - 14 - 4
+    assert "is too short" in cli("predict", f"--workdir={run}", f"--input={save(path, table[:13])}")[2]
+
+
+def test_the_run_as_a_function(run):
+    (function, params), history = seqjax.load(run), series(14)[["wave", "drift"]]
+    scale = function.trained.encoder.target_scale
+    found = (
+        np.asarray(jax.jit(function)(params, function.encode([history]))[0]) * scale.deviation + scale.mean
+    )
+    np.testing.assert_allclose(found, function.trained.predict(history).values, rtol=1e-3)
+
+
+def test_training_reads_no_validation_row(tmp_path):
+    table = series(100)
+    for name in "ab":
+        config = forecasting(train=save(tmp_path / "a.csv", table), split=(60, 20), steps=5, log_every=1)
+        forecaster.train(config, tmp_path / name)
+        table.loc[60:, "wave"] += 50
+    first, second = (logged(tmp_path / name) for name in "ab")
+    assert [row["loss"] for row in first] == [row["loss"] for row in second] and first != second
+    record = json.loads((tmp_path / "a/run.json").read_text())
+    assert (record["examples"], record["windows"]) == ({"train": 60, "valid": 20}, {"train": 42, "valid": 16})
+
+
+@pytest.mark.parametrize("columns", [["y"], ["y", "x"]], ids=["covariates", "mixed targets"])
+def test_other_columns_that_lead_the_target_are_used(tmp_path, columns):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=600), "kind": rng.choice(["up", "down"], 600)})
+    table["y"] = (table["x"] + np.where(table["kind"] == "up", 1, -1)).shift(1)
+    settings = {
+        "horizon": 1,
+        "lookback": 2,
+        "normalization": "none",
+        "dropout": 0.0,
+        "mix_targets": "x" in columns,
+    }
+    forecaster.train(
+        forecasting(train=save(tmp_path / "a.csv", table), target_columns=columns, **settings),
+        tmp_path / "run",
+    )
+    model = forecaster.load(tmp_path / "run")
+    found = [
+        model.predict_file(save(tmp_path / "b.csv", table[:end])).values[0, 0] for end in range(590, 600)
+    ]
+    assert np.mean((found - table["y"][590:]) ** 2) < 0.1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"decoding": "stepwise", "patch_length": 3, "cell": "lstm", "num_layers": 2, "normalization": "last"},
+        {"loss": "mae", "cell": "min_gru", "normalization": "mean", "patch_length": 4},
+    ],
+)
+def test_the_network_alone_learns_the_wave(tmp_path, settings):
+    path = save(tmp_path / "a.csv", series(300)[["wave"]])
+    scores = forecaster.train(
+        forecasting(train=path, linear_path=False, dropout=0.0, **settings), tmp_path / "run"
+    )["valid"]
+    assert scores["mse"] < scores["seasonal_naive_mse"] < 0.1  # The season is found without dates.
+
+
+def test_a_test_file_is_scored_as_evaluate_scores_it(cli, tmp_path):
+    train, test = save(tmp_path / "a.csv", series(200)), save(tmp_path / "b.csv", series(50, seed=1))
+    output = cli(
+        "train_forecaster", f"--train={train}", f"--test={test}", "--model=ar", f"--workdir={tmp_path}/run"
+    )[1]
+    scores = json.loads(cli("evaluate", f"--workdir={tmp_path}/run", f"--test={test}")[1])
+    assert json.loads(output)["test"].items() < scores.items()
+    assert (
+        cli("train_forecaster", f"--flagfile={tmp_path}/run/flags.cfg", f"--workdir={tmp_path}/again")[1]
+        == output
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lookback=90 --horizon=5", "too short: the train split has 90 steps"),
+        ("--horizon=11", "too short: the valid split has 10 steps, and --horizon=11 needs 11"),
+        ("--split=90,20,20", "takes 130 rows, and it has 100"),
+        ("--split=0.8,0.3", "fractions that add up to at most 1"),
+        ("--split=0.8,0,0.2", "none for validation"),
+        ("--split=60,20,20 --test=a.csv", "both give a test split"),
+        ("--target_columns=wav", "no column 'wav'; its series are 'wave', 'drift', 'note'"),
+        ("--target_columns=note", "line 2: 'note' is 'dry', which is not a plain, finite number"),
+        ("--train=typo.csv", "line 5: 'wave' is '1O.2'"),
+        ("--model=ar --order=9 --lookback=8", "is more than --lookback"),
+    ],
+)
+def test_a_mistake_ends_in_a_message(cli, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "a.csv", table := series(100).assign(note="dry").astype(str))
+    table.loc[3, "wave"] = "1O.2"
+    save(tmp_path / "typo.csv", table)
+    status, _, log = cli("train_forecaster", "--train=a.csv", *flags.split())
+    assert status == 2 and message in log.splitlines()[-1] and not (tmp_path / "runs").exists()
