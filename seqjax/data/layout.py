@@ -65,7 +65,10 @@ def find_grid(head: Sequence[str], surely_a_table: bool, labelled: bool) -> Layo
                 starts = (next(_split([line], separator), []) for line in head)
                 # A spreadsheet pads its title with empty cells.
                 full = (i for i, row in enumerate(starts) if len(row) == width and sum(map(bool, row)) > 1)
-                best, best_share = Layout(separator, next(full, 0), width), count / widths.total()
+                # pandas leaves its index unnamed, which in two columns leaves a header one cell.
+                is_indexed = width == 2 and filled[0].startswith(separator)
+                first = head.index(filled[0]) if is_indexed else next(full, 0)
+                best, best_share = Layout(separator, first, width), count / widths.total()
     if best is None and surely_a_table:
         return Layout(NO_SEPARATOR, head.index(filled[0]), 1)
     return best

@@ -36,7 +36,7 @@ class Timeline:
         positions = np.round(exact).astype(np.int64)
         if np.abs(exact - positions).max() > _MOST_JITTER or not np.diff(positions).all():
             _log.warning(
-                f"{file}: the times are not evenly spaced. Each row counts as a step of {timeline.unit}."
+                f"{file}: the times are not evenly spaced. Each row is a step of {timeline.unit}."
             )
             return timeline, rows
         if len(gaps := np.flatnonzero(np.diff(positions) > 1)):
@@ -79,7 +79,7 @@ class Timeline:
             step = pd.offsets.MonthEnd(count) if times.dt.is_month_end.all() else pd.DateOffset(months=count)
             season = 12 // count if 12 % count == 0 else None
             return cls(last, step, date_format, season, f"{count} months"), (months - months[0]) / count
-        if usual == _DAY and times.dt.dayofweek.max() < 5 and last - times.iloc[0] > 14 * _DAY:
+        if usual == _DAY and times.dt.day_of_week.max() < 5 and last - times.iloc[0] > 14 * _DAY:
             days = times.dt.tz_localize(None).to_numpy("datetime64[D]")
             return cls(last, pd.offsets.BDay(), date_format, 5, "1 working day"), np.busday_count(
                 days[0], days

@@ -31,7 +31,7 @@ class Smoothing:
     memory: ClassVar[int] = 1
 
     def fit(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """The alphas with the least squared error a step ahead. It may have several dips, so grids close in."""
+        """The alphas of least squared error a step ahead. It can have several dips, so grids close in."""
 
         @jax.jit
         def errors(alphas: jax.Array, xs: jax.Array) -> jax.Array:

@@ -53,7 +53,8 @@ class Forecaster(nn.Module):
     horizon: int
     patch_length: int
     embedding_size: int
-    normalization: str = "standard"
+    normalization: str = "last"
+    rescale: bool = False
     stepwise: bool = False
     linear_path: bool = True
     mix_targets: bool = False
@@ -67,7 +68,7 @@ class Forecaster(nn.Module):
         shift, scale = window_statistics(inputs.targets)
         known = filled(inputs.targets, shift)
         shift = {"none": 0.0, "last": known[:, -1:]}.get(self.normalization, shift)
-        scale = scale if self.normalization == "standard" else 1.0
+        scale = scale if self.rescale else 1.0
         # From here on, each target is a row of its own: [B, C, T].
         values, missing = ((known - shift) / scale).swapaxes(1, 2), jnp.isnan(inputs.targets).swapaxes(1, 2)
 

@@ -17,19 +17,10 @@ COMMAND = "train_forecaster"
 _MOST_STEPS = 100_000
 _MOST_STATES = 64
 _LONGEST_DEFAULT_LOOKBACK = 720
-_MOST_DEFAULT_PATCHES = 32
+_MOST_DEFAULT_PATCHES = 24
 _FOR_THE_NETWORK = (
-    *(
-        "normalization",
-        "patch_length",
-        "decoding",
-        "linear_path",
-        "mix_targets",
-        "embedding_size",
-        "dropout",
-        "loss",
-    ),
-    *("cell", "cell_options", "num_layers", "steps", "epochs", "learning_rate", "init_from"),
+    *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
+    *("cell", "cell_options", "num_layers", "dropout", "loss", "steps", "epochs", "learning_rate", "init_from"),
 )
 
 
@@ -108,10 +99,11 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         at_most=_MOST_STEPS,
     )
     normalization: str = setting(
-        "standard",
-        "What is taken out of each window, and put back in its forecast. standard is the mean and deviation.",
-        choices=("standard", "mean", "last", "none"),
+        "last",
+        "What is subtracted from each window, and added to its forecast: its last value, or its mean.",
+        choices=("last", "mean", "none"),
     )
+    rescale: bool = setting(False, "Also divide each window by its deviation, and multiply its forecast.")
     decoding: str = setting(
         "direct",
         "Forecast the horizon at once, or a patch at a time from the network's own forecasts.",
@@ -181,6 +173,6 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     def with_training_defaults(self, batches_per_epoch: int, targets: int) -> Self:
         assert self.lookback and self.patch_length
         width = targets * -(-self.lookback // self.patch_length)
-        batches = self.default_batches(batches_per_epoch, width, epochs=10, fewest=1000, tokens=12_000_000)
-        rate = 0.1 if self.optimizer == "sgd" else 0.002
+        batches = self.default_batches(batches_per_epoch, width, epochs=4, fewest=1000, tokens=12_000_000)
+        rate = 0.1 if self.optimizer == "sgd" else 0.001
         return self.with_defaults(self.planned_steps(batches_per_epoch, batches), rate, 20, batches_per_epoch)

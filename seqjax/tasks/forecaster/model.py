@@ -39,6 +39,7 @@ def make_model(config: Config, encoder: Encoder) -> Model:
         patch_length=config.patch_length,
         embedding_size=config.embedding_size,
         normalization=config.normalization,
+        rescale=config.rescale,
         stepwise=config.decoding == "stepwise",
         linear_path=config.linear_path,
         mix_targets=config.mix_targets,

@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 _SHAPES_THE_MODEL = (
     *SHAPES_THE_LAYERS,
     *("model", "lookback", "horizon", "patch_length", "embedding_size", "normalization", "decoding"),
-    *("linear_path", "mix_targets", "target_columns", "category_columns"),
+    *("rescale", "linear_path", "mix_targets", "target_columns", "category_columns"),
 )
 _WEAKEST_SEASON = 0.3
 
