@@ -21,6 +21,11 @@ class _FlagValues(flags.FlagValues):
         return list(argv)
 
 
+class _BooleanOrUnset(flags.BooleanParser):
+    def parse(self, argument: Any) -> Any:
+        return argument if argument == "" else super().parse(argument)
+
+
 def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Settings]:
     """An instance of each group. The command line overrides flagfiles, and a later file an earlier."""
     values = given(arguments, [item for group in groups for item in group.declarations()])
@@ -56,6 +61,8 @@ def _given(
     for item in declared.values():
         if item.kind is bool:
             flags.DEFINE_bool(item.name, None, item.spec.help, flag_values)
+            if item.is_optional:
+                flag_values[item.name].parser = _BooleanOrUnset()
         else:
             flags.DEFINE_string(item.name, None, item.spec.help, flag_values)
     flags.DEFINE_multi_string("flagfile", [], "A file of flags.", flag_values)

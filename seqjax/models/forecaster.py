@@ -42,6 +42,11 @@ def filled(values: jax.Array, first: ArrayLike = 0.0) -> jax.Array:
     return jnp.where(jnp.isnan(latest), first, latest)
 
 
+def linear_gain(lookback: int) -> float:
+    """Adam moves every weight by about the rate, so without this a longer window's map would move further."""
+    return min(1, _PLAIN_WINDOW / lookback)
+
+
 class Forecaster(nn.Module):
     """Each target is read by itself, a patch of steps at a time, with weights that all targets share.
 
@@ -65,12 +70,9 @@ class Forecaster(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs, deterministic: bool = True) -> jax.Array:
         """`[B, horizon, targets]`"""
-        shift, scale = window_statistics(inputs.targets)
-        known = filled(inputs.targets, shift)
-        shift = {"none": 0.0, "last": known[:, -1:]}.get(self.normalization, shift)
-        scale = scale if self.rescale else 1.0
+        values, shift, scale = self.normalised(inputs.targets)
         # From here on, each target is a row of its own: [B, C, T].
-        values, missing = ((known - shift) / scale).swapaxes(1, 2), jnp.isnan(inputs.targets).swapaxes(1, 2)
+        values, missing = values.swapaxes(1, 2), jnp.isnan(inputs.targets).swapaxes(1, 2)
 
         size, width = self.embedding_size, self.patch_length if self.stepwise else self.horizon
         embedding = self.param("embedding", nn.initializers.lecun_normal(), (self.patch_length, size))
@@ -100,10 +102,18 @@ class Forecaster(nn.Module):
             patches = jnp.moveaxis(jnp.concatenate([outputs[None], later]), 0, 2)
             outputs = patches.reshape(*values.shape[:2], -1)[..., : self.horizon]
         if self.linear_path:
-            linear = nn.Dense(self.horizon, use_bias=False, kernel_init=nn.initializers.zeros, name="linear")
-            # Adam moves every weight by about the rate, so a longer window's outputs would move further.
-            outputs += linear(values) * min(1, _PLAIN_WINDOW / values.shape[-1])
+            linear = nn.Dense(self.horizon, kernel_init=nn.initializers.zeros, name="linear")
+            outputs += linear(values) * linear_gain(values.shape[-1])
         return outputs.swapaxes(1, 2) * scale + shift
+
+    @nn.nowrap
+    def normalised(self, targets: jax.Array) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
+        """The windows with their gaps filled, and the shift and the scale that were taken out of them."""
+        mean, deviation = window_statistics(targets)
+        known = filled(targets, mean)
+        shift = 0.0 if self.normalization == "none" else known[:, -1:] if self.normalization == "last" else mean
+        scale = deviation if self.rescale else 1.0
+        return (known - shift) / scale, shift, scale
 
     @nn.nowrap
     def evaluator(self, params: Any, batch_size: int, lookback: int) -> str:

@@ -4,10 +4,11 @@ import pytest
 from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
-from seqjax.tasks import classifier, lm
+from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
 from tests.texts import write
 
 RECIPES = Path(__file__).parents[2] / "launch" / "recipes"
+TASKS = {task.__name__.split(".")[-1]: task for task in (classifier, forecaster, lm, memory, tagger, translator)}
 
 
 def parse(*arguments):
@@ -41,6 +42,12 @@ def test_settings_survive_being_written_as_flags(tmp_path):
     assert parse(f"--flagfile={write(tmp_path / 'flags.cfg', chr(10).join(config.as_flags()))}") == config
 
 
+@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+def test_settings_that_are_not_set_survive_too(task, tmp_path):
+    path = write(tmp_path / "flags.cfg", "\n".join(task.Config().as_flags()))
+    assert flags.parse([f"--flagfile={path}"], [task.Config]) == [task.Config()]
+
+
 def test_a_file_with_a_comma_in_its_name(tmp_path):
     path = write(tmp_path / "war, and peace.txt", "text")
     assert parse(f"--train={path}").train == (str(path),)
@@ -55,5 +62,5 @@ def test_a_flagfile_cannot_include_itself(tmp_path):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.cfg")), ids=lambda path: path.name)
 def test_a_recipe_suits_the_command_that_it_opens_with(recipe):
     command = recipe.read_text(encoding="utf-8").splitlines()[0]
-    task = classifier if "train_classifier" in command else lm
+    task = TASKS[command.split()[2].removeprefix("train_")]
     assert flags.parse([f"--flagfile={recipe}"], [task.Config]) != [task.Config()]

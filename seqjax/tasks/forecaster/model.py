@@ -73,8 +73,11 @@ def forecasts(
     size = max(1, _VALUES_AT_ONCE // (sum(config.window) * sum(array.shape[1] for array in steps)))
     size = min(size, _MOST_WINDOWS_AT_ONCE, len(origins))
     if not isinstance(model, Forecaster):
+        past = steps.targets[: origins.max()]
+        # To a power of two, so that few lengths are compiled.
+        past = np.pad(past, [(0, 2 ** len(past).bit_length() - len(past)), (0, 0)], constant_values=np.nan)
         with jax.enable_x64():
-            states = np.asarray(_states(model, params, steps.targets[None, : origins.max()]))[0]
+            states = np.asarray(_states(model, params, past[None]))[0]
     for start in range(0, len(origins), size):
         part = origins[start : start + size]
         padded = np.resize(part, size)

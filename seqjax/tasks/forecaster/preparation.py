@@ -68,6 +68,11 @@ class Split:
             raise UsageError(f"{part.series.name}: in {name}, every value to forecast is missing")
         return cls(part.series, Inputs(*(array[:stop] for array in steps)), origins)
 
+    def spread_origins(self, most: int) -> np.ndarray:
+        """At most so many origins, evenly spaced."""
+        count = len(self.origins)
+        return self.origins[np.linspace(0, count - 1, min(most, count)).round().astype(int)]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:

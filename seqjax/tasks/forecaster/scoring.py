@@ -85,8 +85,7 @@ class Scorer:
         return {name: total / count for name, total in {"loss": sums["mse"], **sums}.items()}
 
     def _scaled_errors(self, params: Params, split: Split, most: int) -> np.ndarray:
-        origins = split.origins[np.unique(np.linspace(0, len(split.origins) - 1, most).round().astype(int))]
-        parts = self.forecasts(params, split.steps, origins)
+        parts = self.forecasts(params, split.steps, split.spread_origins(most))
         horizon = self.config.window[1]
         return np.concatenate(
             [np.abs(found - futures(split.steps, at, horizon)) / scale for at, found, scale in parts]

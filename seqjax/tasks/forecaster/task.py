@@ -19,6 +19,7 @@ from seqjax.models.padding import mean_of_rows
 from seqjax.tasks.forecaster import trained
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.encoder import futures, windows
+from seqjax.tasks.forecaster.linear_start import with_ridge_regression
 from seqjax.tasks.forecaster.model import Classic, fresh_params, make_model
 from seqjax.tasks.forecaster.preparation import Data, prepare
 from seqjax.tasks.forecaster.scoring import Scorer
@@ -54,6 +55,13 @@ class ForecasterTask:
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         return fresh_params(self.model, self.data.encoder, self.config, key), ()
+
+    def starting_params(self, fresh: Params) -> Params:
+        if self.config.init_from:
+            return trained.load(self.config.init_from).params
+        if not self.config.linear_path:
+            return fresh
+        return with_ridge_regression(fresh, self.model, self.data.splits["train"], self.config.window[0])
 
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         split, (lookback, horizon) = self.data.splits["train"], self.config.window
@@ -102,8 +110,8 @@ def train(
     order = TrainingBuckets(np.ones_like(data.splits["train"].origins), config.batch_size, config.seed)
     config = config.with_training_defaults(order.steps_per_epoch, len(data.encoder.targets))
     _log.info(config.describe_length(order.steps_per_epoch))
-    inherited = (lambda fresh: trained.load(source).params) if (source := config.init_from) else None
-    return runs.train(ForecasterTask(config, model, data, order), config, run, inherited, on_log)
+    task = ForecasterTask(config, model, data, order)
+    return runs.train(task, config, run, task.starting_params, on_log)
 
 
 def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, Metrics]]:

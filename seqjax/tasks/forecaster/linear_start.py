@@ -1,0 +1,33 @@
+"""A forecaster starts as the best linear forecast, so that its network has only the rest to learn."""
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.models.forecaster import Forecaster, filled, linear_gain
+from seqjax.tasks.forecaster.encoder import futures, windows
+from seqjax.tasks.forecaster.preparation import Split
+
+_MOST_LAGS = 1024
+_MOST_VALUES = 2**24
+# As a share of an input's mean square.
+_RIDGE = 0.1
+
+
+def with_ridge_regression(params: Params, model: Forecaster, train: Split, lookback: int) -> Params:
+    """`params`, with the linear path fitted to windows from all over the training split."""
+    most = max(1, _MOST_VALUES // ((lookback + model.horizon) * sum(each.shape[1] for each in train.steps)))
+    origins = train.spread_origins(most)
+    values, shift, scale = jax.jit(model.normalised)(windows(train.steps, origins, lookback).targets)
+    wanted = filled((futures(train.steps, origins, model.horizon) - shift) / scale, values[:, -1:])
+    xs, ys = (
+        np.asarray(each, np.float64).swapaxes(1, 2).reshape(-1, each.shape[1])
+        for each in (values[:, -_MOST_LAGS:], wanted)
+    )
+    xs -= (centre := xs.mean(0))
+    products = xs.T @ xs
+    products += (_RIDGE * products.diagonal().mean() + 1e-6) * np.eye(len(products))
+    weights = np.linalg.solve(products, xs.T @ ys)
+    kernel = np.pad(weights, [(lookback - len(weights), 0), (0, 0)]) / linear_gain(lookback)
+    linear = {"kernel": kernel, "bias": (ys.mean(0) - centre @ weights) / linear_gain(lookback)}
+    return {**params, "linear": jax.tree.map(lambda each: each.astype(np.float32), linear)}
