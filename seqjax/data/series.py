@@ -21,8 +21,10 @@ MAX_CELLS = 50_000_000
 
 _log = logging.getLogger(__name__)
 
-_TIME_NAMES = ("date", "datetime", "time", "timestamp", "ds", "t", "step", "index", "period")
-_TIME_NAMES += ("year", "quarter", "month", "week", "day", "hour")
+_TIME_NAMES = (
+    *("date", "datetime", "time", "timestamp", "ds", "t", "step", "index", "period"),
+    *("year", "quarter", "month", "week", "day", "hour"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -35,9 +35,7 @@ class Timeline:
         timeline, exact = cls._of_dates(times, date_format) if date_format else cls._of_numbers(times)
         positions = np.round(exact).astype(np.int64)
         if np.abs(exact - positions).max() > _MOST_JITTER or not np.diff(positions).all():
-            _log.warning(
-                f"{file}: the times are not evenly spaced. Each row is a step of {timeline.unit}."
-            )
+            _log.warning(f"{file}: the times are not evenly spaced. Each row is a step of {timeline.unit}.")
             return timeline, rows
         if len(gaps := np.flatnonzero(np.diff(positions) > 1)):
             missing = positions[-1] + 1 - len(rows)
@@ -48,7 +46,8 @@ class Timeline:
                 else "That is most of them, so each row counts as one step"
             )
             _log.warning(
-                f"{file}: the times have gaps. Steps with no row: {missing:,}, the first at {first}. {outcome}."
+                f"{file}: the times have gaps. Steps with no row: {missing:,}, the first at {first}. "
+                f"{outcome}."
             )
             return timeline, positions if missing <= len(rows) else rows
         return timeline, positions

@@ -91,7 +91,7 @@ class Forecaster(nn.Module):
         outputs = (kept * ys[..., -1, :]) @ head + head_bias
 
         if self.stepwise:
-            weights = recurrent.get_variable("params", "weights")
+            weights: Any = recurrent.get_variable("params", "weights")
 
             def advance(state: tuple[Carry, jax.Array], _: None) -> tuple[tuple[Carry, jax.Array], jax.Array]:
                 carry, y = self.stack(weights, state[0], nn.relu(state[1] @ embedding + identities))
@@ -111,7 +111,9 @@ class Forecaster(nn.Module):
         """The windows with their gaps filled, and the shift and the scale that were taken out of them."""
         mean, deviation = window_statistics(targets)
         known = filled(targets, mean)
-        shift = 0.0 if self.normalization == "none" else known[:, -1:] if self.normalization == "last" else mean
+        shift = (
+            0.0 if self.normalization == "none" else known[:, -1:] if self.normalization == "last" else mean
+        )
         scale = deviation if self.rescale else 1.0
         return (known - shift) / scale, shift, scale
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry, Cell
 from seqjax.evaluators import which_implementation
@@ -75,9 +76,9 @@ class Translator(nn.Module):
     def output(self) -> softmax.Output:
         return softmax.Output(self.target_embedding, self.output_bias)
 
-    def embed(self, source: jax.Array) -> jax.Array:
+    def embed(self, source: ArrayLike) -> jax.Array:
         if not self.source_vocab_size:
-            return self.source_projection(source)
+            return self.source_projection(jnp.asarray(source))
         return jnp.take(self.source_embedding, source, axis=0) * self.embedding_size**0.5
 
     def encode(self, inputs: Inputs, deterministic: bool = True) -> Memory:

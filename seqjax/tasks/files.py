@@ -1,5 +1,6 @@
 """Which files a run reads."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -16,6 +17,11 @@ class _DataFlags(Protocol):
     def test(self) -> Sequence[str]: ...
     @property
     def dataset(self) -> str | None: ...
+
+
+def as_paths(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:
+    """From one file or several."""
+    return [os.fspath(path) for path in ([files] if isinstance(files, str | os.PathLike) else files)]
 
 
 def files_by_split(config: _DataFlags, named_sets: Mapping[str, NamedSet]) -> dict[str, Sequence[str]]:

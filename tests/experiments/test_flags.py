@@ -8,7 +8,9 @@ from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
 from tests.texts import write
 
 RECIPES = Path(__file__).parents[2] / "launch" / "recipes"
-TASKS = {task.__name__.split(".")[-1]: task for task in (classifier, forecaster, lm, memory, tagger, translator)}
+TASKS = {
+    task.__name__.split(".")[-1]: task for task in (classifier, forecaster, lm, memory, tagger, translator)
+}
 
 
 def parse(*arguments):

@@ -29,6 +29,7 @@ from seqjax.tasks.classifier.scoring import (
     log_probabilities,
     majority_confusion,
 )
+from seqjax.tasks.files import as_paths
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
@@ -64,7 +65,7 @@ class TrainedModel:
     ) -> Metrics:
         """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
         scores, cut = Scores.empty(len(self.labels)), 0
-        for path in [files] if isinstance(files, str | os.PathLike) else files:
+        for path in as_paths(files):
             reader, before = self._open(path, file_format, labelled=True), scores.confusion.sum()
             for examples in map(self.encoder.encode, reader):
                 scores.add_examples(self.model, self.params, self.encoder, examples)

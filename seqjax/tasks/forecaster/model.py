@@ -52,8 +52,8 @@ def make_model(config: Config, encoder: Encoder) -> Model:
 def fresh_params(model: Forecaster, encoder: Encoder, config: Config, key: jax.Array) -> Params:
     """The network's, and the intervals' "widths", which validation fits. Flat, they get no weight decay."""
     (lookback, horizon), counts = config.window, map(len, (encoder.targets, encoder.covariates))
-    numbers = (jnp.zeros((1, lookback, count), jnp.float32) for count in counts)
-    inputs = Inputs(*numbers, jnp.zeros((1, lookback, len(encoder.categories)), jnp.int32))
+    targets, covariates = (jnp.zeros((1, lookback, count), jnp.float32) for count in counts)
+    inputs = Inputs(targets, covariates, jnp.zeros((1, lookback, len(encoder.categories)), jnp.int32))
     widths = jnp.full(horizon * len(encoder.targets), 2.0, jnp.float32)
     return {**model.init(key, inputs)["params"], "widths": widths}
 

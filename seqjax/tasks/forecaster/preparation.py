@@ -156,7 +156,7 @@ def read(
     return read_series(
         path,
         times,
-        trained_on=encoder and encoder.times,
+        trained_on=encoder.times if encoder else None,
         columns=encoder.columns if encoder else targets,
         encoding=table.encoding,
         header=table.header,

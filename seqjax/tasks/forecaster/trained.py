@@ -17,6 +17,7 @@ from seqjax.data.timeline import Timeline
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.models.reading import Reading
+from seqjax.tasks.files import as_paths
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.encoder import Encoder, windows
 from seqjax.tasks.forecaster.model import Model, apply, fresh_params, make_model
@@ -44,7 +45,7 @@ class TrainedModel:
         times: TimeFormat | None = None,
     ) -> Metrics:
         """Scores every window of a table. Its first `lookback` steps serve only as history."""
-        path, *others = [files] if isinstance(files, str | os.PathLike) else files
+        path, *others = as_paths(files)
         if others:
             raise UsageError(f"--test names {1 + len(others)} files; expected one table")
         series = self._read(path, file_format, times)

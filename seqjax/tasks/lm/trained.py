@@ -19,6 +19,7 @@ from seqjax.models.ngram import KneserNey
 from seqjax.models.readers import RecurrentReader
 from seqjax.models.reading import Reading
 from seqjax.models.sampling import SamplingConfig, sample
+from seqjax.tasks.files import as_paths
 from seqjax.tasks.lm import blanks, causal, masked, ngram, stored
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
 from seqjax.tasks.lm.config import Config
@@ -47,9 +48,7 @@ class TrainedModel:
         """Scores text files as one stream. `dynamic` adds the scores of dynamic evaluation."""
         if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
             raise UsageError("--dynamic needs a neural model that predicts each next token")
-        text = self.tokenizer.tokenize(
-            read_text([files] if isinstance(files, str | os.PathLike) else files, encoding)
-        )
+        text = self.tokenizer.tokenize(read_text(as_paths(files), encoding))
         counts = {"tokens": len(text.tokens), "unknown_tokens": text.unknown_tokens}
         if isinstance(self.model, KneserNey):
             return ngram.score(self.model, text) | counts

@@ -15,6 +15,7 @@ from seqjax.data.memory_problems import Examples
 from seqjax.errors import UsageError
 from seqjax.models.reading import Reading
 from seqjax.models.recall import Recall
+from seqjax.tasks.files import as_paths
 from seqjax.tasks.memory import scoring
 from seqjax.tasks.memory.config import COMMAND, Config
 from seqjax.tasks.stored import stored_config
@@ -32,8 +33,7 @@ class TrainedModel:
 
     def evaluate(self, files: str | os.PathLike[str] | Sequence[str]) -> Metrics:
         """Scores `.npz` files that hold sequences `[N, T, D]`, of any length, and their "targets"."""
-        paths = [files] if isinstance(files, str | os.PathLike) else files
-        parts = [self._examples(os.fspath(path)) for path in paths]
+        parts = list(map(self._examples, as_paths(files)))
         scores = [scoring.score(self.model, self.params, part) for part in parts]
         counts = [len(part.inputs) for part in parts]
         means = {name: float(np.average([s[name] for s in scores], weights=counts)) for name in scores[0]}

@@ -43,7 +43,7 @@ class Data:
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     source, language_model = stored.source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
-        source, language_model = None, lm.load(source.path)
+        language_model, source = lm.load(source.path), None
         config = pretrained.adopt_settings(config, language_model)
     elif source:
         config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 def tag(model: Tagger, params: Params, encoder: Encoder, examples: Examples) -> tuple[list[list[str]], float]:
     """Each sentence's best tags, and the summed loss of its true ones, if it has any."""
     lengths, names = examples.forms.lengths, np.array(encoder.tags, object)
-    found, nats = {}, 0.0
+    found, nats = dict[int, list[str]](), 0.0
     for rows, real, width in scoring_batches(lengths, MAX_WORDS):
         true = examples.tags.padded(rows, width) if examples.tags else None
         best, losses = jax.device_get(_apply(model, params, encoder.inputs(examples, rows, width), true))

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 class Batch(NamedTuple):
     inputs: Inputs
-    tags: np.ndarray
+    tags: Any  # [B, T]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from seqjax.data.conll import MAX_WORDS, TaggedFile
 from seqjax.errors import UsageError
 from seqjax.models.reading import Reading
 from seqjax.models.tagger import Inputs, Tagger
+from seqjax.tasks.files import as_paths
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.tagger import scoring
 from seqjax.tasks.tagger.config import COMMAND, Config
@@ -47,7 +48,7 @@ class TrainedModel:
         label_column: str | None = None,
     ) -> Metrics:
         """Scores tagged files."""
-        paths = list(map(os.fspath, [files] if isinstance(files, str | os.PathLike) else files))
+        paths = as_paths(files)
         sentences = Sentences.read(paths, encoding, label_column or self.config.label_column)
         scoring.warn_of_new_tags(sentences, self.encoder)
         examples = self.encoder.encode(sentences.words, sentences.tags)

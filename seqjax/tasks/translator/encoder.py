@@ -125,7 +125,7 @@ class Encoder:
 
 def _check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
     if (lengths := steps.lengths).max() > MAX_LENGTH:
-        longest = texts[lengths.argmax()]
+        longest = texts[int(lengths.argmax())]
         what = f"the text {shortened(longest)}" if isinstance(longest, str) else "a sequence"
         raise UsageError(f"{name}: {what} is longer than the limit of {MAX_LENGTH:,} steps. Split it up")
 

@@ -33,7 +33,7 @@ def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics
     lengths, nats = np.maximum(examples.sources.lengths, examples.targets.lengths), 0.0
     for rows, real, width in scoring_batches(lengths, MAX_LENGTH):
         target_width = (
-            width if model.source_vocab_size else scoring_width(examples.targets.lengths[rows].max())
+            width if model.source_vocab_size else int(scoring_width(examples.targets.lengths[rows].max()))
         )
         losses = _losses(model, params, examples.inputs(rows, _source_width(examples, width), target_width))
         nats += np.asarray(losses, np.float64)[:real].sum()
@@ -49,7 +49,7 @@ def search(
     model: Translator, params: Params, encoder: Encoder, examples: Examples, config: Config
 ) -> list[np.ndarray]:
     """The tokens of each source's translation, without the end token."""
-    lengths, found = examples.sources.lengths, {}
+    lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
     for rows, real, width in scoring_batches(lengths, MAX_LENGTH, steps=_STEPS_IN_A_SEARCH):
         inputs = examples.inputs(rows, _source_width(examples, width))
         limits = encoder.limits(np.append(lengths[rows], width), config.max_length)

@@ -19,6 +19,7 @@ from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.reading import Reading
 from seqjax.models.translator import Inputs, Translator
+from seqjax.tasks.files import as_paths
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
@@ -49,7 +50,7 @@ class TrainedModel:
         search: SearchConfig | None = None,
     ) -> Metrics:
         """Scores two parallel files, or tables."""
-        paths = list(map(os.fspath, [files] if isinstance(files, str | os.PathLike) else files))
+        paths = as_paths(files)
         pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
         examples = self.encoder.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
