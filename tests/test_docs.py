@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import labelled, texts
+from tests import labelled, sequences, texts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -17,6 +17,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALL = {
     "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
     "train_classifier": ["--steps=2", "--model=linear"],
+    "train_forecaster": ["--steps=2", "--hidden_size=4"],
+    "train_tagger": ["--steps=2", "--hidden_size=4", "--character_size=0"],
+    "train_translator": ["--steps=2", "--hidden_size=4", "--embedding_size=4"],
     "train_memory": ["--steps=2", "--hidden_size=4"],
     "sweep": ["--steps=2", "--batch_size=2", "--trials=1", "--seeds=0"],
     "generate": ["--length=5"],
@@ -42,6 +45,11 @@ def users_files(tmp_path, monkeypatch):
         texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
     texts.write(tmp_path / "glove.txt", "man 1 0 0\nwoman 0 1 0\nking 1 0 1\nqueen 0 1 1\nfog 1 1 -1\n")
     texts.write(tmp_path / "questions-words.txt", ": family\nman king woman queen\n")
+    texts.write(tmp_path / "sales.csv", sequences.series(100).to_csv(index=False))
+    texts.write(tmp_path / "tagged.txt", sequences.as_columns(sequences.tagged(20)))
+    texts.write(tmp_path / "pairs.tsv", sequences.as_tsv(pairs := sequences.pairs(30)))
+    for name, side in zip(("train.de", "train.en"), zip(*pairs, strict=True), strict=True):
+        texts.write(tmp_path / name, "\n".join(side))
     yield
     sys.modules.pop("my_cell", None)
 
@@ -85,7 +93,8 @@ def test_the_api_page_lists_every_public_name():
     sections = dict(
         re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
     )
-    for module in (f"seqjax{name}" for name in (*modules, ".tasks.lm", ".tasks.classifier", ".tasks.memory")):
+    modules += [f".tasks.{path.parent.name}" for path in ROOT.glob("seqjax/tasks/*/__init__.py")]
+    for module in (f"seqjax{name}" for name in modules):
         names = importlib.import_module(module).__all__
         assert [name for name in names if not re.search(rf"`{name}[`(]", sections[module])] == []
 

@@ -1,5 +1,6 @@
 """Time series: `train` a forecaster, then `load` it to continue a series and to score."""
 
+from seqjax.data.row_settings import TableFormat
 from seqjax.data.series import TimeFormat
 from seqjax.tasks.forecaster.config import Config
 from seqjax.tasks.forecaster.task import train
@@ -7,4 +8,4 @@ from seqjax.tasks.forecaster.trained import TrainedModel, load
 
 METRICS = ("loss", "mse", "mae", "mse_original", "mae_original", "interval_width")
 
-__all__ = ["Config", "TimeFormat", "TrainedModel", "load", "train"]
+__all__ = ["Config", "TableFormat", "TimeFormat", "TrainedModel", "load", "train"]

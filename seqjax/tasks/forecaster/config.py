@@ -16,7 +16,7 @@ COMMAND = "train_forecaster"
 
 _MOST_STEPS = 100_000
 _MOST_STATES = 64
-_LONGEST_DEFAULT_LOOKBACK = 720
+_LONGEST_DEFAULT_LOOKBACK = 512
 _MOST_DEFAULT_PATCHES = 24
 _FOR_THE_NETWORK = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import Ridge
 
 import seqjax
 from seqjax.tasks import forecaster
@@ -56,12 +57,29 @@ def test_the_test_scores_are_those_of_a_loop_over_predict(run):
     assert {name: np.mean(each) for name, each in terms.items()} == pytest.approx(
         {name: result["test"][name] for name in terms}, rel=1e-4
     )
-    assert (
-        result["valid"]["coverage"] == pytest.approx(0.9, abs=0.005)
-        and 0.8 < result["test"]["coverage"] < 0.97
-    )
+    assert result["valid"]["coverage"] == pytest.approx(0.9, abs=0.005)
     beaten = "last_value_mse" if model.config.model == "ses" else "seasonal_naive_mse"
     assert result["test"]["mse"] < result["test"][beaten]
+
+
+@pytest.mark.parametrize("coverage", [0.5, 0.9])
+def test_intervals_cover_new_values_as_they_should(tmp_path, coverage):
+    path = save(tmp_path / "a.csv", series(20_000))
+    config = forecasting(train=path, model="ar", split=(0.2, 0.4, 0.4), coverage=coverage)
+    assert forecaster.train(config, tmp_path / "run")["test"]["coverage"] == pytest.approx(coverage, abs=0.02)
+
+
+def test_the_network_starts_as_a_ridge_regression(tmp_path):
+    table = series(200)[["wave", "drift"]]
+    config = forecasting(train=save(tmp_path / "a.csv", table), steps=1, learning_rate=1e-12)
+    forecaster.train(config, tmp_path / "run")
+    values = ((table - table[:180].mean()) / table[:180].std(ddof=0)).to_numpy()
+    rows = np.lib.stride_tricks.sliding_window_view(values[:180], 19, 0).reshape(-1, 19)
+    xs, ys = np.split(rows - rows[:, 13:14], [14], 1)
+    ridge = Ridge(alpha=0.1 * len(xs) * xs.var(0).mean()).fit(xs, ys)
+    function, params = seqjax.load(tmp_path / "run")
+    found = function(params | {"head": 0 * params["head"]}, function.encode([table]))[0]
+    np.testing.assert_allclose(found, ridge.predict((values[-14:] - values[-1]).T).T + values[-1], atol=1e-4)
 
 
 def test_later_rows_change_nothing_that_is_fitted(run, tmp_path):
@@ -147,7 +165,7 @@ def test_other_columns_that_lead_the_target_are_used(tmp_path, columns):
 def test_the_network_alone_learns_the_wave(tmp_path, settings):
     path = save(tmp_path / "a.csv", series(300)[["wave"]])
     scores = forecaster.train(
-        forecasting(train=path, linear_path=False, dropout=0.0, **settings), tmp_path / "run"
+        forecasting(train=path, linear_path=False, dropout=0.0, steps=400, **settings), tmp_path / "run"
     )["valid"]
     assert scores["mse"] < scores["seasonal_naive_mse"] < 0.1  # The season is found without dates.
 
