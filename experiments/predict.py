@@ -96,9 +96,9 @@ def main(
             case forecaster.TrainedModel():
                 takes("a forecaster", ("csv", "jsonl"), "plot", *TableFormat().as_dict(), *times.as_dict())
                 forecast = model.predict_file(path, files, times)
-                (forecast.write_json_lines if as_json else forecast.write_csv)(sys.stdout)
                 if request.plot:
                     save_png(request.plot, forecast.draw())
+                (forecast.write_json_lines if as_json else forecast.write_csv)(sys.stdout)
             case translator.TrainedModel():
                 takes("a translator", ("text", "jsonl"), "plot", *files.as_dict(), *search.as_dict())
                 write_translations(model, path, files, search, as_json, request.plot, sys.stdout)
