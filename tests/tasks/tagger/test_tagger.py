@@ -84,7 +84,7 @@ def test_a_language_model_gives_its_vectors_and_layers(tmp_path, text_file, toke
     train = write(tmp_path / "a.txt", as_columns(sentences))
     config = tagger.Config(train=train, init_from=tmp_path / "lm", steps=1, learning_rate=1e-9)
     tagger.train(config, tmp_path / "run")
-    text = " " + " ".join(word for word, _ in sentences[0][:2])
+    text = " " + " ".join(word for word, _ in sentences[0][1:3])  # Each is one subword.
     stack, params, xs, _ = tagger.load(tmp_path / "run").reading(text)
     their_stack, their_params, their_xs, _ = lm.load(tmp_path / "lm").reading(text)
     expected = seqjax.unroll(their_stack, their_params, their_xs[:, -2:])[1]

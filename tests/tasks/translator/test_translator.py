@@ -35,7 +35,7 @@ def test_it_learns_to_reverse_and_evaluate_repeats_the_result(run, cli):
 
 
 def test_the_metrics_are_those_of_the_logits_and_the_printed_translations(run, cli, tmp_path):
-    rows = [(source, target.replace("two", "one")) for source, target in TEST]
+    rows = [(source, target.replace("two", "one").replace("four", "five")) for source, target in TEST]
     paths = [
         write(tmp_path / name, "\n".join(side))
         for name, side in zip("ab", zip(*rows, strict=True), strict=True)
