@@ -1,6 +1,7 @@
 """absl flags, derived from settings. Each parse has flags of its own, so commands can share a process."""
 
 import csv
+import inspect
 import os
 import textwrap
 from collections.abc import Sequence
@@ -40,8 +41,9 @@ def given(arguments: Sequence[str], declarations: Sequence[Declaration]) -> dict
 def describe(groups: Sequence[type[Settings]]) -> str:
     """The flags as --help shows them."""
     entries = []
-    for item in (item for group in groups for item in group.declarations()):
-        text = item.spec.help + (f" One of: {', '.join(item.spec.choices)}." if item.spec.choices else "")
+    for item in (item for group in groups for item in _own_first(group)):
+        choices = ", ".join(each if each[0].isalnum() else repr(each) for each in item.spec.choices or ())
+        text = item.spec.help + (f" One of: {choices}." if choices else "")
         flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, item.default)
         entries.append((flag, text))
     entries.append(("--flagfile=", "A file of flags, one a line. The command line overrides it."))
@@ -50,6 +52,12 @@ def describe(groups: Sequence[type[Settings]]) -> str:
         f"  {flag}\n" + textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
         for flag, text in entries
     )
+
+
+def _own_first(group: type[Settings]) -> list[Declaration]:
+    """A command's own flags, and then those that it inherits."""
+    names = [name for base in group.__mro__ for name in inspect.get_annotations(base)]
+    return sorted(group.declarations(), key=lambda item: names.index(item.name))
 
 
 def _given(

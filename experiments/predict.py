@@ -87,6 +87,8 @@ def main(
                     write_csv(parts, model.labels, request.keep_columns, sys.stdout)
             case tagger.TrainedModel():
                 takes("a tagger", ("text",), "encoding", "label_column", "format")
+                if files.format not in (None, "lines", "table"):
+                    raise UsageError(f"--format={files.format}: a tagger reads lines or a table")
                 as_lines = None if files.format is None else files.format == "lines"
                 sys.stdout.writelines(
                     model.predict_file(

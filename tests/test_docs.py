@@ -1,5 +1,6 @@
 """Runs the examples in the README and the docs, each page in a directory of its own."""
 
+import collections
 import gzip
 import importlib
 import re
@@ -45,8 +46,10 @@ def users_files(tmp_path, monkeypatch):
         texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
     texts.write(tmp_path / "glove.txt", "man 1 0 0\nwoman 0 1 0\nking 1 0 1\nqueen 0 1 1\nfog 1 1 -1\n")
     texts.write(tmp_path / "questions-words.txt", ": family\nman king woman queen\n")
-    texts.write(tmp_path / "sales.csv", sequences.series(100).to_csv(index=False))
-    texts.write(tmp_path / "tagged.txt", sequences.as_columns(sequences.tagged(20)))
+    for seed, (series, tagged) in enumerate([("sales.csv", "tagged.txt"), ("later.csv", "more_tagged.txt")]):
+        texts.write(tmp_path / series, sequences.series(100, seed).to_csv(index=False))
+        texts.write(tmp_path / tagged, sequences.as_columns(sequences.tagged(20, seed)))
+    texts.write(tmp_path / "words.txt", "Ada met Bea .\n")
     texts.write(tmp_path / "pairs.tsv", sequences.as_tsv(pairs := sequences.pairs(30)))
     for name, side in zip(("train.de", "train.en"), zip(*pairs, strict=True), strict=True):
         texts.write(tmp_path / name, "\n".join(side))
@@ -77,6 +80,17 @@ def test_commands(page, cli):
             continue
         status, output, log = cli(*arguments, *SMALL.get(arguments[0], []))
         assert status == 0 and output, f"{line}\n{log}"
+
+
+def test_examples_that_share_a_run_directory_share_its_settings():
+    """So that every page can be followed in one folder."""
+    makers = collections.defaultdict(set)
+    for page in PAGES:
+        for line in re.findall(r"^seqjax (?:train_|sweep).*", "".join(examples(page, "bash")), re.M):
+            makers[re.search(r"--workdir=(\S+)|$", line)[1]].add(frozenset(shlex.split(line, comments=True)))
+        for name in re.findall(r'"(runs/.*?)"', "".join(examples(page, "python"))):
+            makers[name].add(page.name)
+    assert [name for name, each in makers.items() if name and len(each) > 1] == []
 
 
 def test_the_api_page_lists_every_public_name():

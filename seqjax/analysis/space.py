@@ -20,7 +20,7 @@ _MOST_WORDS_DRAWN = 1000
 
 
 class VectorSpace:
-    """A word is looked up as it is given, and failing that without regard to case."""
+    """A word is looked up as it is given, then without regard to case, then as a subword after a space."""
 
     def __init__(self, words: Sequence[str], vectors: np.ndarray) -> None:
         self.words, vectors = list(words), np.asarray(vectors, np.float32)
@@ -76,7 +76,8 @@ class VectorSpace:
         save_png(path, draw_words([self.words[i] for i in indices], self._units[indices]))
 
     def _find(self, word: str) -> int | None:
-        return self._indices.get(word, self._indices.get(_folded(word)))
+        spellings = (word, _folded(word), f"Ġ{word}", _folded(f"Ġ{word}"))
+        return next((self._indices[each] for each in spellings if each in self._indices), None)
 
     def _index(self, word: str) -> int:
         if (index := self._find(word)) is None:

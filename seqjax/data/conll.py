@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 _HEAD_LINES = 200
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
 _DOCUMENT_START = "-DOCSTART-"
+_HEADER = {0: ("word", "token", "form", "id"), -1: ("tag", "label", "ner", "pos", "chunk")}
 _DESCRIPTIONS = {"conllu": "CoNLL-U", "columns": "a column file", "lines": "a sentence on each line"}
 
 
@@ -54,6 +55,7 @@ class TaggedFile:
             self.format = "conllu"
         elif as_lines is None and known_tags is not None and _is_text(head, known_tags):
             self.format = "lines"
+        self._token = int(self.format == "columns" and _is_numbered(head, 2 + self._labelled))
         self._column = self._position(column)
         _log.info("%s is read as %s.", self.name, _DESCRIPTIONS[self.format])
 
@@ -107,6 +109,8 @@ class TaggedFile:
             return int(name)
         if name and name not in CONLLU_COLUMNS:
             raise UsageError(f"--label_column={column}: expected a position after the token, which is 0")
+        if name and self._labelled:
+            _log.warning(f"{self.name} is not CoNLL-U, so its last column stands in for {name}.")
         return -1
 
     def _read_conllu(self, line: str, where: str, count: int) -> list[str]:
@@ -132,11 +136,12 @@ class TaggedFile:
 
     def _read_columns(self, line: str, where: str, count: int) -> list[str]:
         fields = _fields(line)
-        if fields[0] == _DOCUMENT_START:
+        is_header = not self._width and all(fields[i].lower() in names for i, names in _HEADER.items())
+        if fields[0] == _DOCUMENT_START or is_header:
             return []
         self._width = self._width or len(fields)
         if not self._labelled:
-            return fields[:1]
+            return [fields[min(self._token, len(fields) - 1)]]
         if len(fields) != self._width:
             raise UsageError(
                 f"{where}: expected {self._width} fields, as the first word has, and found "
@@ -148,7 +153,7 @@ class TaggedFile:
                 f"{where}: expected a token and {expected}, with spaces or tabs between, "
                 f"and found {shortened(line)}"
             )
-        return [fields[0], fields[self._column]]
+        return [fields[self._token], fields[self._column]]
 
 
 def _fields(line: str) -> list[str]:
@@ -173,5 +178,23 @@ def _is_text(head: Sequence[str], known_tags: Collection[str]) -> bool:
     if set(widths) <= {1} or any("\t" in line.strip() for line in head):
         return False
     is_tagged = sum(row[-1] in known_tags and row[-1][0].isalnum() for row in rows) > len(rows) / 2
-    has_breaks = any(not line.strip() for line in "\n".join(head).strip().split("\n"))
-    return not is_tagged and (max(widths.values()) < 0.9 * len(rows) or not has_breaks)
+    if is_tagged or max(widths.values()) < 0.9 * len(rows):
+        return not is_tagged
+    if len(blocks := _blocks(head)) > 1:
+        return all(len(block) == 1 for block in blocks)
+    return sum(row[-1].isupper() and not row[0].isupper() for row in rows) <= len(rows) / 2
+
+
+def _is_numbered(head: Sequence[str], least_width: int) -> bool:
+    """Whether a column before the tokens counts each sentence's words."""
+    blocks = _blocks(head)
+    return any(len(block) > 2 for block in blocks) and all(
+        row[0] == str(number) and len(row) >= least_width
+        for block in blocks
+        for number, row in enumerate(block, 1)
+    )
+
+
+def _blocks(head: Sequence[str]) -> list[list[list[str]]]:
+    runs = itertools.groupby(head, lambda line: bool(line.strip()))
+    return [list(map(_fields, lines)) for is_filled, lines in runs if is_filled]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from seqjax.data.numbers import are_mostly_numbers
 from seqjax.errors import UsageError, shortened
 
 _ISO = "ISO8601"
@@ -21,20 +22,42 @@ _DAYS = (
     "%m/%d/%Y",
     "%d/%m/%Y",
 )
+_YEAR_FIRST = ("%y-%m-%d", "%y/%m/%d")
 # Spellings that pandas does not guess. A quarter is read as its first month.
 _FURTHER_FORMATS = (
     *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")),
     *(f"%{month}{gap}%{year}" for month in "bB" for gap in " -" for year in "Yy"),
     *("%m/%Y", "%m.%Y", "%m-%Y", "%Y/%m", "%Y%m", "%YM%m", "%Y %b", "%Y-%b"),
     *("%YQ%m", "%Y-Q%m", "%Y Q%m", "Q%m %Y", "%b %d, %Y", "%B %d, %Y", "%d %b %Y", "%d %B %Y"),
+    *("%G-W%V", "%GW%V", "%Y %m", "%Y %m %d", "%Y %m %d %H", *_YEAR_FIRST),
 )
-_OFFSET = re.compile(r"(?<=:\d\d)(?:\.\d+)?\s?(Z|[+-]\d\d:?\d\d)$")
+_YEAR, _MONTH, _DAY, _HOUR = r"(?:1[6-9]|2[01])\d\d", "(?:0[1-9]|1[0-2])", r"[0-3]\d", r"[0-2]\d"
+_LIKE_NUMBERS = {
+    "%Y%m": _YEAR + _MONTH,
+    "%Y%m%d": _YEAR + _MONTH + _DAY,
+    "%Y%m%d%H": _YEAR + _MONTH + _DAY + _HOUR,
+    "%Y%m%d%H%M": _YEAR + _MONTH + _DAY + _HOUR + r"[0-5]\d",
+    "%Y.%m": rf"{_YEAR}\.{_MONTH}",
+    "%m.%Y": rf"{_MONTH}\.{_YEAR}",
+}
+_OFFSET = re.compile(r"(?<=:\d\d)(?:\.\d+)?\s?(Z|[+-]\d\d(?::?\d\d)?)$")
 _SAMPLE = 50
 
 
-def looks_like_dates(cells: pd.Series) -> bool:
-    sample = _sample(cells[cells != ""])
-    return len(sample) > 0 and any(_parse(sample, form).notna().mean() > 0.5 for form in _formats(sample))
+def looks_like_dates(cells: pd.Series, given: str | None = None) -> bool:
+    """In the `given` format, or else in any."""
+    if not len(sample := _sample(cells := cells[cells != ""])):
+        return False
+    if not given and are_mostly_numbers(sample):
+        return cells.nunique() > 2 and format_of_digits(cells) is not None
+    formats = [given] if given else _formats(sample)
+    return any(_parse(sample, form).notna().mean() > 0.5 for form in formats)
+
+
+def format_of_digits(cells: pd.Series) -> str | None:
+    """For dates that could pass for numbers."""
+    forms = (form for form, pattern in _LIKE_NUMBERS.items() if re.fullmatch(pattern, cells.iloc[0]))
+    return next((form for form in forms if cells.str.fullmatch(_LIKE_NUMBERS[form]).all()), None)
 
 
 def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | None) -> tuple[pd.Series, str]:
@@ -53,6 +76,8 @@ def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | Non
             f"{file}, line {line}: {shortened(cells[line])} is not a time {expected}. "
             "--time_column names the column, and --date_format its spelling, as in %d/%m/%Y"
         )
+    if usual not in whole and len(whole) > 1:
+        whole = _by_place_of_the_year(whole)
     form, times = next(iter(whole.items()))
     for other, theirs in whole.items() if form != usual else ():
         if (
@@ -74,8 +99,16 @@ def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | Non
 def spell_dates(times: Sequence[pd.Timestamp], form: str) -> list[str]:
     if form == _ISO:
         return [time.isoformat(sep=" ") for time in times]
+    form = form.replace("%Z", "UTC")
     texts = [time.strftime(form.replace("Q%m", f"Q{time.quarter}")) for time in times]
     return [re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", text) for text in texts] if "%z" in form else texts
+
+
+def _by_place_of_the_year(readings: dict[str, pd.Series]) -> dict[str, pd.Series]:
+    """A year of two digits comes last, unless the rows are in order only if it comes first."""
+    in_order = {f for f, t in readings.items() if t.is_monotonic_increasing or t.is_monotonic_decreasing}
+    comes_first = bool(in_order) and in_order <= set(_YEAR_FIRST)
+    return {form: times for form, times in readings.items() if (form in _YEAR_FIRST) == comes_first}
 
 
 def _sample(cells: pd.Series) -> pd.Series:
@@ -99,6 +132,8 @@ def _day_comes_first(form: str) -> bool:
 def _parse(cells: pd.Series, form: str) -> pd.Series:
     if "Q%m" in form:
         cells = cells.str.replace(r"Q([1-4])", lambda found: f"Q{3 * int(found[1]) - 2:02}", regex=True)
+    if "%V" in form and "%u" not in form:  # A week is read as its Monday.
+        cells, form = cells + " 1", form + " %u"
     try:
         return pd.to_datetime(
             cells.mask(cells.isin(("now", "today")), ""), format=form, errors="coerce", utc=True

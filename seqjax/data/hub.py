@@ -29,7 +29,7 @@ def read_token_table(model: str, max_length: int) -> tuple[RowTokenizer, np.ndar
         import huggingface_hub  # noqa: F401
         import safetensors
     except ImportError as error:
-        raise UsageError(f"--hub_model needs {error.name}, which seqjax's hub extra installs") from error
+        raise UsageError(f"--hub_model needs {error.name}, which seqjax's hub extra brings") from error
 
     tokenizer = RowTokenizer.load(_require(model, "tokenizer.json"), max_length)
     weights = _fetch(model, _WEIGHTS)

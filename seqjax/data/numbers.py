@@ -12,6 +12,7 @@ from seqjax.errors import UsageError, shortened
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?"
 _AMBIGUOUS = r"[+-]?[1-9]\d{0,2},\d{3}"
+_AMBIGUOUS_POINT = r"[+-]?[1-9]\d{0,2}\.\d{3}"
 _GROUPING_SPACES = " \u00a0\u202f'"
 # A value that is further than this many deviations from the training mean counts as this far.
 _MOST_DEVIATIONS = 100.0
@@ -30,12 +31,24 @@ def are_mostly_numbers(cells: pd.Series) -> bool:
     )
 
 
-def decimal_mark(table: pd.DataFrame) -> str | None:
-    """A comma, if some cells can only have a decimal comma and none has a decimal point."""
+def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: str) -> str | None:
+    """A comma, if some cells can only have a decimal comma and none can only have a decimal point.
+
+    If no cell tells, it is the `usual` mark.
+    """
     cells = pd.Series(table.iloc[:: max(1, table.size // 20_000)].to_numpy().ravel(), dtype=object)
-    commas = cells.str.fullmatch(r"[+-]?\d+,\d+") & ~cells.str.fullmatch(_AMBIGUOUS)
-    points = cells.str.fullmatch(r"[+-]?\d+\.\d+") & ~cells.str.fullmatch(r"\d\d\.\d{4}")  # not a month
-    return "," if commas.any() and not points.any() else None
+    commas = cells.str.fullmatch(r"[+-]?[\d.]+,\d+") & ~cells.str.fullmatch(_AMBIGUOUS)
+    doubtful = cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool)
+    if (cells.str.fullmatch(r"[+-]?[\d,]+\.\d+") & ~doubtful).any():
+        return "." if usual == "." else None
+    if commas.any() or usual:
+        return "," if commas.any() else usual
+    if doubtful.any() and (separator == ";" or (table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any())):
+        raise UsageError(
+            f"{file}: in {shortened(cells[doubtful].iloc[0])} the point may mark thousands or a fraction. "
+            "Give --decimal=, or --decimal=."
+        )
+    return None
 
 
 def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:
@@ -56,7 +69,7 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
         )
         if cells.str.fullmatch(r"[+-]?[\d.]+,\d+").any():
             refuse(
-                cells.str.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}").astype(bool),
+                cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool),
                 "and other rows have a decimal comma. Give --decimal=, if the point marks thousands",
             )
     missing = are_missing(cells)

@@ -19,21 +19,25 @@ from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)
 
-_SOURCE_NAMES = ("source", "src", "text", "input")
+_SOURCE_NAMES = (
+    "source",
+    "src",
+    "source_text",
+    "input_text",
+    "text",
+    "input",
+    "question",
+    "prompt",
+    "article",
+)
 _TARGET_NAMES = (
-    "target",
-    "targets",
-    "tgt",
-    "label",
-    "labels",
-    "output",
-    "translation",
-    "caption",
-    "captions",
+    *("target", "targets", "tgt", "target_text", "label", "labels", "output", "translation"),
+    *("caption", "captions", "answer", "response", "summary"),
 )
 # A first row with two of these is a header too.
 _LANGUAGES = (
-    "ar cs de en es fi fr hi it ja ko nl pl pt ru sv tr uk vi zh deu eng fra spa arabic chinese czech dutch "
+    "ar bg bn ca cs da de el en es et fa fi fr he hi hu it ja ko nl pl pt ro ru sv ta th tr uk ur vi zh "
+    "deu eng fra spa arabic chinese czech danish dutch greek hebrew hungarian norwegian persian romanian "
     "english finnish french german hindi italian japanese korean polish portuguese russian spanish swedish "
     "turkish ukrainian vietnamese"
 )
@@ -91,10 +95,11 @@ def read_sources(path: str, settings: FileFormat, trained_on: FileFormat | None 
     """One for each line or row. If the run was trained on a table, a tab ends a line's source."""
     trained_on = trained_on or FileFormat()
     if _is_archive(path):
-        yield from Archive(path, settings.text_column or trained_on.text_column, vectors=True).sequences()
+        usual = None if (trained_on.text_column or "").isdecimal() else trained_on.text_column
+        yield from Archive(path, settings.text_column or usual, vectors=True).sequences()
     elif _holds_columns(path, settings):
         table, (column, *_) = _open(path, settings, trained_on, both=False)
-        for frame in table.frames([table.position(column, "text_column")]):
+        for frame in table.frames([table.position(column, "text_column")], blank_rows=True):
             yield from map(cleaned, frame[0])
     elif trained_on.text_column and settings.format is None:
         field = int(trained_on.text_column) if trained_on.text_column.isdecimal() else 0
@@ -166,10 +171,13 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
         surely_columns=any(given),
         labelled=False,
     )
-    first = next(iter(table.preview()), [])
-    if header is None and not table.has_header and len(_languages(first)) >= 2 and table.format == "table":
+    first, *below = table.preview() or [[]]
+    numbered = [i for i in range(len(table.columns)) if below and all(_is_id(row[i]) for row in below)]
+    numbered = numbered if len(table.columns) - len(numbered) >= 2 else []
+    is_header = len(set(_languages(first))) >= 2 or not all(_is_id(first[i]) for i in numbered)
+    if header is None and not table.has_header and is_header and table.format == "table":
         table.columns, table.has_header = [cell.strip() for cell in next(table.records)[1]], True
-    named = [column for column in table.columns if column]
+    named = [column for index, column in enumerate(table.columns) if column and index not in numbered]
     if both and len(named) < 2:
         raise UsageError(
             f"{display_name(path)} is not a table of two columns. Give sources and targets with a tab "
@@ -188,6 +196,10 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
     taken = f"sources are in {chosen[0]!r}" + (f", targets in {chosen[-1]!r}" if both else "")
     _log.info("%s is read as %s; %s.", table.name, table.describe(), taken)
     return table, chosen
+
+
+def _is_id(cell: Any) -> bool:
+    return str(cell).strip().isdecimal()
 
 
 def _languages(cells: Sequence[Any]) -> list[str]:

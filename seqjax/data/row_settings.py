@@ -37,13 +37,13 @@ class FileFormat(TableFormat):
     text_column: str | None = setting(
         None,
         "The column, or the array of a .npz file, that holds the sequences or sources. "
-        "Default: as in training; at first, text or the other of two.",
+        "Default: the run's own, or one named text or source, or the other of two.",
         defines_result=False,
     )
     label_column: str | None = setting(
         None,
         "The column that holds the labels, tags or translations. "
-        "Default: as in training; at first, label or the other of two.",
+        "Default: the run's own, or one named label or target, or the other of two.",
         defines_result=False,
     )
 

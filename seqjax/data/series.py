@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data import numbers
-from seqjax.data.dates import looks_like_dates, parse_dates
+from seqjax.data.dates import looks_like_dates
 from seqjax.data.records import column_key
 from seqjax.data.tables import Table, open_table
+from seqjax.data.time_columns import NO_TIMES, SURE_NAMES, find_time_columns, parse_times
 from seqjax.data.timeline import Timeline
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.settings import Settings, setting
@@ -21,17 +22,15 @@ MAX_CELLS = 50_000_000
 
 _log = logging.getLogger(__name__)
 
-_TIME_NAMES = (
-    *("date", "datetime", "time", "timestamp", "ds", "t", "step", "index", "period"),
-    *("year", "quarter", "month", "week", "day", "hour"),
-)
+_INDEX = "time"  # for a first column without a name, as pandas and R save their index
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TimeFormat(Settings):
     time_column: str | None = setting(
         None,
-        "A series' column of dates or step numbers. Default: the first that holds dates, if any does.",
+        f"A series' column of dates or step numbers; several, as in Date,Time; or {NO_TIMES}. "
+        "Default: the first that holds dates, or one with a name such as year or step.",
         defines_result=False,
     )
     date_format: str | None = setting(
@@ -59,6 +58,18 @@ class Series:
             advice = f". Check --{flag}" if flag else ""
             raise UsageError(f"{self.name} {cause}; its series are {listed(self.cells)}{advice}")
         return found[0]
+
+    def head(self, rows: int) -> "Series":
+        timeline = self.timeline.ending_at(int(self.positions[rows - 1] - self.positions[-1]))
+        return dataclasses.replace(
+            self, cells=self.cells.iloc[:rows], positions=self.positions[:rows], timeline=timeline
+        )
+
+    def continues(self, earlier: "Series") -> bool:
+        """Whether its first time is the step after that one's last."""
+        if not (self.time_column and earlier.time_column and self.timeline.unit == earlier.timeline.unit):
+            return False
+        return self.timeline.times(-self.positions[-1:]) == earlier.timeline.times(np.array([1]))
 
     def holds_numbers(self, name: str) -> bool:
         return numbers.are_mostly_numbers(self.cells[self.column(name)])
@@ -88,34 +99,49 @@ def read_series(
     encoding: str = "utf-8",
     header: bool | None = None,
     decimal: str | None = None,
+    usual_decimal: str | None = None,
 ) -> Series:
-    """`columns` are names that its header is likely to hold. `trained_on` is tried where `times` is open."""
+    """`columns` are names that its header is likely to hold.
+
+    `trained_on` and `usual_decimal` serve where the flags and the file leave a doubt.
+    """
     trained_on = trained_on or TimeFormat()
     known = [*columns, *filter(None, [times.time_column, trained_on.time_column])]
-    names = [*(name for name in known if not name.isdecimal()), *_TIME_NAMES[:4]]
+    names = [*(name for name in known if not name.isdecimal()), "time", *SURE_NAMES]
     table = open_table(path, names, encoding=encoding, header=header is not False, surely_columns=True)
     if header is None and table.has_header:
         _take_back_header(table)
     cells = _read_cells(table)
-    decimal = decimal or numbers.decimal_mark(cells)
-    time = _time_column(table, cells, times.time_column, trained_on.time_column)
-    _log.info("%s is read as %s%s.", table.name, table.describe(), f"; times are in {time!r}" if time else "")
-    if time is None:
+    usual = trained_on.time_column if table.has_header or trained_on.time_column == NO_TIMES else None
+    parts = find_time_columns(cells, table.name, times.time_column, usual, times.date_format)
+    if _has_index(table) and parts != [_INDEX] and cells.shape[1] > 1:
+        cells = cells.drop(columns=_INDEX)
+    decimal = decimal or numbers.decimal_mark(
+        cells.drop(columns=parts), table.name, usual_decimal, table.separator
+    )
+    time = ",".join(parts)
+    order = f"times are in {time!r}" if time else "each row is a step"
+    _log.info("%s is read as %s; %s.", table.name, table.describe(), order)
+    if not time:
         return Series(table.name, cells, np.arange(len(cells)), Timeline(len(cells)), None, decimal)
 
     cells = cells[(cells != "").any(axis=1)]
-    stamps, date_format = _parse_times(cells[time], table.name, time, times, trained_on, decimal)
+    spelled = cells[parts[0]].str.cat(cells[parts[1:]], sep=" ") if parts[1:] else cells[time]
+    stamps, date_format = parse_times(
+        spelled.rename(time), table.name, times.date_format, trained_on.date_format, decimal
+    )
     if (repeated := stamps.duplicated()).any():
         line = repeated.idxmax()
         raise UsageError(
-            f"{table.name}, line {line}: the time stamp {shortened(cells[time][line])} is repeated from line "
-            f"{(stamps == stamps[line]).idxmax()}. Each time needs one row, with a column for each series"
+            f"{table.name}, line {line}: the time stamp {shortened(spelled[line])} is repeated from line "
+            f"{(stamps == stamps[line]).idxmax()}. Each time needs one row, with a column for each series. "
+            f"If the clocks went back, write offsets such as +01:00, or give --time_column={NO_TIMES}"
         )
     if not stamps.is_monotonic_increasing:
         _log.info("%s: the rows are sorted by time, oldest first.", table.name)
     stamps = stamps.sort_values()
     timeline, positions = Timeline.fit(stamps, date_format, table.name)
-    return Series(table.name, cells.loc[stamps.index].drop(columns=time), positions, timeline, time, decimal)
+    return Series(table.name, cells.loc[stamps.index].drop(columns=parts), positions, timeline, time, decimal)
 
 
 def _take_back_header(table: Table) -> None:
@@ -143,11 +169,15 @@ def _take_back_header(table: Table) -> None:
     table.columns, table.has_header = positions, False
 
 
+def _has_index(table: Table) -> bool:
+    return table.columns[0] in ("", "Unnamed: 0") and not table.has(_INDEX)
+
+
 def _read_cells(table: Table) -> pd.DataFrame:
     """Rows of empty cells are kept, except at the ends: with no times, they are steps that are missing."""
     names = {table.position(name): name for name in table.columns if name}
-    if table.columns[:1] == [""] and not table.has("time"):  # As pandas saves its index.
-        names = {0: "time"} | names
+    if _has_index(table):
+        names = {0: _INDEX} | {position: name for position, name in names.items() if position}
     parts, count = [], 0
     for frame in table.frames([], list(names), blank_rows=True):
         parts.append(frame.set_axis(list(names.values()), axis="columns"))
@@ -158,29 +188,3 @@ def _read_cells(table: Table) -> pd.DataFrame:
         raise UsageError(f"{table.name} has no rows")
     is_double_spaced = len(filled) > 2 and (np.diff(filled) == 2).all()
     return cells.iloc[filled[0] : filled[-1] + 1 : 1 + is_double_spaced]
-
-
-def _time_column(table: Table, cells: pd.DataFrame, given: str | None, usual: str | None) -> str | None:
-    spellings = {column_key(name): name for name in cells}
-    if given:
-        return spellings.get(column_key(given)) or table.columns[table.position(given, "time_column")]
-    if usual and table.has_header and column_key(usual) in spellings:
-        return spellings[column_key(usual)]
-    named = [name for name in cells if column_key(name) in _TIME_NAMES and cells.shape[1] > 1]
-    for name in cells:
-        if not numbers.are_mostly_numbers(cells[name]) and looks_like_dates(cells[name]):
-            return name
-    # A column of hours or months that come round again is a series like any other.
-    return next((name for name in named if cells[name].nunique() > 0.9 * len(cells)), None)
-
-
-def _parse_times(
-    cells: pd.Series, file: str, column: str, times: TimeFormat, trained_on: TimeFormat, decimal: str | None
-) -> tuple[pd.Series, str | None]:
-    if (missing := numbers.are_missing(cells)).any():
-        raise UsageError(f"{file}, line {missing.idxmax()}: the row has no time in {column!r}")
-    is_compact_date = cells.str.fullmatch(r"(1[6-9]|2[01])\d\d(0[1-9]|1[0-2])([0-3]\d)?").all()
-    if times.date_format or is_compact_date or not numbers.are_mostly_numbers(cells):
-        compact = "%Y%m" if is_compact_date and len(cells.iloc[0]) == 6 else None
-        return parse_dates(cells, file, times.date_format or compact, trained_on.date_format)
-    return pd.Series(numbers.parse_numbers(cells, decimal, file, column), cells.index), None

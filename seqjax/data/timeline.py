@@ -55,6 +55,9 @@ class Timeline:
     def times(self, steps: np.ndarray) -> list[Any]:
         return [self.last + self.step * count if count else self.last for count in steps.tolist()]
 
+    def ending_at(self, step: int) -> Self:
+        return dataclasses.replace(self, last=self.times(np.array([step]))[0])
+
     def spell(self, steps: np.ndarray) -> list[str]:
         times = self.times(steps)
         return (
@@ -77,7 +80,9 @@ class Timeline:
             count = round(usual / _MONTH)
             step = pd.offsets.MonthEnd(count) if times.dt.is_month_end.all() else pd.DateOffset(months=count)
             season = 12 // count if 12 % count == 0 else None
-            return cls(last, step, date_format, season, f"{count} months"), (months - months[0]) / count
+            return cls(last, step, date_format, season, f"{count} month{'s' * (count > 1)}"), (
+                months - months[0]
+            ) / count
         if usual == _DAY and times.dt.day_of_week.max() < 5 and last - times.iloc[0] > 14 * _DAY:
             days = times.dt.tz_localize(None).to_numpy("datetime64[D]")
             return cls(last, pd.offsets.BDay(), date_format, 5, "1 working day"), np.busday_count(

@@ -1,5 +1,6 @@
 """Weights to and from Flax's own cells. Flax is imported only when a function is called."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,10 +24,12 @@ def from_flax(cell: Any, variables: Mapping[str, Any] | None = None) -> tuple[Ce
     An NNX cell holds its weights. A Linen cell needs its `variables`, or those of an `RNN` around it. Flax's
     LSTM carry is `(c, h)`, and seqjax's is `(h, c)`.
     """
-    from flax import linen, nnx
+    from flax import linen
 
     kind = _kind_of(cell)
-    if isinstance(cell, nnx.Module):
+    if is_nnx := not isinstance(cell, linen.Module):
+        from flax import nnx
+
         dense = nnx.to_pure_dict(nnx.state(cell, nnx.Param))
         dense = {_NNX_NAMES.get(name, name): weights for name, weights in dense.items()}
     elif variables is None:
@@ -34,7 +37,7 @@ def from_flax(cell: Any, variables: Mapping[str, Any] | None = None) -> tuple[Ce
     else:
         dense = linen.meta.unbox(variables.get("params", variables))
         dense = dense.get("cell", dense)
-    gates = [""] if isinstance(cell, nnx.Module) and "i" in dense else _GATE_NAMES[kind]
+    gates = [""] if is_nnx and "i" in dense else _GATE_NAMES[kind]
     expected = {side + gate for side in "ih" for gate in gates}
     if set(dense) != expected:
         raise ValueError(
@@ -98,10 +101,11 @@ def _like(library: Any, cell: Cell, params: Params, *sizes: int, **options: Any)
 
 
 def _kind_of(cell: Any) -> type:
-    from flax import linen, nnx
+    from flax import linen
 
+    library = linen if isinstance(cell, linen.Module) else importlib.import_module("flax.nnx")
     names = {"SimpleCell": Elman, "GRUCell": GRU, "LSTMCell": LSTM, "OptimizedLSTMCell": LSTM}
-    kinds = {getattr(library, name): kind for library in (linen, nnx) for name, kind in names.items()}
+    kinds = {getattr(library, name): kind for name, kind in names.items()}
     if (kind := kinds.get(type(cell))) is None:
         raise TypeError(f"cell is a {type(cell).__name__}; expected one of Flax's {', '.join(names)}")
     activations = [jnp.tanh, jax.nn.relu] if kind is Elman else [jnp.tanh]

@@ -18,7 +18,7 @@ def concatenate(xs: jax.Array, real: jax.Array) -> jax.Array:
 
 def last(xs: jax.Array, real: jax.Array, backward_features: int = 0) -> jax.Array:
     """The state after the whole row. The last `backward_features` run in reverse, so end at step 0."""
-    final = xs[jnp.arange(len(xs)), real.sum(1) - 1]
+    final = jnp.take_along_axis(xs, real.sum(1)[:, None, None] - 1, 1)[:, 0]
     split = xs.shape[-1] - backward_features
     return jnp.where(real[:, :1], jnp.concatenate([final[:, :split], xs[:, 0, split:]], -1), 0)
 
@@ -31,6 +31,5 @@ def attention(xs: jax.Array, real: jax.Array, scores: jax.Array) -> jax.Array:
 
 def bag(tokens: jax.Array, real: jax.Array, size: int, pooling: str) -> jax.Array:
     """The mean or maximum of one-hot vectors, without making them."""
-    rows = jnp.arange(len(tokens))[:, None]
-    counts = jnp.zeros((len(tokens), size)).at[rows, tokens].add(real.astype(jnp.float32))
+    counts = jax.vmap(lambda row, ones: jnp.zeros(size).at[row].add(ones))(tokens, real.astype(jnp.float32))
     return jnp.minimum(counts, 1) if pooling == "max" else counts / jnp.maximum(real.sum(1, keepdims=True), 1)

@@ -11,6 +11,7 @@ from seqjax.pictures import add_legend, to_png
 from seqjax.studies.folder import badness
 from seqjax.studies.summaries import FINISHED, Summary, score
 from seqjax.studies.tables import Figures
+from seqjax.tasks import task_of
 
 _FILES = ("train", "valid", "test")
 _MOST_COLOURS = 20
@@ -33,7 +34,9 @@ class Comparison:
         known = list(dict.fromkeys(name for run in runs for name in run.result.get("valid", {})))
         if unknown := [name for name in metrics if known and name not in known]:
             raise UsageError(f"--metrics={unknown[0]}: expected one of {', '.join(known)}")
-        self._metrics = list(dict.fromkeys(metrics or [runs[0].metric, *known]))
+        first = runs[0].metric if len({run.metric for run in runs}) == 1 else "loss"
+        usual = {name for command in {run.command for run in runs} for name in task_of(command).METRICS}
+        self._metrics = list(dict.fromkeys(metrics or [first, *filter(usual.__contains__, known)]))
         self._differing = _differing(runs)
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(run.name)) for run in runs])  # noqa: PTH100, PTH120
         alike: dict[Any, list[Summary]] = {}

@@ -1,6 +1,7 @@
 """What a sweep is to do, checked before anything runs."""
 
 import dataclasses
+import importlib.util
 import logging
 import math
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ _log = logging.getLogger(__name__)
 
 MAX_TRIALS = 10_000
 _DEFAULT_TRIALS = 20
+_CHANGE_THE_PROBLEM = {"horizon", "split", "target_columns", "label_column"}
 _MAY_CHANGE = ("platform", "trials", "log_every", "checkpoint_every", "deterministic")
 
 
@@ -39,7 +41,9 @@ class SweepConfig(Settings):
         at_most=MAX_SEED,
     )
     metric: str | None = setting(
-        None, "The validation metric to select by. Default: loss, or bits_per_character if the tokens vary."
+        None,
+        "The validation metric to select by. Default: --select_by, or else loss; "
+        "accuracy for a tagger, and bits_per_character if the tokens vary.",
     )
     prune: bool = setting(False, "Stop a trial that falls behind three quarters of the finished ones.")
     search_seed: int = setting(0, "Seeds the search.", at_least=0, at_most=MAX_SEED)
@@ -71,7 +75,7 @@ class Plan:
         tokens_vary = "bits_per_character" in task.METRICS and vary.keys() & {"tokenizer", "vocab_size"}
         config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
             search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
-            metric="bits_per_character" if tokens_vary else "loss",
+            metric=fixed.get("select_by") or ("bits_per_character" if tokens_vary else task.METRICS[0]),
         )
         kinds = vary.get("tokenizer") or [fixed.get("tokenizer")]
         if tokens_vary and ("word" in kinds or ("vocab_size" in vary and {*kinds} != {"bpe"})):
@@ -83,6 +87,12 @@ class Plan:
             find_class(cell, fixed.get("cell_folder"))
         if config.metric not in task.METRICS:
             raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.METRICS)}")
+        if (needed := getattr(task, "METRIC_NEEDS", {}).get(config.metric)) and not importlib.util.find_spec(
+            needed
+        ):
+            raise UsageError(f"--metric={config.metric} needs a further library: pip install {needed}")
+        for name in sorted(vary.keys() & _CHANGE_THE_PROBLEM):
+            _log.warning(f"--vary_{name} changes what is scored, so the best trial may be just the easiest.")
         if config.search == "grid" and not space.is_grid:
             raise UsageError("--search=grid needs lists of values, and no range")
         trials = min(

@@ -21,7 +21,9 @@ class ReportConfig(Settings):
         required=True,
         positional=True,
     )
-    metrics: tuple[str, ...] = setting((), "The metrics to show. The first ranks and is drawn. Default: all.")
+    metrics: tuple[str, ...] = setting(
+        (), "The metrics to show. The first ranks and is drawn. Default: all but baselines."
+    )
     output_format: str = setting("table", "How the table is written.", choices=("table", "markdown", "csv"))
     plot: str | None = setting(None, "Draw the curves, by step and by time, in this .png file.", is_path=True)
 

@@ -64,13 +64,14 @@ def _of_run(path: Path) -> Summary:
         if (item.spec.defines_result or names_a_source) and item.name != "seed":
             value = stored.get(item.name, item.default)
             settings[item.name] = tuple(value) if isinstance(value, list) else value
+    metric = stored.get("select_by", "loss")
     if (path / "result.json").exists():
         status, result = FINISHED, run.read_json("result.json")
     else:
-        status, result = "unfinished", _best_so_far(rows, stored.get("select_by", "loss"))
+        status, result = "unfinished", _best_so_far(rows, metric)
     data = str(sorted(record.get("data_sha256", {}).items()))
     return Summary(
-        str(path), path, command, settings, status, result, rows, data=data, seed=stored.get("seed", 0)
+        str(path), path, command, settings, status, result, rows, metric, data, stored.get("seed", 0)
     )
 
 

@@ -19,7 +19,10 @@ TRAINING_COMMANDS = {
 
 
 def task_of(command: str) -> Any:
-    """The package with that command's `Config`, `METRICS`, `train` and `load`."""
+    """The package with that command's `Config`, `METRICS`, `train` and `load`.
+
+    A sweep selects by the first of the metrics. Those that need a further library are in `METRIC_NEEDS`.
+    """
     return importlib.import_module(f"{__name__}.{TRAINING_COMMANDS[command]}")
 
 

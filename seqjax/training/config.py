@@ -90,8 +90,8 @@ class TrainingConfig(DeviceConfig):
     )
     init_from: str | None = setting(
         None,
-        "Start from the tokeniser, model and best weights of this run. "
-        "A classifier or a tagger may start from a language model.",
+        "Start from the model, any tokeniser and the best weights of this run, "
+        "which is of the same task or, for train_classifier and train_tagger, a language model.",
         is_path=True,
         defines_result=False,
     )

@@ -33,6 +33,10 @@ def content(file):
     return [(each.words, each.tags) for each in file if each.words]
 
 
+def test_a_column_that_counts_the_words_is_not_the_tokens(file):
+    assert content(file("1 a X\n2 b Y\n3 c X\n\n1 d Y\n")) == [(list("abc"), list("XYX")), (["d"], ["Y"])]
+
+
 def test_conllu_words_are_the_numbered_lines(file):
     words = ["Vamos", "nos", "#", "1 000"]
     assert content(file(CONLLU)) == [(words, ["VERB", "PRON", "SYM", "NUM"]), (["_"], ["PUNCT"])]
@@ -46,6 +50,7 @@ def test_conllu_words_are_the_numbered_lines(file):
         COLUMNS.replace(" ", "\t").replace("\n", "\t\r\n"),
         "\ufeff\n" + COLUMNS.replace("\n\n", "\n \t\u00a0\n\n").replace(" x", "   x").rstrip(),
         "-DOCSTART- -X- O\n\n" + COLUMNS,
+        "word pos tag\n" + COLUMNS,
     ],
 )
 def test_column_files_as_people_save_them(file, text):
@@ -66,6 +71,8 @@ def test_column_files_as_people_save_them(file, text):
         (COLUMNS + "\n\n", "# x B-NP T\n5 x I-NP T\n\nNA x O T\n\n\n"),
         ("#\n5\n", "#\tT\n5\tT\n"),
         ("New York\tx\n", "New York\tx\tT\n"),
+        ("a b\n\nc d\n", "a/T b/T\n\nc/T d/T\n"),
+        ("The DT\ndog NN\n. .\n", "The DT T\ndog NN T\n. . T\n"),
         ("the cat sat\n", "the/T cat/T sat/T\n"),
         ("a b\n\nc d e\n", "a/T b/T\n\nc/T d/T e/T\n"),
     ],

@@ -31,6 +31,9 @@ SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
             )
         },
         {"a.csv": as_csv([(i, *pair) for i, pair in enumerate(PAIRS)], ("id", "en", "fr"))},
+        {"a.csv": as_csv([(i, *pair) for i, pair in enumerate(PAIRS)], ("", "before", "after"))},
+        {"a.tsv": as_tsv((str(i), a, str(9 + i), b) for i, (a, b) in enumerate(PAIRS))},
+        {"a.csv": as_csv(PAIRS, ("question", "answer"))},
         {"a.jsonl": "\n".join(json.dumps({"en": a, "fr": b}) for a, b in PAIRS)},
         {"a.tsv": as_tsv(PAIRS[:2]), "b.tsv": as_tsv(PAIRS[2:])},
     ],

@@ -47,6 +47,13 @@ def table(times, values=VALUES, between=",", header=("when", "x")):
         ("2020-01-31", "ME", "%Y-%m-%d", 12),
         ("2001-01-01", "QS", "%Y-%m-%d", 4),
         ("1950-01-01", "YS", "%Y", None),
+        ("2010-01-01", "MS", "%m.%Y", 12),
+        ("2010-01-01", "MS", "%Y.%m", 12),
+        ("2021-01-08", "h", "%Y%m%d%H", 24),
+        ("2020-10-05", "W-MON", "%G-W%V", 52),
+        ("2021-01-01", "D", "%y-%m-%d", 7),
+        ("2021-01-01", "D", "%d-%m-%y", 7),
+        ("2021-01-01", "h", "%Y-%m-%d %H:%M:%S UTC", 24),
     ],
 )
 def test_times_are_continued_as_they_are_spelled(read, caplog, start, step, spelling, season):
@@ -86,6 +93,15 @@ DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
         table(DAYS, header=None),
         table(DAYS, header=("", "x")),
         table(range(40), header=("", "x")),
+        pd.DataFrame({"date": DAYS, "x": VALUES}).to_csv(),
+        pd.DataFrame({"year": range(1950, 1990), "x": VALUES})[::-1].to_csv(),
+        table([day.replace("-", "") for day in DAYS[::-1]], VALUES[::-1], header=("MESS_DATUM", "x")),
+        "Date,Time,x\n" + "".join(f"{DAYS[i // 2]},{i % 2 * 12}:00,{VALUES[i]}\n" for i in range(39, -1, -1)),
+        "year,month,x\n" + "".join(f"{2001 + i // 12},{i % 12 + 1},{VALUES[i]}\n" for i in range(39, -1, -1)),
+        ].to_csv(),
+        pd.DataFrame({"year": np.arange(40) // 12 + 2001, "month": np.arange(40) % 12 + 1, "x": VALUES})[
+            ::-1
+        ].to_csv(),
         "x\n" + "\n".join(map(str, VALUES)),
         "\n".join(map(str, VALUES)),
     ],
@@ -93,6 +109,32 @@ DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
 def test_a_file_as_people_save_it(read, text):
     series = read(text)
     assert series.numbers(list(series.cells)).tolist() == [[value] for value in VALUES]
+
+
+def test_an_offset_of_whole_hours(read):
+    series = read(table(f"2021-01-01 {hour:02}:00:00+02" for hour in range(7)))
+    assert series.timeline.spell(np.array([1])) == ["2021-01-01 07:00:00+02:00"]
+
+
+def test_a_date_format_finds_its_column(read, caplog):
+    text = table(pd.to_datetime(DAYS[::-1]).strftime("%Y年%m月%d日"), VALUES[::-1])
+    assert read(text, date_format="%Y年%m月%d日").numbers(["x"])[:, 0].tolist() == VALUES
+    assert read(text).time_column is None and "'when' holds no times" in caplog.text
+
+
+def test_times_that_are_none(read):
+    assert read(table(DAYS[:5] + DAYS[4:]), time_column="none").positions.tolist() == list(range(40))
+    assert list(read(table([9.5, 3.25, 7.5, 1.5], header=("index", "x"))).cells) == ["index", "x"]
+
+
+THOUSANDS = table(DAYS, ["998", "1.001", "1.247"], ";")
+
+
+@pytest.mark.parametrize(
+    ("text", "options"), [(THOUSANDS, {"usual_decimal": ","}), (THOUSANDS.replace("998", "998,0"), {})]
+)
+def test_points_between_thousands(read, text, options):
+    assert read(text, **options).numbers(["x"])[:, 0].tolist() == [998, 1001, 1247]
 
 
 def test_gaps_are_reported_and_count_as_missing(read, caplog):
@@ -129,6 +171,9 @@ def test_a_date_format_settles_the_order(read):
         (table(DAYS), {"time_column": "day"}, "no column 'day'; its columns are 'when', 'x'"),
         (table(DAYS), {"date_format": "%Q"}, "--date_format=%Q"),
         ("x\n1,5\n2,5\n3,5\n", {}, "one column with decimal commas"),
+        (THOUSANDS, {}, "'1.001' the point may mark thousands"),
+        ("year,land,x\n2001,A,1\n2002,A,2\n2001,B,3\n", {}, "line 4: the time stamp '2001' is repeated"),
+        (table(DAYS), {"date_format": "%d/%m/%Y"}, "no column of times like"),
         ("date,x\n", {}, "has no rows"),
     ],
 )

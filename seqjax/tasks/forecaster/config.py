@@ -20,7 +20,17 @@ _LONGEST_DEFAULT_LOOKBACK = 512
 _MOST_DEFAULT_PATCHES = 24
 _FOR_THE_NETWORK = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
-    *("cell", "cell_options", "num_layers", "dropout", "loss", "epochs", "init_from"),
+    *(
+        "cell",
+        "cell_options",
+        "num_layers",
+        "dropout",
+        "loss",
+        "steps",
+        "epochs",
+        "learning_rate",
+        "init_from",
+    ),
 )
 
 
@@ -167,8 +177,7 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
             fitting = (n for n in range(fewest, 2 * fewest) if season % n == 0 or n % season == 0)
             return config.or_else(hidden_size=128, patch_length=next(fitting, fewest))
         states = 5 + 2 * min(season // 2, 5) if self.model == "kalman" else None
-        config = config.or_else(hidden_size=states, order=min(lookback, 4096) if self.model == "ar" else None)
-        return config.with_defaults(1, 1.0)
+        return config.or_else(hidden_size=states, order=min(lookback, 4096) if self.model == "ar" else None)
 
     def with_training_defaults(self, batches_per_epoch: int, targets: int) -> Self:
         assert self.lookback and self.patch_length

@@ -33,6 +33,7 @@ class Encoder:
     scale: Standardiser  # of the targets, and then the covariates
     times: TimeFormat
     unit: str  # the time from one step to the next
+    decimal: str | None
 
     @classmethod
     def fit(cls, series: Series, steps: int, config: Config) -> Self:
@@ -44,7 +45,9 @@ class Encoder:
                 f"{series.name}: the training rows have no value for {listed(empty)}. Check --target_columns"
             )
         known = {name: _common_values(series.texts(name)[:steps]) for name in categories}
-        times = TimeFormat(time_column=series.time_column, date_format=series.timeline.date_format)
+        times = TimeFormat(
+            time_column=series.time_column or config.time_column, date_format=series.timeline.date_format
+        )
         return cls(
             targets,
             covariates,
@@ -52,6 +55,7 @@ class Encoder:
             Standardiser.fit(values),
             times,
             series.timeline.unit,
+            series.decimal,
         )
 
     @property
@@ -138,12 +142,10 @@ def _roles(series: Series, config: Config) -> tuple[list[str], list[str], list[s
     used = [name for name in others if config.model == "rnn" and (config.target_columns or name in coded)]
     _log.info("Targets: %s.%s", listed(targets), f" Covariates: {listed(used)}." if used else "")
     if unused := [name for name in others if name not in used]:
-        cause = (
-            "--target_columns makes the others covariates"
-            if config.model == "rnn"
-            else "Only --model=rnn takes covariates"
+        _log.info(
+            "Not used: %s. Targets are plain numbers, and covariates need --target_columns and --model=rnn.",
+            listed(unused),
         )
-        _log.info("Not used: %s. %s.", listed(unused), cause)
     return targets, [name for name in used if name in numeric], [name for name in used if name not in numeric]
 
 

@@ -38,10 +38,12 @@ class Part(NamedTuple):
     series: Series
     first: int
     stop: int
+    history: int = 0  # steps from earlier files, which the file continues
 
     @property
     def steps(self) -> tuple[int, int]:
-        return int(self.series.positions[self.first]), int(self.series.positions[self.stop - 1]) + 1
+        positions = self.history + self.series.positions
+        return int(positions[self.first]), int(positions[self.stop - 1]) + 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,6 +107,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     paths = {split: path for split, (path,) in files_by_split(config, SERIES_SETS).items()}
     files = {"train": read(paths["train"], config, config, targets=config.target_columns)}
     parts = _cut(files["train"], config)
+    files["train"] = files["train"].head(max(part.stop for part in parts.values()))
     training_steps = parts["train"].steps[1]
     encoder = Encoder.fit(files["train"], training_steps, config)
     if source:
@@ -122,17 +125,22 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     parts = {split: parts[split] for split in ("train", "valid", "test") if split in parts}
 
     steps = {split: encoder.encode(series) for split, series in files.items()}
+    for earlier, split in itertools.pairwise(name for name in parts if name in files):
+        if files[split].continues(files[earlier]):
+            parts[split] = parts[split]._replace(history=len(steps[earlier].targets))
+            steps[split] = Inputs(*map(np.concatenate, zip(steps[earlier], steps[split], strict=True)))
+    alone = [split for split in files if split != "train" and not parts[split].history]
+    for split in alone:
+        _log.info(f"{files[split].name} does not continue the times before it, so it is its own history.")
     season = (
         config.season or files["train"].timeline.season or _season(steps["train"].targets[:training_steps])
     )
     held_out = [
-        (part.stop - part.first) // (1 + (split in files))
+        (part.stop - part.first) // (1 + (split in alone))
         for split, part in parts.items()
         if split != "train"
     ]
-    shortest_file = min(
-        [training_steps, *(2 * len(files[split].cells) for split in files if split != "train")]
-    )
+    shortest_file = min([training_steps, *(2 * len(files[split].cells) for split in alone)])
     config = config.with_window_defaults(season, shortest_file, min(held_out))
     splits = {
         split: Split.of(part, steps.get(split, steps["train"]), config, split)
@@ -161,6 +169,7 @@ def read(
         encoding=table.encoding,
         header=table.header,
         decimal=table.decimal,
+        usual_decimal=encoder.decimal if encoder else None,
     )
 
 

@@ -18,6 +18,8 @@ from seqjax.training.task import Metrics
 
 _MOST_ERRORS_FOR_INTERVALS = 2**21
 _TRAINING_WINDOWS_FOR_INTERVALS = 512
+# In the training split's deviations. A flat history is no promise of a flat future.
+_LEAST_SCALE = 0.25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,7 +33,8 @@ class Scorer:
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """Some origins, their forecasts, and the scale of their history, which their intervals follow."""
         for part, found in forecasts(self.model, params, steps, origins, self.config):
-            yield part, found, np.asarray(_statistics(windows(steps, part, self.config.window[0]).targets)[1])
+            _, scale = _statistics(windows(steps, part, self.config.window[0]).targets)
+            yield part, found, np.hypot(scale, _LEAST_SCALE)
 
     def widths(self, params: Params) -> np.ndarray:
         """`[horizon, targets]`: how far an interval reaches to each side, in scales of the history."""
@@ -77,7 +80,9 @@ class Scorer:
             }
             terms |= {"coverage": errors <= widths * scale, "interval_width": 2 * widths * scale}
             for name, season in seasons.items():
-                errors = np.abs(repeated[name][origins[:, None] + np.arange(horizon) % season] - true)
+                guesses = repeated[name][origins[:, None] + np.arange(horizon) % season]
+                last = np.nan_to_num(repeated["last_value"][origins, None])
+                errors = np.abs(np.where(np.isnan(guesses), last, guesses) - true)
                 terms |= {f"{name}_mse": errors**2, f"{name}_mae": errors}
             for name, term in terms.items():
                 sums[name] += float(np.sum(term, where=known))
@@ -96,9 +101,6 @@ _statistics = jax.jit(window_statistics)
 
 
 def _latest_by_phase(values: np.ndarray, season: int) -> np.ndarray:
-    """For each step, the latest value a whole number of seasons before it.
-
-    Failing that, it is the training mean.
-    """
+    """For each step, the latest value a whole number of seasons before it, if there is one."""
     earlier = pd.DataFrame(values).shift(season)
-    return earlier.groupby(np.arange(len(values)) % season).ffill().fillna(0).to_numpy()
+    return earlier.groupby(np.arange(len(values)) % season).ffill().to_numpy()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -28,6 +29,8 @@ from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,7 +87,7 @@ class TrainedModel:
         raise UsageError("this run has no embeddings of words: its inputs are numbers")
 
     def reading(self, text: str | None) -> Reading:
-        raise UsageError("the run has no recurrent layers that read text")
+        raise UsageError("--gates and --gradient_flow cannot look into a forecaster")
 
     def _read(
         self, path: str | os.PathLike[str], table: TableFormat | None, times: TimeFormat | None
@@ -115,6 +118,8 @@ class TrainedModel:
     def _forecast(self, steps: Inputs, timeline: Timeline, name: str, time_column: str) -> Forecast:
         scorer, units = Scorer(self.config, self.encoder, self.model), self.encoder.target_scale
         ((_, (found,), (scale,)),) = scorer.forecasts(self.params, steps, self._origin(steps, name))
+        if np.isnan(steps.targets[-1]).all():
+            _log.warning("%s ends in rows without a target's value. The forecast starts after them.", name)
         reach = scorer.widths(self.params) * scale
         values, lower, upper, history = (
             units.mean + units.deviation * each

@@ -4,6 +4,6 @@ from seqjax.tasks.tagger.config import Config
 from seqjax.tasks.tagger.task import train
 from seqjax.tasks.tagger.trained import TrainedModel, load
 
-METRICS = ("loss", "accuracy", "span_f1", "span_precision", "span_recall")
+METRICS = ("accuracy", "loss", "span_f1", "span_precision", "span_recall")
 
 __all__ = ["Config", "TrainedModel", "load", "train"]

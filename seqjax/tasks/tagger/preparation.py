@@ -47,6 +47,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         config = pretrained.adopt_settings(config, language_model)
     elif source:
         config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
+        config = config.or_else(label_column=stored.stored_config(source, Config, COMMAND).label_column)
     files = files_by_split(config, TAGGED_SETS)
     given = {
         split: Sentences.read(paths, config.encoding, config.label_column) for split, paths in files.items()
@@ -82,7 +83,10 @@ def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | Non
 
 def _check_tags(train: Sentences, encoder: Encoder, config: Config) -> None:
     if new := sorted(set(itertools.chain.from_iterable(train.tags)).difference(encoder.tags)):
-        raise UsageError(f"{train.name} has tags that --init_from={config.init_from} lacks: {listed(new)}")
+        raise UsageError(
+            f"{train.name} has tags that --init_from={config.init_from} lacks: {listed(new)}. "
+            "Check --label_column"
+        )
     if not 2 <= len(encoder.tags) <= MAX_TAGS:
         raise UsageError(
             f"the tags of {train.name} are {listed(encoder.tags, 5)}; expected 2 to {MAX_TAGS:,} "

@@ -6,5 +6,6 @@ from seqjax.tasks.translator.task import train
 from seqjax.tasks.translator.trained import TrainedModel, load
 
 METRICS = ("loss", "perplexity", "bits_per_character", "bleu", "chrf")
+METRIC_NEEDS = {"bleu": "sacrebleu", "chrf": "sacrebleu"}
 
 __all__ = ["Config", "FileFormat", "SearchConfig", "TrainedModel", "load", "train"]

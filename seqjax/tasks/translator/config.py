@@ -19,14 +19,14 @@ _VOCAB_SIZES = {"bpe": 4_000, "word": 8_000, "char": 10_000}
 class SearchConfig(Settings):
     beam_size: int | None = setting(
         None,
-        "Hypotheses that a translator's search keeps; 1 is greedy. Default: as in training; at first, 5.",
+        "Hypotheses that a translator's search keeps; 1 is greedy. Default: the run's own, or 5.",
         at_least=1,
         at_most=256,
     )
     length_penalty: float | None = setting(
         None,
         "A hypothesis's log-probability is divided by its length to this power. "
-        "Default: as in training; at first, 1.",
+        "Default: the run's own, or 1.",
         at_least=0,
         at_most=10,
     )

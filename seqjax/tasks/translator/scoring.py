@@ -18,7 +18,7 @@ from seqjax.tasks.translator.config import MAX_LENGTH, Config
 from seqjax.tasks.translator.encoder import Encoder, Examples
 from seqjax.training.task import Metrics
 
-NO_SACREBLEU = "BLEU and chrF need sacrebleu: pip install 'seqjax[translate]'"
+NO_SACREBLEU = "BLEU and chrF need sacrebleu, which seqjax's translate extra brings: pip install sacrebleu"
 
 _STEPS_IN_A_SEARCH = 512
 

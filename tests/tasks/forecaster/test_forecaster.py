@@ -183,6 +183,34 @@ def test_a_test_file_is_scored_as_evaluate_scores_it(cli, tmp_path):
     )
 
 
+def test_files_that_continue_each_other_are_one_series(tmp_path):
+    table = series(150)
+    parts = {"train": table[:120], "valid": table[120:135], "test": table[135:142]}
+    files = {name: save(tmp_path / f"{name}.csv", part) for name, part in parts.items()}
+    table = table.astype(str)
+    table.loc[145, "wave"] = "unused"
+    whole = {"train": save(tmp_path / "a.csv", table), "split": (120, 15, 7)}
+    apart, together = (
+        forecaster.train(forecaster.Config(model="ar", **given), tmp_path / name)
+        for name, given in (("apart", files), ("together", whole))
+    )
+    assert apart == together
+
+
+def test_a_run_remembers_how_its_file_was_spelled(tmp_path):
+    months = pd.date_range("2010-01-01", periods=60, freq="MS").strftime("%m.%Y")
+    rows = (f"{month};{950 + 3 * index:,}\n".replace(",", ".") for index, month in enumerate(months))
+    path = write(tmp_path / "a.csv", "Monat;Umsatz\n" + "".join(rows))
+    forecaster.train(forecasting(train=path, model="ar", order=1, decimal=","), tmp_path / "run")
+    found = forecaster.load(tmp_path / "run").predict_file(path)
+    assert found.times[0] == "01.2015" and found.values[0, 0] == pytest.approx(1130)
+
+
+def test_a_classic_run_leaves_the_network_its_defaults(run):
+    config = forecaster.load(run).config
+    assert (config.steps is None and config.learning_rate is None) == (config.model != "rnn")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
