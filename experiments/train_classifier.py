@@ -9,7 +9,7 @@ from seqjax.tasks import classifier
 
 
 @command("train_classifier")
-def main(launch: Launch, config: classifier.Config) -> None:
+def main(config: classifier.Config, launch: Launch) -> None:
     """Trains a classifier on labelled rows, and prints the scores of its best checkpoint as JSON.
 
     The same command with the same --workdir resumes.

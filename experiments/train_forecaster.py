@@ -9,7 +9,7 @@ from seqjax.tasks import forecaster
 
 
 @command("train_forecaster")
-def main(launch: Launch, config: forecaster.Config) -> None:
+def main(config: forecaster.Config, launch: Launch) -> None:
     """Trains a forecaster on a table of series, and prints its best checkpoint's scores as JSON.
 
     The same command with the same --workdir resumes.

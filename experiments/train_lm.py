@@ -9,7 +9,7 @@ from seqjax.tasks import lm
 
 
 @command("train_lm")
-def main(launch: Launch, config: lm.Config) -> None:
+def main(config: lm.Config, launch: Launch) -> None:
     """Trains a language model on text, and prints the scores of its best checkpoint as JSON.
 
     The same command with the same --workdir resumes.

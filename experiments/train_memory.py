@@ -9,7 +9,7 @@ from seqjax.tasks import memory
 
 
 @command("train_memory")
-def main(launch: Launch, config: memory.Config) -> None:
+def main(config: memory.Config, launch: Launch) -> None:
     """Trains on the adding or the copying problem, and prints the best checkpoint's scores as JSON.
 
     The same command with the same --workdir resumes.

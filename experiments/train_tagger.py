@@ -9,7 +9,7 @@ from seqjax.tasks import tagger
 
 
 @command("train_tagger")
-def main(launch: Launch, config: tagger.Config) -> None:
+def main(config: tagger.Config, launch: Launch) -> None:
     """Trains a tagger on sentences with a tag for each word, and prints its best checkpoint's scores as JSON.
 
     The same command with the same --workdir resumes.

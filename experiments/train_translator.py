@@ -9,7 +9,7 @@ from seqjax.tasks import translator
 
 
 @command("train_translator")
-def main(launch: Launch, config: translator.Config) -> None:
+def main(config: translator.Config, launch: Launch) -> None:
     """Trains a translator on sources and their targets, and prints its best checkpoint's scores as JSON.
 
     The same command with the same --workdir resumes.

@@ -98,10 +98,6 @@ DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
         table([day.replace("-", "") for day in DAYS[::-1]], VALUES[::-1], header=("MESS_DATUM", "x")),
         "Date,Time,x\n" + "".join(f"{DAYS[i // 2]},{i % 2 * 12}:00,{VALUES[i]}\n" for i in range(39, -1, -1)),
         "year,month,x\n" + "".join(f"{2001 + i // 12},{i % 12 + 1},{VALUES[i]}\n" for i in range(39, -1, -1)),
-        ].to_csv(),
-        pd.DataFrame({"year": np.arange(40) // 12 + 2001, "month": np.arange(40) % 12 + 1, "x": VALUES})[
-            ::-1
-        ].to_csv(),
         "x\n" + "\n".join(map(str, VALUES)),
         "\n".join(map(str, VALUES)),
     ],

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,7 @@ def test_a_recipe_suits_the_command_that_it_opens_with(recipe):
     command = recipe.read_text(encoding="utf-8").splitlines()[0]
     task = TASKS["lm" if recipe.stem == "quickstart" else command.split()[2].removeprefix("train_")]
     assert flags.parse([f"--flagfile={recipe}"], [task.Config]) != [task.Config()]
+
+
+def test_help_starts_with_the_commands_own_flags(cli):
+    assert re.findall(r"^  --(\w+)", cli("train_tagger", "--help")[1], re.M)[:3] == ["train", "valid", "test"]
