@@ -56,7 +56,8 @@ class Scorer:
             # The rank of split conformal prediction, which allows for a small sample.
             rank = min(len(ratios), int(np.ceil((len(ratios) + 1) * self.config.coverage)))
             factors.append(np.partition(ratios, rank - 1)[rank - 1])
-        return (growth * factors).astype(np.float32).ravel()
+        # A little more, so that rounding cannot leave out the very error that set the factor.
+        return (growth * factors * 1.0001).astype(np.float32).ravel()
 
     def score(self, params: Params, split: Split, baselines: bool = True) -> Metrics:
         """Means over every window, step and target whose true value is known."""

@@ -93,7 +93,7 @@ def test_predict_writes_each_tokens_state(finished_run, cli, tmp_path):
     ("flag", "message"),
     [
         ("--candidates=2", "only an --objective=masked run fills in blanks"),
-        ("--keep_columns=id", "the flags for tables do not apply"),
+        ("--keep_columns=id", "these flags do not apply: --keep_columns=id"),
         ("--states=states.csv", "ends in .npz"),
     ],
 )

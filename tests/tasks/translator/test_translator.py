@@ -116,7 +116,7 @@ def test_another_run_is_a_start_and_bleu_can_select(run, tmp_path):
 def test_without_sacrebleu_there_is_a_loss_and_advice(run, cli, monkeypatch):
     monkeypatch.setattr(scoring, "has_sacrebleu", lambda: False)
     _, output, log = cli("evaluate", f"--workdir={run}", f"--test={run.parent}/test.tsv")
-    assert "loss" in output and "bleu" not in output and "seqjax[translate]" in log
+    assert "loss" in output and "bleu" not in output and "pip install sacrebleu" in log
 
 
 def test_a_text_past_the_limit_is_refused(run):
