@@ -41,8 +41,10 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
     doubtful = cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool)
     if (cells.str.fullmatch(r"[+-]?[\d,]+\.\d+") & ~doubtful).any():
         return "." if usual == "." else None
-    if commas.any() or usual:
-        return "," if commas.any() else usual
+    if commas.any():
+        return ","
+    if usual:
+        return usual
     if doubtful.any() and (separator == ";" or (table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any())):
         raise UsageError(
             f"{file}: in {shortened(cells[doubtful].iloc[0])} the point may mark thousands or a fraction. "

@@ -41,10 +41,7 @@ def find_time_columns(
     parts = parts if len(parts) > 1 else []
     for name in cells:
         if name not in parts and looks_like_dates(cells[name], date_format):
-            clocks = (
-                other for other in cells if cells[other].str.fullmatch(r"\d\d?(:\d\d)+( ?[AP]M)?").all()
-            )
-            return [name, *itertools.islice(clocks, int(cells[name].duplicated().any()))]
+            return [name] if cells[name].is_unique else [name, *_clock_columns(cells)[:1]]
     if parts:
         return parts
     if date_format:
@@ -72,6 +69,10 @@ def parse_times(
     if form := (usual if usual and looks_like_dates(cells, usual) else format_of_digits(cells)):
         return parse_dates(cells, file, form, usual)
     return pd.Series(numbers.parse_numbers(cells, decimal, file, str(cells.name)), cells.index), None
+
+
+def _clock_columns(cells: pd.DataFrame) -> list[str]:
+    return [name for name in cells if cells[name].str.fullmatch(r"\d\d?(:\d\d)+( ?[AP]M)?").all()]
 
 
 def _counts_steps(name: str, cells: pd.Series) -> bool:

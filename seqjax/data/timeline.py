@@ -80,9 +80,8 @@ class Timeline:
             count = round(usual / _MONTH)
             step = pd.offsets.MonthEnd(count) if times.dt.is_month_end.all() else pd.DateOffset(months=count)
             season = 12 // count if 12 % count == 0 else None
-            return cls(last, step, date_format, season, f"{count} month{'s' * (count > 1)}"), (
-                months - months[0]
-            ) / count
+            unit = "1 month" if count == 1 else f"{count} months"
+            return cls(last, step, date_format, season, unit), (months - months[0]) / count
         if usual == _DAY and times.dt.day_of_week.max() < 5 and last - times.iloc[0] > 14 * _DAY:
             days = times.dt.tz_localize(None).to_numpy("datetime64[D]")
             return cls(last, pd.offsets.BDay(), date_format, 5, "1 working day"), np.busday_count(

@@ -111,9 +111,8 @@ class Forecaster(nn.Module):
         """The windows with their gaps filled, and the shift and the scale that were taken out of them."""
         mean, deviation = window_statistics(targets)
         known = filled(targets, mean)
-        shift = (
-            0.0 if self.normalization == "none" else known[:, -1:] if self.normalization == "last" else mean
-        )
+        shifts: dict[str, jax.Array | float] = {"none": 0.0, "last": known[:, -1:], "mean": mean}
+        shift = shifts[self.normalization]
         scale = deviation if self.rescale else 1.0
         return (known - shift) / scale, shift, scale
 

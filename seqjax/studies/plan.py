@@ -87,9 +87,8 @@ class Plan:
             find_class(cell, fixed.get("cell_folder"))
         if config.metric not in task.METRICS:
             raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.METRICS)}")
-        if (needed := getattr(task, "METRIC_NEEDS", {}).get(config.metric)) and not importlib.util.find_spec(
-            needed
-        ):
+        needed = getattr(task, "METRIC_NEEDS", {}).get(config.metric)
+        if needed and not importlib.util.find_spec(needed):
             raise UsageError(f"--metric={config.metric} needs a further library: pip install {needed}")
         for name in sorted(vary.keys() & _CHANGE_THE_PROBLEM):
             _log.warning(f"--vary_{name} changes what is scored, so the best trial may be just the easiest.")

@@ -20,17 +20,8 @@ _LONGEST_DEFAULT_LOOKBACK = 512
 _MOST_DEFAULT_PATCHES = 24
 _FOR_THE_NETWORK = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
-    *(
-        "cell",
-        "cell_options",
-        "num_layers",
-        "dropout",
-        "loss",
-        "steps",
-        "epochs",
-        "learning_rate",
-        "init_from",
-    ),
+    *("cell", "cell_options", "num_layers", "dropout", "loss"),
+    *("steps", "epochs", "learning_rate", "init_from"),
 )
 
 
