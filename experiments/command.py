@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from seqjax.experiments import allocator, flags
+from seqjax.experiments import allocator, echoes, flags
 
-from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory, lack_of_room
+from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
 
 
 def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
@@ -41,6 +41,7 @@ def asks_for_help(arguments: Sequence[str]) -> bool:
 def run(action: Callable[[], None]) -> int:
     """Runs a command's work, and returns its exit status."""
     allocator.keep_freed_memory()
+    echoes.silence()
     with _logging_to_stderr():
         status = _exit_status(action)
     if status and jax.distributed.is_initialized():
@@ -81,17 +82,10 @@ class _StandardError(logging.Handler):
             print(self.format(record), file=sys.stderr, flush=True)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a full disk with a traceback. The command says it once."""
-    return lack_of_room(logging.Formatter().format(record)) is None
-
-
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("seqjax"), _StandardError()
     level, propagate = logger.level, logger.propagate
-    for library in ("absl", "asyncio"):
-        logging.getLogger(library).addFilter(_is_news)  # For good, since their threads may outlast a command.
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -65,13 +65,12 @@ class Checkpoints:
         try:
             _write(self._root / str(position.step), parts, metadata)
         except Exception as error:
+            # Orbax's threads may still be writing, so what is half done stays until the next start.
             if (cause := lack_of_room(error)) is None:
                 raise
             raise cause from error
-        else:
-            self._known[position.step] = metadata
-        finally:
-            self.tidy()
+        self._known[position.step] = metadata
+        self.tidy()
 
     def newest_is_damaged(self) -> bool:
         """Raises if a resume needs an older one that is damaged: the best, or the one to go back to."""
