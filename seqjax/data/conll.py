@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 _HEAD_LINES = 200
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
 _DOCUMENT_START = "-DOCSTART-"
-_HEADER = {0: ("word", "token", "form", "id"), -1: ("tag", "label", "ner", "pos", "chunk")}
+_TOKEN_NAMES = ("word", "words", "token", "tokens", "form", "text", "id")
+_TAG_NAME = re.compile(r".*(tag|label)s?|ner?|[ux]?pos|chunk|entity")
 _DESCRIPTIONS = {"conllu": "CoNLL-U", "columns": "a column file", "lines": "a sentence on each line"}
 
 
@@ -55,9 +56,12 @@ class TaggedFile:
             self.format = "conllu"
         elif as_lines is None and known_tags is not None and _is_text(head, known_tags):
             self.format = "lines"
-        self._token = int(self.format == "columns" and _is_numbered(head, 2 + self._labelled))
+        self._header, self._token = None, 0
+        if self.format == "columns":
+            self._header, self._token = _header_and_token(head, 2 + self._labelled)
         self._column = self._position(column)
-        _log.info("%s is read as %s.", self.name, _DESCRIPTIONS[self.format])
+        tokens = f", with its tokens in column {self._token}" if self._token else ""
+        _log.info("%s is read as %s%s.", self.name, _DESCRIPTIONS[self.format], tokens)
 
     def __iter__(self) -> Iterator[Sentence]:
         """Every line is in one of the sentences, of which some may have no words."""
@@ -105,10 +109,12 @@ class TaggedFile:
             if name and name not in CONLLU_COLUMNS[2:]:
                 raise UsageError(f"--label_column={column}: {self.name} has {', '.join(CONLLU_COLUMNS[2:])}")
             return CONLLU_COLUMNS.index(name or "upos")
-        if name.isdecimal() and int(name) > 0:
+        if name.isdecimal() and (int(name) > self._token or not self._labelled):
             return int(name)
         if name and name not in CONLLU_COLUMNS:
-            raise UsageError(f"--label_column={column}: expected a position after the token, which is 0")
+            raise UsageError(
+                f"--label_column={column}: expected a position after the token, which is {self._token}"
+            )
         if name and self._labelled:
             _log.warning(f"{self.name} is not CoNLL-U, so its last column stands in for {name}.")
         return -1
@@ -136,8 +142,7 @@ class TaggedFile:
 
     def _read_columns(self, line: str, where: str, count: int) -> list[str]:
         fields = _fields(line)
-        is_header = not self._width and all(fields[i].lower() in names for i, names in _HEADER.items())
-        if fields[0] == _DOCUMENT_START or is_header:
+        if fields[0] == _DOCUMENT_START or (not self._width and fields == self._header):
             return []
         self._width = self._width or len(fields)
         if not self._labelled:
@@ -147,7 +152,7 @@ class TaggedFile:
                 f"{where}: expected {self._width} fields, as the first word has, and found "
                 f"{shortened(line)}. A token that holds a space needs tabs between the columns"
             )
-        if len(fields) <= max(1, self._column) or not fields[self._column]:
+        if len(fields) <= max(1, self._token + 1, self._column) or not fields[self._column]:
             expected = "its tag" if self._column < 0 else f"a tag in column {self._column} (--label_column)"
             raise UsageError(
                 f"{where}: expected a token and {expected}, with spaces or tabs between, "
@@ -182,16 +187,30 @@ def _is_text(head: Sequence[str], known_tags: Collection[str]) -> bool:
         return not is_tagged
     if len(blocks := _blocks(head)) > 1:
         return all(len(block) == 1 for block in blocks)
-    return sum(row[-1].isupper() and not row[0].isupper() for row in rows) <= len(rows) / 2
+    in_capitals = sum(" ".join(row[1:]).isupper() and not row[0].isupper() for row in rows)
+    return in_capitals <= max(1, len(rows) / 2)
 
 
-def _is_numbered(head: Sequence[str], least_width: int) -> bool:
+def _header_and_token(head: Sequence[str], least_width: int) -> tuple[list[str] | None, int]:
+    """The fields of a column file's header, if it has one, and the position of its tokens."""
+    blocks = _blocks([line for line in head if not line.startswith(_DOCUMENT_START)])
+    names = [field.lower() for field in blocks[0][0]] if blocks else []
+    token = next((names.index(name) for name in _TOKEN_NAMES if name in names), None)
+    if token is not None and any(map(_TAG_NAME.fullmatch, names[token + 1 :])):
+        header = blocks[0].pop(0)
+        return header, token or int(_are_numbered(blocks, least_width))
+    return None, int(_are_numbered(blocks, least_width))
+
+
+def _are_numbered(blocks: list[list[list[str]]], least_width: int) -> bool:
     """Whether a column before the tokens counts each sentence's words."""
-    blocks = _blocks(head)
-    return any(len(block) > 2 for block in blocks) and all(
-        row[0] == str(number) and len(row) >= least_width
-        for block in blocks
-        for number, row in enumerate(block, 1)
+    return any(len(block) > 2 for block in blocks) and any(
+        all(
+            row[0] == str(number) and len(row) >= least_width
+            for block in blocks
+            for number, row in enumerate(block, first)
+        )
+        for first in (0, 1)
     )
 
 

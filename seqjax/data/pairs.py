@@ -1,6 +1,7 @@
 """Sources and their target texts, from parallel files, tables and `.npz` files."""
 
 import dataclasses
+import itertools
 import logging
 import os
 import unicodedata
@@ -31,8 +32,8 @@ _SOURCE_NAMES = (
     "article",
 )
 _TARGET_NAMES = (
-    *("target", "targets", "tgt", "target_text", "label", "labels", "output", "translation"),
-    *("caption", "captions", "answer", "response", "summary"),
+    *("target", "targets", "tgt", "target_text", "output", "translation"),
+    *("caption", "captions", "answer", "response", "summary", "label", "labels"),
 )
 # A first row with two of these is a header too.
 _LANGUAGES = (
@@ -102,9 +103,12 @@ def read_sources(path: str, settings: FileFormat, trained_on: FileFormat | None 
         for frame in table.frames([table.position(column, "text_column")], blank_rows=True):
             yield from map(cleaned, frame[0])
     elif trained_on.text_column and settings.format is None:
-        field = int(trained_on.text_column) if trained_on.text_column.isdecimal() else 0
+        positions = _positions(trained_on) or [0]
         for line in read_lines(path, settings.encoding):
-            yield cleaned(fields[field] if len(fields := line.split("\t")) > field else line)
+            if len(fields := line.split("\t")) > max(positions):
+                yield cleaned(fields[positions[0]])
+            else:
+                yield cleaned(next(itertools.filterfalse(_is_id, fields), fields[0]))
     else:
         yield from map(cleaned, read_lines(path, settings.encoding))
 
@@ -173,7 +177,7 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
     )
     first, *below = table.preview() or [[]]
     numbered = [i for i in range(len(table.columns)) if below and all(_is_id(row[i]) for row in below)]
-    numbered = numbered if len(table.columns) - len(numbered) >= 2 else []
+    numbered = numbered if len(table.columns) - len(numbered) > both else []
     is_header = len(set(_languages(first))) >= 2 or not all(_is_id(first[i]) for i in numbered)
     if header is None and not table.has_header and is_header and table.format == "table":
         table.columns, table.has_header = [cell.strip() for cell in next(table.records)[1]], True
@@ -183,6 +187,14 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
             f"{display_name(path)} is not a table of two columns. Give sources and targets with a tab "
             "between them, or two parallel files with a comma between their names"
         )
+    if table.format == "table" and not table.has_header and (positions := _positions(trained_on)):
+        if max(positions) >= len(table.columns):  # This table lacks some of the training table's columns.
+            wanted = [[name] if name else [] for name in given]
+        elif not any(given) and len(named) > 1 and set(positions) & set(numbered):
+            raise UsageError(
+                f"{table.name} may have ids where the training table had texts. Give the position of the "
+                "sources with --text_column" + ", and of the targets with --label_column" * both
+            )
     columns = [next(filter(table.has, options), name) for options, name in zip(wanted, given, strict=True)]
     others = [name for name in named if column_key(name) not in [column_key(c or "") for c in columns]]
     if len(named) > 2 and (table.has_header or table.format == "jsonl"):
@@ -196,6 +208,12 @@ def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -
     taken = f"sources are in {chosen[0]!r}" + (f", targets in {chosen[-1]!r}" if both else "")
     _log.info("%s is read as %s; %s.", table.name, table.describe(), taken)
     return table, chosen
+
+
+def _positions(trained_on: FileFormat) -> list[int]:
+    """Of the sources and the targets, in a training table that had no header."""
+    columns = (trained_on.text_column, trained_on.label_column)
+    return [int(column) for column in columns if column and column.isdecimal()]
 
 
 def _is_id(cell: Any) -> bool:

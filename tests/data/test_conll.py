@@ -33,8 +33,22 @@ def content(file):
     return [(each.words, each.tags) for each in file if each.words]
 
 
-def test_a_column_that_counts_the_words_is_not_the_tokens(file):
-    assert content(file("1 a X\n2 b Y\n3 c X\n\n1 d Y\n")) == [(list("abc"), list("XYX")), (["d"], ["Y"])]
+NUMBERED = "1 a X\n2 b Y\n3 c X\n\n1 d Y\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NUMBERED,
+        "id word tag\n" + NUMBERED,
+        "-DOCSTART- O O\n\n" + NUMBERED,
+        "0 a X\n1 b Y\n2 c X\n\n0 d Y\n",
+        "sentence_id tokens ner_tags\n7 a X\n7 b Y\n7 c X\n\n8 d Y\n",
+    ],
+)
+def test_a_column_of_numbers_is_not_the_tokens(file, text):
+    assert content(file(text)) == [(list("abc"), list("XYX")), (["d"], ["Y"])]
+    assert content(file(text, known_tags={"X", "Y"})) == [(list("abc"), []), (["d"], [])]
 
 
 def test_conllu_words_are_the_numbered_lines(file):
@@ -51,6 +65,7 @@ def test_conllu_words_are_the_numbered_lines(file):
         "\ufeff\n" + COLUMNS.replace("\n\n", "\n \t\u00a0\n\n").replace(" x", "   x").rstrip(),
         "-DOCSTART- -X- O\n\n" + COLUMNS,
         "word pos tag\n" + COLUMNS,
+        "Word POS NE\n" + COLUMNS,
     ],
 )
 def test_column_files_as_people_save_them(file, text):
@@ -73,6 +88,8 @@ def test_column_files_as_people_save_them(file, text):
         ("New York\tx\n", "New York\tx\tT\n"),
         ("a b\n\nc d\n", "a/T b/T\n\nc/T d/T\n"),
         ("The DT\ndog NN\n. .\n", "The DT T\ndog NN T\n. . T\n"),
+        ("Ada works at IBM\nBob joined the UN\n", "Ada/T works/T at/T IBM/T\nBob/T joined/T the/T UN/T\n"),
+        ("Hello NYC\n", "Hello/T NYC/T\n"),
         ("the cat sat\n", "the/T cat/T sat/T\n"),
         ("a b\n\nc d e\n", "a/T b/T\n\nc/T d/T e/T\n"),
     ],
@@ -87,6 +104,7 @@ def test_tags_are_written_in_the_format_of_the_input(file, text, expected):
     [
         ("a x O\nb x\n", None, "line 2: expected 3 fields"),
         ("a,O\nb,O\n", None, "line 1: expected a token and its tag"),
+        (NUMBERED, "1", "a position after the token, which is 1"),
         (COLUMNS, "3", "a tag in column 3"),
         (CONLLU, "pos", "--label_column=pos: .* has lemma, upos"),
         (CONLLU.replace("PRON", "_"), None, "line 4: 'nos' has no upos tag"),

@@ -46,6 +46,21 @@ def test_files_as_people_save_them(tmp_path, files):
     assert found == SOURCES[: 2 if "b.tsv" in files else None]
 
 
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
+def test_a_later_table_may_lack_the_ids_or_the_targets(tmp_path, name):
+    trained_on, path = FileFormat(text_column="1", label_column="2"), tmp_path / name
+    pairs, _ = read_pairs([str(write(path, as_tsv(PAIRS[:3])))], FileFormat(), trained_on)
+    assert (pairs.sources, pairs.targets) == (SOURCES[:3], TARGETS[:3])
+    for rows in (PAIRS[:3], zip("123", SOURCES, strict=False)):
+        assert list(read_sources(str(write(path, as_tsv(rows))), FileFormat(), trained_on)) == SOURCES[:3]
+
+
+def test_ids_where_the_training_table_had_sources_are_refused(tmp_path):
+    path = str(write(tmp_path / "a.tsv", as_tsv((str(i), *pair) for i, pair in enumerate(PAIRS))))
+    with pytest.raises(UsageError, match="may have ids where the training table had texts"):
+        read_pairs([path], FileFormat(), FileFormat(text_column="0", label_column="1"))
+
+
 def test_vectors_and_frames(tmp_path):
     frames, captions = np.arange(24.0).reshape(4, 3, 2), str(write(tmp_path / "a.txt", "\n".join(TARGETS)))
     np.savez(tmp_path / "frames.npz", x=frames, lengths=[3, 1, 2, 3])
