@@ -27,7 +27,7 @@ _YEAR_FIRST = ("%y-%m-%d", "%y/%m/%d")
 _FURTHER_FORMATS = (
     *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")),
     *(f"%{month}{gap}%{year}" for month in "bB" for gap in " -" for year in "Yy"),
-    *("%m/%Y", "%m.%Y", "%m-%Y", "%Y/%m", "%Y%m", "%YM%m", "%Y %b", "%Y-%b"),
+    *("%m/%Y", "%m.%Y", "%m-%Y", "%Y/%m", "%Y%m", "%YM%m", "%Y %b", "%Y-%b", "%Y-%B", "%Y day %j"),
     *("%YQ%m", "%Y-Q%m", "%Y Q%m", "Q%m %Y", "%b %d, %Y", "%B %d, %Y", "%d %b %Y", "%d %B %Y"),
     *("%G-W%V", "%GW%V", "%Y %m", "%Y %m %d", "%Y %m %d %H", *_YEAR_FIRST),
 )

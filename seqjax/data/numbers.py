@@ -1,6 +1,7 @@
 """Numbers in tables: reading them, and standardising them."""
 
 import dataclasses
+import logging
 import re
 from typing import Self
 
@@ -8,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from seqjax.errors import UsageError, shortened
+
+_log = logging.getLogger(__name__)
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?"
@@ -34,7 +37,7 @@ def are_mostly_numbers(cells: pd.Series) -> bool:
 def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: str) -> str | None:
     """A comma, if some cells can only have a decimal comma and none can only have a decimal point.
 
-    If no cell tells, it is the `usual` mark.
+    If no cell tells, it is the `usual` mark, unless the file's separator speaks against that.
     """
     cells = pd.Series(table.iloc[:: max(1, table.size // 20_000)].to_numpy().ravel(), dtype=object)
     commas = cells.str.fullmatch(r"[+-]?[\d.]+,\d+") & ~cells.str.fullmatch(_AMBIGUOUS)
@@ -44,6 +47,7 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
     if commas.any():
         return ","
     if usual:
+        _check_usual_mark(cells[doubtful | cells.str.fullmatch(_AMBIGUOUS)], file, usual, separator)
         return usual
     if doubtful.any() and (separator == ";" or (table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any())):
         raise UsageError(
@@ -51,6 +55,15 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
             "Give --decimal=, or --decimal=."
         )
     return None
+
+
+def _check_usual_mark(ambiguous: pd.Series, file: str, usual: str, separator: str) -> None:
+    if ambiguous.empty:
+        return
+    doubt = f"{file}: no cell shows whether {shortened(ambiguous.iloc[0])} has thousands or a fraction"
+    if (usual, separator) in ((",", ","), (".", ";")):
+        raise UsageError(f"{doubt}. Give --decimal=, or --decimal=.")
+    _log.info(f"{doubt}. It is read as the training file was, with --decimal={usual}")
 
 
 def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:

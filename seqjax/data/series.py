@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from seqjax.data import numbers
+from seqjax.data import numbers, time_columns
 from seqjax.data.dates import looks_like_dates
 from seqjax.data.records import column_key
 from seqjax.data.tables import Table, open_table
-from seqjax.data.time_columns import NO_TIMES, SURE_NAMES, find_time_columns, parse_times
+from seqjax.data.time_columns import CLOCK, NO_TIMES, SURE_NAMES
 from seqjax.data.timeline import Timeline
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.settings import Settings, setting
@@ -23,6 +23,7 @@ MAX_CELLS = 50_000_000
 _log = logging.getLogger(__name__)
 
 _INDEX = "time"  # for a first column without a name, as pandas and R save their index
+_UNNAMED = re.compile(r"(Unnamed: 0(\.\d+)?)?")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,10 +101,11 @@ def read_series(
     header: bool | None = None,
     decimal: str | None = None,
     usual_decimal: str | None = None,
+    earlier: Series | None = None,
 ) -> Series:
     """`columns` are names that its header is likely to hold.
 
-    `trained_on` and `usual_decimal` serve where the flags and the file leave a doubt.
+    `trained_on`, `usual_decimal` and the `earlier` file serve where the flags and the file leave a doubt.
     """
     trained_on = trained_on or TimeFormat()
     known = [*columns, *filter(None, [times.time_column, trained_on.time_column])]
@@ -113,22 +115,27 @@ def read_series(
         _take_back_header(table)
     cells = _read_cells(table)
     usual = trained_on.time_column if table.has_header or trained_on.time_column == NO_TIMES else None
-    parts = find_time_columns(cells, table.name, times.time_column, usual, times.date_format)
-    if _has_index(table) and parts != [_INDEX] and cells.shape[1] > 1:
-        cells = cells.drop(columns=_INDEX)
-    decimal = decimal or numbers.decimal_mark(
-        cells.drop(columns=parts), table.name, usual_decimal, table.separator
+    filled = (cells != "").any(axis=1)
+    parts = time_columns.find_time_columns(
+        cells[filled], table.name, times.time_column, usual, times.date_format
     )
+    if _index_position(table) is not None and parts != [_INDEX] and cells.shape[1] > 1:
+        cells = cells.drop(columns=_INDEX)
+    separator = table.separator if len(table.columns) > 1 else ""
+    decimal = decimal or numbers.decimal_mark(cells.drop(columns=parts), table.name, usual_decimal, separator)
     time = ",".join(parts)
     order = f"times are in {time!r}" if time else "each row is a step"
     _log.info("%s is read as %s; %s.", table.name, table.describe(), order)
     if not time:
         return Series(table.name, cells, np.arange(len(cells)), Timeline(len(cells)), None, decimal)
 
-    cells = cells[(cells != "").any(axis=1)]
-    spelled = cells[parts[0]].str.cat(cells[parts[1:]], sep=" ") if parts[1:] else cells[time]
-    stamps, date_format = parse_times(
-        spelled.rename(time), table.name, times.date_format, trained_on.date_format, decimal
+    cells = cells[filled]
+    spelled, given = (
+        time_columns.joined(cells[parts]),
+        time_columns.with_clock(times.date_format, cells[parts]),
+    )
+    stamps, date_format = time_columns.parse_times(
+        spelled, table.name, given, trained_on.date_format, decimal
     )
     if (repeated := stamps.duplicated()).any():
         line = repeated.idxmax()
@@ -140,7 +147,10 @@ def read_series(
     if not stamps.is_monotonic_increasing:
         _log.info("%s: the rows are sorted by time, oldest first.", table.name)
     stamps = stamps.sort_values()
-    timeline, positions = Timeline.fit(stamps, date_format, table.name)
+    if earlier and earlier.time_column and (timeline := earlier.timeline.continued_by(stamps)):
+        positions = np.arange(len(stamps))
+    else:
+        timeline, positions = Timeline.fit(stamps, date_format, table.name)
     return Series(table.name, cells.loc[stamps.index].drop(columns=parts), positions, timeline, time, decimal)
 
 
@@ -153,9 +163,8 @@ def _take_back_header(table: Table) -> None:
     for index, name in enumerate(table.columns):
         has_digits = any(re.search(r"\d", str(row[index])) for row in below)
         cell = pd.Series([name], dtype=object)
-        is_value = (
-            numbers.are_missing(cell).all() or numbers.are_mostly_numbers(cell) or looks_like_dates(cell)
-        )
+        is_time = re.fullmatch(CLOCK, name) or looks_like_dates(cell)
+        is_value = is_time or numbers.are_missing(cell).all() or numbers.are_mostly_numbers(cell)
         if not below or (has_digits and not is_value):
             return
     if not any(re.search(r"\d", name) for name in names):
@@ -169,15 +178,17 @@ def _take_back_header(table: Table) -> None:
     table.columns, table.has_header = positions, False
 
 
-def _has_index(table: Table) -> bool:
-    return table.columns[0] in ("", "Unnamed: 0") and not table.has(_INDEX)
+def _index_position(table: Table) -> int | None:
+    """Each time pandas saves a table, it puts another index in front. The oldest may hold the times."""
+    count = len(list(itertools.takewhile(_UNNAMED.fullmatch, table.columns)))
+    return count - 1 if count and not table.has(_INDEX) else None
 
 
 def _read_cells(table: Table) -> pd.DataFrame:
     """Rows of empty cells are kept, except at the ends: with no times, they are steps that are missing."""
-    names = {table.position(name): name for name in table.columns if name}
-    if _has_index(table):
-        names = {0: _INDEX} | {position: name for position, name in names.items() if position}
+    names = {table.position(name): name for name in table.columns if not _UNNAMED.fullmatch(name)}
+    if (index := _index_position(table)) is not None:
+        names = {index: _INDEX} | names
     parts, count = [], 0
     for frame in table.frames([], list(names), blank_rows=True):
         parts.append(frame.set_axis(list(names.values()), axis="columns"))

@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 _DAY, _MONTH = pd.Timedelta(days=1), pd.Timedelta(days=30.44)
 # How far from its step a time may lie, in steps.
 _MOST_JITTER = 0.25
+# So few times may not show their step, as when working days span one weekend.
+_FEW_TIMES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,12 @@ class Timeline:
             )
             return timeline, positions if missing <= len(rows) else rows
         return timeline, positions
+
+    def continued_by(self, times: pd.Series) -> Self | None:
+        """This timeline moved on, if a few times are just its next steps."""
+        if len(times) > _FEW_TIMES or times.tolist() != self.times(1 + np.arange(len(times))):
+            return None
+        return self.ending_at(len(times))
 
     def times(self, steps: np.ndarray) -> list[Any]:
         return [self.last + self.step * count if count else self.last for count in steps.tolist()]

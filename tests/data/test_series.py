@@ -98,6 +98,13 @@ DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
         table([day.replace("-", "") for day in DAYS[::-1]], VALUES[::-1], header=("MESS_DATUM", "x")),
         "Date,Time,x\n" + "".join(f"{DAYS[i // 2]},{i % 2 * 12}:00,{VALUES[i]}\n" for i in range(39, -1, -1)),
         "year,month,x\n" + "".join(f"{2001 + i // 12},{i % 12 + 1},{VALUES[i]}\n" for i in range(39, -1, -1)),
+        "Date;Time;x\n"
+        + "".join(
+            f"{DAYS[i // 2]};{i % 2 * 12}:00;{VALUES[i]}\n" + ";;\n" * (i == 5) for i in range(40)
+        ).replace(".", ","),
+        "".join(f"{DAYS[i // 2]},{i % 2 * 12}:00,{VALUES[i]}\n" for i in range(40)),
+        pd.DataFrame({"Unnamed: 0": range(40), "time": DAYS, "x": VALUES}).to_csv(),
+        pd.DataFrame({"Unnamed: 0": DAYS, "x": VALUES})[::-1].reset_index(drop=True).to_csv(),
         "x\n" + "\n".join(map(str, VALUES)),
         "\n".join(map(str, VALUES)),
     ],
@@ -105,6 +112,61 @@ DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
 def test_a_file_as_people_save_it(read, text):
     series = read(text)
     assert series.numbers(list(series.cells)).tolist() == [[value] for value in VALUES]
+
+
+@pytest.mark.parametrize(
+    ("step", "columns", "following"),
+    [
+        ("MS", {"year": "%Y", "month": "%-m"}, "2022-05"),
+        ("MS", {"Year": "%Y", "Month": "%B"}, "2022-May"),
+        ("QS", {"year": "%Y", "quarter": "{quarter}"}, "2029-Q1"),
+        ("QS", {"Quarter": "Q{quarter}", "Year": "%Y"}, "2029-Q1"),
+        ("W-MON", {"year": "%G", "week": "%-V"}, "2019-W42"),
+        ("D", {"year": "%Y", "doy": "%-j"}, "2019 day 041"),
+        (
+            "30min",
+            {"year": "%Y", "month": "%m", "day": "%d", "hour": "%-H", "minute": "%-M"},
+            "2019-01-01 20:00",
+        ),
+        ("h", {"date": "%Y-%m-%d", "hour": "%-H"}, "2019-01-02 16"),
+    ],
+)
+def test_a_time_in_several_columns(read, step, columns, following):
+    times = pd.date_range("2019-01-01", periods=40, freq=step)
+    cells = {
+        name: [t.strftime(form.format(quarter=t.quarter)) for t in times] for name, form in columns.items()
+    }
+    series = read(pd.DataFrame(cells | {"x": VALUES})[::-1].to_csv(index=False))
+    assert series.numbers(list(series.cells)).tolist() == [[value] for value in VALUES]
+    assert series.timeline.spell(np.array([1])) == [following]
+
+
+def test_a_month_that_holds_its_year_is_the_time(read):
+    months = pd.date_range("2019-01-01", periods=40, freq="MS")
+    text = pd.DataFrame({"year": months.year, "month": months.strftime("%Y-%m"), "x": VALUES}).to_csv()
+    assert read(text).time_column == "month"
+
+
+@pytest.mark.parametrize("date_format", ["%d/%m/%Y", "%d/%m/%Y %H:%M"])
+def test_a_date_format_may_leave_out_a_column_of_clock_times(read, date_format):
+    times = pd.date_range("2021-03-01", periods=40, freq="h").strftime("%d/%m/%Y,%H:%M")
+    series = read("Date,Time,x\n" + "".join(f"{time},1\n" for time in times), date_format=date_format)
+    assert series.timeline.times(np.array([1])) == [pd.Timestamp("2021-03-02 16:00")]
+
+
+def test_a_measurement_with_the_name_of_a_time_is_a_series(read):
+    shuffled = np.random.default_rng(0).permutation(40)
+    assert read(pd.DataFrame({"step": range(40), "T": shuffled}).to_csv(index=False)).time_column == "step"
+    assert read(table(shuffled**2, header=("time", "x"))).time_column is None
+    assert read(table(shuffled, header=("step", "x"))).time_column == "step"
+
+
+@pytest.mark.parametrize("rows", [1, 10])
+def test_a_short_file_takes_its_step_from_the_one_that_it_continues(read, rows):
+    days = pd.bdate_range("2021-03-01", periods=40 + rows).strftime("%Y-%m-%d")
+    earlier = read(table(days[:40]))
+    later = read(table(days[40:]), earlier=earlier)
+    assert later.continues(earlier) and later.positions.tolist() == list(range(rows))
 
 
 def test_an_offset_of_whole_hours(read):
@@ -167,6 +229,8 @@ def test_a_date_format_settles_the_order(read):
         (table(DAYS), {"time_column": "day"}, "no column 'day'; its columns are 'when', 'x'"),
         (table(DAYS), {"date_format": "%Q"}, "--date_format=%Q"),
         ("x\n1,5\n2,5\n3,5\n", {}, "one column with decimal commas"),
+        (table(DAYS, ["5.123", "6.250"]), {"usual_decimal": ","}, "whether '5.123' has thousands"),
+        (table(DAYS, ["5,123", "6,250"], ";"), {"usual_decimal": "."}, "whether '5,123' has thousands"),
         (THOUSANDS, {}, "'1.001' the point may mark thousands"),
         ("year,land,x\n2001,A,1\n2002,A,2\n2001,B,3\n", {}, "line 4: the time stamp '2001' is repeated"),
         (table(DAYS), {"date_format": "%d/%m/%Y"}, "no column of times like"),

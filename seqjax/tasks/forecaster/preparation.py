@@ -119,13 +119,14 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
                 f"and {paths['train']} has {listed(encoder.columns)}"
             )
         encoder = dataclasses.replace(encoder, categories=theirs.categories)
-    for split in paths.keys() - {"train"}:
-        files[split] = read(paths[split], config, config, encoder)
+    in_order: list[str] = [split for split in ("train", "valid", "test") if split in paths]
+    for earlier, split in itertools.pairwise(in_order):
+        files[split] = read(paths[split], config, config, encoder, earlier=files[earlier])
         parts[split] = Part(files[split], 0, len(files[split].cells))
     parts = {split: parts[split] for split in ("train", "valid", "test") if split in parts}
 
     steps = {split: encoder.encode(series) for split, series in files.items()}
-    for earlier, split in itertools.pairwise(name for name in parts if name in files):
+    for earlier, split in itertools.pairwise(in_order):
         if files[split].continues(files[earlier]):
             parts[split] = parts[split]._replace(history=len(steps[earlier].targets))
             steps[split] = Inputs(*map(np.concatenate, zip(steps[earlier], steps[split], strict=True)))
@@ -160,6 +161,7 @@ def read(
     times: TimeFormat,
     encoder: Encoder | None = None,
     targets: tuple[str, ...] = (),
+    earlier: Series | None = None,
 ) -> Series:
     return read_series(
         path,
@@ -170,6 +172,7 @@ def read(
         header=table.header,
         decimal=table.decimal,
         usual_decimal=encoder.decimal if encoder else None,
+        earlier=earlier,
     )
 
 
