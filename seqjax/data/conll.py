@@ -152,7 +152,7 @@ class TaggedFile:
                 f"{where}: expected {self._width} fields, as the first word has, and found "
                 f"{shortened(line)}. A token that holds a space needs tabs between the columns"
             )
-        if len(fields) <= max(1, self._token + 1, self._column) or not fields[self._column]:
+        if len(fields) <= max(self._token + 1, self._column) or not fields[self._column]:
             expected = "its tag" if self._column < 0 else f"a tag in column {self._column} (--label_column)"
             raise UsageError(
                 f"{where}: expected a token and {expected}, with spaces or tabs between, "

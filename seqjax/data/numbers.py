@@ -40,14 +40,15 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
     If no cell tells, it is the `usual` mark, unless the file's separator speaks against that.
     """
     cells = pd.Series(table.iloc[:: max(1, table.size // 20_000)].to_numpy().ravel(), dtype=object)
-    commas = cells.str.fullmatch(r"[+-]?[\d.]+,\d+") & ~cells.str.fullmatch(_AMBIGUOUS)
+    doubtful_commas = cells.str.fullmatch(_AMBIGUOUS)
+    commas = cells.str.fullmatch(r"[+-]?[\d.]+,\d+") & ~doubtful_commas
     doubtful = cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool)
     if (cells.str.fullmatch(r"[+-]?[\d,]+\.\d+") & ~doubtful).any():
         return "." if usual == "." else None
     if commas.any():
         return ","
     if usual:
-        _check_usual_mark(cells[doubtful | cells.str.fullmatch(_AMBIGUOUS)], file, usual, separator)
+        _check_usual_mark(cells[doubtful | doubtful_commas], file, usual, separator)
         return usual
     if doubtful.any() and (separator == ";" or (table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any())):
         raise UsageError(

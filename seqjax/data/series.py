@@ -130,10 +130,8 @@ def read_series(
         return Series(table.name, cells, np.arange(len(cells)), Timeline(len(cells)), None, decimal)
 
     cells = cells[filled]
-    spelled, given = (
-        time_columns.joined(cells[parts]),
-        time_columns.with_clock(times.date_format, cells[parts]),
-    )
+    spelled = time_columns.joined(cells[parts])
+    given = time_columns.with_clock(times.date_format, cells[parts])
     stamps, date_format = time_columns.parse_times(
         spelled, table.name, given, trained_on.date_format, decimal
     )

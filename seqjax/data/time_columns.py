@@ -80,9 +80,8 @@ def joined(columns: pd.DataFrame) -> pd.Series:
 def with_clock(date_format: str | None, columns: pd.DataFrame) -> str | None:
     """A format of the date alone is completed for a column of clock times."""
     clock = columns.iloc[0, -1]
-    if not date_format or columns.shape[1] == 1 or re.search("%[HI]", date_format):
-        return date_format
-    if not (found := re.fullmatch(CLOCK, clock)):
+    found = re.fullmatch(CLOCK, clock) if columns.shape[1] > 1 else None
+    if not date_format or not found or re.search("%[HI]", date_format):
         return date_format
     hours, half = ("%I", re.sub("[AP]M", "%p", found[2])) if found[2] else ("%H", "")
     return f"{date_format} {hours}:%M{':%S' * (clock.count(':') > 1)}{half}"
@@ -115,7 +114,9 @@ def _calendar_columns(cells: pd.DataFrame) -> list[str]:
 
 
 def _clock_columns(cells: pd.DataFrame) -> list[str]:
-    clocks = [name for name in cells if cells[name].str.fullmatch(CLOCK).all()]
+    # The first row rules out most columns, which saves a pass over the whole table.
+    likely = [name for name, cell in cells.iloc[0].items() if re.fullmatch(CLOCK, cell)]
+    clocks = [str(name) for name in likely if cells[name].str.fullmatch(CLOCK).all()]
     return clocks or [name for name in cells if column_key(name) == "hour"]
 
 
