@@ -8,29 +8,48 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 
+import seqjax
+from seqjax import interop
 from seqjax.__main__ import main
 from seqjax.data.memory_problems import adding
 from seqjax.training.run_directory import FORMAT_VERSION
-from tests import labelled, sequences, texts
+from tests import labelled, own_cells, sequences, texts
 
 TRAINING = "--steps=4 --checkpoint_every=2 --eval_every=2 --hidden_size=3 --batch_size=2"
 SERIES = "--train=series.csv --lookback=4 --horizon=2 --split=40,20"
+LM = f"train_lm --train=text.txt --embedding_size=2 --sequence_length=8 {TRAINING}"
+CLASSIFIER = f"train_classifier --train=rows.csv {TRAINING}"
+# So fast that validation stalls before the checkpoint that tests resume from.
+STALLING = "--eval_every=1 --optimizer=sgd --learning_rate=4"
 KINDS = {
-    "lm": f"train_lm --train=text.txt --embedding_size=2 --sequence_length=8 --averaging=tail {TRAINING}",
+    "lm": f"{LM} --averaging=tail",
     "ngram": "train_lm --train=text.txt --model=ngram --tokenizer=word --order=3",
-    "classifier": f"train_classifier --train=rows.csv --embedding_size=2 --cell=gru {TRAINING}",
+    "classifier": f"{CLASSIFIER} --embedding_size=2 --cell=gru",
     "memory": f"train_memory --length=4 --cell=elman --optimizer=sgd {TRAINING}",
     "tagger": f"train_tagger --train=tagged.txt --embedding_size=2 --character_size=2 {TRAINING}",
     "translator": f"train_translator --train=pairs.tsv --embedding_size=4 --tokenizer=word {TRAINING}",
     "forecaster": f"train_forecaster {SERIES} --embedding_size=2 --target_columns=wave {TRAINING}",
     **{model: f"train_forecaster {SERIES} --model={model}" for model in ("ar", "ses")},
     "kalman": f"train_forecaster {SERIES} --model=kalman --hidden_size=1 --target_columns=drift",
+    "muon": f"{LM} --optimizer=muon",
+    "plateau": f"{LM} {STALLING} --schedule=plateau",
+    "nonmonotone": f"{LM} {STALLING} --schedule=constant --averaging=nonmonotone --average_patience=0",
+    "masked": f"{LM} --objective=masked --tokenizer=word",
+    "feedforward": f"{LM} --model=feedforward --order=3",
+    "bpe": f"{LM} --tokenizer=bpe --vocab_size=280",
+    "vectors": f"{CLASSIFIER} --vectors=vectors.txt",
+    "own_cell": f"{LM} --cell=stored_cell:Leaky --cell_folder=code --cell_options=leak=0.25",
+    "continued": f"{CLASSIFIER} --embedding_size=2 --cell=gru --init_from=classifier",
+    "transferred": f"{CLASSIFIER} --init_from=lm",
 }
-INPUTS = {"lm": "text.txt", "ngram": "text.txt", "classifier": "rows.csv", "memory": "sums.npz"}
-INPUTS |= {"tagger": "tagged.txt", "translator": "pairs.tsv"}
-INPUTS |= dict.fromkeys(("forecaster", "ar", "ses", "kalman"), "series.csv")
+SWEEP = f"sweep train_memory --length=4 --vary_cell=elman,gru --seeds=0,1 {TRAINING} --workdir=sweep"
+_INPUT_OF = {"train_lm": "text.txt", "train_classifier": "rows.csv", "train_memory": "sums.npz"}
+_INPUT_OF |= {"train_tagger": "tagged.txt", "train_translator": "pairs.tsv", "train_forecaster": "series.csv"}
+INPUTS = {kind: _INPUT_OF[command.split()[0]] for kind, command in KINDS.items()}
+LAYER = seqjax.Stack([seqjax.Bidirectional(seqjax.GRU(2, reset_after=True)), seqjax.LSTM(3)])
 
 
 def write_data(folder):
@@ -41,23 +60,42 @@ def write_data(folder):
     table = sequences.series(60).assign(kind=["dry", "dry", "wet"] * 20)
     texts.write(folder / "series.csv", table.to_csv(index=False))
     np.savez(folder / "sums.npz", **adding(np.random.default_rng(0), 3, 4)._asdict())
+    texts.write(folder / "vectors.txt", "spy 0.5 -1.0\ntea -0.25 0.75\nthe 0.1 0.2\nunseen 1.0 1.0\n")
+    (folder / "code").mkdir()
+    shutil.copy(own_cells.__file__, folder / "code/stored_cell.py")
 
 
-def store(kind, scratch, target):
-    run = scratch / kind
+def record(path, *arguments):
+    with path.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
+        assert main([*arguments]) == 0
+
+
+def store_run(kind):
     assert main([*KINDS[kind].split(), f"--workdir={kind}"]) == 0
     for command, flag in (("evaluate", "test"), ("predict", "input")):
-        with (
-            (target / f"{kind}.{command}.txt").open("w", encoding="utf-8") as file,
-            contextlib.redirect_stdout(file),
-        ):
-            assert main([command, f"--workdir={kind}", f"--{flag}={INPUTS[kind]}"]) == 0
-    for name in ("flags.cfg", "run.json"):
-        (run / name).write_text((run / name).read_text().replace(f"{scratch}/", ""))
-    for marker in run.glob("checkpoints/**/commit_success.txt"):
-        marker.write_text(marker.read_text().replace(f"{scratch}/", ""))
-    # Nothing reads these back.
-    shutil.copytree(run, target / kind, ignore=shutil.ignore_patterns("*.png", "events.*", ".seqjax.*"))
+        record(Path(f"{kind}.{command}.txt"), command, f"--workdir={kind}", f"--{flag}={INPUTS[kind]}")
+
+
+def store_sweep():
+    record(Path("sweep.output.txt"), *SWEEP.split())
+    record(Path("sweep.report.txt"), "report", "sweep", "--output_format=csv")
+
+
+def store_weights():
+    params, xs = LAYER.init(jax.random.key(0), 2), jax.random.normal(jax.random.key(1), (2, 5, 2))
+    interop.save_safetensors("layer.safetensors", LAYER, params)
+    np.savez("layer.npz", xs=xs, ys=seqjax.unroll(LAYER, params, xs)[1])
+
+
+def keep(scratch, target):
+    """Copies what is new, with paths made relative."""
+    for pattern in ("*.cfg", "*.json", "*.log", "*.txt"):
+        for path in scratch.rglob(pattern):
+            path.write_bytes(path.read_bytes().replace(f"{scratch}/".encode(), b""))
+    unread = shutil.ignore_patterns("*.png", "events.*", ".seqjax.*", "__pycache__")
+    for path in scratch.iterdir():
+        if not (copy := target / path.name).exists():
+            shutil.copytree(path, copy, ignore=unread) if path.is_dir() else shutil.copy(path, copy)
 
 
 if __name__ == "__main__":
@@ -65,8 +103,11 @@ if __name__ == "__main__":
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_data(Path.cwd())
-        for kind in [kind for kind in KINDS if not (target / kind).exists()]:
-            if not (target / INPUTS[kind]).exists():
-                shutil.copy(INPUTS[kind], target)
-            shutil.copy(target / INPUTS[kind], ".")
-            store(kind, Path.cwd(), target)
+        shutil.copytree(target, ".", dirs_exist_ok=True)
+        for kind in [kind for kind in KINDS if not Path(kind).exists()]:
+            store_run(kind)
+        if not Path("sweep").exists():
+            store_sweep()
+        if not Path("layer.safetensors").exists():
+            store_weights()
+        keep(Path.cwd(), target)

@@ -1,0 +1,29 @@
+"""A cell as a user would write it, with parameters in a dict and a learned first state."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+import seqjax
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaky(seqjax.Cell):
+    hidden_size: int
+    leak: float = 0.5
+
+    def init(self, key, input_size):
+        size, (u, w) = self.hidden_size, jax.random.split(key)
+        weights = {"u": jax.random.normal(u, (input_size, size)), "w": jax.random.normal(w, (size, size))}
+        return jax.tree.map(lambda x: x / len(x) ** 0.5, weights) | {"start": jnp.zeros(size)}
+
+    def initial_carry(self, params, batch_shape=()):
+        return jnp.broadcast_to(params["start"], (*batch_shape, self.hidden_size))
+
+    def project(self, params, x):
+        return x @ params["u"]
+
+    def step(self, params, carry, projected):
+        h = carry + self.leak * (jnp.tanh(projected + carry @ params["w"]) - carry)
+        return h, h
