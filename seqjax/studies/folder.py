@@ -6,7 +6,8 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.strict_json import to_json
-from seqjax.training.run_directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory, check_format
+from seqjax.training.migration import FORMAT_VERSION, check_format
+from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 
 TRIALS_FILE, RESULT_FILE, BEST_FILE = "trials.json", "result.json", "best.cfg"
 

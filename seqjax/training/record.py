@@ -12,8 +12,8 @@ from seqjax.errors import UsageError
 from seqjax.settings import as_flag
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
+from seqjax.training.migration import FORMAT_VERSION
 from seqjax.training.optimizers import learning_rate
-from seqjax.training.run_directory import FORMAT_VERSION
 from seqjax.training.task import Data
 
 _log = logging.getLogger(__name__)

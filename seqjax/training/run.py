@@ -160,7 +160,7 @@ def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[
     Checkpoints(run.path).tidy()
     (run.path / "result.json").unlink(missing_ok=True)
     # run.json comes first: it is what marks the directory as a run's.
-    run.write("run.json", to_json(record, indent=2))
+    run.write("run.json", to_json(record | {"pinned": run.pinned()}, indent=2))
     for name, content in {"flags.cfg": "\n".join([*config.as_flags(), ""]), **data.assets()}.items():
         run.write(name, content)
 

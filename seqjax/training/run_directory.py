@@ -14,20 +14,12 @@ from typing import Any, Self
 import numpy as np
 
 from seqjax.errors import UsageError
+from seqjax.training.migration import check_format, migrate
 
-FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
 
 _LOCK = ".seqjax.lock"
 _PARTIAL = ".seqjax.partial"
-
-
-def check_format(path: Path, record: dict[str, Any]) -> None:
-    if record.get("format_version") != FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {record.get('format_version')}, and this seqjax reads version "
-            f"{FORMAT_VERSION}. Upgrade seqjax"
-        )
 
 
 def as_archive(arrays: Mapping[str, np.ndarray | None]) -> bytes:
@@ -49,7 +41,7 @@ class RunDirectory:
         return cls(f"runs/{command}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}")
 
     def record(self) -> dict[str, Any] | None:
-        """The contents of run.json, or `None` if no run has started here. Foreign files are an error."""
+        """run.json in today's format, or `None` if no run has started here. Foreign files are an error."""
         if not self.path.exists():
             return None
         if not self.path.is_dir():
@@ -68,7 +60,11 @@ class RunDirectory:
                 f"{self.path} is not a run directory of seqjax, and is not empty (it holds {listed}). "
                 "Give another --workdir"
             )
-        return record
+        return migrate(record)
+
+    def pinned(self) -> dict[str, Any]:
+        """What the run here, if there is one, keeps from the format in which it started."""
+        return (self.record() or {}).get("pinned", {})
 
     def existing_record(self) -> dict[str, Any]:
         record = self.record()

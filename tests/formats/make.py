@@ -15,7 +15,7 @@ import seqjax
 from seqjax import interop
 from seqjax.__main__ import main
 from seqjax.data.memory_problems import adding
-from seqjax.training.run_directory import FORMAT_VERSION
+from seqjax.training.migration import FORMAT_VERSION
 from tests import labelled, own_cells, sequences, texts
 
 TRAINING = "--steps=4 --checkpoint_every=2 --eval_every=2 --hidden_size=3 --batch_size=2"

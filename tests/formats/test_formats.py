@@ -5,11 +5,13 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import seqjax
+from seqjax import interop
 from seqjax.tasks import TRAINING_COMMANDS
-from seqjax.training.run_directory import FORMAT_VERSION
-from tests.formats.make import INPUTS
+from tests.formats.make import INPUTS, LAYER
 from tests.texts import logged
 
 HERE = Path(__file__).parent
@@ -23,8 +25,9 @@ def run(request, tmp_path, monkeypatch):
     return Path(request.param.name)
 
 
-def test_every_task_has_a_run_in_the_current_format():
-    records = HERE.glob(f"{FORMAT_VERSION}/*/run.json")
+@pytest.mark.parametrize("version", {run.parent for run in RUNS}, ids=str)
+def test_every_task_has_a_run_in_each_format(version):
+    records = (HERE / version).glob("*/run.json")
     assert {json.loads(path.read_text())["command"] for path in records} == set(TRAINING_COMMANDS)
 
 
@@ -45,6 +48,14 @@ def test_a_stored_run_predicts_and_resumes(run, cli):
     assert status == 0 and (len(rows) == 1 or "from step 2" in log), log
     assert logged(run) == [pytest.approx(row, rel=1e-4) for row in rows]
     assert json.loads(output)["valid"] == pytest.approx(result["valid"], rel=1e-4)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("*/layer.safetensors")), ids=lambda path: path.parent.name)
+def test_a_stored_weight_file_gives_its_outputs(path):
+    layer, params = interop.load_safetensors(path)
+    with np.load(path.with_suffix(".npz")) as arrays:
+        assert layer == LAYER
+        np.testing.assert_allclose(seqjax.unroll(layer, params, arrays["xs"])[1], arrays["ys"], atol=1e-6)
 
 
 @pytest.mark.parametrize("run", [Path("1/lm")], indirect=True, ids=str)

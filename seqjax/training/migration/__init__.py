@@ -1,0 +1,29 @@
+"""The one step that brings a stored run to today's format, in memory. Nothing else knows of older formats.
+
+It pins what the run used under the record's key "pinned", which stays with the run if it is resumed.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.training.migration import rows, series, text
+
+FORMAT_VERSION = 2
+
+
+def check_format(path: Path, stored: dict[str, Any]) -> None:
+    if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise UsageError(
+            f"{path} has format version {stored.get('format_version')}, and this seqjax reads up to version "
+            f"{FORMAT_VERSION}. Upgrade seqjax"
+        )
+
+
+def migrate(record: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a run.json in today's format."""
+    if record["format_version"] == 1:
+        record = record | {"format_version": 2, "pinned": {}}
+        for part in (rows, series, text):
+            part.from_format_1(record)
+    return record

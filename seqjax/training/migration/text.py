@@ -1,0 +1,7 @@
+"""What older runs of language models used."""
+
+from typing import Any
+
+
+def from_format_1(record: dict[str, Any]) -> None:
+    """Changes `record` in place."""
