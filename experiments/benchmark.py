@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import sys
 from pathlib import Path
 
@@ -11,9 +10,11 @@ from seqjax.experiments.command import command
 from seqjax import benchmark
 from seqjax.benchmark import report
 from seqjax.errors import UsageError
+from seqjax.outputs import check_output, save_json
 from seqjax.settings import Settings, setting
-from seqjax.strict_json import to_json
 from seqjax.training.run_directory import RunDirectory
+
+_WRITER = "seqjax benchmark"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,20 +36,17 @@ def main(config: benchmark.Config, output: Output) -> None:
     path = Path(output.output or f"{RunDirectory.named_by_time('benchmark').path}.json")
     config.cases()  # Mistakes are reported before anything is created or timed.
     path.parent.mkdir(parents=True, exist_ok=True)
-    if (
-        path.is_dir()
-        or path.suffix == ".png"
-        or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
+    if path.is_dir() or path.suffix.lower() == ".png":
         raise UsageError(f"--output={path}: expected the name of a JSON file that can be written")
+    picture = path.with_suffix(".png") if output.plot else None
+    for each in filter(None, (path, picture)):
+        check_output(each, _WRITER)
     results = benchmark.run(config)
-    path.write_text(to_json(results, indent=2), encoding="utf-8")
     report.print_tables(results)
-    if output.plot:
-        report.save_plot(results, path.with_suffix(".png"))
-    logging.getLogger("seqjax").info(
-        "Wrote %s%s", path, f" and {path.with_suffix('.png')}" if output.plot else ""
-    )
+    save_json(path, results, _WRITER)
+    if picture:
+        report.save_plot(results, picture)
+    logging.getLogger("seqjax").info("Wrote %s%s", path, f" and {picture}" if picture else "")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,9 @@ import io
 import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from seqjax.errors import UsageError
+from seqjax import outputs
 
 
 def as_label(text: str, longest: int = 30) -> str:
@@ -23,24 +22,19 @@ def add_legend(holder: Any, handles: Sequence[Any], names: Sequence[str], **opti
         text.set_parse_math(False)
 
 
-def to_png(figure: Any) -> bytes:
+def to_png(figure: Any, writer: str | None = None) -> bytes:
+    """`writer` is the command and flag that save this picture, and may replace it. See `outputs`."""
     image = io.BytesIO()
     with warnings.catch_warnings():
         # The font lacks some scripts, and draws a box for each such letter.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(image, format="png", dpi=110)
+        figure.savefig(image, format="png", dpi=110, metadata={"Source": writer})
     return image.getvalue()
 
 
 def check_png_name(path: str | os.PathLike[str]) -> None:
-    # The ending also keeps a slip from overwriting a data file.
-    if Path(path).suffix.lower() != ".png":
-        raise UsageError(f"{path}: the picture is a PNG, so its name should end in .png")
+    outputs.check_output(path, "seqjax predict --plot", ".png")
 
 
 def save_png(path: str | os.PathLike[str], image: bytes) -> None:
-    check_png_name(path)
-    try:
-        Path(path).write_bytes(image)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    outputs.save(path, image, outputs.writer_of_png(io.BytesIO(image)), ".png")

@@ -7,7 +7,7 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.pictures import add_legend, as_label, to_png
-from seqjax.studies.tables import Figures
+from seqjax.studies.tables import PLOT_WRITER, Figures
 
 _CASE = ("cell", "pass", "shape", "contender")
 # The other settings change what is timed.
@@ -74,7 +74,7 @@ class Benchmarks:
         axes.grid(alpha=0.3, which="both")
         names = [f"{source} ({device})" for source, device in self._devices.items()]
         add_legend(figure, marks, names, loc="outside upper center", ncols=2, frameon=False)
-        return to_png(figure)
+        return to_png(figure, PLOT_WRITER)
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

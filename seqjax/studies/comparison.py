@@ -10,7 +10,7 @@ from seqjax.errors import UsageError
 from seqjax.pictures import add_legend, to_png
 from seqjax.studies.folder import badness
 from seqjax.studies.summaries import FINISHED, Summary, score
-from seqjax.studies.tables import Figures
+from seqjax.studies.tables import PLOT_WRITER, Figures
 from seqjax.tasks import task_of
 
 _FILES = ("train", "valid", "test")
@@ -95,7 +95,7 @@ class Comparison:
         for axes in panels.values():
             axes.grid(alpha=0.3)
         add_legend(figure, [*lines.values()], [*lines], loc="outside right upper", fontsize=8, frameon=False)
-        return to_png(figure)
+        return to_png(figure, PLOT_WRITER)
 
     def _shown(self, run: Summary) -> dict[str, str]:
         values = {"command": run.command, **run.settings}

@@ -4,12 +4,13 @@ import dataclasses
 from pathlib import Path
 
 from seqjax.errors import UsageError
+from seqjax.outputs import check_output
 from seqjax.pictures import save_png
 from seqjax.settings import Settings, setting
 from seqjax.studies.benchmarks import Benchmarks
 from seqjax.studies.comparison import Comparison
 from seqjax.studies.summaries import Summary, summaries
-from seqjax.studies.tables import render
+from seqjax.studies.tables import PLOT_WRITER, render
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class ReportConfig(Settings):
 
 def report(config: ReportConfig) -> str:
     """Returns the table, and draws any plot."""
+    if config.plot:
+        check_output(config.plot, PLOT_WRITER, ".png")
     paths = list(dict.fromkeys(map(Path, config.runs)))
     subject: Benchmarks | Comparison
     if missing := [path for path in paths if not path.exists()]:

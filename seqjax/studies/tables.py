@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from seqjax.pictures import as_label
 from seqjax.spreadsheets import as_text
 
+PLOT_WRITER = "seqjax report --plot"
+
 
 class Figures(NamedTuple):
     """One measurement from each of several runs."""
