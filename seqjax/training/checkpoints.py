@@ -31,7 +31,8 @@ class Position:
     best_step: int | None = None
     best_badness: float | None = None
     validations_since_best: int = 0
-    # The badness at each regular validation, in a run that heeds them.
+    starting_loss: float | None = None  # in the validation of step 0
+    # The badness at each regular validation after step 0, in a run that heeds them.
     history: Sequence[float] = ()
     last_row: str | None = None  # of metrics.jsonl, whose last line a crash can tear
 
@@ -121,7 +122,13 @@ class Checkpoints:
         while True:
             steps = self.require_one()
             try:
-                best = self._position(steps[-1]).best_step or steps[-1]
+                if (best := self._position(steps[-1]).best_step) is None:
+                    best = steps[-1]
+                elif best == 0:
+                    _log.warning(
+                        "In %s, no step has done better than the starting weights, so those are used.",
+                        self._root.parent,
+                    )
                 return best, self._load(best, "params", like)
             except UsageError:
                 # A run that is training may have deleted the checkpoint while it was being read.

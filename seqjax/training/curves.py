@@ -29,7 +29,8 @@ def draw_curves(rows: Sequence[dict[str, Any]], best_step: int | None) -> bytes:
             panels["loss"].plot(row["step"], row["valid_loss"], "k*", markersize=11, label=label)
     if len(training) >= 20:
         # The first steps' losses would flatten all the rest.
-        low, high = min(training + validation), max([np.quantile(training, 0.97), *validation])
+        later = validation[1:] if rows[0]["step"] == 0 and best_step != 0 else validation
+        low, high = min(training + validation), max([np.quantile(training, 0.97), *later])
         if high > low:
             panels["loss"].set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
     plot(panels["rate"], "learning_rate", color="dimgray")

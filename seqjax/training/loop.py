@@ -1,6 +1,7 @@
 """The training loop."""
 
 import dataclasses
+import json
 import logging
 import math
 import time
@@ -15,6 +16,7 @@ from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
 from seqjax.training.control import Control, control
+from seqjax.training.divergence import blow_up
 from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
@@ -26,6 +28,23 @@ _log = logging.getLogger(__name__)
 
 # Processes must stop at the same step, and asking each other makes them wait.
 _STEPS_BETWEEN_POLLS = 10
+
+
+def validate_start(
+    task: Task, checkpoints: Checkpoints, state: TrainState, report: Callable[[Row], None]
+) -> tuple[TrainState, Position]:
+    """Validates, reports and saves step 0, so that the starting weights can be the best checkpoint."""
+    fitted, metrics = on_first_process(_validate, task, state.params)
+    row = {"step": 0, "seconds": 0.0} | {f"valid_{name}": value for name, value in metrics.items()}
+    on_first_process(report, row)
+    if not math.isfinite(metrics["loss"]):  # Training may yet tame weights that overflow on a long text.
+        return state, Position()
+    state = state if fitted is None else state._replace(params=fitted)
+    position = Position(
+        best_step=0, best_badness=task.badness(metrics), starting_loss=metrics["loss"], last_row=to_json(row)
+    )
+    on_first_process(checkpoints.save, state, position)
+    return state, position
 
 
 def run_steps(
@@ -108,6 +127,14 @@ def run_steps(
         since += time.monotonic() - paused
 
 
+def check_ending(config: TrainingConfig, position: Position) -> None:
+    """Raises if the run ended at a loss that shows it to have diverged, whatever its best checkpoint."""
+    if position.last_row and (losses := blow_up(json.loads(position.last_row), position.starting_loss)):
+        raise Diverged(
+            f"the run has diverged: it ends at step {position.step} with {losses}. {_advice(config)}"
+        )
+
+
 def _validate(task: Task, params: Params) -> tuple[Params | None, Metrics]:
     """Parameters that are unchanged need not travel."""
     fitted, metrics = task.validate(params)
@@ -145,8 +172,12 @@ def _out_of_patience(config: TrainingConfig, position: Position) -> bool:
 def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpoints) -> Diverged:
     saved = on_first_process(checkpoints.steps)
     kept = f"The last good checkpoint, of step {saved[-1]}, is kept" if saved else "No checkpoint was saved"
-    clipping = "" if config.clip_norm else ", or --clip_norm=1"
     return Diverged(
-        f"the {what} is not finite (NaN or infinite) at step {step}. {kept}. "
-        f"In a new --workdir, try a --learning_rate below {config.learning_rate:g}{clipping}"
+        f"the run has diverged: the {what} is not finite (NaN or infinite) at step {step}. {kept}. "
+        + _advice(config)
     )
+
+
+def _advice(config: TrainingConfig) -> str:
+    clipping = "" if config.clip_norm else ", or --clip_norm=1"
+    return f"In a new --workdir, try a --learning_rate below {config.learning_rate:g}{clipping}"

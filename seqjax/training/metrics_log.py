@@ -31,7 +31,8 @@ class MetricsLog:
         # Not SummaryWriter, whose thread would keep a failed write from us.
         from tensorboardX.event_file_writer import EventsWriter
 
-        rows = {row["step"]: row for row in logged_rows(run) if row["step"] <= step}
+        # At step 0 the only row to keep is that of a checkpoint.
+        rows = {row["step"]: row for row in logged_rows(run) if step and row["step"] <= step}
         if last_row:
             rows.setdefault(json.loads(last_row)["step"], json.loads(last_row))
         run.write(_NAME, "".join(map(to_json, rows.values())))

@@ -117,7 +117,7 @@ def on_first_process(action: Callable[..., _Result], *arguments: Any) -> _Result
     if jax.process_index() == 0:
         try:
             result = action(*arguments)
-        except (UsageError, OSError) as caught:
+        except (UsageError, OSError, Diverged) as caught:
             error = caught
     result, error = pickle.loads(_broadcast(pickle.dumps((result, error))))
     if error is not None:

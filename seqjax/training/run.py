@@ -13,13 +13,14 @@ from typing import Any, TypeAlias
 import jax
 
 from seqjax.cells.base import Params
-from seqjax.errors import Interrupted, UsageError, lack_of_room
+from seqjax.errors import Diverged, Interrupted, UsageError, lack_of_room
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import on_device
-from seqjax.training.loop import run_steps
+from seqjax.training.divergence import blow_up
+from seqjax.training.loop import check_ending, run_steps, validate_start
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.parallel import DataParallel
 from seqjax.training.processes import check_agreement, highest_of_all, on_first_process
@@ -51,7 +52,8 @@ def train(
 
     def start() -> tuple[Position, list[Any]]:
         _set_up(task, config, run, _announce(task, config, run, like.params, devices))
-        if (position := checkpoints.latest()).step:
+        position = checkpoints.latest()
+        if checkpoints.steps():
             _log.info("Resuming the run in %s from step %d.", run.path, position.step)
             return position, jax.tree.leaves(checkpoints.restore(position.step, like))
         _log.info("Starting a run in %s.", run.path)
@@ -59,7 +61,11 @@ def train(
         state = state if starting_params is None else state.starting_from(starting_params(state.params))
         return position, jax.tree.leaves(state)
 
+    def needs_step_0() -> bool:
+        return not checkpoints.steps() and run.pinned().get("validates_step_0", True)
+
     def finish() -> dict[str, Any]:
+        check_ending(config, checkpoints.latest())
         best_step, params = checkpoints.best_params(like.params)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
         run.write("result.json", to_json({"step": best_step, **task.score(params, run)}, indent=2))
@@ -76,6 +82,8 @@ def train(
             state = jax.tree.unflatten(jax.tree.structure(like), leaves)
             parallel = DataParallel(devices, config.batch_size)
             with _reporting(config, run, position, on_log) as report:
+                if on_first_process(needs_step_0):
+                    state, position = validate_start(task, checkpoints, state, report)
                 run_steps(task, config, parallel, checkpoints, state, position, report, signals)
         if signal_number := highest_of_all(signals[0] if signals else 0):
             raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)
@@ -101,8 +109,11 @@ def fit_at_once(
             started, checkpoints = time.monotonic(), Checkpoints(run.path)
             params, scores = fit()
             row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
+            row |= {f"valid_{name}": value for name, value in scores["valid"].items()}
+            if losses := blow_up(row, None):
+                raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
             with contextlib.closing(MetricsLog(run, 0)) as log:
-                log.append(row | {f"valid_{name}": value for name, value in scores["valid"].items()})
+                log.append(row)
             run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
             if not checkpoints.steps():
                 checkpoints.save(TrainState(params), Position(1, row["seconds"], best_step=1))
@@ -127,6 +138,7 @@ def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: 
         checkpoints.set_newest_aside()
     if record["settings"]["steps"] != config.steps or not result.exists():
         return None
+    check_ending(config, checkpoints.latest())
     _log.info("The run in %s has finished already.", run.path)
     return run.read_json("result.json")
 
