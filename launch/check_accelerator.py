@@ -1,11 +1,15 @@
 """The work of check_accelerator.sh. Each part is a process of its own, so that it can be cut off in time."""
 
 import argparse
+import functools
 import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -17,65 +21,104 @@ import json, sys
 from seqjax import benchmark, strict_json
 print(strict_json.to_json(benchmark.run(benchmark.Config(**json.loads(sys.argv[1])))))
 """
+TRAINING = """
+import json, sys, tempfile
+from seqjax.tasks import lm
+
+def train(steps, workdir):
+    config = lm.Config(steps=steps, schedule="constant", dropout=0.1, checkpoint_every=steps,
+                       eval_every=int(sys.argv[1]), deterministic=True)
+    return lm.train(config, workdir)
+
+with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as resumed:
+    half = int(sys.argv[1])
+    early, late, expected = train(half, resumed), train(2 * half, resumed), train(2 * half, whole)
+assert late == expected, f"the resumed run gave {late}, and the whole one {expected}"
+assert late["valid"]["loss"] < early["valid"]["loss"], "the loss did not fall"
+print(json.dumps(late))
+"""
+
+Result = dict[str, Any]
 
 
 def run_python(*arguments: str, seconds: float) -> tuple[str, str | None]:
     """Standard output, and what went wrong if anything did."""
+    # JAX would take most of the card at once, and leave none for PyTorch or another test process.
+    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    command = [sys.executable, *arguments]
     try:
         done = subprocess.run(
-            [sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=max(seconds, 0)
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=max(seconds, 0)
         )
     except subprocess.TimeoutExpired:
         return "", "out of time"
-    return done.stdout, (done.stdout + done.stderr)[-2000:] if done.returncode else None
+    return done.stdout, (done.stderr + done.stdout)[-4000:] if done.returncode else None
 
 
-def conformance(selection: str, seconds: float) -> dict[str, Any]:
+def tests(*arguments: str, seconds: float) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
-        arguments = "-q", "-k", selection, f"--junitxml={report}", "tests/test_conformance.py"
-        _, error = run_python("-m", "pytest", *arguments, seconds=seconds)
+        options = "-q", "--numprocesses=auto", "--maxprocesses=12", f"--junitxml={report}"
+        _, error = run_python("-m", "pytest", *options, *arguments, seconds=seconds)
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
-    failed = [case.get("name") for case in cases if {part.tag for part in case} & {"failure", "error"}]
+    faults = [(case, part) for case in cases for part in case if part.tag in ("failure", "error")]
+    failed = {case.get("name"): part.get("message") for case, part in faults}
     skipped = sum(case.find("skipped") is not None for case in cases)
-    return {
-        "passed": len(cases) - len(failed) - skipped,
-        "skipped": skipped,
-        "failed": failed,
-        "error": error,
-    }
+    passed = len(cases) - len(failed) - skipped
+    return {"passed": passed, "skipped": skipped, "failed": failed, "error": error}
 
 
-def benchmark(settings: dict[str, Any], seconds: float) -> dict[str, Any]:
-    output, error = run_python("-c", BENCHMARK, json.dumps(settings), seconds=seconds)
+def program(code: str, argument: Any, seconds: float) -> Result:
+    output, error = run_python("-c", code, json.dumps(argument), seconds=seconds)
     return {"error": error} if error else json.loads(output) | {"error": None}
+
+
+def all_parts(shapes: list[str], steps: int) -> dict[str, Callable[..., Result]]:
+    """The most valuable come first."""
+
+    def benchmark(**settings: Any) -> Callable[..., Result]:
+        shared = {"preset": "accelerator", "shapes": shapes, "implementation": ["auto"], "repeats": 5}
+        return functools.partial(program, BENCHMARK, shared | {"passes": ["training"]} | settings)
+
+    return {
+        "agreement": functools.partial(tests, "tests/test_accelerator.py"),
+        "lstm": benchmark(cell=["lstm"]),
+        "training": functools.partial(program, TRAINING, steps),
+        # On an accelerator, "auto" is the scan for these cells.
+        "conformance": functools.partial(tests, "tests/test_conformance.py", "-k", "not scan"),
+        "lstm bfloat16": benchmark(cell=["lstm"], dtype="bfloat16"),
+        "gru": benchmark(cell=["gru"], cell_options=["reset_after=true"]),
+        "elman": benchmark(cell=["elman"]),
+        "lstm forward": benchmark(cell=["lstm"], passes=["forward"]),
+    }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="check_accelerator.sh")
     parser.add_argument("--output", type=Path, default=Path("accelerator.json"), help="the file to write")
-    parser.add_argument("--seconds", type=float, default=460, help="the time limit")
+    parser.add_argument("--seconds", type=float, default=540, help="the time limit")
     parser.add_argument("--allow_cpu", action="store_true", help="run even if JAX finds no accelerator")
-    parser.add_argument("--tests", default="not scan", help="pytest's -k; auto is the scan on an accelerator")
-    parser.add_argument("--cell", default="lstm,gru,elman", help="cells to time")
+    parser.add_argument("--parts", default=".*", help="a regular expression for the whole names of parts")
     parser.add_argument("--shapes", default="", help="shapes to time in place of the accelerator preset")
+    parser.add_argument("--steps", type=int, default=100, help="training steps before the resume, and after")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
+    parts = all_parts(list(filter(None, options.shapes.split(","))), options.steps)
+    if not (names := [name for name in parts if re.fullmatch(options.parts, name)]):
+        parser.error(f"--parts matches none of: {', '.join(parts)}")
     platform = run_python("-c", PLATFORM, seconds=60)[0].strip()
     if platform not in ("gpu", "tpu") and not options.allow_cpu:
         parser.error("JAX finds no GPU or TPU here; --allow_cpu runs the check on the CPU")
 
-    shapes = list(filter(None, options.shapes.split(",")))
-    shared = {"preset": "accelerator", "shapes": shapes, "implementation": ["auto"], "repeats": 5}
-    results = {"conformance": conformance(options.tests, options.seconds / 2)}
-    for cell in options.cell.split(","):
-        for dtype in ("float32", "bfloat16") if cell == "lstm" else ("float32",):
-            settings = shared | {"cell": [cell], "dtype": dtype}
-            results[f"benchmark {cell} {dtype}"] = benchmark(settings, deadline - time.monotonic())
+    results: dict[str, Result] = {}
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps({"platform": platform, **results}, indent=2), encoding="utf-8")
-    for name, result in results.items():
-        print(f"{name}: {result['error'].strip().splitlines()[-1] if result['error'] else 'done'}")
+    for name in names:
+        started = time.monotonic()
+        result = parts[name](seconds=deadline - started)
+        results[name] = result | {"seconds": time.monotonic() - started}
+        options.output.write_text(json.dumps({"platform": platform, **results}, indent=2), encoding="utf-8")
+        outcome = result["error"].strip().splitlines()[-1] if result["error"] else "done"
+        print(f"{name}: {outcome} ({results[name]['seconds']:.0f} s)", flush=True)
     print(f"Wrote {options.output}", file=sys.stderr)
     return int(any(result["error"] for result in results.values()))
 

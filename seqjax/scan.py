@@ -256,7 +256,7 @@ def _run_cell(
         real, reset = flags
         if reset is not None and not options.reverse:
             carry = where_rows(reset, initial, carry)
-        after, y = cell.step(params, carry, projected)
+        after, y = cell.step(params, carry if real is None else where_rows(real, carry, initial), projected)
         if real is not None:
             after, y = where_rows(real, (after, y), (carry, jnp.zeros_like(y)))
         outputs = _Outputs(y, after if options.return_carries else None)
@@ -264,7 +264,7 @@ def _run_cell(
             after = where_rows(reset, initial, after)
         return after, outputs
 
-    # Padding is replaced, not just ignored: a zero gradient times NaN would still be NaN.
+    # Padding, like the carry that meets it, is replaced and not just ignored: zero times NaN is still NaN.
     xs = steps.xs if steps.mask is None else where_rows(steps.mask, steps.xs, jnp.zeros_like(steps.xs))
     flags, plan = (steps.mask, steps.resets), tuning.plan_scan(cell, params, xs)
     return deferred_scan(cell.project, step, params, carry, xs, flags, reverse=options.reverse, plan=plan)

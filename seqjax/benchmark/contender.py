@@ -24,6 +24,7 @@ class Contender:
     compile_seconds: float | None
     memory_bytes: int | None  # at the peak, inputs and outputs aside
     evaluator: str | None = None
+    note: str | None = None
 
 
 def layer_results(case: Case, ys: Any, d_xs: Any = None, d_params: Any = None) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -57,14 +58,17 @@ def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[
                 ).results
             _check(contender, definitions[variant], _FLOAT32_TOLERANCE if exact else _ROUNDED_TOLERANCE)
             contenders[name] = contender
-            if variant != case:
-                notes[name] = "timed with reset_after=true, the only form that it has"
+            form = "timed with reset_after=true, the only form that it has" if variant != case else None
+            notes[name] = "; ".join(filter(None, [form, contender.note])) or None
         except Unavailable as error:
             notes[name] = str(error)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
+        except Exception as error:
+            if is_out_of_memory(error):
+                notes[name] = "out of memory"
+            elif name in PEERS:
+                notes[name] = f"failed: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+            else:
                 raise
-            notes[name] = "out of memory"
 
     samples = timing.time_interleaved(
         {name: entry.call for name, entry in contenders.items()}, config.repeats
@@ -95,7 +99,7 @@ def _builders(case: Case, config: Config, device: Any) -> dict[str, tuple[Case, 
         "torch": lambda case: with_torch.build(case, device.platform, config.matmul_precision),
     }
     if "nvidia" in device.device_kind.lower() or "cuda" in device.client.platform_version.lower():
-        peers["cudnn"] = with_cudnn.build
+        peers["cudnn"] = lambda case: with_cudnn.build(case, config.matmul_precision)
     # The scan goes first, since the others are checked against it.
     ours = sorted(config.implementation, key=lambda name: name != "scan")
     return {

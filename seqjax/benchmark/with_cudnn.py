@@ -11,7 +11,7 @@ from seqjax.benchmark.contender import Contender, Unavailable, jax_layers
 from seqjax.cells import LSTM
 
 
-def build(case: Case) -> Contender:
+def build(case: Case, matmul_precision: str) -> Contender:
     from jax.experimental import rnn
 
     if type(case.cell) is not LSTM or case.dtype != "float32" or case.kind == "step":
@@ -20,11 +20,13 @@ def build(case: Case) -> Contender:
         raise Unavailable("jax.experimental.rnn takes no resets, and only the batch first")
     steps, batch, hidden, features = case.shape
     sizes = features, hidden, case.num_layers
+    # XLA's default is TF32, which this interface calls "high". It refuses "default".
+    precision = "highest" if matmul_precision == "highest" else "high"
 
     def apply(weights: jax.Array, xs: jax.Array, lengths: Any, resets: None) -> jax.Array:
         zeros = jnp.zeros((case.num_layers * (1 + case.bidirectional), batch, hidden), jnp.float32)
         lengths = jnp.full(batch, steps, jnp.int32) if lengths is None else lengths
-        return rnn.lstm(xs, zeros, zeros, weights, lengths, *sizes, 0.0, case.bidirectional)[0]
+        return rnn.lstm(xs, zeros, zeros, weights, lengths, *sizes, 0.0, case.bidirectional, precision)[0]
 
     def matrices(weights: jax.Array) -> Any:
         return rnn.unpack_lstm_weights(weights, *sizes, case.bidirectional)

@@ -34,6 +34,9 @@ def build(case: Case, platform: str, matmul_precision: str) -> Contender:
         )
     device = torch.device("cuda" if platform == "gpu" else "cpu")
     run, results = (_whole_step if case.kind == "step" else _layers)(torch, case, device)
+    # Autocast may give cuDNN float16 when it was asked for bfloat16.
+    dtype = str(run()[0].dtype).removeprefix("torch.")
+    note = None if dtype == case.dtype else f"its recurrent layers run in {dtype}"
 
     def call() -> Any:
         outputs = run()
@@ -41,7 +44,7 @@ def build(case: Case, platform: str, matmul_precision: str) -> Contender:
             torch.cuda.synchronize()
         return outputs
 
-    return Contender(call, results, None, _peak_bytes(torch, call, device))
+    return Contender(call, results, None, _peak_bytes(torch, call, device), note=note)
 
 
 def _layers(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
@@ -108,16 +111,17 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
         optimizer.step()
         optimizer.zero_grad()
         carry = jax.tree.map(torch.Tensor.detach, final)
-        return [loss.detach()]
+        return [ys.detach(), loss.detach()]
 
-    return run, contender.step_results([float(run()[0]) for _ in range(contender.CHECKED_STEPS)])
+    return run, contender.step_results([float(run()[1]) for _ in range(contender.CHECKED_STEPS)])
 
 
 def _module(torch: Any, case: Case, layers: Any) -> Any:
     if not case.is_standard:
         return torch_loop.module(torch, case, layers)
-    # cuDNN has a backward pass only in training mode.
-    return to_torch(case.unrounded().stack, layers, batch_first=not case.time_major).train()
+    module = to_torch(case.unrounded().stack, layers, batch_first=not case.time_major)
+    # In training mode cuDNN saves what a backward pass needs, even where there is none.
+    return module.train(case.kind != "forward")
 
 
 def _inside_reset(case: Case) -> np.ndarray:

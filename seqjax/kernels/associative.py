@@ -62,7 +62,9 @@ def run(
     after = jax.lax.associative_scan(_join, spans, reverse=reverse).drive
 
     # With every carry known, the cell's own step gives all outputs at once.
-    _, ys = cell.step(params, where_rows(starts, start, jax.tree.map(from_the_step_before, after)), projected)
+    before = where_rows(starts, start, jax.tree.map(from_the_step_before, after))
+    before = before if mask is None else where_rows(mask, before, at_every_step(initial))
+    _, ys = cell.step(params, before, projected)
     ys = ys if mask is None else where_rows(mask, ys, jnp.zeros_like(ys))
     if not steps:
         return carry, ys, after

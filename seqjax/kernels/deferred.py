@@ -52,8 +52,9 @@ def deferred_scan(
 
     def loop(fixed: _Fixed, constants: _Arrays, carry: _Arrays, taps: _Arrays | None) -> Any:
         hoist = plan.hoist_for_inference if taps is None else plan.hoist_for_training
+        policy = jax.checkpoint_policies.dots_saveable if plan.store_only_products else _worth_storing
 
-        @functools.partial(jax.checkpoint, prevent_cse=False, policy=_worth_storing)
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
         def one_step(carry: _Arrays, inputs: tuple[Any, Any, _Arrays | None]) -> Any:
             x, flag, taps = inputs
             projected = x if hoist else jax.tree.leaves(project(fixed.params, x))
@@ -61,7 +62,7 @@ def deferred_scan(
 
         xs = project_all(fixed.params, fixed.xs) if hoist else fixed.xs
         inputs = (xs, fixed.flags, taps)
-        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse)
+        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse, unroll=plan.unroll)
         return (carry, ys), operands
 
     @jax.custom_jvp

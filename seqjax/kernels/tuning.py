@@ -20,6 +20,10 @@ class ScanPlan:
     hoist_for_training: bool = True
     # Whether products over all steps see one axis of `T * B` rows.
     flatten_rows: bool = False
+    # Steps in one turn of the loop.
+    unroll: int = 1
+    # Whether the backward pass recomputes all but the matrix products, or only the cheapest arithmetic.
+    store_only_products: bool = False
 
 
 def default_platform() -> str:

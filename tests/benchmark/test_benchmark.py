@@ -62,20 +62,23 @@ def test_flax_is_given_resets_and_a_missing_peer_is_noted(monkeypatch):
     assert rows["scan"]["speedup"].keys() == {"flax"} and rows["torch"]["note"] == "PyTorch is not installed"
 
 
-@pytest.mark.parametrize("fault", ["wrong", "memory"])
+@pytest.mark.parametrize("fault", ["wrong", "memory", "error"])
 def test_a_contender_that_fails_is_noted_and_not_timed(monkeypatch, fault):
     build = with_flax.build
 
     def faulty(case):
         if fault == "memory":
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
+        if fault == "error":
+            raise NotImplementedError("no such kernel\nin this build")
         return build(dataclasses.replace(case, cell=seqjax.Elman(8, activation="relu")))
 
     monkeypatch.setattr(with_flax, "build", faulty)
     rows = by_contender(
         benchmark.run(benchmark.Config(**SMALL, cell=["elman"], passes=["forward"], peers=["flax"]))
     )
-    assert {"wrong": "outputs differ", "memory": "out of memory"}[fault] in rows["flax"]["note"]
+    notes = {"wrong": "outputs differ", "memory": "out of memory", "error": "NotImplementedError: no such"}
+    assert notes[fault] in rows["flax"]["note"]
     assert "seconds" not in rows["flax"] and rows["scan"]["speedup"] == {}
 
 
