@@ -4,9 +4,15 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry, Cell, Params
 from seqjax.cells.gates import GatedCell, add_bias
+
+
+def take_rows(table: ArrayLike, ids: ArrayLike) -> jax.Array:
+    """`table[ids]`, with NaN for an id that is negative or too large, since compiled code cannot raise."""
+    return jnp.asarray(table).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Lookup(Cell):
         return self.cell.initial_carry(params, batch_shape)
 
     def project(self, params: Params, x: jax.Array) -> jax.Array:
-        return add_bias(jnp.take(params.w_input, x[..., 0], axis=0), params.bias)
+        return add_bias(take_rows(params.w_input, x[..., 0]), params.bias)
 
     def step(self, params: Params, carry: Carry, projected: jax.Array) -> tuple[Carry, jax.Array]:
         return self.cell.step(params, carry, projected)

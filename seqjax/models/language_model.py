@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
+from seqjax.cells.lookup import take_rows
 from seqjax.models import softmax
 from seqjax.models.readers import RecurrentReader, WindowReader
 from seqjax.models.regularizers import Regularizers
@@ -17,7 +18,8 @@ class LanguageModel(nn.Module):
     """An embedding, a reader and a softmax output.
 
     With `tie_output` the output layer is the embedding table, behind a linear map if their widths differ.
-    With `has_blank` the token `vocab_size` may be read, and is never predicted.
+    With `has_blank` the token `vocab_size` may be read, and is never predicted. Any other token
+    that is out of range makes NaN of all that depends on it.
     """
 
     vocab_size: int
@@ -62,15 +64,16 @@ class LanguageModel(nn.Module):
         quiet = not noise or not (
             noise.embedding_dropout or noise.input_dropout or noise.hidden_dropout or noise.weight_dropout
         )
-        foldable = isinstance(self.reader, RecurrentReader) and quiet and lengths is None
+        foldable = isinstance(self.reader, RecurrentReader) and quiet
         if foldable and not self.has_blank and self.reader.can_fold(table, tokens.shape):
-            return self.reader.folded(table, tokens, carry)
-        words = jnp.minimum(tokens, self.vocab_size - 1)
-        xs = jnp.take(table, words, axis=0)
+            return self.reader.folded(table, tokens, carry, lengths)
+        blanks = (tokens.astype(jnp.int32) == self.vocab_size) & self.has_blank
+        words = jnp.where(blanks, 0, tokens)
+        xs = take_rows(table, words)
         if noise:
             xs = noise.drop_words(self.make_rng("dropout"), xs, words, self.vocab_size)
         if self.has_blank:
-            xs = jnp.where((tokens != words)[..., None], jnp.broadcast_to(self.blank, xs.shape), xs)
+            xs = jnp.where(blanks[..., None], jnp.broadcast_to(self.blank, xs.shape), xs)
         if noise:
             xs = noise.drop_features(self.make_rng("dropout"), xs, noise.input_dropout)
         return self.reader(xs, carry, noise, lengths)

@@ -59,13 +59,17 @@ class RecurrentReader(nn.Module):
         chosen = which_implementation(first, weights, xs, implementation=self.implementation)
         return isinstance(first, GatedCell) and chosen == "fused"
 
-    def folded(self, table: jax.Array, tokens: jax.Array, carry: Carry | None) -> tuple[Carry, jax.Array]:
+    def folded(
+        self, table: jax.Array, tokens: jax.Array, carry: Carry | None, lengths: jax.Array | None
+    ) -> tuple[Carry, jax.Array]:
         """Multiplies the embedding by the first input weights once a word, and not once a token."""
         first: Any = self.stack.layers[0]
         weights, *others = self.weights(self.variables["params"])
         stack = Stack([Lookup(first, len(table)), *self.stack.layers[1:]], residual=self.stack.residual)
         params = (weights._replace(w_input=table @ weights.w_input), *others)
-        return unroll(stack, params, tokens[..., None], carry, implementation=self.implementation)
+        return unroll(
+            stack, params, tokens[..., None], carry, lengths=lengths, implementation=self.implementation
+        )
 
     @nn.nowrap
     def weights(self, params: Any) -> tuple[Params, ...]:
@@ -97,7 +101,7 @@ class WindowReader(nn.Module):
 
     @nn.compact
     def __call__(
-        self, xs: jax.Array, carry: Carry | None, noise: Regularizers | None, lengths: None = None
+        self, xs: jax.Array, carry: Carry | None, noise: Regularizers | None, lengths: jax.Array | None = None
     ) -> tuple[Carry, jax.Array]:
         *batch, steps, features = xs.shape
         earlier = jnp.zeros((*batch, self.context - 1, features), xs.dtype) if carry is None else carry
@@ -107,7 +111,13 @@ class WindowReader(nn.Module):
             if index and noise:
                 ys = noise.drop_features(self.make_rng("dropout"), ys, noise.hidden_dropout)
             ys = jnp.tanh(nn.Dense(size, name=f"hidden_{index}")(ys))
-        return history[..., steps:, :], ys
+        if lengths is None:
+            return history[..., steps:, :], ys
+        lengths = jnp.asarray(lengths)[..., None, None]
+        times, lags = (
+            jnp.broadcast_to(jnp.arange(n)[:, None], (*batch, n, 1)) for n in (steps, self.context - 1)
+        )
+        return jnp.take_along_axis(history, lengths + lags, -2), jnp.where(times < lengths, ys, 0)
 
     @nn.nowrap
     def initial_carry(self, params: Any, batch_size: int, features: int) -> Carry:

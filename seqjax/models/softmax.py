@@ -1,4 +1,7 @@
-"""The softmax output layer's loss, a chunk of tokens at a time, so that no batch's logits are held whole."""
+"""The softmax output layer's loss, a chunk of tokens at a time, so that no batch's logits are held whole.
+
+A target that is negative or too large has a loss of NaN.
+"""
 
 import functools
 import math
@@ -8,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.gates import add_bias
+from seqjax.cells.lookup import take_rows
 from seqjax.kernels import fused, tuning
 from seqjax.kernels.fused import softmax as fused_softmax
 from seqjax.models.padding import shares
@@ -47,14 +51,14 @@ def weighted_loss(
     output: Output, states: jax.Array, targets: jax.Array, weights: jax.Array, implementation: str
 ) -> jax.Array:
     """The sum of `token_losses`, each times its weight."""
-    states = states.reshape(-1, states.shape[-1])
+    states, weights = states.reshape(-1, states.shape[-1]), weights.astype(jnp.result_type(weights, float))
     return _weighted_loss(states, *output, targets.ravel(), weights.ravel(), implementation)
 
 
 def smoothing_term(output: Output, states: jax.Array, targets: jax.Array) -> jax.Array:
     """What each loss gains if its target is spread evenly over all words. It needs no softmax."""
-    table, bias = output.table[targets] - output.table.mean(0)[None, None], output.bias[targets]
-    return jnp.sum(states * table, -1) + bias - output.bias.mean()
+    table = take_rows(output.table, targets) - output.table.mean(0)[None, None]
+    return jnp.sum(states * table, -1) + take_rows(output.bias, targets) - output.bias.mean()
 
 
 def sample_words(
@@ -79,7 +83,7 @@ def sample_words(
     threshold, chosen = priorities[-1], chosen[:-1]
     bias = output.bias[chosen] - jnp.log(jnp.minimum(1, weights[chosen] / threshold))
     places = jnp.zeros(words, jnp.int32).at[chosen].set(jnp.arange(kept, dtype=jnp.int32))
-    return Output(output.table[chosen], bias), places[targets]
+    return Output(output.table[chosen], bias), jnp.where(_is_outside(targets, words), -1, places[targets])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(5,))
@@ -100,7 +104,7 @@ def _weighted_loss_jvp(
 ) -> tuple[jax.Array, jax.Array]:
     losses, *grads = _on_each_device(primals, implementation)
     slopes = [jnp.sum(grad * tangent) for grad, tangent in zip(grads, tangents[:3], strict=True)]
-    return jnp.sum(primals[-1] * losses), sum(slopes[1:], slopes[0])
+    return jnp.sum(primals[-1] * losses), sum(slopes, jnp.sum(tangents[-1] * losses))
 
 
 def _on_each_device(arguments: tuple[jax.Array, ...], implementation: str) -> list[jax.Array]:
@@ -135,7 +139,17 @@ def _cross_entropy(
         and tuning.default_platform() == "cpu"
         and not fused.installation_fault(announce=False)
     )
-    return (fused_softmax.cross_entropy if fusing else _in_chunks)(states, table, bias, targets, weights)
+    outside = _is_outside(targets, len(table))
+    weights = None if weights is None else jnp.where(outside, jnp.nan, weights)
+    losses, *grads = (fused_softmax.cross_entropy if fusing else _in_chunks)(
+        states, table, bias, jnp.where(outside, 0, targets), weights
+    )
+    return [jnp.where(outside, jnp.nan, losses), *grads]
+
+
+def _is_outside(targets: jax.Array, words: int) -> jax.Array:
+    targets = targets.astype(jnp.int32)  # A narrower type may not hold `words`.
+    return (targets < 0) | (targets >= words)
 
 
 def _in_chunks(

@@ -47,3 +47,25 @@ def test_a_feed_forward_model_reads_the_last_embeddings_side_by_side():
     assert_close(
         np.concatenate([first, model.apply({"params": params}, TOKENS[:, 1:], carry)[1]], 1), expected
     )
+
+
+@pytest.mark.parametrize("rows", [1, 3], ids=["embedded", "folded"])
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
+@pytest.mark.parametrize(
+    "cell", [seqjax.LSTM(9), seqjax.GRU(9), seqjax.Elman(9), seqjax.Elman(9, activation="relu")], ids=str
+)
+def test_a_token_out_of_range_gives_nan_from_there_on(cell, implementation, rows):
+    model = LanguageModel(7, 5, RecurrentReader(seqjax.Stack([cell]), implementation))
+    variables, apply = {"params": random_params(model)}, jax.jit(model.apply)
+    expected = np.array(apply(variables, TOKENS[:rows])[1])
+    expected[0, 4:] = np.nan
+    for wrong in (7, 8, 10**6, -1, -8):
+        tokens = TOKENS[:rows].copy()
+        tokens[0, 4] = wrong
+        np.testing.assert_array_equal(apply(variables, tokens)[1], expected)
+
+
+def test_only_the_id_after_the_vocabulary_is_a_blank():
+    model = LanguageModel(7, 5, WindowReader(1, (6,)), has_blank=True)
+    logits = model.apply({"params": random_params(model)}, np.array([-1, 0, 6, 7, 8]))[1]
+    assert np.isnan(logits).any(1).tolist() == [True, False, False, False, True]

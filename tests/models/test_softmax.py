@@ -35,6 +35,41 @@ def test_losses_and_gradients_equal_the_definitions(monkeypatch, implementation,
 
 
 @pytest.mark.parametrize("implementation", ["auto", "scan"])
+def test_the_gradient_of_a_weight_is_its_loss(implementation):
+    output, states, targets = problem((3, 5), 501, 9)
+    weights = np.random.default_rng(2).integers(3, size=(3, 5))
+    losses, d_states, *_ = reference.cross_entropy(
+        states.reshape(-1, 9), *output, targets.ravel(), weights.ravel()
+    )
+
+    def loss(weights, states=states):
+        return softmax.weighted_loss(output, states, targets, weights, implementation)
+
+    for differentiate in (jax.grad, jax.jacfwd):
+        assert_close(jax.jit(differentiate(loss))(weights.astype("f")), losses.reshape(3, 5))
+    assert_close(jax.jit(jax.grad(loss, 1))(weights, states), d_states.reshape(states.shape))
+
+
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
+def test_a_target_out_of_range_has_a_loss_of_nan(implementation):
+    output, states, targets = problem((3, 5), 501, 9)
+    expected = reference.cross_entropy(states.reshape(-1, 9), *output, targets.ravel(), np.ones(15))[0]
+    targets[0, :3], expected[:3] = (-1, 501, -600), np.nan
+
+    @jax.jit
+    def run(output, states):
+        loss, grad = jax.value_and_grad(softmax.mean_loss, 1)(output, states, targets, implementation)
+        sampled, places = softmax.sample_words(jax.random.key(0), output, jnp.asarray(targets), 10)
+        others = softmax.token_losses(sampled, states, places, implementation), grad[..., 0]
+        losses = softmax.token_losses(output, states, targets, implementation)
+        return loss, losses, (*others, softmax.smoothing_term(output, states, targets))
+
+    loss, losses, others = run(output, states)
+    np.testing.assert_allclose(losses.ravel(), expected, rtol=1e-5, atol=1e-5)
+    assert np.isnan(loss) and all((np.isnan(each) == np.isnan(losses)).all() for each in others)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
 def test_a_batchs_logits_are_never_held_at_once(implementation):
     output, states, targets = jax.eval_shape(lambda: problem((64, 128), 30_000, 16))
     gradient = jax.jit(jax.grad(lambda *arrays: softmax.mean_loss(*arrays, implementation), (0, 1)))

@@ -62,6 +62,7 @@ def run(
 ) -> tuple[Carry, jax.Array]:
     """Runs time-major `inputs`. If they were moved from `time_axis`, the moves cancel and copy nothing."""
     inputs = inputs._replace(xs=inputs.xs.astype(jnp.int32 if isinstance(cell, Lookup) else jnp.float32))
+    inputs = _within_the_table(inputs) if isinstance(cell, Lookup) else inputs
     steps = jax.tree.map(lambda x: jnp.moveaxis(x, 0, time_axis), inputs[2:])
     leaves, structure = jax.tree.flatten(Inputs(*inputs[:2], *steps))
     # Inside `shard_map`, the gradient of an array that all devices share is summed by the transpose of this.
@@ -73,3 +74,12 @@ def run(
     outputs = len(jax.tree.leaves(inputs.carry)) + 1
     *states, ys = forward_p.bind(*leaves, call=call, kept=(True,) * outputs + (False,))
     return jax.tree.unflatten(jax.tree.structure(inputs.carry), states), jnp.moveaxis(ys, time_axis, 0)
+
+
+def _within_the_table(inputs: Inputs) -> Inputs:
+    """The kernel refuses an id out of range, so it gets a further row, of the NaN that the scan gives."""
+    table, ids = inputs.params.w_input, inputs.xs
+    return inputs._replace(
+        params=inputs.params._replace(w_input=jnp.pad(table, [(0, 1), (0, 0)], constant_values=jnp.nan)),
+        xs=jnp.where((ids < 0) | (ids >= len(table)), len(table), ids),
+    )
