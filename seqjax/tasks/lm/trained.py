@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
@@ -28,6 +29,15 @@ from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
 
 _log = logging.getLogger(__name__)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inputs:
+    """A padded batch."""
+
+    tokens: Any  # [..., T]
+    lengths: Any  # [...]: how many of each row's tokens are read
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,32 +107,27 @@ class TrainedModel:
         return tokens, self._read(ids)[1 : len(ids) + 1]
 
     def as_function(self) -> Callable[..., tuple[Carry, jax.Array]]:
-        """`(params, tokens [..., T], carry=None) -> (carry, logits [..., T, V])`"""
+        """`(params, inputs, carry=None) -> (carry, logits [..., T, V])`, on `Inputs` or tokens `[..., T]`."""
         model = self._neural()
 
-        def apply(params: Params, tokens: jax.Array, carry: Carry | None = None) -> Any:
-            bound, lengths = model.bind({"params": params}), None
-            if self._is_masked:
-                # It reads backwards too, so it must start at the line break that ends each text.
-                steps = jax.lax.broadcasted_iota(np.int32, tokens.shape, tokens.ndim - 1)
-                lengths = (steps.max(-1, where=tokens != self.tokenizer.start_id, initial=0) + 2).clip(
-                    max=tokens.shape[-1]
-                )
-            carry, states = bound.read(tokens, carry, lengths=lengths)
+        def apply(params: Params, inputs: Inputs | jax.Array, carry: Carry | None = None) -> Any:
+            inputs = inputs if isinstance(inputs, Inputs) else self._as_inputs(jnp.asarray(inputs))
+            bound = model.bind({"params": params})
+            carry, states = bound.read(inputs.tokens, carry, lengths=inputs.lengths)
             return carry, bound.logits(states)
 
         return apply
 
-    def encode(self, texts: Sequence[str]) -> np.ndarray:
-        """Token ids `[B, T]`. Each row starts with a line break, and shorter ones are padded with those."""
+    def encode(self, texts: Sequence[str]) -> Inputs:
+        """Each row is a line break and a text. For a masked model, a second line break follows."""
         if isinstance(texts, str):
             raise TypeError("texts is one text; expected a list of them")
         rows = [self.tokenizer.encode(with_lf_line_ends(text)) for text in texts]
-        width = 1 + max(map(len, rows), default=0) + self._is_masked
-        tokens = np.full((len(rows), width), self.tokenizer.start_id, np.int32)
+        lengths = np.array([1 + len(ids) + self._is_masked for ids in rows], np.int32)
+        tokens = np.full((len(rows), lengths.max(initial=1)), self.tokenizer.start_id, np.int32)
         for row, ids in zip(tokens, rows, strict=True):
             row[1 : 1 + len(ids)] = ids
-        return tokens
+        return Inputs(tokens, lengths)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Each token, and its embedding."""
@@ -147,6 +152,14 @@ class TrainedModel:
         if isinstance(self.model, KneserNey):
             raise UsageError("the run holds an n-gram model, which has no network, embeddings or states")
         return self.model
+
+    def _as_inputs(self, tokens: jax.Array) -> Inputs:
+        if not self._is_masked:
+            return Inputs(tokens, None)
+        # It reads backwards too, so it must start at the line break that ends each text.
+        steps = jax.lax.broadcasted_iota(np.int32, tokens.shape, tokens.ndim - 1)
+        last = steps.max(-1, where=tokens != self.tokenizer.start_id, initial=0)
+        return Inputs(tokens, (last + 2).clip(max=tokens.shape[-1]))
 
     def _read(self, ids: np.ndarray) -> np.ndarray:
         """The states of a line between two line breaks."""
