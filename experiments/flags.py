@@ -2,9 +2,11 @@
 
 import csv
 import inspect
+import json
 import os
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Settings, as_flag
 
 _KIND_NAMES = {int: "a whole number", float: "a number"}
+_QUOTED = re.compile(r"\A(--\w+):=")
+# Takes the JSON of `--name:=JSON` through absl. No argument of a process can hold it.
+_JSON_FOLLOWS = "\0"
 
 
 class _FlagValues(flags.FlagValues):
@@ -33,9 +38,13 @@ def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Se
     return [group.from_flags(values) for group in groups]
 
 
-def given(arguments: Sequence[str], declarations: Sequence[Declaration]) -> dict[str, Any]:
-    """The values that the arguments and their flagfiles set."""
-    return _given(arguments, {item.name: item for item in declarations}, ())
+def given(
+    arguments: Sequence[str],
+    declarations: Sequence[Declaration],
+    ignoring: Callable[[Path], bool] = lambda path: False,
+) -> dict[str, Any]:
+    """The values that the arguments and their flagfiles set, but for the flagfiles that it is `ignoring`."""
+    return _given(arguments, {item.name: item for item in declarations}, (), ignoring)
 
 
 def describe(groups: Sequence[type[Settings]]) -> str:
@@ -44,7 +53,8 @@ def describe(groups: Sequence[type[Settings]]) -> str:
     for item in (item for group in groups for item in _own_first(group)):
         choices = ", ".join(each if each[0].isalnum() else repr(each) for each in item.spec.choices or ())
         text = item.spec.help + (f" One of: {choices}." if choices else "")
-        flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, item.default)
+        default = None if item.default == "" else item.default
+        flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, default)
         entries.append((flag, text))
     entries.append(("--flagfile=", "A file of flags, one a line. The command line overrides it."))
     indent = " " * 6
@@ -61,7 +71,10 @@ def _own_first(group: type[Settings]) -> list[Declaration]:
 
 
 def _given(
-    arguments: Sequence[str], declared: dict[str, Declaration], within: tuple[Path, ...]
+    arguments: Sequence[str],
+    declared: dict[str, Declaration],
+    within: tuple[Path, ...],
+    ignoring: Callable[[Path], bool],
 ) -> dict[str, Any]:
     """The values that `arguments` set. `within` are the flagfiles that led here."""
     where = f"{within[-1]}: " if within else ""
@@ -75,13 +88,16 @@ def _given(
             flags.DEFINE_string(item.name, None, item.spec.help, flag_values)
     flags.DEFINE_multi_string("flagfile", [], "A file of flags.", flag_values)
     try:
-        _, *stray = flag_values(["seqjax", *arguments])
-    except flags.Error as error:
+        _, *stray = flag_values(["seqjax", *(_QUOTED.sub(rf"\1={_JSON_FOLLOWS}", a) for a in arguments)])
+    except (flags.Error, ValueError) as error:
         raise UsageError(f"{where}{error}".rstrip(".?") + ". --help lists the flags") from error
     positional = [item.name for item in declared.values() if item.spec.positional]
     if stray and not positional:
         raise UsageError(f"{where}{stray[0]!r} is not a flag. Write --name=value, with commas in a list")
-    layers = [_read_flagfile(Path(name).expanduser(), declared, within) for name in flag_values.flagfile]
+    if any(name.startswith(_JSON_FOLLOWS) for name in flag_values.flagfile):
+        raise UsageError(f"{where}--flagfile takes a plain name. Write --flagfile=FILE")
+    paths = [Path(name).expanduser() for name in flag_values.flagfile]
+    layers = [_read_flagfile(path, declared, within, ignoring) for path in paths if not ignoring(path)]
     present = [item for item in declared.values() if flag_values[item.name].present]
     layers.append({item.name: convert(item, flag_values[item.name].value, where) for item in present})
     if stray:
@@ -98,7 +114,9 @@ def _given(
     return values
 
 
-def _read_flagfile(path: Path, declared: dict[str, Declaration], within: tuple[Path, ...]) -> dict[str, Any]:
+def _read_flagfile(
+    path: Path, declared: dict[str, Declaration], within: tuple[Path, ...], ignoring: Callable[[Path], bool]
+) -> dict[str, Any]:
     if path.resolve() in map(Path.resolve, within):
         raise UsageError(f"the flagfile {path} includes itself")
     try:
@@ -108,11 +126,16 @@ def _read_flagfile(path: Path, declared: dict[str, Declaration], within: tuple[P
     except UnicodeDecodeError as error:
         raise UsageError(f"the flagfile {path} is not UTF-8; save it as that") from error
     return _given(
-        [line for line in lines if line and not line.startswith(("#", "//"))], declared, (*within, path)
+        [line for line in lines if line and not line.startswith(("#", "//"))],
+        declared,
+        (*within, path),
+        ignoring,
     )
 
 
 def convert(item: Declaration, text: Any, where: str) -> Any:
+    if isinstance(text, str) and text.startswith(_JSON_FOLLOWS):
+        return _from_json(item, text.removeprefix(_JSON_FOLLOWS), where)
     try:
         if item.is_list:
             # A file whose name holds a comma needs no quoting.
@@ -123,3 +146,11 @@ def convert(item: Declaration, text: Any, where: str) -> Any:
     except (ValueError, csv.Error) as error:
         expected = _KIND_NAMES.get(item.kind, "values with commas between")
         raise UsageError(f"{where}--{item.name}={text}: expected {expected}") from error
+
+
+def _from_json(item: Declaration, text: str, where: str) -> Any:
+    try:
+        return item.checked(json.loads(text))
+    except (json.JSONDecodeError, TypeError) as error:
+        example = '["a", "b"]' if item.is_list else '"a"'
+        raise UsageError(f"{where}--{item.name}:={text}: expected JSON, as in {example}") from error

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import json
 import logging
 import math
 import numbers
@@ -143,13 +144,20 @@ class Settings:
 
 
 def as_flag(name: str, value: Any) -> str:
+    """One line that gives `value` back: `--name=text` or, where that would not, `--name:=JSON`."""
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no{name}"
+    parts = [*map(str, value if isinstance(value, tuple | list) else [] if value is None else [value])]
+    text = ",".join(parts)
+    is_plain = all(part and part == part.strip() and part.isprintable() for part in parts)
+    # A list is read as one path if there is such a file.
+    if not is_plain or (len(parts) > 1 and os.path.exists(text)):  # noqa: PTH110
+        return f"--{name}:={json.dumps(value, default=str)}"
     if isinstance(value, tuple | list):
         line = io.StringIO()
-        csv.writer(line, lineterminator="").writerow(value)
-        value = line.getvalue()
-    return f"--{name}={'' if value is None else value}"
+        csv.writer(line, lineterminator="").writerow(parts)
+        text = line.getvalue()
+    return f"--{name}={text}"
 
 
 _ACCEPTED: dict[type, Any] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str | os.PathLike}
@@ -176,8 +184,8 @@ def _checked(item: Declaration, value: Any) -> Any:
     if not all(holds for _, _, holds in bounds):
         raise refuse(" and ".join(f"{words} {bound:,}" for words, bound, _ in bounds if bound is not None))
     if spec.is_path:
-        if not value or "\n" in value:
-            raise refuse("a path, on one line")
+        if not value or "\0" in value:
+            raise refuse("a path")
         # Not `resolve`: messages should show the name that the user gave, and not a link's target.
         return os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
     return value

@@ -1,14 +1,22 @@
+import json
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
+from seqjax.settings import as_flag
 from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
+from seqjax.training.run_directory import RunDirectory
 from tests.texts import write
 
 RECIPES = Path(__file__).parents[2] / "launch" / "recipes"
+FORMATS = Path(__file__).parents[1] / "formats"
 TASKS = {
     task.__name__.split(".")[-1]: task for task in (classifier, forecaster, lm, memory, tagger, translator)
 }
@@ -51,9 +59,80 @@ def test_settings_that_are_not_set_survive_too(task, tmp_path):
     assert flags.parse([f"--flagfile={path}"], [task.Config]) == [task.Config()]
 
 
+AWKWARD = [*" \t\n\r\x0c\x85\u2028\ufeff#,\"'\\=:~é[a\udcff", "//", "--", "default"]
+TEXTS = st.lists(st.sampled_from(AWKWARD) | st.characters(exclude_categories=["Cs"]), max_size=4).map("".join)
+
+
+def values_of(item):
+    spec = item.spec
+    low, high = (spec.above if spec.at_least is None else spec.at_least), spec.at_most or spec.below
+    if spec.choices:
+        one = st.sampled_from(spec.choices)
+    elif item.kind is str:
+        one = TEXTS.map(lambda text: "/a" + text.replace("\0", "")) if spec.is_path else TEXTS
+    elif item.kind is float:
+        ends = {"exclude_min": spec.above is not None, "exclude_max": spec.below is not None}
+        one = st.floats(low, high, allow_nan=False, allow_infinity=False, **ends)
+    else:
+        one = st.booleans() if item.kind is bool else st.integers(low, high)
+    return st.lists(one, max_size=3) if item.is_list else st.none() | one if item.is_optional else one
+
+
+@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_any_value_of_any_setting_survives_a_flagfile(task, data, tmp_path):
+    declared = task.Config.declarations()
+    values = {item.name: item.checked(data.draw(values_of(item))) for item in declared}
+    RunDirectory(tmp_path).write("flags.cfg", "\n".join(as_flag(*item) for item in values.items()))
+    assert flags.given([f"--flagfile={tmp_path}/flags.cfg"], declared) == values
+
+
+def test_a_run_with_awkward_names_repeats_from_its_flags(cli, tmp_path):
+    sys.stderr.reconfigure(errors="backslashreplace")  # As Python sets it, and pytest does not.
+    rows = "".join(f"tea {i},{'ab'[i % 2]} {i % 3},{i}\n" for i in range(20))
+    table = write(tmp_path / os.fsdecode(b"caf\xe9, #1.csv "), f'"the\ntext",label,"a, ""b"""\n{rows}')
+    first = ["--text_column=the\ntext", "--label_delimiter= ", '--numeric_columns="a, ""b"""']
+    first += [f"--train={table}", "--format=table", "--model=linear", "--steps=1"]
+    status, output, log = cli("train_classifier", *first, f"--workdir={tmp_path}/run")
+    assert status == 0, log
+    assert '--label_delimiter:=" "\n' in (tmp_path / "run/flags.cfg").read_text()
+    again = cli("train_classifier", f"--flagfile={tmp_path}/run/flags.cfg", f"--workdir={tmp_path}/run")
+    assert again[:2] == (0, output) and "has finished already" in again[2]
+
+
+def test_plain_values_keep_their_quotes_and_lose_the_lines_spaces(tmp_path):
+    lines = '  --label_delimiter="\\n"  \r\n--text_column=#a\n--numeric_columns="a,b", c\n--label_column= '
+    (config,) = flags.parse([f"--flagfile={write(tmp_path / 'a.cfg', lines)}"], [classifier.Config])
+    assert (config.label_delimiter, config.text_column, config.label_column) == ('"\\n"', "#a", None)
+    assert config.numeric_columns == ("a,b", "c")
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("1/**/flags.cfg")), ids=lambda path: path.parent.name)
+def test_a_stored_flagfile_gives_its_runs_settings(path):
+    record = json.loads((path.parent / "run.json").read_text())
+    task = TASKS[record["command"].removeprefix("train_")]
+    found = flags.given([f"--flagfile={path}"], task.Config.declarations())
+    assert json.loads(json.dumps(found)) == record["settings"]
+
+
+@pytest.mark.parametrize(
+    "argument", ["--train:=[a", "--train:=3", "--steps:=[]", "--notie_output=1", '--flagfile:="a"']
+)
+def test_a_slip_in_a_flag_is_named(argument):
+    with pytest.raises(UsageError, match=re.match(r"--\w+", argument)[0]):
+        parse(argument)
+
+
 def test_a_file_with_a_comma_in_its_name(tmp_path):
     path = write(tmp_path / "war, and peace.txt", "text")
     assert parse(f"--train={path}").train == (str(path),)
+
+
+def test_flagfiles_can_be_ignored_at_any_depth(tmp_path):
+    inner = write(tmp_path / "inner.cfg", "--seed=1")
+    arguments = [f"--flagfile={write(tmp_path / 'outer.cfg', f'--steps=2{chr(10)}--flagfile={inner}')}"]
+    assert flags.given(arguments, lm.Config.declarations(), ignoring=inner.samefile) == {"steps": 2}
 
 
 def test_a_flagfile_cannot_include_itself(tmp_path):
