@@ -51,3 +51,20 @@ def problem(layer, batch=4, steps=7, features=3, seed=0, scale=0.5):
         mask[1], resets[1], resets[2, 0], resets[3] = False, False, True, False
     xs = rng.standard_normal((batch, steps, features)).astype(np.float32)
     return Problem(random_like(params, seed + 1, scale), xs, random_like(carry, seed + 2), mask, resets)
+
+
+def assert_an_unread_carry_does_not_matter(unroll, cell):
+    """Row 1 has no real step, and row 2 is reset before its first."""
+    p = problem(cell)
+    p.mask[2, :3], p.resets[2, :3] = False, [False, False, True]
+    unread = np.isin(np.arange(4), [1, 2])[:, None]
+
+    @jax.jit
+    def run(carry):
+        ys, pull = jax.vjp(
+            lambda *inputs: unroll(cell, *inputs, mask=p.mask, resets=p.resets)[1], p.params, p.xs, carry
+        )
+        return ys, pull(ys)
+
+    for junk in (np.nan, np.inf):
+        assert_equal(run(jax.tree.map(lambda x, junk=junk: np.where(unread, junk, x), p.carry)), run(p.carry))

@@ -27,3 +27,32 @@ class Leaky(seqjax.Cell):
     def step(self, params, carry, projected):
         h = carry + self.leak * (jnp.tanh(projected + carry @ params["w"]) - carry)
         return h, h
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotating(seqjax.Cell):
+    """An Elman cell with complex weights and a complex carry."""
+
+    hidden_size: int
+
+    @property
+    def output_size(self):
+        return 2 * self.hidden_size
+
+    def init(self, key, input_size):
+        size, (u, w) = self.hidden_size, jax.random.split(key)
+        return {
+            "u": jax.random.normal(u, (input_size, size), jnp.complex64) / input_size**0.5,
+            "w_hidden": jax.random.normal(w, (size, size), jnp.complex64) / size**0.5,
+        }
+
+    def initial_carry(self, params, batch_shape=()):
+        return jnp.zeros((*batch_shape, self.hidden_size), params["u"].dtype)
+
+    def project(self, params, x):
+        return x @ params["u"]
+
+    def step(self, params, carry, projected):
+        z = projected + carry @ params["w_hidden"]
+        h = z / jnp.sqrt(1 + (z * z.conj()).real)
+        return h, jnp.concatenate([h.real, h.imag], -1)

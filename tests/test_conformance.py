@@ -12,7 +12,14 @@ from hypothesis import strategies as st
 
 import seqjax
 from tests import reference
-from tests.arrays import assert_close, assert_equal, inner, problem, random_like
+from tests.arrays import (
+    assert_an_unread_carry_does_not_matter,
+    assert_close,
+    assert_equal,
+    inner,
+    problem,
+    random_like,
+)
 
 CELLS = {
     "elman-tanh": seqjax.Elman(5),
@@ -213,6 +220,10 @@ def test_padding_never_matters(cell, unroll, seed, junk):
     grads, result = run((p.params, padded, p.carry), p.mask, p.resets)
     assert_equal((grads, result), run(p.inputs, p.mask, p.resets))
     assert not np.asarray(result[1])[~p.mask].any() and not np.asarray(grads[1])[~p.mask].any()
+
+
+def test_the_carry_of_an_empty_row_reaches_no_gradient(cell, unroll):
+    assert_an_unread_carry_does_not_matter(unroll, cell)
 
 
 @settings(max_examples=15)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from seqjax.kernels.traced_step import TracedStep
@@ -52,9 +53,8 @@ def deferred_scan(
 
     def loop(fixed: _Fixed, constants: _Arrays, carry: _Arrays, taps: _Arrays | None) -> Any:
         hoist = plan.hoist_for_inference if taps is None else plan.hoist_for_training
-        policy = jax.checkpoint_policies.dots_saveable if plan.store_only_products else _worth_storing
 
-        @functools.partial(jax.checkpoint, prevent_cse=False, policy=policy)
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=functools.partial(_worth_storing, plan))
         def one_step(carry: _Arrays, inputs: tuple[Any, Any, _Arrays | None]) -> Any:
             x, flag, taps = inputs
             projected = x if hoist else jax.tree.leaves(project(fixed.params, x))
@@ -118,5 +118,12 @@ def _multiply(product: JaxprEqn, operand: jax.Array, weight: jax.Array) -> jax.A
     )
 
 
-def _worth_storing(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name not in _CHEAP
+def _worth_storing(plan: ScanPlan, primitive: Any, /, *operands: Any, **_: Any) -> bool:
+    # `jax.checkpoint` fails on a complex value that it stores.
+    if primitive.name in ("complex", "fft") or any(map(_is_complex, operands)):
+        return False
+    return primitive.name == "dot_general" if plan.store_only_products else primitive.name not in _CHEAP
+
+
+def _is_complex(operand: Any) -> bool:
+    return hasattr(operand, "dtype") and jnp.issubdtype(operand.dtype, jnp.complexfloating)

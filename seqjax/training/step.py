@@ -106,6 +106,7 @@ def _add_gradients(
 ) -> tuple[TrainState, Sums]:
     key = jax.random.fold_in(_keys(config)[1], index)
     (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(state.moving, state.carry, batch, key)
+    grads = optax.tree.conj(grads)  # JAX's gradient of a complex parameter mirrors the steepest direction.
     return state._replace(carry=carry), (loss, grads) if sums is None else optax.tree.add(sums, (loss, grads))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import seqjax
 from tests import reference
-from tests.arrays import assert_close, problem
+from tests.arrays import assert_an_unread_carry_does_not_matter, assert_close, problem
 
 CELL = seqjax.MinGRU(5)
 unroll = functools.partial(seqjax.unroll, implementation="associative")
@@ -33,6 +33,11 @@ def test_not_even_nan_crosses_a_reset_in_values_or_gradients(reverse):
         return ys[:, middle], pull(ys)[0][:, middle]
 
     assert_close(run(np.where(middle[:, None], p.xs, np.float32(np.nan))), run(p.xs))
+
+
+@pytest.mark.parametrize("implementation", ["associative", "scan"])
+def test_the_carry_of_an_empty_row_reaches_no_gradient(implementation):
+    assert_an_unread_carry_does_not_matter(functools.partial(unroll, implementation=implementation), CELL)
 
 
 def test_a_hundred_thousand_steps_are_stable_and_have_no_loop():
