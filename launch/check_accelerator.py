@@ -14,7 +14,11 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from seqjax import outputs
+from seqjax.errors import UsageError
+
 ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = "check_accelerator.sh"
 PLATFORM = "import jax; print(jax.default_backend())"
 BENCHMARK = """
 import json, sys
@@ -94,7 +98,7 @@ def all_parts(shapes: list[str], steps: int) -> dict[str, Callable[..., Result]]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="check_accelerator.sh")
+    parser = argparse.ArgumentParser(prog=PROGRAM)
     parser.add_argument("--output", type=Path, default=Path("accelerator.json"), help="the file to write")
     parser.add_argument("--seconds", type=float, default=540, help="the time limit")
     parser.add_argument("--allow_cpu", action="store_true", help="run even if JAX finds no accelerator")
@@ -106,17 +110,21 @@ def main() -> int:
     parts = all_parts(list(filter(None, options.shapes.split(","))), options.steps)
     if not (names := [name for name in parts if re.fullmatch(options.parts, name)]):
         parser.error(f"--parts matches none of: {', '.join(parts)}")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        outputs.check_output(options.output, PROGRAM)
+    except UsageError as error:
+        parser.error(str(error))
     platform = run_python("-c", PLATFORM, seconds=60)[0].strip()
     if platform not in ("gpu", "tpu") and not options.allow_cpu:
         parser.error("JAX finds no GPU or TPU here; --allow_cpu runs the check on the CPU")
 
     results: dict[str, Result] = {}
-    options.output.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
         started = time.monotonic()
         result = parts[name](seconds=deadline - started)
         results[name] = result | {"seconds": time.monotonic() - started}
-        options.output.write_text(json.dumps({"platform": platform, **results}, indent=2), encoding="utf-8")
+        outputs.save_json(options.output, {"platform": platform, **results}, PROGRAM)
         outcome = result["error"].strip().splitlines()[-1] if result["error"] else "done"
         print(f"{name}: {outcome} ({results[name]['seconds']:.0f} s)", flush=True)
     print(f"Wrote {options.output}", file=sys.stderr)

@@ -1,4 +1,7 @@
-"""Runs the examples in the README and the docs, each page in a directory of its own."""
+"""Runs the examples in the README and the docs, each page in a directory of its own.
+
+tests/released holds the examples of the latest release, which must still run.
+"""
 
 import collections
 import gzip
@@ -14,6 +17,7 @@ from tests import labelled, sequences, texts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = sorted(ROOT.glob("tests/released/*.md"))
 # Added to each command, where they override its own flags.
 SMALL = {
     "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
@@ -32,15 +36,22 @@ def examples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.fixture(autouse=True)
-def users_files(tmp_path, monkeypatch):
+def pages_with(language):
+    """A released page is left out while today's has the same examples."""
+    distinct = {tuple(examples(page, language)): page for page in [*RELEASED, *PAGES]}
+    return [pytest.param(page, id=str(page.relative_to(ROOT))) for found, page in distinct.items() if found]
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     texts.write(tmp_path / "book.txt", texts.sentences(100))
     texts.write(tmp_path / "other.txt", texts.sentences(20, seed=1))
     texts.write(tmp_path / "blanks.txt", "the <mask> sees rain\n")
     (tmp_path / "books").mkdir()
     texts.write(tmp_path / "books/a.txt.gz", gzip.compress(texts.sentences(20, seed=2).encode()))
-    texts.write(tmp_path / "my_cell.py", examples(ROOT / "docs/own-cell.md", "python")[0])
+    own_cell = (page.parent if page in RELEASED else ROOT / "docs") / "own-cell.md"
+    texts.write(tmp_path / "my_cell.py", examples(own_cell, "python")[0])
     (tmp_path / "launch").symlink_to(ROOT / "launch")
     for name, count in (("reviews.csv", 60), ("more_reviews.csv", 9)):
         texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
@@ -57,8 +68,8 @@ def users_files(tmp_path, monkeypatch):
     sys.modules.pop("my_cell", None)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda p: p.name)
-def test_python_examples(page):
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_examples(page, users_files):
     namespace = {"__name__": "__main__"}
     for example in examples(page, "python"):
         if "import torch" in example:
@@ -69,8 +80,8 @@ def test_python_examples(page):
         exec(compile(example, page.name, "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "bash")], ids=lambda p: p.name)
-def test_commands(page, cli):
+@pytest.mark.parametrize("page", pages_with("bash"))
+def test_commands(page, users_files, cli):
     for line in filter(None, "".join(examples(page, "bash")).replace("\\\n", "").splitlines()):
         program, *arguments = shlex.split(line, comments=True)
         if program != "seqjax":

@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,18 +16,25 @@ def check_accelerator(*arguments):
 
 
 def test_the_accelerator_check_leaves_one_file(tmp_path):
-    narrow = "--tests=test_steps_match and lstm", "--cell=elman", "--shapes=3x2x4"
+    narrow = "--parts=elman|training", "--steps=2", "--shapes=3x2x4"
     done = check_accelerator("--allow_cpu", f"--output={tmp_path}/a.json", *narrow)
     results = json.loads((tmp_path / "a.json").read_text())
     assert done.returncode == 0, results
-    assert results["conformance"] == {"passed": 1, "skipped": 0, "failed": [], "error": None}
-    assert results["benchmark elman float32"]["rows"][0]["speedup"]["flax"] > 0
+    assert results["training"]["step"] == 4 and results["elman"]["rows"][0]["speedup"]["flax"] > 0
+
+
+def test_the_accelerator_check_names_the_tests_that_fail(tmp_path):
+    (tmp_path / "test_two.py").write_text("def test_good(): pass\ndef test_bad(): raise ValueError('why')\n")
+    tests = runpy.run_path(ROOT / "launch/check_accelerator.py")["tests"]
+    result = tests(tmp_path / "test_two.py", "--numprocesses=0", seconds=120)
+    assert result.pop("error")
+    assert result == {"passed": 1, "skipped": 0, "failed": {"test_bad": "ValueError: why"}}
 
 
 def test_the_accelerator_check_keeps_its_time_limit(tmp_path):
     done = check_accelerator("--allow_cpu", f"--output={tmp_path}/a.json", "--seconds=0.1")
     assert done.returncode == 1 and "conformance: out of time" in done.stdout
-    assert json.loads((tmp_path / "a.json").read_text())["benchmark gru float32"] == {"error": "out of time"}
+    assert json.loads((tmp_path / "a.json").read_text())["gru"]["error"] == "out of time"
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")

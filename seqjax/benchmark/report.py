@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from seqjax.benchmark.config import PEERS
+from seqjax.pictures import save_png, to_png
 
 _Row = dict[str, Any]
 
@@ -79,7 +80,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
     peak = grid[0, 0].lines[0]
     peak.set_label("a large product in XLA")
     figure.legend(handles=[*handles, peak], loc="outside upper center", ncols=3 * columns, frameon=False)
-    figure.savefig(path, dpi=110)
+    save_png(path, to_png(figure, "seqjax benchmark"))
 
 
 def _panels(results: dict[str, Any]) -> dict[tuple[str, str], list[_Row]]:
