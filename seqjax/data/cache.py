@@ -1,5 +1,10 @@
-"""Results that take long to make from files, kept in $SEQJAX_CACHE and mapped into memory."""
+"""Results that take long to make from files, kept in $SEQJAX_CACHE and mapped into memory.
 
+Tokens give their text away, so only the user may read the cache.
+"""
+
+import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -14,9 +19,10 @@ from typing import Any
 import numpy as np
 
 # Raise it when the same key would give other bytes.
-_VERSION = 1
+_VERSION = 2
 _BLOCK = 2**22
 _CHECKSUM_BYTES = 4
+_PRIVATE_FILE, _PRIVATE_FOLDER, _FOR_OTHERS = 0o600, 0o700, 0o077
 
 _log = logging.getLogger(__name__)
 
@@ -30,15 +36,15 @@ def cached_bytes(key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> np.
 
     name = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()
     path = _directory() / name
-    if _is_whole(path):
-        return _mapped(path)
-    lock = filelock.FileLock(path.with_suffix(".lock"))
+    lock = filelock.FileLock(path.with_suffix(".lock"), mode=_PRIVATE_FILE)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_private(path.parent)
+        if _is_whole(path):
+            return _mapped(path)
         lock.acquire()
     except OSError as error:
         _warn_once(
-            f"Nothing is cached, since {path.parent} is not writable ({error.strerror}). Set SEQJAX_CACHE."
+            f"Nothing is cached, since {path.parent} cannot be used ({error.strerror}). Set SEQJAX_CACHE."
         )
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
             return _mapped(_write(Path(directory) / name, make()))
@@ -58,10 +64,24 @@ def _directory() -> Path:
     return Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser() / "text"
 
 
+def _make_private(directory: Path) -> None:
+    """Creates `directory`, or closes it and its entries to other users."""
+    directory.parent.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
+    directory.mkdir(_PRIVATE_FOLDER, exist_ok=True)
+    if directory.stat().st_uid != os.getuid():
+        raise PermissionError(errno.EPERM, "it belongs to another user")
+    for path in (directory, *directory.glob("[0-9a-f]" * 64 + "*")):
+        with contextlib.suppress(FileNotFoundError):  # Another process has finished its entry.
+            if (mode := path.stat().st_mode) & _FOR_OTHERS and (path == directory or not path.is_symlink()):
+                path.chmod(mode & ~_FOR_OTHERS)
+    if directory.stat().st_mode & _FOR_OTHERS:
+        raise PermissionError(errno.EPERM, "its file system cannot keep it private")
+
+
 def _write(path: Path, blocks: Iterable[bytes]) -> Path:
     partial, checksum = path.with_suffix(".partial"), zlib.crc32(path.name.encode())
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=functools.partial(os.open, mode=_PRIVATE_FILE)) as file:
             for block in blocks:
                 file.write(block)
                 checksum = zlib.crc32(block, checksum)

@@ -61,6 +61,28 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch, c
     assert [get(b"first"), get(b"second")] == [b"first", b"second"] and "SEQJAX_CACHE" in caplog.text
 
 
+@pytest.mark.parametrize("existed", [False, True])
+def test_only_the_user_can_read_the_cache(cache, existed):
+    umask = os.umask(0)
+    try:
+        if existed:
+            get(b"first")
+            get(b"never asked for again", "other")
+            for path in (cache, *cache.iterdir()):
+                path.chmod(0o755)
+        assert get(b"first") == b"first"
+    finally:
+        os.umask(umask)
+    assert list(cache.iterdir())
+    assert [path for path in (cache.parent, cache, *cache.iterdir()) if path.stat().st_mode & 0o077] == []
+
+
+def test_another_users_cache_is_given_nothing(cache, monkeypatch):
+    cache.mkdir(parents=True)
+    monkeypatch.setattr(os, "getuid", lambda: cache.stat().st_uid + 1)
+    assert get(b"private") == b"private" and not list(cache.iterdir())
+
+
 def tokens_of(path):
     train, valid = read_text([path]).hold_out_last_tenth(whole_words=True)
     tokenizer = Tokenizer.train("word", train, 100)
