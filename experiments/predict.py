@@ -11,7 +11,8 @@ from seqjax.experiments.reading import check_flags
 from seqjax.data.lines import STANDARD_INPUT
 from seqjax.data.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
-from seqjax.pictures import check_png_name, save_png
+from seqjax.outputs import check_output
+from seqjax.pictures import save_png
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
 from seqjax.tasks import classifier, forecaster, lm, load_run, tagger, translator
@@ -66,7 +67,7 @@ def main(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # This is a data file, whatever the locale.
     if request.plot:
-        check_png_name(request.plot)
+        check_output(request.plot, "seqjax predict --plot", ".png")
     path, as_json = os.path.expanduser(request.input), request.output_format == "jsonl"  # noqa: PTH111
     with on_device(request):
         match model := load_run(request.workdir):
