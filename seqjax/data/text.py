@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from seqjax.data.cache import cached_json
 from seqjax.data.text_files import TextFile, find_files
@@ -16,6 +16,12 @@ from seqjax.errors import UsageError
 _SPACE = re.compile(r"\s")
 
 _log = logging.getLogger(__name__)
+
+
+class SourceFile(NamedTuple):
+    file: TextFile
+    sha256: str  # of its bytes
+    content: str | None  # the same for its copies, however they were saved; `None` if it is all white space
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,22 +33,33 @@ class Text:
     characters: int
     # Identifies the content, however it was encoded and wherever it was stored.
     sha256: str
-    # The sha256 of each file that it came from.
-    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    sources: tuple[SourceFile, ...] = ()
 
     @classmethod
     def of(cls, name: str, content: str) -> Self:
         return cls(name, lambda: [content], len(content), hashlib.sha256(content.encode()).hexdigest())
 
-    def hold_out_last_tenth(self, whole_words: bool) -> tuple["Text", "Text"]:
-        cut = self.characters * 9 // 10
+    @property
+    def files(self) -> dict[str, str]:
+        """The sha256 of each file that it came from."""
+        return {str(source.file.path): source.sha256 for source in self.sources}
+
+    @property
+    def contents(self) -> dict[str, SourceFile]:
+        """The first file with each content."""
+        return {source.content: source for source in reversed(self.sources) if source.content}
+
+    def only(self, kept: Sequence[SourceFile]) -> "Text":
+        """The text of these of its files."""
+        return self if len(kept) == len(self.sources) else _joined(self.name, [each[:2] for each in kept])
+
+    def hold_out_last_tenth(self, whole_words: bool, not_before: int = 0) -> tuple["Text", "Text"]:
+        cut = max(self.characters * 9 // 10, not_before)
         if whole_words:
             cut = cached_json(["next space", self.sha256, cut], lambda: self._next_space(cut))
-        return self._part(self.name, 0, cut), self._part(
-            f"the last tenth of {self.name}", cut, self.characters
-        )
+        return self.part(self.name, 0, cut), self.part(f"the end of {self.name}", cut, self.characters)
 
-    def _part(self, name: str, start: int, stop: int) -> "Text":
+    def part(self, name: str, start: int, stop: int) -> "Text":
         def pieces() -> Iterator[str]:
             position = 0
             for piece in self.pieces():
@@ -58,47 +75,72 @@ class Text:
     def _next_space(self, position: int) -> int:
         """Where the word at `position` ends, unless the text ends first."""
         passed = 0
-        for piece in self._part("", position, self.characters).pieces():
+        for piece in self.part("", position, self.characters).pieces():
             if space := _SPACE.search(piece):
                 return position + passed + space.start()
             passed += len(piece)
         return position
 
 
-def read_text(paths: Sequence[str | os.PathLike[str]], encoding: str = "utf-8") -> Text:
-    """Files, directories or patterns, one file after another, each starting on a new line."""
-    name = ", ".join(map(str, paths))
-    files = [TextFile.find(file, encoding) for path in paths for file in find_files(Path(path))]
-    hashes = [file.sha256() for file in files]
+def read_text(
+    paths: Sequence[str | os.PathLike[str]], encoding: str = "utf-8", *, keep_repeats: bool = False
+) -> Text:
+    """Files, directories or patterns, one file after another, each starting on a new line.
 
-    def pieces() -> Iterator[str]:
+    A file that repeats an earlier one is left out.
+    """
+    files = [TextFile.find(file, encoding) for path in paths for file in find_files(Path(path))]
+    text = _joined(", ".join(map(str, paths)), [(file, file.sha256()) for file in files])
+    kept, seen = [], text.contents
+    for source in text.sources:
+        if source.content is None:
+            _log.warning("%s is empty.", source.file.path)
+        elif seen[source.content] is not source and not keep_repeats:
+            _log.info("%s repeats %s, and is left out.", source.file.path, seen[source.content].file.path)
+            continue
+        kept.append(source)
+    return text.only(kept)
+
+
+def _joined(name: str, files: Sequence[tuple[TextFile, str]]) -> Text:
+    """From files, each with the sha256 of its bytes."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
         ended = True
-        for file in files:
+        for number, (file, _) in enumerate(files):
             for index, piece in enumerate(file.pieces()):
-                yield piece if index or ended else f"\n{piece}"
+                yield number, piece if index or ended else f"\n{piece}"
                 ended = piece.endswith("\n")
 
-    def survey() -> tuple[int, str]:
-        digest, characters, blank = hashlib.sha256(), 0, True
-        for piece in pieces():
+    def survey() -> tuple[int, str, list[str | None]]:
+        digest, characters, contents = hashlib.sha256(), 0, [_StrippedHash() for _ in files]
+        for number, piece in numbered():
             digest.update(piece.encode())
-            characters, blank = characters + len(piece), blank and piece.isspace()
-        if blank:
+            contents[number].update(piece)
+            characters += len(piece)
+        if not any(each.value for each in contents):
             raise UsageError(f"{name} is empty" + (", but for white space" if characters else ""))
-        return characters, digest.hexdigest()
+        return characters, digest.hexdigest(), [each.value for each in contents]
 
-    characters, sha256 = cached_json(
-        ["survey", hashes, [file.is_compressed for file in files], encoding], survey
-    )
-    seen: dict[str, TextFile] = {}
-    for file, file_hash in zip(files, hashes, strict=True):
-        if not any(file.pieces()):
-            _log.warning("%s is empty.", file.path)
-        elif (first := seen.setdefault(file_hash, file)) is not file:
-            _log.warning("%s repeats %s, so that text counts twice.", file.path, first.path)
-    return Text(
-        name, pieces, characters, sha256, {str(f.path): h for f, h in zip(files, hashes, strict=True)}
-    )
+    key = [(sha256, file.is_compressed, file.encoding) for file, sha256 in files]
+    characters, sha256, contents = cached_json(["survey", key], survey)
+    sources = tuple(SourceFile(*pair, content) for pair, content in zip(files, contents, strict=True))
+    return Text(name, lambda: (piece for _, piece in numbered()), characters, sha256, sources)
+
+
+class _StrippedHash:
+    """The sha256 of a text that comes in pieces, without the white space at its two ends."""
+
+    def __init__(self) -> None:
+        self.value: str | None = None
+        self._digest = hashlib.sha256()
+
+    def update(self, piece: str) -> None:
+        piece = piece if self.value else piece.lstrip()
+        if body := piece.rstrip():
+            self._digest.update(body.encode())
+            self.value = self._digest.hexdigest()
+        self._digest.update(piece[len(body) :].encode())
 
 
 def with_lf_line_ends(text: str) -> str:

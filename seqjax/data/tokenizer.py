@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import re
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,7 @@ import numpy as np
 
 from seqjax.data import vocabulary
 from seqjax.data.cache import cached_bytes, cached_json
+from seqjax.data.spelling import CharacterSpelling, Spelling, WordSpelling
 from seqjax.data.text import Text
 from seqjax.data.vocabulary import END_OF_LINE, UNKNOWN
 from seqjax.errors import UsageError
@@ -21,7 +23,7 @@ DEFAULT_VOCAB_SIZES = {"char": 10_000, "word": 10_000, "bpe": 2_000}
 
 _PIECES_AT_ONCE = 8
 _LONG_TEXT = 10**7
-_COUNT_BYTES = 8
+_COUNTS = struct.Struct("<qd")  # follow the tokens in the cache
 
 _log = logging.getLogger(__name__)
 
@@ -31,13 +33,14 @@ class TokenizedText:
     tokens: np.ndarray  # of the narrowest unsigned type, and mapped from a file
     start_id: int  # the context for the first token
     characters: int
-    unknown_tokens: int
+    unknown_tokens: int  # A literal <unk> is not one.
+    spelling: float  # nats for what the tokens leave out
 
     def head(self, count: int) -> "TokenizedText":
         """At most `count` tokens from the start, with their share of the other counts."""
         share = min(1, count / len(self.tokens))
         characters, unknown = round(share * self.characters), round(share * self.unknown_tokens)
-        return TokenizedText(self.tokens[:count], self.start_id, characters, unknown)
+        return TokenizedText(self.tokens[:count], self.start_id, characters, unknown, share * self.spelling)
 
 
 class Tokenizer:
@@ -84,15 +87,23 @@ class Tokenizer:
 
         def make() -> Iterator[bytes]:
             _announce("Tokenising", text)
-            unknown = 0
-            for ids in self._encode_pieces(text.pieces()):
-                unknown += int(np.count_nonzero(ids == self.unknown_id))
+            spelling = self._spelling()
+            for ids in self._encode_pieces(text.pieces(), spelling):
                 yield ids.astype(dtype).tobytes()
-            yield unknown.to_bytes(_COUNT_BYTES)
+            yield _COUNTS.pack(spelling.unknown_tokens, spelling.nats())
 
         stored = cached_bytes(["tokens", text.sha256, self.kind, self.to_json()], make)
-        tokens, unknown = stored[:-_COUNT_BYTES].view(dtype), int.from_bytes(stored[-_COUNT_BYTES:].tobytes())
-        return TokenizedText(tokens, self.start_id, text.characters, unknown)
+        tokens, counts = (
+            stored[: -_COUNTS.size].view(dtype),
+            _COUNTS.unpack(stored[-_COUNTS.size :].tobytes()),
+        )
+        return TokenizedText(tokens, self.start_id, text.characters, *counts)
+
+    def spelling(self, text: str) -> Spelling:
+        """What the tokens of a short text leave out."""
+        spelling = self._spelling()
+        list(self._encode_pieces([text], spelling))
+        return spelling
 
     def encode(self, text: str) -> np.ndarray:
         return np.concatenate([np.zeros(0, np.int32), *self._encode_pieces([text])])
@@ -119,17 +130,27 @@ class Tokenizer:
                 return f"{prompt} {text}"
         return prompt + text
 
-    def _encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        # Characters and words are looked up here: the library keeps offsets and a string for every token.
+    def _spelling(self) -> Spelling:
+        if self.kind == "word":
+            return WordSpelling(self._ids)
+        return CharacterSpelling() if self.kind == "char" else Spelling()
+
+    def _encode_pieces(self, pieces: Iterable[str], spelling: Spelling | None = None) -> Iterator[np.ndarray]:
         pieces = vocabulary.cut_between_words(pieces)
-        if self.kind == "char":
-            yield from (self._ids_by_code_point[vocabulary.code_points(piece)] for piece in pieces)
-        elif self.kind == "word":
-            for words in map(vocabulary.words_of, pieces):
-                yield np.fromiter(map(self._ids.get, words, itertools.repeat(self.unknown_id)), np.int32)
-        else:
+        if self.kind == "bpe":
             while group := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
                 yield from (np.array(each.ids, np.int32) for each in self._backend.encode_batch_fast(group))
+            return
+        # Characters and words are looked up here: the library keeps offsets and a string for every token.
+        for piece in pieces:
+            if self.kind == "char":
+                ids = self._ids_by_code_point[vocabulary.code_points(piece)]
+            else:
+                words = vocabulary.words_of(piece)
+                ids = np.fromiter(map(self._ids.get, words, itertools.repeat(self.unknown_id)), np.int32)
+            if spelling:
+                spelling.add(piece, ids == self.unknown_id)
+            yield ids
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -27,10 +27,11 @@ def test_files_as_people_save_them(tmp_path, monkeypatch, saved, encoding):
     assert content(text.read_text([write(tmp_path / "a.txt.gz", gzip.compress(saved))], encoding)) == CLEAN
 
 
-def test_a_file_that_repeats_another_is_named(tmp_path, caplog):
+def test_a_file_that_repeats_another_is_named_and_left_out(tmp_path, caplog):
+    caplog.set_level("INFO", "seqjax")
     paths = [write(tmp_path / name, saved) for name, saved in {"a": "1\n", "b": "2\n", "c": "1\n"}.items()]
-    assert content(text.read_text(paths)) == "1\n2\n1\n"
-    assert caplog.messages == [f"{paths[2]} repeats {paths[0]}, so that text counts twice."]
+    assert content(text.read_text(paths)) == "1\n2\n"
+    assert caplog.messages == [f"{paths[2]} repeats {paths[0]}, and is left out."]
 
 
 def test_each_file_starts_a_line(tmp_path):
@@ -80,7 +81,7 @@ def test_directories_and_patterns_stand_for_their_files(tmp_path, caplog):
     for name, saved in {"b.txt": "2", "a.txt": "1", "c.txt": "", "deep/d.md": "3", ".DS_Store": "\0"}.items():
         write(root / name, saved)
     assert content(text.read_text([root])) == "1\n2\n3" and "c.txt is empty" in caplog.text
-    assert content(text.read_text([tmp_path / "*/*.txt", root / "a.txt"])) == "1\n2\n1"
+    assert content(text.read_text([tmp_path / "*/*.txt", root / "a.txt"])) == "1\n2"
     with pytest.raises(UsageError, match=r"\*.csv matches no files"):
         text.read_text([tmp_path / "*.csv"])
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from seqjax.data.corpora import read_corpus
 from seqjax.data.text import Text, read_text
+from seqjax.data.text_splits import Ending, hold_out_unseen, without_shared_files
 from seqjax.data.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import SHAPES_THE_LAYERS
@@ -29,10 +30,14 @@ class Corpus:
     tokenizer: Tokenizer
     texts: dict[str, TokenizedText]
     sources: dict[str, Source]
+    endings: list[Ending]  # of the training texts of the runs that this one starts from, and then of its own
     command: str = COMMAND
 
     def describe_data(self) -> dict[str, Any]:
-        return {"examples": {name: len(text.tokens) for name, text in self.texts.items()}}
+        return {
+            "examples": {name: len(text.tokens) for name, text in self.texts.items()},
+            "training_endings": [ending._asdict() for ending in self.endings],
+        }
 
     def assets(self) -> dict[str, str]:
         return {stored.TOKENIZER_FILE: self.tokenizer.to_json()}
@@ -44,14 +49,15 @@ class Corpus:
 def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     """The data, and `config` with all that it inherits and every default that shapes the model."""
     started = run.record() is not None and Checkpoints(run.path).steps()
-    tokenizer = None
-    if config.init_from:
+    tokenizer, endings = None, []
+    if source := config.init_from:
         # A run that has started needs its source no longer.
-        config, tokenizer = _inherit(config, run if started else RunDirectory(config.init_from))
+        config, tokenizer = _inherit(config, run if started else RunDirectory(source))
+        endings = _endings(run)[:-1] if started else _endings(RunDirectory(source))
     config = config.with_text_defaults()
     assert config.tokenizer and config.vocab_size
-    given = _read_texts(config)
-    texts = _with_validation_split(given, config)
+    given = _read_texts(config, run.pinned().get("every_file", False))
+    texts = _with_validation_split(given, config, endings)
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
     if started and (own := stored.config(run)).tokenizer == config.tokenizer:
         tokenizer = stored.tokenizer(run, own)
@@ -66,7 +72,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
                 "The run ends by scoring all of that, which takes long. A shorter --%s would not.", name
             )
     sources = {name: Source(text.name, text.sha256, text.files) for name, text in given.items()}
-    return Corpus(tokenizer, tokenized, sources), config
+    return Corpus(tokenizer, tokenized, sources, [*endings, Ending.of(texts["train"])]), config
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:
@@ -78,30 +84,27 @@ def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:
     return config.inheriting(str(source.path), values), stored.tokenizer(source, theirs)
 
 
-def _read_texts(config: Config) -> dict[str, Text]:
+def _read_texts(config: Config, every_file: bool) -> dict[str, Text]:
     texts = read_corpus(config.dataset) if config.dataset else {}
     for name, paths in (("train", config.train), ("valid", config.valid), ("test", config.test)):
         if paths:
-            texts[name] = read_text(paths, config.encoding)
-    for name in texts.keys() - {"train"}:
-        # A directory or a pattern takes in held-out files all too easily.
-        if len(texts["train"].files) > 1 and (
-            shared := texts[name].files.keys() & texts["train"].files.keys()
-        ):
-            _log.warning("%s is in both --train and --%s, so that score is too good.", min(shared), name)
-    return texts
+            texts[name] = read_text(paths, config.encoding, keep_repeats=every_file)
+    return texts if every_file else without_shared_files(texts)
 
 
-def _with_validation_split(given: dict[str, Text], config: Config) -> dict[str, Text]:
+def _with_validation_split(given: dict[str, Text], config: Config, endings: list[Ending]) -> dict[str, Text]:
     texts = dict(given)
     if "valid" not in texts:
         _log.info(
-            "There is no --valid text, so the last tenth of the training text is held out for validation."
+            "There is no --valid text, so the last tenth of the training text is held out for validation%s.",
+            ", but for any that --init_from trained on" if endings else "",
         )
-        texts["train"], texts["valid"] = texts["train"].hold_out_last_tenth(
-            whole_words=config.tokenizer == "word"
-        )
+        texts["train"], texts["valid"] = hold_out_unseen(texts["train"], config.tokenizer == "word", endings)
     return {name: texts[name] for name in ("train", "valid", "test") if name in texts}
+
+
+def _endings(run: RunDirectory) -> list[Ending]:
+    return [Ending(**each) for each in run.existing_record().get("training_endings", [])]
 
 
 def _check_lengths(texts: dict[str, TokenizedText], name: str, config: Config) -> None:

@@ -1,22 +1,22 @@
 """A language model's predictions for a file, a line at a time."""
 
 import dataclasses
-import io
 import json
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
 from seqjax.data.lines import display_name, read_lines
 from seqjax.errors import UsageError
+from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Settings, setting
 from seqjax.tasks.lm.blanks import BLANK
 from seqjax.tasks.lm.trained import TrainedModel
 
 _MOST_CHARACTERS_IN_A_LINE = 2**18
+_STATES_WRITER = "seqjax predict --states"
 
 _log = logging.getLogger(__name__)
 
@@ -35,13 +35,16 @@ class PredictionConfig(Settings):
 def write_predictions(
     model: TrainedModel, path: str, encoding: str, config: PredictionConfig, as_json: bool, file: TextIO
 ) -> None:
-    guessed = False
+    guessed, unknown = False, 0
     for line in _lines(path, encoding):
         prediction = model.predict(line, config.blank, config.candidates)
         guessed = guessed or bool(prediction.candidates)
+        unknown += model.tokenizer.spelling(line.replace(config.blank, "")).unknown_tokens
         candidates = [[{"token": t, "probability": p} for t, p in each] for each in prediction.candidates]
         row = {"text": prediction.text, "candidates": candidates}
         print(json.dumps(row, ensure_ascii=False) if as_json else prediction.text, file=file, flush=True)
+    if unknown:
+        _log.warning("%s of the input's tokens are not in the vocabulary.", f"{unknown:,}")
     if not guessed and model.config.objective == "masked":
         _log.warning("No line holds %s. If the blanks are marked otherwise, give --blank.", config.blank)
 
@@ -50,22 +53,19 @@ def write_states(
     model: TrainedModel, path: str, encoding: str, destination: str, blank: str
 ) -> dict[str, object]:
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
-    target = Path(destination)
-    if target.suffix != ".npz" or not target.parent.is_dir():
-        raise UsageError(
-            f"--states={destination}: expected a name that ends in .npz, in a directory that exists"
-        )
+    check_output(destination, _STATES_WRITER, ".npz")
     tokens, lengths, states = [], [], [model.states("")[1]]
     for line in _lines(path, encoding):
         line_tokens, line_states = model.states(line, blank)
         tokens += line_tokens
         lengths.append(len(line_tokens))
         states.append(line_states.copy())
-    archive = io.BytesIO()
-    np.savez(
-        archive, tokens=np.array(tokens, str), states=np.concatenate(states), lengths=np.array(lengths, int)
-    )
-    target.write_bytes(archive.getbuffer())
+    arrays = {
+        "tokens": np.array(tokens, str),
+        "states": np.concatenate(states),
+        "lengths": np.array(lengths, int),
+    }
+    save_npz(destination, arrays, _STATES_WRITER)
     return {
         "states": destination,
         "lines": len(lengths),

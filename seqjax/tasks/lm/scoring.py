@@ -14,12 +14,15 @@ TOKENS_AT_ONCE = 2048
 
 def metrics(sums: Iterable[Any], text: TokenizedText) -> Metrics:
     """From sums of losses in nats, which between them count every token once."""
-    nats = math.fsum(map(float, sums))
-    loss = nats / len(text.tokens)
+    return from_loss(math.fsum(map(float, sums)) / len(text.tokens), text)
+
+
+def from_loss(loss: float, text: TokenizedText) -> Metrics:
     with np.errstate(over="ignore"):
         perplexity = float(np.exp(loss))
     return {
         "loss": loss,
         "perplexity": perplexity,
-        "bits_per_character": nats / math.log(2) / text.characters,
+        "bits_per_character": (loss * len(text.tokens) + text.spelling) / math.log(2) / text.characters,
+        "unknown_share": text.unknown_tokens / len(text.tokens),
     }

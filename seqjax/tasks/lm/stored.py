@@ -3,6 +3,7 @@
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.tasks.lm.config import COMMAND, Config
+from seqjax.tasks.stored import stored_config
 from seqjax.training.run_directory import RunDirectory
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -12,7 +13,7 @@ def config(run: RunDirectory) -> Config:
     record = run.existing_record()
     if record["command"] != COMMAND:
         raise UsageError(f"{run.path} holds a run of {record['command']}, not a language model")
-    return Config.from_stored(record["settings"])
+    return stored_config(run, Config, COMMAND)
 
 
 def tokenizer(run: RunDirectory, config: Config) -> Tokenizer:

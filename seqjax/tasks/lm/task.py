@@ -16,6 +16,7 @@ from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm import causal, masked, ngram, trained
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.corpus import Corpus, prepare
+from seqjax.tasks.lm.scoring import from_loss
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
@@ -102,6 +103,13 @@ def train(
     """Trains a language model in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     corpus, config = prepare(config, run)
+    result = _fit(corpus, config, run, on_log)
+    if run.pinned().get("stale_result"):
+        result |= {name: from_loss(result[name]["loss"], text) for name, text in corpus.held_out().items()}
+    return result
+
+
+def _fit(corpus: Corpus, config: Config, run: RunDirectory, on_log: runs.OnLog) -> dict[str, Any]:
     if config.model == "ngram":
         ngram.check_size(corpus, config.order)
         return runs.fit_at_once(corpus, config, run, functools.partial(ngram.fit, corpus, config.order))

@@ -66,6 +66,7 @@ class TrainedModel:
             return masked.score(self.model, self.params, text, self.config.sequence_length) | counts
         adapted = dynamic_evaluation.score(self.model, self.params, text, dynamic) if dynamic else {}
         static = causal.score(self.model, self.params, text)
+        adapted.pop("unknown_share", None)
         return static | counts | {f"dynamic_{name}": value for name, value in adapted.items()}
 
     def generate(self, prompt: str = "", sampling: SamplingConfig | None = None) -> list[str]:

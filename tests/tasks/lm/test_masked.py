@@ -60,6 +60,11 @@ def test_every_token_is_scored_once_and_unseen(run, tmp_path):
         losses.append(-jax.nn.log_softmax(logits(shown)[place])[token])
     metrics = trained.evaluate(write(tmp_path / "test.txt", text))
     assert (metrics["tokens"], metrics["loss"]) == (38, pytest.approx(np.mean(losses), rel=1e-5))
+    scores = trained.evaluate(write(tmp_path / "test.txt", text + " moos"))
+    spelling = scores["bits_per_character"] * np.log(2) * len(text + " moos") - 39 * scores["loss"]
+    assert (scores["unknown_share"], spelling) == pytest.approx(
+        (1 / 39, trained.tokenizer.spelling(text + " moos").nats())
+    )
 
 
 def test_blanks_are_filled_from_either_side(run, cli, tmp_path, monkeypatch):

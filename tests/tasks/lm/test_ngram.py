@@ -1,7 +1,9 @@
 import json
 import math
 import os
+import random
 import shutil
+import string
 from pathlib import Path
 
 import pytest
@@ -80,6 +82,20 @@ def test_idle_flags_and_limits_are_named(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(ngram, "_MOST_NGRAMS", 89)
     with pytest.raises(UsageError, match="limit of 89 n-grams"):
         lm.train(lm.Config(**settings), tmp_path / "large")
+
+
+@pytest.mark.parametrize("tokenizer", ["word", "char"])
+def test_unknown_tokens_flatter_no_bits_per_character(text_file, tmp_path, tokenizer):
+    settings = {"train": text_file, "model": "ngram", "tokenizer": tokenizer}
+    small, large = (
+        lm.train(lm.Config(**settings, vocab_size=n), tmp_path / str(n))["valid"] for n in (3, 500)
+    )
+    assert small["bits_per_character"] > 3 * large["bits_per_character"]
+    assert small["unknown_share"] > 0.5 and large["unknown_share"] == 0
+    # No code is shorter, on average, than the entropy of letters that are drawn evenly.
+    letters = "".join(random.Random(0).choices(string.ascii_lowercase + " ", k=2000))
+    scores = lm.load(tmp_path / "3").evaluate(write(tmp_path / "letters.txt", letters))
+    assert scores["bits_per_character"] > math.log2(27)
 
 
 def test_penn_treebank_gives_the_published_perplexity(tmp_path):

@@ -33,7 +33,13 @@ def test_a_text_is_scored_as_one_stream(finished_run, tmp_path):
     trained, text = lm.load(finished_run), sentences(130, seed=5) + "§"
     losses = reference_losses(trained, trained.tokenizer.encode("\n" + text))
     loss = losses.mean()
-    expected = {"loss": loss, "perplexity": math.exp(loss), "bits_per_character": loss / math.log(2)}
+    bits = loss / math.log(2) + 16 / len(text)  # The unknown character has two bytes.
+    expected = {
+        "loss": loss,
+        "perplexity": math.exp(loss),
+        "bits_per_character": bits,
+        "unknown_share": 1 / len(text),
+    }
     metrics = trained.evaluate(write(tmp_path / "test.txt", text))
     assert metrics == pytest.approx(expected | {"tokens": len(text), "unknown_tokens": 1}, rel=1e-6)
     in_streams = score(

@@ -24,6 +24,11 @@ def test_dynamic_evaluation_is_reported_apart_and_gains_from_repetition(finished
     assert "need --dynamic" in cli(*arguments, "--dynamic_length=5")[2]
 
 
+def test_dynamic_evaluation_charges_for_unknown_characters(finished_run, tmp_path):
+    scores = lm.load(finished_run).evaluate(write(tmp_path / "a.txt", "the 字"), dynamic=lm.DynamicConfig())
+    assert scores["dynamic_bits_per_character"] == pytest.approx(scores["dynamic_loss"] / np.log(2) + 24 / 5)
+
+
 def test_dynamic_evaluation_scores_each_piece_before_it_learns_from_it(finished_run, tmp_path):
     trained, text = lm.load(finished_run), sentences(3)
 
@@ -89,12 +94,26 @@ def test_predict_writes_each_tokens_state(finished_run, cli, tmp_path):
     assert_close(saved["states"], np.concatenate(expected))
 
 
+def test_states_replace_only_earlier_states(finished_run, cli, tmp_path):
+    np.savez(data := tmp_path / "data.npz", tokens=[1], states=[2], lengths=[3])
+    arguments, before = (
+        ("predict", f"--workdir={finished_run}", f"--input={tmp_path}/in.txt"),
+        data.read_bytes(),
+    )
+    for line in ("the", "the owl"):
+        write(tmp_path / "in.txt", line)
+        assert cli(*arguments, f"--states={tmp_path}/s.npz")[0] == 0
+        assert np.load(tmp_path / "s.npz")["lengths"].tolist() == [len(line)]
+    status, _, log = cli(*arguments, f"--states={data}")
+    assert (status, data.read_bytes()) == (2, before) and "data.npz exists" in log
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
         ("--candidates=2", "only an --objective=masked run fills in blanks"),
         ("--keep_columns=id", "these flags do not apply: --keep_columns=id"),
-        ("--states=states.csv", "ends in .npz"),
+        ("--states=states.csv", "end in .npz"),
     ],
 )
 def test_mistakes_with_predict_are_explained(finished_run, cli, tmp_path, flag, message):

@@ -1,0 +1,107 @@
+"""Keeping a language model's held-out text apart from the text that it learns from."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from seqjax.data.cache import cached_json
+from seqjax.data.text import Text
+from seqjax.data.vocabulary import code_points
+from seqjax.errors import UsageError
+
+_ENDING_CHARACTERS = 1024
+
+_log = logging.getLogger(__name__)
+
+
+def without_shared_files(texts: Mapping[str, Text]) -> dict[str, Text]:
+    """Each content in one split. It stays in the later split, unless the earlier has nothing else."""
+    texts = dict(texts)
+    for earlier, later in (("train", "test"), ("train", "valid"), ("valid", "test")):
+        if not {earlier, later} <= texts.keys():
+            continue
+        ours, theirs = texts[earlier].contents.keys(), texts[later].contents.keys()
+        if ours - theirs:
+            texts[earlier] = _without(texts, earlier, later)
+        elif theirs - ours:
+            texts[later] = _without(texts, later, earlier)
+        elif ours and earlier == "train":
+            _check_is_meant(texts[earlier], texts[later], later)
+    return texts
+
+
+def _without(texts: Mapping[str, Text], split: str, other: str) -> Text:
+    kept, theirs = [], texts[other].contents
+    for source in texts[split].sources:
+        if source.content in theirs:
+            same = theirs[source.content].file.path
+            _log.info(
+                "%s is left out of --%s, since --%s has it as %s.", source.file.path, split, other, same
+            )
+        else:
+            kept.append(source)
+    return texts[split].only(kept)
+
+
+def _check_is_meant(train: Text, held_out: Text, flag: str) -> None:
+    """Only by naming one file twice does a user ask for a score on the training text."""
+    ours, theirs = Path(train.name), Path(held_out.name)
+    # Unlike pathlib's, this is false for a list of names that is too long to be one.
+    if not (os.path.isfile(ours) and os.path.isfile(theirs) and ours.samefile(theirs)):  # noqa: PTH113
+        raise UsageError(
+            f"--train={train.name} holds nothing but the text of --{flag}={held_out.name}. "
+            f"Give other text, or leave out --{flag}. To score the training text, name one file as both"
+        )
+    _log.warning("%s is both --train and --%s, so that score is of the training text.", train.name, flag)
+
+
+class Ending(NamedTuple):
+    """Identifies a text's last characters without holding them, so that a later run can find them."""
+
+    characters: int
+    total: int  # of their code points, which is quick to search for
+    sha256: str
+
+    @classmethod
+    def of(cls, text: Text) -> Self:
+        def make() -> tuple[int, int, str]:
+            last = "".join(
+                text.part("", max(0, text.characters - _ENDING_CHARACTERS), text.characters).pieces()
+            )
+            return len(last), int(code_points(last).sum()), _sha256(last)
+
+        return cls(*cached_json(["ending", text.sha256, _ENDING_CHARACTERS], make))
+
+    def find(self, text: Text, start: int) -> int:
+        """The first position from `start` on at which these characters end, or else `start`."""
+        size, position, held = self.characters, max(0, start - self.characters), ""
+        for piece in text.part("", position, text.characters).pieces():
+            held += piece
+            sums = np.cumsum(np.insert(code_points(held), 0, 0), dtype=np.int64)
+            for index in np.flatnonzero(sums[size:] - sums[:-size] == self.total).tolist():
+                if _sha256(held[index : index + size]) == self.sha256:
+                    return position + index + size
+            passed = max(0, len(held) - size + 1)
+            position, held = position + passed, held[passed:]
+        return start
+
+
+def hold_out_unseen(text: Text, whole_words: bool, endings: Sequence[Ending]) -> tuple[Text, Text]:
+    """Holds out the last tenth, but for what comes before the ending of an earlier run's training text."""
+    cut = text.characters * 9 // 10
+    unseen = max((ending.find(text, cut) for ending in endings), default=cut)
+    if cut < unseen == text.characters:
+        raise UsageError(
+            f"the run in --init_from has trained on the end of {text.name}, so that cannot be held out. "
+            "Give --valid"
+        )
+    return text.hold_out_last_tenth(whole_words, unseen)
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

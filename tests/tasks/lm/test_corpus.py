@@ -1,0 +1,114 @@
+"""Which text a run trains on, and which it holds out."""
+
+import gzip
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from seqjax.data import text_files
+from seqjax.errors import UsageError
+from seqjax.tasks import lm
+from seqjax.tasks.lm.corpus import prepare
+from seqjax.training.run_directory import RunDirectory
+from tests.texts import config, sentences, write
+
+BOOK, VALID, TEST, MORE = (sentences(100, seed) for seed in range(4))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "corpus").mkdir()
+    for name, text in {"book.txt": BOOK, "valid.txt": VALID, "test.txt": TEST}.items():
+        write(folder / name, text)
+    return folder
+
+
+def splits(workdir="run", **settings):
+    corpus, _ = prepare(config(**settings), RunDirectory(workdir))
+    return {name: corpus.tokenizer.decode(text.tokens.tolist()) for name, text in corpus.texts.items()}
+
+
+@pytest.mark.parametrize("train", ["corpus", "corpus/*", ["corpus/book.txt", "corpus", "corpus/test.txt"]])
+def test_held_out_and_repeated_files_are_left_out(folder, train, monkeypatch):
+    monkeypatch.setattr(text_files, "_BLOCK", 97)
+    write(folder / "book (1).txt", BOOK)
+    write(folder / "windows.txt", VALID.replace("\n", "\r\n").encode("utf-8-sig"))
+    write(folder / "zipped.txt.gz", gzip.compress(TEST.encode()))
+    write(folder / "trimmed.txt", VALID.rstrip())
+    write(folder / "padded.txt", "\n" * 200 + BOOK + "\n" * 200)
+    (folder / "link.txt").symlink_to("valid.txt")
+    found = splits(train=train, valid=["corpus/valid.txt", "corpus/link.txt"], test="corpus/test.txt")
+    assert found == {"train": BOOK, "valid": VALID, "test": TEST}
+
+
+def test_the_last_tenth_is_cut_from_what_remains(folder):
+    write(folder / "z.txt", BOOK)
+    found, whole = splits(train="corpus", test="corpus/test.txt"), BOOK + VALID
+    assert (found["train"], found["valid"]) == (whole[: len(whole) * 9 // 10], whole[len(whole) * 9 // 10 :])
+
+
+def test_a_held_out_folder_loses_the_files_of_the_other_splits():
+    found = splits(train="corpus/book.txt", valid="corpus", test="corpus/test.txt")
+    assert found == {"train": BOOK, "valid": VALID, "test": TEST}
+
+
+def test_only_one_file_named_as_both_is_trained_on_and_scored(folder):
+    assert splits(train="corpus/book.txt", valid="corpus/../corpus/book.txt") == {
+        "train": BOOK,
+        "valid": BOOK,
+    }
+    for train, valid in (("corpus", "corpus"), ("corpus/book.txt", write(folder / "copy.txt", BOOK))):
+        with pytest.raises(UsageError, match="holds nothing but the text of --valid"):
+            splits(train=train, valid=valid)
+
+
+def test_a_format_1_run_keeps_its_text_and_gives_todays_scores(folder):
+    """Its files held what one joined file does, so a run on that file stands in for it."""
+    write(folder / "book (1).txt", BOOK)
+    write(folder / "valid.txt", VALID + "hail\n")
+    joined = write(folder.parent / "joined.txt", BOOK + BOOK + TEST + VALID + "hail\n")
+    settings = {"valid": "corpus/valid.txt", "model": "ngram", "tokenizer": "word", "vocab_size": 9}
+    result = lm.train(lm.Config(train=joined, **settings), "run")
+    record = json.loads((path := folder.parent / "run/run.json").read_text())
+    assert record["data_sha256"]["train"] == hashlib.sha256(joined.read_bytes()).hexdigest()
+    del record["pinned"], record["training_endings"]
+    write(path, json.dumps(record | {"format_version": 1}))
+    stale = {"loss": result["valid"]["loss"], "bits_per_character": 0.1}
+    write(path.with_name("result.json"), json.dumps(result | {"valid": stale}))
+    assert lm.train(lm.Config(train="corpus", **settings), "run") == result
+
+
+@pytest.fixture(scope="module")
+def source(finished_run, text_file):
+    """A run, its text, and how much of that it trained on."""
+    text = text_file.read_text(encoding="utf-8")
+    return finished_run, text, len(text) * 9 // 10
+
+
+@pytest.mark.parametrize(("before", "after"), [("", ""), ("", MORE), (MORE, ""), (MORE * 3, MORE[:50])])
+def test_a_grown_text_holds_out_nothing_that_init_from_trained_on(
+    source, tmp_path, before, after, monkeypatch
+):
+    monkeypatch.setattr(text_files, "_BLOCK", 97)
+    run, text, trained = source
+    grown = before + text + after
+    found = splits(train=write(tmp_path / "grown.txt", grown), init_from=run)
+    assert found["valid"] == grown[max(len(before) + trained, len(grown) * 9 // 10) :]
+
+
+def test_a_continued_run_keeps_its_split_and_remembers_its_sources(source, tmp_path):
+    run, text, trained = source
+    settings = {
+        "train": write(tmp_path / "grown.txt", MORE + text),
+        "init_from": shutil.copytree(run, "first"),
+    }
+    lm.train(config(**settings, valid="corpus/valid.txt", steps=1), "whole")
+    with pytest.raises(UsageError, match=r"has trained on the end of .*Give --valid"):
+        splits(**settings | {"init_from": "whole"})
+    lm.train(config(train="corpus/test.txt", init_from="first", steps=1), "second")
+    lm.train(config(**settings | {"init_from": "second"}, steps=1), "third")
+    shutil.rmtree("second")
+    assert splits("third", **settings | {"init_from": "second"})["valid"] == text[trained:]
