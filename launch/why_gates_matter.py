@@ -15,7 +15,7 @@ from seqjax.experiments import allocator
 from seqjax.analysis import gate_activity, gradient_norms
 from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
 from seqjax.errors import Diverged
-from seqjax.pictures import save_png, to_png
+from seqjax.pictures import to_png
 from seqjax.tasks import memory
 
 PICTURES = Path(__file__).parents[1] / "docs/pictures"
@@ -47,9 +47,9 @@ def gradient_flow(folder: Path) -> None:
     for name, (stack, params, xs, _) in readings.items():
         curves[name] = gradient_norms(stack, params, xs[:64])
         print(f"{name}: gradient norm {curves[name][0]:.1e} at distance 0, {curves[name][-1]:.1e} at 99")
-    save_png(PICTURES / "gradient-flow.png", draw_gradient_norms(curves))
+    (PICTURES / "gradient-flow.png").write_bytes(draw_gradient_norms(curves))
     stack, params, xs, labels = readings["gru"]
-    save_png(PICTURES / "gates.png", draw_gate_activity(gate_activity(stack, params, xs[0]), labels))
+    (PICTURES / "gates.png").write_bytes(draw_gate_activity(gate_activity(stack, params, xs[0]), labels))
 
 
 def clipping(folder: Path) -> None:
@@ -66,7 +66,7 @@ def clipping(folder: Path) -> None:
     panels["loss"].legend()
     for axes in panels.values():
         axes.grid(alpha=0.3)
-    save_png(PICTURES / "clipping.png", to_png(figure))
+    (PICTURES / "clipping.png").write_bytes(to_png(figure))
 
 
 if __name__ == "__main__":

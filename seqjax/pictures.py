@@ -32,9 +32,5 @@ def to_png(figure: Any, writer: str | None = None) -> bytes:
     return image.getvalue()
 
 
-def check_png_name(path: str | os.PathLike[str]) -> None:
-    outputs.check_output(path, "seqjax predict --plot", ".png")
-
-
 def save_png(path: str | os.PathLike[str], image: bytes) -> None:
     outputs.save(path, image, outputs.writer_of_png(io.BytesIO(image)), ".png")

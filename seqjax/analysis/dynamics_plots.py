@@ -28,7 +28,7 @@ def draw_gradient_norms(curves: Mapping[str, np.ndarray]) -> bytes:
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     plot_gradient_norms(figure.subplots(), curves)
-    return to_png(figure)
+    return to_png(figure, "seqjax analyze --gradient_flow")
 
 
 def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]) -> bytes:
@@ -55,7 +55,7 @@ def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]
         for axes in panels:
             axes.tick_params(length=0)
     panels[-1].set_xlabel("step (each row is a unit, the slowest at the top)")
-    return to_png(figure)
+    return to_png(figure, "seqjax analyze --gates")
 
 
 def _slowest_first(values: np.ndarray) -> np.ndarray:

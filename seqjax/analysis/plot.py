@@ -30,7 +30,7 @@ def draw_words(words: Sequence[str], vectors: np.ndarray) -> bytes:
     axes.margins(0.12)
     figure.draw_without_rendering()  # Settles the layout, which the labels' places depend on.
     _label(axes, words, points)
-    return to_png(figure)
+    return to_png(figure, "seqjax analyze --plot")
 
 
 def _label(axes: Any, words: Sequence[str], points: np.ndarray) -> None:
