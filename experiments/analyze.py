@@ -9,6 +9,7 @@ from seqjax.experiments.command import command
 from seqjax.analysis import VectorSpace, layers
 from seqjax.errors import UsageError
 from seqjax.models.config import RecurrentConfig
+from seqjax.outputs import check_output
 from seqjax.settings import Settings, setting
 from seqjax.strict_json import to_json
 from seqjax.training.devices import DeviceConfig, on_device
@@ -68,6 +69,10 @@ def main(subject: Subject, words: WordQuestions, inside: layers.Questions, fresh
         raise UsageError("--vectors has no recurrent layers; give --workdir or --cell")
     if fresh != RecurrentConfig() and (subject.workdir or subject.vectors):
         raise UsageError("--cell and its sizes describe a fresh cell; leave out --workdir and --vectors")
+    pictures = {"plot": words.plot, "gradient_flow": inside.gradient_flow, "gates": inside.gates}
+    for flag, path in pictures.items():
+        if path:
+            check_output(path, f"seqjax analyze --{flag}", ".png")
     with on_device(subject):
         results = _answer(subject, words) if words.asked else {}
         if inside.asked:

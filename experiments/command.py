@@ -10,9 +10,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from seqjax.experiments import allocator, echoes, flags
+from seqjax.experiments import allocator, echoes, flags, trusting
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
+from seqjax.models import named_cells, trust
 
 
 def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
@@ -21,13 +22,17 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
     def decorate(function: Callable[..., None]) -> Callable[[Sequence[str]], int]:
         groups = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
 
+        def call(arguments: Sequence[str]) -> None:
+            values = trusting.given(arguments, [item for group in groups for item in group.declarations()])
+            function(*(group.from_flags(values) for group in groups))
+
         @functools.wraps(function)
         def main(arguments: Sequence[str]) -> int:
             if asks_for_help(arguments):
                 usage = f"usage: seqjax {name} [--flag=value ...]"
-                print(usage, inspect.getdoc(function), flags.describe(groups), sep="\n\n")
+                print(usage, inspect.getdoc(function), flags.describe([*groups, trusting.Trust]), sep="\n\n")
                 return 0
-            return run(lambda: function(*flags.parse(arguments, groups)))
+            return run_trusting(arguments, call)
 
         return main
 
@@ -36,6 +41,17 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
 
 def asks_for_help(arguments: Sequence[str]) -> bool:
     return not {"--help", "-h", "--helpfull", "--helpshort"}.isdisjoint(arguments)
+
+
+def run_trusting(arguments: Sequence[str], action: Callable[[Sequence[str]], None]) -> int:
+    """As `run`, under any --trust_code. `action` gets the other arguments."""
+
+    def work() -> None:
+        trust_code, rest = trusting.take_flag(arguments)
+        with named_cells.one_command(), trust.trusting(trust_code):
+            action(rest)
+
+    return run(work)
 
 
 def run(action: Callable[[], None]) -> int:

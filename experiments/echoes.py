@@ -9,6 +9,8 @@ import sys
 
 from seqjax.errors import lack_of_room
 
+_ECHOES = ("exception was never retrieved", "Failed to get metadata for checkpointable")
+
 
 def silence() -> None:
     """For good, since those threads may outlast a command."""
@@ -20,7 +22,7 @@ def silence() -> None:
 
 def _is_news(record: logging.LogRecord) -> bool:
     text = logging.Formatter().format(record)
-    return "exception was never retrieved" not in text and lack_of_room(text) is None
+    return not any(echo in text for echo in _ECHOES) and lack_of_room(text) is None
 
 
 def _print_if_news(unraisable: "sys.UnraisableHookArgs") -> None:

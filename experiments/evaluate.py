@@ -8,6 +8,7 @@ from seqjax.experiments.reading import check_flags
 
 from seqjax.data.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
+from seqjax.outputs import check_output
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
 from seqjax.tasks import classifier, forecaster, lm, load_run, tagger, translator
@@ -46,6 +47,8 @@ def main(
 
     if not request.dynamic and dynamic != lm.DynamicConfig():
         raise UsageError("the --dynamic_ settings need --dynamic")
+    if request.confusion:
+        check_output(request.confusion, "seqjax evaluate --confusion", ".png")
     with on_device(request):
         match model := load_run(request.workdir):
             case lm.TrainedModel():

@@ -25,10 +25,15 @@ class RunFunction:
         return self.apply(params, inputs, *arguments, **options)
 
 
-def load(workdir: str | os.PathLike[str]) -> tuple[RunFunction, Params]:
-    """The best checkpoint so far of a run of any task."""
+def load(workdir: str | os.PathLike[str], *, trust_code: bool = False) -> tuple[RunFunction, Params]:
+    """The best checkpoint so far of a run of any task.
+
+    `trust_code` imports the module of the run's cell even if you have not trained with it.
+    """
     # Imported late, since the tasks bring Flax, Orbax and more.
+    from seqjax.models.trust import trusting
     from seqjax.tasks import load_run
 
-    trained = load_run(workdir)
+    with trusting(trust_code):
+        trained = load_run(workdir)
     return RunFunction(trained.as_function(), trained.encode, trained), trained.params

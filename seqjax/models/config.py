@@ -1,13 +1,15 @@
 """The settings that describe a stack of recurrent layers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
 from seqjax.errors import UsageError
 from seqjax.evaluators import IMPLEMENTATIONS
 from seqjax.layers import Layer, Stack
-from seqjax.models import named_cells
+from seqjax.models import named_cells, trust
+from seqjax.models.cell_outputs import Outputs, agree, cell_outputs
 from seqjax.settings import Settings, setting
 
 MAX_WIDTH = 16_384
@@ -40,6 +42,19 @@ class RecurrentConfig(Settings):
     )
     implementation: str = setting("auto", "How the recurrent layers are evaluated.", choices=IMPLEMENTATIONS)
 
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        """Making the settings imports their cell, which a stored run must not decide."""
+        if "cell" in values:
+            trust.admit(str(values["cell"]), values.get("cell_folder"))
+        return super().from_stored(values)
+
+    @classmethod
+    def from_flags(cls, values: Mapping[str, Any]) -> Self:
+        if "cell" in values:
+            named_cells.find_class(values["cell"], values.get("cell_folder"))
+        return super().from_flags(values)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.make_cell()
@@ -50,6 +65,22 @@ class RecurrentConfig(Settings):
     def has_standard_cell(self) -> bool:
         """Whether the cell is known to meet its input only in one product, with `w_input`."""
         return type(self.make_cell()) in (Elman, GRU, LSTM)
+
+    def cell_outputs(self) -> Outputs | None:
+        """What a run stores of a cell that is not built in."""
+        if self.cell in BY_NAME:
+            return None
+        # In float32, whose rounding hides no change.
+        cell = dataclasses.replace(self, dtype="float32").make_cell()
+        return cell_outputs(cell, self.implementation == "associative")
+
+    def check_cell_outputs(self, stored: Mapping[str, Any] | None, run: object) -> None:
+        if stored and not agree(stored, self.cell_outputs() or {}):
+            raise UsageError(
+                f"the code of --cell={self.cell}, in {named_cells.locate(self.cell, [])}, has changed since "
+                f"the run in {run} was trained: it gives other outputs, so the weights no longer mean what "
+                "they did. Restore the code, or train afresh in a new --workdir"
+            )
 
     def hidden_sizes(self) -> tuple[int, ...]:
         return (*[self.hidden_size] * (self.num_layers - 1), self.last_hidden_size or self.hidden_size)

@@ -6,21 +6,32 @@ from typing import TypeVar
 from seqjax.errors import UsageError
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
+from seqjax.training.record import stored_settings
 from seqjax.training.run_directory import RunDirectory
 
 _Config = TypeVar("_Config", bound=TrainingConfig)
 
 
 def stored_config(run: RunDirectory, kind: type[_Config], command: str) -> _Config:
+    """The run's settings, if its files are whole, and its cell is trusted and computes what it did."""
     record = run.existing_record()
     if record["command"] != command:
         raise UsageError(f"{run.path} holds a run of {record['command']}, not of {command}")
-    return kind.from_stored(record["settings"])
+    if Checkpoints(run.path).steps():  # Before that, the files may still be on their way.
+        for name, fault in run.faults(record["assets"]).items():
+            raise UsageError(
+                f"{run.path / name} is {fault}. Restore it from a copy, or repeat the training command to "
+                "make it again"
+            )
+    return stored_settings(run.path, record, kind)
 
 
 def has_started(run: RunDirectory, command: str) -> bool:
+    """Whether the run has weights, and the files that go with them, which are otherwise made again."""
     record = run.record()
-    return record is not None and record["command"] == command and bool(Checkpoints(run.path).steps())
+    if record is None or record["command"] != command:
+        return False
+    return bool(Checkpoints(run.path).steps()) and not run.faults(record["assets"])
 
 
 def source_run(config: TrainingConfig, run: RunDirectory, command: str) -> RunDirectory | None:

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import logging
+import re
 import shutil
+import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,21 @@ import orbax.checkpoint as orbax_v0
 from orbax.checkpoint import v1 as orbax
 
 from seqjax.cells.base import Params
-from seqjax.errors import UsageError, lack_of_room
+from seqjax.errors import UsageError, is_out_of_memory, lack_of_room
+from seqjax.training import damage
 from seqjax.training.step import TrainState
 
 _log = logging.getLogger(__name__)
+
+_PLAIN_PATH = re.compile(r"[\w/.-]+", re.ASCII)
+
+
+class Damaged(UsageError):
+    """A checkpoint's files are not what was written."""
+
+    def __init__(self, message: str, evidence: str = "") -> None:
+        super().__init__(message)
+        self.evidence = evidence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +58,16 @@ class Checkpoints:
         self._known: dict[int, dict[str, Any]] = {}
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
+        try:  # Not `glob`, to which a folder that it may not read is empty.
+            return sorted(int(path.name) for path in self._root.iterdir() if path.name.isdecimal())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def require_one(self) -> list[int]:
         """As `steps`, but an error if there are none."""
         if not (steps := self.steps()):
+            if (self._root.parent / "result.json").exists():
+                raise UsageError(f"the checkpoints in {self._root} are missing. Restore them from a copy")
             raise UsageError(f"the run in {self._root.parent} has no checkpoint yet")
         return steps
 
@@ -64,7 +82,9 @@ class Checkpoints:
         checksums = {name: _checksum(arrays) for name, arrays in parts.items()}
         metadata = {"position": dataclasses.asdict(position), "checksums": checksums}
         try:
-            _write(self._root / str(position.step), parts, metadata)
+            with _plainly(self._root) as root:
+                _write(root / str(position.step), parts, metadata)
+            damage.list_files(self._root / str(position.step))
         except Exception as error:
             # Orbax's threads may still be writing, so what is half done stays until the next start.
             if (cause := lack_of_room(error)) is None:
@@ -79,14 +99,14 @@ class Checkpoints:
             return False
         try:
             self._verify(steps[-1])
-        except UsageError as error:
+        except Damaged as error:
             for step in steps[-2:-1]:
                 self._verify(step)
                 self._verify_best_of(step)
             _log.warning(
                 "The checkpoint of step %d is damaged, and is set aside: %s",
                 steps[-1],
-                _brief(error.__cause__),
+                error.evidence,
             )
             return True
         self._verify_best_of(steps[-1])
@@ -101,7 +121,9 @@ class Checkpoints:
     def tidy(self) -> None:
         """Deletes checkpoints that are no longer needed, and whatever a killed run left half done."""
         steps = self.steps()
-        needed = {*steps[-2:], *(self._position(step).best_step for step in steps[-2:])}
+        needed: set[int | None] = {*steps[-2:], self.latest().best_step}
+        with contextlib.suppress(Damaged):  # Nothing could go back to it.
+            needed |= {self._position(step).best_step for step in steps[-2:]}
         for step in set(steps) - needed:
             # Renamed first: a checkpoint that is half deleted must not look like one.
             (self._root / str(step)).rename(self._root / f"{step}.discarded")
@@ -119,18 +141,26 @@ class Checkpoints:
 
         If `like` is `None` they are NumPy arrays by name, as they were stored.
         """
+        best, params = self._of_the_best(lambda step: self._load(step, "params", like))
+        if best == 0:
+            _log.warning(
+                "In %s, no step has done better than the starting weights, so those are used.",
+                self._root.parent,
+            )
+        return best, params
+
+    def best_checksum(self) -> tuple[int, int]:
+        """The step of `best_params`, and their checksum."""
+        return self._of_the_best(lambda step: self._metadata(step)["checksums"]["params"])
+
+    def _of_the_best(self, read: Callable[[int], Any]) -> tuple[int, Any]:
         while True:
             steps = self.require_one()
             try:
-                if (best := self._position(steps[-1]).best_step) is None:
-                    best = steps[-1]
-                elif best == 0:
-                    _log.warning(
-                        "In %s, no step has done better than the starting weights, so those are used.",
-                        self._root.parent,
-                    )
-                return best, self._load(best, "params", like)
-            except UsageError:
+                best = self._position(steps[-1]).best_step
+                best = steps[-1] if best is None else best
+                return best, read(best)
+            except (UsageError, OSError):
                 # A run that is training may have deleted the checkpoint while it was being read.
                 if self.steps() == steps:
                     raise
@@ -157,15 +187,16 @@ class Checkpoints:
         checksums = self._metadata(step)["checksums"]
         with self._reading(step) as path:
             stored = orbax.load_checkpointables(path, {part: None})[part]
-            if _checksum(stored) != checksums[part]:
-                raise ValueError("its arrays do not match their checksum")
+        if _checksum(stored) != checksums[part]:
+            raise self._damaged(step, "its arrays do not match their checksum")
 
         def take(key_path: Any, expected: Any) -> jax.Array:
             if not expected.size:
                 return jnp.zeros(expected.shape, expected.dtype)
             if (array := stored.get(_name(key_path))) is None or array.shape != expected.shape:
                 raise UsageError(
-                    f"{path} holds another model, with no {_name(key_path)} of shape {expected.shape}"
+                    f"{self._root / str(step)} holds another model, with no {_name(key_path)} of shape "
+                    f"{expected.shape}"
                 )
             return jnp.array(array, expected.dtype)
 
@@ -175,16 +206,35 @@ class Checkpoints:
     def _reading(self, step: int) -> Iterator[Path]:
         path = self._root / str(step)
         try:
-            with _alone():
-                yield path
-        except MemoryError:
-            raise
-        except Exception as error:  # Orbax and TensorStore report a damaged file in many ways.
-            is_newest = self.steps()[-1:] == [step]
-            remedy = "repeat the training command to make it again" if is_newest else "restore it from a copy"
-            raise UsageError(
-                f"cannot read the checkpoint {path} ({_brief(error)}). If it is damaged, {remedy}"
+            with _alone(), _plainly(self._root) as root:
+                yield root / str(step)
+        except Exception as error:  # What Orbax raises says little of the cause, so the files are examined.
+            if any(map(is_out_of_memory, _chain(error))):
+                raise MemoryError(f"while reading the checkpoint {path}") from error
+            if evidence := damage.evidence(path, error):
+                raise self._damaged(step, evidence) from error
+            raise OSError(
+                f"cannot read the checkpoint {path} ({_brief(_chain(error)[-1])}). Nothing shows that it is "
+                "damaged, so it is left as it is"
             ) from error
+
+    def _damaged(self, step: int, evidence: str) -> Damaged:
+        is_newest = self.steps()[-1:] == [step]
+        remedy = "repeat the training command to make it again" if is_newest else "restore it from a copy"
+        message = f"cannot read the checkpoint {self._root / str(step)}: {evidence}. To mend that, {remedy}"
+        return Damaged(message, evidence)
+
+
+@contextlib.contextmanager
+def _plainly(folder: Path) -> Iterator[Path]:
+    """A path to `folder` for Orbax, which takes brackets for a pattern and a backslash for a separator."""
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield folder
+        return
+    parent = None if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="seqjax-", dir=parent) as scratch:
+        (link := Path(scratch, "checkpoints")).symlink_to(folder)
+        yield link
 
 
 def _write(path: Path, parts: dict[str, Any], metadata: dict[str, Any]) -> None:
@@ -210,7 +260,11 @@ def _alone() -> Any:
     return context
 
 
-def _brief(error: BaseException | None) -> str:
+def _chain(error: BaseException) -> list[BaseException]:
+    return [error, *(_chain(error.__cause__) if error.__cause__ else [])]
+
+
+def _brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
 
 

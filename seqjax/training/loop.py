@@ -127,6 +127,10 @@ def run_steps(
         since += time.monotonic() - paused
 
 
+def has_ended(config: TrainingConfig, position: Position) -> bool:
+    return position.step >= (config.steps or 1) or _out_of_patience(config, position)
+
+
 def check_ending(config: TrainingConfig, position: Position) -> None:
     """Raises if the run ended at a loss that shows it to have diverged, whatever its best checkpoint."""
     if position.last_row and (losses := blow_up(json.loads(position.last_row), position.starting_loss)):

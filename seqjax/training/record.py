@@ -1,22 +1,27 @@
 """run.json: what a run was made from, and whether a command may continue it."""
 
-import hashlib
 import logging
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from seqjax.errors import UsageError
+from seqjax.models.config import RecurrentConfig
 from seqjax.settings import as_flag
+from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
 from seqjax.training.migration import FORMAT_VERSION
 from seqjax.training.optimizers import learning_rate
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.source import source_difference
 from seqjax.training.task import Data
 
 _log = logging.getLogger(__name__)
+
+_Config = TypeVar("_Config", bound=TrainingConfig)
 
 # Their defaults depend on --steps, and they define the result.
 _FOLLOW_THE_STEPS = ("eval_every", "average_start")
@@ -36,7 +41,16 @@ def make_record(
         "evaluator": evaluator,
         "git_commit": _git_commit(),
         "settings": config.as_dict(),
+        "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
     }
+
+
+def stored_settings(path: Path, record: dict[str, Any], kind: type[_Config]) -> _Config:
+    """Raises if the run's cell is not trusted, or no longer computes what it did."""
+    config = kind.from_stored(record["settings"])
+    if isinstance(config, RecurrentConfig):
+        config.check_cell_outputs(record.get("cell_outputs"), path)
+    return config
 
 
 def common_ground(task: Data, config: TrainingConfig) -> dict[str, Any]:
@@ -48,7 +62,7 @@ def common_ground(task: Data, config: TrainingConfig) -> dict[str, Any]:
     }
     facts |= {f"the --{name} data": source.sha256 for name, source in task.sources.items()}
     for name, content in task.assets().items():
-        facts[name] = hashlib.sha256(content if isinstance(content, bytes) else content.encode()).hexdigest()
+        facts[name] = RunDirectory.sha256_of(content)
     return facts
 
 
@@ -60,16 +74,20 @@ def warn_of_rounding(earlier: dict[str, Any], record: dict[str, Any]) -> None:
             )
 
 
-def check_resumable(
-    path: Path, record: dict[str, Any], task: Data, config: TrainingConfig, steps_taken: int
-) -> None:
+def check_resumable(path: Path, record: dict[str, Any], task: Data, config: TrainingConfig) -> None:
     """Raises unless going on from `record` gives what a fresh run would give."""
+    steps, cell = Checkpoints(path).steps(), getattr(config, "cell", None)
     if record["command"] != task.command:
         differences = [f"it was made by {record['command']}, not {task.command}"]
+    elif (stored_cell := record["settings"].get("cell", cell)) != cell:  # This needs no import of that one.
+        differences = [f"it has {as_flag('cell', stored_cell)}, not {as_flag('cell', cell)}"]
     else:
-        stored = type(config).from_stored(record["settings"])
+        stored, steps_taken = stored_settings(path, record, type(config)), max(steps, default=0)
         # Other data shifts the defaults that are chosen from it, and listing those would mislead.
         differences = _data_differences(record, task) or _setting_differences(stored, config, steps_taken)
+        if steps and stored.init_from and config.init_from:
+            is_finished = stored.steps == config.steps and (path / "result.json").exists()
+            differences += filter(None, [source_difference(record, config.init_from, is_finished)])
     if differences:
         raise UsageError(
             f"cannot resume the run in {path}: {'; '.join(differences)}. Repeat its settings and data, "

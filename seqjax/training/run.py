@@ -14,12 +14,15 @@ import jax
 
 from seqjax.cells.base import Params
 from seqjax.errors import Diverged, Interrupted, UsageError, lack_of_room
+from seqjax.models import trust
+from seqjax.models.config import RecurrentConfig
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import on_device
 from seqjax.training.divergence import blow_up
+from seqjax.training.finished import flagfile, restore_assets, stored_result, write_result
 from seqjax.training.loop import check_ending, run_steps, validate_start
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.parallel import DataParallel
@@ -28,6 +31,7 @@ from seqjax.training.progress import show_progress
 from seqjax.training.record import check_resumable, common_ground, make_record, warn_of_rounding
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.signals import deferred_signals
+from seqjax.training.source import describe_source
 from seqjax.training.step import TrainState, initial_state
 from seqjax.training.task import Data, Metrics, Task
 
@@ -68,14 +72,14 @@ def train(
         check_ending(config, checkpoints.latest())
         best_step, params = checkpoints.best_params(like.params)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
-        run.write("result.json", to_json({"step": best_step, **task.score(params, run)}, indent=2))
-        return run.read_json("result.json")
+        return write_result(run, {"step": best_step, **task.score(params, run)})
 
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
         if jax.process_count() > 1:
             check_agreement(common_ground(task, config))
         if result := on_first_process(_claim, held, task, config, run):
             return result
+        _remember_cell(config)
         devices, like = jax.devices(device.platform), jax.eval_shape(fresh_state)
         with deferred_signals() as signals:
             position, leaves = on_first_process(start)
@@ -103,22 +107,23 @@ def fit_at_once(
     if jax.process_count() > 1:
         raise UsageError("this model is fitted at once, in one process. Leave out --coordinator")
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
-        if not _claim(held, data, config, run):
-            _log.info("Starting a run in %s.", run.path)
-            _set_up(data, config, run, make_record(data, config, [device], None))
-            started, checkpoints = time.monotonic(), Checkpoints(run.path)
-            params, scores = fit()
-            row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
-            row |= {f"valid_{name}": value for name, value in scores["valid"].items()}
-            if losses := blow_up(row, None):
-                raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
-            with contextlib.closing(MetricsLog(run, 0)) as log:
-                log.append(row)
-            run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
-            if not checkpoints.steps():
-                checkpoints.save(TrainState(params), Position(1, row["seconds"], best_step=1))
-            run.write("result.json", to_json({"step": 1, **scores}, indent=2))
-        return run.read_json("result.json")
+        if result := _claim(held, data, config, run):
+            return result
+        _remember_cell(config)
+        _log.info("Starting a run in %s.", run.path)
+        _set_up(data, config, run, make_record(data, config, [device], None))
+        started, checkpoints = time.monotonic(), Checkpoints(run.path)
+        params, scores = fit()
+        row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
+        row |= {f"valid_{name}": value for name, value in scores["valid"].items()}
+        if losses := blow_up(row, None):
+            raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
+        with contextlib.closing(MetricsLog(run, 0)) as log:
+            log.append(row)
+        run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
+        if not checkpoints.steps():
+            checkpoints.save(TrainState(params), Position(1, row["seconds"], best_step=1))
+        return write_result(run, {"step": 1, **scores})
 
 
 def program() -> list[str]:
@@ -132,15 +137,27 @@ def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: 
     if (record := run.record()) is None:
         return None
     checkpoints, result = Checkpoints(run.path), run.path / "result.json"
-    check_resumable(run.path, record, data, config, max(checkpoints.steps(), default=0))
-    if checkpoints.newest_is_damaged():
+    check_resumable(run.path, record, data, config)
+    if not checkpoints.steps():
+        if result.exists() and config.steps:
+            raise UsageError(
+                f"the run in {run.path} has a result, but its checkpoints are missing. Restore them from a "
+                f"copy, or delete {result} to train again from the start"
+            )
+        return None
+    is_damaged = checkpoints.newest_is_damaged()
+    was_whole = not restore_assets(run, record, data)
+    if is_damaged:
         result.unlink(missing_ok=True)
         checkpoints.set_newest_aside()
     if record["settings"]["steps"] != config.steps or not result.exists():
         return None
-    check_ending(config, checkpoints.latest())
-    _log.info("The run in %s has finished already.", run.path)
-    return run.read_json("result.json")
+    return stored_result(run, config, was_whole)
+
+
+def _remember_cell(config: TrainingConfig) -> None:
+    if isinstance(config, RecurrentConfig):
+        trust.remember(config.cell)
 
 
 def _announce(
@@ -169,11 +186,25 @@ def _how_to_resume(task: Task, config: TrainingConfig, run: RunDirectory) -> str
 
 
 def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[str, Any]) -> None:
-    Checkpoints(run.path).tidy()
+    checkpoints, assets = Checkpoints(run.path), data.assets()
+    checkpoints.tidy()
     (run.path / "result.json").unlink(missing_ok=True)
-    # run.json comes first: it is what marks the directory as a run's.
-    run.write("run.json", to_json(record | {"pinned": run.pinned()}, indent=2))
-    for name, content in {"flags.cfg": "\n".join([*config.as_flags(), ""]), **data.assets()}.items():
+    # What the weights were trained with stays as it is.
+    earlier = run.existing_record() if checkpoints.steps() else {}
+    if earlier.get("assets"):
+        assets = {}
+    record = record | {
+        "assets": earlier.get("assets") or {name: run.sha256_of(each) for name, each in assets.items()},
+        "cell_outputs": earlier.get("cell_outputs") or record["cell_outputs"],
+        "source": earlier.get("source")
+        if earlier
+        else config.init_from and describe_source(config.init_from),
+        "pinned": run.pinned(),
+    }
+    files = {"flags.cfg": flagfile(config), **assets}
+    # run.json comes first in a new run, to mark the directory as a run's, and later after what it lists.
+    own = {"run.json": to_json(record, indent=2)}
+    for name, content in (files | own if earlier else own | files).items():
         run.write(name, content)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import hashlib
 import io
 import json
 import os
@@ -34,6 +35,7 @@ class RunDirectory:
         if re.match(r"[a-z][a-z0-9]+://", os.fspath(path)):
             raise UsageError(f"{path} is a URL; a run directory must be on a disk or a mounted file system")
         self.path = Path(path).expanduser()
+        self.written: set[str] = set()
 
     @classmethod
     def named_by_time(cls, command: str) -> Self:
@@ -55,6 +57,8 @@ class RunDirectory:
         if isinstance(record, dict) and "format_version" in record:
             check_format(self.path, record)
         if not isinstance(record, dict) or not {"format_version", "command", "settings"} <= record.keys():
+            if {"flags.cfg", "checkpoints"} <= {*names}:
+                raise UsageError(f"{self.path / 'run.json'} is missing or damaged. Restore it from a copy")
             listed = ", ".join(names[:3]) + (", ..." if names[3:] else "")
             raise UsageError(
                 f"{self.path} is not a run directory of seqjax, and is not empty (it holds {listed}). "
@@ -108,15 +112,48 @@ class RunDirectory:
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UsageError(f"cannot read {self.path / name}: {error}") from error
 
+    def sha256(self, name: str) -> str:
+        with (self.path / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @staticmethod
+    def sha256_of(content: str | bytes) -> str:
+        """That of the file that `write` would make."""
+        return hashlib.sha256(_as_bytes(content)).hexdigest()
+
+    def faults(self, files: Mapping[str, str | None]) -> dict[str, str]:
+        """Those of the files that are "missing" or "damaged": by their sha256, or else by their form."""
+        faults = {}
+        for name, sha256 in files.items():
+            if not (self.path / name).is_file():
+                faults[name] = "missing"
+            elif not (self.sha256(name) == sha256 if sha256 else self._is_well_formed(name)):
+                faults[name] = "damaged"
+        return faults
+
+    def _is_well_formed(self, name: str) -> bool:
+        try:
+            if name.endswith(".json"):
+                self.read_json(name)
+            elif name.endswith(".npz"):
+                self.read_arrays(name)
+        except UsageError:
+            return False
+        return (self.path / name).stat().st_size > 0
+
     def write(self, name: str, content: str | bytes) -> None:
         """Replaces a file in one step, so that it is never seen, or left, half written."""
         partial = self.path / _PARTIAL
-        data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
         try:
             with partial.open("wb") as file:
-                file.write(data)
+                file.write(_as_bytes(content))
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.path / name)
+            self.written.add(name)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _as_bytes(content: str | bytes) -> bytes:
+    return content if isinstance(content, bytes) else content.encode(errors="surrogateescape")

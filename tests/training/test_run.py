@@ -27,9 +27,9 @@ def test_the_directory_holds_what_it_should(finished_run, text_file):
     characters = len(sentences(400))
     assert record["examples"] == {"train": characters * 9 // 10, "valid": characters - characters * 9 // 10}
     assert record["data_files"] == {str(text_file): hashlib.sha256(text_file.read_bytes()).hexdigest()}
-    assert (record["format_version"], record["device_count"]) == (1, 1)
+    assert (record["format_version"], record["device_count"]) == (2, 1)
     rows = logged(finished_run)
-    assert [row["step"] for row in rows] == list(range(1, 13))
+    assert [row["step"] for row in rows] == list(range(13))
     best = min((row for row in rows if "valid_loss" in row), key=lambda row: row["valid_loss"])
     assert (result["step"], result["valid"]["loss"]) == (best["step"], best["valid_loss"])
     assert (finished_run / "curves.png").read_bytes().startswith(b"\x89PNG")
@@ -46,7 +46,7 @@ def test_tensorboard_events_mirror_the_log(finished_run):
         for value in event.summary.value:
             if value.tag == "train/loss":
                 losses[event.step] = value.simple_value
-    assert losses == pytest.approx({row["step"]: row["loss"] for row in logged(finished_run)})
+    assert losses == pytest.approx({row["step"]: row["loss"] for row in logged(finished_run)[1:]})
 
 
 def test_a_finished_run_is_left_as_it_is(copied_run, tmp_path):

@@ -84,6 +84,5 @@ def train(
         config = stored.inheriting(config, source, COMMAND, ("dataset", *SHAPES_THE_LAYERS))
     config = config.with_training_defaults()
     task = MemoryTask(config, config.make_model())
-    return runs.train(
-        task, config, run, (lambda fresh: trained.load(source.path).params) if source else None, on_log
-    )
+    inherited = (lambda fresh: trained.load(str(config.init_from)).params) if source else None
+    return runs.train(task, config, run, inherited, on_log)

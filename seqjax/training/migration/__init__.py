@@ -23,7 +23,7 @@ def check_format(path: Path, stored: dict[str, Any]) -> None:
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """The contents of a run.json in today's format."""
     if record["format_version"] == 1:
-        record = record | {"format_version": 2, "pinned": {"validates_step_0": False}}
+        record = record | {"format_version": 2, "assets": {}, "pinned": {"validates_step_0": False}}
         for part in (rows, series, text):
             part.from_format_1(record)
     return record

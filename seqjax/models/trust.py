@@ -1,0 +1,80 @@
+"""Which code a stored run may have imported: only what this user named, now or when training."""
+
+import contextlib
+import contextvars
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from seqjax.cells import BY_NAME
+from seqjax.errors import UsageError
+from seqjax.models import named_cells
+
+_log = logging.getLogger(__name__)
+
+_trusting = contextvars.ContextVar("trusting", default=False)
+
+
+@contextlib.contextmanager
+def trusting(trust_code: bool) -> Iterator[None]:
+    """With `trust_code`, a stored run gets whatever cell it names."""
+    token = _trusting.set(trust_code)
+    try:
+        yield
+    finally:
+        _trusting.reset(token)
+
+
+def admit(name: str, folder: str | None) -> None:
+    """Raises, with nothing imported, unless the cell that a stored run names may be imported."""
+    if name in BY_NAME or _trusting.get() or named_cells.is_named(name):
+        return
+    origin = named_cells.locate(name, named_cells.search_path(folder))
+    # Not from the run's folder or the current one, which could hold namesakes of what the module imports.
+    folders = _remembered(name, origin)
+    if folders is None or named_cells.locate(name, folders) != origin:
+        raise UsageError(
+            f"the run's cell is {name}, so using it would execute {origin}, which you have not trained with. "
+            "If you trust that code, give --trust_code, or in Python seqjax.load(workdir, trust_code=True)"
+        )
+    named_cells.import_class(name, folders)
+
+
+def remember(name: str) -> None:
+    """Notes that this user has trained with the cell, which is imported."""
+    if name in BY_NAME:
+        return
+    origin, folders = named_cells.locate(name, []), named_cells.searched_folders(name)
+    if _remembered(name, origin) == folders:
+        return
+    entry = _entry(name, origin)
+    partial = entry.with_suffix(f".{os.getpid()}")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps({"cell": name, "origin": origin, "folders": folders}), encoding="utf-8")
+        partial.replace(entry)
+    except OSError as error:
+        _log.warning(
+            "Cannot write in %s (%s), so using this run will take --trust_code. Set SEQJAX_CACHE.",
+            entry.parent,
+            error.strerror,
+        )
+
+
+def _remembered(name: str, origin: str) -> list[str] | None:
+    """The folders from which the cell was imported for training, if it was."""
+    try:
+        return json.loads(_entry(name, origin).read_bytes())["folders"]
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _entry(name: str, origin: str) -> Path:
+    """Trust goes with the code's place, and with no run: anyone can copy or edit what a run holds."""
+    import pooch
+
+    cache = Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser()
+    return cache / "trusted" / f"{hashlib.sha256(json.dumps([name, origin]).encode()).hexdigest()}.json"

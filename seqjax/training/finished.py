@@ -1,0 +1,92 @@
+"""Whether a run that has a result is whole, and mending what can be made again."""
+
+import contextlib
+import logging
+from typing import Any
+
+from seqjax.errors import UsageError
+from seqjax.strict_json import to_json
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.config import TrainingConfig
+from seqjax.training.curves import draw_curves
+from seqjax.training.loop import check_ending, has_ended
+from seqjax.training.metrics_log import logged_rows
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Data
+
+_log = logging.getLogger(__name__)
+
+
+def write_result(run: RunDirectory, result: dict[str, Any]) -> dict[str, Any]:
+    """Ends a run. Its record gets the sha256 of each file that it has made."""
+    run.write("result.json", to_json(result, indent=2))
+    record = run.existing_record()
+    names = sorted(run.written - {"run.json", *record["assets"]})
+    run.write("run.json", to_json(record | {"outputs": {name: run.sha256(name) for name in names}}, indent=2))
+    return run.read_json("result.json")
+
+
+def restore_assets(run: RunDirectory, record: dict[str, Any], data: Data) -> bool:
+    """Makes again those that are missing or damaged, and says whether there were any."""
+    faults = run.faults(record["assets"]) if record["assets"] else {}
+    assets = data.assets() if faults or not record["assets"] else {}
+    if not record["assets"]:
+        faults = run.faults(dict.fromkeys(assets))
+    for name, fault in faults.items():
+        if name not in assets or record["assets"].get(name) not in (None, run.sha256_of(assets[name])):
+            raise UsageError(
+                f"{run.path / name} is {fault}, and the data no longer gives the same. Restore it from a copy"
+            )
+        _replace(run, name, fault, assets[name])
+    return bool(faults)
+
+
+def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) -> dict[str, Any] | None:
+    """The result of a run that has one, unless it must take steps or be scored again to stand behind it."""
+    record, checkpoints = run.existing_record(), Checkpoints(run.path)
+    if not checkpoints.steps() or not has_ended(config, position := checkpoints.latest()):
+        _log.warning("The last checkpoint of the run in %s is missing, and is made again.", run.path)
+        return None
+    check_ending(config, position)
+    outputs = record.get("outputs") or dict.fromkeys(["result.json", "flags.cfg", "metrics.jsonl"])
+    faults = run.faults(outputs)
+    if not _is_a_result(run):
+        faults["result.json"] = "damaged"
+    log_fault = faults.pop("metrics.jsonl", None)
+    if log_fault:
+        _log.warning(
+            "%s is %s, and cannot be made again. The weights are whole.",
+            run.path / "metrics.jsonl",
+            log_fault,
+        )
+    if scores := sorted(faults.keys() - {"flags.cfg", "curves.png"}):
+        _log.warning("%s is %s, so the run is scored again.", run.path / scores[0], faults[scores[0]])
+        return None
+    if fault := faults.get("flags.cfg"):
+        _replace(run, "flags.cfg", fault, flagfile(config))
+    if fault := faults.get("curves.png"):
+        _replace(run, "curves.png", fault, draw_curves(list(logged_rows(run)), position.best_step))
+    if faults and "outputs" in record:
+        outputs |= {name: run.sha256(name) for name in faults}
+        run.write("run.json", to_json(record, indent=2))
+    if was_whole and not faults and not log_fault:
+        _log.info("The run in %s has finished already.", run.path)
+    return run.read_json("result.json")
+
+
+def flagfile(config: TrainingConfig) -> str:
+    return "\n".join([*config.as_flags(), ""])
+
+
+def _is_a_result(run: RunDirectory) -> bool:
+    with contextlib.suppress(UsageError):
+        return isinstance(result := run.read_json("result.json"), dict) and {"step", "valid"} <= result.keys()
+    return False
+
+
+def _replace(run: RunDirectory, name: str, fault: str, content: str | bytes) -> None:
+    """What was there may be someone's edit, so it is kept."""
+    with contextlib.suppress(FileNotFoundError):
+        (run.path / name).replace(run.path / f"{name}.damaged")
+    run.write(name, content)
+    _log.warning("%s was %s, and is made again.", run.path / name, fault)
