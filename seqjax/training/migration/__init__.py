@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.training.migration import rows, series, text
+from seqjax.training.migration import rows, series, studies, text
 
 FORMAT_VERSION = 2
 
@@ -24,6 +24,6 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """The contents of a run.json in today's format."""
     if record["format_version"] == 1:
         record = record | {"format_version": 2, "assets": {}, "pinned": {"validates_step_0": False}}
-        for part in (rows, series, text):
+        for part in (rows, series, text, studies):
             part.from_format_1(record)
     return record
