@@ -1,5 +1,6 @@
 """`seqjax report`"""
 
+import io
 import sys
 
 from seqjax.experiments.command import command
@@ -13,6 +14,8 @@ def main(config: ReportConfig) -> None:
 
     seqjax report runs/a runs/b, or a sweep, or a folder of runs, or benchmark files from different devices.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be UTF-8.
     sys.stdout.write(report(config))
 
 

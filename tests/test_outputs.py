@@ -1,6 +1,7 @@
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,3 +81,28 @@ def test_a_benchmark_stops_before_it_times_anything(cli, tmp_path, monkeypatch, 
     status, _, log = cli("benchmark", f"--output={tmp_path / output}")
     assert status == 2 and f"{mine} exists" in log
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {mine: "mine"}
+
+
+STORED = Path(__file__).parent / "formats" / "1"
+COMMANDS = [
+    "report lm --plot={}.png",
+    "analyze --vectors=vectors.txt --plot={}.png",
+    "analyze --cell=gru --hidden_size=2 --distance=2 --gradient_flow={}.png",
+    "analyze --cell=gru --hidden_size=2 --distance=2 --gates={}.png",
+    "evaluate --workdir=classifier --test=rows.csv --confusion={}.png",
+    "predict --workdir=ar --input=series.csv --plot={}.png",
+    "predict --workdir=translator --input=pairs.tsv --beam_size=1 --plot={}.png",
+    "predict --workdir=lm --input=vectors.txt --states={}.npz",
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_replaces_its_own_output_and_no_other(cli, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(STORED)
+    arguments, path = command.format(tmp_path / "a").split(), tmp_path / f"a{command[-4:]}"
+    SAVERS[path.suffix](path, "seqjax benchmark", 1)
+    before = path.read_bytes()
+    status, output, log = cli(*arguments)
+    assert (status, output, path.read_bytes()) == (2, "", before) and log.startswith(f"error: {path} exists")
+    path.unlink()
+    assert [cli(*arguments)[0] for _ in range(2)] == [0, 0]

@@ -1,150 +1,189 @@
-"""Runs side by side: those that differ only in their seed are one line."""
+"""Runs side by side. Those that differ only in their seed are a line, and lines that compare are a group."""
 
 import dataclasses
 import math
 import os
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.pictures import add_legend, to_png
-from seqjax.studies.folder import badness
-from seqjax.studies.summaries import FINISHED, Summary, score
-from seqjax.studies.tables import PLOT_WRITER, Figures
+from seqjax.studies.comparability import bases, differences, grouped
+from seqjax.studies.curves import Curve, draw_groups
+from seqjax.studies.summaries import FINISHED, Summary
+from seqjax.studies.tables import GROUP, Figures
 from seqjax.tasks import task_of
 
-_FILES = ("train", "valid", "test")
-_MOST_COLOURS = 20
+_SPLITS = ("valid", "test")
+_FILES = ("train", *_SPLITS)
+_PATHS = (*_FILES, "vectors", "init_from")
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class Line:
     runs: list[Summary]
-    settings: dict[str, str]  # those in which the groups differ
+    settings: dict[str, str]  # those in which the lines differ
 
     def figures(self, split: str, metric: str) -> Figures | None:
-        values = [value for run in self.runs if (value := score(run, split, metric)) is not None]
+        values = [value for run in self.runs if (value := run.score(split, metric)) is not None]
         return Figures(values) if values else None
 
 
 class Comparison:
-    """Finished runs come first, and the best on validation data first among those."""
+    """In each group finished runs come first, and the best by the first metric first among those."""
 
     def __init__(self, runs: Sequence[Summary], metrics: Sequence[str]) -> None:
-        known = list(dict.fromkeys(name for run in runs for name in run.result.get("valid", {})))
+        scored = [(split, name) for split in _SPLITS for name in _scored(runs, split)]
+        known = list(dict.fromkeys(name for _, name in scored))
         if unknown := [name for name in metrics if known and name not in known]:
             raise UsageError(f"--metrics={unknown[0]}: expected one of {', '.join(known)}")
         first = runs[0].metric if len({run.metric for run in runs}) == 1 else "loss"
         usual = {name for command in {run.command for run in runs} for name in task_of(command).METRICS}
         self._metrics = list(dict.fromkeys(metrics or [first, *filter(usual.__contains__, known)]))
-        self._differing = _differing(runs)
+        # A forecaster's coverage, for one, is not measured on the validation rows.
+        self._split = next((split for split, name in scored if name == self._metrics[0]), "valid")
         self._root = os.path.commonpath([os.path.dirname(os.path.abspath(run.name)) for run in runs])  # noqa: PTH100, PTH120
-        alike: dict[Any, list[Summary]] = {}
-        for run in runs:
-            # The same data may lie in other files.
-            settings = tuple(item for item in run.settings.items() if item[0] not in _FILES)
-            key = run.command, settings, run.data, "test" in run.result
-            # A seed that is repeated is no further sample.
-            joins = run.status == FINISHED and all(run.seed != other.seed for other in alike.get(key, []))
-            alike.setdefault(key if joins else run.name, []).append(run)
-        self._groups = sorted((Group(each, self._shown(each[0])) for each in alike.values()), key=self._rank)
+        self._differing, shown = _differing(runs)
+        lines = [Line(each, shown[each[0]]) for each in self._by_seed(runs)]
+        ranked = [line for line in lines if line.figures(self._split, self._metrics[0])]
+        found = bases([line.runs[0] for line in ranked], self._metrics[0], self._split)
+        self._groups = [sorted((ranked[place] for place in each), key=self._rank) for each in grouped(found)]
+        self._apart = differences(found)
+        self._unscored = [line for line in lines if not line.figures(self._split, self._metrics[0])]
 
     def table(self) -> tuple[list[dict[str, Any]], list[str]]:
         """The rows, and the order of the columns."""
-        scores = {f"{split}_{name}": (split, name) for split in ("valid", "test") for name in self._metrics}
-        several = any(len(group.runs) > 1 for group in self._groups)
-        unfinished = any(group.runs[0].status != FINISHED for group in self._groups)
+        scores = {f"{split}_{name}": (split, name) for split in _SPLITS for name in self._metrics}
+        lines = [
+            (n if self._apart else None, line) for n, each in enumerate(self._groups, 1) for line in each
+        ]
+        lines += [(None, line) for line in self._unscored]
+        several = any(len(line.runs) > 1 for _, line in lines)
+        unfinished = any(line.runs[0].status != FINISHED for _, line in lines)
         rows = []
-        for group in self._groups:
-            seconds = [run.rows[-1]["seconds"] for run in group.runs if run.rows]
-            row: dict[str, Any] = {"run": self._name(group), **group.settings}
-            row |= {column: group.figures(*which) for column, which in scores.items()}
-            row["runs"] = len(group.runs) if several else None
+        for number, line in lines:
+            seconds = [run.rows[-1]["seconds"] for run in line.runs if run.rows]
+            row: dict[str, Any] = {GROUP: number, "run": self._name(line), **line.settings}
+            row |= {column: line.figures(*which) for column, which in scores.items()}
+            row["runs"] = len(line.runs) if several else None
             row["seconds"] = round(Figures(seconds).mean) if seconds else None
-            row["status"] = _status(group) if unfinished else None
+            row["status"] = _status(line.runs[0]) if unfinished else None
             rows.append(row)
-        return rows, ["run", *self._differing, "runs", *scores, "seconds", "status"]
+        return rows, [GROUP, "run", *self._differing, "runs", *scores, "seconds", "status"]
+
+    def note(self) -> str | None:
+        if not self._apart:
+            return None
+        apart = ", ".join(self._apart)
+        return f"The groups differ in their {apart}, so {self._metrics[0]} ranks only within one."
 
     def draw(self) -> bytes:
-        """The first metric on validation data, by step and by time, with a line for each run."""
-        from matplotlib import colormaps
-        from matplotlib.figure import Figure
+        def curve(line: Line) -> Curve:
+            return Curve(self._label(line), [run.rows for run in line.runs], line.runs[0].status == FINISHED)
 
-        name = f"valid_{self._metrics[0]}"
-        figure = Figure(figsize=(12, 4.8), layout="constrained")
-        panels = dict(zip(("step", "seconds"), figure.subplots(1, 2, sharey=True), strict=True))
-        colours = [colormaps["tab20"](i) for i in (*range(0, _MOST_COLOURS, 2), *range(1, _MOST_COLOURS, 2))]
-        lines, values = {}, []
-        for rank, group in enumerate(self._groups):
-            finished = group.runs[0].status == FINISHED
-            style = {"linestyle": "-" if finished else ":", "marker": ".", "markersize": 4, "linewidth": 1.2}
-            style |= {"color": colours[rank]} if rank < _MOST_COLOURS else {"color": "lightgray", "zorder": 1}
-            for run in group.runs:
-                rows = [row for row in run.rows if row.get(name) is not None]
-                values += [row[name] for row in rows]
-                for axis, axes in panels.items() if rows else ():
-                    (line,) = axes.plot([row[axis] for row in rows], [row[name] for row in rows], **style)
-                    if rank < _MOST_COLOURS:
-                        lines[self._label(group)] = line
-        if not values:
-            raise UsageError(f"--plot: no run has a validation {self._metrics[0]} yet")
-        panels["step"].set(xlabel="step", ylabel=f"validation {self._metrics[0]}")
-        panels["seconds"].set(xlabel="seconds of training")
-        if 0 < 10 * min(values) < max(values):
-            panels["step"].set_yscale("log")
-        for axes in panels.values():
-            axes.grid(alpha=0.3)
-        add_legend(figure, [*lines.values()], [*lines], loc="outside right upper", fontsize=8, frameon=False)
-        return to_png(figure, PLOT_WRITER)
+        return draw_groups([[*map(curve, group)] for group in self._groups], self._metrics[0])
 
-    def _shown(self, run: Summary) -> dict[str, str]:
-        values = {"command": run.command, **run.settings}
-        return {name: _as_text(name, values[name]) for name in self._differing if name in values}
+    def _by_seed(self, runs: Sequence[Summary]) -> list[list[Summary]]:
+        """Only finished runs are averaged, and only if each of their figures means the same."""
+        keys = {run: [run.command, run.record["data_sha256"]] for run in runs if run.status == FINISHED}
+        for split in _SPLITS:
+            for metric in self._metrics:
+                scored = [run for run in keys if run.score(split, metric) is not None]
+                for run, basis in zip(scored, bases(scored, metric, split), strict=True):
+                    keys[run].append((split, metric, basis))
+        alike: dict[Any, list[Summary]] = {}
+        for run in runs:
+            # The same data may lie in other files.
+            settings = sorted(item for item in run.settings.items() if item[0] not in _FILES)
+            key = repr((settings, keys.get(run)))
+            # A seed that is repeated is no further sample.
+            joins = run in keys and all(_seed(run) != _seed(other) for other in alike.get(key, []))
+            alike.setdefault(key if joins else run, []).append(run)
+        return list(alike.values())
 
-    def _rank(self, group: Group) -> tuple[Any, ...]:
-        first, figures = group.runs[0], group.figures("valid", self._metrics[0])
-        return (
-            first.command,
-            first.status != FINISHED,
-            badness(self._metrics[0], figures.mean) if figures else math.inf,
+    def _rank(self, line: Line) -> tuple[bool, float]:
+        first, figures = line.runs[0], line.figures(self._split, self._metrics[0])
+        return first.status != FINISHED, first.badness(
+            self._metrics[0], figures.mean if figures else math.inf
         )
 
-    def _name(self, group: Group) -> str:
-        first, *others = dict.fromkeys(os.path.relpath(run.name, self._root) for run in group.runs)
+    def _name(self, line: Line) -> str:
+        first, *others = dict.fromkeys(os.path.relpath(run.name, self._root) for run in line.runs)
         return f"{first} and {len(others)} more" if others else first
 
-    def _label(self, group: Group) -> str:
-        settings = " ".join(f"{name}={value}" for name, value in group.settings.items())
+    def _label(self, line: Line) -> str:
+        settings = " ".join(f"{name}={value}" for name, value in line.settings.items())
         fits = all(
             sum(len(name) + len(value) + 2 for name, value in each.settings.items()) <= 56
-            for each in self._groups
+            for group in self._groups
+            for each in group
         )
-        label = f"{self._name(group)}: {settings}" if settings and fits else self._name(group)
-        return label if group.runs[0].status == FINISHED else f"{label} ({group.runs[0].status})"
+        label = f"{self._name(line)}: {settings}" if settings and fits else self._name(line)
+        return label if line.runs[0].status == FINISHED else f"{label} ({line.runs[0].status})"
 
 
-def _differing(runs: Sequence[Summary]) -> list[str]:
-    """The settings in which two runs of one command differ."""
-    seen: dict[tuple[str, str], set[Any]] = {}
+def _scored(runs: Sequence[Summary], split: str) -> list[str]:
+    return [name for run in runs for name in run.result.get(split, {}) if run.score(split, name) is not None]
+
+
+def _seed(run: Summary) -> int:
+    return run.record["settings"]["seed"]
+
+
+def _differing(runs: Sequence[Summary]) -> tuple[list[str], dict[Summary, dict[str, str]]]:
+    """The settings in which two runs of one command differ, and each run's values of them."""
+    short = _short_names({path for run in runs for name in _PATHS for path in _parts(run.settings.get(name))})
+    texts = {
+        run: {name: _as_text(value, short if name in _PATHS else {}) for name, value in run.settings.items()}
+        for run in runs
+    }
+    _mark_changed_files([run for run in runs if run.record], texts)
+    seen: dict[tuple[str, str], set[str]] = {}
     for run in runs:
-        for name, value in run.settings.items():
-            seen.setdefault((run.command, name), set()).add(value)
-    one_data = len({run.data for run in runs if run.data}) < 2
-    names = [
-        name for (_, name), values in seen.items() if len(values) > 1 and not (one_data and name in _FILES)
-    ]
-    return ["command"] * (len({run.command for run in runs}) > 1) + list(dict.fromkeys(names))
+        for name, text in texts[run].items():
+            seen.setdefault((run.command, name), set()).add(text)
+    one_data = len({repr(run.record["data_sha256"]) for run in runs if run.record}) < 2
+    one_data = one_data and all(run.record for run in runs)
+    names = [name for (_, name), each in seen.items() if len(each) > 1 and not (one_data and name in _FILES)]
+    names = ["command"] * (len({run.command for run in runs}) > 1) + list(dict.fromkeys(names))
+    for run in runs:
+        texts[run]["command"] = run.command
+    return names, {run: {name: texts[run][name] for name in names if name in texts[run]} for run in runs}
 
 
-def _as_text(name: str, value: Any) -> str:
-    parts = value if isinstance(value, tuple) else [] if value is None else [value]
-    if name in (*_FILES, "vectors", "init_from"):
-        parts = [os.path.basename(part) for part in parts]  # noqa: PTH119
-    return ",".join(str(part).lower() if isinstance(part, bool) else str(part) for part in parts)
+def _mark_changed_files(runs: Sequence[Summary], texts: dict[Summary, dict[str, str]]) -> None:
+    """Where one name stood for different contents, a checksum follows it."""
+    versions: dict[str, set[str]] = {}
+    for run in runs:
+        for path, checksum in run.record["data_files"].items():
+            versions.setdefault(path, set()).add(checksum)
+    for run in runs:
+        for name in texts[run].keys() & {*_PATHS}:
+            paths, checksums = _parts(run.settings[name]), run.record["data_files"]
+            changed = [checksums[path][:6] for path in paths if path in checksums and len(versions[path]) > 1]
+            texts[run][name] += f" ({', '.join(changed)})" if changed else ""
 
 
-def _status(group: Group) -> str:
-    last = group.runs[-1]
-    if last.status == FINISHED or not last.rows:
-        return last.status
-    return f"{last.status} at step {last.rows[-1]['step']:,} of {last.settings['steps'] or 1:,}"
+def _short_names(paths: set[str]) -> dict[str, str]:
+    """The shortest ending of each path that no other has."""
+    parts, names = {path: PurePath(path).parts for path in paths}, {}
+    for path, own in parts.items():
+        others = [theirs for theirs in parts.values() if theirs != own]
+        unique = (n for n in range(1, len(own)) if all(theirs[-n:] != own[-n:] for theirs in others))
+        names[path] = str(PurePath(*own[-next(unique, len(own)) :]))
+    return names
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
+def _as_text(value: Any, names: dict[str, str]) -> str:
+    texts = [str(part).lower() if isinstance(part, bool) else str(part) for part in _parts(value)]
+    return ",".join(names.get(text, text) if text.strip() else repr(text) for text in texts)
+
+
+def _status(run: Summary) -> str:
+    if run.status == FINISHED or not run.rows:
+        return run.status
+    return f"{run.status} at step {run.rows[-1]['step']:,} of {run.settings['steps'] or 1:,}"

@@ -1,6 +1,7 @@
 """The files of a sweep."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,8 @@ from seqjax.strict_json import to_json
 from seqjax.training.migration import FORMAT_VERSION, check_format
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 
-TRIALS_FILE, RESULT_FILE, BEST_FILE = "trials.json", "result.json", "best.cfg"
-
-_HIGHER_IS_BETTER = ("accuracy", "macro_f1", "span_f1", "span_precision", "span_recall", "bleu", "chrf")
-
-
-def badness(metric: str, value: float) -> float:
-    return -value if metric in _HIGHER_IS_BETTER else value
+TRIALS_FILE, JOURNAL_FILE = "trials.json", "journal.log"
+RESULT_FILE, BEST_FILE = "result.json", "best.cfg"
 
 
 def trial_name(number: int) -> str:
@@ -43,7 +39,10 @@ def definition(path: Path) -> dict[str, Any] | None:
     if not (path / SWEEP_FILE).exists():
         return None
     stored = RunDirectory(path).read_json(SWEEP_FILE)
-    check_format(path, stored)
+    if isinstance(stored, dict) and "format_version" in stored:
+        check_format(path, stored)
+    if not (isinstance(stored, dict) and {"format_version", "flags"} <= stored.keys()):
+        raise UsageError(f"{path / SWEEP_FILE} is damaged. Restore it, or give a new --workdir")
     return stored
 
 
@@ -64,9 +63,14 @@ def has_runs(path: Path) -> bool:
     return any(path.glob("trial-*/run.json"))
 
 
-def entries(path: Path) -> list[dict[str, Any]]:
-    return RunDirectory(path).read_json(TRIALS_FILE) if (path / TRIALS_FILE).exists() else []
+def highest_trial(path: Path) -> int:
+    """Of those that have a run."""
+    names = (
+        re.fullmatch(r"trial-(\d+)-seed-\d+", file.parent.name) for file in path.glob("trial-*/run.json")
+    )
+    return max((int(name[1]) for name in names if name), default=0)
 
 
-def has_scores(path: Path) -> bool:
-    return any(entry["outcome"] in ("finished", "pruned") for entry in entries(path))
+def winners(path: Path) -> list[int]:
+    result = RunDirectory(path).read_json(RESULT_FILE) if (path / RESULT_FILE).exists() else {}
+    return [each["best"]["trial"] for each in result.get("groups", [result]) if "best" in each]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -13,11 +12,9 @@ from seqjax.settings import MAX_SEED, Settings, setting
 from seqjax.studies.space import Space
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 
-_log = logging.getLogger(__name__)
-
 MAX_TRIALS = 10_000
 _DEFAULT_TRIALS = 20
-_CHANGE_THE_PROBLEM = {"horizon", "split", "target_columns", "label_column"}
+_DATA_FLAGS = {"train", "valid", "test", "dataset", "vectors", "hub_model", "encoding", "init_from"}
 _MAY_CHANGE = ("platform", "trials", "log_every", "checkpoint_every", "deterministic")
 
 
@@ -77,12 +74,6 @@ class Plan:
             search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
             metric=fixed.get("select_by") or ("bits_per_character" if tokens_vary else task.METRICS[0]),
         )
-        kinds = vary.get("tokenizer") or [fixed.get("tokenizer")]
-        if tokens_vary and ("word" in kinds or ("vocab_size" in vary and {*kinds} != {"bpe"})):
-            _log.warning(
-                "These trials differ in what is unknown to them. An unknown token is easy to predict, so the "
-                "scores favour the smallest vocabulary. Only --tokenizer=bpe has no unknown tokens."
-            )
         for cell in space.describe().get("cell", ()):
             find_class(cell, fixed.get("cell_folder"))
         if config.metric not in task.METRICS:
@@ -90,8 +81,6 @@ class Plan:
         needed = getattr(task, "METRIC_NEEDS", {}).get(config.metric)
         if needed and not importlib.util.find_spec(needed):
             raise UsageError(f"--metric={config.metric} needs a further library: pip install {needed}")
-        for name in sorted(vary.keys() & _CHANGE_THE_PROBLEM):
-            _log.warning(f"--vary_{name} changes what is scored, so the best trial may be just the easiest.")
         if config.search == "grid" and not space.is_grid:
             raise UsageError("--search=grid needs lists of values, and no range")
         trials = min(
@@ -102,6 +91,15 @@ class Plan:
                 f"the grid has {trials:,} points, and the limit is {MAX_TRIALS:,}. Give --trials"
             )
         return cls(command, fixed, space, dataclasses.replace(config, trials=int(trials)))
+
+    @property
+    def metric(self) -> str:
+        assert self.config.metric
+        return self.config.metric
+
+    @property
+    def varies_data(self) -> bool:
+        return not _DATA_FLAGS.isdisjoint(self.space.axes)
 
     def flags(self) -> dict[str, Any]:
         """What defines the sweep. Workers may differ in their devices, and may raise the number of trials."""

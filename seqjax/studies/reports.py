@@ -50,4 +50,6 @@ def report(config: ReportConfig) -> str:
         subject = Comparison(list(runs.values()), config.metrics)
     if config.plot:
         save_png(config.plot, subject.draw())
-    return render(*subject.table(), config.output_format)
+    table = render(*subject.table(), config.output_format)
+    note = subject.note() if isinstance(subject, Comparison) and config.output_format != "csv" else None
+    return f"{table}\n{note}\n" if note else table

@@ -1,7 +1,6 @@
 """The settings that a sweep may try."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,40 +26,27 @@ class Space:
     ) -> None:
         if "seed" in vary:
             raise UsageError("--vary_seed: give --seeds, which repeats every trial with each of them")
-        self._axes = {name: _checked(declared[name], vary[name]) for name in sorted(vary)}
+        self.axes = {name: _checked(declared[name], vary[name]) for name in sorted(vary)}
 
     @property
     def is_grid(self) -> bool:
-        return not any(isinstance(axis, Range) for axis in self._axes.values())
+        return not any(isinstance(axis, Range) for axis in self.axes.values())
 
     @property
     def size(self) -> float:
-        return math.prod(map(_size, self._axes.values()))
+        return math.prod(map(_size, self.axes.values()))
 
     def describe(self) -> dict[str, Any]:
-        return {name: vars(axis) if isinstance(axis, Range) else axis for name, axis in self._axes.items()}
+        return {name: vars(axis) if isinstance(axis, Range) else axis for name, axis in self.axes.items()}
 
-    def grid_point(self, index: int) -> dict[str, str]:
-        """As Optuna takes it. The last setting changes fastest."""
+    def grid_point(self, index: int) -> dict[str, Any]:
+        """The last setting changes fastest."""
         point = {}
-        for name, axis in reversed(self._axes.items()):
+        for name, axis in reversed(self.axes.items()):
             assert isinstance(axis, list)
             index, place = divmod(index, len(axis))
-            point[name] = json.dumps(axis[place])
-        return point
-
-    def draw(self, trial: Any) -> dict[str, Any]:
-        """The values that an Optuna trial suggests, to three significant digits where they are not whole."""
-        values = {}
-        for name, axis in self._axes.items():
-            if not isinstance(axis, Range):
-                values[name] = json.loads(trial.suggest_categorical(name, [*map(json.dumps, axis)]))
-            elif isinstance(axis.low, int):
-                values[name] = trial.suggest_int(name, axis.low, axis.high, log=axis.log)
-            else:
-                value = float(f"{trial.suggest_float(name, axis.low, axis.high, log=axis.log):.3g}")
-                values[name] = min(max(value, axis.low), axis.high)
-        return values
+            point[name] = axis[place]
+        return dict(reversed(point.items()))
 
 
 def _checked(item: Declaration, axis: Range | Sequence[Any]) -> Range | list[Any]:

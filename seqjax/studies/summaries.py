@@ -1,6 +1,8 @@
 """What runs have reached, read from their directories. No model is loaded, and no user's code imported."""
 
 import dataclasses
+import functools
+import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,25 +10,65 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.studies import folder as files
+from seqjax.studies.ledger import read_entries
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 from seqjax.training.metrics_log import Row, logged_rows
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 
-FINISHED = "finished"
+FINISHED, UNFINISHED = "finished", "unfinished"
+
+_HIGHER_IS_BETTER = ("accuracy", "f1", "precision", "recall", "bleu", "chrf")
+# Where they differ, so do the data or the starting weights.
+_NAME_A_SOURCE = ("train", "valid", "test", "dataset", "vectors", "hub_model", "init_from")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Summary:
     name: str
     path: Path
     command: str
     settings: dict[str, Any]  # those that define the result, but for the seed
     status: str
+    metric: str  # what it is ranked by
+    record: dict[str, Any]  # run.json; empty for a trial that started no run
     result: dict[str, Any]  # as in result.json; for an unfinished run, its best validation so far
-    rows: list[Row]
-    metric: str = "loss"  # what it is ranked by
-    data: str = ""  # tells different data apart
-    seed: int = 0
+
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        withdrawn = self.record["pinned"].get("withdrawn_scores", []) if self.record else []
+        rows = logged_rows(RunDirectory(self.path))
+        return [{name: row[name] for name in row if name not in withdrawn} for row in rows]
+
+    @functools.cached_property
+    def vocabulary(self) -> str | None:
+        """A checksum of the tokens that the run predicts."""
+        path = self.path / "tokenizer.json"
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
+
+    @functools.cached_property
+    def targets(self) -> list[str]:
+        return sorted(RunDirectory(self.path).read_json("columns.json")["targets"])
+
+    def score(self, split: str, metric: str) -> float | None:
+        """JSON holds an infinite score as null."""
+        value = self.result.get(split, {}).get(metric, "")
+        return None if isinstance(value, str) else math.inf if value is None else value
+
+    def badness(self, metric: str, value: float) -> float:
+        """Lower is better."""
+        if not math.isfinite(value):
+            return math.inf
+        if metric == "coverage":
+            return abs(value - self.settings["coverage"])
+        return -value if metric.endswith(_HIGHER_IS_BETTER) else value
+
+    def so_far(self) -> "Summary":
+        """As the log alone shows it."""
+        name = f"valid_{self.metric}"
+        validated = [row for row in self.rows if row.get(name) is not None]
+        best = min(validated, key=lambda row: self.badness(self.metric, row[name]), default={})
+        scores = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
+        return dataclasses.replace(self, status=UNFINISHED, result={"valid": scores})
 
 
 def summaries(path: Path) -> Iterator[Summary]:
@@ -34,7 +76,7 @@ def summaries(path: Path) -> Iterator[Summary]:
     if (path / SWEEP_FILE).exists():
         yield from _of_sweep(path)
     elif (path / "run.json").exists():
-        yield _of_run(path)
+        yield summary(path)
     elif inside := sorted(
         {file.parent for name in ("run.json", SWEEP_FILE) for file in path.glob(f"*/{name}")}
     ):
@@ -44,62 +86,57 @@ def summaries(path: Path) -> Iterator[Summary]:
         raise UsageError(f"{path} holds no run or sweep")
 
 
-def _of_run(path: Path) -> Summary:
+def summary(path: Path, command: str | None = None, metric: str | None = None) -> Summary:
+    """Of one run. A sweep gives its own `command` and `metric`."""
     run = RunDirectory(path)
-    record, rows = run.existing_record(), list(logged_rows(run))
-    if (command := record["command"]) not in TRAINING_COMMANDS:
+    record = run.existing_record()
+    if (command := command or record["command"]) not in TRAINING_COMMANDS:
         raise UsageError(f"{path} holds a run of {command}, which this seqjax lacks. Upgrade seqjax")
-    stored, settings = record["settings"], {}
-    for item in task_of(command).Config.declarations():
-        # Where they differ, so do the data or the starting weights.
-        names_a_source = item.name in (
-            "train",
-            "valid",
-            "test",
-            "dataset",
-            "vectors",
-            "hub_model",
-            "init_from",
-        )
-        if (item.spec.defines_result or names_a_source) and item.name != "seed":
-            value = stored.get(item.name, item.default)
-            settings[item.name] = tuple(value) if isinstance(value, list) else value
-    metric = stored.get("select_by", "loss")
-    if (path / "result.json").exists():
-        status, result = FINISHED, run.read_json("result.json")
-    else:
-        status, result = "unfinished", _best_so_far(rows, metric)
-    data = str(sorted(record.get("data_sha256", {}).items()))
-    return Summary(
-        str(path), path, command, settings, status, result, rows, metric, data, stored.get("seed", 0)
+    task, stored = task_of(command), record["settings"]
+    declared = {item.name: item.spec for item in task.Config.declarations()}
+    settings = _hashable(
+        {
+            name: value
+            for name, value in stored.items()
+            if name in declared
+            and name != "seed"
+            and (declared[name].defines_result or name in _NAME_A_SOURCE)
+        }
     )
-
-
-def _best_so_far(rows: list[Row], metric: str) -> dict[str, Any]:
-    validated = [row for row in rows if row.get(f"valid_{metric}") is not None]
-    best = min(validated, key=lambda row: files.badness(metric, row[f"valid_{metric}"]), default={})
-    scores = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
-    return {"step": best.get("step"), "valid": scores}
+    metric = metric or (stored["select_by"] if "select_by" in declared else task.METRICS[0])
+    found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
+    if not (path / "result.json").exists():
+        return found.so_far()
+    result, withdrawn = run.read_json("result.json"), record["pinned"].get("withdrawn_scores", [])
+    if not (isinstance(result, dict) and isinstance(result.get("valid"), dict)):
+        raise UsageError(f"{path / 'result.json'} is damaged: it holds no validation scores")
+    for split in result.keys() & {"valid", "test"}:
+        found.result[split] = {k: v for k, v in result[split].items() if f"{split}_{k}" not in withdrawn}
+    return found
 
 
 def _of_sweep(path: Path) -> Iterator[Summary]:
-    """Only the winner keeps its test scores, so that nobody chooses by them."""
-    folder, definition = RunDirectory(path), files.definition(path)
+    """Only winners keep their test scores, so that nobody chooses by them."""
+    definition = files.definition(path)
     assert definition
-    flags = definition["flags"]
-    result = folder.read_json(files.RESULT_FILE) if (path / files.RESULT_FILE).exists() else {}
-    for entry in files.entries(path):
+    command, metric, seeds = (definition["flags"][name] for name in ("command", "metric", "seeds"))
+    winners = files.winners(path)
+    for entry in read_entries(path):
         name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
-        runs = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
-        started = [_of_run(run) for run in runs if (run / "run.json").exists()]
-        settings = {key: tuple(v) if isinstance(v, list) else v for key, v in entry["settings"].items()}
-        won = entry["number"] == result.get("best", {}).get("trial")
-        for run in started or [Summary(name, runs[0], flags["command"], settings, outcome, {}, [])]:
-            scores = {split: run.result[split] for split in run.result if won or split != "test"}
-            yield dataclasses.replace(run, name=name, status=outcome, result=scores, metric=flags["metric"])
+        paths = [path / files.run_name(entry["number"], seed) for seed in seeds]
+        runs = [summary(each, command, metric) for each in paths if (each / "run.json").exists()]
+        if not runs:
+            status = "missing" if outcome == FINISHED else outcome
+            yield Summary(name, paths[0], command, _hashable(entry["settings"]), status, metric, {}, {})
+        is_whole = outcome == FINISHED and all(run.status == FINISHED for run in runs)
+        for run in runs:
+            yield dataclasses.replace(
+                run,
+                name=name if is_whole or len(runs) == 1 else run.name,
+                status=run.status if outcome == FINISHED else outcome,
+                result={k: v for k, v in run.result.items() if k != "test" or entry["number"] in winners},
+            )
 
 
-def score(summary: Summary, split: str, metric: str) -> float | None:
-    """JSON holds an infinite score as null."""
-    value = summary.result.get(split, {}).get(metric, ...)
-    return None if value is ... else math.inf if value is None else value
+def _hashable(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from seqjax.pictures import as_label
 from seqjax.spreadsheets import as_text
 
+GROUP = "group"
 PLOT_WRITER = "seqjax report --plot"
 
 
@@ -87,7 +88,9 @@ def _for_a_terminal(lines: list[list[str]], numeric: list[bool]) -> str:
         for name, right in zip(header, numeric, strict=True)
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, pad_edge=False)
-    for line in body:
+    for before, line in zip([*body[:1], *body], body, strict=False):
+        if header[0] == GROUP and line[0] != before[0]:
+            table.add_row()
         table.add_row(*line)
     # Wide enough that nothing is ever cut short.
     Console(file=(file := io.StringIO()), width=10_000, markup=False, emoji=False, highlight=False).print(

@@ -23,8 +23,3 @@ def test_a_metric_that_lacks_its_library_is_refused_before_any_trial(monkeypatch
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     with pytest.raises(UsageError, match="pip install sacrebleu"):
         Plan.of("train_translator", {}, {"dropout": [0.1, 0.2]}, SweepConfig(metric="bleu"))
-
-
-def test_varying_the_problem_gets_a_warning(caplog):
-    Plan.of("train_forecaster", {}, {"horizon": [1, 7]}, SweepConfig())
-    assert "--vary_horizon changes what is scored" in caplog.text

@@ -7,13 +7,12 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
+from seqjax.experiments import flags
 
-from seqjax.errors import Diverged, UsageError
+from seqjax.errors import UsageError
 from seqjax.studies import Range, SweepConfig, sweep
 from seqjax.tasks import memory
-from seqjax.training.run_directory import RunDirectory
 from tests.texts import logged, sentences, write
 
 
@@ -25,31 +24,12 @@ class Killed(BaseException):
     pass
 
 
-@pytest.fixture
-def trained(monkeypatch):
-    """Replaces training by a formula, and lists the runs. The test loss ranks them the other way round."""
-    calls = []
-
-    def train(config, workdir, on_log=None):
-        run, rate = RunDirectory(workdir), config.learning_rate or 0.1
-        calls.append((config.hidden_size, rate, config.seed))
-        if getattr(train, "dies_at", None) == len(calls):
+def dying_at(last):
+    def first(config, count):
+        if count == last:
             raise Killed
-        if rate > 5:
-            raise Diverged("too fast")
-        loss = abs(np.log10(rate) + 2) + 1 / config.hidden_size + config.seed
-        run.path.mkdir(exist_ok=True)
-        run.write("run.json", json.dumps({"format_version": 1, "command": "x", "settings": {"steps": 6}}))
-        rows = [{"step": step, "valid_loss": loss + 6 - step} for step in range(1, 7)]
-        for count, row in enumerate(rows if on_log else [], 1):
-            run.write("metrics.jsonl", "\n".join(map(json.dumps, rows[:count])))
-            on_log(row)
-        result = {"valid": {"loss": loss, "accuracy": loss}, "test": {"loss": -loss}}
-        run.write("result.json", json.dumps(result))
-        return result
 
-    monkeypatch.setattr(memory, "train", train)
-    return calls
+    return first
 
 
 def test_a_grid_tries_each_point_with_each_seed_and_selects_on_validation(trained, tmp_path):
@@ -75,7 +55,7 @@ def test_a_search_that_is_killed_draws_what_a_whole_one_does(trained, tmp_path, 
     vary = {"learning_rate": Range(1e-4, 1, log=True), "hidden_size": Range(1, 9)}
     arguments = "train_memory", {}, vary, SweepConfig(search=search, trials=12)
     whole = sweep(*arguments, tmp_path / "whole")
-    memory.train.dies_at = 12 + 9
+    memory.train.first = dying_at(12 + 9)
     with pytest.raises(Killed):
         sweep(*arguments, tmp_path / "killed")
     with (tmp_path / "killed/journal.log").open("a") as journal:
@@ -98,7 +78,43 @@ def test_hopeless_trials_are_pruned(trained, tmp_path):
     vary = {"learning_rate": [0.02, 0.03, 0.04, 1.0, 0.01]}
     result = sweep("train_memory", {}, vary, SweepConfig(prune=True), tmp_path)
     assert [entry["outcome"] for entry in read(tmp_path / "trials.json")][3:] == ["pruned", "finished"]
-    assert len(logged(tmp_path / "trial-004-seed-0")) == 3 and result["best"]["trial"] == 5
+    assert logged(tmp_path / "trial-004-seed-0")[-1]["step"] == 3 and result["best"]["trial"] == 5
+
+
+def test_a_harder_problem_is_not_pruned_by_an_easier_and_has_its_own_best(trained, tmp_path, cli):
+    vary = {"learning_rate": [0.04, 0.03, 0.02, 0.01], "length": [5, 500]}
+    result = sweep("train_memory", {}, vary, SweepConfig(prune=True), tmp_path)
+    assert result["trials"] == {"finished": 8} and result["groups_differ_in"] == ["length"]
+    assert [(each["trials"], each["best"]["trial"]) for each in result["groups"]] == [
+        ([1, 3, 5, 7], 7),
+        ([2, 4, 6, 8], 8),
+    ]
+    assert "best" not in result and not (tmp_path / "best.cfg").exists()
+    rows = csv.DictReader(io.StringIO(cli("report", tmp_path, "--output_format=csv")[1]))
+    assert [(row["group"], row["run"]) for row in rows if row["test_loss"]] == [
+        ("1", "trial-007"),
+        ("2", "trial-008"),
+    ]
+
+
+def test_tpe_learns_from_the_scores(trained, tmp_path):
+    sweep("train_memory", {}, {"learning_rate": Range(1e-8, 1, log=True)}, SweepConfig(trials=30), tmp_path)
+    # A quarter of random draws would be this near to the best rate.
+    assert sum(1e-3 <= rate <= 1e-1 for _, rate, _ in trained[10:]) > 10
+
+
+def test_vocabularies_are_ranked_by_bits_per_character_and_not_by_loss(tmp_path, text_file):
+    arguments = "train_lm", {"train": text_file, "model": "ngram", "tokenizer": "word", "order": 2}
+    vary = {"vocab_size": [3, 500, 600]}  # The last two both hold every word.
+    by_loss = sweep(*arguments, vary, SweepConfig(metric="loss"), tmp_path / "loss")
+    assert "best" not in by_loss and [group["trials"] for group in by_loss["groups"]] == [[1], [2, 3]]
+    assert sweep(*arguments, vary, None, tmp_path / "bits")["best"]["settings"] == {"vocab_size": 500}
+
+
+def test_best_cfg_holds_awkward_values(trained, tmp_path):
+    folder = str(tmp_path / "two\nlines ")
+    sweep("train_memory", {"init_from": folder}, {"hidden_size": [2, 3]}, None, tmp_path)
+    assert flags.parse([f"--flagfile={tmp_path}/best.cfg"], [memory.Config])[0].init_from == folder
 
 
 def test_settings_that_do_not_go_together_fail_alone(trained, tmp_path):
@@ -171,7 +187,7 @@ def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):
     status, output, log = cli(*arguments)
     best = json.loads(output)["best"]
     assert log.count("Resuming") == 1 and "Starting" not in log
-    assert [[row["step"] for row in logged(run)] for run in tmp_path.glob("trial-*")] == [[*range(1, 41)]] * 3
+    assert [[row["step"] for row in logged(run)] for run in tmp_path.glob("trial-*")] == [[*range(41)]] * 3
     rows = list(csv.DictReader(io.StringIO(cli("report", tmp_path, "--output_format=csv")[1])))
     assert [row["test_loss"] for row in rows] == [str(best["test"]["loss"]), "", ""]
     again = cli("train_memory", f"--flagfile={tmp_path}/best.cfg", f"--workdir={tmp_path / best['runs'][0]}")

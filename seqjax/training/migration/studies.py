@@ -1,6 +1,10 @@
 """What reports and sweeps need of older runs and sweeps."""
 
+from collections.abc import Iterable
+from fnmatch import fnmatch
 from typing import Any
+
+_DECIDE_DEFAULTS = ("model", "tokenizer", "train", "dataset", "vectors", "hub_model", "init_from")
 
 
 def from_format_1(record: dict[str, Any]) -> None:
@@ -11,6 +15,36 @@ def from_format_1(record: dict[str, Any]) -> None:
     if record["command"] == "train_forecaster":
         # It was measured on the rows that fitted the intervals.
         record["pinned"]["withdrawn_scores"] = ["valid_coverage"]
+    if record["command"] == "train_lm" and _read_a_file_twice(record):
+        record["pinned"]["repeats_text"] = True
+
+
+def _read_a_file_twice(record: dict[str, Any]) -> bool:
+    """A copy, or a validation file that a training directory or pattern also took in."""
+    files, settings = record["data_files"], record["settings"]
+
+    def taken_by(split: str) -> set[str]:
+        given = settings[split]
+        return {
+            f for f in files for path in given if f == path or f.startswith(f"{path}/") or fnmatch(f, path)
+        }
+
+    trained = taken_by("train")
+    return len({*files.values()}) < len(files) or (len(trained) > 1 and bool(trained & taken_by("valid")))
+
+
+def former_defaults(
+    settings: dict[str, Any], runs: Iterable[tuple[dict[str, Any], dict[str, Any]]]
+) -> dict[str, Any]:
+    """The defaults that a trial with these varied `settings` would have had when its sweep began.
+
+    `runs` are the varied settings and the record of each run that the sweep has.
+    """
+    for theirs, record in runs:
+        defaults = record["pinned"].get("former_defaults", {})
+        if defaults and all(theirs.get(name) == settings.get(name) for name in _DECIDE_DEFAULTS):
+            return {name: value for name, value in defaults.items() if theirs.get(name) is None}
+    return {}
 
 
 def migrate_journal(lines: list[Any]) -> list[Any]:

@@ -1,0 +1,154 @@
+"""Training one trial of a sweep, and recording how it ended."""
+
+import contextlib
+import dataclasses
+import logging
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqjax.errors import Diverged, UsageError, is_out_of_memory, lack_of_room
+from seqjax.studies import folder as files
+from seqjax.studies.comparability import bases, differences
+from seqjax.studies.ledger import Entry, Ledger
+from seqjax.studies.plan import Plan
+from seqjax.studies.summaries import FINISHED, Summary, summary
+from seqjax.tasks import task_of
+from seqjax.training.metrics_log import Row
+from seqjax.training.migration.studies import former_defaults
+from seqjax.training.run_directory import RunDirectory
+
+_log = logging.getLogger(__name__)
+
+# A trial is hopeless if, from its third validation, three quarters of the finished ones were better by then.
+_PERCENTILE, _FEWEST_RIVALS, _FEWEST_VALIDATIONS = 75, 3, 3
+
+
+class _OtherData(UsageError):
+    """Ends the sweep, and not just a trial."""
+
+
+class _Hopeless(Exception):
+    """Ends a trial from inside its training."""
+
+
+_OUTCOMES: dict[type, str] = {_Hopeless: "pruned", Diverged: "diverged"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trials:
+    plan: Plan
+    ledger: Ledger
+    _finished: dict[int, list[Summary]] = dataclasses.field(default_factory=dict)
+
+    def paths(self, entry: Entry) -> list[Path]:
+        names = (files.run_name(entry["number"], seed) for seed in self.plan.config.seeds)
+        return [self.ledger.folder.path / name for name in names]
+
+    def settings(self, entry: Entry) -> dict[str, Any]:
+        """But for the seed. A sweep keeps the defaults that it began with."""
+        found = self.readable(entries := self.ledger.entries())
+        runs = [(entries[number - 1]["settings"], each[0].record) for number, each in found.items()]
+        if (own := self.paths(entry)[0]).joinpath("run.json").exists():
+            with contextlib.suppress(UsageError):  # Training says what is wrong with it.
+                runs = [(entry["settings"], RunDirectory(own).existing_record()), *runs]
+        given = self.plan.settings | entry["settings"]
+        former = former_defaults(entry["settings"], runs)
+        return given | {name: value for name, value in former.items() if given.get(name) is None}
+
+    def finished_runs(self, entry: Entry) -> list[Summary]:
+        """Raises `UsageError` unless they are all there, and whole."""
+        if entry["number"] not in self._finished:
+            runs = [summary(path, self.plan.command, self.plan.metric) for path in self.paths(entry)]
+            for run in runs:
+                if run.status != FINISHED or run.score("valid", self.plan.metric) is None:
+                    raise UsageError(f"{run.path / 'result.json'} is missing, or has no {self.plan.metric}")
+            self._finished[entry["number"]] = runs
+        return self._finished[entry["number"]]
+
+    def readable(self, entries: Sequence[Entry]) -> dict[int, list[Summary]]:
+        """The runs of each finished trial that still has them."""
+        found = {}
+        for entry in (entry for entry in entries if entry["outcome"] == FINISHED):
+            try:
+                found[entry["number"]] = self.finished_runs(entry)
+            except UsageError:
+                continue
+        return found
+
+    def run(self, entry: Entry) -> Entry:
+        """Whatever goes wrong with this trial alone is its outcome."""
+        number, metric = entry["number"], self.plan.metric
+        try:
+            mean = self._train(entry)
+        except (Exception, SystemExit) as error:
+            # A full disk is no fault of these settings, which might yet win.
+            if isinstance(error, _OtherData) or lack_of_room(error):
+                raise
+            outcome = _OUTCOMES.get(type(error), "failed")
+            is_known = isinstance(error, _Hopeless | Diverged | UsageError) or is_out_of_memory(error)
+            message = (str(error) or "out of memory") if is_known else f"{type(error).__name__}: {error}"
+            _log.warning("Trial %d %s: %s", number, outcome, message, exc_info=not is_known)
+            return self.ledger.record(entry, outcome, message=message)
+        _log.info("Trial %d finished, with validation %s %.5g.", number, metric, mean)
+        return self.ledger.record(entry, FINISHED, valid=mean)
+
+    def _train(self, entry: Entry) -> float:
+        plan, paths, values = self.plan, self.paths(entry), []
+        task, metric, settings = task_of(plan.command), plan.metric, self.settings(entry)
+        for seed, path in zip(plan.config.seeds, paths, strict=True):
+            config = task.Config.from_flags(settings | {"seed": seed})
+            prunes = plan.config.prune and path == paths[0]
+            on_log = (lambda row: self._prune(paths[0], row)) if prunes else None
+            scores = task.train(config, path, on_log=on_log)["valid"]
+            self._check_data(path)
+            if metric not in scores:
+                raise UsageError(f"--metric={metric}: expected one of {', '.join(scores)}")
+            if scores[metric] is None:
+                raise Diverged(f"its {metric} is not finite")
+            values.append(scores[metric])
+        self._finished.pop(entry["number"], None)
+        if unlike := differences(bases(self.finished_runs(entry), metric)):
+            raise UsageError(
+                f"its seeds differ in their {', '.join(unlike)}, so they have no mean. "
+                f"Delete {self.ledger.folder.path / files.trial_name(entry['number'])}-* to train them anew"
+            )
+        return statistics.fmean(values)
+
+    def _prune(self, path: Path, row: Row) -> None:
+        metric = self.plan.metric
+        if row.get(f"valid_{metric}") is None:
+            return
+
+        def curve(run: Summary) -> list[float]:
+            values = [each.get(f"valid_{metric}") for each in run.rows if each["step"]]
+            return [run.badness(metric, value) for value in values if value is not None]
+
+        own = summary(path, self.plan.command, metric)
+        if (count := len(curve(own))) < _FEWEST_VALIDATIONS or row["step"] >= own.settings["steps"]:
+            return
+        # A log does not say how its figures are defined, which may depend on what the run has pinned.
+        firsts = [runs[0] for runs in self.readable(self.ledger.entries()).values()]
+        others = [run for run in firsts if run.record["pinned"] == own.record["pinned"]]
+        unscored = (dataclasses.replace(run, status=own.status, result=own.result) for run in others)
+        basis, *theirs = bases([own, *unscored], metric)
+        rivals = [curve(run) for run, each in zip(others, theirs, strict=True) if each == basis]
+        by_then = [rival[count - 1] for rival in rivals if len(rival) >= count]
+        if (
+            len(rivals) >= _FEWEST_RIVALS
+            and by_then
+            and min(curve(own)) > np.percentile(by_then, _PERCENTILE)
+        ):
+            raise _Hopeless(f"behind the others at step {row['step']:,}")
+
+    def _check_data(self, path: Path) -> None:
+        earlier = next(iter(self.readable(self.ledger.entries()).values()), None)
+        ours = RunDirectory(path).existing_record()["data_files"]
+        if earlier and earlier[0].record["data_files"] != ours and not self.plan.varies_data:
+            raise _OtherData(
+                f"the data has changed since {earlier[0].path.name}, so the trials do not compare. "
+                f"Restore it and delete {path}, or give a new --workdir"
+            )

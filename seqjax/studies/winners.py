@@ -1,0 +1,112 @@
+"""The best trial of a sweep, or of each group of trials that can be compared."""
+
+import logging
+import shlex
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from seqjax.errors import Diverged, UsageError
+from seqjax.settings import as_flag
+from seqjax.strict_json import to_json
+from seqjax.studies import folder as files
+from seqjax.studies.comparability import bases, differences, grouped
+from seqjax.studies.ledger import Entry
+from seqjax.studies.summaries import FINISHED, UNFINISHED, Summary
+from seqjax.studies.tables import Figures
+from seqjax.studies.trials import Trials
+
+_log = logging.getLogger(__name__)
+
+
+def ranks(trials: Trials, entries: Sequence[Entry]) -> dict[int, float]:
+    """Each finished trial's place in its group, from 0 for the best to 1. Scores would favour easy groups."""
+    groups, _ = _standings(trials.readable(entries), trials.plan.metric)
+    return {number: (place + 0.5) / len(group) for group in groups for place, number in enumerate(group)}
+
+
+def conclude(trials: Trials) -> dict[str, Any]:
+    """The sweep's result, which is also stored if no trial is unfinished."""
+    entries, metric, folder = trials.ledger.entries(), trials.plan.metric, trials.ledger.folder
+    counts = Counter(entry["outcome"] for entry in entries)
+    result: dict[str, Any] = {"metric": metric, "trials": dict(counts)}
+    if counts[UNFINISHED]:
+        _log.info("No trial is left to start. The last worker to finish names the best.")
+        return result
+    if not counts[FINISHED]:
+        kind = Diverged if entries[0]["outcome"] == "diverged" else UsageError
+        raise kind(f"no trial finished. The first {entries[0]['outcome']}: {entries[0].get('message')}")
+    runs = trials.readable(entries)
+    groups, apart = _standings(runs, metric)
+    for entry in entries:
+        if entry["outcome"] == FINISHED and entry["number"] not in runs:
+            _check_that_it_lost(trials, entry, [runs[group[0]] for group in groups])
+    bests = [_describe(entries[group[0] - 1], runs[group[0]]) for group in groups]
+    if apart:
+        result["groups_differ_in"] = apart
+        result["groups"] = [
+            {"trials": sorted(g), "best": best} for g, best in zip(groups, bests, strict=True)
+        ]
+        (folder.path / files.BEST_FILE).unlink(missing_ok=True)
+        _log.info(
+            "The trials differ in their %s, so %s cannot rank them all. Each of %d groups has its own best.",
+            *(", ".join(apart), metric, len(groups)),
+        )
+    else:
+        result["best"] = best = bests[0]
+        folder.write(files.BEST_FILE, _flagfile(trials, entries[best["trial"] - 1], best["valid"][metric]))
+        _log.info(
+            "Trial %d is the best. Its settings are in %s.", best["trial"], folder.path / files.BEST_FILE
+        )
+    folder.write(files.RESULT_FILE, to_json(result, indent=2))
+    return folder.read_json(files.RESULT_FILE)
+
+
+def _standings(runs: dict[int, list[Summary]], metric: str) -> tuple[list[list[int]], list[str]]:
+    """The trials of each group, the best first, and what keeps the groups apart."""
+    numbers, found = list(runs), bases([each[0] for each in runs.values()], metric)
+    groups = [[numbers[place] for place in group] for group in grouped(found)]
+    return [sorted(group, key=lambda n: _badness(runs[n], metric)) for group in groups], differences(found)
+
+
+def _badness(runs: list[Summary], metric: str) -> float:
+    return runs[0].badness(metric, statistics.fmean(run.score("valid", metric) or 0 for run in runs))
+
+
+def _check_that_it_lost(trials: Trials, entry: Entry, winners: list[list[Summary]]) -> None:
+    """A loser's runs may be deleted. Without those of a trial that may have won, no winner is named."""
+    metric = trials.plan.metric
+    if winners and all(_badness(runs, metric) < runs[0].badness(metric, entry["valid"]) for runs in winners):
+        return
+    try:
+        trials.finished_runs(entry)
+    except UsageError as error:
+        command = shlex.join(["seqjax", trials.plan.command, *_as_flags(trials.settings(entry))])
+        raise UsageError(
+            f"trial {entry['number']} may be the best, but {error}. Restore that run, or make it again: "
+            f"{command} --seed=SEED --workdir=RUN"
+        ) from error
+
+
+def _describe(entry: Entry, runs: list[Summary]) -> dict[str, Any]:
+    best = {"trial": entry["number"], "settings": entry["settings"], "runs": [run.path.name for run in runs]}
+    for split in [split for split in ("valid", "test") if split in runs[0].result]:
+        best[split] = dict(runs[0].result[split])
+        for name in best[split]:
+            if values := [value for run in runs if (value := run.score(split, name)) is not None]:
+                best[split][name] = Figures(values).mean
+    return best
+
+
+def _flagfile(trials: Trials, entry: Entry, score: float) -> str:
+    plan, stored = trials.plan, trials.finished_runs(entry)[0].record["settings"]
+    settings = trials.settings(entry) | {"seed": plan.config.seeds[0]}
+    if stored.get("cell_folder"):  # By default it is the directory in which the sweep ran.
+        settings["cell_folder"] = stored["cell_folder"]
+    header = f"# For {plan.command}: trial {entry['number']}, with validation {plan.metric} {score:.5g}."
+    return "\n".join([header, *_as_flags(settings), ""])
+
+
+def _as_flags(settings: dict[str, Any]) -> list[str]:
+    return [as_flag(*item) for item in settings.items()]
