@@ -63,6 +63,8 @@ def choose(
         if reason := associative.obstacle(cell):
             raise UsageError(f'implementation "associative" cannot run this call: {reason}')
         return "associative"
+    if implementation == "auto" and not associative.obstacle(cell) and tuning.associative_pays(cell, shape):
+        return "associative"
     reason = "it does not take return_carries" if return_carries else fused.obstacle(cell, params, shape)
     if implementation == "fused":
         if reason := reason or fused.installation_fault(announce=False):

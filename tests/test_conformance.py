@@ -184,7 +184,7 @@ def test_a_second_call_compiles_nothing(cell, unroll, caplog):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_export(cell, unroll, platform):
-    p = problem(cell)
+    p = problem(cell, steps=32)  # An accelerator may unroll a shorter loop whole.
     ours, _ = both_versions(unroll, cell, p)
     function = jax.jit(jax.value_and_grad(lambda xs: jnp.sum(ours((p.params, xs, p.carry))[1] ** 2)))
     exported = jax.export.export(function, platforms=[platform])(p.xs)

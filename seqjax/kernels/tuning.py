@@ -1,12 +1,18 @@
 """What is fastest, by shape and platform. docs/benchmarks.md gives the reasons for each rule."""
 
 import dataclasses
+import functools
+import json
 import math
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from seqjax.cells.base import Cell, Params
+
+# What launch/tune_accelerator.py measured, by kind of device.
+TABLE = Path(__file__).with_name("accelerators.json")
 
 _MEGABYTE = 2**20
 
@@ -44,10 +50,26 @@ def kernel_pays(cell: Cell, params: Params, steps: int, batch_size: int) -> bool
     return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
 
 
+def associative_pays(cell: Cell, shape: tuple[int, ...]) -> bool:
+    """Whether the associative scan won on this device, at the measured shape nearest to `[T, ..., D]`."""
+    winners = _measured().get("linear")
+    if not winners or any(map(jax.export.is_symbolic_dim, shape)) or not math.prod(shape):
+        return False
+
+    def distance(measured: str) -> float:
+        steps, batch_size, hidden_size = map(int, measured.split("x"))
+        width = math.prod(shape[1:-1]) * cell.hidden_size
+        return math.hypot(math.log(shape[0] / steps), math.log(width / (batch_size * hidden_size)))
+
+    return winners[min(winners, key=distance)] == "associative"
+
+
 def plan_scan(cell: Cell, params: Params, xs: jax.Array) -> ScanPlan:
     """The plan for `xs` of shape `[T, ..., D]`."""
-    if default_platform() != "cpu" or any(map(jax.export.is_symbolic_dim, xs.shape)):
+    if any(map(jax.export.is_symbolic_dim, xs.shape)):
         return ScanPlan()
+    if default_platform() != "cpu":
+        return ScanPlan(**_measured().get("scan", {}))
     batch_size = math.prod(xs.shape[1:-1])
     projected_bytes = _bytes(jax.eval_shape(cell.project, params, xs))
     # Hoisting saves reading the input weights at every step, and costs an array of all steps' projections.
@@ -59,6 +81,17 @@ def plan_scan(cell: Cell, params: Params, xs: jax.Array) -> ScanPlan:
         # Merging time with a batch axis that may be sharded would gather the batch.
         flatten_rows=jax.device_count() == 1,
     )
+
+
+def _measured() -> dict[str, Any]:
+    """The table's entry for the default device. A kind that was never measured has none."""
+    platform = default_platform()
+    return {} if platform == "cpu" else _table().get(jax.local_devices(backend=platform)[0].device_kind, {})
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    return json.loads(TABLE.read_bytes())
 
 
 def _bytes(tree: Any) -> int:

@@ -1,0 +1,130 @@
+"""Checks and times each implementation on an accelerator, and writes the table that "auto" follows.
+
+Usage: python launch/tune_accelerator.py. It takes about two minutes. Commit the file that it names.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import itertools
+import json
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+import seqjax
+from seqjax.benchmark.cases import Case, Shape
+from seqjax.benchmark.timing import time_interleaved
+from seqjax.cells import BY_NAME
+from seqjax.kernels import tuning
+
+SCAN_SHAPES = "128x64x256,1024x16x768,128x256x1024"
+LINEAR_SHAPES = "8x32x256,128x64x256,1024x16x768,128x256x1024,32x512x2048,8192x1x64"
+# Of the difference's norm, relative to that of the untuned scan's result. Products are rounded to TF32.
+TOLERANCE = 0.02
+# Unrolling costs compile time and the associative scan memory, so a smaller gain does not count.
+MARGIN = 1.05
+
+
+class Candidate(NamedTuple):
+    implementation: str = "scan"
+    unroll: int = 1
+    store_only_products: bool = False
+
+    def plan(self) -> dict[str, Any]:
+        return {"unroll": self.unroll, "store_only_products": self.store_only_products}
+
+
+def make_case(name: str, shape: str) -> Case:
+    steps, batch, hidden = map(int, shape.split("x"))
+    cell: Any = BY_NAME[name]
+    return Case(name, cell(hidden), Shape(steps, batch, hidden, hidden), "training")
+
+
+def lower(case: Case, candidate: Candidate, arguments: Any) -> Any:
+    def training_pass(params: Any, xs: jax.Array, d_ys: jax.Array) -> Any:
+        run = functools.partial(seqjax.unroll, case.stack, implementation=candidate.implementation)
+        ys, pull = jax.vjp(lambda params, xs: run(params, xs)[1], params, xs)
+        return ys, pull(d_ys)
+
+    jax.clear_caches()
+    with mock.patch.object(tuning, "plan_scan", return_value=tuning.ScanPlan(**candidate.plan())):
+        return jax.jit(training_pass).lower(*arguments)
+
+
+@jax.jit
+def relative_errors(found: Any, expected: Any) -> Any:
+    return jax.tree.map(lambda a, b: jax.numpy.linalg.norm(a - b) / jax.numpy.linalg.norm(b), found, expected)
+
+
+def measure(cases: list[Case], candidates: list[Candidate]) -> list[dict[Candidate, float]]:
+    """For each case, each candidate's seconds. All must agree with the first."""
+    inputs = [jax.device_put((case.params(), *case.sequences()[:2])) for case in cases]
+    lowered = [
+        lower(case, each, arguments)
+        for case, arguments in zip(cases, inputs, strict=True)
+        for each in candidates
+    ]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        programs = iter(list(pool.map(lambda program: program.compile(), lowered)))
+    times = []
+    for case, arguments in zip(cases, inputs, strict=True):
+        calls = {str(each): functools.partial(finish, next(programs), arguments) for each in candidates}
+        expected = calls[str(candidates[0])]()
+        for name, call in calls.items():
+            if not (error := np.max(jax.tree.leaves(relative_errors(call(), expected)))) < TOLERANCE:
+                raise SystemExit(
+                    f"error: {case.label} {case.shape}: {name} is off by {error:.1e} of the norm"
+                )
+        samples = time_interleaved(calls, repeats=5)
+        times.append({each: statistics.median(samples[str(each)]) for each in candidates})
+        print(f"{case.label:8}{case.shape!s:14}", *(f"{1000 * each:8.2f}" for each in times[-1].values()))
+    return times
+
+
+def finish(program: Any, arguments: Any) -> Any:
+    return jax.block_until_ready(program(*arguments))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--table", type=Path, default=tuning.TABLE, help="the file to update")
+    parser.add_argument("--cell", default="lstm,gru", help="cells on which to tune the scan")
+    parser.add_argument("--unroll", default="1,4,8,16", help="the factors to try, from 1")
+    parser.add_argument("--shapes", default=SCAN_SHAPES, help="TxBxH, on which to tune the scan")
+    parser.add_argument("--linear_shapes", default=LINEAR_SHAPES, help="TxBxH, for the associative scan")
+    options = parser.parse_args()
+    table = json.loads(options.table.read_bytes())
+
+    factors = map(int, options.unroll.split(","))
+    plans = [Candidate("scan", *each) for each in itertools.product(factors, (False, True))]
+    print("Milliseconds for a training pass, by", *(each.plan() for each in plans))
+    names_and_shapes = itertools.product(options.cell.split(","), options.shapes.split(","))
+    times = measure([make_case(*each) for each in names_and_shapes], plans)
+    means = {plan: statistics.geometric_mean(each[plan] for each in times) for plan in plans}
+    good = [plan for plan in plans if means[plan] <= MARGIN * min(means.values())]
+    scan = min(good, key=lambda plan: (plan.unroll, means[plan]))
+
+    print("By the tuned scan, and the associative scan")
+    shapes, associative = options.linear_shapes.split(","), Candidate("associative")
+    times = measure([make_case("min_gru", shape) for shape in shapes], [scan, associative])
+    table[jax.devices()[0].device_kind] = {
+        "jax": jax.__version__,
+        "scan": scan.plan(),
+        "linear": {
+            shape: "associative" if each[scan] > MARGIN * each[associative] else "scan"
+            for shape, each in zip(shapes, times, strict=True)
+        },
+    }
+    options.table.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+    print(
+        f"{scan.plan()} is {means[plans[0]] / means[scan]:.2f}x as fast as no tuning. Wrote {options.table}"
+    )
+
+
+if __name__ == "__main__":
+    main()
