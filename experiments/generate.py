@@ -23,10 +23,13 @@ def main(request: Request, sampling: lm.SamplingConfig) -> None:
     A line of dashes separates samples.
     """
     with on_device(request):
-        text = f"\n{'-' * 40}\n".join(lm.load(request.workdir).generate(request.prompt, sampling))
+        samples = lm.load(request.workdir).generate(request.prompt, sampling)
     # The terminal may lack characters that the model knows.
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    for index, text in enumerate(samples):
+        if index:
+            print("-" * 40)
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from seqjax.errors import UsageError
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.tasks.lm import stored
 from seqjax.tasks.lm.config import COMMAND, Config
+from seqjax.tasks.stored import has_started
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
@@ -48,7 +49,7 @@ class Corpus:
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     """The data, and `config` with all that it inherits and every default that shapes the model."""
-    started = run.record() is not None and Checkpoints(run.path).steps()
+    started = has_started(run, COMMAND)
     tokenizer, endings = None, []
     if source := config.init_from:
         # A run that has started needs its source no longer.

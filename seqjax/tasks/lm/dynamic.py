@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.tokenizer import TokenizedText
 from seqjax.data.windows import ScoringBatch, scoring_windows
@@ -38,13 +39,16 @@ class DynamicConfig(Settings):
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, config: DynamicConfig) -> Metrics:
+    score_and_adapt = memory.guarded(_score_and_adapt, "dynamic evaluation", "--dynamic_length")
+    score_only = memory.guarded(score_window, "dynamic evaluation", "--dynamic_length")
+
     def sums() -> Iterator[jax.Array]:
         state = jax.tree.map(jnp.copy, params), _NORMALIZER.init(params), model.initial_carry(params, 1)
         for batch in scoring_windows(text.tokens, text.start_id, 1, config.dynamic_length):
             if batch.real.all():
-                state, total = _score_and_adapt(model, config, params, state, batch)
+                state, total = score_and_adapt(model, config, params, state, batch)
             else:  # The last window has nothing after it to learn for.
-                _, total = score_window(model, state[0], state[2], batch)
+                _, total = score_only(model, state[0], state[2], batch)
             if not jnp.isfinite(total):
                 rate = config.dynamic_learning_rate
                 raise Diverged(f"dynamic evaluation diverged. Try a --dynamic_learning_rate below {rate:g}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from seqjax import memory
 from seqjax.cells.base import Params
 from seqjax.data.tokenizer import TokenizedText
 from seqjax.errors import UsageError
@@ -17,6 +18,7 @@ from seqjax.training.task import Metrics
 
 # The counts are held in memory: up to 16 bytes for each, and more while they are sorted.
 _MOST_NGRAMS = 2**28
+_BYTES_TO_SORT_A_TOKEN = 40  # five arrays of int64
 _TOKENS_AT_ONCE = 2**20
 
 
@@ -26,6 +28,8 @@ def check_size(corpus: Corpus, order: int) -> None:
             f"--order={order} times the {count:,} training tokens is more than the limit of "
             f"{_MOST_NGRAMS:,} n-grams. Lower --order, or train on less text"
         )
+    if order > 1:
+        memory.check_fits(count * _BYTES_TO_SORT_A_TOKEN, f"counting {count:,} tokens", "the amount of text")
 
 
 def fit(corpus: Corpus, order: int) -> tuple[Params, dict[str, Metrics]]:

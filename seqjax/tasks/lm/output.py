@@ -8,6 +8,7 @@ from typing import TextIO
 
 import numpy as np
 
+from seqjax import memory
 from seqjax.data.lines import display_name, read_lines
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
@@ -60,6 +61,9 @@ def write_states(
         tokens += line_tokens
         lengths.append(len(line_tokens))
         states.append(line_states.copy())
+        # They are held as lines, as one array and as a file.
+        size = 3 * len(tokens) * line_states.shape[1] * line_states.itemsize
+        memory.check_fits(size, f"the states of the first {len(tokens):,} tokens", "the size of --input")
     arrays = {
         "tokens": np.array(tokens, str),
         "states": np.concatenate(states),

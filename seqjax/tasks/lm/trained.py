@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text import read_text, with_lf_line_ends
 from seqjax.data.tokenizer import Tokenizer
@@ -81,12 +82,20 @@ class TrainedModel:
         ids = tokenizer.encode(with_lf_line_ends(prompt))
         if unknown := np.count_nonzero(ids == tokenizer.unknown_id):
             _log.warning("%d of the prompt's %d tokens are not in the vocabulary.", unknown, len(ids))
-        arguments = np.insert(ids, 0, tokenizer.start_id), sampling or SamplingConfig(), tokenizer.unknown_id
+        sampling = sampling or SamplingConfig()
+        work, remedy = (
+            f"{sampling.num_samples:,} samples of {sampling.length:,} tokens",
+            "--num_samples or --length",
+        )
+        # Each token is held as an id and as text.
+        each = 4 + len(tokenizer.decode(range(tokenizer.vocab_size))) // tokenizer.vocab_size
+        memory.check_fits(sampling.num_samples * (len(ids) + sampling.length) * each, work, remedy)
+        arguments = np.insert(ids, 0, tokenizer.start_id), sampling, tokenizer.unknown_id
         if isinstance(self.model, KneserNey):
             samples = ngram.sample(self.model, *arguments)
         else:
-            samples = sample(self.model, self.params, *arguments)
-        return [tokenizer.continuation(prompt, row) for row in samples.tolist()]
+            samples = np.asarray(memory.guarded(sample, work, remedy)(self.model, self.params, *arguments))
+        return [tokenizer.continuation(prompt, row.tolist()) for row in samples]
 
     def predict(self, line: str, blank: str = blanks.BLANK, candidates: int = 5) -> blanks.Prediction:
         """Fills in each `blank` of a line or, unless the model is masked, adds the next token."""
@@ -168,13 +177,18 @@ class TrainedModel:
         # Padded to a power of two, so that few shapes are compiled.
         room = max(32, 1 << (length - 1).bit_length())
         tokens = np.pad(ids, (1, room - len(ids) - 1), constant_values=line_break)
-        return np.asarray(_states(self._neural(), self.params, tokens, length if self._is_masked else None))
+        return np.asarray(
+            _guarded_states(self._neural(), self.params, tokens, length if self._is_masked else None)
+        )
 
     def _probabilities(self, ids: np.ndarray, places: Sequence[int]) -> np.ndarray:
         """Of every token at each of these places in a line."""
         if isinstance(self.model, KneserNey):
             ids = np.insert(ids, 0, self.tokenizer.start_id)
             return np.stack([self.model.distribution(ids[: place + 1]) for place in places])
+        if len(places) > 1:
+            size = 8 * len(places) * self.tokenizer.vocab_size  # The rows, and then their stack.
+            memory.check_fits(size, f"a line with {len(places):,} blanks", "their number")
         states = self._read(ids)[np.add(places, self._is_masked)]
         return np.stack([_softmax(self.model, self.params, state) for state in states])
 
@@ -196,6 +210,9 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
 @functools.partial(jax.jit, static_argnames="model")
 def _states(model: LanguageModel, params: Params, tokens: jax.Array, length: jax.Array | None) -> jax.Array:
     return model.bind({"params": params}).read(tokens, lengths=length)[1]
+
+
+_guarded_states = memory.guarded(_states, "reading a line", "its length")
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -120,3 +120,22 @@ def test_mistakes_with_predict_are_explained(finished_run, cli, tmp_path, flag, 
     path = write(tmp_path / "in.txt", "the <mask>\n")
     status, output, log = cli("predict", f"--workdir={finished_run}", f"--input={path}", flag)
     assert (status, output) == (2, "") and message in log
+
+
+@pytest.mark.parametrize(
+    ("command", "memory", "message"),
+    [
+        ("generate --length=1000000 --num_samples=10000", 2**35, "10,000 samples of 1,000,000 tokens would"),
+        ("generate --length=1 --num_samples=10000", 2**19, "Lower --num_samples"),  # for their carries
+        ("evaluate --test=in.txt --dynamic --dynamic_length=65536", 2**20, "Lower --dynamic_length"),
+        ("predict --input=in.txt --states=s.npz", 2**20, "Lower the size of --input"),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused(
+    finished_run, cli, tmp_path, monkeypatch, command, memory, message
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("seqjax.memory.host_bytes", lambda: memory)
+    write(tmp_path / "in.txt", sentences(400))
+    status, output, log = cli(*command.split(), f"--workdir={finished_run}")
+    assert (status, output) == (2, "") and message in log
