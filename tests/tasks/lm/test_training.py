@@ -1,3 +1,4 @@
+import itertools
 import math
 import shutil
 import signal
@@ -110,7 +111,7 @@ def test_a_run_can_start_from_another(finished_run, tmp_path):
     settings = {"train": other, "valid": other, "learning_rate": 1e-9, "steps": 1, "averaging": "tail"}
     result = lm.train(lm.Config(init_from=finished_run, **settings), tmp_path / "run")
     assert result["valid"]["loss"] == pytest.approx(lm.load(finished_run).evaluate(other)["loss"])
-    assert len(logged(tmp_path / "run")) == 1
+    assert [row["step"] for row in logged(tmp_path / "run")] == [0, 1]
     with pytest.raises(UsageError, match="To match it, give --hidden_size=16"):
         lm.train(config(train=other, init_from=finished_run, hidden_size=4), tmp_path / "second")
 
@@ -135,12 +136,20 @@ def test_a_model_with_an_empty_carry_resumes(text_file, tmp_path):
 
 
 def test_a_signal_in_the_last_step_or_in_scoring_is_heeded(text_file, tmp_path, monkeypatch):
-    def signalling(function):
-        return lambda *arguments: signal.raise_signal(signal.SIGINT) or function(*arguments)
+    def signalling(function, call):
+        calls = itertools.count()
 
-    for method, stop in (("validate", Interrupted), ("score", KeyboardInterrupt)):
+        def wrapped(*arguments):
+            if next(calls) == call:
+                signal.raise_signal(signal.SIGINT)
+            return function(*arguments)
+
+        return wrapped
+
+    # The first validation is of step 0.
+    for method, call, stop in (("validate", 1, Interrupted), ("score", 0, KeyboardInterrupt)):
         with monkeypatch.context() as patch, pytest.raises(stop):
-            patch.setattr(CausalTask, method, signalling(getattr(CausalTask, method)))
+            patch.setattr(CausalTask, method, signalling(getattr(CausalTask, method), call))
             lm.train(config(train=text_file, steps=1), tmp_path)
     assert lm.train(config(train=text_file, steps=1), tmp_path)["step"] == 1
 
@@ -153,7 +162,9 @@ def test_validation_reads_the_start_of_a_long_text_and_the_result_all_of_it(text
     )
     trained = lm.load(tmp_path / "run")
     losses = reference_losses(trained, trained.tokenizer.encode("\n" + text))
-    assert logged(tmp_path / "run")[0]["valid_loss"] == pytest.approx(losses[:50].mean(), rel=1e-5)
+    assert logged(tmp_path / "run")[result["step"]]["valid_loss"] == pytest.approx(
+        losses[:50].mean(), rel=1e-5
+    )
     assert result["valid"]["loss"] == pytest.approx(losses.mean(), rel=1e-5)
 
 
@@ -206,7 +217,7 @@ def test_a_run_resumes_bit_for_bit(settings, tmp_path):
     if settings is EVERYTHING:
         steer = control(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
         assert steer.average_start < 18 and steer.rate_scale < 0.5
-        assert logged(tmp_path / "whole")[18]["learning_rate"] == pytest.approx(0.1 * steer.rate_scale)
+        assert logged(tmp_path / "whole")[19]["learning_rate"] == pytest.approx(0.1 * steer.rate_scale)
         with pytest.raises(UsageError, match="--eval_every=2, not --eval_every=3"):
             lm.train(config(**texts, **settings | {"eval_every": 3}), tmp_path / "resumed")
     lm.train(config(**texts, **settings), tmp_path / "resumed")
