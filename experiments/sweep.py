@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from seqjax.experiments import flags
-from seqjax.experiments.command import asks_for_help, run
+from seqjax.experiments import flags, trusting
+from seqjax.experiments.command import asks_for_help, run_trusting
 
 from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Settings, Spec, setting
@@ -34,9 +34,9 @@ class Output(Settings):
 def main(arguments: Sequence[str]) -> int:
     if asks_for_help(arguments):
         named = [task_of(arguments[0]).Config] if arguments[0] in TRAINING_COMMANDS else []
-        print(_HELP, flags.describe([Output, SweepConfig, *named]), sep="\n")
+        print(_HELP, flags.describe([Output, SweepConfig, *named, trusting.Trust]), sep="\n")
         return 0
-    return run(lambda: _sweep(*arguments))
+    return run_trusting(arguments, lambda rest: _sweep(*rest))
 
 
 def _sweep(command: str = "", *arguments: str) -> None:
@@ -48,7 +48,7 @@ def _sweep(command: str = "", *arguments: str) -> None:
         name, excluded = f"vary_{item.name}", item.spec.excludes
         own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))
         varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=excluded))
-    values = flags.given(
+    values = trusting.given(
         arguments, [*Output.declarations(), *SweepConfig.declarations(), *own, *varied.values()]
     )
     settings = {item.name: values[item.name] for item in own if item.name in values}

@@ -1,6 +1,7 @@
 """The settings that a sweep may try."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,6 +39,15 @@ class Space:
 
     def describe(self) -> dict[str, Any]:
         return {name: vars(axis) if isinstance(axis, Range) else axis for name, axis in self.axes.items()}
+
+    def holds(self, settings: Mapping[str, Any]) -> bool:
+        """`settings` are as JSON gives them."""
+        return settings.keys() == self.axes.keys() and all(
+            isinstance(value := settings[name], int | float) and axis.low <= value <= axis.high
+            if isinstance(axis, Range)
+            else settings[name] in json.loads(json.dumps(axis))
+            for name, axis in self.axes.items()
+        )
 
     def grid_point(self, index: int) -> dict[str, Any]:
         """The last setting changes fastest."""

@@ -48,6 +48,12 @@ def sweep(
                     "Repeat its flags, or give a new --workdir"
                 )
             entries = entries if only_the_metric else []
+        # The user's flags decide what is trained, and so what is imported. The folder does not.
+        if strays := [entry["number"] for entry in entries if not plan.space.holds(entry["settings"])]:
+            raise UsageError(
+                f"{folder.path / files.TRIALS_FILE} is damaged: trial {strays[0]} has settings that this "
+                "sweep does not try. Restore it, or give a new --workdir"
+            )
         files.define(folder, plan.flags())
         ledger.write(entries)
     _log.info("A sweep of up to %d trials in %s.", plan.config.trials, folder.path)

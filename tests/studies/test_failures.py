@@ -138,3 +138,12 @@ def test_a_losers_files_may_go_and_the_winners_are_named(trained, tmp_path, dama
     damage(tmp_path / "trial-005-seed-0/result.json")
     with pytest.raises(UsageError, match=r"trial 5 may be the best.*trial-005-seed-0/result\.json"):
         sweep(*SIZES, tmp_path)
+
+
+def test_a_stored_trial_cannot_bring_settings_of_its_own(trained, tmp_path):
+    sweep(*SIZES, tmp_path)
+    entries = read(tmp_path / "trials.json")
+    entries[1] = {"number": 2, "settings": {"hidden_size": 3, "cell": "a:B"}, "outcome": "unfinished"}
+    (tmp_path / "trials.json").write_text(json.dumps(entries))
+    with pytest.raises(UsageError, match=r"trials\.json is damaged: trial 2"):
+        sweep(*SIZES, tmp_path)

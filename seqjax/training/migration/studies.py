@@ -43,7 +43,9 @@ def former_defaults(
     for theirs, record in runs:
         defaults = record["pinned"].get("former_defaults", {})
         if defaults and all(theirs.get(name) == settings.get(name) for name in _DECIDE_DEFAULTS):
-            return {name: value for name, value in defaults.items() if theirs.get(name) is None}
+            # Only sizes: a stored run must not name a cell for others.
+            sizes = {name: value for name, value in defaults.items() if isinstance(value, int)}
+            return {name: value for name, value in sizes.items() if theirs.get(name) is None}
     return {}
 
 
