@@ -24,6 +24,7 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
 
         def call(arguments: Sequence[str]) -> None:
             values = trusting.given(arguments, [item for group in groups for item in group.declarations()])
+            keep_to_platform(values.get("platform"))
             function(*(group.from_flags(values) for group in groups))
 
         @functools.wraps(function)
@@ -41,6 +42,12 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
 
 def asks_for_help(arguments: Sequence[str]) -> bool:
     return not {"--help", "-h", "--helpfull", "--helpshort"}.isdisjoint(arguments)
+
+
+def keep_to_platform(platform: str | None) -> None:
+    """JAX would otherwise open every accelerator that it finds, and take most of its memory."""
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
 
 
 def run_trusting(arguments: Sequence[str], action: Callable[[Sequence[str]], None]) -> int:

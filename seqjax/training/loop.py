@@ -21,7 +21,8 @@ from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
 from seqjax.training.processes import highest_of_all, on_first_process
-from seqjax.training.step import Tally, TrainState, make_accumulator, make_train_step
+from seqjax.training.step import Tally, TrainState
+from seqjax.training.stepper import Stepper
 from seqjax.training.task import Metrics, Task
 
 _log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ def run_steps(
     task: Task,
     config: TrainingConfig,
     parallel: DataParallel,
+    stepper: Stepper,
     checkpoints: Checkpoints,
     state: TrainState,
     position: Position,
@@ -63,8 +65,6 @@ def run_steps(
     Only the first process validates, reports and saves.
     """
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
-    train_step = make_train_step(task.loss, config, parallel.shardings)
-    accumulate = make_accumulator(task.loss, config, parallel.shardings)
     state, steer = parallel.spread(state), control(config, position.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
     poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
@@ -73,17 +73,8 @@ def run_steps(
         if _out_of_patience(config, position):
             _log.info("Stopped early: %d validations found no better model (--patience).", config.patience)
             return
-        sums, indices = None, range((step - 1) * config.accumulation_steps, step * config.accumulation_steps)
-        for index in indices:
-            batch = parallel.split(task.batch(index, parallel.rows))
-            tokens += task.count_tokens(index)
-            with parallel.scope():
-                if index == indices[-1]:
-                    state = train_step(state, batch, step - 1, steer, sums)
-                else:
-                    state, sums = accumulate(state, batch, index, sums)
-            if parallel.waits_for_each_step:
-                jax.block_until_ready(state)
+        state, count = stepper.take(state, step, steer)
+        tokens += count
 
         last = step == config.steps
         stopping = step % poll_every == 0 and highest_of_all(len(signals)) > 0

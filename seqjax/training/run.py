@@ -14,16 +14,18 @@ import jax
 
 from seqjax.cells.base import Params
 from seqjax.errors import Diverged, Interrupted, UsageError, lack_of_room
+from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import trust
 from seqjax.models.config import RecurrentConfig
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Position
 from seqjax.training.config import TrainingConfig
+from seqjax.training.control import control
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import on_device
 from seqjax.training.divergence import blow_up
 from seqjax.training.finished import flagfile, restore_assets, stored_result, write_result
-from seqjax.training.loop import check_ending, run_steps, validate_start
+from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.parallel import DataParallel
 from seqjax.training.processes import check_agreement, highest_of_all, on_first_process
@@ -33,6 +35,7 @@ from seqjax.training.run_directory import RunDirectory
 from seqjax.training.signals import deferred_signals
 from seqjax.training.source import describe_source
 from seqjax.training.step import TrainState, initial_state
+from seqjax.training.stepper import Stepper
 from seqjax.training.task import Data, Metrics, Task
 
 OnLog: TypeAlias = Callable[[Row], None] | None
@@ -55,7 +58,6 @@ def train(
     checkpoints, fresh_state = Checkpoints(run.path), functools.partial(initial_state, task.init, config)
 
     def start() -> tuple[Position, list[Any]]:
-        _set_up(task, config, run, _announce(task, config, run, like.params, devices))
         position = checkpoints.latest()
         if checkpoints.steps():
             _log.info("Resuming the run in %s from step %d.", run.path, position.step)
@@ -79,16 +81,24 @@ def train(
             check_agreement(common_ground(task, config))
         if result := on_first_process(_claim, held, task, config, run):
             return result
-        _remember_cell(config)
         devices, like = jax.devices(device.platform), jax.eval_shape(fresh_state)
+        size, what = tree_bytes(like) + tree_bytes(like.params), "the model, its gradients and its optimiser"
+        check_fits(size, what, "--hidden_size, --num_layers or --embedding_size", device)
+        _remember_cell(config)
         with deferred_signals() as signals:
+            record = on_first_process(_announce, task, config, run, like.params, devices)
             position, leaves = on_first_process(start)
             state = jax.tree.unflatten(jax.tree.structure(like), leaves)
             parallel = DataParallel(devices, config.batch_size)
+            stepper = Stepper(task, config, parallel)
+            # Before anything is written, so that smaller sizes can be tried in the same directory.
+            if not has_ended(config, position):
+                stepper.check(parallel.spread(state), position.step + 1, control(config, position.history))
+            on_first_process(_set_up, task, config, run, record)
             with _reporting(config, run, position, on_log) as report:
                 if on_first_process(needs_step_0):
                     state, position = validate_start(task, checkpoints, state, report)
-                run_steps(task, config, parallel, checkpoints, state, position, report, signals)
+                run_steps(task, config, parallel, stepper, checkpoints, state, position, report, signals)
         if signal_number := highest_of_all(signals[0] if signals else 0):
             raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)
         return on_first_process(finish)

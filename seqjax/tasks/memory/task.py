@@ -10,6 +10,7 @@ import numpy as np
 from seqjax.cells.base import Carry, Params
 from seqjax.data.memory_problems import Examples
 from seqjax.evaluators import which_implementation
+from seqjax.memory import check_fits
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
@@ -83,6 +84,9 @@ def train(
     if source := stored.source_run(config, run, COMMAND):
         config = stored.inheriting(config, source, COMMAND, ("dataset", *SHAPES_THE_LAYERS))
     config = config.with_training_defaults()
+    rows, steps = max(HELD_OUT_ROWS, config.batch_size), config.length + config.problem.extra_steps
+    # As float32, beside the numbers that they are made from.
+    check_fits(rows * steps * (config.problem.features + 1) * 4, "the sequences", "--length")
     task = MemoryTask(config, config.make_model())
     inherited = (lambda fresh: trained.load(str(config.init_from)).params) if source else None
     return runs.train(task, config, run, inherited, on_log)

@@ -1,0 +1,52 @@
+"""A task's compiled step, fed with its batches."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from seqjax.memory import check_program
+from seqjax.training.config import TrainingConfig
+from seqjax.training.control import Control
+from seqjax.training.parallel import DataParallel
+from seqjax.training.step import Sums, TrainState, make_accumulator, make_train_step
+from seqjax.training.task import Task
+
+
+class Stepper:
+    """Each shape of batch is checked against the memory before it runs."""
+
+    def __init__(self, task: Task, config: TrainingConfig, parallel: DataParallel) -> None:
+        self._task, self._parallel, self._batches = task, parallel, config.accumulation_steps
+        self._train_step = make_train_step(task.loss, config, parallel.shardings)
+        self._accumulate = make_accumulator(task.loss, config, parallel.shardings)
+        self._checked: set[Any] = set()
+
+    def check(self, state: TrainState, step: int, steer: Control) -> None:
+        """Compiles the start of that step, and raises if it cannot fit."""
+        self._prepare(state, (step - 1) * self._batches, steer, None)
+
+    def take(self, state: TrainState, step: int, steer: Control) -> tuple[TrainState, int]:
+        """The state after that step, and the tokens in it."""
+        sums, tokens, indices = None, 0, range((step - 1) * self._batches, step * self._batches)
+        for index in indices:
+            function, arguments = self._prepare(state, index, steer, sums)
+            tokens += self._task.count_tokens(index)
+            with self._parallel.scope():
+                state, sums = (function(*arguments), None) if index == indices[-1] else function(*arguments)
+            if self._parallel.waits_for_each_step:
+                jax.block_until_ready(state)
+        return state, tokens
+
+    def _prepare(self, state: TrainState, index: int, steer: Control, sums: Sums | None) -> tuple[Any, Any]:
+        batch = self._parallel.split(self._task.batch(index, self._parallel.rows))
+        function: Any = self._accumulate
+        arguments: tuple[Any, ...] = state, batch, index, sums
+        if (index + 1) % self._batches == 0:
+            function, arguments = self._train_step, (state, batch, index // self._batches, steer, sums)
+        if (kind := (function, *map(np.shape, jax.tree.leaves(batch)))) not in self._checked:
+            with self._parallel.scope():
+                program = function.lower(*arguments).compile()
+            check_program(program, "a training step", "--batch_size, the rows' length or the model's size")
+            self._checked.add(kind)
+        return function, arguments
