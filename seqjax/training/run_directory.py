@@ -144,6 +144,7 @@ class RunDirectory:
     def write(self, name: str, content: str | bytes) -> None:
         """Replaces a file in one step, so that it is never seen, or left, half written."""
         partial = self.path / _PARTIAL
+        partial.unlink(missing_ok=True)  # In someone else's run it could be a link to any file.
         try:
             with partial.open("wb") as file:
                 file.write(_as_bytes(content))

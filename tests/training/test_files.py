@@ -159,3 +159,9 @@ def test_an_altered_tokeniser_is_not_used(cli, run):
     path.write_text(path.read_text().replace('"t"', '"T"'))
     status, _, log = cli("generate", f"--workdir={run}")
     assert status == 2 and "tokenizer.json is damaged" in log
+
+
+def test_a_link_in_a_run_leads_no_write_astray(run, again, tmp_path):
+    (run / ".seqjax.partial").symlink_to(mine := texts.write(tmp_path / "mine.txt", "mine"))
+    remove(run / "flags.cfg")
+    assert again()[0] == 0 and mine.read_text() == "mine"
