@@ -1,5 +1,6 @@
 """Reading a column of time stamps, and spelling later ones as it does."""
 
+import datetime
 import re
 import warnings
 from collections.abc import Sequence
@@ -96,6 +97,13 @@ def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | Non
     return _in_last_offset(times, cells), form
 
 
+def on_the_clock(times: pd.Series, cells: pd.Series) -> pd.Series:
+    """What `parse_dates` gave for `cells`, as each row's own clock showed it."""
+    if times.dt.tz is None or _are_days(times):
+        return times.dt.tz_localize(None)
+    return times.dt.tz_convert(None) + _offsets(cells)
+
+
 def spell_dates(times: Sequence[pd.Timestamp], form: str) -> list[str]:
     if form == _ISO:
         return [time.isoformat(sep=" ") for time in times]
@@ -144,13 +152,22 @@ def _parse(cells: pd.Series, form: str) -> pd.Series:
 
 def _in_last_offset(times: pd.Series, cells: pd.Series) -> pd.Series:
     """From UTC to the latest row's offset. Days and longer steps keep to the clock, when that changes."""
-    offsets = cells.str.extract(_OFFSET)[0].replace("Z", "+00:00")
-    if offsets.isna().any():
+    if (offsets := _offsets(cells)) is None:
         return times.dt.tz_localize(None)
-    zones = {offset: pd.Timestamp(f"2000-01-01 00:00{offset}").tz for offset in offsets.unique()}
-    if times.sort_values().diff().median() < pd.Timedelta(hours=23):
-        return times.dt.tz_convert(zones[offsets[times.idxmax()]])
-    clock = times.dt.tz_localize(None) + pd.to_timedelta(
-        [zones[offset].utcoffset(None) for offset in offsets]
-    )
-    return clock.dt.tz_localize(zones[offsets[times.idxmax()]])
+    zone = datetime.timezone(offsets[times.idxmax()])
+    if _are_days(times):
+        return (times.dt.tz_localize(None) + offsets).dt.tz_localize(zone)
+    return times.dt.tz_convert(zone)
+
+
+def _offsets(cells: pd.Series) -> pd.Series | None:
+    """From UTC, if every row has one."""
+    spelled = cells.str.extract(_OFFSET)[0].replace("Z", "+00:00")
+    if spelled.isna().any():
+        return None
+    known = {offset: pd.Timestamp(f"2000-01-01 00:00{offset}").utcoffset() for offset in spelled.unique()}
+    return pd.to_timedelta(spelled.map(known))
+
+
+def _are_days(times: pd.Series) -> bool:
+    return not times.sort_values().diff().median() < pd.Timedelta(hours=23)

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data import numbers, time_columns
-from seqjax.data.dates import looks_like_dates
+from seqjax.data.dates import looks_like_dates, on_the_clock
 from seqjax.data.records import column_key
 from seqjax.data.tables import Table, open_table
 from seqjax.data.time_columns import CLOCK, NO_TIMES, SURE_NAMES
-from seqjax.data.timeline import Timeline
+from seqjax.data.timeline import Timeline, fit_timeline
+from seqjax.data.units import Unit
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.settings import Settings, setting
 
@@ -49,6 +50,7 @@ class Series:
     timeline: Timeline
     time_column: str | None
     decimal: str | None
+    times: pd.Series | None = None  # each row's
 
     def column(self, name: str, flag: str = "") -> str:
         """As this file spells it."""
@@ -60,17 +62,32 @@ class Series:
             raise UsageError(f"{self.name} {cause}; its series are {listed(self.cells)}{advice}")
         return found[0]
 
+    def rows(self, first: int, stop: int) -> "Series":
+        cells, positions = self.cells.iloc[first:stop], self.positions[first:stop] - self.positions[first]
+        times = None if self.times is None else self.times.iloc[first:stop]
+        timeline = dataclasses.replace(self.timeline, last=len(cells) if times is None else times.iloc[-1])
+        return dataclasses.replace(self, cells=cells, positions=positions, timeline=timeline, times=times)
+
     def head(self, rows: int) -> "Series":
-        timeline = self.timeline.ending_at(int(self.positions[rows - 1] - self.positions[-1]))
-        return dataclasses.replace(
-            self, cells=self.cells.iloc[:rows], positions=self.positions[:rows], timeline=timeline
-        )
+        return self.rows(0, rows)
 
     def continues(self, earlier: "Series") -> bool:
         """Whether its first time is the step after that one's last."""
-        if not (self.time_column and earlier.time_column and self.timeline.unit == earlier.timeline.unit):
+        if (
+            self.times is None
+            or earlier.times is None
+            or not self.timeline.unit.matches(earlier.timeline.unit)
+        ):
             return False
-        return self.timeline.times(-self.positions[-1:]) == earlier.timeline.times(np.array([1]))
+        return [self.times.iloc[0]] == earlier.timeline.times(np.array([1]))
+
+    def instants(self) -> np.ndarray:
+        """Each row's time as a number, by which the rows of two files can be paired. NaN without times."""
+        if self.times is None:
+            return np.full(len(self.cells), np.nan)
+        if not self.timeline.date_format:
+            return self.times.to_numpy(float)
+        return self.times.to_numpy("datetime64[us]").astype(float)
 
     def holds_numbers(self, name: str) -> bool:
         return numbers.are_mostly_numbers(self.cells[self.column(name)])
@@ -101,11 +118,14 @@ def read_series(
     header: bool | None = None,
     decimal: str | None = None,
     usual_decimal: str | None = None,
+    usual_unit: Unit | None = None,
     earlier: Series | None = None,
+    skips: bool = True,
 ) -> Series:
     """`columns` are names that its header is likely to hold.
 
-    `trained_on`, `usual_decimal` and the `earlier` file serve where the flags and the file leave a doubt.
+    `trained_on`, what is `usual` and the `earlier` file serve where the flags and the file leave a doubt.
+    `skips` is as in `Unit`.
     """
     trained_on = trained_on or TimeFormat()
     known = [*columns, *filter(None, [times.time_column, trained_on.time_column])]
@@ -148,8 +168,10 @@ def read_series(
     if earlier and earlier.time_column and (timeline := earlier.timeline.continued_by(stamps)):
         positions = np.arange(len(stamps))
     else:
-        timeline, positions = Timeline.fit(stamps, date_format, table.name)
-    return Series(table.name, cells.loc[stamps.index].drop(columns=parts), positions, timeline, time, decimal)
+        clock = on_the_clock(stamps, spelled[stamps.index]) if date_format else stamps
+        timeline, positions = fit_timeline(stamps, clock, date_format, table.name, usual_unit, skips)
+    cells = cells.loc[stamps.index].drop(columns=parts)
+    return Series(table.name, cells, positions, timeline, time, decimal, stamps)
 
 
 def _take_back_header(table: Table) -> None:

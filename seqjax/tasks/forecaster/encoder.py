@@ -1,16 +1,23 @@
 """What turns a table into a forecaster's inputs, and how a run directory stores it."""
 
 import dataclasses
+import itertools
 import json
 import logging
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from seqjax.data.hashes import content_hash
 from seqjax.data.numbers import Standardiser
-from seqjax.data.series import Series, TimeFormat
+from seqjax.data.patterns import pattern_from
+from seqjax.data.records import column_key
+from seqjax.data.row_settings import TableFormat
+from seqjax.data.series import Series, TimeFormat, read_series
+from seqjax.data.time_columns import NO_TIMES
+from seqjax.data.units import Unit
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
 from seqjax.tasks.forecaster.config import Config
@@ -32,7 +39,7 @@ class Encoder:
     categories: dict[str, list[str]]
     scale: Standardiser  # of the targets, and then the covariates
     times: TimeFormat
-    unit: str  # the time from one step to the next
+    unit: Unit
     decimal: str | None
 
     @classmethod
@@ -66,12 +73,47 @@ class Encoder:
     def target_scale(self) -> Standardiser:
         return Standardiser(self.scale.mean[: len(self.targets)], self.scale.deviation[: len(self.targets)])
 
+    @property
+    def has_times(self) -> bool:
+        return self.times.time_column not in (None, NO_TIMES)
+
+    def reading_hints(self) -> dict[str, Any]:
+        """For `read_series`, so that a later file is read as the training file was."""
+        return {
+            "trained_on": self.times,
+            "columns": self.columns,
+            "usual_decimal": self.decimal,
+            "usual_unit": self.unit if self.has_times else None,
+        }
+
+    def read(self, path: str, table: TableFormat, times: TimeFormat) -> Series:
+        series = read_table(path, table, times, skips=self.unit.skips, **self.reading_hints())
+        self.check_unit(series)
+        return series
+
+    def check_unit(self, series: Series, whose: str = "the run") -> None:
+        if not (self.has_times and series.time_column and len(series.cells) > 1):
+            return
+        theirs, ours = (
+            unit.in_years() if column_key(column or "") == "year" else unit
+            for unit, column in (
+                (series.timeline.unit, series.time_column),
+                (self.unit, self.times.time_column),
+            )
+        )
+        if not theirs.matches(ours):
+            raise UsageError(
+                f"{series.name} has steps of {theirs}, and {whose} was trained on steps of {ours}. "
+                "Resample the file, or train a model on its own steps"
+            )
+
+    def checksum(self, series: Series) -> str:
+        """Of the columns that the model reads."""
+        numbers, texts = series.numbers([*self.targets, *self.covariates]), map(series.texts, self.categories)
+        return content_hash([*self.columns, numbers, *itertools.chain(*texts)])
+
     def encode(self, series: Series) -> Inputs:
         """The whole series, as `[steps, columns]`."""
-        if series.timeline.date_format and self.times.date_format and series.timeline.unit != self.unit:
-            _log.warning(
-                f"{series.name} has steps of {series.timeline.unit}, and training had steps of {self.unit}."
-            )
         return self.standardised(
             series.numbers([*self.targets, *self.covariates]),
             list(map(series.texts, self.categories)),
@@ -96,19 +138,26 @@ class Encoder:
 
     def files(self) -> dict[str, str]:
         scale = [self.scale.mean.tolist(), self.scale.deviation.tolist()]
-        return {
-            _FILE: json.dumps(
-                vars(self) | {"scale": scale, "times": self.times.as_dict()}, ensure_ascii=False
-            )
-        }
+        facts = vars(self) | {"scale": scale, "times": self.times.as_dict(), "unit": self.unit.name}
+        if self.unit.pattern:
+            facts["pattern"] = dataclasses.asdict(self.unit.pattern)
+        if not self.unit.is_even:
+            facts["is_even"] = False
+        return {_FILE: json.dumps(facts, ensure_ascii=False)}
 
     @classmethod
     def load(cls, run: RunDirectory) -> Self:
         facts = run.read_json(_FILE)
-        return cls(
-            **facts
-            | {"scale": Standardiser(*np.array(facts["scale"])), "times": TimeFormat(**facts["times"])}
-        )
+        pattern = pattern_from(facts.pop("pattern")) if "pattern" in facts else None
+        unit = Unit(facts["unit"], pattern, facts.pop("is_even", True), not run.pinned().get("even_steps"))
+        scale, times = Standardiser(*np.array(facts["scale"])), TimeFormat(**facts["times"])
+        return cls(**facts | {"scale": scale, "times": times, "unit": unit})
+
+
+def read_table(path: str, table: TableFormat, times: TimeFormat, **hints: Any) -> Series:
+    return read_series(
+        path, times, encoding=table.encoding, header=table.header, decimal=table.decimal, **hints
+    )
 
 
 def windows(steps: Inputs, origins: np.ndarray, lookback: int) -> Inputs:
@@ -119,10 +168,6 @@ def windows(steps: Inputs, origins: np.ndarray, lookback: int) -> Inputs:
         steps.covariates[rows].astype(np.float32),
         steps.categories[rows],
     )
-
-
-def futures(steps: Inputs, origins: np.ndarray, horizon: int) -> np.ndarray:
-    return steps.targets[origins[:, None] + np.arange(horizon)]
 
 
 def _roles(series: Series, config: Config) -> tuple[list[str], list[str], list[str]]:

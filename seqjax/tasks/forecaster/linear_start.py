@@ -4,9 +4,10 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.memory import check_fits
 from seqjax.models.forecaster import Forecaster, filled, linear_gain
-from seqjax.tasks.forecaster.encoder import futures, windows
-from seqjax.tasks.forecaster.preparation import Split
+from seqjax.tasks.forecaster.encoder import windows
+from seqjax.tasks.forecaster.splits import Split
 
 _MOST_LAGS = 1024
 _MOST_VALUES = 2**24
@@ -14,12 +15,17 @@ _MOST_VALUES = 2**24
 _RIDGE = 0.1
 
 
+def check_size(lookback: int, horizon: int) -> None:
+    """Two copies of the map are held at once, in float64."""
+    check_fits(16 * lookback * horizon, "the linear path", "--lookback or --horizon, or give --nolinear_path")
+
+
 def with_ridge_regression(params: Params, model: Forecaster, train: Split, lookback: int) -> Params:
-    """`params`, with the linear path fitted to windows from all over the training split."""
+    """`params`, with the linear path fitted to the training split, and a network that adds nothing yet."""
     most = max(1, _MOST_VALUES // ((lookback + model.horizon) * sum(each.shape[1] for each in train.steps)))
     origins = train.spread_origins(most)
     values, shift, scale = jax.jit(model.normalised)(windows(train.steps, origins, lookback).targets)
-    wanted = filled((futures(train.steps, origins, model.horizon) - shift) / scale, values[:, -1:])
+    wanted = filled((train.futures(origins, model.horizon) - shift) / scale, values[:, -1:])
     xs, ys = (
         np.asarray(each, np.float64).swapaxes(1, 2).reshape(-1, each.shape[1])
         for each in (values[:, -_MOST_LAGS:], wanted)
@@ -30,4 +36,5 @@ def with_ridge_regression(params: Params, model: Forecaster, train: Split, lookb
     weights = np.linalg.solve(products, xs.T @ ys)
     kernel = np.pad(weights, [(lookback - len(weights), 0), (0, 0)]) / linear_gain(lookback)
     linear = {"kernel": kernel, "bias": (ys.mean(0) - centre @ weights) / linear_gain(lookback)}
-    return {**params, "linear": jax.tree.map(lambda each: each.astype(np.float32), linear)}
+    silent = {name: np.zeros_like(params[name]) for name in ("head", "head_bias")}
+    return {**params, **silent, "linear": jax.tree.map(lambda each: each.astype(np.float32), linear)}

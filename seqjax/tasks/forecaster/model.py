@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.memory import check_fits
 from seqjax.models.autoregression import Autoregression
 from seqjax.models.filters import Smoothing, StateSpace
 from seqjax.models.forecaster import Forecaster, Inputs
@@ -49,6 +50,14 @@ def make_model(config: Config, encoder: Encoder) -> Model:
     )
 
 
+def check_states(model: Model, steps: Inputs) -> None:
+    """The Kalman filter keeps its states for every step of every series."""
+    if isinstance(model, StateSpace):
+        what = f"the states of {steps.targets.shape[1]:,} series over {len(steps.targets):,} steps"
+        size = 8 * model.size * 2 ** len(steps.targets).bit_length() * steps.targets.shape[1]
+        check_fits(size, what, "--hidden_size, or give fewer rows or --target_columns")
+
+
 def fresh_params(model: Forecaster, encoder: Encoder, config: Config, key: jax.Array) -> Params:
     """The network's, and the intervals' "widths", which validation fits. Flat, they get no weight decay."""
     (lookback, horizon), counts = config.window, map(len, (encoder.targets, encoder.covariates))
@@ -73,6 +82,7 @@ def forecasts(
     size = max(1, _VALUES_AT_ONCE // (sum(config.window) * sum(array.shape[1] for array in steps)))
     size = min(size, _MOST_WINDOWS_AT_ONCE, len(origins))
     if not isinstance(model, Forecaster):
+        check_states(model, steps)
         past = steps.targets[: origins.max()]
         # To a power of two, so that few lengths are compiled.
         past = np.pad(past, [(0, 2 ** len(past).bit_length() - len(past)), (0, 0)], constant_values=np.nan)

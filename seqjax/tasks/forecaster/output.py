@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from seqjax.data.patterns import Cycle
 from seqjax.data.timeline import Timeline
 from seqjax.pictures import as_label, to_png
 from seqjax.spreadsheets import as_text
@@ -52,10 +53,14 @@ class Forecast:
         """History, forecast and interval, for the first few series, as a PNG."""
         from matplotlib.dates import ConciseDateFormatter
         from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
 
         shown, history = self.columns[:MOST_SERIES_DRAWN], self.history[-max(48, 4 * len(self.values)) :]
-        past, future = map(
-            self.timeline.times, (np.arange(1 - len(history), 1), np.arange(1, len(self.values) + 1))
+        # On an axis of time, closed hours would take up most of the room.
+        by_step = isinstance(self.timeline.pattern, Cycle)
+        past, future = (
+            steps.tolist() if by_step else self.timeline.times(steps)
+            for steps in (np.arange(1 - len(history), 1), np.arange(1, len(self.values) + 1))
         )
         figure = Figure(figsize=(10, 2 + 1.4 * len(shown)), layout="constrained")
         panels = figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0]
@@ -70,8 +75,11 @@ class Forecast:
             )
             axes.set_ylabel(as_label(name, 20), parse_math=False)
             axes.grid(alpha=0.3)
-        if self.timeline.date_format:
-            axis = panels[-1].xaxis
+        axis = panels[-1].xaxis
+        if by_step:
+            axis.set_major_locator(MaxNLocator(5, integer=True))
+            axis.set_major_formatter(lambda step, _: self.timeline.spell(np.array([round(step)]))[0])
+        elif self.timeline.date_format:
             axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator(), tz=self.timeline.last.tz))
         panels[-1].set_xlabel(as_label(self.time_column), parse_math=False)
         title = (
@@ -82,7 +90,7 @@ class Forecast:
         figure.legend(
             *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, title=title
         )
-        return to_png(figure)
+        return to_png(figure, "seqjax predict --plot")
 
     def _rows(self) -> Iterator[tuple[Any, ...]]:
         return zip(self.times, self.values, self.lower, self.upper, strict=True)

@@ -3,22 +3,24 @@
 import dataclasses
 import itertools
 import logging
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import signal
 
-from seqjax.data.hashes import content_hash, file_hashes
-from seqjax.data.row_settings import TableFormat
+from seqjax.data.hashes import file_hashes
 from seqjax.data.sequence_sets import SERIES_SETS
-from seqjax.data.series import Series, TimeFormat, read_series
+from seqjax.data.series import Series
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.models.forecaster import Inputs
 from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.encoder import Encoder
+from seqjax.tasks.forecaster.encoder import Encoder, read_table
+from seqjax.tasks.forecaster.recovery import seen_by
+from seqjax.tasks.forecaster.seen import Rows, Seen
+from seqjax.tasks.forecaster.splits import Part, Split, cut
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
@@ -32,56 +34,13 @@ _SHAPES_THE_MODEL = (
 _WEAKEST_SEASON = 0.3
 
 
-class Part(NamedTuple):
-    """Some of a file's rows."""
-
-    series: Series
-    first: int
-    stop: int
-    history: int = 0  # steps from earlier files, which the file continues
-
-    @property
-    def steps(self) -> tuple[int, int]:
-        positions = self.history + self.series.positions
-        return int(positions[self.first]), int(positions[self.stop - 1]) + 1
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Split:
-    series: Series
-    steps: Inputs  # from the start of the file to the end of the split, so that no later step can be read
-    origins: np.ndarray  # the first step of each window's horizon
-
-    @classmethod
-    def of(cls, part: Part, steps: Inputs, config: Config, split: str | None = None) -> "Split":
-        (start, stop), (lookback, horizon) = part.steps, config.window
-        name = f"the {split} split" if split else "the file"
-        origins = np.arange(max(start, lookback), stop - horizon + 1)
-        if not len(origins):
-            needed = f"--horizon={horizon}" + (
-                f" and --lookback={lookback} need" if start < lookback else " needs"
-            )
-            raise UsageError(
-                f"{part.series.name} is too short: {name} has {stop - start:,} steps, and {needed} "
-                f"{horizon + max(0, lookback - start):,}" + ". Ask for fewer, or change --split" * bool(split)
-            )
-        seen = np.append(0, np.cumsum(~np.isnan(steps.targets[:stop]).all(1)))
-        if not len(origins := origins[seen[origins + horizon] > seen[origins]]):
-            raise UsageError(f"{part.series.name}: in {name}, every value to forecast is missing")
-        return cls(part.series, Inputs(*(array[:stop] for array in steps)), origins)
-
-    def spread_origins(self, most: int) -> np.ndarray:
-        """At most so many origins, evenly spaced."""
-        count = len(self.origins)
-        return self.origins[np.linspace(0, count - 1, min(most, count)).round().astype(int)]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
     encoder: Encoder
     splits: dict[str, Split]
     sources: dict[str, Source]
     rows: dict[str, int]
+    seen: Seen
     command: str = COMMAND
 
     def describe_data(self) -> dict[str, Any]:
@@ -90,12 +49,12 @@ class Data:
             "windows": {name: len(split.origins) for name, split in self.splits.items()},
         }
 
-    def assets(self) -> dict[str, str]:
-        return self.encoder.files()
+    def assets(self) -> dict[str, str | bytes]:
+        return {**self.encoder.files(), **self.seen.assets()}
 
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
-    config = config.without_idle_settings()
+    config, pinned = config.without_idle_settings(), run.pinned()
     if source := stored.source_run(config, run, COMMAND):
         if (kind := stored.stored_config(source, Config, COMMAND).model) != "rnn":
             raise UsageError(
@@ -105,39 +64,43 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     if config.dataset and not config.split:
         config = dataclasses.replace(config, **SERIES_SETS[config.dataset].settings)  # type: ignore[arg-type]
     paths = {split: path for split, (path,) in files_by_split(config, SERIES_SETS).items()}
-    files = {"train": read(paths["train"], config, config, targets=config.target_columns)}
-    parts = _cut(files["train"], config)
-    files["train"] = files["train"].head(max(part.stop for part in parts.values()))
-    training_steps = parts["train"].steps[1]
-    encoder = Encoder.fit(files["train"], training_steps, config)
+    skips_repeats = "scored_whole" not in pinned
+    encoder, files, parts = _read(paths, config, pinned)
+    sources = {
+        split: Source(each.name, encoder.checksum(each), file_hashes([paths[split]]))
+        for split, each in files.items()
+    }
+    if (
+        skips_repeats
+        and not config.split
+        and "valid" in sources
+        and sources["valid"].sha256 == sources["train"].sha256
+    ):
+        _log.info("--valid holds the same rows as --train, so it is left out.")
+        others = {split: path for split, path in paths.items() if split != "valid"}
+        encoder, files, parts = _read(others, dataclasses.replace(config, valid=()), pinned)
+    inherited = Seen()
     if source:
-        # The new series' own scale, and the source's columns.
-        theirs = Encoder.load(source)
-        if (theirs.targets, theirs.covariates) != (encoder.targets, encoder.covariates):
-            raise UsageError(
-                f"--init_from={config.init_from} has the columns {listed(theirs.columns)}, "
-                f"and {paths['train']} has {listed(encoder.columns)}"
-            )
-        encoder = dataclasses.replace(encoder, categories=theirs.categories)
-    in_order: list[str] = [split for split in ("train", "valid", "test") if split in paths]
-    for earlier, split in itertools.pairwise(in_order):
-        files[split] = read(paths[split], config, config, encoder, earlier=files[earlier])
-        parts[split] = Part(files[split], 0, len(files[split].cells))
-    parts = {split: parts[split] for split in ("train", "valid", "test") if split in parts}
-
+        encoder, inherited = _inherit(encoder, files["train"], source, run, config)
     steps = {split: encoder.encode(series) for split, series in files.items()}
-    for earlier, split in itertools.pairwise(in_order):
-        if files[split].continues(files[earlier]):
-            parts[split] = parts[split]._replace(history=len(steps[earlier].targets))
-            steps[split] = Inputs(*map(np.concatenate, zip(steps[earlier], steps[split], strict=True)))
-    alone = [split for split in files if split != "train" and not parts[split].history]
-    for split in alone:
-        _log.info(f"{files[split].name} does not continue the times before it, so it is its own history.")
+    training_steps = parts["train"].steps[1]
     season = (
         config.season or files["train"].timeline.season or _season(steps["train"].targets[:training_steps])
     )
+    own = _seen(files, parts, encoder, season)
+    for split in ("valid", "test") if skips_repeats else ():
+        if split in parts:
+            # Within one file, --split has already kept the rows apart.
+            file = split if split in files else "train"
+            seen = inherited + Seen(tuple(rows for name, rows in own.items() if name != file))
+            parts[split] = parts[split].without(
+                seen.in_training() if split == "valid" else seen, encoder.targets
+            )
+            parts[split].require_new_rows(split)
+
+    alone = _join(files, parts, steps)
     held_out = [
-        (part.stop - part.first) // (1 + (split in alone))
+        min(part.new_rows, len(part.series.cells) // 2) if split in alone else part.new_rows
         for split, part in parts.items()
         if split != "train"
     ]
@@ -147,70 +110,89 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         split: Split.of(part, steps.get(split, steps["train"]), config, split)
         for split, part in parts.items()
     }
-    rows = {split: part.stop - part.first for split, part in parts.items()}
+    rows = {split: part.new_rows for split, part in parts.items()}
     for split, each in splits.items():
         _log.info(f"{split}: {rows[split]:,} rows, {len(each.origins):,} windows, from {each.series.name}")
     _log.info(f"Forecasting {config.horizon:,} steps from {config.lookback:,}, with a season of {season:,}.")
-    sources = {split: _source(files[split], paths[split], encoder) for split in paths}
-    return Data(encoder, splits, sources, rows), config
+    return Data(encoder, splits, sources, rows, inherited + Seen(tuple(own.values()))), config
 
 
-def read(
-    path: str,
-    table: TableFormat,
-    times: TimeFormat,
-    encoder: Encoder | None = None,
-    targets: tuple[str, ...] = (),
-    earlier: Series | None = None,
-) -> Series:
-    return read_series(
-        path,
-        times,
-        trained_on=encoder.times if encoder else None,
-        columns=encoder.columns if encoder else targets,
-        encoding=table.encoding,
-        header=table.header,
-        decimal=table.decimal,
-        usual_decimal=encoder.decimal if encoder else None,
-        earlier=earlier,
-    )
+def _read(
+    paths: dict[str, str], config: Config, pinned: dict[str, Any]
+) -> tuple[Encoder, dict[str, Series], dict[str, Part]]:
+    """The encoder, the files by flag, and the parts by split. Both of those are oldest first."""
+    skips = not pinned.get("even_steps")
 
-
-def _source(series: Series, path: str, encoder: Encoder) -> Source:
-    numbers, texts = (
-        series.numbers([*encoder.targets, *encoder.covariates]),
-        map(series.texts, encoder.categories),
-    )
-    return Source(
-        series.name, content_hash([*encoder.columns, numbers, *itertools.chain(*texts)]), file_hashes([path])
-    )
-
-
-def _cut(series: Series, config: Config) -> dict[str, Part]:
-    rows, shares = len(series.cells), config.split
-    if not shares:
-        shares = (1.0, 0.0) if config.valid else (0.9, 0.1)
-        if not config.valid:
-            _log.info("There is no --split or --valid, so the last tenth of the rows is held out.")
-    ends = np.cumsum(shares)
-    ends = np.round(ends if ends[-1] > 1 + 1e-9 else ends * rows).astype(int).tolist()
-    if ends[-1] > rows:
-        raise UsageError(
-            f"{series.name} is too short: {config.split_flag} takes {ends[-1]:,} rows, and it has {rows:,}"
+    def read(path: str, **known: Any) -> Series:
+        series = read_table(path, config, config, skips=skips, **known)
+        return (
+            series
+            if skips
+            else dataclasses.replace(series, timeline=dataclasses.replace(series.timeline, pattern=None))
         )
-    if ends[-1] < rows:
-        _log.info(f"The last {rows - ends[-1]:,} rows are beyond --split, and are not used.")
-    bounds = zip(("train", "valid", "test"), itertools.pairwise([0, *ends]), strict=False)
-    parts = {split: Part(series, first, stop) for split, (first, stop) in bounds if stop > first}
-    for split in ("valid", "test"):
-        if split in parts and getattr(config, split):
-            raise UsageError(
-                f"--{split} and {config.split_flag} both give a {split} split. Give it 0 rows in --split"
-            )
-    if "train" not in parts or not ("valid" in parts or config.valid):
-        cause = f"{config.split_flag} leaves" if config.split else "it is too short, with"
-        raise UsageError(f"{series.name} has {rows:,} rows: {cause} none for training or none for validation")
-    return parts
+
+    train = read(paths["train"], columns=config.target_columns)
+    parts = cut(train, config)
+    files = {"train": train.head(max(part.stop for part in parts.values()))}
+    parts = {split: part._replace(series=files["train"]) for split, part in parts.items()}
+    encoder = Encoder.fit(files["train"], parts["train"].steps[1], config)
+    for earlier, split in itertools.pairwise(name for name in ("train", "valid", "test") if name in paths):
+        known = (
+            encoder.reading_hints() | {"earlier": files[earlier]} | ({} if skips else {"usual_unit": None})
+        )
+        files[split] = read(paths[split], **known)
+        if skips:
+            encoder.check_unit(files[split])
+        parts[split] = Part(files[split], 0, len(files[split].cells))
+    return encoder, files, {split: parts[split] for split in ("train", "valid", "test") if split in parts}
+
+
+def _inherit(
+    encoder: Encoder, train: Series, source: RunDirectory, run: RunDirectory, config: Config
+) -> tuple[Encoder, Seen]:
+    """The new series' own scale with the source's columns, and the rows that the source has seen."""
+    theirs = Encoder.load(source)
+    if (theirs.targets, theirs.covariates) != (encoder.targets, encoder.covariates):
+        raise UsageError(
+            f"--init_from={config.init_from} has the columns {listed(theirs.columns)}, "
+            f"and {train.name} has {listed(encoder.columns)}"
+        )
+    encoder = dataclasses.replace(encoder, categories=theirs.categories)
+    if source.path == run.path:  # It has started, and stands in for its source.
+        return encoder, seen_by(run, train).inherited()
+    theirs.check_unit(train, f"--init_from={config.init_from}")
+    return encoder, seen_by(source, train).handed_on()
+
+
+def _seen(files: dict[str, Series], parts: dict[str, Part], encoder: Encoder, season: int) -> dict[str, Rows]:
+    """The training and validation rows, by the flag that gave them."""
+    trained = parts["train"].stop
+    if "valid" not in files:
+        return {"train": Rows.of(files["train"].head(parts["valid"].stop), encoder.targets, trained, season)}
+    return {
+        "train": Rows.of(files["train"].head(trained), encoder.targets, trained, season),
+        "valid": Rows.of(files["valid"], encoder.targets, 0, season),
+    }
+
+
+def _join(files: dict[str, Series], parts: dict[str, Part], steps: dict[str, Inputs]) -> list[str]:
+    """Gives each file the one before it as history, if it goes on from there. Returns those that do not."""
+    alone = []
+    for earlier, split in itertools.pairwise(files):
+        part, before = parts[split], files[earlier]
+        (same_time,) = np.nonzero(before.instants() == part.series.instants()[0])
+        if part.series.continues(before):
+            history = len(steps[earlier].targets)
+        elif len(same_time) and part.repeated is not None and part.repeated[0].all():
+            history = parts[earlier].history + int(before.positions[same_time[0]])
+        else:
+            _log.info(f"{part.series.name} does not continue the times before it, so it is its own history.")
+            alone.append(split)
+            continue
+        parts[split] = part._replace(history=history)
+        pairs = zip(steps[earlier], steps[split], strict=True)
+        steps[split] = Inputs(*(np.concatenate([first[:history], second]) for first, second in pairs))
+    return alone
 
 
 def _season(values: np.ndarray) -> int:

@@ -11,9 +11,9 @@ import pandas as pd
 from seqjax.cells.base import Params
 from seqjax.models.forecaster import Inputs, window_statistics
 from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.encoder import Encoder, futures, windows
+from seqjax.tasks.forecaster.encoder import Encoder, windows
 from seqjax.tasks.forecaster.model import Model, forecasts
-from seqjax.tasks.forecaster.preparation import Split
+from seqjax.tasks.forecaster.splits import Split
 from seqjax.training.task import Metrics
 
 _MOST_ERRORS_FOR_INTERVALS = 2**21
@@ -59,8 +59,11 @@ class Scorer:
         # A little more, so that rounding cannot leave out the very error that set the factor.
         return (growth * factors * 1.0001).astype(np.float32).ravel()
 
-    def score(self, params: Params, split: Split, baselines: bool = True) -> Metrics:
-        """Means over every window, step and target whose true value is known."""
+    def score(self, params: Params, split: Split, baselines: bool = True, coverage: bool = True) -> Metrics:
+        """Means over every window, step and target whose true value is known.
+
+        `coverage` is no measurement on rows that fitted the intervals.
+        """
         sums: dict[str, float] = collections.defaultdict(float)
         deviation, widths, horizon, count = (
             self.encoder.target_scale.deviation,
@@ -71,7 +74,7 @@ class Scorer:
         seasons = {"last_value": 1, "seasonal_naive": self.config.season or 1} if baselines else {}
         repeated = {name: _latest_by_phase(split.steps.targets, season) for name, season in seasons.items()}
         for origins, found, scale in self.forecasts(params, split.steps, split.origins):
-            true = futures(split.steps, origins, horizon)
+            true = split.futures(origins, horizon)
             errors, known = np.abs(found - true), ~np.isnan(true)
             terms = {
                 "mse": errors**2,
@@ -79,7 +82,9 @@ class Scorer:
                 "mse_original": (errors * deviation) ** 2,
                 "mae_original": errors * deviation,
             }
-            terms |= {"coverage": errors <= widths * scale, "interval_width": 2 * widths * scale}
+            if coverage:
+                terms["coverage"] = errors <= widths * scale
+            terms["interval_width"] = 2 * widths * scale
             for name, season in seasons.items():
                 guesses = repeated[name][origins[:, None] + np.arange(horizon) % season]
                 last = np.nan_to_num(repeated["last_value"][origins, None])
@@ -94,7 +99,7 @@ class Scorer:
         parts = self.forecasts(params, split.steps, split.spread_origins(most))
         horizon = self.config.window[1]
         return np.concatenate(
-            [np.abs(found - futures(split.steps, at, horizon)) / scale for at, found, scale in parts]
+            [np.abs(found - split.futures(at, horizon)) / scale for at, found, scale in parts]
         )
 
 

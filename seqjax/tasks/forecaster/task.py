@@ -18,9 +18,9 @@ from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.models.padding import mean_of_rows
 from seqjax.tasks.forecaster import trained
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.encoder import futures, windows
-from seqjax.tasks.forecaster.linear_start import with_ridge_regression
-from seqjax.tasks.forecaster.model import Classic, fresh_params, make_model
+from seqjax.tasks.forecaster.encoder import windows
+from seqjax.tasks.forecaster.linear_start import check_size, with_ridge_regression
+from seqjax.tasks.forecaster.model import Classic, check_states, fresh_params, make_model
 from seqjax.tasks.forecaster.preparation import Data, prepare
 from seqjax.tasks.forecaster.scoring import Scorer
 from seqjax.training import run as runs
@@ -50,7 +50,7 @@ class ForecasterTask:
     def describe_data(self) -> dict[str, Any]:
         return self.data.describe_data()
 
-    def assets(self) -> dict[str, str]:
+    def assets(self) -> dict[str, str | bytes]:
         return self.data.assets()
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
@@ -59,15 +59,13 @@ class ForecasterTask:
     def starting_params(self, fresh: Params) -> Params:
         if self.config.init_from:
             return trained.load(self.config.init_from).params
-        if not self.config.linear_path:
-            return fresh
-        return with_ridge_regression(fresh, self.model, self.data.splits["train"], self.config.window[0])
+        return self._linear_start(fresh) or fresh
 
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         split, (lookback, horizon) = self.data.splits["train"], self.config.window
         origins = split.origins[self.order.batch(index)[0][rows]]
         return Batch(
-            windows(split.steps, origins, lookback), futures(split.steps, origins, horizon).astype(np.float32)
+            windows(split.steps, origins, lookback), split.futures(origins, horizon).astype(np.float32)
         )
 
     def count_tokens(self, index: int) -> int:
@@ -88,13 +86,25 @@ class ForecasterTask:
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         scorer, splits = Scorer(self.config, self.data.encoder, self.model), self.data.splits
         params = params | {"widths": jnp.asarray(scorer.fit_widths(params, splits["train"], splits["valid"]))}
-        return params, scorer.score(params, splits["valid"], baselines=False)
+        return params, scorer.score(params, splits["valid"], baselines=False, coverage=False)
 
     def badness(self, metrics: Metrics) -> float:
         return metrics["loss"]
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        return _final_scores(Scorer(self.config, self.data.encoder, self.model), params, self.data)
+        scorer = Scorer(self.config, self.data.encoder, self.model)
+        scores = _final_scores(scorer, params, self.data)
+        if start := self._linear_start(params):
+            for split, metrics in scores.items():
+                linear = scorer.score(start, self.data.splits[split], baselines=False)
+                metrics |= {f"linear_start_{name}": linear[name] for name in ("mse", "mae")}
+            _log.info("The linear start gives %.4g.", scores["valid"]["linear_start_mse"])
+        return scores
+
+    def _linear_start(self, params: Params) -> Params | None:
+        if self.config.init_from or not self.config.linear_path:
+            return None
+        return with_ridge_regression(params, self.model, self.data.splits["train"], self.config.window[0])
 
 
 def train(
@@ -105,7 +115,11 @@ def train(
     data, config = prepare(config, run)
     model = make_model(config, data.encoder)
     if not isinstance(model, Forecaster):
+        for split in data.splits.values():
+            check_states(model, split.steps)
         return runs.fit_at_once(data, config, run, functools.partial(_fit, model, data, config))
+    if config.linear_path:
+        check_size(*config.window)
     config.check_batch(sum(config.window) * len(data.encoder.columns))
     order = TrainingBuckets(np.ones_like(data.splits["train"].origins), config.batch_size, config.seed)
     config = config.with_training_defaults(order.steps_per_epoch, len(data.encoder.targets))
@@ -121,7 +135,7 @@ def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, 
     with np.errstate(all="ignore"):
         params["widths"] = scorer.fit_widths(params, train, data.splits["valid"])
         scores = {
-            "train": scorer.score(params, train, baselines=False),
+            "train": scorer.score(params, train, baselines=False, coverage=False),
             **_final_scores(scorer, params, data),
         }
     if not math.isfinite(scores["valid"]["loss"]):
@@ -132,7 +146,11 @@ def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, 
 
 
 def _final_scores(scorer: Scorer, params: Params, data: Data) -> dict[str, Metrics]:
-    scores = {name: scorer.score(params, split) for name, split in data.splits.items() if name != "train"}
+    scores = {
+        name: scorer.score(params, split, coverage=name == "test")
+        for name, split in data.splits.items()
+        if name != "train"
+    }
     figures = (scores["valid"][name] for name in ("mse", "last_value_mse", "seasonal_naive_mse"))
     _log.info(
         "Validation mse: %.4g. Repeating the last value gives %.4g, and the last season %.4g.", *figures

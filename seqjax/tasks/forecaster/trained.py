@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqjax.cells.base import Params
+from seqjax.data.hashes import file_hashes
 from seqjax.data.row_settings import TableFormat
 from seqjax.data.series import Series, TimeFormat
 from seqjax.data.timeline import Timeline
@@ -23,8 +24,9 @@ from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.encoder import Encoder, windows
 from seqjax.tasks.forecaster.model import Model, apply, fresh_params, make_model
 from seqjax.tasks.forecaster.output import Forecast
-from seqjax.tasks.forecaster.preparation import Part, Split, read
+from seqjax.tasks.forecaster.recovery import seen_by
 from seqjax.tasks.forecaster.scoring import Scorer
+from seqjax.tasks.forecaster.splits import Part, Split
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
@@ -40,6 +42,7 @@ class TrainedModel:
     model: Model = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
+    run: RunDirectory = dataclasses.field(repr=False)
 
     def evaluate(
         self,
@@ -47,14 +50,20 @@ class TrainedModel:
         file_format: TableFormat | None = None,
         times: TimeFormat | None = None,
     ) -> Metrics:
-        """Scores every window of a table. Its first `lookback` steps serve only as history."""
+        """Scores a table. Its first `lookback` steps, and rows that the run has seen, are history only."""
         path, *others = as_paths(files)
         if others:
             raise UsageError(f"--test names {1 + len(others)} files; expected one table")
         series = self._read(path, file_format, times)
-        split = Split.of(Part(series, 0, len(series.cells)), self.encoder.encode(series), self.config)
+        whole = Part(series, 0, len(series.cells))
+        part = whole.without(seen_by(self.run, series), self.encoder.targets)
+        if not part.new_rows and file_hashes([path]).get(path) in self.run.pinned().get("scored_whole", ()):
+            _log.warning(f"{series.name} is the run's own file, so these scores are not held out.")
+            part = whole
+        part.require_new_rows()
+        split = Split.of(part, self.encoder.encode(series), self.config)
         scores = Scorer(self.config, self.encoder, self.model).score(self.params, split)
-        return scores | {"examples": len(series.cells), "windows": len(split.origins)}
+        return scores | {"examples": part.new_rows, "windows": len(split.origins)}
 
     def predict(self, history: ArrayLike) -> Forecast:
         """Continues `[steps, columns]`: the targets and then any covariates, with NaN for what is missing."""
@@ -92,7 +101,7 @@ class TrainedModel:
     def _read(
         self, path: str | os.PathLike[str], table: TableFormat | None, times: TimeFormat | None
     ) -> Series:
-        return read(os.fspath(path), table or TableFormat(), times or TimeFormat(), self.encoder)
+        return self.encoder.read(os.fspath(path), table or TableFormat(), times or TimeFormat())
 
     def _standardised(self, history: ArrayLike) -> Inputs:
         encoder, values = self.encoder, np.asarray(history, float)
@@ -139,4 +148,4 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     if isinstance(model := make_model(config, encoder), Forecaster):
         like = jax.eval_shape(functools.partial(fresh_params, model, encoder, config), jax.random.key(0))
     step, params = checkpoints.best_params(like)
-    return TrainedModel(config, encoder, model, params, step)
+    return TrainedModel(config, encoder, model, params, step, run)

@@ -57,7 +57,12 @@ def test_the_test_scores_are_those_of_a_loop_over_predict(run):
     assert {name: np.mean(each) for name, each in terms.items()} == pytest.approx(
         {name: result["test"][name] for name in terms}, rel=1e-4
     )
-    assert result["valid"]["coverage"] == pytest.approx(0.9, abs=0.005)
+    held = [
+        (found.lower <= true) & (true <= found.upper) | np.isnan(true)
+        for found, true in ((model.predict(values[:at]), values[at : at + 5]) for at in range(300, 396))
+    ]
+    known = sum(np.isfinite(values[at : at + 5]).sum() for at in range(300, 396))
+    assert 1 - np.sum(~np.array(held)) / known == pytest.approx(0.9, abs=0.005)
     beaten = "last_value_mse" if model.config.model == "ses" else "seasonal_naive_mse"
     assert result["test"]["mse"] < result["test"][beaten]
 
@@ -69,6 +74,33 @@ def test_intervals_cover_new_values_as_they_should(tmp_path, coverage):
     assert forecaster.train(config, tmp_path / "run")["test"]["coverage"] == pytest.approx(coverage, abs=0.02)
 
 
+def test_coverage_is_given_only_for_rows_that_did_not_fit_the_intervals(run):
+    result = json.loads((run / "result.json").read_text())
+    assert "coverage" in result["test"] and "coverage" not in result["valid"]
+    assert "valid_mse" in logged(run)[-1] and "coverage" not in (run / "metrics.jsonl").read_text()
+
+
+def test_no_checkpoint_is_kept_that_is_worse_than_the_linear_start(tmp_path):
+    table = series(200)[["wave", "drift"]]
+    path = save(tmp_path / "a.csv", table)
+    config = forecasting(train=path, split=(140, 30, 30), steps=3, learning_rate=0.1, warmup_steps=0)
+    result = forecaster.train(config, tmp_path / "run")
+    values = ((table - table[:140].mean()) / table[:140].std(ddof=0)).to_numpy()
+
+    def windows(first, stop):
+        rows = np.lib.stride_tricks.sliding_window_view(values[first - 14 : stop], 19, 0).reshape(-1, 19)
+        return np.split(rows - rows[:, 13:14], [14], 1)
+
+    xs, ys = windows(14, 140)
+    ridge = Ridge(alpha=0.1 * len(xs) * xs.var(0).mean()).fit(xs, ys)
+    assert result["step"] == 0 and logged(tmp_path / "run")[-1]["valid_mse"] > result["valid"]["mse"]
+    for split, first in (("valid", 140), ("test", 170)):
+        xs, ys = windows(first, first + 30)
+        errors, scores = ridge.predict(xs) - ys, result[split]
+        assert scores["mse"] == scores["linear_start_mse"] == pytest.approx(np.mean(errors**2), rel=1e-5)
+        assert scores["linear_start_mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-5)
+
+
 def test_the_network_starts_as_a_ridge_regression(tmp_path):
     table = series(200)[["wave", "drift"]]
     config = forecasting(train=save(tmp_path / "a.csv", table), steps=1, learning_rate=1e-12)
@@ -78,7 +110,7 @@ def test_the_network_starts_as_a_ridge_regression(tmp_path):
     xs, ys = np.split(rows - rows[:, 13:14], [14], 1)
     ridge = Ridge(alpha=0.1 * len(xs) * xs.var(0).mean()).fit(xs, ys)
     function, params = seqjax.load(tmp_path / "run")
-    found = function(params | {"head": 0 * params["head"]}, function.encode([table]))[0]
+    found = function(params, function.encode([table]))[0]
     np.testing.assert_allclose(found, ridge.predict((values[-14:] - values[-1]).T).T + values[-1], atol=1e-4)
 
 
@@ -107,7 +139,8 @@ def test_predict_continues_the_dates(run, cli, tmp_path):
     assert (tmp_path / "a.png").read_bytes() == forecaster.load(run).predict_file(path).draw()
     rows = cli("predict", f"--workdir={run}", f"--input={path}", "--output_format=jsonl")[1].splitlines()
     assert json.loads(rows[0])["lower"]["wave"] == found.lower[0, 0]
-    assert json.loads(cli("evaluate", f"--workdir={run}", f"--test={path}")[1])["windows"] == 60 - 14 - 4
+    other = save(tmp_path / "b.csv", series(60, seed=1))
+    assert json.loads(cli("evaluate", f"--workdir={run}", f"--test={other}")[1])["windows"] == 60 - 14 - 4
     assert "is too short" in cli("predict", f"--workdir={run}", f"--input={save(path, table[:13])}")[2]
 
 
@@ -127,7 +160,7 @@ def test_training_reads_no_validation_row(tmp_path):
         forecaster.train(config, tmp_path / name)
         table.loc[60:, "wave"] += 50
     first, second = (logged(tmp_path / name) for name in "ab")
-    assert [row["loss"] for row in first] == [row["loss"] for row in second] and first != second
+    assert [row["loss"] for row in first[1:]] == [row["loss"] for row in second[1:]] and first != second
     record = json.loads((tmp_path / "a/run.json").read_text())
     assert (record["examples"], record["windows"]) == ({"train": 60, "valid": 20}, {"train": 42, "valid": 16})
 
@@ -144,10 +177,11 @@ def test_other_columns_that_lead_the_target_are_used(tmp_path, columns):
         "dropout": 0.0,
         "mix_targets": "x" in columns,
     }
-    forecaster.train(
+    scores = forecaster.train(
         forecasting(train=save(tmp_path / "a.csv", table), target_columns=columns, **settings),
         tmp_path / "run",
-    )
+    )["valid"]
+    assert scores["mse"] < scores["linear_start_mse"] == logged(tmp_path / "run")[0]["valid_mse"]
     model = forecaster.load(tmp_path / "run")
     found = [
         model.predict_file(save(tmp_path / "b.csv", table[:end])).values[0, 0] for end in range(590, 600)
@@ -232,4 +266,20 @@ def test_a_mistake_ends_in_a_message(cli, tmp_path, monkeypatch, flags, message)
     table.loc[3, "wave"] = "1O.2"
     save(tmp_path / "typo.csv", table)
     status, _, log = cli("train_forecaster", "--train=a.csv", *flags.split())
+    assert status == 2 and message in log.splitlines()[-1] and not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lookback=300 --horizon=90", "the linear path"),
+        ("--model=kalman --hidden_size=64", "the states of 2"),
+    ],
+)
+def test_sizes_that_do_not_fit_together_are_refused_at_once(cli, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("seqjax.memory.host_bytes", lambda: 400_000)
+    status, _, log = cli(
+        "train_forecaster", f"--train={save(tmp_path / 'a.csv', series(999))}", *flags.split()
+    )
     assert status == 2 and message in log.splitlines()[-1] and not (tmp_path / "runs").exists()

@@ -1,0 +1,161 @@
+"""Times that repeat a pattern, such as opening hours or the last working day of each month.
+
+Times here are integers: microseconds on the local clock, or step numbers.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+DAY = 86_400_000_000
+WEEK = 7 * DAY
+MONTH = 2_629_746_000_000
+
+_EVERY_DAY, _WORKING_DAYS = "1111111", "1111100"
+_ROLLS = ("modifiedpreceding", "modifiedfollowing")
+_WEEKMASKS = (_EVERY_DAY, _WORKING_DAYS, *("0" * day + "1" + "0" * (6 - day) for day in range(7)))
+# Where several days of the month fit, the first of these is meant.
+_DAYS_OF_A_MONTH = tuple(dict.fromkeys([31, 1, 15, 8, 22, *range(2, 31)]))
+_RECENT_MONTHS = 60
+_LONGEST_CYCLE = 400
+# After so many cycles, a time that never has a row is no accident.
+_MANY_CYCLES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Cycle:
+    """The times that leave one of `slots` when they are divided by `length`."""
+
+    length: int
+    slots: tuple[int, ...]
+
+    @property
+    def mean_space(self) -> float:
+        return self.length / len(self.slots)
+
+    @property
+    def usual_space(self) -> int:
+        return int(np.quantile(np.diff([*self.slots, self.slots[0] + self.length]), 0.5, method="lower"))
+
+    def steps(self, times: np.ndarray) -> np.ndarray:
+        """The last step that is not after each time."""
+        return (
+            times // self.length * len(self.slots)
+            + np.searchsorted(self.slots, times % self.length, "right")
+            - 1
+        )
+
+    def times(self, steps: np.ndarray) -> np.ndarray:
+        return steps // len(self.slots) * self.length + np.array(self.slots)[steps % len(self.slots)]
+
+
+@dataclasses.dataclass(frozen=True)
+class MonthDays:
+    """Days of some months, each held to its month's length and then rolled as `numpy.busday_offset` does."""
+
+    months: Cycle
+    days: tuple[int, ...]
+    weekmask: str
+    roll: str
+    time_of_day: int
+
+    @property
+    def mean_space(self) -> float:
+        return MONTH * self.months.mean_space / len(self.days)
+
+    def steps(self, times: np.ndarray) -> np.ndarray:
+        """The nearest step in each time's month, since a holiday moves a day either way."""
+        steps = self.months.steps(_months(times))[:, None] * len(self.days) + np.arange(len(self.days))
+        return steps[:, 0] + np.abs(self.times(steps) - times[:, None]).argmin(1)
+
+    def times(self, steps: np.ndarray) -> np.ndarray:
+        months, days = self.months.times(steps // len(self.days)), np.array(self.days)[steps % len(self.days)]
+        return _rolled(months, days, self.weekmask, self.roll) * DAY + self.time_of_day
+
+
+Pattern: TypeAlias = Cycle | MonthDays
+
+
+def pattern_from(facts: dict[str, Any]) -> Pattern:
+    """The inverse of `dataclasses.asdict`, through JSON."""
+    if "months" in facts:
+        facts = facts | {"months": pattern_from(facts["months"]), "days": tuple(facts["days"])}
+        return MonthDays(**facts)
+    return Cycle(facts["length"], tuple(facts["slots"]))
+
+
+def working_days(times_of_day: tuple[int, ...]) -> Cycle:
+    days = np.flatnonzero(np.is_busday(np.arange(7).astype("datetime64[D]"))).tolist()
+    return Cycle(WEEK, tuple(day * DAY + time for day in days for time in times_of_day))
+
+
+def misses(pattern: Pattern, times: np.ndarray) -> tuple[int, int]:
+    """The steps that have no row, and the rows that have no step."""
+    steps = pattern.steps(times)
+    taken = len(np.unique(steps if isinstance(pattern, MonthDays) else steps[pattern.times(steps) == times]))
+    return int(steps[-1] - steps[0] + 1 - taken), len(times) - taken
+
+
+def find_cycle(times: np.ndarray, lengths: tuple[int, ...], to_beat: int) -> Cycle | None:
+    """A cycle with clearly fewer misses than `to_beat`: of one of these lengths, or else an exact one."""
+    best = None
+    for length in itertools.chain(lengths, _exact_length(times)):
+        slots, counts = np.unique(times % length, return_counts=True)
+        usual = np.median(np.repeat(counts, counts))
+        cycle = Cycle(length, tuple(slots[counts > 0.4 * usual].tolist()))
+        missing, stray = misses(cycle, times)
+        is_clear = 2 * (missing + stray) < to_beat or (
+            usual >= _MANY_CYCLES and not stray and missing < to_beat
+        )
+        if is_clear and len(times) >= 2 * len(cycle.slots) and 4 * stray <= len(times) >= missing:
+            best, to_beat = cycle, missing + stray
+            # One weekend is evidence enough for a series that also rests at night.
+            if length == DAY and np.is_busday((times // DAY).astype("datetime64[D]")).all():
+                week = working_days(cycle.slots)
+                if (count := sum(misses(week, times))) < to_beat:
+                    best, to_beat = week, count
+    return best
+
+
+def find_month_days(times: np.ndarray) -> MonthDays | None:
+    """The simplest rule that gives the most of the recent times, if it gives three in four."""
+    months = np.unique(_months(times))
+    if len(months) < 2:
+        return None
+    space = int(np.quantile(np.diff(months), 0.5, method="lower"))
+    cycle = Cycle(space, (int(months[-1] % space),))
+    cycle = find_cycle(months, (12,), sum(misses(cycle, months))) or cycle
+    recent = months[-_RECENT_MONTHS:]
+    dates = times[_months(times) >= recent[0]] // DAY
+    best, most = None, 0.75 * len(dates) - 0.5
+    for weekmask, roll in itertools.product(_WEEKMASKS, _ROLLS):
+        given = _rolled(recent, np.array(_DAYS_OF_A_MONTH)[:, None], weekmask, roll)
+        left, days = dates, list[int]()
+        for _ in range(round(len(dates) / len(recent))):
+            index = np.isin(given, left).sum(1).argmax()
+            left, days = np.setdiff1d(left, given[index]), [*days, _DAYS_OF_A_MONTH[index]]
+        if len(dates) - len(left) > most and len(set(days)) == len(days):
+            best = MonthDays(cycle, tuple(sorted(days)), weekmask, roll, int(times[-1] % DAY))
+            most = len(dates) - len(left)
+    return best
+
+
+def _exact_length(times: np.ndarray) -> Iterator[int]:
+    """The time after which the spaces between the rows repeat, if they do so twice."""
+    spaces = np.diff(times)
+    for count in range(2, min(len(spaces) // 3, _LONGEST_CYCLE) + 1):
+        if np.array_equal(spaces[count:], spaces[:-count]):
+            yield int(times[count] - times[0])
+            return
+
+
+def _months(times: np.ndarray) -> np.ndarray:
+    return times.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
+
+
+def _rolled(months: np.ndarray, days: np.ndarray, weekmask: str, roll: Any) -> np.ndarray:
+    first, following = ((months + count).astype("datetime64[M]").astype("datetime64[D]") for count in (0, 1))
+    return np.busday_offset(np.minimum(first + days, following) - 1, 0, roll, weekmask).astype(np.int64)

@@ -1,0 +1,71 @@
+"""The time from one step of a series to the next, which a model is bound to."""
+
+import dataclasses
+import re
+
+import pandas as pd
+
+from seqjax.data.patterns import DAY, MONTH, WEEK, Cycle, Pattern
+
+WORKING_DAY = "1 working day"
+
+# How far apart two measurements of one unit may be, as a ratio: months differ, and uneven times differ more.
+_EVEN_RATIO, _UNEVEN_RATIO = 1.1, 2.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    name: str  # a number, so many months, a working day, or a pandas Timedelta
+    pattern: Pattern | None = None
+    is_even: bool = True
+    # False if the times that a pattern leaves out are steps like any others, with missing values.
+    skips: bool = True
+
+    @property
+    def is_number(self) -> bool:
+        return bool(re.fullmatch(r"[-+.\de]+", self.name))
+
+    @property
+    def length(self) -> float:
+        """In microseconds, unless it is a number."""
+        if self.is_number:
+            return float(self.name)
+        if "month" in self.name:
+            return float(self.name.split()[0]) * MONTH
+        return DAY if self.name == WORKING_DAY else pd.Timedelta(self.name) / pd.Timedelta(microseconds=1)
+
+    def in_years(self) -> "Unit":
+        """For numbers that are years."""
+        return Unit(f"{12 * self.length:g} months", is_even=self.is_even) if self.is_number else self
+
+    def matches(self, run: "Unit") -> bool:
+        """Step numbers say nothing about dates, so those two always match."""
+        if self.is_number != run.is_number:
+            return True
+        pairs = [(self.length, run.length), (self._mean_space(run.skips), run._mean_space(run.skips))]
+        most = _EVEN_RATIO if self.is_even and run.is_even else _UNEVEN_RATIO
+        return all(max(pair) <= most * min(pair) for pair in pairs)
+
+    def __str__(self) -> str:
+        name = re.sub(r"^1 days$", "1 day", self.name)
+        if not isinstance(self.pattern, Cycle) or len(self.pattern.slots) == 1:
+            return name
+        cycle = {DAY: "a day", WEEK: "a week"}.get(self.pattern.length, "a cycle")
+        return f"{name} ({len(self.pattern.slots)} {cycle})"
+
+    def _mean_space(self, by_pattern: bool) -> float:
+        """Closed days count only where a day is a step. For shorter steps, the day's cycle matters."""
+        if (
+            isinstance(self.pattern, Cycle)
+            and self.pattern.length == WEEK
+            and self.length < DAY
+            and by_pattern
+        ):
+            return len({slot // DAY for slot in self.pattern.slots}) * DAY / len(self.pattern.slots)
+        if self.pattern and by_pattern:
+            return self.pattern.mean_space
+        return WEEK / 5 if self.name == WORKING_DAY else self.length
+
+
+def name_of(space: pd.Timedelta) -> str:
+    return str(space).removeprefix("0 days ").removesuffix(" 00:00:00")

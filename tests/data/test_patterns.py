@@ -1,0 +1,145 @@
+"""Future times, against calendars that pandas makes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from seqjax.data.series import TimeFormat, read_series
+from seqjax.data.timeline import fit_timeline
+from tests.texts import write
+
+HOURS = pd.date_range("2021-03-01", periods=24 * 7 * 20, freq="h")
+HALVES = pd.date_range("2021-03-01", periods=48 * 7 * 8, freq="30min")
+DAYS = pd.date_range("2015-01-01", "2022-12-31")
+OPEN = (HOURS.hour >= 9) & (HOURS.hour <= 16)
+MARKET = HOURS[OPEN & (HOURS.day_of_week < 5)]
+
+
+def every(frequency, count=90):
+    return pd.date_range("2015-01-01", periods=count, freq=frequency)
+
+
+CALENDARS = {
+    "opening hours": (HOURS[OPEN], 8),
+    "long opening hours": (HOURS[HOURS.hour >= 6], 18),
+    "nights": (HOURS[(HOURS.hour >= 22) | (HOURS.hour < 5)], 7),
+    "market hours": (MARKET, 8),
+    "market hours as the clocks change": (MARKET.tz_localize("America/New_York"), 8),
+    "all hours of weekdays": (HOURS[HOURS.day_of_week < 5], 24),
+    "a lunch break": (MARKET[MARKET.hour != 12], 7),
+    "an uneven lunch break": (
+        HALVES[HALVES.strftime("%H:%M").isin(["09:30", "10:30", "11:30", "13:00", "14:00"])],
+        5,
+    ),
+    "short Saturdays": (HOURS[OPEN & (HOURS.day_of_week < 5 + (HOURS.hour < 13))], 44),
+    "twice a day": (HOURS[HOURS.hour.isin([8, 17])], 2),
+    "Monday to Saturday": (DAYS[DAYS.day_of_week < 6], 6),
+    "Sunday to Thursday": (DAYS[~DAYS.day_of_week.isin([4, 5])], 5),
+    "three days a week": (DAYS[DAYS.day_of_week.isin([0, 2, 4])], 3),
+    "weekends": (DAYS[DAYS.day_of_week > 4], 2),
+    "four days on and two off": (DAYS[np.arange(len(DAYS)) % 6 < 4], 4),
+    "month ends": (every("ME"), 12),
+    "quarter ends": (every("QE"), 4),
+    "last working days": (every("BME"), 12),
+    "first working days": (every("BMS"), 12),
+    "last working days of quarters": (every("BQE"), 4),
+    "third Fridays": (every("WOM-3FRI"), 12),
+    "last Thursdays": (every("LWOM-THU"), 12),
+    "the 30th": (pd.DatetimeIndex([month.replace(day=min(30, month.day)) for month in every("ME")]), 12),
+    "the 1st and the 15th": (every("SMS"), 24),
+    "the 15th and the last": (every("SME"), 24),
+    "ten-day periods": (DAYS[DAYS.day.isin([1, 11, 21])], 36),
+    "summer months": (every("MS", 200)[every("MS", 200).month.isin([5, 6, 7, 8, 9])], 5),
+    "every 30 days": (every("30D"), None),
+    "every four weeks": (every("28D"), 13),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(times, **options):
+        text = "timestamp,x\n" + "".join(f"{time},1\n" for time in times)
+        return read_series(str(write(tmp_path / "a.csv", text)), TimeFormat(), **options)
+
+    return read
+
+
+def ahead(series, count):
+    return series.timeline.times(1 + np.arange(count))
+
+
+@pytest.mark.parametrize("name", CALENDARS)
+def test_the_pattern_goes_on(read, caplog, name):
+    times, season = CALENDARS[name]
+    for rows in (50, 51, 62) if len(times) < 100 or "month" in name else (240, 243):
+        series = read(times[:rows])
+        assert ahead(series, 20) == times[rows : rows + 20].tolist()
+        assert series.positions.tolist() == list(range(rows)) and series.timeline.season == season
+        # Too short a file to show the pattern, or its step.
+        for few in (1, 3):
+            short = read(times[rows - few : rows], usual_unit=series.timeline.unit)
+            assert ahead(short, 20) == ahead(series, 20)
+    assert "WARNING" not in caplog.text
+
+
+def test_one_weekend_is_enough_for_opening_hours(read):
+    assert ahead(read(MARKET[16:80]), 9) == MARKET[80:89].tolist()
+
+
+def test_holidays_and_lost_rows_are_missing_steps(read):
+    kept = (np.random.default_rng(0).random(240) > 0.1) & (MARKET[:240].day != 15)
+    kept[[0, -1]] = True
+    series = read(MARKET[:240][kept])
+    assert series.positions.tolist() == np.flatnonzero(kept).tolist()
+    assert ahead(series, 50) == MARKET[240:290].tolist()
+
+
+def test_a_stray_row_or_a_late_logger_does_not_change_the_pattern(read):
+    stray = MARKET[:240].union([pd.Timestamp("2021-03-09 19:00")])
+    late = MARKET[:240] + pd.to_timedelta(np.random.default_rng(0).integers(0, 9, 240), "s")
+    assert ahead(read(stray), 50) == ahead(read(late), 50) == MARKET[240:290].tolist()
+
+
+def test_a_holiday_at_the_end_of_a_month_does_not_change_the_pattern(read):
+    times = every("BME")
+    assert ahead(read([*times[:49], times[49] - pd.offsets.BDay()]), 20) == times[50:70].tolist()
+
+
+def test_the_latest_opening_hours_go_on(read):
+    times = MARKET[:400].union(MARKET[400:] + pd.Timedelta(hours=1))
+    assert ahead(read(times[:560]), 50) == times[560:610].tolist()
+
+
+def test_step_numbers_have_patterns_too(read):
+    seconds = MARKET.as_unit("s").asi8
+    assert read(seconds[:240]).timeline.spell(np.arange(1, 10)) == list(map(str, seconds[240:249]))
+
+
+@pytest.mark.parametrize("times", [HOURS[:60], HOURS[:500], DAYS[:30], DAYS[:100], every("MS")], ids=len)
+def test_rows_that_are_lost_by_chance_make_no_pattern(read, times):
+    for seed in range(10):
+        kept = np.random.default_rng(seed).random(len(times)) > 0.2
+        kept[[0, -1]] = True
+        series = read(times[kept])
+        assert series.positions.tolist() == np.flatnonzero(kept).tolist()
+        assert ahead(series, 200) == pd.date_range(times[-1], periods=201, freq=times.freq)[1:].tolist()
+
+
+def test_only_the_same_unit_matches():
+    def unit_of(times, usual=None):
+        return fit_timeline(pd.Series(times), pd.Series(times), "ISO8601", "a.csv", usual, True)[0].unit
+
+    kinds = [
+        [HOURS[:99], HOURS[HOURS.day_of_week < 5][:400]],
+        [HALVES[:99]],
+        [MARKET[:99], HOURS[OPEN][:99]],
+        [DAYS[:99], DAYS[:99].delete([5, 6, 40])],
+        [every("B"), every("B")[1:11], CALENDARS["Sunday to Thursday"][0][:99]],
+        [every("W"), every("W-WED")],
+        [every("MS"), every("BME"), every("WOM-3FRI")],
+        [every("QS"), every("QE")],
+    ]
+    units = [(kind, unit_of(times), times) for kind, each in enumerate(kinds) for times in each]
+    for kind, unit, _ in units:
+        matching = [unit_of(times, unit).matches(unit) for _, _, times in units]
+        assert matching == [other == kind for other, _, _ in units], unit

@@ -1,0 +1,70 @@
+"""Which rows of a file repeat a run's, where the answer is known from how the file was made."""
+
+import numpy as np
+import pytest
+
+from seqjax.tasks.forecaster.fingerprint import Fingerprint
+
+STEPS, SEEN = np.arange(900.0), 600
+KINDS = {
+    "wave": lambda rng: 10 + 3 * np.sin(STEPS * 2 * np.pi / 7) + rng.normal(0, 0.3, 900),
+    "walk": lambda rng: 100 + rng.normal(size=900).cumsum(),
+    "counts": lambda rng: rng.poisson(3 + 2 * (STEPS % 7 > 4)).astype(float),
+    "whole degrees": lambda rng: (rng.normal(size=900).cumsum() / 2).round(),
+    "rare sales": lambda rng: rng.poisson(0.15, 900).astype(float),
+    "sunshine": lambda rng: np.maximum(0, np.sin(STEPS * 2 * np.pi / 24)).round(3) * rng.uniform(0.5, 1, 900),
+    "holed": lambda rng: np.where(rng.random(900) < 0.1, np.nan, rng.normal(size=900)),
+}
+REVISIONS = {
+    "none": lambda values, rng: values,
+    "a fifth": lambda values, rng: values + (rng.random(900) < 0.2) * rng.normal(0, 0.2, 900),
+    "the latest": lambda values, rng: values + (STEPS > SEEN - 20) * rng.normal(0, 5, 900),
+    "rounded": lambda values, rng: values.round(1),
+    "rescaled": lambda values, rng: 1.8 * values + 32,
+}
+
+
+def repeated(seen, values, times, season=7):
+    fingerprint = Fingerprint.of(seen[:SEEN, None], STEPS[:SEEN], season)
+    return fingerprint.repeated_in(values[:, None], times)[:, 0]
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_repeats_are_found_and_nothing_else(kind, has_times):
+    times, season = STEPS if has_times else STEPS * np.nan, 24 if kind == "sunshine" else 7
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        values, another = KINDS[kind](rng), KINDS[kind](rng)
+        for first in (0, 300, SEEN - 5, SEEN):
+            found = repeated(values, values[first:], times[first:], season)
+            # Without times, a few rows of a plain series may equal the last ones by chance.
+            spare = 0 if has_times or kind in ("wave", "walk") else 16
+            assert found[: SEEN - first].all() and not found[SEEN - first + spare :].any(), (seed, first)
+        assert not repeated(values, another, times, season)[16:].any(), seed
+
+
+@pytest.mark.parametrize("times", [STEPS, STEPS * np.nan, STEPS + 0.5], ids=["same times", "none", "others"])
+@pytest.mark.parametrize("revision", REVISIONS)
+@pytest.mark.parametrize("kind", ["wave", "walk", "holed"])
+def test_revised_rows_are_repeats(kind, revision, times):
+    rng = np.random.default_rng(0)
+    values = KINDS[kind](rng)
+    revised = REVISIONS[revision](values, rng)
+    for first in (0, 450):
+        assert repeated(values, revised[first:], times[first:]).tolist() == (STEPS[first:] < SEEN).tolist()
+
+
+def test_rows_that_were_dropped_or_put_in_front():
+    values, earlier = (KINDS["walk"](np.random.default_rng(seed)) for seed in (0, 1))
+    found = repeated(values, np.r_[earlier[:50], values[:200], values[201:]], np.full(949, np.nan))
+    assert not found[:49].any() and found[50:649].all() and not found[650:].any()
+
+
+@pytest.mark.parametrize(
+    "values", [STEPS % 7, np.sin(STEPS / 3), STEPS, 0 * STEPS], ids=["saw", "sine", "ramp", "flat"]
+)
+def test_a_series_without_noise_is_new_at_new_times(values):
+    assert repeated(values, values, STEPS).tolist() == (STEPS < SEEN).tolist()
+    assert not repeated(values, values[SEEN:], STEPS[SEEN:]).any()
+    assert repeated(values, values, STEPS * np.nan).tolist() == (STEPS < SEEN).tolist()
