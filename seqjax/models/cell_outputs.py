@@ -34,8 +34,8 @@ def cell_outputs(cell: Cell, associative: bool) -> Outputs:
         for features, sign in itertools.product({_FEATURES, cell.hidden_size}, ("signed", "positive")):
             try:
                 shapes = jax.eval_shape(lambda key, size=features: cell.init(key, size), jax.random.key(0))
-                xs = _draw("inputs", (len(_ROW_SCALES), _STEPS, features))
-                xs = jnp.asarray(xs * np.reshape(_ROW_SCALES, (-1, 1, 1)), jnp.float32)
+                drawn = _draw("inputs", (len(_ROW_SCALES), _STEPS, features))
+                xs = jnp.asarray(drawn * np.reshape(_ROW_SCALES, (-1, 1, 1)), jnp.float32)
                 ys = _run(cell, _parameters(shapes, sign == "positive"), xs, associative)
             except Exception as error:  # It is the user's code.
                 if is_out_of_memory(error):

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import dataclasses
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -52,9 +51,9 @@ def import_class(name: str, folders: list[str]) -> type[Cell]:
         folders = searched_folders(name)
     else:
         folders = list(filter(None, [source_folder(name)]))
-    found: Any = functools.reduce(
-        lambda holder, part: getattr(holder, part, None), class_name.split("."), module
-    )
+    found: Any = module
+    for part in class_name.split("."):
+        found = getattr(found, part, None)
     if not _is_cell_class(found):
         others = ", ".join(label for label, value in vars(module).items() if _is_cell_class(value)) or "none"
         raise UsageError(

@@ -54,6 +54,9 @@ def test_other_starting_weights_are_refused_and_moved_ones_are_not(here):
             train("tuned", init_from=other)
     (here / "a").rename("moved")
     assert train("tuned", init_from="moved") == train("tuned", init_from="a") == result
+    (here / "a/checkpoints/4").mkdir(parents=True)
+    assert train("tuned", init_from="a") == result
+    shutil.rmtree("a")
     (here / "b").rename("a")
     with pytest.raises(UsageError, match="holds others"):
         train("tuned", init_from="a")
