@@ -16,7 +16,7 @@ from seqjax.data.labelled_sets import LABELLED_SETS
 
 RECIPES = Path(__file__).parent / "recipes"
 SEEDS = (0, 1, 2)
-POOLED = ["--pooling=mean", "--dropout=0.1", "--epochs=20"]
+POOLED = ["--ngrams=0", "--pooling=mean", "--dropout=0.1", "--epochs=20"]
 # For each recipe, what the linear and feed-forward models change in it.
 BASELINES = {"sst2": POOLED, "trec": POOLED, "dna_splice": []}
 WITH_DEFAULTS = ("mr", "sms_spam", "trec_fine")
@@ -24,7 +24,7 @@ WITH_DEFAULTS = ("mr", "sms_spam", "trec_fine")
 
 def variants(dataset: str) -> dict[str, list[str]]:
     if dataset in WITH_DEFAULTS:
-        return {"defaults": [f"--dataset={dataset}"], "rnn_alone": [f"--dataset={dataset}", "--ngrams=0"]}
+        return {"defaults": [f"--dataset={dataset}"], "ngrams": [f"--dataset={dataset}", "--ngrams=2"]}
     recipe = f"--flagfile={RECIPES / dataset}.cfg"
     baselines = {model: [recipe, f"--model={model}", *BASELINES[dataset]] for model in ("mlp", "linear")}
     return {"recipe": [recipe], **baselines}

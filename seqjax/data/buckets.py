@@ -1,5 +1,6 @@
 """Batches of rows of many lengths, in few shapes."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,8 @@ _CANDIDATE_WIDTHS = 256
 # For a bucket to be worth compiling, it saves this share of an epoch's padded size, and this many steps.
 _SMALLEST_SHARE_SAVED = 0.05
 _FEWEST_STEPS_SAVED = 10_000
+# Outliers share a bucket within this factor of length.
+_OUTLIER_RANGE = 4
 _NARROWEST_SCORING_WIDTH = 16
 _STEPS_IN_A_SCORING_BATCH = 2048
 
@@ -18,17 +21,37 @@ class TrainingBuckets:
     """Each batch is a random draw from one of a few wide ranges of length, which take turns at random.
 
     An epoch shows every row. A bucket's last batch is filled up with any rows that fit its width.
+
+    Rows of more than `usual_width` steps and twice the median are outliers. They get further buckets, whose
+    batches have fewer rows, so that they take about the memory of a batch of that width.
+
+    Attributes:
+      sizes: the rows in a batch, by its width.
+      mean_width: a batch's padded steps over `batch_size`, on average.
+      peak_width: the same, at most.
     """
 
     def __init__(
-        self, lengths: np.ndarray, batch_size: int, seed: int, fixed_width: int | None = None
+        self,
+        lengths: np.ndarray,
+        batch_size: int,
+        seed: int,
+        fixed_width: int | None = None,
+        usual_width: int | None = None,
     ) -> None:
         self.batch_size, self._seed = batch_size, seed
-        self.widths = [fixed_width] if fixed_width else _choose_widths(lengths, batch_size)
+        usual = fixed_width or (
+            max(usual_width, 2 * int(np.median(lengths))) if usual_width else lengths.max()
+        )
+        widths = [fixed_width] if fixed_width else _choose_widths(lengths[lengths <= usual], batch_size)
+        self.sizes = dict.fromkeys(widths, batch_size) | _outlier_sizes(lengths, int(usual), batch_size)
+        self.widths, sizes = list(self.sizes), np.array(list(self.sizes.values()))
         self._buckets = np.searchsorted(self.widths, lengths)
-        self._batch_counts = -(-np.bincount(self._buckets) // batch_size)
+        self._batch_counts = -(-np.bincount(self._buckets) // sizes)
         self.steps_per_epoch = int(self._batch_counts.sum())
-        self.mean_width = np.dot(self._batch_counts, self.widths) / self.steps_per_epoch
+        shares = sizes * self.widths / batch_size
+        self.mean_width = np.dot(self._batch_counts, shares) / self.steps_per_epoch
+        self.peak_width = math.ceil(shares.max())
         self._epoch, self._plan = -1, list[tuple[np.ndarray, int]]()
 
     def batch(self, step: int) -> tuple[np.ndarray, int]:
@@ -41,9 +64,9 @@ class TrainingBuckets:
                     np.flatnonzero(self._buckets == bucket),
                     np.flatnonzero(self._buckets <= bucket),
                 )
-                filling = np.resize(rng.permutation(fitting), count * self.batch_size - len(own))
+                filling = np.resize(rng.permutation(fitting), count * self.sizes[width] - len(own))
                 rows = np.concatenate([rng.permutation(own), filling])
-                plan += [(batch, width) for batch in rows.reshape(count, self.batch_size)]
+                plan += [(batch, width) for batch in rows.reshape(count, self.sizes[width])]
             self._epoch, self._plan = epoch, [plan[i] for i in rng.permutation(len(plan))]
         return self._plan[index]
 
@@ -65,6 +88,16 @@ def _choose_widths(lengths: np.ndarray, batch_size: int) -> list[int]:
             break
         widths = best
     return widths
+
+
+def _outlier_sizes(lengths: np.ndarray, usual: int, batch_size: int) -> dict[int, int]:
+    sizes, floor = {}, usual
+    while floor < lengths.max():
+        if len(own := lengths[(lengths > floor) & (lengths <= floor * _OUTLIER_RANGE)]):
+            width = int(own.max())
+            sizes[width] = min(len(own), max(1, batch_size * usual // width))
+        floor *= _OUTLIER_RANGE
+    return sizes
 
 
 def scoring_width(lengths: np.ndarray) -> np.ndarray:

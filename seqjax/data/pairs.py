@@ -15,6 +15,7 @@ from seqjax.data.hashes import content_hash, file_hashes
 from seqjax.data.lines import display_name, read_lines
 from seqjax.data.records import column_key
 from seqjax.data.row_settings import FileFormat
+from seqjax.data.splits import row_keys
 from seqjax.data.tables import Table, format_by_name, open_table
 from seqjax.errors import UsageError, listed
 
@@ -50,14 +51,31 @@ class Pairs:
     sources: list[Any]  # texts, or arrays [S, D]
     targets: list[str]
     files: dict[str, str]  # the sha256 of each file's bytes
+    origins: np.ndarray  # the number of each pair's file
 
     def __len__(self) -> int:
         return len(self.targets)
 
+    def keys(self) -> np.ndarray:
+        """Of the sources, since one with several translations would otherwise be on both sides."""
+        return row_keys(self.sources)
+
+    def answers(self) -> list[str]:
+        return self.targets
+
+    def classes(self) -> list[tuple[bool, ...]]:
+        """Training needs a pair with both its sides."""
+        return [(True,) if whole else () for whole in self.have_both_sides()]
+
+    def have_both_sides(self) -> np.ndarray:
+        return np.array([bool(len(s) and t) for s, t in zip(self.sources, self.targets, strict=True)])
+
     def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
         rows = np.flatnonzero(chosen)
         sources, targets = [self.sources[row] for row in rows], [self.targets[row] for row in rows]
-        return dataclasses.replace(self, name=name or self.name, sources=sources, targets=targets)
+        return dataclasses.replace(
+            self, name=name or self.name, sources=sources, targets=targets, origins=self.origins[rows]
+        )
 
     def sha256(self) -> str:
         return content_hash([*self.sources, *self.targets])
@@ -68,12 +86,14 @@ def read_pairs(
 ) -> tuple[Pairs, dict[str, str]]:
     """The pairs of two parallel files, or of files that hold both sides, and the columns that were taken."""
     sources, targets, found = list[Any](), list[str](), dict[str, str]()
+    starts = []
     if len(paths) == 2 and not _holds_columns(paths[1], settings) and not _is_archive(paths[1]):
         if _holds_columns(paths[0], settings):
             raise UsageError(f"{paths[0]} is a table, and {paths[1]} is not. Give parallel files, or tables")
         sources, targets = _read_parallel(paths, settings)
     else:
         for path in paths:
+            starts.append(len(targets))
             if _is_archive(path):
                 archive = Archive(path, settings.text_column, vectors=True)
                 sources += archive.sequences()
@@ -85,7 +105,8 @@ def read_pairs(
             for frame in table.frames([table.position(*flag) for flag in flags]):
                 sources += map(cleaned, frame[0])
                 targets += map(cleaned, frame[1])
-    pairs = Pairs(", ".join(paths), sources, targets, file_hashes(paths))
+    origins = np.searchsorted(starts, np.arange(len(targets)), "right")
+    pairs = Pairs(", ".join(paths), sources, targets, file_hashes(paths), origins)
     pairs = pairs.take(np.array([len(s) or len(t) for s, t in zip(sources, targets, strict=True)]))
     if not len(pairs):
         raise UsageError(f"{pairs.name} holds no pairs")

@@ -28,6 +28,12 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def joined(self, rows: np.ndarray) -> np.ndarray:
+        """These rows, end to end."""
+        lengths = self.lengths[rows]
+        shifts = self._starts[rows] - (np.cumsum(lengths) - lengths)
+        return self.values[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+
     def padded(self, rows: np.ndarray, width: int) -> np.ndarray:
         """These rows as `[len(rows), width, ...]`, with zeros after each one's end."""
         steps = np.arange(width)

@@ -1,7 +1,7 @@
 """Tokenising many short texts, for models that read text and never write it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -97,21 +97,26 @@ class RowTokenizer:
         tokens = dict.fromkeys([*self.tokens(), *words])
         self.backend.model = models.WordLevel({token: index for index, token in enumerate(tokens)}, UNKNOWN)
 
-    def encode(self, texts: Iterable[str]) -> tuple[Ragged, int]:
-        """The first `max_length` tokens of each text, and the number of texts that had more."""
-        parts, cut = [], 0
+    def encode(self, texts: Collection[str]) -> tuple[Ragged, np.ndarray]:
+        """The first `max_length` tokens of each text, and whether it had more."""
+        parts, lengths = [], list[int]()
         for group in _groups(map(self._prepare, texts)):
             try:
                 encodings = self.backend.encode_batch_fast(group, add_special_tokens=False)
             except Exception as error:  # The library raises nothing more specific.
                 raise UsageError(f"the tokeniser cannot read this text: {error}") from error
-            cut += sum(len(encoding) > self.max_length for encoding in encodings)
+            lengths += map(len, encodings)
             parts.append(Ragged.of([encoding.ids[: self.max_length] for encoding in encodings]))
-        return Ragged.concatenate(parts), cut
+        overlong = np.array([len(text) for text in texts]) > self._most_characters
+        return Ragged.concatenate(parts), overlong | (np.array(lengths) > self.max_length)
+
+    @property
+    def _most_characters(self) -> int:
+        return (self.max_length + 1) * _LONGEST_TOKEN
 
     def _prepare(self, text: str) -> str:
         # What lies far beyond the cut would cost time and memory, and place words in the vocabulary.
-        text = text[: (self.max_length + 1) * _LONGEST_TOKEN]
+        text = text[: self._most_characters]
         if self.kmer_size is None:
             return text
         letters = "".join(text.split())[: self.max_length + self.kmer_size]

@@ -6,6 +6,7 @@ as asked for "label", "number:NAME", "category:NAME" and "kept:NAME".
 
 import collections
 import dataclasses
+import functools
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -19,12 +20,15 @@ from seqjax.data.hashes import content_hash, file_hashes
 from seqjax.data.numbers import parse_numbers
 from seqjax.data.records import labelled_lines
 from seqjax.data.row_settings import FileFormat, RowSettings
+from seqjax.data.splits import folded, row_keys
 from seqjax.data.tables import Table, open_table
 from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)
 
 _FEWEST_LINES_TO_SEE_LABELS = 3
+# A shorter text, such as an empty one or a name, may be that of many different rows.
+_SHORTEST_TELLING_TEXT = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +37,26 @@ class LabelledRows:
     frame: pd.DataFrame
     files: dict[str, str]  # the sha256 of each file's bytes
     skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @functools.cached_property
+    def origins(self) -> np.ndarray:
+        files, lines = self.frame["file"].to_numpy(), self.frame["line"].to_numpy()
+        return np.cumsum(np.append(True, (files[1:] != files[:-1]) | (lines[1:] < lines[:-1])))
+
+    def keys(self) -> np.ndarray:
+        """Of the sequences, and with a short text of the further columns too."""
+        inputs = self.frame["sequence"].tolist()
+        if further := sorted(name for name in self.frame if name.startswith(("number:", "category:"))):
+            for index, cells in enumerate(self.frame[further].itertuples(index=False)):
+                if isinstance(text := inputs[index], str) and len(folded(text)) < _SHORTEST_TELLING_TEXT:
+                    inputs[index] = "|".join([text, *map(str, cells)])
+        return row_keys(inputs)
+
+    def answers(self) -> list[str]:
+        return self.frame["label"].tolist()
+
+    def classes(self) -> list[tuple[str]]:
+        return [(label,) for label in self.answers()]
 
     def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
         return dataclasses.replace(self, name=name or self.name, frame=self.frame[chosen])

@@ -1,29 +1,109 @@
-"""Holding rows out."""
+"""Holding rows out, by a hash of what a model reads of them."""
 
-from collections.abc import Hashable, Sequence
+import dataclasses
+import hashlib
+import unicodedata
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Protocol, Self
 
 import numpy as np
 
+_TENTH = np.uint64(2**64 // 10)
+# Accents, and characters that do not print.
+_IGNORED_CATEGORIES = ("Mn", "Cc", "Cf")
 
-def stratified_tenth(labels: np.ndarray) -> np.ndarray:
-    """Marks a tenth of the rows, shared among the classes by size. It never takes a class's last row.
 
-    The choice is the same for every seed, so that runs can be compared.
+class Rows(Protocol):
+    """Labelled rows, tagged sentences or pairs."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def origins(self) -> np.ndarray:
+        """For each row, a number that it shares with those of its file."""
+
+    def keys(self) -> np.ndarray:
+        """For each row, the `row_keys` of its input."""
+
+    def answers(self) -> Sequence[Hashable]:
+        """For each row, its label, tags or target."""
+
+    def classes(self) -> Sequence[Collection[Hashable]]:
+        """For each row, what it shows that training must not lack."""
+
+    def take(self, chosen: np.ndarray, name: str | None = None) -> Self: ...
+
+    def sha256(self) -> str: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sides:
+    """The keys of the rows that a model's weights were trained on, and of those that were held out."""
+
+    trained: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+    held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    def __or__(self, other: "Sides") -> "Sides":
+        trained = np.union1d(self.trained, other.trained)
+        return Sides(trained, np.setdiff1d(np.union1d(self.held_out, other.held_out), trained))
+
+
+class _Folding(dict[int, str | None]):
+    """A table for `str.translate`, filled as characters are met."""
+
+    def __missing__(self, code: int) -> str | None:
+        letter = chr(code)
+        ignored = letter.isspace() or unicodedata.category(letter) in _IGNORED_CATEGORIES
+        return self.setdefault(code, None if ignored else letter)
+
+
+_FOLDING = _Folding({0x2019: "'"})
+
+
+def folded(text: str) -> str:
+    """Without what some tokeniser ignores: case, spacing, accents and variant forms."""
+    return unicodedata.normalize("NFKD", text).casefold().translate(_FOLDING)
+
+
+def row_keys(inputs: Iterable[str | np.ndarray]) -> np.ndarray:
+    """A 64-bit hash of each text or array, which its copies share. Runs store these, so it cannot change."""
+
+    def content(value: str | np.ndarray) -> bytes:
+        if isinstance(value, str):
+            return folded(value).encode(errors="surrogatepass")
+        # Models read single precision, and adding zero makes -0.0 into 0.0.
+        with np.errstate(over="ignore"):
+            return (value.astype("<f4") + np.float32(0)).tobytes()
+
+    digests = (hashlib.blake2b(content(value), digest_size=8).digest() for value in inputs)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def held_out_tenth(keys: np.ndarray, classes: Sequence[Collection[Hashable]], earlier: Sides) -> np.ndarray:
+    """Marks the rows whose key is in the lowest tenth of all keys, unless `earlier` gave it a side.
+
+    A class with no other row gets its highest key back. If that marks nothing, the lowest key that training
+    can spare is marked, if there is one.
     """
-    # This generator's stream is frozen, which the newer ones' is not.
-    order = np.random.RandomState(0).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    counts = np.bincount(labels)
-    size, rank = counts[labels[order]], np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
-    claim = np.where(rank < size - 1, (rank + 0.5) / size, np.inf)
-    chosen = np.argsort(claim, kind="stable")[: max(1, round(len(labels) / 10))]
-    held_out = np.zeros(len(labels), bool)
-    held_out[order[chosen[np.isfinite(claim[chosen])]]] = True
-    return held_out
+    free = ~np.isin(keys, earlier.trained)
+    held_before = np.isin(keys, earlier.held_out)
+    held = free & (held_before | (keys < _TENTH))
+    order = np.lexsort((keys, ~held_before))
 
+    in_training = {name for row in np.flatnonzero(~held).tolist() for name in classes[row]}
+    for row in order[held[order]][::-1]:
+        if not in_training.issuperset(classes[row]):
+            copies = np.flatnonzero(keys == keys[row])
+            held[copies] = False
+            in_training.update(*(classes[copy] for copy in copies.tolist()))
+    if held.any():
+        return held
 
-def tenth_by_group(keys: Sequence[Hashable]) -> np.ndarray:
-    """Marks the rows of a tenth of the distinct keys, and none if there is only one. It needs no seed."""
-    ids: dict[Hashable, int] = {}
-    groups = np.array([ids.setdefault(key, len(ids)) for key in keys])
-    return stratified_tenth(np.zeros(len(ids), int))[groups]
+    keys_of: dict[Hashable, set[int]] = {}
+    for key, names in zip(keys.tolist(), classes, strict=True):
+        for name in names:
+            keys_of.setdefault(name, set()).add(key)
+    needed = np.array([each.pop() for each in keys_of.values() if len(each) == 1], np.uint64)
+    spare = order[(free & ~np.isin(keys, needed))[order]]
+    return keys == keys[spare[0]] if len(spare) else held

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells.lookup import Lookup
+from seqjax.cells.lookup import Lookup, take_rows
 from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack, input_size_of
@@ -27,6 +27,10 @@ class Inputs(NamedTuple):
     numbers: Any = None  # [B, K]
     categories: Any = None  # [B, M]; 0 is an unknown category
     ngrams: Any = None  # indices and weights, each [B, G]
+
+    @property
+    def width(self) -> int:
+        return (self.vectors if self.tokens is None else self.tokens).shape[1]
 
 
 class Classifier(nn.Module):
@@ -104,7 +108,7 @@ class Classifier(nn.Module):
             if tokens is not None:
                 start = nn.initializers.normal(_EMBEDDING_DEVIATION if xs is None else 0.0)
                 table = self.param("embedding", start, (self.table_size, self.embedding_size))
-                rows = jnp.take(table, tokens, axis=0)
+                rows = take_rows(table, tokens)
                 xs = rows if xs is None else xs + jnp.where(tokens[..., None] > 0, rows, 0)
             if nudge is not None:
                 norms = jnp.sqrt(pooling.mean(xs**2, real).sum(-1))[:, None, None]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.base import Cell
+from seqjax.cells.lookup import take_rows
 from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack, input_size_of
@@ -21,7 +22,9 @@ class Inputs(NamedTuple):
 
     lengths: Any  # [B]
     words: Any  # [B, T]; 0 is the unknown word
-    characters: Any = None  # [B, T, 2, C]: each word's end, and its start in reverse, padded on the left
+    # [B, 2, C]: the words end to end, each spelled forwards and, in the second row, backwards.
+    characters: Any = None
+    word_ends: Any = None  # [B, T]: the place of each word's last character
     vectors: Any = None  # [B, T, D], pretrained
 
 
@@ -72,12 +75,16 @@ class Tagger(nn.Module):
         if self.word_dropout and not deterministic:
             hidden = jax.random.bernoulli(self.make_rng("dropout"), self.word_dropout, words.shape)
             words = jnp.where(hidden, 0, words)
-        parts.append(jnp.take(self.embedding, words, axis=0))
+        parts.append(take_rows(self.embedding, words))
         if self.character_cell:
+            # A long word so costs its own letters, and pads no other word.
+            none = jnp.zeros(inputs.characters.shape[-1], bool)
+            starts = jax.vmap(lambda ends: none.at[ends + 1].set(True, mode="drop"))(inputs.word_ends)
             # One direction ends on the word's last letter, and the other on its first.
             for index, speller in enumerate(self.recurrent_spellers):
-                letters = jnp.take(self.character_embedding, inputs.characters[..., index, :], axis=0)
-                parts.append(speller(letters, implementation=self.implementation)[1][..., -1, :])
+                letters = take_rows(self.character_embedding, inputs.characters[:, index])
+                _, states = speller(letters, resets=starts, implementation=self.implementation)
+                parts.append(jnp.take_along_axis(states, inputs.word_ends[..., None], 1))
         return jnp.concatenate(parts, -1)
 
     def losses(self, logits: jax.Array, lengths: jax.Array, tags: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry, Cell
+from seqjax.cells.lookup import take_rows
 from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
@@ -79,7 +80,7 @@ class Translator(nn.Module):
     def embed(self, source: ArrayLike) -> jax.Array:
         if not self.source_vocab_size:
             return self.source_projection(jnp.asarray(source))
-        return jnp.take(self.source_embedding, source, axis=0) * self.embedding_size**0.5
+        return take_rows(self.source_embedding, source) * self.embedding_size**0.5
 
     def encode(self, inputs: Inputs, deterministic: bool = True) -> Memory:
         xs, lengths = self.drop(self.embed(inputs.source), deterministic), inputs.source_lengths
@@ -125,7 +126,7 @@ class Translator(nn.Module):
         return [recurrent.get_variable("params", "weights") for recurrent in self.recurrent_decoder]
 
     def _decoder_inputs(self, tokens: jax.Array, memory: Memory, deterministic: bool) -> jax.Array:
-        xs = jnp.take(self.target_embedding, tokens, axis=0) * self.embedding_size**0.5
+        xs = take_rows(self.target_embedding, tokens) * self.embedding_size**0.5
         return self.drop(xs, deterministic) + memory.summary
 
     def _after_layer(

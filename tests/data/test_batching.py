@@ -6,7 +6,7 @@ from seqjax.data.buckets import MAX_BUCKETS, TrainingBuckets, scoring_batches
 from seqjax.data.ngrams import Ngrams
 from seqjax.data.numbers import Standardiser
 from seqjax.data.ragged import Ragged
-from seqjax.data.splits import stratified_tenth
+from seqjax.training.migration.rows import _stratified_tenth
 
 LENGTHS = np.sort(np.random.default_rng(0).lognormal(3, 0.6, 5000).astype(int))
 
@@ -27,6 +27,22 @@ def test_one_very_long_row_neither_widens_the_others_nor_is_repeated():
     batches = epoch(TrainingBuckets(np.array([2000, *[10] * 3199]), 32, seed=0))
     assert sorted(width for _, width in batches) == [*[10] * 100, 2000]
     assert np.count_nonzero(np.concatenate([rows for rows, _ in batches]) == 0) <= 2
+
+
+def test_outliers_are_shown_whole_in_batches_of_the_usual_size():
+    lengths = np.array([100_000, 30_000, 29_000, *range(600, 700), *LENGTHS])
+    buckets = TrainingBuckets(lengths, 32, seed=0, usual_width=512)
+    batches = epoch(buckets)
+    assert set(np.concatenate([rows for rows, _ in batches])) == set(range(len(lengths)))
+    assert all(lengths[rows].max() <= width for rows, width in batches)
+    assert all(len(rows) == 1 or len(rows) * width <= 32 * 512 for rows, width in batches)
+    assert all(len(rows) == 32 for rows, width in batches if width <= 512)
+    assert len(buckets.widths) <= MAX_BUCKETS + 3
+    assert 32 * buckets.mean_width == pytest.approx(np.mean([len(rows) * width for rows, width in batches]))
+
+
+def test_rows_that_are_all_long_fill_their_batches():
+    assert TrainingBuckets(np.arange(3000, 3100), 32, seed=0, usual_width=512).sizes == {3099: 32}
 
 
 def test_batches_are_mixed_and_depend_only_on_seed_and_step():
@@ -56,9 +72,9 @@ def test_scoring_sees_each_row_once_in_a_shape_that_its_own_length_decides():
     assert all(shapes(LENGTHS[[row]])[0][1:] == whole[row][1:] for row in range(0, 5000, 499))
 
 
-def test_the_held_out_tenth_is_stratified_and_empties_no_class():
+def test_a_stored_runs_tenth_is_stratified_and_empties_no_class():
     labels = np.repeat(np.arange(14), [600, 290, 99, *[1] * 11])
-    held_out = stratified_tenth(labels)
+    held_out = _stratified_tenth(labels)
     assert held_out.sum() == 100 and not held_out[989:].any()
     np.testing.assert_allclose(np.bincount(labels[held_out]), [60, 29, 10], atol=1)
     assert np.ptp(np.flatnonzero(held_out[:600])) > 400

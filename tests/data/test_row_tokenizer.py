@@ -8,7 +8,7 @@ def pieces(kind, text, max_length=20, lowercase=True):
     tokenizer = RowTokenizer.train(kind, [text, "<unk> <unk>"], **options)
     ids, cut = tokenizer.encode([text, ""])
     assert ids.lengths.tolist() == [len(ids.values), 0] and tokenizer.tokens()[0] == "<unk>"
-    return [tokenizer.tokens()[index] for index in ids.values], cut
+    return [tokenizer.tokens()[index] for index in ids.values], cut.sum()
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_flags_cfg_repeats_a_headerless_run_and_evaluate_agrees(cli, tmp_path):
     train, test = (write(tmp_path / f"{n}.tsv", as_csv(rows(n, n), None, delimiter="\t")) for n in (90, 30))
     arguments = [*flags(train=train, test=test, model="linear"), "--noheader"]
     status, output, log = cli("train_classifier", *arguments, f"--workdir={tmp_path}/a")
-    assert status == 0 and "stratified tenth" in log and "majority class" in log
+    assert status == 0 and "about a tenth" in log and "majority class" in log
     assert (
         cli("train_classifier", f"--flagfile={tmp_path}/a/flags.cfg", f"--workdir={tmp_path}/b")[1] == output
     )
@@ -73,6 +73,7 @@ MISTAKES = [
     (["--train=single.csv"], "a single class, 'x'"),
     (["--train=ids.csv"], "a different label in every row"),
     (["--train=two.csv"], "too few rows"),
+    (["--train=copies.csv"], "too few rows that differ to spare any for validation. Give --valid"),
     (["--train=blank.csv"], "gives a single token"),
     (["--train=a.csv", "--test=two.csv"], "two.csv, line 3: the label 'new' was not seen in training"),
     (["--train=a.csv", "--class_weights=spam=2"], "the labels are '007', '=sum', 'NA'"),
@@ -96,6 +97,7 @@ def test_a_mistake_ends_in_a_message_before_any_compiling(
         "single.csv": [("a", "x")] * 9,
         "ids.csv": [("a", index) for index in range(20)],
         "two.csv": [("a", "NA"), ("b", "new")],
+        "copies.csv": [("a", "x"), ("b", "y")] * 9,
         "blank.csv": [("", "x"), ("", "y")] * 9,
     }
     for name, table in tables.items():

@@ -15,7 +15,7 @@ from seqjax.settings import as_flag, setting
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_classifier"
-DEFAULT_MAX_LENGTH = 512
+MAX_LENGTH = 100_000
 
 _VALIDATIONS = 10
 
@@ -31,7 +31,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     )
     valid: tuple[str, ...] = setting(
         (),
-        "Validation rows. Default: a stratified tenth of the training rows.",
+        "Validation rows. Default: about a tenth of the training rows, chosen by their content.",
         is_path=True,
         defines_result=False,
     )
@@ -60,8 +60,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     )
     max_length: int | None = setting(
         None,
-        f"Longer rows are cut to this many steps. Default: {DEFAULT_MAX_LENGTH}; no limit but the longest "
-        "training row for .npz files.",
+        f"Cut longer rows to this many steps. Default: read them whole, and refuse more than {MAX_LENGTH:,}.",
         at_least=1,
         at_most=2**20,
     )
@@ -80,8 +79,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     activation: str = setting("relu", "Of the feed-forward layers.", choices=tuple(ACTIVATIONS))
     ngrams: int | None = setting(
         None,
-        "Blend in a linear model of TF-IDF n-grams of up to this many tokens; 0 for none. "
-        "Default: for rnn 2, or 4 with characters; or else 0.",
+        "Blend in a linear model of TF-IDF n-grams of up to this many tokens. Default: 0, for none.",
         at_least=0,
         at_most=8,
     )
@@ -154,6 +152,11 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         if self.freeze_embeddings and not self._is_pretrained:
             raise UsageError("--freeze_embeddings needs pretrained ones: give --vectors or --hub_model")
 
+    @property
+    def longest_row(self) -> int:
+        """In steps. A longer one is cut if --max_length is given, and otherwise refused."""
+        return self.max_length or MAX_LENGTH
+
     def row_settings(self) -> RowSettings:
         """How this run reads files. Labels are cut as its data set's are, unless a delimiter is given."""
         delimiter = LABELLED_SETS[self.dataset].settings.label_delimiter if self.dataset else None
@@ -167,20 +170,17 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         # Hiding one letter can hide a whole motif, and a small alphabet leaves little to overfit.
         letters = config.tokenizer in ("char", "kmer")
         return config.or_else(
-            max_length=DEFAULT_MAX_LENGTH,
-            ngrams=0 if self.model != "rnn" else 4 if config.tokenizer == "char" else 2,
+            ngrams=0,
             dropout=0.1 if letters else 0.5 if self._is_pretrained else 0.3,
             adversarial=0.0 if letters or self.one_hot or self.model != "rnn" else 0.08,
             word_dropout=0.0 if letters else 0.1,
         )
 
-    def with_numeric_defaults(self, longest: int) -> Self:
+    def with_numeric_defaults(self) -> Self:
         for name in ("tokenizer", "one_hot", "vectors", "hub_model", "ngrams", "adversarial"):
             if value := getattr(self, name):
                 raise UsageError(f"{as_flag(name, value)} is for text, and {self.train[0]} holds numbers")
-        return self.or_else(
-            max_length=max(1, longest), ngrams=0, dropout=0.1, word_dropout=0.0, adversarial=0.0
-        )
+        return self.or_else(ngrams=0, dropout=0.1, word_dropout=0.0, adversarial=0.0)
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float, valid_rows: int) -> Self:
         """Fills in the rest. docs/classification.md gives the rules."""

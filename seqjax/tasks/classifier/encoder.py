@@ -42,6 +42,7 @@ class Encoder:
     labels: tuple[str, ...]
     label_counts: np.ndarray
     max_length: int
+    cuts: bool  # whether a longer row is cut, or else refused
     tokenizer: RowTokenizer | None = None
     # For each token, its row in the model's own table. Row 0 is shared by all that have none.
     table_rows: np.ndarray | None = None
@@ -65,7 +66,13 @@ class Encoder:
             ]
             categories = np.stack(codes, axis=1).astype(np.int32) + 1
         sequences, cut = self._encode_sequences(frame)
-        return Examples(sequences, numbers, categories, labels, cut)
+        if cut.any() and not self.cuts:
+            row = frame.iloc[cut.argmax()]
+            raise UsageError(
+                f"{place(row['file'], row['line'])}: the row is longer than the limit of {self.max_length:,} "
+                "steps. Shorten it, or train with --max_length=N, which cuts rows to N steps"
+            )
+        return Examples(sequences, numbers, categories, labels, int(cut.sum()))
 
     def inputs(self, examples: Examples, rows: np.ndarray, width: int) -> Inputs:
         """These rows, padded to `width` steps."""
@@ -83,13 +90,14 @@ class Encoder:
             ngrams=self.ngrams and self.ngrams(padded, lengths),
         )
 
-    def cutting_at(self, max_length: int) -> Self:
+    def limited_to(self, max_length: int, cuts: bool) -> Self:
         tokenizer = self.tokenizer and dataclasses.replace(self.tokenizer, max_length=max_length)
-        return dataclasses.replace(self, max_length=max_length, tokenizer=tokenizer)
+        return dataclasses.replace(self, max_length=max_length, cuts=cuts, tokenizer=tokenizer)
 
     def files(self) -> dict[str, str | bytes]:
         arrays = {
             "label_counts": self.label_counts,
+            "max_length": None if self.cuts else np.array(self.max_length),
             "table_rows": self.table_rows,
             "pretrained": self.pretrained,
         }
@@ -109,16 +117,17 @@ class Encoder:
 
     @classmethod
     def load(cls, run: RunDirectory, config: Config) -> Self:
-        assert config.max_length
         arrays = run.read_arrays(_ARRAYS_FILE)
+        max_length = config.max_length or int(arrays["max_length"])
         scales = {
             name: Standardiser(*arrays[name]) for name in ("step_scale", "number_scale") if name in arrays
         }
         return cls(
             labels=tuple(run.read_json(_LABELS_FILE)),
             label_counts=arrays["label_counts"],
-            max_length=config.max_length,
-            tokenizer=None if "step_scale" in scales else stored_tokenizer(run, config),
+            max_length=max_length,
+            cuts=config.max_length is not None,
+            tokenizer=None if "step_scale" in scales else stored_tokenizer(run, config, max_length),
             table_rows=arrays.get("table_rows"),
             pretrained=arrays.get("pretrained"),
             ngrams=Ngrams(config.ngrams, arrays["ngram_keys"], arrays["ngram_idf"])
@@ -140,20 +149,19 @@ class Encoder:
             )
         return ids
 
-    def _encode_sequences(self, frame: pd.DataFrame) -> tuple[Ragged, int]:
+    def _encode_sequences(self, frame: pd.DataFrame) -> tuple[Ragged, np.ndarray]:
         check_sequences(frame, None if self.step_scale is None else len(self.step_scale.mean))
         if self.tokenizer is not None:
             return self.tokenizer.encode(frame["sequence"])
         assert self.step_scale
         rows = [row[: self.max_length] for row in frame["sequence"]]
-        cut = sum(len(row) > self.max_length for row in frame["sequence"])
+        cut = np.array([len(row) > self.max_length for row in frame["sequence"]])
         return Ragged(self.step_scale(np.concatenate(rows)), list(map(len, rows))), cut
 
 
-def stored_tokenizer(run: RunDirectory, config: Config) -> RowTokenizer:
-    assert config.max_length
+def stored_tokenizer(run: RunDirectory, config: Config, max_length: int) -> RowTokenizer:
     kmer_size = config.kmer_size if config.tokenizer == "kmer" else None
-    return RowTokenizer.load(run.path / TOKENIZER_FILE, config.max_length, kmer_size)
+    return RowTokenizer.load(run.path / TOKENIZER_FILE, max_length, kmer_size)
 
 
 def numbers_of(frame: pd.DataFrame, columns: tuple[str, ...]) -> np.ndarray:

@@ -33,13 +33,13 @@ def fit_encoder(
     frame: pd.DataFrame, labels: tuple[str, ...], config: Config, ready: Vocabulary | None
 ) -> tuple[Encoder, Examples]:
     """The encoder, and the training rows encoded. Unless one is `ready`, it makes a vocabulary."""
-    assert config.max_length
     features = feature_count(frame["sequence"].iloc[0])
     check_sequences(frame, features)
     encoder = Encoder(
         labels,
         frame["label"].value_counts()[list(labels)].to_numpy(),
-        config.max_length,
+        config.longest_row,
+        cuts=config.max_length is not None,
         numeric_columns=config.numeric_columns,
         number_scale=Standardiser.fit(numbers_of(frame, config.numeric_columns))
         if config.numeric_columns
@@ -47,17 +47,14 @@ def fit_encoder(
         categories={name: _common_values(frame[f"category:{name}"]) for name in config.category_columns},
     )
     if features is not None:
-        steps = np.concatenate([row[: config.max_length] for row in frame["sequence"]])
+        steps = np.concatenate([row[: config.longest_row] for row in frame["sequence"]])
         encoder = dataclasses.replace(encoder, step_scale=Standardiser.fit(steps))
         return encoder, encoder.encode(frame)
 
     tokenizer, pretrained = ready or _vocabulary(frame["sequence"].tolist(), config)
     encoder = dataclasses.replace(encoder, tokenizer=tokenizer)
     examples = encoder.encode(frame)
-    if not len(examples.sequences.values) and not (config.numeric_columns or config.category_columns):
-        raise UsageError(
-            f"no training text in {frame['file'].iloc[0]} gives a single token. Check --text_column"
-        )
+    check_for_tokens(examples.sequences.lengths, frame, config)
     counts = np.zeros(len(tokenizer.tokens()), np.int64)
     np.add.at(counts, examples.sequences.values, 1)
     if config.init_from and config.tokenizer != "bpe":
@@ -75,6 +72,13 @@ def fit_encoder(
     ), examples
 
 
+def check_for_tokens(lengths: np.ndarray, frame: pd.DataFrame, config: Config) -> None:
+    if not (lengths.any() or config.numeric_columns or config.category_columns):
+        raise UsageError(
+            f"no training text in {frame['file'].iloc[0]} gives a single token. Check --text_column"
+        )
+
+
 def pretrained_source(encoder: Encoder, config: Config) -> dict[str, Source]:
     """Lets a resume compare pretrained vectors by content, as it does the rows."""
     flag = "vectors" if config.vectors else "hub_model"
@@ -87,15 +91,14 @@ def pretrained_source(encoder: Encoder, config: Config) -> dict[str, Source]:
 
 
 def _vocabulary(texts: list[str], config: Config) -> Vocabulary:
-    assert config.max_length
     if config.hub_model:
-        return read_token_table(config.hub_model, config.max_length)
+        return read_token_table(config.hub_model, config.longest_row)
     assert config.tokenizer and config.vocab_size
     tokenizer = RowTokenizer.train(
         config.tokenizer,
         texts,
         max_size=config.vocab_size,
-        max_length=config.max_length,
+        max_length=config.longest_row,
         lowercase=config.lowercase,
         kmer_size=config.kmer_size,
     )

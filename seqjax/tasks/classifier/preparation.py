@@ -11,19 +11,20 @@ from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
-from seqjax.tasks.classifier.encoder import TOKENIZER_FILE, Encoder, Examples, feature_count, stored_tokenizer
-from seqjax.tasks.classifier.fitting import Vocabulary, fit_encoder, pretrained_source
-from seqjax.tasks.classifier.splits import find_labels, read_given, with_validation_split
+from seqjax.tasks.classifier.encoder import Encoder, Examples, feature_count, stored_tokenizer
+from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_encoder, pretrained_source
+from seqjax.tasks.classifier.splits import find_labels, make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
-from seqjax.tasks.stored import source_run, stored_config
+from seqjax.tasks.stored import has_started, source_run, stored_config
 from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)
 
 _SHAPES_THE_ENCODER = (
-    *("tokenizer", "lowercase", "vocab_size", "kmer_size", "max_length", "ngrams", "vectors", "hub_model"),
+    *("tokenizer", "lowercase", "vocab_size", "kmer_size", "ngrams", "vectors", "hub_model"),
     *("numeric_columns", "category_columns"),
 )
 _SHAPES_THE_MODEL = (
@@ -39,11 +40,13 @@ class Data:
     splits: dict[str, Examples]
     sources: dict[str, Source]
     counts: dict[str, Any]
+    files: dict[str, bytes]  # that record the split
     language_model: lm.TrainedModel | None  # that the run starts from
 
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     """The data, and `config` with every default that shapes the model. No text is held after this."""
+    config = migration.as_started(config, COMMAND, run.record())
     source, language_model = source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model = lm.load(source.path)
@@ -51,27 +54,30 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         config = transfer.adopt_settings(config, language_model)
     given, config = read_given(config)
     labels = () if source else find_labels(given["train"])
-    rows = with_validation_split(given)
-    frame = rows["train"].frame
+    check_for_tokens(given["train"].frame["sequence"].map(len).to_numpy(), given["train"].frame, config)
+    split = make_split(given, config, run, source)
+    rows, frame = split.rows, split.rows["train"].frame
     if source:
         encoder, config = _inherit(config, source)
         splits = {"train": encoder.encode(frame)}
     else:
-        open_length = config.max_length is None
         config = _with_input_defaults(config, rows["train"])
         ready = (
             transfer.vocabulary(config, language_model) if language_model else _stored_subwords(config, run)
         )
+        trained_labels = set(frame["label"])
+        labels = tuple(label for label in labels if label in trained_labels)
         encoder, examples = fit_encoder(frame, labels, config, ready)
-        if config.pooling == "concat" and open_length:
-            # A weight for a position that no training row reaches would stay random.
-            config = dataclasses.replace(config, max_length=max(1, int(examples.sequences.lengths.max())))
-            encoder = encoder.cutting_at(config.max_length or 1)
         splits = {"train": examples}
     splits |= {name: encoder.encode(each.frame) for name, each in rows.items() if name != "train"}
+    if config.pooling == "concat" and not (source or encoder.cuts):
+        # Each position has weights of its own.
+        longest = max(int(examples.sequences.lengths.max()) for examples in splits.values())
+        encoder = encoder.limited_to(max(1, longest), cuts=False)
     sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
     sources |= pretrained_source(encoder, config)
-    return Data(encoder, splits, sources, _count(rows, splits, encoder), language_model), config
+    counts = split.describe() | _count(rows, splits, encoder)
+    return Data(encoder, splits, sources, counts, split.files, language_model), config
 
 
 def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
@@ -80,7 +86,7 @@ def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
     if feature_count(sequences[0]) is not None:
         if config.init_from:
             raise UsageError(f"--init_from={config.init_from} reads text, and {rows.name} holds numbers")
-        return config.with_numeric_defaults(max(len(sequence) for sequence in sequences))
+        return config.with_numeric_defaults()
     if config.dataset:
         return config.with_text_defaults(LABELLED_SETS[config.dataset].tokenizer)
     return config.with_text_defaults(suitable_kind([text for text in sequences if isinstance(text, str)]))
@@ -88,21 +94,27 @@ def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
 
 def _stored_subwords(config: Config, run: RunDirectory) -> Vocabulary | None:
     """Another version of the library may merge in another order, so a resume keeps the run's own subwords."""
-    record = run.record()
-    if record and record["command"] == COMMAND and (run.path / TOKENIZER_FILE).exists():
-        stored = Config.from_stored(record["settings"])
-        if stored.tokenizer == config.tokenizer == "bpe":
-            return stored_tokenizer(run, config), None
+    if (
+        has_started(run, COMMAND)
+        and stored_config(run, Config, COMMAND).tokenizer == config.tokenizer == "bpe"
+    ):
+        return stored_tokenizer(run, config, config.longest_row), None
     return None
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Encoder, Config]:
     stored = stored_config(source, Config, COMMAND)
     values = {name: getattr(stored, name) for name in (*_SHAPES_THE_ENCODER, *_SHAPES_THE_MODEL)}
+    if has_fixed_width := stored.pooling == "concat":
+        values["max_length"] = stored.max_length
     config = config.inheriting(str(source.path), values)
+    config = config.or_else(max_length=migration.chosen_max_length(source.existing_record()))
     config = config.or_else(**{name: getattr(stored, name) for name in _REGULARISERS})
     Checkpoints(source.path).require_one()
-    return Encoder.load(source, stored), config
+    encoder = Encoder.load(source, stored)
+    if not has_fixed_width:
+        encoder = encoder.limited_to(config.longest_row, cuts=config.max_length is not None)
+    return encoder, config
 
 
 def _count(rows: dict[str, LabelledRows], splits: dict[str, Examples], encoder: Encoder) -> dict[str, Any]:
@@ -115,7 +127,6 @@ def _count(rows: dict[str, LabelledRows], splits: dict[str, Examples], encoder: 
             notes += f", {repeats[name]:,} with a text that training has too" if repeats[name] else ""
         _log.info(f"{name}: {len(examples):,} rows{notes}, from {rows[name].name}")
     return {
-        "examples": {name: len(examples) for name, examples in splits.items()},
         "cut_examples": {name: examples.cut for name, examples in splits.items()},
         "texts_also_in_training": repeats,
         "skipped_lines": {name: dict(each.skipped) for name, each in rows.items() if each.skipped},

@@ -60,4 +60,4 @@ def draw_confusion(confusion: np.ndarray, encoder: Encoder) -> bytes:
     for row, column in np.argwhere(counts) if with_counts else ():
         colour = "white" if shares[row, column] > 0.55 else "black"
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=9)
-    return to_png(figure)
+    return to_png(figure, "seqjax evaluate --confusion")

@@ -61,15 +61,15 @@ class Scores:
     """Sums over rows."""
 
     confusion: np.ndarray  # [true class, predicted class]
-    nats: float = 0.0
+    nats: np.ndarray  # [true class]
 
     @classmethod
     def empty(cls, classes: int) -> "Scores":
-        return cls(np.zeros((classes, classes), np.int32))
+        return cls(np.zeros((classes, classes), np.int32), np.zeros(classes))
 
     def add(self, log_p: np.ndarray, labels: np.ndarray) -> None:
         np.add.at(self.confusion, (labels, log_p.argmax(axis=1)), 1)
-        self.nats -= log_p[np.arange(len(labels)), labels].sum()
+        np.subtract.at(self.nats, labels, log_p[np.arange(len(labels)), labels])
 
     def add_examples(self, model: Classifier, params: Params, encoder: Encoder, examples: Examples) -> None:
         assert examples.labels is not None
@@ -78,7 +78,10 @@ class Scores:
 
     def metrics(self) -> Metrics:
         accuracy, macro_f1 = accuracy_and_macro_f1(self.confusion)
-        return {"loss": float(self.nats / self.confusion.sum()), "accuracy": accuracy, "macro_f1": macro_f1}
+        return {"loss": self.loss(np.ones(len(self.nats))), "accuracy": accuracy, "macro_f1": macro_f1}
+
+    def loss(self, class_weights: np.ndarray) -> float:
+        return float(class_weights @ self.nats / (class_weights @ self.confusion.sum(axis=1)))
 
 
 def class_scores(confusion: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

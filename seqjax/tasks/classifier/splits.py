@@ -1,5 +1,6 @@
 """The training, validation and test rows of a run."""
 
+import collections
 import dataclasses
 import logging
 import re
@@ -9,9 +10,10 @@ import pandas as pd
 
 from seqjax.data.labelled_sets import LABELLED_SETS
 from seqjax.data.rows import LabelledRows, place, read_labelled
-from seqjax.data.splits import stratified_tenth
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.tasks.classifier.config import Config
+from seqjax.tasks.splitting import Split, split_rows
+from seqjax.training.run_directory import RunDirectory
 
 MAX_CLASSES = 10_000
 
@@ -60,18 +62,21 @@ def find_labels(rows: LabelledRows) -> tuple[str, ...]:
     return labels
 
 
-def with_validation_split(given: dict[str, LabelledRows]) -> dict[str, LabelledRows]:
-    splits = dict(given)
-    if "valid" not in splits:
-        rows = splits["train"]
-        held_out = stratified_tenth(pd.factorize(rows.frame["label"])[0])
-        if not held_out.any():
-            raise UsageError(f"{rows.name} has too few rows to spare any for validation. Give --valid")
-        _log.info("There are no --valid rows, so a stratified tenth of the training rows is held out.")
-        splits["train"] = rows.take(~held_out)
-        tenth = rows.take(held_out, f"a tenth of {rows.name}")
-        splits["valid"] = dataclasses.replace(tenth, skipped=type(rows.skipped)())
-    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+def make_split(
+    given: dict[str, LabelledRows], config: Config, run: RunDirectory, source: RunDirectory | None
+) -> Split[LabelledRows]:
+    # These test rows were chosen by their exact text, which leaves copies in another case or spacing.
+    made_test = config.dataset and not config.test and "test" not in LABELLED_SETS[config.dataset].files
+    split = split_rows(
+        given,
+        run,
+        source,
+        lambda settings: read_given(Config.from_stored(settings))[0]["train"],
+        unseen=given["test"] if made_test else None,
+    )
+    if "valid" not in given:  # Its skipped lines are counted with training's.
+        split.rows["valid"] = dataclasses.replace(split.rows["valid"], skipped=collections.Counter())
+    return split
 
 
 def _natural_order(label: str) -> tuple[list[str], str]:

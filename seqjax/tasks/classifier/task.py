@@ -15,6 +15,7 @@ from seqjax.data.buckets import TrainingBuckets
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.padding import mean_of_rows
+from seqjax.tasks.batching import check_batch, own_rows
 from seqjax.tasks.classifier import report, trained, transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.encoder import Encoder
@@ -29,6 +30,7 @@ from seqjax.training.task import Metrics, Source, badness_by
 _log = logging.getLogger(__name__)
 
 _MOST_ROWS_FOR_THE_BLEND = 4096
+_USUAL_WIDTH = 512
 
 
 class Batch(NamedTuple):
@@ -43,6 +45,7 @@ class ClassifierTask:
     data: Data
     buckets: TrainingBuckets
     class_weights: np.ndarray
+    weighs_validation: bool
     command: str = COMMAND
 
     @property
@@ -53,7 +56,7 @@ class ClassifierTask:
         return self.data.counts
 
     def assets(self) -> dict[str, str | bytes]:
-        return self.data.encoder.files()
+        return self.data.encoder.files() | self.data.files
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         return fresh_params(self.model, self.data.encoder, key), ()
@@ -66,7 +69,8 @@ class ClassifierTask:
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
         assert examples.labels is not None
-        return Batch(self.data.encoder.inputs(examples, drawn[rows], width), examples.labels[drawn[rows]])
+        rows = own_rows(drawn, rows, self.config)
+        return Batch(self.data.encoder.inputs(examples, rows, width), examples.labels[rows])
 
     def count_tokens(self, index: int) -> int:
         return int(self.data.splits["train"].sequences.lengths[self.buckets.batch(index)[0]].sum())
@@ -74,10 +78,10 @@ class ClassifierTask:
     def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
         weights = jnp.take(self.class_weights, batch.labels)
         losses = row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
-        return mean_of_rows(weights * losses, self.config.batch_size), carry
+        return mean_of_rows(weights * losses, self.buckets.sizes[batch.inputs.width]), carry
 
     def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.buckets.batch_size, self.buckets.widths[-1])
+        return self.model.evaluator(params, self.buckets.batch_size, self.buckets.peak_width)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         encoder, examples = self.data.encoder, self.data.splits["valid"]
@@ -92,10 +96,13 @@ class ClassifierTask:
             scores.add(log_probabilities(logits, params["blend"]), labels)
         else:
             scores.add_examples(self.model, params, encoder, examples)
-        return params, scores.metrics()
+        weighted = {"weighted_loss": scores.loss(self.class_weights)} if self.weighs_validation else {}
+        return params, scores.metrics() | weighted
 
     def badness(self, metrics: Metrics) -> float:
-        return badness_by(self.config.select_by, metrics)
+        """By the plain loss, an untrained model can beat one that has learned what the weights ask for."""
+        loss = metrics["weighted_loss" if self.weighs_validation else "loss"]
+        return badness_by(self.config.select_by, metrics | {"loss": loss})
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         encoder, results = self.data.encoder, {}
@@ -116,16 +123,20 @@ def train(
     """Trains a classifier in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     data, config = prepare(config, run)
-    fixed_width = config.max_length if config.pooling == "concat" else None
-    buckets = TrainingBuckets(
-        data.splits["train"].sequences.lengths, config.batch_size, config.seed, fixed_width
-    )
-    config.check_batch(buckets.widths[-1])
+    lengths = data.splits["train"].sequences.lengths
+    fixed_width = data.encoder.max_length if config.pooling == "concat" else None
+    usual_width = config.max_length or _USUAL_WIDTH
+    buckets = TrainingBuckets(lengths, config.batch_size, config.seed, fixed_width, usual_width)
+    vectors = data.encoder.pretrained if data.encoder.tokenizer else data.splits["train"].sequences.values
+    check_batch(config, buckets.peak_width, vectors)
     config = config.with_training_defaults(
         buckets.steps_per_epoch, buckets.mean_width, len(data.splits["valid"])
     )
     model = make_model(config, data.encoder)
-    task = ClassifierTask(config, model, data, buckets, class_weights(config, data.encoder))
+    weighs_validation = bool(config.class_weights) and run.pinned().get("weighs_validation", True)
+    task = ClassifierTask(
+        config, model, data, buckets, class_weights(config, data.encoder), weighs_validation
+    )
     _log.info(f"{model.classes:,} classes; {config.describe_length(buckets.steps_per_epoch)}")
     return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)
 

@@ -154,7 +154,8 @@ class TrainedModel:
         for index, row in enumerate(rows):
             if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
                 raise ValueError(f"sequences[{index}] is neither a text nor finite numbers of shape [T, D]")
-        return pd.DataFrame({"file": "the input", "sequence": pd.Series(rows, dtype=object)})
+        sequence = pd.Series(rows, dtype=object)
+        return pd.DataFrame({"file": "the input", "line": sequence.index + 1, "sequence": sequence})
 
     def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
         log_p = np.empty((len(examples), len(self.labels)))

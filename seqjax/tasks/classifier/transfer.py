@@ -29,9 +29,9 @@ def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
 
 
 def vocabulary(config: Config, source: lm.TrainedModel) -> tuple[RowTokenizer, np.ndarray]:
-    assert config.init_from and config.max_length
+    assert config.init_from
     path = RunDirectory(config.init_from).path / TOKENIZER_FILE
-    return RowTokenizer.load(path, config.max_length), source.token_vectors()[1]
+    return RowTokenizer.load(path, config.longest_row), source.token_vectors()[1]
 
 
 def with_layers(params: Params, encoder: Encoder, source: lm.TrainedModel) -> Params:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+from seqjax.data.conll import MAX_WORDS
 from seqjax.data.sequence_sets import TAGGED_SETS
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
@@ -61,8 +62,17 @@ class Config(TrainingConfig, RecurrentConfig):
     word_dropout: float = setting(
         0.15, "The share of words whose own embedding training hides.", at_least=0, below=1
     )
-    max_length: int = setting(
-        256, "Training cuts longer sentences into pieces of this many words.", at_least=1, at_most=10_000
+    max_length: int | None = setting(
+        None,
+        "Training cuts longer sentences into pieces of this many words. Default: it reads them whole.",
+        at_least=1,
+        at_most=MAX_WORDS,
+    )
+    word_length: int | None = setting(
+        None,
+        "Cut or pad each word to this many characters, counted from either end. Default: read it whole.",
+        at_least=1,
+        at_most=1024,
     )
     select_by: str | None = setting(
         None,

@@ -13,6 +13,7 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.data.ragged import Ragged
 from seqjax.data.word_list import WordList
+from seqjax.errors import UsageError, shortened
 from seqjax.layers import Bidirectional
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.tagger.config import Config
@@ -21,8 +22,10 @@ from seqjax.training.run_directory import RunDirectory, as_archive
 _WORDS_FILE, _CHARACTERS_FILE, _LABELS_FILE = "tokenizer.json", "characters.json", "labels.json"
 _VECTOR_WORDS_FILE, _VECTORS_FILE = "vector_words.json", "vectors.npz"
 _MOST_CHARACTERS = 10_000
-# From each end of a word.
-_LETTERS_READ = 8
+# A batch has room for this many characters for each step of its width.
+_LETTERS_IN_A_STEP = 8
+_MOST_LETTERS = 200_000
+MAX_WIDTH = _MOST_LETTERS // _LETTERS_IN_A_STEP
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,9 +34,10 @@ class Examples:
 
     forms: Ragged
     words: np.ndarray
-    characters: np.ndarray
+    spellings: Ragged  # of pairs of characters: one read forwards, and one backwards
     vector_rows: np.ndarray | None
     tags: Ragged | None  # -1 for one that training lacks
+    widths: np.ndarray  # that each sentence needs, for its words and its characters
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,16 +47,18 @@ class Encoder:
     tags: tuple[str, ...]
     words: WordList  # in lower case, and with 0 for each digit
     characters: WordList
+    word_length: int | None  # `None` to read whole words
     vector_words: WordList | None = None
     vectors: np.ndarray | None = None
 
     @classmethod
-    def fit(cls, sentences: Sequence[Sequence[str]], tags: Sequence[Sequence[str]], vocab_size: int) -> Self:
+    def fit(cls, sentences: Sequence[Sequence[str]], tags: Sequence[Sequence[str]], config: Config) -> Self:
         words = list(itertools.chain.from_iterable(sentences))
         return cls(
             tuple(sorted(set(itertools.chain.from_iterable(tags)))),
-            WordList.most_common(map(_plain, words), vocab_size),
+            WordList.most_common(map(_plain, words), config.vocab_size),
             WordList.most_common(itertools.chain.from_iterable(words), _MOST_CHARACTERS),
+            _word_length(config),
         )
 
     def encode(
@@ -60,12 +66,21 @@ class Encoder:
     ) -> Examples:
         forms, tag_ids = {"": 0}, {tag: index for index, tag in enumerate(self.tags)}
         rows = Ragged.of([[forms.setdefault(word, len(forms)) for word in words] for words in sentences])
+        forwards, backwards = (Ragged.of([self._letters(form[::way]) for form in forms]) for way in (1, -1))
+        letters = np.array([forwards.lengths[rows[row]].sum() for row in range(len(rows))], int)
+        if (letters > _MOST_LETTERS).any():
+            longest = shortened(" ".join(sentences[int(letters.argmax())]))
+            raise UsageError(
+                f"the sentence {longest} is longer than the limit of {_MOST_LETTERS:,} characters. "
+                "Split it up, or train with --word_length=N, which cuts words"
+            )
         return Examples(
             rows,
             np.array([self.words.ids.get(_plain(form), 0) for form in forms], np.int32),
-            np.array([[self._letters(form), self._letters(form[::-1])] for form in forms], np.int32),
+            Ragged(np.stack([forwards.values, backwards.values], 1), forwards.lengths),
             None if self.vectors is None else np.array(list(map(self.vector_row, forms))),
             None if tags is None else Ragged.of([[tag_ids.get(tag, -1) for tag in each] for each in tags]),
+            np.maximum(rows.lengths, -(-letters // _LETTERS_IN_A_STEP)),
         )
 
     def vector_row(self, word: str) -> int:
@@ -76,9 +91,12 @@ class Encoder:
         forms, vectors = examples.forms.padded(rows, width), None
         if self.vectors is not None and examples.vector_rows is not None:
             vectors = self.vectors[examples.vector_rows[forms]]
-        return Inputs(
-            examples.forms.lengths[rows], examples.words[forms], examples.characters[forms], vectors
-        )
+        lengths = examples.forms.lengths[rows]
+        real = np.arange(width) < lengths[:, None]
+        ends = np.cumsum(examples.spellings.lengths[forms] * real, axis=1, dtype=np.int32)
+        spelled = Ragged(examples.spellings.joined(forms[real]), ends[:, -1])
+        characters = spelled.padded(np.arange(len(rows)), width * _LETTERS_IN_A_STEP).swapaxes(1, 2)
+        return Inputs(lengths, examples.words[forms], characters, np.maximum(ends - 1, 0), vectors)
 
     def make_model(self, config: Config) -> Tagger:
         layers = [Bidirectional(cell) if config.bidirectional else cell for cell in config.make_cells()]
@@ -110,17 +128,23 @@ class Encoder:
         return files
 
     @classmethod
-    def load(cls, run: RunDirectory) -> Self:
+    def load(cls, run: RunDirectory, config: Config) -> Self:
         words, characters = (WordList.load(run.path / name) for name in (_WORDS_FILE, _CHARACTERS_FILE))
-        encoder = cls(tuple(run.read_json(_LABELS_FILE)), words, characters)
+        encoder = cls(tuple(run.read_json(_LABELS_FILE)), words, characters, _word_length(config))
         if not (run.path / _VECTOR_WORDS_FILE).exists():
             return encoder
         vector_words, vectors = WordList.load(run.path / _VECTOR_WORDS_FILE), run.read_arrays(_VECTORS_FILE)
         return dataclasses.replace(encoder, vector_words=vector_words, vectors=vectors["vectors"])
 
     def _letters(self, word: str) -> list[int]:
-        ids = [self.characters.ids.get(letter, 0) + 1 for letter in word[-_LETTERS_READ:]]
-        return [0] * (_LETTERS_READ - len(ids)) + ids
+        count = self.word_length or max(1, len(word))
+        ids = [self.characters.ids.get(letter, 0) + 1 for letter in word[-count:]]
+        return [0] * (count - len(ids)) + ids
+
+
+def _word_length(config: Config) -> int | None:
+    """Characters that no cell reads need no room."""
+    return config.word_length if config.character_size else 1
 
 
 def _plain(word: str) -> str:

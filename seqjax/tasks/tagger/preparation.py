@@ -3,21 +3,24 @@
 import dataclasses
 import itertools
 import logging
+from typing import Any
 
+from seqjax.data.conll import MAX_WORDS
 from seqjax.data.hashes import content_hash
 from seqjax.data.sequence_sets import TAGGED_SETS
-from seqjax.data.splits import tenth_by_group
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.tasks import lm, stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
+from seqjax.tasks.splitting import Split, split_rows
 from seqjax.tasks.tagger import pretrained
 from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.encoder import Encoder, Examples
 from seqjax.tasks.tagger.scoring import warn_of_new_tags
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags
+from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
@@ -27,20 +30,21 @@ _log = logging.getLogger(__name__)
 
 _SHAPES_THE_MODEL = (
     *SHAPES_THE_LAYERS,
-    *("vocab_size", "embedding_size", "vectors", "character_size", "bidirectional", "crf"),
+    *("vocab_size", "embedding_size", "vectors", "character_size", "word_length", "bidirectional", "crf"),
 )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
     encoder: Encoder
-    sentences: dict[str, Sentences]
+    sentences: Split[Sentences]
     splits: dict[str, Examples]
     sources: dict[str, Source]
     language_model: lm.TrainedModel | None  # that the run starts from
 
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
+    config = migration.as_started(config, COMMAND, run.record())
     source, language_model = stored.source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model, source = lm.load(source.path), None
@@ -52,11 +56,13 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     given = {
         split: Sentences.read(paths, config.encoding, config.label_column) for split, paths in files.items()
     }
-    sentences = _with_validation_split(given)
-    encoder = Encoder.load(source) if source else _fit(sentences["train"], config, language_model)
+    advice = "End each with an empty line, or give --valid"
+    chosen = split_rows(given, run, source, _read_training, noun="sentences", advice=advice)
+    sentences = chosen.rows
+    encoder = Encoder.load(source, config) if source else _fit(sentences["train"], config, language_model)
     _check_tags(sentences["train"], encoder, config)
 
-    splits = {"train": encoder.encode(*sentences["train"].in_pieces(config.max_length))}
+    splits = {"train": encoder.encode(*sentences["train"].in_pieces(config.max_length or MAX_WORDS))}
     for split, each in sentences.items():
         _log.info(
             f"{split}: {len(each.words):,} sentences, {sum(map(len, each.words)):,} words, from {each.name}"
@@ -70,11 +76,11 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
             config.vectors, content_hash([encoder.vector_words.words, encoder.vectors]), {}
         )
     config = config.with_tag_defaults(are_span_tags(encoder.tags))
-    return Data(encoder, sentences, splits, sources, language_model), config
+    return Data(encoder, chosen, splits, sources, language_model), config
 
 
 def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | None) -> Encoder:
-    encoder = Encoder.fit(train.words, train.tags, config.vocab_size)
+    encoder = Encoder.fit(train.words, train.tags, config)
     seen = set(itertools.chain.from_iterable(train.words))
     if language_model:
         return pretrained.from_language_model(encoder, language_model, seen, str(config.init_from))
@@ -98,15 +104,6 @@ def _check_tags(train: Sentences, encoder: Encoder, config: Config) -> None:
         _log.warning("There is no span F1, since these are not IOB tags: %s.", listed(others))
 
 
-def _with_validation_split(given: dict[str, Sentences]) -> dict[str, Sentences]:
-    splits, train = dict(given), given["train"]
-    if "valid" not in splits:
-        held_out = tenth_by_group(list(map(tuple, train.words)))
-        if not held_out.any():
-            raise UsageError(
-                f"{train.name} has too few sentences to spare any for validation. "
-                "End each with an empty line, or give --valid"
-            )
-        _log.info("There are no --valid sentences, so a tenth of the training ones is held out.")
-        splits |= {"train": train.take(~held_out), "valid": train.take(held_out, f"a tenth of {train.name}")}
-    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+def _read_training(settings: dict[str, Any]) -> Sentences:
+    config = Config.from_stored(settings)
+    return Sentences.read(files_by_split(config, TAGGED_SETS)["train"], config.encoding, config.label_column)

@@ -10,10 +10,9 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.data.buckets import scoring_batches
-from seqjax.data.conll import MAX_WORDS
 from seqjax.errors import listed
 from seqjax.models.tagger import Inputs, Tagger
-from seqjax.tasks.tagger.encoder import Encoder, Examples
+from seqjax.tasks.tagger.encoder import MAX_WIDTH, Encoder, Examples
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags, span_scores
 from seqjax.training.task import Metrics
@@ -25,7 +24,7 @@ def tag(model: Tagger, params: Params, encoder: Encoder, examples: Examples) -> 
     """Each sentence's best tags, and the summed loss of its true ones, if it has any."""
     lengths, names = examples.forms.lengths, np.array(encoder.tags, object)
     found, nats = dict[int, list[str]](), 0.0
-    for rows, real, width in scoring_batches(lengths, MAX_WORDS):
+    for rows, real, width in scoring_batches(examples.widths, MAX_WIDTH):
         true = examples.tags.padded(rows, width) if examples.tags else None
         best, losses = jax.device_get(_apply(model, params, encoder.inputs(examples, rows, width), true))
         found |= {row: names[best[index, : lengths[row]]].tolist() for index, row in enumerate(rows[:real])}

@@ -8,6 +8,7 @@ import numpy as np
 
 from seqjax.data.conll import TaggedFile
 from seqjax.data.hashes import content_hash, file_hashes
+from seqjax.data.splits import row_keys
 from seqjax.errors import UsageError
 from seqjax.training.task import Source
 
@@ -17,21 +18,36 @@ class Sentences:
     name: str
     words: list[list[str]]
     tags: list[list[str]]
+    origins: np.ndarray  # the number of each sentence's file
 
     @classmethod
     def read(cls, paths: Sequence[str], encoding: str, column: str | None) -> Self:
-        words, tags = [], []
-        for path in paths:
+        words, tags, origins = [], [], []
+        for number, path in enumerate(paths):
             file = TaggedFile(path, encoding, column)
             if not (found := [(each.words, each.tags) for each in file if each.words]):
                 raise UsageError(f"{file.name} holds no sentences")
             words += [each for each, _ in found]
             tags += [each for _, each in found]
-        return cls(", ".join(paths), words, tags)
+            origins += [number] * len(found)
+        return cls(", ".join(paths), words, tags, np.array(origins))
+
+    def keys(self) -> np.ndarray:
+        return row_keys(map(" ".join, self.words))
+
+    def answers(self) -> list[tuple[str, ...]]:
+        return list(map(tuple, self.tags))
+
+    def classes(self) -> list[list[str]]:
+        return self.tags
 
     def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
         rows = np.flatnonzero(chosen)
-        return type(self)(name or self.name, [self.words[i] for i in rows], [self.tags[i] for i in rows])
+        words, tags = [self.words[row] for row in rows], [self.tags[row] for row in rows]
+        return type(self)(name or self.name, words, tags, self.origins[rows])
+
+    def sha256(self) -> str:
+        return content_hash(map("\t".join, self.words + self.tags))
 
     def in_pieces(self, length: int) -> tuple[list[list[str]], list[list[str]]]:
         def cut(rows: list[list[str]]) -> list[list[str]]:
@@ -40,4 +56,4 @@ class Sentences:
         return cut(self.words), cut(self.tags)
 
     def source(self, paths: Sequence[str]) -> Source:
-        return Source(self.name, content_hash(map("\t".join, self.words + self.tags)), file_hashes(paths))
+        return Source(self.name, self.sha256(), file_hashes(paths))

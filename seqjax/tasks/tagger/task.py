@@ -13,6 +13,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.buckets import TrainingBuckets
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.tagger import Inputs, Tagger
+from seqjax.tasks.batching import check_batch, own_rows
 from seqjax.tasks.lm import transfer
 from seqjax.tasks.tagger import pretrained, scoring, trained
 from seqjax.tasks.tagger.config import COMMAND, Config
@@ -22,6 +23,8 @@ from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source, badness_by
 
 _log = logging.getLogger(__name__)
+
+_USUAL_WIDTH = 256
 
 
 class Batch(NamedTuple):
@@ -42,14 +45,12 @@ class TaggerTask:
         return self.data.sources
 
     def describe_data(self) -> dict[str, Any]:
-        splits = self.data.sentences.items()
-        return {
-            "examples": {split: len(each.words) for split, each in splits},
-            "words": {split: sum(map(len, each.words)) for split, each in splits},
-        }
+        split = self.data.sentences
+        words = {name: sum(map(len, each.words)) for name, each in split.rows.items()}
+        return split.describe() | {"words": words}
 
     def assets(self) -> dict[str, str | bytes]:
-        return self.data.encoder.files()
+        return self.data.encoder.files() | self.data.sentences.files
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         return self.data.encoder.fresh_params(self.model, key), ()
@@ -62,9 +63,8 @@ class TaggerTask:
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
         assert examples.tags
-        return Batch(
-            self.data.encoder.inputs(examples, drawn[rows], width), examples.tags.padded(drawn[rows], width)
-        )
+        rows = own_rows(drawn, rows, self.config)
+        return Batch(self.data.encoder.inputs(examples, rows, width), examples.tags.padded(rows, width))
 
     def count_tokens(self, index: int) -> int:
         return int(self.data.splits["train"].forms.lengths[self.buckets.batch(index)[0]].sum())
@@ -72,11 +72,11 @@ class TaggerTask:
     def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
         bound, lengths = self.model.bind({"params": params}, rngs={"dropout": key}), batch.inputs.lengths
         losses = bound.losses(bound(batch.inputs, deterministic=False), lengths, batch.tags)
-        rows = self.config.batch_size
+        rows = self.buckets.sizes[batch.tags.shape[1]]
         return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
 
     def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.config.batch_size, self.buckets.widths[-1])
+        return self.model.evaluator(params, self.config.batch_size, self.buckets.peak_width)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
@@ -89,7 +89,9 @@ class TaggerTask:
 
     def _score(self, params: Params, split: str) -> Metrics:
         data = self.data
-        return scoring.score(self.model, params, data.encoder, data.splits[split], data.sentences[split].tags)
+        return scoring.score(
+            self.model, params, data.encoder, data.splits[split], data.sentences.rows[split].tags
+        )
 
 
 def train(
@@ -98,8 +100,9 @@ def train(
     """Trains a tagger in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     data, config = prepare(config, run)
-    buckets = TrainingBuckets(data.splits["train"].forms.lengths, config.batch_size, config.seed)
-    config.check_batch(buckets.widths[-1])
+    widths, usual_width = data.splits["train"].widths, config.max_length or _USUAL_WIDTH
+    buckets = TrainingBuckets(widths, config.batch_size, config.seed, usual_width=usual_width)
+    check_batch(config, buckets.peak_width, data.encoder.vectors)
     config = config.with_training_defaults(buckets.steps_per_epoch, buckets.mean_width)
     _log.info(f"{len(data.encoder.tags):,} tags; {config.describe_length(buckets.steps_per_epoch)}")
     task = TaggerTask(config, data.encoder.make_model(config), data, buckets)

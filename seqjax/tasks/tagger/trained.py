@@ -85,9 +85,11 @@ class TrainedModel:
         """What `predict` takes, as one padded batch."""
         if not (words := _words(sentences)):
             raise ValueError("sentences is empty; expected at least one")
-        return self.encoder.inputs(
-            self.encoder.encode(words), np.arange(len(words)), max(1, *map(len, words))
-        )
+        examples, longest = self.encoder.encode(words), max(1, *map(len, words))
+        inputs = self.encoder.inputs(examples, np.arange(len(words)), max(1, int(examples.widths.max())))
+        # Long words widen a batch, and its logits should still have a step for each word.
+        steps = {name: getattr(inputs, name) for name in ("words", "word_ends", "vectors")}
+        return inputs._replace(**jax.tree.map(lambda each: each[:, :longest], steps))
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """The embeddings that the run has learned."""
@@ -116,7 +118,7 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     run = RunDirectory(workdir)
     config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
     checkpoints.require_one()
-    encoder = Encoder.load(run)
+    encoder = Encoder.load(run, config)
     model = encoder.make_model(config)
     step, params = checkpoints.best_params(
         jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))

@@ -30,4 +30,4 @@ class Alignment(NamedTuple):
             axis.set_ticks(places, labels, rotation=angle, parse_math=False)
         axes.set(xlabel="source", ylabel="translation")
         figure.colorbar(image, label="attention")
-        return to_png(figure)
+        return to_png(figure, "seqjax predict --plot")

@@ -67,8 +67,12 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
         at_least=3,
         at_most=10**6,
     )
-    max_length: int = setting(
-        256, "Training leaves out pairs with a text of more tokens than this.", at_least=2, at_most=MAX_LENGTH
+    max_length: int | None = setting(
+        None,
+        "Leave pairs with a text of more tokens than this out of training. "
+        f"Default: train on all, and refuse more than {MAX_LENGTH:,}.",
+        at_least=2,
+        at_most=MAX_LENGTH,
     )
 
     attention: bool = setting(True, "The decoder looks back at the source, and not only at its summary.")
@@ -85,15 +89,14 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
     )
     bleu_tokenizer: str | None = setting(
         None,
-        "How sacrebleu finds words: none if the texts are tokenised, zh for Chinese. Default: 13a.",
+        "How sacrebleu finds words: none if the texts are tokenised. Default: by the references' script, "
+        "zh for Chinese, char for Japanese, Korean, Thai and the like, or else 13a.",
         choices=("13a", "none", "intl", "zh", "char"),
     )
 
     def with_text_defaults(self) -> Self:
         config = self.or_else(**PARALLEL_SETS[self.dataset].settings) if self.dataset else self
-        return config.or_else(
-            vocab_size=_VOCAB_SIZES[self.tokenizer], bleu_tokenizer="13a", beam_size=5, length_penalty=1.0
-        )
+        return config.or_else(vocab_size=_VOCAB_SIZES[self.tokenizer], beam_size=5, length_penalty=1.0)
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float) -> Self:
         batches = self.default_batches(steps_per_epoch, mean_width, epochs=12, fewest=1000, tokens=8_000_000)

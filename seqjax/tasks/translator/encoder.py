@@ -12,6 +12,7 @@ from seqjax.cells.base import Params
 from seqjax.data.numbers import Standardiser
 from seqjax.data.pairs import Pairs, cleaned
 from seqjax.data.ragged import Ragged
+from seqjax.data.spelling import Spelling
 from seqjax.data.text import Text
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError, shortened
@@ -20,7 +21,8 @@ from seqjax.tasks.translator.config import MAX_LENGTH, Config
 from seqjax.training.run_directory import RunDirectory
 
 _SOURCE_FILE, _TARGET_FILE, _ENCODER_FILE = "source_tokenizer.json", "tokenizer.json", "encoder.json"
-_LONGEST_TOKEN = 64
+# A longer text is past the limit, and is not tokenised to its end.
+_MOST_CHARACTERS = (MAX_LENGTH + 1) * 64
 # Added to a source's length before it is stretched, so that short sources do not set the ratio.
 _SLACK = 5
 
@@ -30,6 +32,8 @@ class Examples:
     sources: Ragged
     targets: Ragged | None = None
     characters: int = 0  # in the targets, with a line break for each
+    spelling: float = 0.0  # nats for what their tokens leave out, such as unknown words
+    unknown_tokens: int = 0
 
     def inputs(self, rows: np.ndarray, source_width: int, target_width: int = 0) -> Inputs:
         inputs = Inputs(self.sources.padded(rows, source_width), self.sources.lengths[rows])
@@ -44,7 +48,7 @@ class Encoder:
 
     source: Tokenizer | Standardiser
     target: Tokenizer
-    stretch: float = 1.0  # the most target tokens that a training pair has for each step of its source
+    stretch: float = 0.0  # the most target tokens that the weights have seen for each step of a source
 
     @classmethod
     def fit(cls, pairs: Pairs, config: Config) -> Self:
@@ -62,12 +66,15 @@ class Encoder:
         return cls(Standardiser.fit(np.concatenate(pairs.sources)), tokenizer(pairs.targets))
 
     def stretched_for(self, source_lengths: np.ndarray, target_lengths: np.ndarray) -> Self:
-        return dataclasses.replace(self, stretch=float(np.max(target_lengths / (source_lengths + _SLACK))))
+        stretch = float(np.max(target_lengths / (source_lengths + _SLACK)))
+        return dataclasses.replace(self, stretch=max(stretch, self.stretch))
 
-    def limits(self, source_lengths: np.ndarray, max_length: int) -> np.ndarray:
+    def limits(self, source_lengths: np.ndarray, max_length: int | None) -> np.ndarray:
         """The most tokens that a search may write. Every training pair fits."""
         stretched = np.ceil(self.stretch * (source_lengths + _SLACK)) + 1
-        return np.minimum(stretched, np.maximum(max_length, 2 * source_lengths)).astype(np.int32)
+        return np.minimum(stretched, np.maximum(max_length or MAX_LENGTH, 2 * source_lengths)).astype(
+            np.int32
+        )
 
     def encode(
         self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None, *, limited: bool = True
@@ -80,7 +87,10 @@ class Encoder:
             steps = Ragged(self.source(np.concatenate(sources)), list(map(len, sources)))
         examples = Examples(steps)
         if targets is not None:
-            examples = Examples(steps, _tokens(self.target, targets), sum(map(len, targets)) + len(targets))
+            text = "".join(f"{target}\n" for target in targets)
+            spelling = Spelling() if self.target.kind == "bpe" else self.target.spelling(text)
+            tokens = _tokens(self.target, targets)
+            examples = Examples(steps, tokens, len(text), spelling.nats(), spelling.unknown_tokens)
         for texts, rows in ((sources, examples.sources), (targets, examples.targets)):
             if limited and texts and rows:
                 _check_lengths(name, texts, rows)
@@ -124,15 +134,18 @@ class Encoder:
 
 
 def _check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
-    if (lengths := steps.lengths).max() > MAX_LENGTH:
-        longest = texts[int(lengths.argmax())]
-        what = f"the text {shortened(longest)}" if isinstance(longest, str) else "a sequence"
-        raise UsageError(f"{name}: {what} is longer than the limit of {MAX_LENGTH:,} steps. Split it up")
+    if (long := (steps.lengths > MAX_LENGTH) | (np.array(list(map(len, texts))) > _MOST_CHARACTERS)).any():
+        first = texts[int(long.argmax())]
+        what = f"the text {shortened(first)}" if isinstance(first, str) else "a sequence"
+        raise UsageError(
+            f"{name}: {what} is longer than the limit of {MAX_LENGTH:,} steps. Split it up; "
+            "--max_length=N leaves a longer pair out of training"
+        )
 
 
 def _line(kind: str, text: str) -> str:
     """With a space before it, a first word has the subwords that it has elsewhere."""
-    return f"{' ' if kind == 'bpe' and text else ''}{text[: (MAX_LENGTH + 1) * _LONGEST_TOKEN]}\n"
+    return f"{' ' if kind == 'bpe' and text else ''}{text[:_MOST_CHARACTERS]}\n"
 
 
 def _tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:

@@ -9,13 +9,14 @@ import numpy as np
 from seqjax.data.pairs import Pairs, read_pairs
 from seqjax.data.row_settings import FileFormat
 from seqjax.data.sequence_sets import PARALLEL_SETS
-from seqjax.data.splits import tenth_by_group
 from seqjax.errors import UsageError
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
+from seqjax.tasks.splitting import Split, split_rows
 from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
 from seqjax.tasks.translator.encoder import Encoder, Examples
+from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
@@ -29,19 +30,21 @@ class Data:
     encoder: Encoder
     splits: dict[str, Examples]
     trained_rows: np.ndarray  # the training pairs that are not left out
-    references: dict[str, list[str]]
+    pairs: Split[Pairs]
     sources: dict[str, Source]
     counts: dict[str, Any]
 
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
+    config = migration.as_started(config, COMMAND, run.record())
     if source := stored.source_run(config, run, COMMAND):
         config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
     settings, given = FileFormat.from_stored(config.as_dict()), {}
     for split, paths in files_by_split(config, PARALLEL_SETS).items():
         given[split], columns = read_pairs(paths, settings, config if split != "train" else None)
         config = config.or_else(**columns) if split == "train" else config
-    config, pairs = config.with_text_defaults(), _with_validation_split(given)
+    chosen = split_rows(given, run, source, _read_training, noun="sources")
+    config, pairs = config.with_text_defaults(), chosen.rows
 
     # Another version of the library may merge subwords in another order, so a resume keeps the run's own.
     if source := source or (run if stored.has_started(run, COMMAND) else None):
@@ -49,7 +52,9 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     else:
         encoder = Encoder.fit(pairs["train"], config)
     splits = {
-        split: encoder.encode(each.name, each.sources, each.targets, limited=split != "train")
+        split: encoder.encode(
+            each.name, each.sources, each.targets, limited=split != "train" or not config.max_length
+        )
         for split, each in pairs.items()
     }
     rows, train = _usable_rows(pairs["train"], splits["train"], config.max_length), splits["train"]
@@ -57,33 +62,24 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     encoder = encoder.stretched_for(train.sources.lengths[rows], train.targets.lengths[rows])
     for split, each in pairs.items():
         _log.info(f"{split}: {len(each):,} pairs, from {each.name}")
-    counts = {
-        "examples": {split: len(each) for split, each in pairs.items()},
-        "left_out_pairs": len(pairs["train"]) - len(rows),
-    }
+    counts = chosen.describe() | {"left_out_pairs": len(pairs["train"]) - len(rows)}
     sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
-    references = {split: each.targets for split, each in pairs.items() if split != "train"}
-    return Data(encoder, splits, rows, references, sources, counts), config
+    return Data(encoder, splits, rows, chosen, sources, counts), config
 
 
-def _with_validation_split(given: dict[str, Pairs]) -> dict[str, Pairs]:
-    splits, pairs = dict(given), given["train"]
-    if "valid" not in splits:
-        # By source, since one with several translations would otherwise be on both sides.
-        held_out = tenth_by_group([s if isinstance(s, str) else s.tobytes() for s in pairs.sources])
-        if not held_out.any():
-            raise UsageError(f"{pairs.name} has too few sources to spare any for validation. Give --valid")
-        _log.info("There are no --valid pairs, so those of a tenth of the training sources are held out.")
-        splits |= {"train": pairs.take(~held_out), "valid": pairs.take(held_out, f"a tenth of {pairs.name}")}
-    return {name: splits[name] for name in ("train", "valid", "test") if name in splits}
+def _read_training(settings: dict[str, Any]) -> Pairs:
+    paths = files_by_split(Config.from_stored(settings), PARALLEL_SETS)["train"]
+    return read_pairs(paths, FileFormat.from_stored(settings))[0]
 
 
-def _usable_rows(pairs: Pairs, examples: Examples, max_length: int) -> np.ndarray:
+def _usable_rows(pairs: Pairs, examples: Examples, max_length: int | None) -> np.ndarray:
     assert examples.targets
-    longest_source = max_length if isinstance(pairs.sources[0], str) else MAX_LENGTH
-    long = (examples.sources.lengths > longest_source) | (examples.targets.lengths > max_length)
-    empty = np.array([not (len(s) and t) for s, t in zip(pairs.sources, pairs.targets, strict=True)])
-    causes = f"{long.sum():,} are over --max_length={max_length}, and {empty.sum():,} have an empty side"
+    longest = max_length or MAX_LENGTH
+    longest_source = longest if isinstance(pairs.sources[0], str) else MAX_LENGTH
+    long = (examples.sources.lengths > longest_source) | (examples.targets.lengths > longest)
+    empty = ~pairs.have_both_sides()
+    causes = f"{long.sum():,} are over --max_length={max_length}, and " if max_length else ""
+    causes += f"{empty.sum():,} have an empty side"
     if (long | empty).all():
         raise UsageError(f"{pairs.name} has no pair to train on: {causes}")
     if (long | empty).any():

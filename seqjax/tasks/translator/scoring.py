@@ -1,9 +1,8 @@
 """A translator's losses, translations and metrics."""
 
 import functools
-import importlib.util
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +10,18 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.data.buckets import scoring_batches, scoring_width
+from seqjax.data.pairs import Pairs
+from seqjax.data.ragged import Ragged
+from seqjax.memory import check_fits
 from seqjax.models import softmax
 from seqjax.models.search import Found, beam_search
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
 from seqjax.tasks.translator.encoder import Encoder, Examples
+from seqjax.tasks.translator.overlap import has_sacrebleu, overlap, references_by_source
 from seqjax.training.task import Metrics
 
-NO_SACREBLEU = "BLEU and chrF need sacrebleu, which seqjax's translate extra brings: pip install sacrebleu"
-
 _STEPS_IN_A_SEARCH = 512
-
-
-def has_sacrebleu() -> bool:
-    return importlib.util.find_spec("sacrebleu") is not None
 
 
 def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics:
@@ -41,14 +38,24 @@ def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics
     return {
         "loss": loss,
         "perplexity": math.exp(min(loss, 700)),
-        "bits_per_character": float(nats / math.log(2) / examples.characters),
+        "bits_per_character": float((nats + examples.spelling) / math.log(2) / examples.characters),
+        "unknown_share": examples.unknown_tokens / len(examples.targets.values),
     }
+
+
+def check_search(model: Translator, config: Config) -> None:
+    """Each hypothesis holds logits, their log-softmax and its totals."""
+    assert config.beam_size
+    rows = _STEPS_IN_A_SEARCH // int(scoring_width(np.zeros(())))
+    size = rows * config.beam_size * 3 * model.target_vocab_size * 4
+    check_fits(size, f"a search among {model.target_vocab_size:,} tokens", "--beam_size")
 
 
 def search(
     model: Translator, params: Params, encoder: Encoder, examples: Examples, config: Config
 ) -> list[np.ndarray]:
     """The tokens of each source's translation, without the end token."""
+    check_search(model, config)
     lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
     for rows, real, width in scoring_batches(lengths, MAX_LENGTH, steps=_STEPS_IN_A_SEARCH):
         inputs = examples.inputs(rows, _source_width(examples, width))
@@ -59,27 +66,19 @@ def search(
     return [found[row] for row in range(len(lengths))]
 
 
-def overlap(translations: Sequence[str], references: Sequence[str], tokenizer: str | None) -> Metrics:
-    """Corpus BLEU and chrF, from 0 to 100."""
-    from sacrebleu.metrics import BLEU, CHRF
-
-    scorers = {"bleu": BLEU(tokenize=tokenizer, force=True), "chrf": CHRF()}
-    return {name: scorer.corpus_score(translations, [references]).score for name, scorer in scorers.items()}
-
-
 def score(
-    model: Translator,
-    params: Params,
-    encoder: Encoder,
-    examples: Examples,
-    references: Sequence[str],
-    config: Config,
-) -> Metrics:
+    model: Translator, params: Params, encoder: Encoder, examples: Examples, pairs: Pairs, config: Config
+) -> dict[str, Any]:
+    """`examples` are the `pairs`, encoded. The translations are those that `predict` gives."""
     metrics = likelihood(model, params, examples)
     if not has_sacrebleu() or not math.isfinite(metrics["loss"]):
         return metrics
-    translations = list(map(encoder.decode, search(model, params, encoder, examples, config)))
-    return metrics | overlap(translations, references, config.bleu_tokenizer)
+    references = references_by_source(pairs)
+    rows = np.array(list(references))
+    sources = Ragged(examples.sources.joined(rows), examples.sources.lengths[rows])
+    found = zip(rows, search(model, params, encoder, Examples(sources), config), strict=True)
+    translations = [encoder.decode(ids) if len(pairs.sources[row]) else "" for row, ids in found]
+    return metrics | overlap(translations, list(references.values()), config.bleu_tokenizer)
 
 
 def _source_width(examples: Examples, width: int) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from typing import Any
 
@@ -15,8 +16,10 @@ from seqjax.errors import UsageError
 from seqjax.models import softmax
 from seqjax.models.padding import token_shares
 from seqjax.models.translator import Inputs, Translator
+from seqjax.tasks.batching import check_batch, own_rows
 from seqjax.tasks.translator import scoring, trained
 from seqjax.tasks.translator.config import COMMAND, Config
+from seqjax.tasks.translator.overlap import NO_SACREBLEU
 from seqjax.tasks.translator.preparation import Data, prepare
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
@@ -24,20 +27,27 @@ from seqjax.training.task import Metrics, Source, badness_by
 
 _log = logging.getLogger(__name__)
 
+_USUAL_WIDTH = 256
+
 
 class PairBuckets:
     """Buckets by the longer side of each pair, with sources measured in their usual ratio to targets."""
 
-    def __init__(self, data: Data, batch_size: int, seed: int) -> None:
+    def __init__(self, data: Data, config: Config) -> None:
         examples, self._rows = data.splits["train"], data.trained_rows
         assert examples.targets
         sources, targets = examples.sources.lengths[self._rows], examples.targets.lengths[self._rows]
-        sizes = np.maximum(targets, np.round(sources * (targets.sum() / sources.sum())).astype(int))
-        self.buckets, self._tokens = TrainingBuckets(sizes, batch_size, seed), targets
+        ratio = targets.sum() / sources.sum()
+        sizes = np.maximum(targets, np.round(sources * ratio).astype(int))
+        usual_width = None if config.max_length else math.ceil(_USUAL_WIDTH * min(1, ratio))
+        self.buckets = TrainingBuckets(sizes, config.batch_size, config.seed, usual_width=usual_width)
+        self._tokens = targets
         self.widths = {
             width: (int(sources[sizes <= width].max()), int(targets[sizes <= width].max()))
             for width in self.buckets.widths
         }
+        self.sizes = {pair: self.buckets.sizes[width] for width, pair in self.widths.items()}
+        self.peak_width = max(math.ceil(max(pair) * n / config.batch_size) for pair, n in self.sizes.items())
 
     def batch(self, index: int) -> tuple[np.ndarray, int, int]:
         """The rows, and the widths of their sources and their targets."""
@@ -63,15 +73,15 @@ class TranslatorTask:
     def describe_data(self) -> dict[str, Any]:
         return self.data.counts
 
-    def assets(self) -> dict[str, str]:
-        return self.data.encoder.files()
+    def assets(self) -> dict[str, str | bytes]:
+        return {**self.data.encoder.files(), **self.data.pairs.files}
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
         return self.data.encoder.fresh_params(self.model, key), ()
 
     def batch(self, index: int, rows: np.ndarray) -> Inputs:
         drawn, *widths = self.batches.batch(index)
-        return self.data.splits["train"].inputs(drawn[rows], *widths)
+        return self.data.splits["train"].inputs(own_rows(drawn, rows, self.config), *widths)
 
     def count_tokens(self, index: int) -> int:
         return self.batches.count_tokens(index)
@@ -80,29 +90,33 @@ class TranslatorTask:
         """Only its gradient includes the smoothing, so that its value compares with validation's."""
         bound = self.model.bind({"params": params}, rngs={"dropout": key})
         states, output = bound.teach(batch, deterministic=False)[0], bound.output()
-        weights = token_shares(batch.target_lengths, batch.target.shape[1], self.config.batch_size)
+        rows = self.batches.sizes[batch.source.shape[1], batch.target.shape[1]]
+        weights = token_shares(batch.target_lengths, batch.target.shape[1], rows)
         loss = softmax.weighted_loss(output, states, batch.target, weights, self.model.implementation)
         smoothing = jnp.sum(weights * softmax.smoothing_term(output, states, batch.target))
         return loss + self.config.label_smoothing * (smoothing - jax.lax.stop_gradient(smoothing)), carry
 
     def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.config.batch_size, self.batches.buckets.widths[-1])
+        return self.model.evaluator(params, self.config.batch_size, self.batches.buckets.peak_width)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         if self.config.select_by == "loss":
             return params, scoring.likelihood(self.model, params, self.data.splits["valid"])
-        return params, self._score(params, "valid", dataclasses.replace(self.config, beam_size=1))
+        scores = self._score(params, "valid", dataclasses.replace(self.config, beam_size=1))
+        return params, {name: value for name, value in scores.items() if not isinstance(value, str)}
 
     def badness(self, metrics: Metrics) -> float:
         return badness_by(self.config.select_by, metrics)
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        return {split: self._score(params, split, self.config) for split in self.data.references}
+        return {
+            split: self._score(params, split, self.config) for split in self.data.splits if split != "train"
+        }
 
-    def _score(self, params: Params, split: str, config: Config) -> Metrics:
+    def _score(self, params: Params, split: str, config: Config) -> dict[str, Any]:
         data = self.data
         return scoring.score(
-            self.model, params, data.encoder, data.splits[split], data.references[split], config
+            self.model, params, data.encoder, data.splits[split], data.pairs.rows[split], config
         )
 
 
@@ -112,14 +126,16 @@ def train(
     """Trains a translator in `workdir`, or resumes the run there, and returns its result."""
     if not scoring.has_sacrebleu():
         if config.select_by != "loss":
-            raise UsageError(f"--select_by={config.select_by}: {scoring.NO_SACREBLEU}")
-        _log.warning("%s. Without it, the run is scored by its loss alone.", scoring.NO_SACREBLEU)
+            raise UsageError(f"--select_by={config.select_by}: {NO_SACREBLEU}")
+        _log.warning("%s. Without it, the run is scored by its loss alone.", NO_SACREBLEU)
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     data, config = prepare(config, run)
-    batches = PairBuckets(data, config.batch_size, config.seed)
-    config.check_batch(max(map(max, batches.widths.values())))
+    batches = PairBuckets(data, config)
+    steps = data.splits["train"].sources.values
+    check_batch(config, batches.peak_width, steps if steps.ndim > 1 else None)
     config = config.with_training_defaults(batches.buckets.steps_per_epoch, batches.buckets.mean_width)
     _log.info(config.describe_length(batches.buckets.steps_per_epoch))
     task = TranslatorTask(config, data.encoder.make_model(config), data, batches)
+    scoring.check_search(task.model, config)
     inherited = (lambda fresh: trained.load(source).params) if (source := config.init_from) else None
     return runs.train(task, config, run, inherited, on_log)

@@ -25,9 +25,9 @@ from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
 from seqjax.tasks.translator.config import COMMAND, Config, SearchConfig
 from seqjax.tasks.translator.encoder import Encoder, Examples
+from seqjax.tasks.translator.overlap import NO_SACREBLEU
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics
 
 _log = logging.getLogger(__name__)
 
@@ -48,15 +48,15 @@ class TrainedModel:
         file_format: FileFormat | None = None,
         *,
         search: SearchConfig | None = None,
-    ) -> Metrics:
+    ) -> dict[str, Any]:
         """Scores two parallel files, or tables."""
         paths = as_paths(files)
         pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
         examples = self.encoder.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
-            _log.warning("%s.", scoring.NO_SACREBLEU)
+            _log.warning("%s.", NO_SACREBLEU)
         config = self._searching(search)
-        metrics = scoring.score(self.model, self.params, self.encoder, examples, pairs.targets, config)
+        metrics = scoring.score(self.model, self.params, self.encoder, examples, pairs, config)
         return metrics | {"examples": len(pairs)}
 
     def predict(self, sources: Iterable[Any], *, search: SearchConfig | None = None) -> list[str]:
@@ -126,6 +126,11 @@ class TrainedModel:
             return []
         examples, config = self.encoder.encode(name, sources), self._searching(search)
         found = scoring.search(self.model, self.params, self.encoder, examples, config)
+        limits = self.encoder.limits(examples.sources.lengths, config.max_length)
+        if unended := sum(len(ids) + 1 == limit for ids, limit in zip(found, limits, strict=True)):
+            _log.warning(
+                f"{unended:,} translations were stopped at the most tokens that their sources allow."
+            )
         return [self.encoder.decode(ids) if len(s) else "" for s, ids in zip(sources, found, strict=True)]
 
     def _source_labels(self, steps: np.ndarray) -> list[str]:

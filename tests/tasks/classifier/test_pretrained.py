@@ -19,7 +19,8 @@ GLOVE = "".join(f"{word} {x} {y}\n" for word, (x, y) in VECTORS.items())
 
 @pytest.fixture
 def reviews(tmp_path):
-    return write(tmp_path / "reviews.csv", as_csv([("Good film", "pos"), ("bad film, yes", "neg")] * 20))
+    path = write(tmp_path / "reviews.csv", as_csv([("Good film", "pos"), ("bad film, yes", "neg")] * 20))
+    return {"train": path, "valid": path}
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def hub_folder(tmp_path):
 @pytest.mark.parametrize("flag", ["vectors", "hub_model"])
 def test_words_unseen_in_training_keep_their_vectors(tmp_path, reviews, hub_folder, flag, frozen):
     source = write(tmp_path / "glove.txt", GLOVE) if flag == "vectors" else hub_folder
-    settings = config(train=reviews, model="linear", freeze_embeddings=frozen, **{flag: source})
+    settings = config(**reviews, model="linear", freeze_embeddings=frozen, **{flag: source})
     classifier.train(settings, tmp_path / "run")
     source.rename(tmp_path / "gone")
     model = classifier.load(tmp_path / "run")
@@ -57,7 +58,7 @@ def test_words_unseen_in_training_keep_their_vectors(tmp_path, reviews, hub_fold
 @pytest.mark.parametrize(("flag", "frozen"), [("vectors", True), ("hub_model", False)])
 def test_a_run_that_starts_from_another_takes_its_vectors(tmp_path, reviews, hub_folder, flag, frozen):
     source = write(tmp_path / "glove.txt", GLOVE) if flag == "vectors" else hub_folder
-    shared = {"train": reviews, "model": "linear", "freeze_embeddings": frozen}
+    shared = reviews | {"model": "linear", "freeze_embeddings": frozen}
     classifier.train(config(**shared, **{flag: source}), tmp_path / "first")
     source.rename(tmp_path / "gone")
     settings = config(**shared, init_from=tmp_path / "first", steps=1)
@@ -67,7 +68,7 @@ def test_a_run_that_starts_from_another_takes_its_vectors(tmp_path, reviews, hub
 
 
 def test_a_resume_compares_the_vectors(tmp_path, reviews):
-    settings = config(train=reviews, model="linear", steps=1, vectors=write(tmp_path / "v.txt", GLOVE))
+    settings = config(**reviews, model="linear", steps=1, vectors=write(tmp_path / "v.txt", GLOVE))
     classifier.train(settings, tmp_path / "run")
     write(tmp_path / "v.txt", GLOVE.replace("superb 1 0.1", "superb 1 0.2"))
     with pytest.raises(UsageError, match=r"--vectors data.*differs"):

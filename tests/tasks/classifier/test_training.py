@@ -33,9 +33,9 @@ def test_a_moved_run_predicts_and_reports(classifier_run, tmp_path):
     moved = shutil.copytree(classifier_run, tmp_path / "moved")
     model, (texts, labels) = classifier.load(moved), zip(*rows(30, seed=1), strict=True)
     assert model.labels == ("007", "=sum", "NA") and model.predict(texts).labels == list(labels)
-    assert read_json(moved / "run.json")["examples"] == {"train": 108, "valid": 12}
+    assert read_json(moved / "run.json")["examples"] == {"train": 106, "valid": 14}
     assert read_json(moved / "result.json")["valid"]["accuracy"] == 1
-    assert (moved / "classes_valid.txt").read_text().split()[-4:] == ["accuracy", "12", "1.0000", "0.3333"]
+    assert (moved / "classes_valid.txt").read_text().split()[-4:] == ["accuracy", "14", "1.0000", "0.2143"]
     assert (moved / "confusion_valid.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -136,8 +136,8 @@ def test_class_weights_move_the_answer_to_an_even_case(tmp_path):
     table = write(tmp_path / "a.csv", as_csv([("same words", "common")] * 90 + [("same words", "rare")] * 10))
     for weights, expected in (((), 0.1), (("balanced",), 0.5), (("balanced", "rare=4"), 0.8)):
         run = tmp_path / f"run{len(weights)}"
-        settings = {"class_weights": weights, "label_smoothing": 0, "batch_size": 90, "eval_every": 60}
-        classifier.train(config(train=table, **LINEAR | settings), run)
+        settings = {"class_weights": weights, "label_smoothing": 0, "batch_size": 100, "eval_every": 60}
+        classifier.train(config(train=table, valid=table, **LINEAR | settings), run)
         assert classifier.load(run).predict(["same words"]).probabilities[0, 1] == pytest.approx(
             expected, abs=0.05
         )

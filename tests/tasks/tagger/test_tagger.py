@@ -30,7 +30,7 @@ def run(tmp_path_factory, files):
 def test_unseen_words_are_tagged_by_their_letters(run, cli, files):
     result = json.loads((run / "result.json").read_text())["test"]
     assert result["span_f1"] > 0.97 and tagger.load(run).config.crf
-    assert json.loads((run / "run.json").read_text())["examples"] == {"train": 180, "valid": 20, "test": 30}
+    assert json.loads((run / "run.json").read_text())["examples"] == {"train": 186, "valid": 14, "test": 30}
     scores = json.loads(cli("evaluate", f"--workdir={run}", f"--test={files['test']}")[1])
     assert scores == result | {"examples": 30, "words": sum(map(len, tagged(30, 30)))}
 

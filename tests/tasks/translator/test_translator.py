@@ -55,6 +55,25 @@ def test_the_metrics_are_those_of_the_logits_and_the_printed_translations(run, c
     assert scores["loss"] == pytest.approx(-log_p[real].mean(), abs=1e-5)
 
 
+def test_a_source_is_scored_against_all_its_references(run, tmp_path):
+    sources, right = map(list, zip(*dict(TEST).items(), strict=True))
+    others = [f"{target} four five" if index % 3 else None for index, target in enumerate(right)]
+    right = [target.replace("two", "one") for target in right]
+    rows = [row for side in (others, right) for row in zip(sources, side, strict=True) if row[1]]
+    path, model = write(tmp_path / "a.tsv", as_tsv(rows)), translator.load(run)
+    scores, written = model.evaluate(path), model.predict(sources)
+    for name, scorer in (("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())):
+        assert scores[name] == pytest.approx(scorer.corpus_score(written, [others, right]).score)
+        assert scores[f"{name}_signature"] == str(scorer.get_signature())
+
+    logged, search = [], translator.SearchConfig(beam_size=1)
+    settings = {"init_from": run, "steps": 1, "learning_rate": 1e-12, "select_by": "bleu"}
+    config = translator.Config(train=run.parent / "train.tsv", valid=path, **settings)
+    result = translator.train(config, tmp_path / "run", on_log=logged.append)["valid"]
+    assert result == pytest.approx({name: scores[name] for name in result}) and "bleu_signature" in result
+    assert logged[-1]["valid_bleu"] == model.evaluate(path, search=search)["bleu"]
+
+
 def test_predict_keeps_the_lines_and_draws_the_attention(run, cli, tmp_path):
     path = write(tmp_path / "a.txt", "\n$x$ eins zwei\tignored\n\ndrei\n")
     status, output, _ = cli(
@@ -72,8 +91,8 @@ def test_no_validation_source_is_trained_on(tmp_path):
     translator.train(
         translating(train=write(tmp_path / "a.tsv", as_tsv(rows)), beam_size=1), tmp_path / "run"
     )
-    assert json.loads((tmp_path / "run/run.json").read_text())["examples"] == {"train": 81, "valid": 9}
-    assert translator.load(tmp_path / "run").encoder.source.vocab_size == 27 + 2
+    assert json.loads((tmp_path / "run/run.json").read_text())["examples"] == {"train": 84, "valid": 6}
+    assert translator.load(tmp_path / "run").encoder.source.vocab_size == 28 + 2
 
 
 @pytest.mark.parametrize("frames", [False, True], ids=["vectors", "frames"])
@@ -110,7 +129,7 @@ def test_another_run_is_a_start_and_bleu_can_select(run, tmp_path):
     rows = []
     translator.train(config, tmp_path / "run", on_log=rows.append)
     assert rows[0]["valid_bleu"] > 90
-    assert json.loads((tmp_path / "run/run.json").read_text())["left_out_pairs"] == 2
+    assert json.loads((tmp_path / "run/run.json").read_text())["left_out_pairs"] == 1
 
 
 def test_without_sacrebleu_there_is_a_loss_and_advice(run, cli, monkeypatch):

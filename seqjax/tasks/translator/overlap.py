@@ -1,0 +1,75 @@
+"""BLEU and chrF, as sacrebleu defines them."""
+
+import collections
+import importlib.util
+import itertools
+import unicodedata
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from seqjax.data.pairs import Pairs
+
+NO_SACREBLEU = "BLEU and chrF need sacrebleu, which seqjax's translate extra brings: pip install sacrebleu"
+
+# How Unicode's names start, for scripts whose spaces, if any, do not mark words as 13a expects.
+_HAN = ("CJK", "IDEOGRAPHIC")
+_UNSPACED = (
+    *_HAN,
+    "HIRAGANA",
+    "KATAKANA",
+    "HALFWIDTH",
+    "HANGUL",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+)
+# Well under half, since one Latin name outweighs a Chinese clause in letters.
+_LEAST_UNSPACED_SHARE = 0.2
+_LEAST_HAN_SHARE = 0.9
+
+
+def has_sacrebleu() -> bool:
+    return importlib.util.find_spec("sacrebleu") is not None
+
+
+def references_by_source(pairs: Pairs) -> dict[int, list[str]]:
+    """For the first row of each distinct source, all of that source's distinct targets.
+
+    If no source has two, every row stands for itself, as a repeated line does for sacrebleu's own command.
+    """
+    first: dict[Hashable, int] = {}
+    groups: dict[int, dict[str, None]] = collections.defaultdict(dict)
+    for row, (source, target) in enumerate(zip(pairs.sources, pairs.targets, strict=True)):
+        key = source if isinstance(source, str) else source.astype(float).tobytes()
+        # Empty sources are missing ones, and have nothing in common.
+        groups[first.setdefault(key, row) if key else row][target] = None
+    if all(len(targets) == 1 for targets in groups.values()):
+        return {row: [target] for row, target in enumerate(pairs.targets)}
+    return {row: list(filter(None, targets)) or [""] for row, targets in groups.items()}
+
+
+def suitable_tokenizer(references: Iterable[str]) -> str:
+    """Never MeCab, which Japanese and Korean would need: a score must not depend on what is installed."""
+    characters = collections.Counter(itertools.chain.from_iterable(references))
+    letters = [(unicodedata.name(each, ""), count) for each, count in characters.items() if each.isalpha()]
+    han, unspaced, total = (
+        sum(count for name, count in letters if name.startswith(starts)) for starts in (_HAN, _UNSPACED, "")
+    )
+    if unspaced <= _LEAST_UNSPACED_SHARE * total:
+        return "13a"
+    return "zh" if han >= _LEAST_HAN_SHARE * unspaced else "char"
+
+
+def overlap(
+    translations: Sequence[str], references: Sequence[Sequence[str]], tokenizer: str | None
+) -> dict[str, Any]:
+    """Corpus BLEU and chrF, from 0 to 100, and their signatures. Each translation has its own references."""
+    from sacrebleu.metrics import BLEU, CHRF
+
+    tokenizer = tokenizer or suitable_tokenizer(itertools.chain.from_iterable(references))
+    scorers = {"bleu": BLEU(tokenize=tokenizer, force=True), "chrf": CHRF()}
+    streams = list(itertools.zip_longest(*references))  # sacrebleu passes over `None`.
+    scores = {name: scorer.corpus_score(translations, streams).score for name, scorer in scorers.items()}
+    return scores | {f"{name}_signature": str(scorer.get_signature()) for name, scorer in scorers.items()}
