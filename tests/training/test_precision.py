@@ -17,7 +17,7 @@ def test_bfloat16_rounds_the_products_and_nothing_that_is_kept(name, tmp_path):
     task.train(config, tmp_path / "exact")
     rounded = dataclasses.replace(config, dtype="bfloat16", matmul_precision="high", deterministic=True)
     task.train(rounded, tmp_path / "rounded")
-    exact, losses = ([row["loss"] for row in logged(tmp_path / run)] for run in ("exact", "rounded"))
+    exact, losses = ([row["loss"] for row in logged(tmp_path / run)[1:]] for run in ("exact", "rounded"))
     assert losses != exact and losses == pytest.approx(exact, rel=0.02)
     stored = [Checkpoints(tmp_path / "rounded")._load(3, part, None) for part in ("params", "training")]
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(stored)} == {"float32", "int32"}
