@@ -62,7 +62,10 @@ class Run:
         if process.returncode:
             sys.exit(f"{self.path.name} did not finish:\n{log}")
         clocks = ("seconds", "tokens_per_second")
-        rows = [{name: row[name] for name in row if name not in clocks} for row in self.rows()]
+        rows = [
+            {name: row[name] for name in row if name not in clocks}
+            for row in logged_rows(RunDirectory(self.path))
+        ]
         step, weights = Checkpoints(self.path).best_params(None)
         return (
             (self.path / "result.json").read_text(),
@@ -72,7 +75,7 @@ class Run:
         )
 
     def rows(self) -> list[dict[str, Any]]:
-        return list(logged_rows(RunDirectory(self.path)))
+        return [row for row in logged_rows(RunDirectory(self.path)) if row["step"]]
 
     def saved_step(self) -> int:
         return max(Checkpoints(self.path).steps(), default=0)

@@ -31,15 +31,15 @@ _log = logging.getLogger(__name__)
 _STEPS_BETWEEN_POLLS = 10
 
 
-def validate_start(
-    task: Task, checkpoints: Checkpoints, state: TrainState, report: Callable[[Row], None]
-) -> tuple[TrainState, Position]:
-    """Validates, reports and saves step 0, so that the starting weights can be the best checkpoint."""
+def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> tuple[TrainState, Position]:
+    """Validates and saves step 0, so that the starting weights can be the best checkpoint.
+
+    Its row is reported after step 1, which finds the loss and gradient of those weights.
+    """
     fitted, metrics = on_first_process(_validate, task, state.params)
-    row = {"step": 0, "seconds": 0.0} | {f"valid_{name}": value for name, value in metrics.items()}
-    on_first_process(report, row)
+    row = {f"valid_{name}": value for name, value in metrics.items()}
     if not math.isfinite(metrics["loss"]):  # Training may yet tame weights that overflow on a long text.
-        return state, Position()
+        return state, Position(last_row=to_json(row))
     state = state if fitted is None else state._replace(params=fitted)
     position = Position(
         best_step=0, best_badness=task.badness(metrics), starting_loss=metrics["loss"], last_row=to_json(row)
@@ -81,22 +81,26 @@ def run_steps(
         validating = last or step % config.eval_every == 0
         logging = validating or step % config.log_every == 0
         saving = last or stopping or step % config.checkpoint_every == 0
-        if not (logging or saving):
+        start = position.last_row if step == 1 else None
+        if not (logging or saving or start):
             continue
 
         tally = jax.device_get(parallel.one_copy(state.tally))  # The loop's only wait for an accelerator.
         paused = time.monotonic()
         if tally.first_bad_step:
             raise _diverged("loss or its gradient", int(tally.first_bad_step), config, checkpoints)
+        row = {
+            "step": step,
+            "loss": float(tally.loss / tally.steps),
+            "grad_norm": float(tally.grad_norm / tally.steps),
+            "learning_rate": float(np.asarray(rate(step - 1)) * steer.rate_scale),
+            "tokens_per_second": tokens / (paused - since),
+            "seconds": paused - started,
+        }
+        if start:
+            on_first_process(report, row | {"step": 0, "seconds": 0.0} | json.loads(start))
+            position = dataclasses.replace(position, last_row=None)
         if logging:
-            row = {
-                "step": step,
-                "loss": float(tally.loss / tally.steps),
-                "grad_norm": float(tally.grad_norm / tally.steps),
-                "learning_rate": float(np.asarray(rate(step - 1)) * steer.rate_scale),
-                "tokens_per_second": tokens / (paused - since),
-                "seconds": paused - started,
-            }
             if validating:
                 fitted, metrics = on_first_process(_validate, task, parallel.one_copy(state.params))
                 state = state if fitted is None else state._replace(params=parallel.copy(fitted))

@@ -31,9 +31,9 @@ class MetricsLog:
         # Not SummaryWriter, whose thread would keep a failed write from us.
         from tensorboardX.event_file_writer import EventsWriter
 
-        # At step 0 the only row to keep is that of a checkpoint.
+        # The row of step 0 is written anew with step 1.
         rows = {row["step"]: row for row in logged_rows(run) if step and row["step"] <= step}
-        if last_row:
+        if step and last_row:
             rows.setdefault(json.loads(last_row)["step"], json.loads(last_row))
         run.write(_NAME, "".join(map(to_json, rows.values())))
         for events in run.path.glob("events.out.tfevents.*.seqjax"):

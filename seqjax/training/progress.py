@@ -31,10 +31,6 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
     def show(row: dict[str, Any]) -> None:
         nonlocal first_row
         step, now = row["step"], time.monotonic()
-        scores = ", ".join(f"{name} {row[f'valid_{name}']:.4f}" for name in _SHOWN if f"valid_{name}" in row)
-        if step == 0:
-            _log.info("step 0/%d  validation %s", steps, scores)
-            return
         figures = f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
         if first_row is None:
             first_row = step, now
@@ -43,7 +39,8 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
             figures += f"  {datetime.timedelta(seconds=round(left))} left"
         bar.update(line, completed=step, description=figures)
         if "valid_loss" in row:
-            _log.info("step %d/%d  %s  validation %s", step, steps, figures, scores)
+            scores = (f"{name} {row[f'valid_{name}']:.4f}" for name in _SHOWN if f"valid_{name}" in row)
+            _log.info("step %d/%d  %s  validation %s", step, steps, figures, ", ".join(scores))
         elif not on_terminal:
             _log.info("step %d/%d  %s", step, steps, figures)
 

@@ -97,7 +97,7 @@ def train(
             on_first_process(_set_up, task, config, run, record)
             with _reporting(config, run, position, on_log) as report:
                 if on_first_process(needs_step_0):
-                    state, position = validate_start(task, checkpoints, state, report)
+                    state, position = validate_start(task, checkpoints, state)
                 run_steps(task, config, parallel, stepper, checkpoints, state, position, report, signals)
         if signal_number := highest_of_all(signals[0] if signals else 0):
             raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)

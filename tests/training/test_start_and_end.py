@@ -42,9 +42,17 @@ def test_starting_weights_that_no_step_beats_are_kept(here):
 def test_a_run_resumes_around_step_0(here, step):
     with pytest.raises(Stop):
         train("run", stop_at(step), learning_rate=0.02)
-    assert Checkpoints(here / "run").steps() == [0] * step
+    assert Checkpoints(here / "run").steps() == [0]
     train("run", learning_rate=0.02)
     assert logged(here / "run") == logged(here / "a") and logged(here / "a")[0]["step"] == 0
+
+
+def test_step_0_has_every_figure_that_later_rows_have(tmp_path):
+    rows = []
+    train(tmp_path / "rarely", rows.append, log_every=2)
+    train(tmp_path / "often", log_every=1)
+    assert [row["step"] for row in rows] == [0, 2, 4] and rows[0].keys() == rows[-1].keys()
+    assert rows[0]["loss"] == logged(tmp_path / "often")[1]["loss"]
 
 
 def test_other_starting_weights_are_refused_and_moved_ones_are_not(here):
