@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from seqjax.experiments import flags, trusting
-from seqjax.experiments.command import asks_for_help, run_trusting
+from seqjax.experiments.command import asks_for_help, keep_to_platform, run_trusting
 
 from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Settings, Spec, setting
@@ -51,6 +51,7 @@ def _sweep(command: str = "", *arguments: str) -> None:
     values = trusting.given(
         arguments, [*Output.declarations(), *SweepConfig.declarations(), *own, *varied.values()]
     )
+    keep_to_platform(values.get("platform"))
     settings = {item.name: values[item.name] for item in own if item.name in values}
     vary = {
         item.name: _axis(item, values[name]) for item in own if (name := varied[item.name].name) in values

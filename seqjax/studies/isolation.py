@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 
+import jax
+
 from seqjax.errors import Interrupted
 from seqjax.studies.ledger import Entry, Ledger
 from seqjax.studies.trials import Trials
@@ -20,12 +22,15 @@ _STOPPED_BY_AN_ERROR = 3
 
 def run_apart(trials: Trials, entry: Entry) -> str | None:
     """Says how the process was killed, if it was. The trial records any other outcome itself."""
+    inherited = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    if platforms := jax.config.values["jax_platforms"]:
+        inherited["JAX_PLATFORMS"] = platforms
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=os.environ | inherited,
     ) as child:
         assert child.stdin and child.stdout
         try:
