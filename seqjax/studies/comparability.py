@@ -75,13 +75,9 @@ def _checksums(run: Summary, split: str) -> list[Any]:
 def _language_model(run: Summary, metric: str, split: str, training: int) -> Basis:
     basis = {"objective": run.settings["objective"]}
     basis["repeated text"] = run.record["pinned"].get("repeats_text", False)
-    if metric == "bits_per_character":
-        # Results give the share of unknown tokens where this charges for spelling them. bpe has none.
-        spells = "unknown_share" in run.result.get(split, {}) or run.settings["tokenizer"] == "bpe"
-        basis["charge for unknown tokens"] = spells
-        if spells and run.settings["objective"] == "causal":
-            return basis
-    return basis | _vocabulary(run)
+    # A masked model's figures are no code lengths, so spelling does not put them on one scale.
+    masked = _vocabulary(run) if run.settings["objective"] == "masked" else {}
+    return basis | _likelihood(run, metric, split) | masked
 
 
 def _translator(run: Summary, metric: str, split: str, training: int) -> Basis:
@@ -90,8 +86,15 @@ def _translator(run: Summary, metric: str, split: str, training: int) -> Basis:
         tokenizer = run.settings["bleu_tokenizer"] if metric == "bleu" else None
         # Until a run has finished, its figure is of a greedy search.
         return {f"definition of {metric}": signature or (tokenizer, run.status == FINISHED)}
-    # An unknown token is cheap, and only bpe has none.
-    return {} if metric == "bits_per_character" and run.settings["tokenizer"] == "bpe" else _vocabulary(run)
+    return _likelihood(run, metric, split)
+
+
+def _likelihood(run: Summary, metric: str, split: str) -> Basis:
+    if metric != "bits_per_character":
+        return _vocabulary(run)
+    # Results give the share of unknown tokens where this charges for spelling them. bpe has none.
+    spells = "unknown_share" in run.result.get(split, {}) or run.settings["tokenizer"] == "bpe"
+    return {"charge for unknown tokens": spells} | ({} if spells else _vocabulary(run))
 
 
 def _vocabulary(run: Summary) -> Basis:
