@@ -20,6 +20,7 @@ from orbax.checkpoint import v1 as orbax
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError, is_out_of_memory, lack_of_room
 from seqjax.training import damage
+from seqjax.training.migration.arrays import unindexed_arrays
 from seqjax.training.step import TrainState
 
 _log = logging.getLogger(__name__)
@@ -186,7 +187,8 @@ class Checkpoints:
     def _load(self, step: int, part: str, like: Any) -> Any:
         checksums = self._metadata(step)["checksums"]
         with self._reading(step) as path:
-            stored = orbax.load_checkpointables(path, {part: None})[part]
+            stored = unindexed_arrays(self._root / str(step) / part, path / part)
+            stored = stored or orbax.load_checkpointables(path, {part: None})[part]
         if _checksum(stored) != checksums[part]:
             raise self._damaged(step, "its arrays do not match their checksum")
 

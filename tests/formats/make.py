@@ -57,7 +57,7 @@ def write_data(folder):
     texts.write(folder / "rows.csv", labelled.as_csv(labelled.rows(30)))
     texts.write(folder / "tagged.txt", sequences.as_columns(sequences.tagged(12)))
     texts.write(folder / "pairs.tsv", sequences.as_tsv(sequences.pairs(20)))
-    table = sequences.series(60).assign(kind=["dry", "dry", "wet"] * 20)
+    table = sequences.series(75).assign(kind=["dry", "dry", "wet"] * 25)
     texts.write(folder / "series.csv", table.to_csv(index=False))
     np.savez(folder / "sums.npz", **adding(np.random.default_rng(0), 3, 4)._asdict())
     texts.write(folder / "vectors.txt", "spy 0.5 -1.0\ntea -0.25 0.75\nthe 0.1 0.2\nunseen 1.0 1.0\n")

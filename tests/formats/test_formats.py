@@ -1,8 +1,10 @@
 """Runs that were stored in each format still load, predict and resume."""
 
 import json
+import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +13,46 @@ import pytest
 import seqjax
 from seqjax import interop
 from seqjax.tasks import TRAINING_COMMANDS
-from tests.formats.make import INPUTS, LAYER
-from tests.texts import logged
+from tests.arrays import assert_equal
+from tests.formats.make import INPUTS, KINDS, LAYER
+from tests.texts import logged, snapshot
 
 HERE = Path(__file__).parent
 RUNS = sorted(path.parent.relative_to(HERE) for path in HERE.glob("*/*/run.json"))
 NUMBER = r"-?\d+\.\d+(?:e-?\d+)?"
 
 
+# Where today's definitions differ from those of format 1. `None` is a figure that is no longer given.
+WITH_A_VOCABULARY = {"unknown_share": 0.0}
+CORRECTED_EVERYWHERE = {"train_lm": WITH_A_VOCABULARY, "train_translator": WITH_A_VOCABULARY}
+CORRECTED_IN_VALIDATION = {"train_forecaster": {"coverage": None}}
+# From scikit-learn's ridge regression on the same windows.
+CORRECTED_RESULTS = {"forecaster": {"linear_start_mse": 0.1505936, "linear_start_mae": 0.2976592}}
+
+
 @pytest.fixture
 def run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / request.param.parent, tmp_path / "copy"))
-    return Path(request.param.name)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield Path(request.param.name)
+    sys.modules.pop("stored_cell", None)
+
+
+def command_of(run):
+    return KINDS[run.name].split()[0]
+
+
+def trust(run):
+    return ["--trust_code"] if run.name == "own_cell" else []
+
+
+def corrected(stored, changes, prefix=""):
+    figures = stored | {prefix + name: value for name, value in changes.items()}
+    return pytest.approx({name: value for name, value in figures.items() if value is not None}, rel=1e-4)
+
+
+def figures(scores):
+    return {name: value for name, value in scores.items() if not name.endswith("_signature")}
 
 
 @pytest.mark.parametrize("version", {run.parent for run in RUNS}, ids=str)
@@ -32,22 +62,62 @@ def test_every_task_has_a_run_in_each_format(version):
 
 
 @pytest.mark.parametrize("run", RUNS, indirect=True, ids=str)
-def test_a_stored_run_predicts_and_resumes(run, cli):
-    for command, flag in (("evaluate", "test"), ("predict", "input")):
-        status, output, log = cli(command, f"--workdir={run}", f"--{flag}={INPUTS[run.name]}")
-        expected = Path(f"{run}.{command}.txt").read_text(encoding="utf-8")
-        assert (status, re.sub(NUMBER, "", output)) == (0, re.sub(NUMBER, "", expected)), log
-        numbers = [[*map(float, re.findall(NUMBER, text))] for text in (output, expected)]
-        assert numbers[0] == pytest.approx(numbers[1], rel=1e-4, abs=1e-5)
+def test_a_stored_run_evaluates_and_predicts_and_is_not_written_to(run, cli):
+    before, changes = snapshot(Path()), CORRECTED_EVERYWHERE.get(command_of(run), {})
+    status, output, log = cli("evaluate", f"--workdir={run}", f"--test={INPUTS[run.name]}", *trust(run))
+    assert status == 0, log
+    assert figures(json.loads(output)) == corrected(
+        json.loads(Path(f"{run}.evaluate.txt").read_text()), changes
+    )
 
+    status, output, log = cli("predict", f"--workdir={run}", f"--input={INPUTS[run.name]}", *trust(run))
+    expected = Path(f"{run}.predict.txt").read_text(encoding="utf-8")
+    assert (status, re.sub(NUMBER, "", output)) == (0, re.sub(NUMBER, "", expected)), log
+    numbers = [[*map(float, re.findall(NUMBER, text))] for text in (output, expected)]
+    assert numbers[0] == pytest.approx(numbers[1], rel=1e-4, abs=1e-5)
+    assert snapshot(Path()) == before
+
+
+def assert_resumes(run, cli, *arguments):
     rows, result = logged(run), json.loads((run / "result.json").read_text())
     (run / "result.json").unlink()
     shutil.rmtree(max((run / "checkpoints").iterdir()))
-    command = json.loads((run / "run.json").read_text())["command"]
-    status, output, log = cli(command, f"--flagfile={run}/flags.cfg", f"--workdir={run}")
-    assert status == 0 and (len(rows) == 1 or "from step 2" in log), log
-    assert logged(run) == [pytest.approx(row, rel=1e-4) for row in rows]
-    assert json.loads(output)["valid"] == pytest.approx(result["valid"], rel=1e-4)
+    saved = max((int(path.name) for path in (run / "checkpoints").iterdir()), default=0)
+    status, output, log = cli(*arguments, f"--workdir={run}")
+    assert status == 0 and (len(rows) == 1 or f"from step {saved}" in log) and saved < rows[-1]["step"], log
+    changes = CORRECTED_EVERYWHERE.get(command_of(run), {}) | CORRECTED_IN_VALIDATION.get(command_of(run), {})
+    assert logged(run) == [
+        corrected(row, changes if row["step"] > saved and "valid_loss" in row else {}, "valid_")
+        for row in rows
+    ]
+    changes |= CORRECTED_RESULTS.get(run.name, {})
+    assert figures(json.loads(output)["valid"]) == corrected(result["valid"], changes)
+
+
+@pytest.mark.parametrize("run", RUNS, indirect=True, ids=str)
+def test_a_stored_run_resumes_from_its_flags(run, cli):
+    assert_resumes(run, cli, command_of(run), f"--flagfile={run}/flags.cfg", *trust(run))
+
+
+@pytest.mark.parametrize(
+    "run", [Path("1", kind) for kind in ("classifier", "continued", "translator")], indirect=True, ids=str
+)
+def test_a_stored_run_resumes_by_its_first_command_although_defaults_have_changed(run, cli):
+    assert_resumes(run, cli, *KINDS[run.name].split())
+
+
+@pytest.mark.parametrize("run", [Path("1/memory")], indirect=True, ids=str)
+@pytest.mark.parametrize("name", ["try[1]", "a\\b"])
+def test_a_run_that_was_stored_under_an_odd_path_opens(run, name):
+    expected = seqjax.load(run)[1]
+    # As format 1 left it: with no index of its arrays, which after a backslash went elsewhere.
+    for part in list(shutil.copytree(run, Path(name)).glob("checkpoints/*/*/")):
+        (part / "manifest.ocdbt").unlink()
+        shutil.rmtree(part / "d")
+        if "\\" in name:
+            stray = Path(f"a/b/checkpoints/{part.parent.name}.orbax-checkpoint-tmp")
+            os.renames(part / "ocdbt.process_0", stray / f"{part.name}.orbax-checkpoint-tmp/ocdbt.process_0")
+    assert_equal(seqjax.load(name)[1], expected)
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("*/layer.safetensors")), ids=lambda path: path.parent.name)
