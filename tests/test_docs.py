@@ -16,7 +16,7 @@ import pytest
 from tests import labelled, sequences, texts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RELEASED = sorted(ROOT.glob("tests/released/*.md"))
 # Added to each command, where they override its own flags.
 SMALL = {
