@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 from seqjax.errors import UsageError
 
@@ -55,6 +54,8 @@ def check_program(compiled: Any, what: str, remedy: str) -> None:
 
 def host_bytes() -> int:
     """Physical memory, or less under the control group of a container or a Slurm job."""
+    import psutil
+
     limits = [psutil.virtual_memory().total]
     membership = Path("/proc/self/cgroup")
     for line in membership.read_text().splitlines() if membership.exists() else ():

@@ -1,6 +1,7 @@
 """Gradient flow and gate activity as `analyze` gives them, for a run or a fresh cell."""
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -11,6 +12,7 @@ from seqjax.analysis.dynamics import gate_activity, gradient_norms
 from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
 from seqjax.data.text import read_text
 from seqjax.errors import UsageError
+from seqjax.memory import check_fits, tree_bytes
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.reading import Reading
 from seqjax.pictures import save_png
@@ -101,7 +103,9 @@ def _fresh(config: RecurrentConfig, text: str | None, steps: int, seed: int) -> 
     stack, rng = config.make_stack(config.make_cells()), np.random.default_rng(seed)
     ids = np.unique([*map(ord, text)], return_inverse=True)[1] if text else np.arange(2 * (steps + _WARM_UP))
     xs = rng.standard_normal((ids.max() + 1, _FRESH_FEATURES), np.float32)[ids]
-    return Reading(stack, stack.init(jax.random.key(seed), _FRESH_FEATURES), xs[None], list(text or ""))
+    init = functools.partial(stack.init, jax.random.key(seed), _FRESH_FEATURES)
+    check_fits(tree_bytes(jax.eval_shape(init)), "the layers' weights", "--hidden_size or --num_layers")
+    return Reading(stack, init(), xs[None], list(text or ""))
 
 
 def _shares(gate: np.ndarray) -> dict[str, float]:

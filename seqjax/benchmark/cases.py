@@ -9,6 +9,7 @@ import numpy as np
 from seqjax.cells import GRU, Cell
 from seqjax.interop.standard import GATES
 from seqjax.layers import Bidirectional, Stack
+from seqjax.memory import tree_bytes
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.readers import RecurrentReader
 from seqjax.training.config import TrainingConfig
@@ -104,6 +105,12 @@ class Case:
         size = (self.shape.batch, self.shape.steps + 1)
         tokens = np.random.default_rng(1).integers(self.vocab_size, size=size, dtype=np.int32)
         return tokens[:, :-1].copy(), tokens[:, 1:].copy()
+
+    def least_bytes(self) -> int:
+        """What one contender holds: weights, inputs and each layer's outputs, and any gradients of those."""
+        steps, batch, _, features = self.shape
+        sequences = 4 * steps * batch * (features + self.num_layers * self.stack.output_size)
+        return (tree_bytes(self._param_shapes()) + sequences) * (1 if self.kind == "forward" else 2)
 
     def real_tokens(self) -> int:
         return int(self._lengths().sum())

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from seqjax.benchmark.cases import Case
+from seqjax.errors import UsageError
+from seqjax.memory import check_program
 
 CHECKED_STEPS = 3
 
@@ -82,4 +84,8 @@ def _compile(function: Any, *arguments: Any) -> tuple[Any, float, int | None]:
     start = time.perf_counter()
     compiled = function.lower(*arguments).compile()
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    try:
+        check_program(compiled, "it", "the sizes")
+    except UsageError as error:
+        raise Unavailable(f"out of memory: {error}") from error
     return compiled, seconds, None if memory is None else memory.temp_size_in_bytes

@@ -16,6 +16,7 @@ from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import PEERS, Config
 from seqjax.benchmark.contender import Contender, Unavailable
 from seqjax.errors import is_out_of_memory
+from seqjax.memory import check_fits
 from seqjax.training.devices import describe_machine, on_device
 
 _log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ def run(config: Config) -> dict[str, Any]:
     """Times every case, and returns what the JSON file holds."""
     cases, rows = config.cases(), []
     with on_device(config) as device:
+        for case in cases:
+            check_fits(case.least_bytes(), f"--shapes={case.shape}", "that or --num_layers", device)
         peak = timing.matmul_flops_per_second(device.platform, config.dtype)
         for number, case in enumerate(cases, 1):
             _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)

@@ -4,9 +4,6 @@ import numpy as np
 
 from seqjax.data.splits import Rows
 
-# Where few inputs are possible, training has every held-out row by chance, and then has each many times.
-_MOST_COPIES = 2
-
 
 def repeated_files(rows: Rows) -> np.ndarray:
     """Marks the files whose rows, in any order, are those of an earlier one."""
@@ -29,11 +26,17 @@ def held_out_files(training: Rows, held_out: Rows) -> np.ndarray:
     for wanted in (np.sort(theirs[file]) for file in their_files):
         if same := [file for file in our_files if np.array_equal(np.sort(ours[file]), wanted)]:
             found |= np.any(same, axis=0)
-        elif np.isin(wanted, ours).all() and (copies := np.isin(ours, wanted)).sum() <= _MOST_COPIES * len(
-            wanted
-        ):
-            found |= copies
+        elif _was_taken_from(ours, wanted):
+            found |= np.isin(ours, wanted)
     return found
+
+
+def _was_taken_from(training: np.ndarray, held_out: np.ndarray) -> bool:
+    """Whether training has most of the held-out rows, and not just because few inputs are possible."""
+    ours, theirs = np.unique(training), np.unique(held_out)
+    shared = len(np.intersect1d(ours, theirs))
+    has_copies = max(len(training) / len(ours), len(held_out) / len(theirs)) > 1.5
+    return 2 * shared > len(theirs) and not (2 * shared > len(ours) and has_copies)
 
 
 def _row_ids(*parts: Rows) -> list[np.ndarray]:

@@ -22,6 +22,7 @@ class SourceFile(NamedTuple):
     file: TextFile
     sha256: str  # of its bytes
     content: str | None  # the same for its copies, however they were saved; `None` if it is all white space
+    end: int  # in the characters of the whole text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,21 @@ class Text:
             name, pieces, stop - start, hashlib.sha256(f"{self.sha256} {start} {stop}".encode()).hexdigest()
         )
 
+    def without(self, spans: Sequence[Sequence[int]]) -> "Text":
+        """The text outside these spans of characters, which are in order and apart."""
+
+        def pieces() -> Iterator[str]:
+            position = 0
+            for piece in self.pieces():
+                edges = [max(0, edge - position) for span in spans for edge in span]
+                yield "".join(piece[a:b] for a, b in zip([0, *edges[1::2]], [*edges[::2], None], strict=True))
+                position += len(piece)
+
+        characters = self.characters - sum(stop - start for start, stop in spans)
+        return Text(
+            self.name, pieces, characters, hashlib.sha256(f"{self.sha256} {spans}".encode()).hexdigest()
+        )
+
     def _next_space(self, position: int) -> int:
         """Where the word at `position` ends, unless the text ends first."""
         passed = 0
@@ -112,19 +128,20 @@ def _joined(name: str, files: Sequence[tuple[TextFile, str]]) -> Text:
                 yield number, piece if index or ended else f"\n{piece}"
                 ended = piece.endswith("\n")
 
-    def survey() -> tuple[int, str, list[str | None]]:
+    def survey() -> tuple[int, str, list[tuple[str | None, int]]]:
         digest, characters, contents = hashlib.sha256(), 0, [_StrippedHash() for _ in files]
+        ends = [0] * len(files)
         for number, piece in numbered():
             digest.update(piece.encode())
             contents[number].update(piece)
-            characters += len(piece)
+            ends[number] = characters = characters + len(piece)
         if not any(each.value for each in contents):
             raise UsageError(f"{name} is empty" + (", but for white space" if characters else ""))
-        return characters, digest.hexdigest(), [each.value for each in contents]
+        return characters, digest.hexdigest(), [*zip((each.value for each in contents), ends, strict=True)]
 
     key = [(sha256, file.is_compressed, file.encoding) for file, sha256 in files]
-    characters, sha256, contents = cached_json(["survey", key], survey)
-    sources = tuple(SourceFile(*pair, content) for pair, content in zip(files, contents, strict=True))
+    characters, sha256, contents = cached_json(["survey of files", key], survey)
+    sources = tuple(SourceFile(*pair, *found) for pair, found in zip(files, contents, strict=True))
     return Text(name, lambda: (piece for _, piece in numbered()), characters, sha256, sources)
 
 

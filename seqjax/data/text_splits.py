@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -91,10 +91,13 @@ class Ending(NamedTuple):
         return start
 
 
-def hold_out_unseen(text: Text, whole_words: bool, endings: Sequence[Ending]) -> tuple[Text, Text]:
-    """Holds out the last tenth, but for what comes before the ending of an earlier run's training text."""
+def hold_out_unseen(
+    text: Text, whole_words: bool, endings: Sequence[Ending], trained_files: Collection[str]
+) -> tuple[Text, Text]:
+    """Holds out the last tenth, but for what comes before the end of a text or file that was trained on."""
     cut = text.characters * 9 // 10
-    unseen = max((ending.find(text, cut) for ending in endings), default=cut)
+    ends = [source.end for source in text.sources if source.sha256 in trained_files]
+    unseen = max([cut, *ends, *(ending.find(text, cut) for ending in endings)])
     if cut < unseen == text.characters:
         raise UsageError(
             f"the run in --init_from has trained on the end of {text.name}, so that cannot be held out. "

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from seqjax.cells.base import Cell, Params
+from seqjax.memory import tree_bytes
 
 # What launch/tune_accelerator.py measured, by kind of device.
 TABLE = Path(__file__).with_name("accelerators.json")
@@ -44,7 +45,7 @@ def kernel_pays(cell: Cell, params: Params, steps: int, batch_size: int) -> bool
     if cell.hidden_size <= 8 and batch_size >= 16 * cell.hidden_size:
         return False
     # The kernel packs the weights at every call, which a few steps do not repay.
-    weight_bytes = _bytes(params)
+    weight_bytes = tree_bytes(params)
     if steps == 1:
         return batch_size >= 4 and weight_bytes < 3 * _MEGABYTE
     return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
@@ -71,12 +72,12 @@ def plan_scan(cell: Cell, params: Params, xs: jax.Array) -> ScanPlan:
     if default_platform() != "cpu":
         return ScanPlan(**_measured().get("scan", {}))
     batch_size = math.prod(xs.shape[1:-1])
-    projected_bytes = _bytes(jax.eval_shape(cell.project, params, xs))
+    projected_bytes = tree_bytes(jax.eval_shape(cell.project, params, xs))
     # Hoisting saves reading the input weights at every step, and costs an array of all steps' projections.
-    weight_bound = batch_size == 1 or (batch_size <= 32 and _bytes(params) > 4 * _MEGABYTE)
+    weight_bound = batch_size == 1 or (batch_size <= 32 and tree_bytes(params) > 4 * _MEGABYTE)
     small = projected_bytes < 8 * _MEGABYTE
     return ScanPlan(
-        hoist_for_inference=weight_bound or (small and projected_bytes <= _bytes(xs)),
+        hoist_for_inference=weight_bound or (small and projected_bytes <= tree_bytes(xs)),
         hoist_for_training=weight_bound or small,
         # Merging time with a batch axis that may be sharded would gather the batch.
         flatten_rows=jax.device_count() == 1,
@@ -92,7 +93,3 @@ def _measured() -> dict[str, Any]:
 @functools.cache
 def _table() -> dict[str, Any]:
     return json.loads(TABLE.read_bytes())
-
-
-def _bytes(tree: Any) -> int:
-    return sum(jax.typeof(leaf).size * jax.typeof(leaf).dtype.itemsize for leaf in jax.tree.leaves(tree))

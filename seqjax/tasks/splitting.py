@@ -14,6 +14,8 @@ from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory, as_archive
 
 _SIDES_FILE = "split.npz"
+# So many copies of one input would pass for a validation set, and any guess can score 1 on them.
+_MANY_COPIES = 20
 
 _log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def split_rows(
     earlier = _sides_of(source, given["train"], read, needed="valid" not in rows) if source else Sides()
     if "valid" not in rows:
         held = held_out_tenth(keys, train.classes(), earlier)
-        if not held.any():
+        if not held.any() or (held.sum() >= _MANY_COPIES and len(np.unique(keys[held])) == 1):
             cause = "that --init_from has not trained on" if len(earlier.trained) else "that differ"
             raise UsageError(f"{train.name} has too few {noun} {cause} to spare any for validation. {advice}")
         _log.info("There is no --valid, so about a tenth of the training rows is held out, by their content.")

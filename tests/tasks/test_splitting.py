@@ -135,6 +135,26 @@ def test_held_out_and_repeated_files_are_left_out_of_training(task):
 
 
 @each_task
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_held_out_file_that_is_mostly_training_rows_leaves_training(task, copies):
+    rows = made(task, 60)
+    valid = saved(task, rows[:10] + made(task, 3, 100), "valid")
+    assert split(task, train=saved(task, rows * copies), valid=valid)[0] == texts(rows[10:] * copies)
+
+
+def test_draws_from_a_few_inputs_leave_training_whole():
+    rows = made("classifier", 16)
+    path, draws = saved("classifier", rows), saved("classifier", rows[:13] * 2, "test")
+    assert split("classifier", train=path, valid=path, test=draws)[0] == texts(rows)
+
+
+def test_many_copies_of_one_input_are_no_validation_set():
+    rows = [(f"{a} {b}", str(a ^ b)) for a in (0, 1) for b in (0, 1)] * 100
+    with pytest.raises(UsageError, match="too few rows that differ"):
+        split("classifier", train=saved("classifier", rows))
+
+
+@each_task
 def test_rows_that_training_shares_by_chance_are_kept(task):
     rows = made(task, 8) * 5
     assert split(task, train=saved(task, rows), valid=saved(task, rows[:6], "valid"))[0] == texts(rows)

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from seqjax.data.corpora import read_corpus
+from seqjax.data.passages import without_copies
 from seqjax.data.text import Text, read_text
 from seqjax.data.text_splits import Ending, hold_out_unseen, without_shared_files
 from seqjax.data.tokenizer import TokenizedText, Tokenizer
@@ -32,12 +33,14 @@ class Corpus:
     texts: dict[str, TokenizedText]
     sources: dict[str, Source]
     endings: list[Ending]  # of the training texts of the runs that this one starts from, and then of its own
+    trained_files: list[str]  # the sha256 of each file that any of them trained on whole
     command: str = COMMAND
 
     def describe_data(self) -> dict[str, Any]:
         return {
             "examples": {name: len(text.tokens) for name, text in self.texts.items()},
             "training_endings": [ending._asdict() for ending in self.endings],
+            "trained_files": self.trained_files,
         }
 
     def assets(self) -> dict[str, str]:
@@ -50,15 +53,23 @@ class Corpus:
 def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     """The data, and `config` with all that it inherits and every default that shapes the model."""
     started = has_started(run, COMMAND)
-    tokenizer, endings = None, []
+    tokenizer, endings, files = None, [], []
+    as_given = run.pinned().get("every_file", False)
     if source := config.init_from:
         # A run that has started needs its source no longer.
         config, tokenizer = _inherit(config, run if started else RunDirectory(source))
-        endings = _endings(run)[:-1] if started else _endings(RunDirectory(source))
+        record = (run if started else RunDirectory(source)).existing_record()
+        endings = [Ending(**each) for each in record["training_endings"][: -1 if started else None]]
+        files = record["trained_files"]
     config = config.with_text_defaults()
     assert config.tokenizer and config.vocab_size
-    given = _read_texts(config, run.pinned().get("every_file", False))
-    texts = _with_validation_split(given, config, endings)
+    given = _read_texts(config, as_given)
+    texts = _with_validation_split(given, config, endings, [] if as_given else files)
+    endings.append(Ending.of(texts["train"]))
+    whole = {each.sha256 for each in given["train"].sources if each.end <= texts["train"].characters}
+    for name in [name for name in ("valid", "test") if name in texts and not as_given]:
+        if texts[name].sha256 != given["train"].sha256:  # One file that is named as both is meant as both.
+            texts["train"] = without_copies(texts["train"], texts[name])
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
     if started and (own := stored.config(run)).tokenizer == config.tokenizer:
         tokenizer = stored.tokenizer(run, own)
@@ -73,7 +84,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
                 "The run ends by scoring all of that, which takes long. A shorter --%s would not.", name
             )
     sources = {name: Source(text.name, text.sha256, text.files) for name, text in given.items()}
-    return Corpus(tokenizer, tokenized, sources, [*endings, Ending.of(texts["train"])]), config
+    return Corpus(tokenizer, tokenized, sources, endings, sorted({*files, *whole})), config
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:
@@ -93,19 +104,19 @@ def _read_texts(config: Config, every_file: bool) -> dict[str, Text]:
     return texts if every_file else without_shared_files(texts)
 
 
-def _with_validation_split(given: dict[str, Text], config: Config, endings: list[Ending]) -> dict[str, Text]:
+def _with_validation_split(
+    given: dict[str, Text], config: Config, endings: list[Ending], files: list[str]
+) -> dict[str, Text]:
     texts = dict(given)
     if "valid" not in texts:
         _log.info(
             "There is no --valid text, so the last tenth of the training text is held out for validation%s.",
-            ", but for any that --init_from trained on" if endings else "",
+            ", but for any that --init_from trained on" if config.init_from else "",
         )
-        texts["train"], texts["valid"] = hold_out_unseen(texts["train"], config.tokenizer == "word", endings)
+        texts["train"], texts["valid"] = hold_out_unseen(
+            texts["train"], config.tokenizer == "word", endings, files
+        )
     return {name: texts[name] for name in ("train", "valid", "test") if name in texts}
-
-
-def _endings(run: RunDirectory) -> list[Ending]:
-    return [Ending(**each) for each in run.existing_record().get("training_endings", [])]
 
 
 def _check_lengths(texts: dict[str, TokenizedText], name: str, config: Config) -> None:

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -50,6 +51,46 @@ def test_the_last_tenth_is_cut_from_what_remains(folder):
     assert (found["train"], found["valid"]) == (whole[: len(whole) * 9 // 10], whole[len(whole) * 9 // 10 :])
 
 
+@pytest.mark.parametrize("block", [97, 10**6])
+def test_held_out_text_inside_another_file_is_left_out(folder, monkeypatch, block):
+    monkeypatch.setattr(text_files, "_BLOCK", block)
+    unsplit = write(folder / "all.txt", BOOK + VALID + MORE + TEST + f"{block}\n")
+    found = splits(train=unsplit, valid="corpus/valid.txt", test="corpus/test.txt")
+    assert found == {"train": BOOK + MORE + f"{block}\n", "valid": VALID, "test": TEST}
+
+
+def test_the_last_tenth_is_left_out_of_an_edited_copy(folder):
+    book = BOOK + MORE
+    found = splits(train=[write(folder / "a.txt", f"the fog\n{book}"), write(folder / "b.txt", book)])
+    rest = book.removesuffix(found["valid"])
+    assert len(rest) < len(book) and found["train"] == f"the fog\n{rest}{rest}"
+
+
+def test_a_periodic_text_and_a_quotation_stay_in_training(folder):
+    periodic = write(folder / "periodic.txt", "the owl sees fog\n" * 1000)
+    assert splits(train=periodic)["train"] == "the owl sees fog\n" * 900
+    quoting = write(folder / "quoting.txt", BOOK + VALID[:250] + MORE)
+    assert splits(train=quoting, valid="corpus/valid.txt")["train"] == BOOK + VALID[:250] + MORE
+
+
+def test_a_file_that_init_from_trained_on_is_not_held_out(folder):
+    lm.train(config(train="corpus", steps=1), "first")
+    with pytest.raises(UsageError, match=r"has trained on the end of .*Give --valid"):
+        splits(train="corpus/book.txt", init_from="first")
+    files = ["corpus/book.txt", write(folder / "new.txt", "the owl sees fog\n")]
+    assert splits(train=files, init_from="first") == {"train": BOOK, "valid": "the owl sees fog\n"}
+
+
+def test_a_file_that_a_format_1_run_trained_on_is_not_held_out(folder):
+    lm.train(config(train="corpus/book.txt", valid="corpus/valid.txt", steps=1), "first")
+    record = json.loads((path := folder.parent / "first/run.json").read_text())
+    del record["pinned"], record["training_endings"], record["trained_files"]
+    write(path, json.dumps(record | {"format_version": 1}))
+    with pytest.raises(UsageError, match=r"has trained on the end of .*Give --valid"):
+        splits(train="corpus/book.txt", init_from="first")
+    assert splits(train="corpus/valid.txt", init_from="first")["valid"] == VALID[len(VALID) * 9 // 10 :]
+
+
 def test_a_held_out_folder_loses_the_files_of_the_other_splits():
     found = splits(train="corpus/book.txt", valid="corpus", test="corpus/test.txt")
     assert found == {"train": BOOK, "valid": VALID, "test": TEST}
@@ -71,7 +112,8 @@ def test_a_format_1_run_keeps_its_text_and_gives_todays_scores(folder):
     write(folder / "valid.txt", VALID + "hail\n")
     joined = write(folder.parent / "joined.txt", BOOK + BOOK + TEST + VALID + "hail\n")
     settings = {"valid": "corpus/valid.txt", "model": "ngram", "tokenizer": "word", "vocab_size": 9}
-    result = lm.train(lm.Config(train=joined, **settings), "run")
+    with mock.patch("seqjax.tasks.lm.corpus.without_copies", lambda train, held_out: train):
+        result = lm.train(lm.Config(train=joined, **settings), "run")
     record = json.loads((path := folder.parent / "run/run.json").read_text())
     assert record["data_sha256"]["train"] == hashlib.sha256(joined.read_bytes()).hexdigest()
     del record["pinned"], record["training_endings"]
