@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-DAY = 86_400_000_000
+MINUTE = 60_000_000
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
 WEEK = 7 * DAY
 MONTH = 2_629_746_000_000
 
@@ -50,6 +52,12 @@ class Cycle:
 
     def times(self, steps: np.ndarray) -> np.ndarray:
         return steps // len(self.slots) * self.length + np.array(self.slots)[steps % len(self.slots)]
+
+    def snapped(self, times: np.ndarray) -> np.ndarray:
+        """With those that are a little early or late moved to their steps."""
+        most = min(np.diff([*self.slots, self.slots[0] + self.length]).min(), HOUR) // 6
+        nearest = self.times(self.steps(times + most))
+        return np.where(times - nearest <= most, nearest, times)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from seqjax.data import patterns
 from seqjax.data.dates import spell_dates
-from seqjax.data.patterns import DAY, WEEK, Cycle, MonthDays, Pattern
+from seqjax.data.patterns import DAY, MINUTE, WEEK, Cycle, MonthDays, Pattern
 from seqjax.data.units import WORKING_DAY, Unit, name_of
 
 _log = logging.getLogger(__name__)
@@ -21,6 +21,8 @@ _MOST_JITTER = 0.25
 _FEW_TIMES = 100
 # Where the pattern changes, as opening hours do, these last weeks give the one that goes on.
 _RECENT_WEEKS = 3
+# The minutes to which the times of a logger that is early or late may be rounded.
+_ROUNDINGS = (1, 5, 10, 15, 30, 60)
 # A day and a week, for numbers that count seconds or milliseconds.
 _EPOCH_CYCLES = (86_400, 604_800, 86_400_000, 604_800_000)
 
@@ -45,7 +47,9 @@ class Timeline:
     def times(self, steps: np.ndarray) -> list[Any]:
         if not self.pattern:
             return [self.last + self.step * count if count else self.last for count in steps.tolist()]
-        times = self.pattern.times(self.pattern.steps(_as_integers(pd.Series([self.last]))) + steps)
+        last = _as_integers(pd.Series([self.last]))
+        last = self.pattern.snapped(last) if isinstance(self.pattern, Cycle) else last
+        times = self.pattern.times(self.pattern.steps(last) + steps)
         found = pd.to_datetime(times, unit="us").tz_localize(self.last.tz) if self.date_format else times
         return [time if count else self.last for time, count in zip(found.tolist(), steps, strict=True)]
 
@@ -130,14 +134,28 @@ def _with_pattern(even: _Fit, ticks: np.ndarray) -> _Fit | None:
         if not pattern and (spaces == spaces[0]).all():  # As in every 30 days.
             pattern = Cycle(int(spaces[0]), (int(ticks[0] % spaces[0]),))
     if timeline.date_format and even.misses and not pattern:
-        if timeline.unit.length >= DAY / 144:  # A logger may be some seconds late.
-            ticks = (ticks + 30_000_000) // 60_000_000 * 60_000_000
-        pattern = patterns.find_cycle(ticks, (DAY, WEEK), even.misses)
+        pattern, ticks = _clock_cycle(ticks, timeline.unit.length, even.misses)
         recent = ticks[ticks > ticks[-1] - _RECENT_WEEKS * WEEK]
         if pattern and len(recent) < len(ticks):
             latest = patterns.find_cycle(recent, (DAY, WEEK), sum(patterns.misses(pattern, recent)))
             pattern = latest if latest and latest.length == pattern.length else pattern
     return _on(pattern, timeline, ticks) if pattern else None
+
+
+def _clock_cycle(ticks: np.ndarray, space: float, to_beat: int) -> tuple[Cycle | None, np.ndarray]:
+    """A cycle, and the times in the finest rounding that lets it fit them best."""
+    best: tuple[Cycle | None, np.ndarray] = None, ticks
+    fewest, tried = np.inf, None
+    grids = [count * MINUTE for count in _ROUNDINGS if count * MINUTE < 1.1 * space]
+    for grid in grids if space > 4 * MINUTE else [1, *grids]:
+        rounded = (ticks + grid // 2) // grid * grid
+        rounded = np.where(np.abs(rounded - ticks) <= _MOST_JITTER * space, rounded, ticks)
+        if not fewest or (tried is not None and np.array_equal(rounded, tried)):
+            continue
+        cycle, tried = patterns.find_cycle(rounded, (DAY, WEEK), to_beat), rounded
+        if cycle and (misses := sum(patterns.misses(cycle, rounded))) < fewest:
+            best, fewest = (cycle, rounded), misses
+    return best
 
 
 def _on(pattern: Pattern, timeline: Timeline, ticks: np.ndarray) -> _Fit:
@@ -164,6 +182,7 @@ def _in_unit(usual: Unit, own: _Fit, times: pd.Series, ticks: np.ndarray) -> _Fi
     if usual.name == WORKING_DAY:
         pattern = patterns.working_days((int(ticks[-1] % DAY),))
     if pattern:
+        ticks = pattern.snapped(ticks) if isinstance(pattern, Cycle) and usual.pattern else ticks
         fit = _on(pattern, timeline, ticks)
         if not np.array_equal(pattern.times(pattern.steps(ticks)), ticks):
             return None
@@ -173,7 +192,11 @@ def _in_unit(usual: Unit, own: _Fit, times: pd.Series, ticks: np.ndarray) -> _Fi
         step = pd.Timedelta(usual.name) if timeline.date_format else usual.length
         exact = ((times - times.iloc[0]) / step).to_numpy(float)
         fit = _rounded(Timeline(timeline.last, step, timeline.date_format), exact)
-    if fit.positions is None or fit.misses > min(len(times), max(own.misses, len(times) // 4)):
+    if fit.positions is None:
+        return None
+    # Times that are uneven only for their many gaps, and often enough a step apart.
+    is_sparse = own.positions is None and 10 * (np.diff(fit.positions) == 1).sum() >= len(times)
+    if not is_sparse and fit.misses > min(len(times), max(own.misses, len(times) // 4)):
         return None
     return fit._replace(timeline=dataclasses.replace(fit.timeline, unit=usual))
 

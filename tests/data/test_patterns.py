@@ -143,3 +143,31 @@ def test_only_the_same_unit_matches():
     for kind, unit, _ in units:
         matching = [unit_of(times, unit).matches(unit) for _, _, times in units]
         assert matching == [other == kind for other, _, _ in units], unit
+
+
+@pytest.mark.parametrize("seconds", [(0, 45), (0, 120), (-100, 100), (0, 400)], ids=str)
+@pytest.mark.parametrize("times", [HOURS[OPEN], MARKET + pd.Timedelta(minutes=30)], ids=["daily", "market"])
+def test_a_logger_that_is_minutes_off_keeps_its_hours(read, times, seconds):
+    offsets = np.random.default_rng(0).integers(*seconds, 240)
+    offsets[-1] = seconds[0]
+    logged = times[:240] + pd.to_timedelta(offsets, "s")
+    series = read(logged)
+    assert series.positions.tolist() == list(range(240)) and series.timeline.season == 8
+    short = read(logged[-3:], usual_unit=series.timeline.unit)
+    assert ahead(series, 50) == ahead(short, 50) == times[240:290].tolist()
+
+
+def test_exact_times_are_not_rounded(read):
+    times = DAYS[:50].repeat(3) + pd.to_timedelta(["08:00:00", "12:07:00", "17:02:00"] * 50)
+    assert ahead(read(times[:120].delete(40)), 30) == times[120:].tolist()
+
+
+@pytest.mark.parametrize("rows", [60, 100, 140])
+def test_a_file_that_lacks_most_days_goes_on_in_the_runs_days(read, rows):
+    days, unit = (
+        DAYS[np.sort(np.random.default_rng(0).choice(300, rows, False))],
+        read(DAYS[:99]).timeline.unit,
+    )
+    series = read(days, usual_unit=unit)
+    assert ahead(series, 5) == pd.date_range(days[-1], periods=6)[1:].tolist()
+    assert series.timeline.unit.matches(unit)
