@@ -21,6 +21,7 @@ from seqjax.data.units import Unit
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
 from seqjax.tasks.forecaster.config import Config
+from seqjax.training.migration.series import migrated_columns
 from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -138,20 +139,18 @@ class Encoder:
 
     def files(self) -> dict[str, str]:
         scale = [self.scale.mean.tolist(), self.scale.deviation.tolist()]
-        facts = vars(self) | {"scale": scale, "times": self.times.as_dict(), "unit": self.unit.name}
-        if self.unit.pattern:
-            facts["pattern"] = dataclasses.asdict(self.unit.pattern)
-        if not self.unit.is_even:
-            facts["is_even"] = False
+        facts = vars(self) | {"scale": scale, "times": self.times.as_dict()}
+        facts["unit"] = dataclasses.asdict(self.unit)
         return {_FILE: json.dumps(facts, ensure_ascii=False)}
 
     @classmethod
     def load(cls, run: RunDirectory) -> Self:
-        facts = run.read_json(_FILE)
-        pattern = pattern_from(facts.pop("pattern")) if "pattern" in facts else None
-        unit = Unit(facts["unit"], pattern, facts.pop("is_even", True), not run.pinned().get("even_steps"))
+        facts = migrated_columns(run.read_json(_FILE), run.pinned())
+        pattern = facts["unit"]["pattern"]
+        unit = Unit(**facts["unit"] | {"pattern": pattern and pattern_from(pattern)})
         scale, times = Standardiser(*np.array(facts["scale"])), TimeFormat(**facts["times"])
-        return cls(**facts | {"scale": scale, "times": times, "unit": unit})
+        facts.update(scale=scale, times=times, unit=unit)
+        return cls(**facts)
 
 
 def read_table(path: str, table: TableFormat, times: TimeFormat, **hints: Any) -> Series:

@@ -18,8 +18,7 @@ from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.encoder import Encoder, read_table
-from seqjax.tasks.forecaster.recovery import seen_by
-from seqjax.tasks.forecaster.seen import Rows, Seen
+from seqjax.tasks.forecaster.seen import Rows, Seen, seen_by
 from seqjax.tasks.forecaster.splits import Part, Split, cut
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source

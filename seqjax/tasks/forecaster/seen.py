@@ -8,7 +8,11 @@ import numpy as np
 
 from seqjax.data.series import Series
 from seqjax.errors import UsageError
+from seqjax.tasks.forecaster.config import COMMAND, Config
+from seqjax.tasks.forecaster.encoder import Encoder
 from seqjax.tasks.forecaster.fingerprint import Fingerprint
+from seqjax.tasks.stored import stored_config
+from seqjax.training.migration.series import recovered_rows
 from seqjax.training.run_directory import RunDirectory, as_archive
 
 FILE = "seen_rows.npz"
@@ -19,11 +23,13 @@ class Rows(NamedTuple):
 
     fingerprint: Fingerprint
     trained: int  # so many of them; the rest validated
+    has_dates: bool  # and not step numbers
     inherited: bool = False  # from the run that --init_from named
 
     @classmethod
     def of(cls, series: Series, targets: Sequence[str], trained: int, season: int) -> Self:
-        return cls(Fingerprint.of(_values(series, targets), series.instants(), season), trained)
+        fingerprint = Fingerprint.of(_values(series, targets), series.instants(), season)
+        return cls(fingerprint, trained, bool(series.timeline.date_format))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,16 +55,16 @@ class Seen:
         values, times = _values(series, targets), series.instants()
         found = np.zeros(values.shape, bool)
         for rows in self.files:
-            found |= rows.fingerprint.repeated_in(values, times)
+            are_comparable = rows.has_dates == bool(series.timeline.date_format)
+            found |= rows.fingerprint.repeated_in(values, times if are_comparable else times * np.nan)
         return found | (found.mean(1, keepdims=True) > 0.5)
 
     def assets(self) -> dict[str, bytes]:
         arrays = {
             f"{index}/{name}": np.asarray(value)
             for index, rows in enumerate(self.files)
-            for name, value in (
-                vars(rows.fingerprint) | {"trained": rows.trained, "inherited": rows.inherited}
-            ).items()
+            for name, value in (vars(rows.fingerprint) | rows._asdict()).items()
+            if name != "fingerprint"
         }
         return {FILE: as_archive(arrays)}
 
@@ -70,10 +76,19 @@ class Seen:
         for key, array in run.read_arrays(FILE).items():
             index, name = key.split("/")
             files.setdefault(index, {})[name] = array
-        roles = [(int(each.pop("trained")), bool(each.pop("inherited"))) for each in files.values()]
+        roles = [[each.pop(name).item() for name in Rows._fields[1:]] for each in files.values()]
         return cls(
             tuple(Rows(Fingerprint(**each), *role) for each, role in zip(files.values(), roles, strict=True))
         )
+
+
+def seen_by(run: RunDirectory, given: Series) -> Seen:
+    """`given` is the table that they are wanted for."""
+    if not (run.path / FILE).exists():
+        config, encoder = stored_config(run, Config, COMMAND), Encoder.load(run)
+        if (found := recovered_rows(run, config, encoder, given)) is not None:
+            return Seen(tuple(Rows.of(rows, encoder.targets, n, config.season or 1) for rows, n in found))
+    return Seen.load(run)
 
 
 def _values(series: Series, targets: Sequence[str]) -> np.ndarray:

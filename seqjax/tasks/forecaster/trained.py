@@ -24,8 +24,8 @@ from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.encoder import Encoder, windows
 from seqjax.tasks.forecaster.model import Model, apply, fresh_params, make_model
 from seqjax.tasks.forecaster.output import Forecast
-from seqjax.tasks.forecaster.recovery import seen_by
 from seqjax.tasks.forecaster.scoring import Scorer
+from seqjax.tasks.forecaster.seen import seen_by
 from seqjax.tasks.forecaster.splits import Part, Split
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints

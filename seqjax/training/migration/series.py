@@ -1,6 +1,25 @@
 """What older runs of forecasters used."""
 
-from typing import Any
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from seqjax.errors import UsageError, listed
+
+if TYPE_CHECKING:
+    from seqjax.data.series import Series
+    from seqjax.tasks.forecaster.config import Config
+    from seqjax.tasks.forecaster.encoder import Encoder
+    from seqjax.training.run_directory import RunDirectory
+
+_log = logging.getLogger(__name__)
+
+# In standard errors of the mean: room for a few revised values, and hardly for another series.
+_MOST_SHIFT = 0.02
 
 
 def from_format_1(record: dict[str, Any]) -> None:
@@ -13,3 +32,61 @@ def from_format_1(record: dict[str, Any]) -> None:
             "scored_whole": sorted(record["data_files"].values()),
             "no_fingerprints": True,
         }
+
+
+def migrated_columns(facts: dict[str, Any], pinned: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a columns.json in today's format."""
+    unit = facts["unit"]
+    if isinstance(unit, str):
+        unit = {"name": unit, "pattern": None, "is_even": True}
+    return facts | {"unit": unit | {"skips": not pinned.get("even_steps")}}
+
+
+def recovered_rows(
+    run: "RunDirectory", config: "Config", encoder: "Encoder", given: "Series"
+) -> list[tuple["Series", int]] | None:
+    """For a run that kept no record of them: its rows of each file, and how many of those it trained on.
+
+    Its counts, scaling and checksums find them in its files, or in `given`.
+    """
+    record = run.existing_record()
+    if not record["pinned"].get("no_fingerprints"):
+        return None
+    trained, validated = record["examples"]["train"], record["examples"]["valid"]
+    tables, files = [*_stored_tables(record["data_files"], config, encoder), given], []
+    if train := next((each for each in tables if _starts_as_trained(each, trained, encoder)), None):
+        rows = min(len(train.cells), trained + (0 if config.valid else validated))
+        files.append((train.head(rows), trained))
+    parts = (
+        each.rows(first, first + validated)
+        for each in tables
+        for first in (0, trained)
+        if config.valid and first + validated <= len(each.cells)
+    )
+    if valid := next(
+        (each for each in parts if encoder.checksum(each) == record["data_sha256"]["valid"]), None
+    ):
+        files.append((valid, 0))
+    if len(files) < 1 + bool(config.valid):
+        _log.warning(
+            f"{run.path} kept no record of its rows, and they are no longer in "
+            f"{listed(record['data_files'])}. Any that {given.name} repeats may be scored."
+        )
+    return files
+
+
+def _stored_tables(paths: dict[str, str], config: "Config", encoder: "Encoder") -> Iterator["Series"]:
+    for path in paths:
+        with contextlib.suppress(UsageError, OSError):  # It may hold anything by now.
+            if Path(path).is_file():
+                encoder.encode(series := encoder.read(path, config, config))
+                yield series
+
+
+def _starts_as_trained(series: "Series", rows: int, encoder: "Encoder") -> bool:
+    if len(series.cells) < rows:
+        return False
+    scale = encoder.target_scale
+    found = scale.fit(series.head(rows).numbers(encoder.targets))
+    shifts = np.maximum(np.abs(found.mean - scale.mean), np.abs(found.deviation - scale.deviation))
+    return bool(np.median(shifts / scale.deviation) <= _MOST_SHIFT / np.sqrt(rows))

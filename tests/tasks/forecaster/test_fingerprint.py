@@ -68,3 +68,47 @@ def test_a_series_without_noise_is_new_at_new_times(values):
     assert repeated(values, values, STEPS).tolist() == (STEPS < SEEN).tolist()
     assert not repeated(values, values[SEEN:], STEPS[SEEN:]).any()
     assert repeated(values, values, STEPS * np.nan).tolist() == (STEPS < SEEN).tolist()
+
+
+NO_TIMES = STEPS * np.nan
+
+
+@pytest.mark.parametrize("times", [STEPS, NO_TIMES], ids=["times", "none"])
+def test_a_related_series_is_another_series(times):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        changes, own = rng.normal(size=(2, 900))
+        walk, load = 100 + changes.cumsum(), KINDS["wave"](rng) + changes.cumsum() / 5
+        assert not repeated(walk, 300 + (0.8 * changes + 0.6 * own).cumsum(), times).any(), seed
+        # As the loads of one transformer are: nearly the same, at another level.
+        assert not repeated(load, 0.9 * load - 3 + own / 2, times).any(), seed
+
+
+@pytest.mark.parametrize("times", [STEPS, NO_TIMES], ids=["times", "none"])
+def test_revisions_that_are_larger_than_the_noise_are_repeats(times):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        smooth, walk = 20 + 10 * np.sin(STEPS / 20) + rng.normal(0, 0.05, 900), KINDS["walk"](rng)
+        factors = rng.normal(1, 0.01, 900)
+        pairs = [(smooth, smooth.round()), (smooth.round(), smooth), (smooth, smooth * factors)]
+        pairs += [(walk, walk * factors), (walk, (1.8 * walk + 32).round(1))]
+        pairs += [(faint := 0.8 + (walk - walk.mean()) / walk.std() / 3, faint.round())]
+        for index, (seen, values) in enumerate(pairs):
+            assert repeated(seen, values, times).tolist() == (STEPS < SEEN).tolist(), (seed, index)
+
+
+def test_values_alone_never_mark_a_later_time():
+    values = np.tile(KINDS["walk"](np.random.default_rng(0))[:SEEN], 2)[:900]
+    for first in (0, 590, SEEN):
+        assert repeated(values, values[first:], STEPS[first:]).tolist() == (STEPS[first:] < SEEN).tolist()
+
+
+@pytest.mark.parametrize("times", [STEPS, NO_TIMES], ids=["times", "none"])
+@pytest.mark.parametrize(
+    "values",
+    [np.sin(STEPS / 10).round(2), STEPS % 6, STEPS % 7, STEPS % 100 // 50, 0 * STEPS + 0.1],
+    ids=["rounded sine", "saw in phase", "saw", "square", "flat"],
+)
+def test_a_series_that_repeats_itself_is_new_when_it_goes_on(values, times):
+    assert not repeated(values, values[SEEN:], times[SEEN:]).any()
+    assert repeated(values, values, times).tolist() == (STEPS < SEEN).tolist()

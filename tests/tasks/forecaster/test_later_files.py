@@ -194,3 +194,9 @@ def test_a_run_of_format_1_keeps_its_steps_and_its_split(old):
         (8 * 24 - 6, 180, 24),
         (144, 36, 18),
     ]
+
+
+def test_dates_are_not_later_than_step_numbers():
+    numbered = TABLE[COLUMNS].assign(step=range(260))
+    forecaster.train(forecasting(train=save(numbered[:200], "a.csv"), model="ar"), "run")
+    assert forecaster.load("run").evaluate(save(TABLE))["examples"] == 60
