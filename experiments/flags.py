@@ -32,18 +32,15 @@ class _BooleanOrUnset(flags.BooleanParser):
         return argument if argument == "" else super().parse(argument)
 
 
-def parse(arguments: Sequence[str], groups: Sequence[type[Settings]]) -> list[Settings]:
-    """An instance of each group. The command line overrides flagfiles, and a later file an earlier."""
-    values = given(arguments, [item for group in groups for item in group.declarations()])
-    return [group.from_flags(values) for group in groups]
-
-
 def given(
     arguments: Sequence[str],
     declarations: Sequence[Declaration],
     ignoring: Callable[[Path], bool] = lambda path: False,
 ) -> dict[str, Any]:
-    """The values that the arguments and their flagfiles set, but for the flagfiles that it is `ignoring`."""
+    """The values that the arguments and their flagfiles set, but for the flagfiles that it is `ignoring`.
+
+    The command line overrides flagfiles, and a later file an earlier.
+    """
     return _given(arguments, {item.name: item for item in declarations}, (), ignoring)
 
 

@@ -17,7 +17,6 @@ from unittest import mock
 import jax
 import numpy as np
 from flax import nnx
-from seqjax.experiments import allocator, flags
 
 import seqjax
 from seqjax import benchmark
@@ -25,6 +24,7 @@ from seqjax.benchmark import timing, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
+from seqjax.experiments import allocator, flags
 from seqjax.interop import linen
 from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers
@@ -110,8 +110,9 @@ def whole_step(config: lm.Config, regularizers: Regularizers) -> Contender:
 
 
 def regularizers_cost() -> None:
+    recipes, declarations = Path(__file__).parent / "recipes", lm.Config.declarations()
     awd, small = (
-        flags.parse([f"--flagfile={Path(__file__).parent}/recipes/{name}.cfg"], [lm.Config])[0]
+        lm.Config.from_flags(flags.given([f"--flagfile={recipes / name}.cfg"], declarations))
         for name in ("ptb_awd_lstm", "ptb_zaremba_small")
     )
     everything = awd.make_model(10_000).regularizers

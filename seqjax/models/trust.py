@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def trusting(trust_code: bool) -> Iterator[None]:
 def admit(name: str, folder: str | None) -> None:
     """Raises, with nothing imported, unless the cell that a stored run names may be imported."""
     if name in BY_NAME or _trusting.get() or named_cells.is_named(name):
+        return
+    if re.fullmatch(r"__main__:\w+", name):  # The program that is running, which takes no import.
         return
     origin = named_cells.locate(name, named_cells.search_path(folder))
     # Not from the run's folder or the current one, which could hold namesakes of what the module imports.

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from seqjax.models.cell_outputs import agree
 from seqjax.studies.summaries import FINISHED, Summary
+from seqjax.training.migration.text import charges_for_unknown
 
 # What gives a run's figure its meaning, by name. Figures compare only if all of it is equal.
 Basis: TypeAlias = dict[str, Any]
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
+_MAKE_THE_CELL = ("cell", "cell_options", "hidden_size", "implementation")
 _CHOOSE_ROWS = ("label_column", "label_delimiter", "header", "format", "encoding", "decimal", "time_column")
 
 
@@ -38,6 +41,23 @@ def differences(found: Sequence[Basis]) -> list[str]:
         other = first.setdefault(basis["command"], basis)
         names += [name for name in other | basis if other.get(name) != basis.get(name)]
     return list(dict.fromkeys(names))
+
+
+def changed_input(first: Summary, second: Summary) -> str | None:
+    """What both runs call by one name, although it differed between them."""
+
+    def both_recorded(name: str, settings: Sequence[str]) -> bool:
+        is_alike = all(first.settings.get(each) == second.settings.get(each) for each in settings)
+        return bool(is_alike and first.record.get(name) and second.record.get(name))
+
+    ours, theirs = first.record, second.record
+    if both_recorded("source", ["init_from"]) and ours["source"]["checksum"] != theirs["source"]["checksum"]:
+        return f"--init_from={first.settings['init_from']}"
+    if both_recorded("cell_outputs", _MAKE_THE_CELL) and not agree(
+        ours["cell_outputs"], theirs["cell_outputs"]
+    ):
+        return f"the code of --cell={first.settings['cell']}"
+    return None
 
 
 def _same_data(runs: Sequence[Summary], split: str) -> list[int]:
@@ -92,8 +112,8 @@ def _translator(run: Summary, metric: str, split: str, training: int) -> Basis:
 def _likelihood(run: Summary, metric: str, split: str) -> Basis:
     if metric != "bits_per_character":
         return _vocabulary(run)
-    # Results give the share of unknown tokens where this charges for spelling them. bpe has none.
-    spells = "unknown_share" in run.result.get(split, {}) or run.settings["tokenizer"] == "bpe"
+    # bpe has no unknown tokens.
+    spells = charges_for_unknown(run.result.get(split, {})) or run.settings["tokenizer"] == "bpe"
     return {"charge for unknown tokens": spells} | ({} if spells else _vocabulary(run))
 
 

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.studies.comparability import bases, differences, grouped
+from seqjax.studies.comparability import bases, changed_input, differences, grouped
 from seqjax.studies.curves import Curve, draw_groups
 from seqjax.studies.summaries import FINISHED, Summary
 from seqjax.studies.tables import GROUP, Figures
@@ -91,15 +91,16 @@ class Comparison:
                 scored = [run for run in keys if run.score(split, metric) is not None]
                 for run, basis in zip(scored, bases(scored, metric, split), strict=True):
                     keys[run].append((split, metric, basis))
-        alike: dict[Any, list[Summary]] = {}
+        alike: dict[Any, list[list[Summary]]] = {}
         for run in runs:
             # The same data may lie in other files.
             settings = sorted(item for item in run.settings.items() if item[0] not in _FILES)
-            key = repr((settings, keys.get(run)))
-            # A seed that is repeated is no further sample.
-            joins = run in keys and all(_seed(run) != _seed(other) for other in alike.get(key, []))
-            alike.setdefault(key if joins else run, []).append(run)
-        return list(alike.values())
+            lines = alike.setdefault(repr((settings, keys[run])) if run in keys else run, [])
+            if line := next((line for line in lines if _is_a_further_sample(run, line)), None):
+                line.append(run)
+            else:
+                lines.append([run])
+        return [line for lines in alike.values() for line in lines]
 
     def _rank(self, line: Line) -> tuple[bool, float]:
         first, figures = line.runs[0], line.figures(self._split, self._metrics[0])
@@ -126,8 +127,9 @@ def _scored(runs: Sequence[Summary], split: str) -> list[str]:
     return [name for run in runs for name in run.result.get(split, {}) if run.score(split, name) is not None]
 
 
-def _seed(run: Summary) -> int:
-    return run.record["settings"]["seed"]
+def _is_a_further_sample(run: Summary, line: list[Summary]) -> bool:
+    seed = run.record["settings"]["seed"]
+    return not any(other.record["settings"]["seed"] == seed or changed_input(run, other) for other in line)
 
 
 def _differing(runs: Sequence[Summary]) -> tuple[list[str], dict[Summary, dict[str, str]]]:

@@ -30,6 +30,8 @@ def make(folder: RunDirectory) -> None:
         raise UsageError(f"--workdir={folder.path}: cannot write there: {error.strerror}") from error
     names = sorted(path.name for path in folder.path.iterdir() if not path.name.startswith(".seqjax."))
     if names and SWEEP_FILE not in names:
+        if has_runs(folder.path):
+            raise UsageError(f"{folder.path / SWEEP_FILE} is missing. Restore it, or give a new --workdir")
         raise UsageError(
             f"{folder.path} is no sweep, and is not empty (it holds {names[0]}). Give another --workdir"
         )

@@ -68,7 +68,8 @@ class Summary:
         validated = [row for row in self.rows if row.get(name) is not None]
         best = min(validated, key=lambda row: self.badness(self.metric, row[name]), default={})
         scores = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
-        return dataclasses.replace(self, status=UNFINISHED, result={"valid": scores})
+        status = "diverged" if "diverged" in self.record else UNFINISHED
+        return dataclasses.replace(self, status=status, result={"valid": scores})
 
 
 def summaries(path: Path) -> Iterator[Summary]:
@@ -105,14 +106,11 @@ def summary(path: Path, command: str | None = None, metric: str | None = None) -
     )
     metric = metric or (stored["select_by"] if "select_by" in declared else task.METRICS[0])
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
-    if not (path / "result.json").exists():
+    if (result := run.result()) is None:
         return found.so_far()
-    result, withdrawn = run.read_json("result.json"), record["pinned"].get("withdrawn_scores", [])
-    if not (isinstance(result, dict) and isinstance(result.get("valid"), dict)):
-        raise UsageError(f"{path / 'result.json'} is damaged: it holds no validation scores")
-    for split in result.keys() & {"valid", "test"}:
-        found.result[split] = {k: v for k, v in result[split].items() if f"{split}_{k}" not in withdrawn}
-    return found
+    return dataclasses.replace(
+        found, result={name: result[name] for name in result.keys() & {"valid", "test"}}
+    )
 
 
 def _of_sweep(path: Path) -> Iterator[Summary]:

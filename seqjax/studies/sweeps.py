@@ -54,7 +54,8 @@ def sweep(
                 f"{folder.path / files.TRIALS_FILE} is damaged: trial {strays[0]} has settings that this "
                 "sweep does not try. Restore it, or give a new --workdir"
             )
+        (trials := Trials(plan, ledger)).check_inputs(entries)
         files.define(folder, plan.flags())
         ledger.write(entries)
     _log.info("A sweep of up to %d trials in %s.", plan.config.trials, folder.path)
-    return work(Trials(plan, ledger))
+    return work(trials)

@@ -12,11 +12,12 @@ import numpy as np
 
 from seqjax.errors import Diverged, UsageError, is_out_of_memory, lack_of_room
 from seqjax.studies import folder as files
-from seqjax.studies.comparability import bases, differences
+from seqjax.studies.comparability import bases, changed_input, differences
 from seqjax.studies.ledger import Entry, Ledger
 from seqjax.studies.plan import Plan
 from seqjax.studies.summaries import FINISHED, Summary, summary
 from seqjax.tasks import task_of
+from seqjax.training.checkpoints import Checkpoints, Damaged
 from seqjax.training.metrics_log import Row
 from seqjax.training.migration.studies import former_defaults
 from seqjax.training.run_directory import RunDirectory
@@ -27,7 +28,7 @@ _log = logging.getLogger(__name__)
 _PERCENTILE, _FEWEST_RIVALS, _FEWEST_VALIDATIONS = 75, 3, 3
 
 
-class _OtherData(UsageError):
+class _OtherInputs(UsageError):
     """Ends the sweep, and not just a trial."""
 
 
@@ -66,6 +67,7 @@ class Trials:
             for run in runs:
                 if run.status != FINISHED or run.score("valid", self.plan.metric) is None:
                     raise UsageError(f"{run.path / 'result.json'} is missing, or has no {self.plan.metric}")
+                Checkpoints(run.path).require_scored()
             self._finished[entry["number"]] = runs
         return self._finished[entry["number"]]
 
@@ -79,6 +81,27 @@ class Trials:
                 continue
         return found
 
+    def check_inputs(self, entries: Sequence[Entry]) -> None:
+        """Repeats the command of a finished run, which refuses other data, starting weights or cell code.
+
+        One run stands for all that read the same. The caller holds the sweep's lock.
+        """
+        task, checked = task_of(self.plan.command), set[str]()
+        for number, (run, *_) in self.readable(entries).items():
+            if _inputs(run) in checked:
+                continue
+            _log.info("Checking that trial %d would still read the same.", number)
+            settings = self.settings(entries[number - 1]) | {"seed": self.plan.config.seeds[0]}
+            try:
+                task.train(task.Config.from_flags(settings), run.path)
+            except (Damaged, Diverged):
+                continue  # No fault of the inputs.
+            except UsageError as error:
+                raise UsageError(
+                    f"the sweep cannot go on, since trial {number} does not repeat: {error}"
+                ) from error
+            checked.add(_inputs(run))
+
     def run(self, entry: Entry) -> Entry:
         """Whatever goes wrong with this trial alone is its outcome."""
         number, metric = entry["number"], self.plan.metric
@@ -86,7 +109,7 @@ class Trials:
             mean = self._train(entry)
         except (Exception, SystemExit) as error:
             # A full disk is no fault of these settings, which might yet win.
-            if isinstance(error, _OtherData) or lack_of_room(error):
+            if isinstance(error, _OtherInputs) or lack_of_room(error):
                 raise
             outcome = _OUTCOMES.get(type(error), "failed")
             is_known = isinstance(error, _Hopeless | Diverged | UsageError) or is_out_of_memory(error)
@@ -104,7 +127,7 @@ class Trials:
             prunes = plan.config.prune and path == paths[0]
             on_log = (lambda row: self._prune(paths[0], row)) if prunes else None
             scores = task.train(config, path, on_log=on_log)["valid"]
-            self._check_data(path)
+            self._check_unchanged(summary(path, plan.command, metric))
             if metric not in scores:
                 raise UsageError(f"--metric={metric}: expected one of {', '.join(scores)}")
             if scores[metric] is None:
@@ -133,8 +156,7 @@ class Trials:
         # A log does not say how its figures are defined, which may depend on what the run has pinned.
         firsts = [runs[0] for runs in self.readable(self.ledger.entries()).values()]
         others = [run for run in firsts if run.record["pinned"] == own.record["pinned"]]
-        unscored = (dataclasses.replace(run, status=own.status, result=own.result) for run in others)
-        basis, *theirs = bases([own, *unscored], metric)
+        basis, *theirs = bases([own, *(run.so_far() for run in others)], metric)
         rivals = [curve(run) for run, each in zip(others, theirs, strict=True) if each == basis]
         by_then = [rival[count - 1] for rival in rivals if len(rival) >= count]
         if (
@@ -144,11 +166,21 @@ class Trials:
         ):
             raise _Hopeless(f"behind the others at step {row['step']:,}")
 
-    def _check_data(self, path: Path) -> None:
-        earlier = next(iter(self.readable(self.ledger.entries()).values()), None)
-        ours = RunDirectory(path).existing_record()["data_files"]
-        if earlier and earlier[0].record["data_files"] != ours and not self.plan.varies_data:
-            raise _OtherData(
-                f"the data has changed since {earlier[0].path.name}, so the trials do not compare. "
-                f"Restore it and delete {path}, or give a new --workdir"
-            )
+    def _check_unchanged(self, run: Summary) -> None:
+        """For a change while the worker runs, which `check_inputs` was too early to see."""
+        ours = run.record["data_files"]
+        for earlier, *_ in self.readable(self.ledger.entries()).values():
+            theirs = earlier.record["data_files"]
+            has_other_data = any(ours[path] != theirs[path] for path in ours.keys() & theirs.keys())
+            has_other_data |= not self.plan.varies_data and {*ours.values()} != {*theirs.values()}
+            if what := "the data" if has_other_data else changed_input(earlier, run):
+                raise _OtherInputs(
+                    f"{what} has changed since {earlier.path.name}, so the trials do not compare. "
+                    f"Restore it and delete {run.path}, or give a new --workdir"
+                )
+
+
+def _inputs(run: Summary) -> str:
+    """What the run read, and what may have changed since."""
+    cell = [run.settings.get(name) for name in ("cell", "cell_options") if run.record.get("cell_outputs")]
+    return repr((run.record["data_sha256"], run.settings.get("init_from"), run.record.get("source"), cell))

@@ -49,7 +49,7 @@ def split_rows(
 
     `read` gives the --train rows that a run's stored settings name. Copies of `unseen` are left out.
     """
-    if (pinned := migration.pinned_split(run.record(), given)) is not None:
+    if (pinned := migration.pinned_split(run.pinned(), given)) is not None:
         return Split(pinned, {})
     rows = dict(given) | {"train": _without_overlaps(given)}
     if unseen is not None:

@@ -21,6 +21,7 @@ from seqjax.cells.base import Params
 from seqjax.errors import UsageError, is_out_of_memory, lack_of_room
 from seqjax.training import damage
 from seqjax.training.migration.arrays import unindexed_arrays
+from seqjax.training.run_directory import RunDirectory
 from seqjax.training.step import TrainState
 
 _log = logging.getLogger(__name__)
@@ -70,6 +71,17 @@ class Checkpoints:
             if (self._root.parent / "result.json").exists():
                 raise UsageError(f"the checkpoints in {self._root} are missing. Restore them from a copy")
             raise UsageError(f"the run in {self._root.parent} has no checkpoint yet")
+        return steps
+
+    def require_scored(self) -> list[int]:
+        """As `require_one`, and an error too if the one that the run's result is of is missing."""
+        try:  # First, since a run that is training may finish at any moment.
+            result = RunDirectory(self._root.parent).result()
+        except UsageError:
+            result = None
+        steps = self.require_one()
+        if result and result["step"] not in steps:
+            raise self._damaged(result["step"], "it is missing")
         return steps
 
     def latest(self) -> Position:
@@ -156,7 +168,7 @@ class Checkpoints:
 
     def _of_the_best(self, read: Callable[[int], Any]) -> tuple[int, Any]:
         while True:
-            steps = self.require_one()
+            steps = self.require_scored()
             try:
                 best = self._position(steps[-1]).best_step
                 best = steps[-1] if best is None else best
@@ -221,7 +233,7 @@ class Checkpoints:
             ) from error
 
     def _damaged(self, step: int, evidence: str) -> Damaged:
-        is_newest = self.steps()[-1:] == [step]
+        is_newest = step >= max(self.steps(), default=step + 1)
         remedy = "repeat the training command to make it again" if is_newest else "restore it from a copy"
         message = f"cannot read the checkpoint {self._root / str(step)}: {evidence}. To mend that, {remedy}"
         return Damaged(message, evidence)

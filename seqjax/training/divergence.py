@@ -3,7 +3,7 @@
 from seqjax.training.metrics_log import Row
 
 # One loss alone can be high in a sound run: the validation's from overfitting, a batch's from an outlier.
-_GROWTH_OF_BOTH, _GROWTH_OF_EITHER = 100, 1000
+_GROWTH_OF_BOTH, _GROWTH_OF_EITHER = 10, 1000
 _HIGHEST_TRAINING_LOSS = 1e6
 
 

@@ -31,7 +31,7 @@ def restore_assets(run: RunDirectory, record: dict[str, Any], data: Data) -> boo
     faults = run.faults(record["assets"]) if record["assets"] else {}
     assets = data.assets() if faults or not record["assets"] else {}
     if not record["assets"]:
-        faults = run.faults(dict.fromkeys(assets))
+        faults = run.faults({name: None for name in assets if name not in record.get("never_written", ())})
     for name, fault in faults.items():
         if name not in assets or record["assets"].get(name) not in (None, run.sha256_of(assets[name])):
             raise UsageError(
@@ -71,7 +71,7 @@ def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) ->
         run.write("run.json", to_json(record, indent=2))
     if was_whole and not faults and not log_fault:
         _log.info("The run in %s has finished already.", run.path)
-    return run.read_json("result.json")
+    return run.result()
 
 
 def flagfile(config: TrainingConfig) -> str:
@@ -80,7 +80,7 @@ def flagfile(config: TrainingConfig) -> str:
 
 def _is_a_result(run: RunDirectory) -> bool:
     with contextlib.suppress(UsageError):
-        return isinstance(result := run.read_json("result.json"), dict) and {"step", "valid"} <= result.keys()
+        return run.result() is not None
     return False
 
 

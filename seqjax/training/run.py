@@ -79,12 +79,13 @@ def train(
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
         if jax.process_count() > 1:
             check_agreement(common_ground(task, config))
-        if result := on_first_process(_claim, held, task, config, run):
+        result = on_first_process(_claim, held, task, config, run)
+        _remember_cell(config)
+        if result:
             return result
         devices, like = jax.devices(device.platform), jax.eval_shape(fresh_state)
         size, what = tree_bytes(like) + tree_bytes(like.params), "the model, its gradients and its optimiser"
         check_fits(size, what, "--hidden_size, --num_layers or --embedding_size", device)
-        _remember_cell(config)
         with deferred_signals() as signals:
             record = on_first_process(_announce, task, config, run, like.params, devices)
             position, leaves = on_first_process(start)
@@ -117,9 +118,10 @@ def fit_at_once(
     if jax.process_count() > 1:
         raise UsageError("this model is fitted at once, in one process. Leave out --coordinator")
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
-        if result := _claim(held, data, config, run):
-            return result
+        result = _claim(held, data, config, run)
         _remember_cell(config)
+        if result:
+            return result
         _log.info("Starting a run in %s.", run.path)
         _set_up(data, config, run, make_record(data, config, [device], None))
         started, checkpoints = time.monotonic(), Checkpoints(run.path)
@@ -144,6 +146,7 @@ def program() -> list[str]:
 def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: RunDirectory) -> Any:
     """Takes the directory, unless it holds a different run, and returns the result if there is one."""
     held.enter_context(run.claim())
+    held.enter_context(_noting_divergence(run))
     if (record := run.record()) is None:
         return None
     checkpoints, result = Checkpoints(run.path), run.path / "result.json"
@@ -243,6 +246,17 @@ def _reporting(
     finally:
         if rows := list(logged_rows(run)):
             run.write("curves.png", draw_curves(rows, Checkpoints(run.path).latest().best_step))
+
+
+@contextlib.contextmanager
+def _noting_divergence(run: RunDirectory) -> Iterator[None]:
+    """In run.json, by which a report tells the run from one that is still training."""
+    try:
+        yield
+    except Diverged as error:
+        if "run.json" in run.written:
+            run.write("run.json", to_json(run.existing_record() | {"diverged": str(error)}, indent=2))
+        raise
 
 
 @contextlib.contextmanager

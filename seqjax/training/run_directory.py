@@ -15,7 +15,8 @@ from typing import Any, Self
 import numpy as np
 
 from seqjax.errors import UsageError
-from seqjax.training.migration import check_format, migrate
+from seqjax.training.migration import check_format, migrate, migrate_result
+from seqjax.training.migration.studies import shared_pins
 
 SWEEP_FILE = "sweep.json"
 
@@ -67,8 +68,28 @@ class RunDirectory:
         return migrate(record)
 
     def pinned(self) -> dict[str, Any]:
-        """What the run here, if there is one, keeps from the format in which it started."""
-        return (self.record() or {}).get("pinned", {})
+        """What the run here keeps from the format in which it, or else its sweep, started."""
+        if (record := self.record()) is not None:
+            return record.get("pinned", {})
+        if self.path.name.startswith("trial-") and (self.path.parent / SWEEP_FILE).exists():
+            for other in sorted(self.path.parent.glob("trial-*/run.json")):
+                with contextlib.suppress(UsageError):
+                    return shared_pins(RunDirectory(other.parent).pinned())
+        return {}
+
+    def result(self) -> dict[str, Any] | None:
+        """result.json in today's format, or `None` if the run has not finished."""
+        try:
+            result = self.read_json("result.json")
+        except FileNotFoundError:
+            return None
+        if not (
+            isinstance(result, dict)
+            and isinstance(result.get("step"), int)
+            and all(isinstance(scores, dict) for scores in (result.get("valid"), result.get("test", {})))
+        ):
+            raise UsageError(f"{self.path / 'result.json'} is damaged: it lacks its step or its scores")
+        return migrate_result(result, self.pinned())
 
     def existing_record(self) -> dict[str, Any]:
         record = self.record()

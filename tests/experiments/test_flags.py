@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
+from seqjax.experiments import flags
 from seqjax.settings import as_flag
 from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
 from seqjax.training.run_directory import RunDirectory
@@ -22,8 +22,8 @@ TASKS = {
 }
 
 
-def parse(*arguments):
-    return flags.parse(arguments, [lm.Config])[0]
+def parse(*arguments, task=lm):
+    return task.Config.from_flags(flags.given(arguments, task.Config.declarations()))
 
 
 def test_the_command_line_overrides_a_flagfile_wherever_it_stands(tmp_path):
@@ -56,7 +56,7 @@ def test_settings_survive_being_written_as_flags(tmp_path):
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 def test_settings_that_are_not_set_survive_too(task, tmp_path):
     path = write(tmp_path / "flags.cfg", "\n".join(task.Config().as_flags()))
-    assert flags.parse([f"--flagfile={path}"], [task.Config]) == [task.Config()]
+    assert parse(f"--flagfile={path}", task=task) == task.Config()
 
 
 AWKWARD = [*" \t\n\r\x0c\x85\u2028\ufeff#,\"'\\=:~é[a\udcff", "//", "--", "default"]
@@ -103,7 +103,7 @@ def test_a_run_with_awkward_names_repeats_from_its_flags(cli, tmp_path):
 
 def test_plain_values_keep_their_quotes_and_lose_the_lines_spaces(tmp_path):
     lines = '  --label_delimiter="\\n"  \r\n--text_column=#a\n--numeric_columns="a,b", c\n--label_column= '
-    (config,) = flags.parse([f"--flagfile={write(tmp_path / 'a.cfg', lines)}"], [classifier.Config])
+    config = parse(f"--flagfile={write(tmp_path / 'a.cfg', lines)}", task=classifier)
     assert (config.label_delimiter, config.text_column, config.label_column) == ('"\\n"', "#a", None)
     assert config.numeric_columns == ("a,b", "c")
 
@@ -145,7 +145,7 @@ def test_a_flagfile_cannot_include_itself(tmp_path):
 def test_a_recipe_suits_the_command_that_it_opens_with(recipe):
     command = recipe.read_text(encoding="utf-8").splitlines()[0]
     task = TASKS["lm" if recipe.stem == "quickstart" else command.split()[2].removeprefix("train_")]
-    assert flags.parse([f"--flagfile={recipe}"], [task.Config]) != [task.Config()]
+    assert parse(f"--flagfile={recipe}", task=task) != task.Config()
 
 
 def test_help_starts_with_the_commands_own_flags(cli):

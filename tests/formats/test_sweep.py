@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from seqjax.tasks import classifier, memory
-from tests.formats.make import SWEEP
+from seqjax.training import run
+from tests.formats.make import KINDS, SWEEP
 
 STORED = Path(__file__).parent / "1"
 
@@ -32,7 +32,7 @@ def test_it_reports_and_is_left_as_it_was(cli, folder):
 
 @pytest.mark.parametrize("lost", ["result.json", "trials.json", "journal.log"])
 def test_it_resumes_without_training(cli, folder, monkeypatch, lost):
-    monkeypatch.setattr(memory, "train", lambda *_, **__: pytest.fail("trained"))
+    monkeypatch.setattr(run, "run_steps", lambda *_, **__: pytest.fail("trained"))
     (folder / lost).unlink()
     assert cli(*SWEEP.split())[:2] == (0, (STORED / "sweep.output.txt").read_text())
     assert (folder / "best.cfg").read_text() == (STORED / "sweep/best.cfg").read_text()
@@ -58,16 +58,34 @@ def test_it_grows(cli, folder):
     assert [row["run"] for row in rows] == order
 
 
-def test_new_trials_keep_the_defaults_that_their_sweep_began_with(cli, tmp_path, monkeypatch):
+def test_new_trials_keep_the_defaults_and_the_split_that_their_sweep_began_with(cli, tmp_path):
     # The stored classifier, as the first trial of a sweep.
     first = shutil.copytree(STORED / "classifier", tmp_path / "old/trial-001-seed-0")
+    shutil.copy(STORED / "rows.csv", tmp_path)
+    arguments = ["sweep", *KINDS["classifier"].split()[:-1], "--vary_cell=gru,elman", "--workdir=old"]
     flags = {"command": "train_classifier", "vary_cell": ["gru", "elman"], "search": "grid", "seeds": [0]}
-    flags |= {"metric": "loss", "prune": False, "search_seed": 0}
+    flags |= {"metric": "loss", "prune": False, "search_seed": 0, "train": [str(tmp_path / "rows.csv")]}
+    flags |= {"steps": 4, "eval_every": 2, "hidden_size": 3, "batch_size": 2, "embedding_size": 2}
     (first.parent / "sweep.json").write_text(json.dumps({"format_version": 1, "flags": flags}))
     entry = {"number": 1, "settings": {"cell": "gru"}, "outcome": "finished", "valid": 1.0}
     (first.parent / "trials.json").write_text(json.dumps([entry]))
-    configs = []
-    monkeypatch.setattr(classifier, "train", lambda config, *_, **__: configs.append(config))
-    assert cli("sweep", "train_classifier", "--vary_cell=gru,elman", "--workdir=old")[0] == 0
-    assert [(config.cell, config.ngrams) for config in configs] == [("elman", 2)]
+    status, output, log = cli(*arguments)
+    assert status == 0 and json.loads(output)["trials"] == {"finished": 2}, log
     assert "--ngrams=2\n" in (first.parent / "best.cfg").read_text()
+    second = first.with_name("trial-002-seed-0")
+    assert "--ngrams=2\n" in (second / "flags.cfg").read_text()
+    # Scored again, the stored run records the rows that it holds out.
+    (first / "result.json").unlink()
+    assert cli(*KINDS["classifier"].split(), f"--workdir={first}")[0] == 0
+    assert len({json.loads((each / "run.json").read_text())["valid_sha256"] for each in (first, second)}) == 1
+
+
+@pytest.mark.parametrize("kind", ["ar", "forecaster", "tagger", "translator", "vectors"])
+def test_a_finished_run_repeats_as_a_sweep_needs_it_to(cli, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "all"))
+    before = contents(Path(kind), "**/[!.]*")
+    status, output, log = cli(*KINDS[kind].split(), f"--workdir={kind}")
+    assert status == 0 and "finished already" in log and "missing" not in log, log
+    expected = json.loads(Path(kind, "result.json").read_text())
+    expected["valid"].pop("coverage", None)
+    assert json.loads(output) == expected and contents(Path(kind), "**/[!.]*") == before

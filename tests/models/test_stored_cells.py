@@ -105,6 +105,15 @@ def test_only_the_user_can_give_trust(cli, trained, here, monkeypatch):
     named = "--cell=own:Leaky", f"--cell_folder={trained / 'code'}"
     assert "finished already" in cli(*USES["flagfile"].split(), *named)[2]
     assert seqjax.load("run", trust_code=True)[0].trained.config.cell == "own:Leaky"
+    forget()
+    assert cli(*USES["generate"].split())[0] == 0
+
+
+def test_a_class_of_the_running_script_needs_no_trust(here, monkeypatch):
+    record = here / "run/run.json"
+    texts.write(record, record.read_text().replace("own:Leaky", "__main__:Leaky"))
+    monkeypatch.setattr(sys.modules["__main__"], "Leaky", own_cells.Leaky, raising=False)
+    assert type(seqjax.load("run")[0].trained.config.make_cell()) is own_cells.Leaky
 
 
 @pytest.mark.parametrize("use", ["generate", "flagfile"])

@@ -19,12 +19,14 @@ def trained(monkeypatch):
 
     def train(config, workdir, on_log=None):
         run, rate = RunDirectory(workdir), config.learning_rate or 0.1
+        if run.result():
+            return run.result()
         calls.append((config.hidden_size, rate, config.seed))
         train.first(config, len(calls))
         if rate > 5:
             raise Diverged("too fast")
         loss = abs(np.log10(rate) + 2) + 1 / config.hidden_size + config.seed + (config.length == 500)
-        run.path.mkdir(exist_ok=True)
+        (run.path / "checkpoints/6").mkdir(parents=True, exist_ok=True)
         record = {"format_version": FORMAT_VERSION, "command": "train_memory", "pinned": {}}
         record |= {"data_files": {}, "data_sha256": {}, "settings": config.as_dict() | {"steps": 6}}
         run.write("run.json", json.dumps(record))
@@ -32,7 +34,7 @@ def trained(monkeypatch):
         for count, row in enumerate(rows if on_log else [], 1):
             run.write("metrics.jsonl", "\n".join(map(json.dumps, rows[:count])))
             on_log(row)
-        result = {"valid": {"loss": loss, "accuracy": loss}, "test": {"loss": -loss}}
+        result = {"step": 6, "valid": {"loss": loss, "accuracy": loss}, "test": {"loss": -loss}}
         run.write("result.json", json.dumps(result))
         return result
 

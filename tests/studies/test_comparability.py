@@ -143,6 +143,19 @@ def test_seeds_with_other_validation_rows_are_not_averaged(copy, tmp_path):
     assert [(row["run"], row["runs"]) for row in rows_of(tmp_path)] == [("a and 1 more", "2"), ("c", "1")]
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("source", [{"checksum": checksum} for checksum in (1, 2, 1, 2)]),
+        ("cell_outputs", [{"case": [[1, output]]} for output in (0.5, 0.6, 0.500001, 0.6)]),
+    ],
+)
+def test_seeds_of_other_starting_weights_or_code_are_not_averaged(copy, tmp_path, name, values):
+    for seed, value in enumerate(values):
+        copy("memory", str(seed), seed=seed, valid={"loss": seed}, **{name: value})
+    assert [(float(row["valid_loss"]), row["runs"]) for row in rows_of(tmp_path)] == [(1, "2"), (2, "2")]
+
+
 def test_files_keep_as_much_of_their_path_as_tells_them_apart(copy, tmp_path):
     paths = ["/x/en/train.txt", "/x/de/train.txt", "/y/de/train.txt", "/x/b.txt", "/x/b.txt"]
     for number, path in enumerate(paths):

@@ -140,6 +140,24 @@ def test_a_losers_files_may_go_and_the_winners_are_named(trained, tmp_path, dama
         sweep(*SIZES, tmp_path)
 
 
+@pytest.mark.parametrize("lost", ["checkpoints", "checkpoints/6"])
+def test_a_winner_needs_its_weights(trained, tmp_path, lost):
+    result = sweep(*SIZES, tmp_path)
+    shutil.rmtree(tmp_path / "trial-001-seed-0" / lost)
+    assert sweep(*SIZES, tmp_path) == result
+    (tmp_path / "trial-005-seed-0/checkpoints/0").mkdir()
+    shutil.rmtree(tmp_path / "trial-005-seed-0" / lost)
+    with pytest.raises(UsageError, match=f"trial 5 may be the best.*trial-005-seed-0/{lost}.* missing"):
+        sweep(*SIZES, tmp_path)
+
+
+def test_a_lost_definition_is_named(trained, tmp_path):
+    sweep(*SIZES, tmp_path)
+    (tmp_path / "sweep.json").unlink()
+    with pytest.raises(UsageError, match=r"sweep\.json is missing"):
+        sweep(*SIZES, tmp_path)
+
+
 def test_a_stored_trial_cannot_bring_settings_of_its_own(trained, tmp_path):
     sweep(*SIZES, tmp_path)
     entries = read(tmp_path / "trials.json")

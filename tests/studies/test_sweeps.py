@@ -8,9 +8,9 @@ import sys
 import time
 
 import pytest
-from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
+from seqjax.experiments import flags
 from seqjax.studies import Range, SweepConfig, sweep
 from seqjax.tasks import memory
 from tests.texts import logged, sentences, write
@@ -114,7 +114,9 @@ def test_vocabularies_are_ranked_by_bits_per_character_and_not_by_loss(tmp_path,
 def test_best_cfg_holds_awkward_values(trained, tmp_path):
     folder = str(tmp_path / "two\nlines ")
     sweep("train_memory", {"init_from": folder}, {"hidden_size": [2, 3]}, None, tmp_path)
-    assert flags.parse([f"--flagfile={tmp_path}/best.cfg"], [memory.Config])[0].init_from == folder
+    assert (
+        flags.given([f"--flagfile={tmp_path}/best.cfg"], memory.Config.declarations())["init_from"] == folder
+    )
 
 
 def test_settings_that_do_not_go_together_fail_alone(trained, tmp_path):
@@ -163,8 +165,10 @@ def test_data_that_is_missing_or_changes_stops_the_sweep(cli, tmp_path):
     result = json.loads(cli(*arguments, "--trials=4")[1])
     assert result["trials"] == {"finished": 4} and [*result["best"]["settings"]] == ["order"]
     write(tmp_path / "a.txt", "ab" * 99)
-    status, _, log = cli(*arguments, "--trials=5")
-    assert status == 2 and "the data has changed" in log
+    for trials in (4, 5):
+        status, _, log = cli(*arguments, f"--trials={trials}")
+        assert status == 2 and "a.txt, differs from what the run was given" in log
+    assert read(tmp_path / "sweep/result.json") == result
 
 
 def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):

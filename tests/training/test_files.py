@@ -154,6 +154,14 @@ def test_a_missing_best_checkpoint_is_named(tmp_path):
         Checkpoints(run).newest_is_damaged()
 
 
+@pytest.mark.parametrize("use", ["generate --workdir={run}", "train_lm --train={text} --init_from={run}"])
+def test_no_other_weights_stand_in_for_those_of_the_result(cli, run, text_file, tmp_path, monkeypatch, use):
+    monkeypatch.chdir(tmp_path)
+    remove(run / "checkpoints/12")
+    status, _, log = cli(*use.format(run=run, text=text_file).split())
+    assert status == 2 and "checkpoints/12: it is missing. To mend that, repeat the training" in log, log
+
+
 def test_an_altered_tokeniser_is_not_used(cli, run):
     path = run / "tokenizer.json"
     path.write_text(path.read_text().replace('"t"', '"T"'))

@@ -71,6 +71,12 @@ def test_other_starting_weights_are_refused_and_moved_ones_are_not(here):
     assert snapshot(here / "tuned") == before
 
 
+def test_a_run_that_stands_in_for_its_source_is_mended(here):
+    result = train("tuned", init_from="a", steps=2)
+    shutil.rmtree("tuned/checkpoints/2")
+    assert train("tuned", init_from="a", steps=2) == result and result["step"] == 2
+
+
 def test_a_source_that_trains_on_costs_no_work_and_gives_no_old_result(here):
     whole = train("whole", init_from="a")
     with pytest.raises(Stop):
@@ -90,6 +96,7 @@ def test_a_finite_blow_up_fails_every_time(cli, tmp_path, monkeypatch, kind):
         status, output, log = cli(*command)
         assert (status, output) == (1, "") and "diverged: it ends at step 4" in log, log
     assert not (tmp_path / "run/result.json").exists()
+    assert "diverged at step 4 of 4" in cli("report", "run")[1]
 
 
 def test_a_sweep_records_a_blow_up(cli, tmp_path):
@@ -114,6 +121,8 @@ def test_a_blown_up_result_is_not_printed_again(here):
         pytest.param(1e-6, 9, 9, False, id="a perfect model is spoiled"),
         pytest.param(5e4, 0.3, 9e4, False, id="the series leaves its range"),
         pytest.param(None, 0.3, 9e4, False, id="and step 0 is unknown"),
+        pytest.param(3, 29, 29, False, id="both, but not far"),
+        pytest.param(3, 31, 31, True, id="both, just"),
         pytest.param(3, 400, 400, True, id="both"),
         pytest.param(0.7, 1e5, 0.7, True, id="calibration hides it"),
         pytest.param(3, 3, 1e9, True, id="in the last step"),

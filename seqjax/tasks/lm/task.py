@@ -18,6 +18,7 @@ from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.corpus import Corpus, prepare
 from seqjax.tasks.lm.scoring import from_loss
 from seqjax.training import run as runs
+from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
 
@@ -104,7 +105,7 @@ def train(
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     corpus, config = prepare(config, run)
     result = _fit(corpus, config, run, on_log)
-    if run.pinned().get("stale_result"):
+    if not charges_for_unknown(result["valid"]):
         result |= {name: from_loss(result[name]["loss"], text) for name, text in corpus.held_out().items()}
     return result
 

@@ -26,4 +26,15 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
         record = record | {"format_version": 2, "assets": {}, "pinned": {"validates_step_0": False}}
         for part in (rows, series, text, studies):
             part.from_format_1(record)
+    if record.get("pinned", {}).get("every_file") and studies.read_a_file_twice(record):
+        record["pinned"]["repeats_text"] = True
     return record
+
+
+def migrate_result(result: dict[str, Any], pinned: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a result.json, without the figures that have been withdrawn."""
+    withdrawn = pinned.get("withdrawn_scores", [])
+    return result | {
+        split: {name: value for name, value in result[split].items() if f"{split}_{name}" not in withdrawn}
+        for split in result.keys() & {"valid", "test"}
+    }

@@ -34,7 +34,7 @@ def from_format_1(record: dict[str, Any]) -> None:
         settings["word_length"] = 8
     defaults = {name: settings[name] for name in _FORMER_DEFAULTS[command]}
     record["pinned"] |= {"permuted_split": True, "former_defaults": defaults}
-    if settings.get("class_weights"):
+    if command == "train_classifier":
         record["pinned"]["weighs_validation"] = False
     # It was filled in whatever the script, so it stands for no choice.
     if settings.get("bleu_tokenizer") == "13a":
@@ -57,9 +57,9 @@ def chosen_max_length(record: dict[str, Any]) -> int | None:
     return None if was_open else settings["max_length"]
 
 
-def pinned_split(record: dict[str, Any] | None, given: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The rows by split, if the run of `record` has a rule of its own."""
-    if not (record and record["pinned"].get("permuted_split")):
+def pinned_split(pinned: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The rows by split, if the run is pinned to a rule of its own."""
+    if not pinned.get("permuted_split"):
         return None
     rows, train = dict(given), given["train"]
     if "valid" not in rows:

@@ -25,6 +25,7 @@ _MOST_SHIFT = 0.02
 def from_format_1(record: dict[str, Any]) -> None:
     """Changes `record` in place."""
     if record["command"] == "train_forecaster":
+        record["never_written"] = ["seen_rows.npz"]
         record["pinned"] |= {
             # Times that a pattern leaves out, such as nights, were steps with missing values.
             "even_steps": True,

@@ -5,6 +5,14 @@ from fnmatch import fnmatch
 from typing import Any
 
 _DECIDE_DEFAULTS = ("model", "tokenizer", "train", "dataset", "vectors", "hub_model", "init_from")
+_DECIDE_SCORES = (
+    "validates_step_0",
+    "permuted_split",
+    "weighs_validation",
+    "every_file",
+    "even_steps",
+    "scored_whole",
+)
 
 
 def from_format_1(record: dict[str, Any]) -> None:
@@ -15,11 +23,14 @@ def from_format_1(record: dict[str, Any]) -> None:
     if record["command"] == "train_forecaster":
         # It was measured on the rows that fitted the intervals.
         record["pinned"]["withdrawn_scores"] = ["valid_coverage"]
-    if record["command"] == "train_lm" and _read_a_file_twice(record):
-        record["pinned"]["repeats_text"] = True
 
 
-def _read_a_file_twice(record: dict[str, Any]) -> bool:
+def shared_pins(pinned: dict[str, Any]) -> dict[str, Any]:
+    """Those that a new run takes from the first in its sweep, so that the two compare."""
+    return {name: pinned[name] for name in _DECIDE_SCORES if name in pinned}
+
+
+def read_a_file_twice(record: dict[str, Any]) -> bool:
     """A copy, or a validation file that a training directory or pattern also took in."""
     files, settings = record["data_files"], record["settings"]
 

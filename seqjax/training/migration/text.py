@@ -8,8 +8,8 @@ from typing import Any
 def from_format_1(record: dict[str, Any]) -> None:
     """Changes `record` in place."""
     if record["command"] == "train_lm":
-        # It read repeated and held-out files, and its result.json may not charge for unknown tokens.
-        record["pinned"] |= {"every_file": True, "stale_result": True}
+        # It read repeated and held-out files.
+        record["pinned"]["every_file"] = True
         record["training_endings"], record["trained_files"] = [], _trained_files(record)
 
 
@@ -28,3 +28,8 @@ def _trained_files(record: dict[str, Any]) -> list[str]:
 def _is_named_by(path: str, name: str) -> bool:
     """`name` is a file, a directory or a pattern."""
     return PurePath(path).is_relative_to(name) or fnmatch.fnmatch(path, name)
+
+
+def charges_for_unknown(scores: dict[str, Any]) -> bool:
+    """Whether their bits per character do. No pin can tell, since a resumed run has scores of both kinds."""
+    return "unknown_share" in scores
