@@ -98,7 +98,7 @@ def test_harm_to_any_file_is_found_or_harmless(tmp_path, has_list):
             found += 1
         else:
             np.testing.assert_array_equal(Checkpoints(run).best_params(None)[1]["w"], WEIGHTS["w"])
-    assert found >= 10
+    assert found >= (10 if has_list else 9)  # Format 1 has no list, and its arrays are read without an index.
 
 
 def remove(path):
