@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Runs the conformance suite and the benchmark on a GPU or TPU in under 8 minutes, and leaves one JSON file.
+# Tests, trains and benchmarks on a GPU or TPU in under 10 minutes, and leaves one JSON file.
 # Usage: launch/check_accelerator.sh [--output=accelerator.json]
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
 # Accelerator machines often come with a JAX that matches their drivers, and with no network.
 python=${PYTHON:-python3}
-if ! "$python" -c 'import flax, hypothesis, jax, pytest; assert jax.default_backend() != "cpu"' 2>/dev/null; then
+if ! "$python" -c 'import flax, hypothesis, jax, pytest, xdist; assert jax.default_backend() != "cpu"' 2>/dev/null; then
   if command -v nvidia-smi >/dev/null; then
     install_seqjax test,cuda
   elif compgen -G '/dev/accel*' >/dev/null || compgen -G '/dev/vfio/[0-9]*' >/dev/null; then

@@ -1,6 +1,6 @@
 """Checks and times each implementation on an accelerator, and writes the table that "auto" follows.
 
-Usage: python launch/tune_accelerator.py. It takes about two minutes. Commit the file that it names.
+Usage: python launch/tune_accelerator.py. Commit the file that it names.
 """
 
 import argparse
