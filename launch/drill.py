@@ -130,7 +130,8 @@ def truncate_the_newest_checkpoint(run: Run, rng: random.Random) -> None:
 
 def tear_the_log(run: Run, rng: random.Random) -> None:
     """In the line of the newest checkpoint's step, which training does not write again."""
-    lines = (log := run.path / "metrics.jsonl").read_bytes().splitlines(keepends=True)[: run.saved_step()]
+    log = run.path / "metrics.jsonl"
+    lines = log.read_bytes().splitlines(keepends=True)[: run.saved_step() + 1]  # from step 0
     log.write_bytes(b"".join(lines)[: -rng.randrange(2, len(lines[-1]))])
 
 
