@@ -67,9 +67,10 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     texts = _with_validation_split(given, config, endings, [] if as_given else files)
     endings.append(Ending.of(texts["train"]))
     whole = {each.sha256 for each in given["train"].sources if each.end <= texts["train"].characters}
-    for name in [name for name in ("valid", "test") if name in texts and not as_given]:
-        if texts[name].sha256 != given["train"].sha256:  # One file that is named as both is meant as both.
-            texts["train"] = without_copies(texts["train"], texts[name])
+    for name, text in texts.items():
+        # One file that is named as both is meant as both.
+        if name != "train" and text.sha256 != given["train"].sha256 and not as_given:
+            texts["train"] = without_copies(texts["train"], text)
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
     if started and (own := stored.config(run)).tokenizer == config.tokenizer:
         tokenizer = stored.tokenizer(run, own)
