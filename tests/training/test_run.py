@@ -46,7 +46,7 @@ def test_tensorboard_events_mirror_the_log(finished_run):
         for value in event.summary.value:
             if value.tag == "train/loss":
                 losses[event.step] = value.simple_value
-    assert losses == pytest.approx({row["step"]: row["loss"] for row in logged(finished_run)[1:]})
+    assert losses == pytest.approx({row["step"]: row["loss"] for row in logged(finished_run)})
 
 
 def test_a_finished_run_is_left_as_it_is(copied_run, tmp_path):

@@ -67,10 +67,10 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     texts = _with_validation_split(given, config, endings, [] if as_given else files)
     endings.append(Ending.of(texts["train"]))
     whole = {each.sha256 for each in given["train"].sources if each.end <= texts["train"].characters}
-    for name, text in texts.items():
+    for name, split in texts.items():
         # One file that is named as both is meant as both.
-        if name != "train" and text.sha256 != given["train"].sha256 and not as_given:
-            texts["train"] = without_copies(texts["train"], text)
+        if name != "train" and split.sha256 != given["train"].sha256 and not as_given:
+            texts["train"] = without_copies(texts["train"], split)
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
     if started and (own := stored.config(run)).tokenizer == config.tokenizer:
         tokenizer = stored.tokenizer(run, own)
