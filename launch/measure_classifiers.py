@@ -24,7 +24,7 @@ WITH_DEFAULTS = ("mr", "sms_spam", "trec_fine")
 
 def variants(dataset: str) -> dict[str, list[str]]:
     if dataset in WITH_DEFAULTS:
-        return {"defaults": [f"--dataset={dataset}"], "ngrams": [f"--dataset={dataset}", "--ngrams=2"]}
+        return {"defaults": [f"--dataset={dataset}"]}
     recipe = f"--flagfile={RECIPES / dataset}.cfg"
     baselines = {model: [recipe, f"--model={model}", *BASELINES[dataset]] for model in ("mlp", "linear")}
     return {"recipe": [recipe], **baselines}
