@@ -35,7 +35,7 @@ def cached_bytes(key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> np.
     import filelock
 
     name = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()
-    path = _directory() / name
+    path = cache_folder("text") / name
     lock = filelock.FileLock(path.with_suffix(".lock"), mode=_PRIVATE_FILE)
     try:
         _make_private(path.parent)
@@ -58,10 +58,10 @@ def cached_json(key: Sequence[Any], make: Callable[[], Any]) -> Any:
     return json.loads(cached_bytes(key, lambda: [json.dumps(make()).encode()]).tobytes())
 
 
-def _directory() -> Path:
+def cache_folder(name: str) -> Path:
     import pooch
 
-    return Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser() / "text"
+    return Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser() / name
 
 
 def _make_private(directory: Path) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seqjax.cells import BY_NAME
+from seqjax.data.cache import cache_folder
 from seqjax.errors import UsageError
 from seqjax.models import named_cells
 
@@ -77,7 +78,4 @@ def _remembered(name: str, origin: str) -> list[str] | None:
 
 def _entry(name: str, origin: str) -> Path:
     """Trust goes with the code's place, and with no run: anyone can copy or edit what a run holds."""
-    import pooch
-
-    cache = Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser()
-    return cache / "trusted" / f"{hashlib.sha256(json.dumps([name, origin]).encode()).hexdigest()}.json"
+    return cache_folder("trusted") / f"{hashlib.sha256(json.dumps([name, origin]).encode()).hexdigest()}.json"
