@@ -18,21 +18,16 @@ def repeated_files(rows: Rows) -> np.ndarray:
 
 
 def held_out_files(training: Rows, held_out: Rows) -> np.ndarray:
-    """Marks the training rows that make up a held-out file: as a file of their own, or within others."""
+    """Marks the training files whose rows, in any order, are those of a held-out file."""
     (ours, theirs), found = _row_ids(training, held_out), np.zeros(len(training.origins), bool)
-    our_files, their_files = (
-        [rows.origins == file for file in np.unique(rows.origins)] for rows in (training, held_out)
-    )
-    for wanted in (np.sort(theirs[file]) for file in their_files):
-        if same := [file for file in our_files if np.array_equal(np.sort(ours[file]), wanted)]:
-            found |= np.any(same, axis=0)
-        elif _was_taken_from(ours, wanted):
-            found |= np.isin(ours, wanted)
+    contents = {np.sort(theirs[held_out.origins == file]).tobytes() for file in np.unique(held_out.origins)}
+    for file in np.unique(training.origins):
+        found[training.origins == file] = np.sort(ours[training.origins == file]).tobytes() in contents
     return found
 
 
-def _was_taken_from(training: np.ndarray, held_out: np.ndarray) -> bool:
-    """Whether training has most of the held-out rows, and not just because few inputs are possible."""
+def was_taken_from(training: np.ndarray, held_out: np.ndarray) -> bool:
+    """Whether training has most of the held-out keys, and not just because few inputs are possible."""
     ours, theirs = np.unique(training), np.unique(held_out)
     shared = len(np.intersect1d(ours, theirs))
     has_copies = max(len(training) / len(ours), len(held_out) / len(theirs)) > 1.5

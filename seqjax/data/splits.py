@@ -9,6 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 
 _TENTH = np.uint64(2**64 // 10)
+_FEWEST_SHARED = 10
 # Accents, and characters that do not print.
 _IGNORED_CATEGORIES = ("Mn", "Cc", "Cf")
 
@@ -37,16 +38,52 @@ class Rows(Protocol):
     def sha256(self) -> str: ...
 
 
+def _no_keys() -> np.ndarray:
+    return np.zeros(0, np.uint64)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sides:
     """The keys of the rows that a model's weights were trained on, and of those that were held out."""
 
-    trained: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
-    held_out: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+    trained: np.ndarray = dataclasses.field(default_factory=_no_keys)
+    held_out: np.ndarray = dataclasses.field(default_factory=_no_keys)
+    copies: float = 0.0  # the share of the rows that repeated another
+    # Left out of --valid and --test, because the run that --init_from names had seen them.
+    unscored: np.ndarray = dataclasses.field(default_factory=_no_keys)
+
+    @classmethod
+    def of(cls, keys: np.ndarray, held: np.ndarray | bool = False) -> "Sides":
+        held = np.broadcast_to(held, keys.shape)
+        return cls() | cls(keys[~held], keys[held], _share_of_copies(keys))
 
     def __or__(self, other: "Sides") -> "Sides":
         trained = np.union1d(self.trained, other.trained)
-        return Sides(trained, np.setdiff1d(np.union1d(self.held_out, other.held_out), trained))
+        held_out = np.setdiff1d(np.union1d(self.held_out, other.held_out), trained)
+        return Sides(trained, held_out, max(self.copies, other.copies), other.unscored)
+
+    def lack(self, keys: np.ndarray) -> np.ndarray:
+        return ~(np.isin(keys, self.trained) | np.isin(keys, self.held_out))
+
+    def are_reused_by(self, keys: np.ndarray) -> bool:
+        """Whether more of these rows were trained on than in another sample of the same data."""
+        distinct = np.unique(keys)
+        shared, copies = np.isin(distinct, self.trained).sum(), max(self.copies, _share_of_copies(keys))
+        return is_beyond_chance(int(shared), min(len(distinct), len(self.trained)), copies)
+
+
+def is_beyond_chance(shared: int, distinct: int, copies: float) -> bool:
+    """Whether two samples share too many of the smaller one's `distinct` items to be independent.
+
+    By Good and Turing, a new item is in a sample as often as one of the sample's own has a twin there. That
+    is at most twice the share of `copies`. A tenth more allows for samples whose copies were removed, and
+    the last term is three standard errors at most.
+    """
+    return shared >= _FEWEST_SHARED and shared > (0.1 + 2 * copies) * distinct + 1.5 * distinct**0.5
+
+
+def _share_of_copies(keys: np.ndarray) -> float:
+    return 1 - len(np.unique(keys)) / max(1, len(keys))
 
 
 class _Folding(dict[int, str | None]):

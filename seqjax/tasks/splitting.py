@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from seqjax.data.overlaps import held_out_files, repeated_files
+from seqjax.data.hashes import content_hash
+from seqjax.data.overlaps import held_out_files, repeated_files, was_taken_from
 from seqjax.data.splits import Rows, Sides, held_out_tenth
 from seqjax.errors import UsageError
 from seqjax.training.migration import rows as migration
@@ -16,6 +17,7 @@ from seqjax.training.run_directory import RunDirectory, as_archive
 _SIDES_FILE = "split.npz"
 # So many copies of one input would pass for a validation set, and any guess can score 1 on them.
 _MANY_COPIES = 20
+_MOST_TO_LOSE = 0.9  # of the training rows, to a held-out split
 
 _log = logging.getLogger(__name__)
 
@@ -29,9 +31,11 @@ class Split(Generic[_Rows]):
 
     def describe(self) -> dict[str, Any]:
         """Entries for run.json."""
+        valid = self.rows["valid"]
         return {
             "examples": {name: len(rows.origins) for name, rows in self.rows.items()},
-            "valid_sha256": self.rows["valid"].sha256(),
+            # Of which rows they are, whatever columns of them the model reads.
+            "valid_sha256": content_hash([valid.keys().tobytes().hex(), *map(repr, valid.answers())]),
         }
 
 
@@ -51,12 +55,16 @@ def split_rows(
     """
     if (pinned := migration.pinned_split(run.pinned(), given)) is not None:
         return Split(pinned, {})
-    rows = dict(given) | {"train": _without_overlaps(given)}
+    rows = _without_overlaps(given)
     if unseen is not None:
         rows["train"] = rows["train"].take(~np.isin(rows["train"].keys(), unseen.keys()))
     train, keys = rows["train"], rows["train"].keys()
     held = np.zeros(len(keys), bool)
     earlier = _sides_of(source, given["train"], read, needed="valid" not in rows) if source else Sides()
+    # A run that resumes stands in for its source, and its own rows are among those that it lists.
+    unscored = earlier.unscored if source is run else _seen_by_source(rows, earlier)
+    for name in _held_out_splits(rows):
+        rows[name] = _without_keys(rows[name], name, unscored, "the run in --init_from")
     if "valid" not in rows:
         held = held_out_tenth(keys, train.classes(), earlier)
         if not held.any() or (held.sum() >= _MANY_COPIES and len(np.unique(keys[held])) == 1):
@@ -64,29 +72,89 @@ def split_rows(
             raise UsageError(f"{train.name} has too few {noun} {cause} to spare any for validation. {advice}")
         _log.info("There is no --valid, so about a tenth of the training rows is held out, by their content.")
         rows |= {"train": train.take(~held), "valid": train.take(held, f"a tenth of {train.name}")}
-    sides = earlier | Sides(keys[~held], keys[held])
+    sides = earlier | dataclasses.replace(Sides.of(keys, held), unscored=unscored)
     rows = {name: rows[name] for name in ("train", "valid", "test") if name in rows}
     return Split(rows, {_SIDES_FILE: as_archive(dataclasses.asdict(sides))})
 
 
-def _without_overlaps(given: Mapping[str, _Rows]) -> _Rows:
-    train = given["train"]
+def stored_sides(run: RunDirectory) -> Sides:
+    """Empty for a run that keeps none."""
+    arrays: dict[str, Any] = run.read_arrays(_SIDES_FILE) if (run.path / _SIDES_FILE).exists() else {}
+    return Sides(**arrays)
+
+
+def rows_to_score(sides: Sides, keys: np.ndarray, name: str) -> np.ndarray:
+    """Marks all rows, unless they mix new ones with those of the run, as its file does once it has grown."""
+    everything = np.ones(len(keys), bool)
+    if not sides.are_reused_by(keys):
+        return everything
+    if not (new := sides.lack(keys)).any():
+        _log.warning(f"{name} holds only the run's own rows, so these scores are not held out.")
+        return everything
+    _log.info(f"{name}: {(~new).sum():,} rows repeat those of the run, and are not scored.")
+    return new
+
+
+def _held_out_splits(rows: Mapping[str, Rows]) -> list[str]:
+    """A file that is named as both training and held-out data is meant as both."""
+    return [name for name in ("valid", "test") if name in rows and rows[name].name != rows["train"].name]
+
+
+def _without_overlaps(given: Mapping[str, _Rows]) -> dict[str, _Rows]:
+    rows, train = dict(given), given["train"]
     if (repeated := repeated_files(train)).any():
         _log.info(f"Training leaves out {repeated.sum():,} rows, of files that repeat an earlier one.")
         train = train.take(~repeated)
-    for name in [name for name in ("valid", "test") if name in given]:
-        # Data that is named as both is meant as both.
-        if (shared := held_out_files(train, given[name])).any() and not shared.all():
-            _log.info(f"Training leaves out {shared.sum():,} rows, which are those of --{name}.")
+    for name in _held_out_splits(given):
+        if (shared := held_out_files(train, rows[name])).any() and not shared.all():
+            _log.info(f"Training leaves out {shared.sum():,} rows, of files that --{name} has too.")
             train = train.take(~shared)
-    return train
+        train, rows[name] = _apart(train, rows[name], name)
+    return rows | {"train": train}
+
+
+def _apart(train: _Rows, held_out: _Rows, flag: str) -> tuple[_Rows, _Rows]:
+    """Rows that one took from the other leave the side that loses the smaller share."""
+    ours, theirs = train.keys(), held_out.keys()
+    is_clear = Sides.of(ours).are_reused_by(theirs)
+    files = (theirs[held_out.origins == file] for file in np.unique(held_out.origins))
+    if not (is_clear or any(was_taken_from(ours, file) for file in files)):
+        return train, held_out
+    shared = np.isin(ours, theirs)
+    if shared.mean() > (held_out_share := np.isin(theirs, ours).mean()):
+        return train, _without_keys(held_out, flag, ours, "--train")
+    if shared.mean() <= _MOST_TO_LOSE:
+        _log.info(f"Training leaves out {shared.sum():,} rows, which --{flag} has too.")
+        return train.take(~shared), held_out
+    if is_clear:
+        raise UsageError(
+            f"--train={train.name} has {held_out_share:.0%} of the rows of --{flag}={held_out.name}, and "
+            f"too few others. Give other rows, or leave out --{flag}. To score the training rows, name one "
+            "file as both"
+        )
+    return train, held_out
+
+
+def _seen_by_source(rows: Mapping[str, Rows], earlier: Sides) -> np.ndarray:
+    held_out = (rows[name].keys() for name in _held_out_splits(rows))
+    reused = [keys for keys in held_out if earlier.are_reused_by(keys)]
+    return np.intersect1d(earlier.trained, np.concatenate([earlier.trained[:0], *reused]))
+
+
+def _without_keys(rows: _Rows, flag: str, keys: np.ndarray, owner: str) -> _Rows:
+    if not len(keys) or not (seen := np.isin(rows.keys(), keys)).any():
+        return rows
+    if seen.all():
+        raise UsageError(f"--{flag}={rows.name} has nothing to score: {owner} has all its rows. Give others")
+    _log.info(f"--{flag} leaves out {seen.sum():,} rows, which {owner} has too.")
+    return rows.take(~seen)
 
 
 def _sides_of(
     source: RunDirectory, train: Rows, read: Callable[[dict[str, Any]], Rows], needed: bool
 ) -> Sides:
     if (source.path / _SIDES_FILE).exists():
-        return Sides(**source.read_arrays(_SIDES_FILE))
+        return stored_sides(source)
     if (sides := migration.recovered_sides(source, train, read)) is None and needed:
         raise UsageError(
             f"--init_from={source.path} does not list the rows that it trained on, and its --train data has "

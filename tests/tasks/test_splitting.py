@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from seqjax.data.labelled_sets import LABELLED_SETS
+from seqjax.data.splits import Sides
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier, tagger, translator
 from seqjax.tasks.classifier import splits
@@ -140,6 +141,70 @@ def test_a_held_out_file_that_is_mostly_training_rows_leaves_training(task, copi
     rows = made(task, 60)
     valid = saved(task, rows[:10] + made(task, 3, 100), "valid")
     assert split(task, train=saved(task, rows * copies), valid=valid)[0] == texts(rows[10:] * copies)
+
+
+@each_task
+@pytest.mark.parametrize(("dropped", "new"), [(0, 30), (0, 900), (2, 30), (0, 1)])
+def test_a_held_out_file_that_grew_from_the_training_file_keeps_its_new_rows(task, dropped, new):
+    rows, later = made(task, 60), made(task, new, 60)
+    valid = saved(task, rows[dropped:] + later, "valid")
+    assert split(task, train=saved(task, rows), valid=valid) == [texts(rows), texts(later)]
+
+
+@each_task
+def test_rows_that_no_chance_would_share_leave_training(task):
+    rows, valid = made(task, 200), made(task, 50, 180)
+    found = split(task, train=saved(task, rows), valid=saved(task, valid, "valid"))
+    assert found == [texts(rows[:180]), texts(valid)]
+
+
+@each_task
+@pytest.mark.parametrize("count", [60, 58])
+def test_a_copy_of_the_training_file_is_no_validation_set(task, count):
+    rows = made(task, 60)
+    with pytest.raises(UsageError, match="name one file as both"):
+        split(task, train=saved(task, rows), valid=saved(task, rows[:count][::-1], "copy"))
+
+
+@pytest.mark.parametrize("possible", [50, 300, 1000, 5000])
+def test_independent_draws_share_no_more_than_chance_explains(possible):
+    rng = np.random.default_rng(0)
+    for sizes in [(300, 100), (300, 1000), (1000, 300)] * 20:
+        trained, later = (rng.integers(possible, size=size).astype(np.uint64) for size in sizes)
+        assert not Sides.of(trained).are_reused_by(later)
+
+
+@each_task
+def test_rows_that_a_run_has_seen_score_neither_it_nor_its_successor(task, cli):
+    rows, later = made(task, 60), made(task, 9, 60)
+    own, grown, new = saved(task, rows), saved(task, rows + later, "grown"), saved(task, later, "new")
+    command = f"train_{task}", "--steps=1", "--hidden_size=3", "--embedding_size=2", "--batch_size=4"
+    status, output, log = cli(*command, f"--train={own}", f"--test={grown}", "--workdir=a")
+    assert status == 0, log
+    model = TASKS[task].load("a")
+    found, expected = model.evaluate(grown), model.evaluate(new)
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert json.loads(output)["test"]["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    assert (found["examples"], model.evaluate(own)["examples"]) == (9, 60)
+
+    # Its own training rows, two of which --valid has by chance, must not change the split when it resumes.
+    other, trained = made(task, 40, 100), set(split(task, train=own)[0])
+    valid = saved(task, rows + other[:2] + later, "valid")
+    flags = f"--train={saved(task, other, 'other')}", f"--valid={valid}", "--init_from=a", "--workdir=b"
+    status, output, log = cli(*command, *flags)
+    assert status == 0 and json.loads(Path("b/run.json").read_text())["examples"]["valid"] == 71 - len(
+        trained
+    )
+    Path("b/result.json").unlink()
+    assert cli(*command, *flags)[:2] == (0, output)
+
+
+def test_runs_that_read_other_columns_of_the_same_rows_compare():
+    rows = [(f"a review that is number {index}", index, index % 3) for index in range(100)]
+    path = write(Path("a.csv"), labelled.as_csv(rows, ("text", "price", "label")))
+    configs = (classifier.Config(train=path, numeric_columns=columns) for columns in ((), "price"))
+    first, second = (splits.make_split(*splits.read_given(c), RunDirectory("unused"), None) for c in configs)
+    assert first.describe() == second.describe()
 
 
 def test_draws_from_a_few_inputs_leave_training_whole():

@@ -129,7 +129,7 @@ def test_a_tagger_spells_each_word_whole_and_by_itself(tmp_path, monkeypatch):
     task = task_of(tagger, long_row_config("tagger", tmp_path, 3), tmp_path, monkeypatch)
     params, encoder = task.init(jax.random.key(0))[0], task.data.encoder
     words = ["Abc", "a" * 9 + "bcde" * 20 + "e" * 9, "d"]
-    model = tagger.TrainedModel(task.config, encoder, task.model, params, 0)
+    model = tagger.TrainedModel(task.config, encoder, task.model, params, 0, RunDirectory(tmp_path))
     features = task.model.bind({"params": params}).features(model.encode([words, ["met"]]))
     assert features.shape[:2] == (2, 3)
     for word, found in zip(words, features[0, :, -16:], strict=True):

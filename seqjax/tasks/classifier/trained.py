@@ -13,7 +13,7 @@ import pandas as pd
 
 from seqjax.cells.base import Params
 from seqjax.data.row_settings import FileFormat
-from seqjax.data.rows import RowReader
+from seqjax.data.rows import LabelledRows, RowReader
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.reading import Reading
@@ -30,6 +30,7 @@ from seqjax.tasks.classifier.scoring import (
     majority_confusion,
 )
 from seqjax.tasks.files import as_paths
+from seqjax.tasks.splitting import rows_to_score, stored_sides
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
@@ -51,6 +52,7 @@ class TrainedModel:
     model: Classifier
     params: Params = dataclasses.field(repr=False)
     step: int
+    run: RunDirectory = dataclasses.field(repr=False)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -64,14 +66,22 @@ class TrainedModel:
         confusion: str | os.PathLike[str] | None = None,
     ) -> Metrics:
         """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
-        scores, cut = Scores.empty(len(self.labels)), 0
-        for path in as_paths(files):
-            reader, before = self._open(path, file_format, labelled=True), scores.confusion.sum()
-            for examples in map(self.encoder.encode, reader):
-                scores.add_examples(self.model, self.params, self.encoder, examples)
+        sides, keys, cut, paths = stored_sides(self.run), list[np.ndarray](), 0, as_paths(files)
+        # The rows are read once, and only the last of them settles which are to be scored.
+        whole, new = Scores.empty(len(self.labels)), Scores.empty(len(self.labels))
+        for path in paths:
+            reader, before = self._open(path, file_format, labelled=True), whole.confusion.sum()
+            for frame in reader:
+                examples = self.encoder.encode(frame)
                 cut += examples.cut
-            if scores.confusion.sum() == before:
+                assert examples.labels is not None
+                keys.append(LabelledRows(reader.name, frame, {}).keys())
+                log_p, is_new = self._log_probabilities(examples), sides.lack(keys[-1])
+                whole.add(log_p, examples.labels)
+                new.add(log_p[is_new], examples.labels[is_new])
+            if whole.confusion.sum() == before:
                 raise UsageError(f"{reader.name} has no rows")
+        scores = whole if rows_to_score(sides, np.concatenate(keys), ", ".join(paths)).all() else new
         _log.info("%s", report.class_table(scores.confusion, self.encoder))
         if confusion is not None:
             save_png(confusion, report.draw_confusion(scores.confusion, self.encoder))
@@ -157,10 +167,14 @@ class TrainedModel:
         sequence = pd.Series(rows, dtype=object)
         return pd.DataFrame({"file": "the input", "line": sequence.index + 1, "sequence": sequence})
 
-    def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
+    def _log_probabilities(self, examples: Examples) -> np.ndarray:
         log_p = np.empty((len(examples), len(self.labels)))
         for rows, logits in head_logits(self.model, self.params, self.encoder, examples):
             log_p[rows] = log_probabilities(logits, self.params["blend"])
+        return log_p
+
+    def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
+        log_p = self._log_probabilities(examples)
         return Predictions([self.labels[index] for index in log_p.argmax(axis=1)], np.exp(log_p), kept)
 
     def _open(
@@ -188,4 +202,4 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     step, params = checkpoints.best_params(
         jax.eval_shape(lambda: fresh_params(model, encoder, jax.random.key(0)))
     )
-    return TrainedModel(config, encoder, model, params, step)
+    return TrainedModel(config, encoder, model, params, step, run)

@@ -16,6 +16,7 @@ from seqjax.errors import UsageError
 from seqjax.models.reading import Reading
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.files import as_paths
+from seqjax.tasks.splitting import rows_to_score, stored_sides
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.tagger import scoring
 from seqjax.tasks.tagger.config import COMMAND, Config
@@ -35,6 +36,7 @@ class TrainedModel:
     model: Tagger = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
+    run: RunDirectory = dataclasses.field(repr=False)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -50,6 +52,7 @@ class TrainedModel:
         """Scores tagged files."""
         paths = as_paths(files)
         sentences = Sentences.read(paths, encoding, label_column or self.config.label_column)
+        sentences = sentences.take(rows_to_score(stored_sides(self.run), sentences.keys(), sentences.name))
         scoring.warn_of_new_tags(sentences, self.encoder)
         examples = self.encoder.encode(sentences.words, sentences.tags)
         metrics = scoring.score(self.model, self.params, self.encoder, examples, sentences.tags)
@@ -123,4 +126,4 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     step, params = checkpoints.best_params(
         jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))
     )
-    return TrainedModel(config, encoder, model, params, step)
+    return TrainedModel(config, encoder, model, params, step, run)

@@ -20,6 +20,7 @@ from seqjax.errors import UsageError
 from seqjax.models.reading import Reading
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.files import as_paths
+from seqjax.tasks.splitting import rows_to_score, stored_sides
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
@@ -41,6 +42,7 @@ class TrainedModel:
     model: Translator = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
+    run: RunDirectory = dataclasses.field(repr=False)
 
     def evaluate(
         self,
@@ -52,6 +54,7 @@ class TrainedModel:
         """Scores two parallel files, or tables."""
         paths = as_paths(files)
         pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
+        pairs = pairs.take(rows_to_score(stored_sides(self.run), pairs.keys(), pairs.name))
         examples = self.encoder.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
             _log.warning("%s.", NO_SACREBLEU)
@@ -165,4 +168,4 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     step, params = checkpoints.best_params(
         jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))
     )
-    return TrainedModel(config, encoder, model, params, step)
+    return TrainedModel(config, encoder, model, params, step, run)

@@ -87,7 +87,7 @@ def recovered_sides(
     if (rows := next((rows for rows in ends if rows.sha256() == sha256), None)) is None:
         return None
     keys, held = rows.keys(), np.zeros(count, bool) if has_valid else _permuted_tenth(rows)
-    sides = Sides() | Sides(keys[~held], keys[held])
+    sides = Sides.of(keys, held)
 
     # Its weights have also seen the rows of the run that it started from.
     later = (*later, run.path.resolve())
