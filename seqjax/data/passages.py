@@ -1,51 +1,96 @@
-"""Held-out text that stands inside the training text, as in a file that was never split."""
+"""Text that stands inside another, as a held-out file does in the file that it was cut from."""
 
 import collections
 import logging
+from collections.abc import Collection, Iterable, Iterator
 
 from seqjax.data.cache import cached_json
-from seqjax.data.text import Text
+from seqjax.data.splits import is_beyond_chance
+from seqjax.data.text import Spans, Text
 
 _PROBES, _PROBE_CHARACTERS = 16, 200
 # More are a sign of boilerplate, or of a text that repeats itself by design.
 _MOST_COPIES = 4
+_SHORTEST_LINE, _LONGEST_LINE = 20, 2**20
+_SAMPLED_CHARACTERS = 100_000
 
 _log = logging.getLogger(__name__)
 
 
-def without_copies(train: Text, held_out: Text) -> Text:
-    """`train` without its copies of `held_out`, or of long parts of that. docs/text.md gives the rule."""
-    spans = cached_json(["copies", train.sha256, held_out.sha256], lambda: _find_copies(train, held_out))
-    if not spans or (rest := train.without(spans)).characters == 0:
-        return train
-    count = train.characters - rest.characters
-    _log.info(f"Training leaves out {count:,} characters that repeat {held_out.name}.")
+def find_copies(text: Text, of: Text) -> Spans:
+    """Where `text` repeats long parts `of` another, or many of its lines. docs/text.md gives the rules."""
+    key = ["passages and lines", text.sha256, of.sha256]
+    return cached_json(key, lambda: merged(_passages(text, of) + _shared_lines(text, of)))
+
+
+def without_copies(text: Text, of: Text) -> Text:
+    spans = find_copies(text, of)
+    if not spans or (rest := text.without(spans)).characters == 0:
+        return text
+    _log.info(f"Left out of {text.name}: {text.characters - rest.characters:,} characters of {of.name}.")
     return rest
 
 
-def _find_copies(train: Text, held_out: Text) -> list[list[int]]:
-    """Spans of `train`. Each of the held-out text's equal parts is looked for by its first characters."""
-    if (count := min(_PROBES, held_out.characters // _PROBE_CHARACTERS)) < 2:
+def merged(spans: Iterable[list[int]]) -> Spans:
+    """In order, and apart."""
+    found: Spans = []
+    for start, stop in sorted(spans):
+        if found and start <= found[-1][1]:
+            found[-1][1] = max(found[-1][1], stop)
+        else:
+            found.append([start, stop])
+    return found
+
+
+def _passages(text: Text, of: Text) -> Spans:
+    """Each of the other text's equal parts is looked for by its first characters."""
+    if (count := min(_PROBES, of.characters // _PROBE_CHARACTERS)) < 2:
         return []
-    edges = [held_out.characters * index // count for index in range(count + 1)]
-    places = _occurrences(train, _excerpts(held_out, edges[:-1]))
+    edges = [of.characters * index // count for index in range(count + 1)]
+    places = _occurrences(text, _excerpts(of, edges[:-1]))
     shifts = [
         {place - edge for place in found} if len(found) <= _MOST_COPIES else set()
         for edge, found in zip(edges, places, strict=False)
     ]
     # A probe alone may be a quotation. With its neighbour at the right distance, it is part of a copy.
-    spans = sorted(
-        [edges[index] + shift, min(train.characters, edges[index + 2] + shift)]
+    return [
+        [edges[index] + shift, min(text.characters, edges[index + 2] + shift)]
         for index in range(count - 1)
         for shift in shifts[index] & shifts[index + 1]
-    )
-    merged = spans[:1]
-    for start, stop in spans:
-        if start <= merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], stop)
-        else:
-            merged.append([start, stop])
-    return merged
+    ]
+
+
+def _shared_lines(text: Text, of: Text) -> Spans:
+    """A sample of the lines decides, so that a large text that shares none takes no memory."""
+    sample, found = _long_lines(of, 1 + of.characters // _SAMPLED_CHARACTERS), collections.Counter[int]()
+    for _, lines in _lines(text) if sample else ():
+        found.update(filter(sample.__contains__, map(hash, lines)))
+    if not is_beyond_chance(len(found), len(sample), 1 - len(found) / max(1, found.total())):
+        return []
+    wanted, spans = _long_lines(of, 1), []
+    for position, lines in _lines(text):
+        for line in lines:
+            start, position = position, min(text.characters, position + len(line) + 1)
+            spans += [[start, position]] * (hash(line) in wanted)
+    return spans
+
+
+def _long_lines(text: Text, stride: int) -> Collection[int]:
+    """Their hashes."""
+    return {
+        hash(line) for _, lines in _lines(text) for line in lines[::stride] if len(line) >= _SHORTEST_LINE
+    }
+
+
+def _lines(text: Text) -> Iterator[tuple[int, list[str]]]:
+    """Some at a time, with the position of the first. One that is too long to hold loses its start."""
+    position, held = 0, ""
+    for piece in text.pieces():
+        *lines, rest = (held := held + piece).split("\n")
+        yield position, lines
+        rest = rest if len(rest) <= _LONGEST_LINE else ""
+        position, held = position + len(held) - len(rest), rest
+    yield position, [held]
 
 
 def _excerpts(text: Text, starts: list[int]) -> list[str]:

@@ -1,5 +1,6 @@
 """A text of any size, which is read in pieces and never held whole."""
 
+import bisect
 import dataclasses
 import hashlib
 import logging
@@ -7,11 +8,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 from seqjax.data.cache import cached_json
 from seqjax.data.text_files import TextFile, find_files
 from seqjax.errors import UsageError
+
+# The start and the stop of each, in characters.
+Spans: TypeAlias = list[list[int]]
 
 _SPACE = re.compile(r"\s")
 
@@ -54,8 +58,7 @@ class Text:
         """The text of these of its files."""
         return self if len(kept) == len(self.sources) else _joined(self.name, [each[:2] for each in kept])
 
-    def hold_out_last_tenth(self, whole_words: bool, not_before: int = 0) -> tuple["Text", "Text"]:
-        cut = max(self.characters * 9 // 10, not_before)
+    def hold_out_from(self, cut: int, whole_words: bool) -> tuple["Text", "Text"]:
         if whole_words:
             cut = cached_json(["next space", self.sha256, cut], lambda: self._next_space(cut))
         return self.part(self.name, 0, cut), self.part(f"the end of {self.name}", cut, self.characters)
@@ -73,13 +76,15 @@ class Text:
             name, pieces, stop - start, hashlib.sha256(f"{self.sha256} {start} {stop}".encode()).hexdigest()
         )
 
-    def without(self, spans: Sequence[Sequence[int]]) -> "Text":
+    def without(self, spans: Spans) -> "Text":
         """The text outside these spans of characters, which are in order and apart."""
+        if not spans:
+            return self
 
         def pieces() -> Iterator[str]:
             position = 0
             for piece in self.pieces():
-                edges = [max(0, edge - position) for span in spans for edge in span]
+                edges = [edge for span in clipped(spans, position, position + len(piece)) for edge in span]
                 yield "".join(piece[a:b] for a, b in zip([0, *edges[1::2]], [*edges[::2], None], strict=True))
                 position += len(piece)
 
@@ -96,6 +101,13 @@ class Text:
                 return position + passed + space.start()
             passed += len(piece)
         return position
+
+
+def clipped(spans: Spans, start: int, stop: int) -> Spans:
+    """Their parts between `start` and `stop`, counted from `start`."""
+    first = bisect.bisect_right(spans, start, key=lambda span: span[1])
+    last = bisect.bisect_left(spans, stop, key=lambda span: span[0])
+    return [[max(a, start) - start, min(b, stop) - start] for a, b in spans[first:last]]
 
 
 def read_text(

@@ -5,16 +5,18 @@ import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from seqjax.data.cache import cached_json
-from seqjax.data.text import Text
+from seqjax.data.passages import find_copies, merged
+from seqjax.data.text import Spans, Text
 from seqjax.data.vocabulary import code_points
 from seqjax.errors import UsageError
 
 _ENDING_CHARACTERS = 1024
+_MOST_TO_LOSE = 0.9  # of the training text, to a held-out split
 
 _log = logging.getLogger(__name__)
 
@@ -60,6 +62,26 @@ def _check_is_meant(train: Text, held_out: Text, flag: str) -> None:
     _log.warning("%s is both --train and --%s, so that score is of the training text.", train.name, flag)
 
 
+def shared_passages(texts: Mapping[str, Text]) -> dict[str, Spans]:
+    """What to leave out of each split. Of the training text and a held-out one, the longer gives way."""
+    train, spans = texts["train"], {name: Spans() for name in texts}
+    # One file that is named as both is meant as both.
+    for name in [name for name, text in texts.items() if text.sha256 != train.sha256]:
+        longer, other = (name, "train") if texts[name].characters > train.characters else ("train", name)
+        if not (found := find_copies(texts[longer], texts[other])):
+            continue
+        spans[longer] = merged(spans[longer] + found)
+        rest = texts[longer].without(spans[longer]).characters
+        if rest <= (longer == "train") * (1 - _MOST_TO_LOSE) * train.characters:
+            raise UsageError(
+                f"--{longer}={texts[longer].name} holds little but the text of --{other}. Give other text, "
+                f"or leave out --{name}. To score the training text, name one file as both"
+            )
+        count = sum(stop - start for start, stop in found)
+        _log.info(f"--{longer} leaves out {count:,} characters, which --{other} has too.")
+    return spans
+
+
 class Ending(NamedTuple):
     """Identifies a text's last characters without holding them, so that a later run can find them."""
 
@@ -77,8 +99,8 @@ class Ending(NamedTuple):
 
         return cls(*cached_json(["ending", text.sha256, _ENDING_CHARACTERS], make))
 
-    def find(self, text: Text, start: int) -> int:
-        """The first position from `start` on at which these characters end, or else `start`."""
+    def find(self, text: Text, start: int) -> int | None:
+        """The first position from `start` on at which these characters end."""
         size, position, held = self.characters, max(0, start - self.characters), ""
         for piece in text.part("", position, text.characters).pieces():
             held += piece
@@ -88,22 +110,42 @@ class Ending(NamedTuple):
                     return position + index + size
             passed = max(0, len(held) - size + 1)
             position, held = position + passed, held[passed:]
-        return start
+        return None
 
 
 def hold_out_unseen(
-    text: Text, whole_words: bool, endings: Sequence[Ending], trained_files: Collection[str]
+    text: Text, whole_words: bool, endings: Sequence[Ending], trained_files: Collection[str], left_out: Spans
 ) -> tuple[Text, Text]:
     """Holds out the last tenth, but for what comes before the end of a text or file that was trained on."""
-    cut = text.characters * 9 // 10
+    cut = text.without(left_out).characters * 9 // 10
+    for start, stop in left_out:
+        cut += (stop - start) * (start < cut)
     ends = [source.end for source in text.sources if source.sha256 in trained_files]
-    unseen = max([cut, *ends, *(ending.find(text, cut) for ending in endings)])
+    unseen = max([cut, *ends, *(ending.find(text, cut) or 0 for ending in endings)])
     if cut < unseen == text.characters:
         raise UsageError(
             f"the run in --init_from has trained on the end of {text.name}, so that cannot be held out. "
             "Give --valid"
         )
-    return text.hold_out_last_tenth(whole_words, unseen)
+    return text.hold_out_from(unseen, whole_words)
+
+
+def new_text(text: Text, record: Mapping[str, Any]) -> Text:
+    """`text`, or what follows the training text in it if it is the file of the run of `record`, grown."""
+    if not record.get("training_endings"):
+        return text
+    if text.sha256 == record["data_sha256"]["train"]:
+        _log.warning(f"{text.name} is the run's own text, so these scores are not held out.")
+        return text
+    # There are at least as many characters as tokens, unless those are bytes.
+    earliest = record["examples"]["train"] // (4 if record["settings"]["tokenizer"] == "bpe" else 1)
+    end = (
+        Ending(**record["training_endings"][-1]).find(text, earliest) if earliest < text.characters else None
+    )
+    if not end or end == text.characters:
+        return text
+    _log.info(f"{text.name}: the first {end:,} characters hold the run's training text, and are not scored.")
+    return text.part(text.name, end, text.characters)
 
 
 def _sha256(text: str) -> str:

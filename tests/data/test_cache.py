@@ -84,7 +84,7 @@ def test_another_users_cache_is_given_nothing(cache, monkeypatch):
 
 
 def tokens_of(path):
-    train, valid = read_text([path]).hold_out_last_tenth(whole_words=True)
+    train, valid = (text := read_text([path])).hold_out_from(text.characters * 9 // 10, whole_words=True)
     tokenizer = Tokenizer.train("word", train, 100)
     return [tokenizer.tokenize(text).tokens for text in (train, valid)]
 

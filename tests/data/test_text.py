@@ -63,15 +63,13 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
 
 def test_the_held_out_tenth_can_keep_words_whole():
     whole = text.Text.of("t", "x" * 86 + " unbroken tail")
-    assert [content(part)[-10:] for part in whole.hold_out_last_tenth(False)] == ["xxxxxx unb", "roken tail"]
-    assert content(whole.hold_out_last_tenth(True)[1]) == " tail"
+    assert [content(part)[-10:] for part in whole.hold_out_from(90, False)] == ["xxxxxx unb", "roken tail"]
+    assert content(whole.hold_out_from(90, True)[1]) == " tail"
 
 
 def test_the_held_out_tenth_is_found_across_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_BLOCK", 4)
-    head, tail = text.read_text([write(tmp_path / "a", "y" * 85 + " stretching end")]).hold_out_last_tenth(
-        True
-    )
+    head, tail = text.read_text([write(tmp_path / "a", "y" * 85 + " stretching end")]).hold_out_from(90, True)
     assert (content(head), content(tail), head.characters) == ("y" * 85 + " stretching", " end", 96)
 
 
@@ -107,6 +105,6 @@ def test_a_pipe_is_read_once_and_serves_twice(tmp_path):
 def test_a_file_that_changes_is_not_taken_for_the_old_one(tmp_path):
     opened = text.read_text([write(tmp_path / "a.txt", "old words")])
     write(tmp_path / "a.txt", "other words")
-    for stale in (opened, opened.hold_out_last_tenth(False)[0]):
+    for stale in (opened, opened.hold_out_from(8, False)[0]):
         with pytest.raises(UsageError, match="changed while it was being read"):
             content(stale)

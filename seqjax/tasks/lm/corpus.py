@@ -6,8 +6,8 @@ from typing import Any
 
 from seqjax.data.corpora import read_corpus
 from seqjax.data.passages import without_copies
-from seqjax.data.text import Text, read_text
-from seqjax.data.text_splits import Ending, hold_out_unseen, without_shared_files
+from seqjax.data.text import Text, clipped, read_text
+from seqjax.data.text_splits import Ending, hold_out_unseen, shared_passages, without_shared_files
 from seqjax.data.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import SHAPES_THE_LAYERS
@@ -64,13 +64,9 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     config = config.with_text_defaults()
     assert config.tokenizer and config.vocab_size
     given = _read_texts(config, as_given)
-    texts = _with_validation_split(given, config, endings, [] if as_given else files)
-    endings.append(Ending.of(texts["train"]))
-    whole = {each.sha256 for each in given["train"].sources if each.end <= texts["train"].characters}
-    for name, split in texts.items():
-        # One file that is named as both is meant as both.
-        if name != "train" and split.sha256 != given["train"].sha256 and not as_given:
-            texts["train"] = without_copies(texts["train"], split)
+    texts, trained = _split(given, config, endings, [] if as_given else files, as_given)
+    endings.append(Ending.of(trained))
+    whole = {each.sha256 for each in given["train"].sources if each.end <= trained.characters}
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
     if started and (own := stored.config(run)).tokenizer == config.tokenizer:
         tokenizer = stored.tokenizer(run, own)
@@ -105,19 +101,27 @@ def _read_texts(config: Config, every_file: bool) -> dict[str, Text]:
     return texts if every_file else without_shared_files(texts)
 
 
-def _with_validation_split(
-    given: dict[str, Text], config: Config, endings: list[Ending], files: list[str]
-) -> dict[str, Text]:
-    texts = dict(given)
-    if "valid" not in texts:
+def _split(
+    given: dict[str, Text], config: Config, endings: list[Ending], files: list[str], as_given: bool
+) -> tuple[dict[str, Text], Text]:
+    """The splits, and the part of the given text that training is taken from."""
+    texts, spans = dict(given), {} if as_given else shared_passages(given)
+    if "valid" not in given:
         _log.info(
             "There is no --valid text, so the last tenth of the training text is held out for validation%s.",
             ", but for any that --init_from trained on" if config.init_from else "",
         )
+        whole, left_out = given["train"], spans.get("train", [])
         texts["train"], texts["valid"] = hold_out_unseen(
-            texts["train"], config.tokenizer == "word", endings, files
+            whole, config.tokenizer == "word", endings, files, left_out
         )
-    return {name: texts[name] for name in ("train", "valid", "test") if name in texts}
+        cut = texts["train"].characters
+        spans |= {"train": clipped(left_out, 0, cut), "valid": clipped(left_out, cut, whole.characters)}
+    names = [name for name in ("train", "valid", "test") if name in texts]
+    splits = {name: texts[name].without(spans.get(name, [])) for name in names}
+    if "valid" not in given and not as_given:
+        splits["train"] = without_copies(splits["train"], splits["valid"])
+    return splits, texts["train"]
 
 
 def _check_lengths(texts: dict[str, TokenizedText], name: str, config: Config) -> None:

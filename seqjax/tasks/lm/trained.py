@@ -14,6 +14,7 @@ import numpy as np
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text import read_text, with_lf_line_ends
+from seqjax.data.text_splits import new_text
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.language_model import LanguageModel
@@ -48,6 +49,7 @@ class TrainedModel:
     model: LanguageModel | KneserNey = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
+    record: dict[str, Any] = dataclasses.field(repr=False, default_factory=dict)
 
     def evaluate(
         self,
@@ -59,7 +61,7 @@ class TrainedModel:
         """Scores text files as one stream. `dynamic` adds the scores of dynamic evaluation."""
         if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
             raise UsageError("--dynamic needs a neural model that predicts each next token")
-        text = self.tokenizer.tokenize(read_text(as_paths(files), encoding))
+        text = self.tokenizer.tokenize(new_text(read_text(as_paths(files), encoding), self.record))
         counts = {"tokens": len(text.tokens), "unknown_tokens": text.unknown_tokens}
         if isinstance(self.model, KneserNey):
             return ngram.score(self.model, text) | counts
@@ -201,10 +203,12 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     tokenizer = stored.tokenizer(run, config)
     if config.model == "ngram":
         step, arrays = checkpoints.best_params(None)
-        return TrainedModel(config, tokenizer, KneserNey.from_arrays(arrays), arrays, step)
+        return TrainedModel(
+            config, tokenizer, KneserNey.from_arrays(arrays), arrays, step, run.existing_record()
+        )
     model = config.make_model(tokenizer.vocab_size)
     step, params = checkpoints.best_params(jax.eval_shape(model.fresh_params, jax.random.key(0)))
-    return TrainedModel(config, tokenizer, model, params, step)
+    return TrainedModel(config, tokenizer, model, params, step, run.existing_record())
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import random
 import shutil
 from unittest import mock
 
@@ -66,6 +67,46 @@ def test_the_last_tenth_is_left_out_of_an_edited_copy(folder):
     assert len(rest) < len(book) and found["train"] == f"the fog\n{rest}{rest}"
 
 
+def numbered(numbers):
+    return "".join(f"line {number} says that the owl sees fog\n" for number in numbers)
+
+
+@pytest.mark.parametrize("block", [97, 10**6])
+def test_the_lines_of_a_shuffled_split_are_left_out_of_the_file_that_it_came_from(folder, monkeypatch, block):
+    monkeypatch.setattr(text_files, "_BLOCK", block)
+    held = [*random.Random(block).sample(range(299), 30), 299]
+    whole, valid = (
+        write(folder / "all.txt", numbered(range(300))[:-1]),
+        write(folder / "v.txt", numbered(held)),
+    )
+    found = splits(train=whole, valid=valid)
+    assert found == {"train": numbered(sorted({*range(300)} - {*held})), "valid": numbered(held)}
+
+
+def test_lines_that_recur_by_chance_stay(folder):
+    rng = random.Random(0)
+    train, valid = (numbered(rng.choices(range(200), k=count)) for count in (400, 100))
+    assert (
+        splits(train=write(folder / "t.txt", train), valid=write(folder / "v.txt", valid))["train"] == train
+    )
+
+
+@pytest.mark.parametrize("place", [0, 150, 290, 300])
+def test_the_last_tenth_holds_none_of_the_test_text(folder, place):
+    rest, test = numbered(range(300)), numbered(range(500, 540))
+    whole = write(folder / "all.txt", numbered(range(place)) + test + numbered(range(place, 300)))
+    cut = len(rest) * 9 // 10
+    found = splits(train=whole, test=write(folder / "t.txt", test))
+    assert found == {"train": rest[:cut], "valid": rest[cut:], "test": test}
+
+
+def test_a_held_out_text_that_grew_from_the_training_text_keeps_what_is_new(folder):
+    grown = write(folder / "grown.txt", BOOK + MORE)
+    assert splits(train="corpus/book.txt", valid=grown) == {"train": BOOK, "valid": MORE}
+    with pytest.raises(UsageError, match="holds little but the text of --valid"):
+        splits(train=write(folder / "edited.txt", BOOK + "the fog\n"), valid="corpus/book.txt")
+
+
 def test_a_periodic_text_and_a_quotation_stay_in_training(folder):
     periodic = write(folder / "periodic.txt", "the owl sees fog\n" * 1000)
     assert splits(train=periodic)["train"] == "the owl sees fog\n" * 900
@@ -112,7 +153,7 @@ def test_a_format_1_run_keeps_its_text_and_gives_todays_scores(folder):
     write(folder / "valid.txt", VALID + "hail\n")
     joined = write(folder.parent / "joined.txt", BOOK + BOOK + TEST + VALID + "hail\n")
     settings = {"valid": "corpus/valid.txt", "model": "ngram", "tokenizer": "word", "vocab_size": 9}
-    with mock.patch("seqjax.tasks.lm.corpus.without_copies", lambda train, held_out: train):
+    with mock.patch("seqjax.tasks.lm.corpus.shared_passages", lambda texts: {}):
         result = lm.train(lm.Config(train=joined, **settings), "run")
     record = json.loads((path := folder.parent / "run/run.json").read_text())
     assert record["data_sha256"]["train"] == hashlib.sha256(joined.read_bytes()).hexdigest()
@@ -139,6 +180,14 @@ def test_a_grown_text_holds_out_nothing_that_init_from_trained_on(
     grown = before + text + after
     found = splits(train=write(tmp_path / "grown.txt", grown), init_from=run)
     assert found["valid"] == grown[max(len(before) + trained, len(grown) * 9 // 10) :]
+
+
+def test_a_grown_text_is_scored_from_where_training_ended(source, text_file, tmp_path):
+    run, text, trained = source
+    model = lm.load(run)
+    expected = model.evaluate(write(tmp_path / "new.txt", text[trained:] + MORE))
+    assert model.evaluate(write(tmp_path / "grown.txt", text + MORE)) == expected
+    assert model.evaluate(text_file)["tokens"] == len(text)
 
 
 def test_a_continued_run_keeps_its_split_and_remembers_its_sources(source, tmp_path):
