@@ -169,7 +169,7 @@ def load_backend(path: Path) -> Any:
     import tokenizers
 
     try:
-        return tokenizers.Tokenizer.from_file(str(path))
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes())
     except Exception as error:  # The library raises nothing more specific.
         raise UsageError(f"cannot read the tokeniser {path}: {error}") from error
 

@@ -19,6 +19,7 @@ from seqjax.studies.summaries import FINISHED, Summary, summary
 from seqjax.tasks import task_of
 from seqjax.training.checkpoints import Checkpoints, Damaged
 from seqjax.training.metrics_log import Row
+from seqjax.training.migration.results import ask_for_new_scores
 from seqjax.training.migration.studies import former_defaults
 from seqjax.training.run_directory import RunDirectory
 
@@ -84,23 +85,28 @@ class Trials:
     def check_inputs(self, entries: Sequence[Entry]) -> None:
         """Repeats the command of a finished run, which refuses other data, starting weights or cell code.
 
-        One run stands for all that read the same. The caller holds the sweep's lock.
+        One run stands for all that read the same, but each with an outdated score is repeated. The caller
+        holds the sweep's lock.
         """
         task, checked = task_of(self.plan.command), set[str]()
-        for number, (run, *_) in self.readable(entries).items():
-            if _inputs(run) in checked:
-                continue
-            _log.info("Checking that trial %d would still read the same.", number)
-            settings = self.settings(entries[number - 1]) | {"seed": self.plan.config.seeds[0]}
-            try:
-                task.train(task.Config.from_flags(settings), run.path)
-            except (Damaged, Diverged):
-                continue  # No fault of the inputs.
-            except UsageError as error:
-                raise UsageError(
-                    f"the sweep cannot go on, since trial {number} does not repeat: {error}"
-                ) from error
-            checked.add(_inputs(run))
+        for number, runs in self.readable(entries).items():
+            for seed, run in zip(self.plan.config.seeds, runs, strict=True):
+                is_outdated = ask_for_new_scores(RunDirectory(run.path), self.plan.metric)
+                if _inputs(run) in checked and not is_outdated:
+                    continue
+                _log.info("Checking that trial %d would still read the same.", number)
+                settings = self.settings(entries[number - 1]) | {"seed": seed}
+                try:
+                    task.train(task.Config.from_flags(settings), run.path)
+                except (Damaged, Diverged):
+                    continue  # No fault of the inputs.
+                except UsageError as error:
+                    raise UsageError(
+                        f"the sweep cannot go on, since trial {number} does not repeat: {error}"
+                    ) from error
+                finally:
+                    self._finished.pop(number, None)
+                checked.add(_inputs(run))
 
     def run(self, entry: Entry) -> Entry:
         """Whatever goes wrong with this trial alone is its outcome."""
@@ -126,6 +132,7 @@ class Trials:
             config = task.Config.from_flags(settings | {"seed": seed})
             prunes = plan.config.prune and path == paths[0]
             on_log = (lambda row: self._prune(paths[0], row)) if prunes else None
+            ask_for_new_scores(RunDirectory(path), metric)
             scores = task.train(config, path, on_log=on_log)["valid"]
             self._check_unchanged(summary(path, plan.command, metric))
             if metric not in scores:

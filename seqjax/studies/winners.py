@@ -16,6 +16,7 @@ from seqjax.studies.ledger import Entry
 from seqjax.studies.summaries import FINISHED, UNFINISHED, Summary
 from seqjax.studies.tables import Figures
 from seqjax.studies.trials import Trials
+from seqjax.training.checkpoints import Checkpoints
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ def conclude(trials: Trials) -> dict[str, Any]:
     for entry in entries:
         if entry["outcome"] == FINISHED and entry["number"] not in runs:
             _check_that_it_lost(trials, entry, [runs[group[0]] for group in groups])
+    for run in (run for group in groups for run in runs[group[0]]):
+        Checkpoints(run.path).best_params(None)  # Raises if the winner's weights are damaged.
     bests = [_describe(entries[group[0] - 1], runs[group[0]]) for group in groups]
     if apart:
         result["groups_differ_in"] = apart

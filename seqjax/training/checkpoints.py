@@ -184,6 +184,7 @@ class Checkpoints:
     def _metadata(self, step: int) -> dict[str, Any]:
         if step not in self._known:
             with self._reading(step) as path:
+                damage.check_metadata(path)
                 metadata = orbax.checkpointables_metadata(path).custom_metadata
                 self._known[step] = {name: metadata[name] for name in ("position", "checksums")}
         return self._known[step]

@@ -5,7 +5,7 @@ import re
 import zlib
 from pathlib import Path
 
-_LIST = "checksums.json"
+_LIST, _METADATA = "checksums.json", "_CHECKPOINT_METADATA"
 _BLOCK = 2**22
 # How TensorStore reports a file that is missing, cut short or garbled.
 _SIGNS = re.compile(r"^(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE):|: Error decoding |: Not enough data")
@@ -16,6 +16,13 @@ def list_files(checkpoint: Path) -> None:
     files = filter(Path.is_file, sorted(checkpoint.rglob("*")))
     checksums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files}
     (checkpoint / _LIST).write_text(json.dumps(checksums), encoding="utf-8")
+
+
+def check_metadata(checkpoint: Path) -> None:
+    """A changed digit would still parse, and name another step as the best."""
+    listed = (_listed(checkpoint) or {}).get(_METADATA)
+    if listed is not None and listed != _checksum(checkpoint / _METADATA):
+        raise ValueError(f"{_METADATA} does not match its checksum")
 
 
 def evidence(checkpoint: Path, error: BaseException) -> str | None:
@@ -41,7 +48,7 @@ def _listed(checkpoint: Path) -> dict[str, int] | None:
 
 def _without_a_list(checkpoint: Path, error: BaseException | None) -> str | None:
     """The list may be lost too, and a run can be killed before it has written one."""
-    name = "_CHECKPOINT_METADATA"
+    name = _METADATA
     try:
         for part in json.loads((checkpoint / name).read_bytes())["custom_metadata"]["checksums"]:
             json.loads((checkpoint / (name := f"{part}/_METADATA")).read_bytes())

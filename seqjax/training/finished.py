@@ -11,6 +11,7 @@ from seqjax.training.config import TrainingConfig
 from seqjax.training.curves import draw_curves
 from seqjax.training.loop import check_ending, has_ended
 from seqjax.training.metrics_log import logged_rows
+from seqjax.training.migration.results import is_to_be_scored_again
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Data
 
@@ -48,6 +49,9 @@ def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) ->
         _log.warning("The last checkpoint of the run in %s is missing, and is made again.", run.path)
         return None
     check_ending(config, position)
+    if is_to_be_scored_again(run):
+        _log.info("The run in %s is scored again, since a metric has been corrected.", run.path)
+        return None
     outputs = record.get("outputs") or dict.fromkeys(["result.json", "flags.cfg", "metrics.jsonl"])
     faults = run.faults(outputs)
     if not _is_a_result(run):

@@ -160,7 +160,11 @@ class RunDirectory:
                 self.read_arrays(name)
         except UsageError:
             return False
-        return (self.path / name).stat().st_size > 0
+        content = (self.path / name).read_bytes()
+        if name.endswith((".jsonl", ".cfg")):
+            starts = (b"{",) if name.endswith(".jsonl") else (b"--", b"#")
+            return content.endswith(b"\n") and all(line.startswith(starts) for line in content.splitlines())
+        return bool(content)
 
     def write(self, name: str, content: str | bytes) -> None:
         """Replaces a file in one step, so that it is never seen, or left, half written."""

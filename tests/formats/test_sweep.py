@@ -5,11 +5,13 @@ import io
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from seqjax.studies.trials import Trials
 from seqjax.training import run
-from tests.formats.make import KINDS, SWEEP
+from tests.formats.make import INPUTS, KINDS, SWEEP
 
 STORED = Path(__file__).parent / "1"
 
@@ -89,3 +91,39 @@ def test_a_finished_run_repeats_as_a_sweep_needs_it_to(cli, tmp_path, monkeypatc
     expected = json.loads(Path(kind, "result.json").read_text())
     expected["valid"].pop("coverage", None)
     assert json.loads(output) == expected and contents(Path(kind), "**/[!.]*") == before
+
+
+@pytest.mark.parametrize("outcome", ["finished", "unfinished"])
+@pytest.mark.parametrize(("kind", "metric"), [("lm", "bits_per_character"), ("translator", "chrf")])
+def test_a_corrected_metric_ranks_earlier_trials_beside_new_ones(cli, tmp_path, kind, metric, outcome):
+    first = shutil.copytree(STORED / kind, tmp_path / "old/trial-001-seed-0")
+    shutil.copy(STORED / INPUTS[kind], tmp_path)
+    arguments = ["sweep", *KINDS[kind].split(), "--vary_cell=lstm,elman", f"--metric={metric}"]
+    # Today's code writes the definition, and is stopped before it trains.
+    with mock.patch.object(Trials, "run", side_effect=KeyboardInterrupt):
+        cli(*arguments, "--workdir=new")
+    shutil.copy(tmp_path / "new/sweep.json", first.parent)
+    earlier = (first / "result.json").read_text()
+    entry = {"number": 1, "settings": {"cell": "lstm"}, "outcome": outcome}
+    (first.parent / "trials.json").write_text(json.dumps([entry | {"valid": 1.0}]))
+    status, output, log = cli(*arguments, "--workdir=old")
+    assert status == 0 and json.loads(output)["trials"] == {"finished": 2}, log
+    assert (first.parent / "best.cfg").exists() and (first / "result.earlier.json").read_text() == earlier
+    loss = json.loads((first / "result.json").read_text())["valid"]["loss"]
+    assert loss == pytest.approx(json.loads(earlier)["valid"]["loss"], rel=1e-5)
+
+
+def test_no_winner_is_named_whose_weights_are_gone(cli, folder):
+    best = folder / json.loads((folder / "result.json").read_text())["best"]["runs"][-1]
+    for weights in best.glob("checkpoints/*/params"):
+        shutil.rmtree(weights)
+    status, _, log = cli(*SWEEP.split())
+    assert status == 2 and best.name in log, log
+
+
+@pytest.mark.parametrize("name", ["flags.cfg", "metrics.jsonl"])
+def test_a_file_that_was_cut_short_is_noticed_without_a_checksum(cli, tmp_path, name):
+    path = shutil.copytree(STORED / "memory", tmp_path / "run") / name
+    path.write_bytes(path.read_bytes()[:-9])
+    status, _, log = cli(*KINDS["memory"].split(), "--workdir=run")
+    assert status == 0 and f"{name} " in log and "damaged" in log and "finished already" not in log, log

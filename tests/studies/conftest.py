@@ -5,6 +5,7 @@ import pytest
 
 from seqjax.errors import Diverged
 from seqjax.tasks import memory
+from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.migration import FORMAT_VERSION
 from seqjax.training.run_directory import RunDirectory
 
@@ -40,4 +41,5 @@ def trained(monkeypatch):
 
     train.first = lambda config, count: None
     monkeypatch.setattr(memory, "train", train)
+    monkeypatch.setattr(Checkpoints, "best_params", lambda self, like: self.require_scored())
     return calls

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 
 import numpy as np
@@ -43,6 +44,19 @@ def test_any_path_holds_checkpoints(tmp_path, name):
     run = save_two(tmp_path / name / name)
     np.testing.assert_array_equal(Checkpoints(run).best_params(None)[1]["w"], WEIGHTS["w"])
     assert [*tmp_path.iterdir()] == [run.parent] and [*run.parent.iterdir()] == [run]
+
+
+def test_a_run_opens_under_a_name_that_is_not_utf_8(run, cli):
+    assert (
+        cli("generate", f"--workdir={run.rename(run.with_name(os.fsdecode(b'caf' + bytes([0xE9]))))}")[0] == 0
+    )
+
+
+def test_a_changed_digit_does_not_choose_other_weights(tmp_path):
+    path = save_two(tmp_path / "run") / "checkpoints/2/_CHECKPOINT_METADATA"
+    path.write_text(path.read_text().replace('"best_step": 2', '"best_step": 1'))
+    with pytest.raises(UsageError, match="_CHECKPOINT_METADATA does not match its checksum"):
+        Checkpoints(tmp_path / "run").best_params(None)
 
 
 def test_a_run_resumes_in_an_odd_current_directory(tmp_path, monkeypatch):
