@@ -1,5 +1,7 @@
 """What goes on inside recurrent layers: how far back gradients reach, and what the gates do."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax.typing import ArrayLike
 
 from seqjax.cells.base import Cell, Params
 from seqjax.layers import Bidirectional, Layer, Stack
+from seqjax.memory import check_fits, tree_bytes
 from seqjax.scan import unroll
 
 
@@ -17,7 +20,9 @@ def gradient_norms(layer: Layer, params: Params, xs: ArrayLike) -> np.ndarray:
     direction. The result is the median of the rows. It is 0 or infinite where float32 gives out.
     """
     xs = _checked(xs, "[B, T, D]")
-    last, pull = jax.vjp(lambda xs: unroll(layer, params, xs)[1][:, -1], xs)
+    forward = functools.partial(jax.vjp, lambda xs: unroll(layer, params, xs)[1][:, -1], xs)
+    check_fits(tree_bytes(jax.eval_shape(forward)), "the gradient flow", "--distance, or the model's size")
+    last, pull = forward()
     directions = np.random.default_rng(0).standard_normal(last.shape)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     # In float64, where the squares neither vanish nor overflow.

@@ -18,7 +18,10 @@ from seqjax.scan import unroll
 # For each case and row, the norm of the outputs and then their projections. `None` is what is not finite.
 Outputs: TypeAlias = dict[str, list[list[float | None]]]
 
-_FEATURES, _STEPS, _PROJECTIONS = 4, 8, 3
+_FEATURES, _PROJECTIONS = 4, 3
+# By kind of parameters. Weak ones let rounding errors fade, so they can run until a long delay shows.
+_STEPS = {"signed": 8, "positive": 8, "weak": 300}
+_WEAKNESS = 0.2
 _ROW_SCALES = (0.1, 1.0, 10.0)  # Large inputs reach a clip, and small ones saturate nothing.
 _MOST_DRAWN = 1_000_003  # A large matrix repeats them, and a prime number keeps its rows apart.
 _TOLERANCE = 1e-4  # of the norm
@@ -31,17 +34,17 @@ def cell_outputs(cell: Cell, associative: bool) -> Outputs:
     """
     outputs = {}
     with _alike_everywhere():
-        for features, sign in itertools.product({_FEATURES, cell.hidden_size}, ("signed", "positive")):
+        for features, kind in itertools.product({_FEATURES, cell.hidden_size}, _STEPS):
             try:
                 shapes = jax.eval_shape(lambda key, size=features: cell.init(key, size), jax.random.key(0))
-                drawn = _draw("inputs", (len(_ROW_SCALES), _STEPS, features))
+                drawn = _draw("inputs", (len(_ROW_SCALES), _STEPS[kind], features))
                 xs = jnp.asarray(drawn * np.reshape(_ROW_SCALES, (-1, 1, 1)), jnp.float32)
-                ys = _run(cell, _parameters(shapes, sign == "positive"), xs, associative)
+                ys = _run(cell, _parameters(shapes, kind), xs, associative)
             except Exception as error:  # It is the user's code.
                 if is_out_of_memory(error):
                     raise
                 continue
-            outputs[f"{features} features, {sign} parameters"] = [_summary(row) for row in np.asarray(ys)]
+            outputs[f"{features} features, {kind} parameters"] = [_summary(row) for row in np.asarray(ys)]
     return dict(sorted(outputs.items()))
 
 
@@ -74,11 +77,12 @@ def _draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return np.resize(rng.uniform(-(3**0.5), 3**0.5, count).astype(np.float32), shape)
 
 
-def _parameters(shapes: Params, positive: bool) -> Params:
+def _parameters(shapes: Params, kind: str) -> Params:
     def fill(path: Any, leaf: Any) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         values, fan_in = _draw(name, leaf.shape), max(leaf.shape[-2], 1) if leaf.ndim > 1 else 2
-        values = np.abs(values) / fan_in if positive else values / fan_in**0.5
+        values = np.abs(values) / fan_in if kind == "positive" else values / fan_in**0.5
+        values *= _WEAKNESS if kind == "weak" else 1
         if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
             values = values * np.exp(1j * _draw(f"{name} phase", leaf.shape))
         return jnp.asarray(np.asarray(values).astype(leaf.dtype))
@@ -89,11 +93,12 @@ def _parameters(shapes: Params, positive: bool) -> Params:
 def _run(cell: Cell, params: Params, xs: jax.Array, associative: bool) -> jax.Array:
     if associative:  # which calls `linear_form`
         return unroll(cell, params, xs, implementation="associative")[1]
-    carry, ys = cell.initial_carry(params, xs.shape[:1]), []
-    for x in jnp.unstack(xs, axis=1):
-        carry, y = cell.step(params, carry, cell.project(params, x))
-        ys.append(y)
-    return jnp.stack(ys, axis=1)
+    _, ys = jax.lax.scan(
+        lambda carry, x: cell.step(params, carry, cell.project(params, x)),
+        cell.initial_carry(params, xs.shape[:1]),
+        xs.swapaxes(0, 1),
+    )
+    return ys.swapaxes(0, 1)
 
 
 def _summary(outputs: np.ndarray) -> list[float | None]:

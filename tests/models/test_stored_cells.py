@@ -173,9 +173,25 @@ def test_small_edits_show(edit):
     assert not agree(cell_outputs(Gated(64), False), cell_outputs(Gated(64, edit), False))
 
 
+@dataclasses.dataclass(frozen=True)
+class Delayed(Gated):
+    """Has a skip connection from 200 steps back."""
+
+    def initial_carry(self, params, batch_shape=()):
+        return jnp.zeros((*batch_shape, 200, self.hidden_size))
+
+    def step(self, params, carry, projected):
+        h = jnp.tanh(projected + (1.1 if self.edit else 1) * carry[..., 0, :] @ params[1])
+        return jnp.concatenate([carry[..., 1:, :], h[..., None, :]], -2), h
+
+
+def test_an_edit_that_acts_after_a_long_delay_shows():
+    assert not agree(cell_outputs(Delayed(8), False), cell_outputs(Delayed(8, "skip"), False))
+
+
 @pytest.mark.parametrize("cell", [Gated(64), own_cells.Leaky(5), own_cells.Rotating(5)], ids=repr)
 def test_the_outputs_do_not_depend_on_how_jax_is_set_up(cell):
     stored = json.loads(json.dumps(cell_outputs(cell, False), allow_nan=False))
-    assert len(stored) == 4 and any(row[0] for rows in stored.values() for row in rows)
+    assert len(stored) == 6 and any(row[0] for rows in stored.values() for row in rows)
     with jax.enable_x64(), jax.default_prng_impl("rbg"), jax.default_matmul_precision("bfloat16"):
         assert agree(stored, cell_outputs(cell, False))

@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 import seqjax
+from seqjax.data.text import read_text
+from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.windows import scoring_windows
 from seqjax.tasks import lm
+from seqjax.tasks.lm import dynamic
 from seqjax.testing import check_cell
 from seqjax.training.config import TrainingConfig
 from seqjax.training.step import initial_state, make_accumulator, make_train_step
@@ -64,3 +68,23 @@ def test_a_complex_cell_learns_resumes_and_loads(tmp_path, text_file):
     assert texts.outcome(tmp_path / "resumed") == texts.outcome(tmp_path / "whole")
     assert result["valid"]["loss"] < min(1.0, early["valid"]["loss"])
     assert sum(map(jnp.iscomplexobj, jax.tree.leaves(seqjax.load(tmp_path / "whole")[1]))) == 2
+
+
+def test_dynamic_evaluation_moves_complex_parameters_downhill(text_file):
+    settings, text = (
+        texts.config(cell="tests.own_cells:Rotating").with_text_defaults(),
+        read_text([text_file]),
+    )
+    tokenizer = Tokenizer.train("char", text, 100)
+    model, config = settings.make_model(tokenizer.vocab_size), dynamic.DynamicConfig(dynamic_decay=0)
+    params = model.fresh_params(jax.random.key(0))
+    batch = next(iter(scoring_windows(tokenizer.tokenize(text).tokens, 0, 1, 32)))
+
+    def mean_loss(params):
+        bound = model.bind({"params": params})
+        return bound.mean_loss(bound.read(batch.inputs)[1], batch.targets)
+
+    state = jax.tree.map(jnp.copy, params), dynamic._NORMALIZER.init(params), model.initial_carry(params, 1)
+    (after, *_), _ = dynamic._score_and_adapt(model, config, params, state, batch)
+    imaginary = jax.tree.map(lambda a, b: a + (b - a - (b - a).real), params, after)
+    assert mean_loss(imaginary) < mean_loss(params)

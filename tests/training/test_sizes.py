@@ -27,6 +27,13 @@ def test_what_cannot_fit_is_refused_and_leaves_no_run(cli, tmp_path, monkeypatch
     assert not [*tmp_path.glob("[!.]*")]
 
 
+def test_a_gradient_flow_that_cannot_fit_is_refused(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "host_bytes", lambda: 2**30)
+    flags = "--cell=lstm", "--num_layers=16", "--distance=10000", f"--gradient_flow={tmp_path / 'a.png'}"
+    status, _, log = cli("analyze", *flags)
+    assert status == 2 and "GiB of memory" in log and "--distance" in log, log
+
+
 def test_asking_for_the_cpu_opens_no_accelerator(cli, monkeypatch):
     updates = {}
     monkeypatch.setattr(jax.config, "update", updates.__setitem__)

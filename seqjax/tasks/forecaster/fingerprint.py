@@ -65,19 +65,23 @@ class Fingerprint:
         is_paired = found.any(0)
 
         # Rows may also have lost their times, or have been given others.
-        copied, offsets = self._align(values, np.isnan(self.times[0]) or np.isnan(times[0]))
-        for offset in offsets:
+        lacks_times = np.isnan(self.times[0]) or np.isnan(times[0])
+        copied, offsets = self._align(values, lacks_times)
+        guesses = {0} if lacks_times and len(values) >= len(self.times) else set()
+        for offset in offsets | guesses:
             ours = np.arange(max(0, offset), min(len(self.times), len(times) + offset))
             # Another time zone moves a few rows past the last time, but not the most.
             if is_later[ours - offset].mean() < 0.5:
-                found[ours - offset] |= self._agrees(values[ours - offset], ours) & ~is_paired
+                # The next stretch of a trend is the last one shifted, so a mere guess allows no rescaling.
+                agrees = self._agrees(values[ours - offset], ours, may_rescale=offset in offsets)
+                found[ours - offset] |= agrees & ~is_paired
         return found | (copied & ~is_later[:, None])
 
     def _align(self, values: np.ndarray, lacks_times: bool) -> tuple[np.ndarray, set[int]]:
         """The values that are in exact copies of our runs, and our rows at which `values` may start."""
         hashes, known, rows = _hashes(values), _filled(values), len(self.times)
         signs = np.sign(_errors(known, self.lags, self.weights)) * _changes(known)
-        copied, offsets = np.zeros(values.shape, bool), {0} if lacks_times and len(values) >= rows else set()
+        copied, offsets = np.zeros(values.shape, bool), set[int]()
         for column in range(min(values.shape[1], _COLUMNS_TO_ALIGN)):
             runs = _runs(self.hashes[:, column])
             # A series that comes round again, or never changes, will equal itself in later rows too.
@@ -92,7 +96,7 @@ class Fingerprint:
                     offsets.add(rows - count)
         return copied, offsets
 
-    def _agrees(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _agrees(self, values: np.ndarray, rows: np.ndarray, may_rescale: bool = True) -> np.ndarray:
         """For each target, whether `values` are these `rows`. With too few to tell, yes is the safer."""
         blocks = np.arange(-(-rows[0] // _BLOCK), (rows[-1] + 1) // _BLOCK)
         if len(blocks) < 2:
@@ -107,7 +111,7 @@ class Fingerprint:
         factor = _factor(ours, theirs)
         left = theirs / factor - ours
         is_rescaled = np.median(np.abs(left - np.median(left, 0)), 0) < _CLOSE_IF_RESCALED * ours.std(0)
-        is_rescaled &= len(blocks) >= 4
+        is_rescaled &= may_rescale and len(blocks) >= 4
 
         span = slice(blocks[0] * _BLOCK, (blocks[-1] + 1) * _BLOCK)
         errors = _errors(known[span] / np.where(is_rescaled, factor, 1), self.lags, self.weights)

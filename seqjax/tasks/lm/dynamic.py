@@ -69,7 +69,7 @@ def _score_and_adapt(
         return bound.mean_loss(states, batch.targets), last
 
     (mean, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)
-    slopes, normalizer = _NORMALIZER.update(grads, normalizer)
+    slopes, normalizer = _NORMALIZER.update(optax.tree.conj(grads), normalizer)
     params = jax.tree.map(
         lambda now, slope, home: (
             now - config.dynamic_learning_rate * slope + config.dynamic_decay * (home - now)

@@ -3,6 +3,7 @@
 import collections
 import importlib.util
 import itertools
+import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -25,8 +26,8 @@ _UNSPACED = (
     "MYANMAR",
     "TIBETAN",
 )
-# Well under half, since one Latin name outweighs a Chinese clause in letters.
-_LEAST_UNSPACED_SHARE = 0.2
+_LATIN_WORD = re.compile("[A-Za-z]+")
+_LEAST_UNSPACED_SHARE = 1 / 3
 _LEAST_HAN_SHARE = 0.9
 
 
@@ -52,7 +53,8 @@ def references_by_source(pairs: Pairs) -> dict[int, list[str]]:
 
 def suitable_tokenizer(references: Iterable[str]) -> str:
     """Never MeCab, which Japanese and Korean would need: a score must not depend on what is installed."""
-    characters = collections.Counter(itertools.chain.from_iterable(references))
+    # One Latin name would outweigh a Chinese clause in letters.
+    characters = collections.Counter("".join(_LATIN_WORD.sub("a", each) for each in references))
     letters = [(unicodedata.name(each, ""), count) for each, count in characters.items() if each.isalpha()]
     han, unspaced, total = (
         sum(count for name, count in letters if name.startswith(starts)) for starts in (_HAN, _UNSPACED, "")

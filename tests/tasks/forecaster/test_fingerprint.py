@@ -73,6 +73,11 @@ def test_a_series_without_noise_is_new_at_new_times(values):
 NO_TIMES = STEPS * np.nan
 
 
+def test_the_next_stretch_of_a_trend_is_no_rescaled_copy():
+    values = 0.5 * np.arange(2 * SEEN) + np.sin(np.pi * np.arange(2 * SEEN) / 6)
+    assert not repeated(values, values[SEEN:], NO_TIMES[:SEEN], 12).any()
+
+
 @pytest.mark.parametrize("times", [STEPS, NO_TIMES], ids=["times", "none"])
 def test_a_related_series_is_another_series(times):
     for seed in range(10):

@@ -68,3 +68,10 @@ def test_a_stored_run_is_scored_by_the_script_of_its_references(tmp_path, monkey
         == sacrebleu.corpus_bleu(["我今天很高兴"], [["我今天很高兴见到你"]], tokenize="zh").score
         > 50
     )
+
+
+def test_latin_names_do_not_hide_the_script():
+    lines = ["我爱iPhone和MacBook Pro", "Microsoft Windows很好用"]
+    assert overlap(lines, [[line] for line in lines], None)["bleu"] == pytest.approx(100)
+    english = ["The word for water is 水 in most of the texts that we have read"]
+    assert "tok:13a" in overlap(english, [english], None)["bleu_signature"]
