@@ -117,7 +117,7 @@ def _split(
         )
         cut = texts["train"].characters
         spans |= {"train": clipped(left_out, 0, cut), "valid": clipped(left_out, cut, whole.characters)}
-    names = [name for name in ("train", "valid", "test") if name in texts]
+    names: list[str] = [name for name in ("train", "valid", "test") if name in texts]
     splits = {name: texts[name].without(spans.get(name, [])) for name in names}
     if "valid" not in given and not as_given:
         splits["train"] = without_copies(splits["train"], splits["valid"])
