@@ -65,7 +65,9 @@ def _shared_lines(text: Text, of: Text) -> Spans:
     sample, found = _long_lines(of, 1 + of.characters // _SAMPLED_CHARACTERS), collections.Counter[int]()
     for _, lines in _lines(text) if sample else ():
         found.update(filter(sample.__contains__, map(hash, lines)))
-    if not is_beyond_chance(len(found), len(sample), 1 - len(found) / max(1, found.total())):
+    # By distinct lines, so that one frequent separator does not make all lines seem to recur.
+    recurring = sum(count > 1 for count in found.values()) / max(1, len(found))
+    if not is_beyond_chance(len(found), len(sample), recurring):
         return []
     wanted, spans = _long_lines(of, 1), []
     for position, lines in _lines(text):

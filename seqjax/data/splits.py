@@ -21,6 +21,9 @@ class Rows(Protocol):
     def name(self) -> str: ...
 
     @property
+    def files(self) -> dict[str, str]: ...
+
+    @property
     def origins(self) -> np.ndarray:
         """For each row, a number that it shares with those of its file."""
 
@@ -49,18 +52,20 @@ class Sides:
     trained: np.ndarray = dataclasses.field(default_factory=_no_keys)
     held_out: np.ndarray = dataclasses.field(default_factory=_no_keys)
     copies: float = 0.0  # the share of the rows that repeated another
+    counted: np.ndarray = dataclasses.field(default_factory=_no_keys)  # the `_counted` training keys
     # Left out of --valid and --test, because the run that --init_from names had seen them.
     unscored: np.ndarray = dataclasses.field(default_factory=_no_keys)
 
     @classmethod
     def of(cls, keys: np.ndarray, held: np.ndarray | bool = False) -> "Sides":
         held = np.broadcast_to(held, keys.shape)
-        return cls() | cls(keys[~held], keys[held], _share_of_copies(keys))
+        return cls() | cls(keys[~held], keys[held], _share_of_copies(keys), _counted(keys[~held]))
 
     def __or__(self, other: "Sides") -> "Sides":
         trained = np.union1d(self.trained, other.trained)
         held_out = np.setdiff1d(np.union1d(self.held_out, other.held_out), trained)
-        return Sides(trained, held_out, max(self.copies, other.copies), other.unscored)
+        counted = np.union1d(self.counted, other.counted)
+        return Sides(trained, held_out, max(self.copies, other.copies), counted, other.unscored)
 
     def lack(self, keys: np.ndarray) -> np.ndarray:
         return ~(np.isin(keys, self.trained) | np.isin(keys, self.held_out))
@@ -69,7 +74,10 @@ class Sides:
         """Whether more of these rows were trained on than in another sample of the same data."""
         distinct = np.unique(keys)
         shared, copies = np.isin(distinct, self.trained).sum(), max(self.copies, _share_of_copies(keys))
-        return is_beyond_chance(int(shared), min(len(distinct), len(self.trained)), copies)
+        fewest = min(len(distinct), len(self.trained))
+        # Copies explain any share of inputs, but not that each has as many copies on both sides.
+        as_often = np.isin(_counted(keys), self.counted).sum()
+        return as_often >= max(_FEWEST_SHARED, 0.9 * fewest) or is_beyond_chance(int(shared), fewest, copies)
 
 
 def is_beyond_chance(shared: int, distinct: int, copies: float) -> bool:
@@ -80,6 +88,12 @@ def is_beyond_chance(shared: int, distinct: int, copies: float) -> bool:
     the last term is three standard errors at most.
     """
     return shared >= _FEWEST_SHARED and shared > (0.1 + 2 * copies) * distinct + 1.5 * distinct**0.5
+
+
+def _counted(keys: np.ndarray) -> np.ndarray:
+    """A hash of each distinct key together with its count."""
+    distinct, counts = np.unique(keys, return_counts=True)
+    return distinct + counts.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def _share_of_copies(keys: np.ndarray) -> float:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -83,21 +83,29 @@ def shared_passages(texts: Mapping[str, Text]) -> dict[str, Spans]:
 
 
 class Ending(NamedTuple):
-    """Identifies a text's last characters without holding them, so that a later run can find them."""
+    """Identifies a text and its last characters without holding them, so that a later run can find them."""
 
     characters: int
     total: int  # of their code points, which is quick to search for
     sha256: str
+    text_characters: int
+    text_sha256: str
 
     @classmethod
     def of(cls, text: Text) -> Self:
-        def make() -> tuple[int, int, str]:
+        def make() -> tuple[int, int, str, int, str]:
             last = "".join(
                 text.part("", max(0, text.characters - _ENDING_CHARACTERS), text.characters).pieces()
             )
-            return len(last), int(code_points(last).sum()), _sha256(last)
+            return (
+                len(last),
+                int(code_points(last).sum()),
+                _sha256([last]),
+                text.characters,
+                _sha256(text.pieces()),
+            )
 
-        return cls(*cached_json(["ending", text.sha256, _ENDING_CHARACTERS], make))
+        return cls(*cached_json(["ending and whole", text.sha256, _ENDING_CHARACTERS], make))
 
     def find(self, text: Text, start: int) -> int | None:
         """The first position from `start` on at which these characters end."""
@@ -106,7 +114,7 @@ class Ending(NamedTuple):
             held += piece
             sums = np.cumsum(np.insert(code_points(held), 0, 0), dtype=np.int64)
             for index in np.flatnonzero(sums[size:] - sums[:-size] == self.total).tolist():
-                if _sha256(held[index : index + size]) == self.sha256:
+                if _sha256([held[index : index + size]]) == self.sha256:
                     return position + index + size
             passed = max(0, len(held) - size + 1)
             position, held = position + passed, held[passed:]
@@ -131,22 +139,24 @@ def hold_out_unseen(
 
 
 def new_text(text: Text, record: Mapping[str, Any]) -> Text:
-    """`text`, or what follows the training text in it if it is the file of the run of `record`, grown."""
+    """`text` without the training text of the run of `record`, if it has grown from that."""
     if not record.get("training_endings"):
         return text
     if text.sha256 == record["data_sha256"]["train"]:
         _log.warning(f"{text.name} is the run's own text, so these scores are not held out.")
         return text
-    # There are at least as many characters as tokens, unless those are bytes.
-    earliest = record["examples"]["train"] // (4 if record["settings"]["tokenizer"] == "bpe" else 1)
-    end = (
-        Ending(**record["training_endings"][-1]).find(text, earliest) if earliest < text.characters else None
-    )
-    if not end or end == text.characters:
+    ending = Ending(**record["training_endings"][-1])
+    if (count := ending.text_characters) >= text.characters or not (end := ending.find(text, count)):
         return text
-    _log.info(f"{text.name}: the first {end:,} characters hold the run's training text, and are not scored.")
-    return text.part(text.name, end, text.characters)
+    # The ending alone may be a licence, which other texts have too.
+    if _sha256(text.part("", end - count, end).pieces()) != ending.text_sha256:
+        return text
+    _log.info(f"{text.name}: {count:,} characters are the run's training text, and are not scored.")
+    return text.without([[end - count, end]])
 
 
-def _sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def _sha256(pieces: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece.encode())
+    return digest.hexdigest()

@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -62,8 +63,9 @@ def split_rows(
     held = np.zeros(len(keys), bool)
     earlier = _sides_of(source, given["train"], read, needed="valid" not in rows) if source else Sides()
     # A run that resumes stands in for its source, and its own rows are among those that it lists.
-    unscored = earlier.unscored if source is run else _seen_by_source(rows, earlier)
-    for name in _held_out_splits(rows):
+    names = _held_out_splits(given)
+    unscored = earlier.unscored if source is run else _seen_by_source([rows[n] for n in names], earlier)
+    for name in names:
         rows[name] = _without_keys(rows[name], name, unscored, "the run in --init_from")
     if "valid" not in rows:
         held = held_out_tenth(keys, train.classes(), earlier)
@@ -97,7 +99,16 @@ def rows_to_score(sides: Sides, keys: np.ndarray, name: str) -> np.ndarray:
 
 def _held_out_splits(rows: Mapping[str, Rows]) -> list[str]:
     """A file that is named as both training and held-out data is meant as both."""
-    return [name for name in ("valid", "test") if name in rows and rows[name].name != rows["train"].name]
+    return [
+        name for name in ("valid", "test") if name in rows and not _is_named_as(rows[name], rows["train"])
+    ]
+
+
+def _is_named_as(rows: Rows, train: Rows) -> bool:
+    """The counts tell a named set's made test split from its training rows, whose files it shares."""
+    if len(rows.files) != len(train.files) or not rows.files:
+        return rows.name == train.name
+    return len(rows.origins) == len(train.origins) and all(map(os.path.samefile, rows.files, train.files))
 
 
 def _without_overlaps(given: Mapping[str, _Rows]) -> dict[str, _Rows]:
@@ -135,9 +146,8 @@ def _apart(train: _Rows, held_out: _Rows, flag: str) -> tuple[_Rows, _Rows]:
     return train, held_out
 
 
-def _seen_by_source(rows: Mapping[str, Rows], earlier: Sides) -> np.ndarray:
-    held_out = (rows[name].keys() for name in _held_out_splits(rows))
-    reused = [keys for keys in held_out if earlier.are_reused_by(keys)]
+def _seen_by_source(held_out: Iterable[Rows], earlier: Sides) -> np.ndarray:
+    reused = [keys for rows in held_out if earlier.are_reused_by(keys := rows.keys())]
     return np.intersect1d(earlier.trained, np.concatenate([earlier.trained[:0], *reused]))
 
 

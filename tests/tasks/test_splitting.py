@@ -166,6 +166,22 @@ def test_a_copy_of_the_training_file_is_no_validation_set(task, count):
         split(task, train=saved(task, rows), valid=saved(task, rows[:count][::-1], "copy"))
 
 
+@each_task
+def test_copies_within_a_file_hide_no_overlap(task):
+    rows, later = made(task, 60) * 2, made(task, 9, 60)
+    train = saved(task, rows)
+    assert split(task, train=train, valid=saved(task, rows + later, "grown"))[1] == texts(later)
+    with pytest.raises(UsageError, match="name one file as both"):
+        split(task, train=train, valid=saved(task, rows, "copy"))
+
+
+@each_task
+def test_a_link_names_the_same_file(task):
+    path = saved(task, rows := made(task, 60))
+    (link := path.with_stem("link")).symlink_to(path)
+    assert split(task, train=path, valid=link) == [texts(rows)] * 2
+
+
 @pytest.mark.parametrize("possible", [50, 300, 1000, 5000])
 def test_independent_draws_share_no_more_than_chance_explains(possible):
     rng = np.random.default_rng(0)

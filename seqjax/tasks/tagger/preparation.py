@@ -70,7 +70,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         if split != "train":
             warn_of_new_tags(each, encoder)
             splits[split] = encoder.encode(each.words, each.tags)
-    sources = {split: each.source(files[split]) for split, each in given.items()}
+    sources = {split: each.source() for split, each in given.items()}
     if config.vectors and encoder.vector_words:
         sources["vectors"] = Source(
             config.vectors, content_hash([encoder.vector_words.words, encoder.vectors]), {}

@@ -19,6 +19,7 @@ class Sentences:
     words: list[list[str]]
     tags: list[list[str]]
     origins: np.ndarray  # the number of each sentence's file
+    files: dict[str, str]  # the sha256 of each file's bytes
 
     @classmethod
     def read(cls, paths: Sequence[str], encoding: str, column: str | None) -> Self:
@@ -30,7 +31,7 @@ class Sentences:
             words += [each for each, _ in found]
             tags += [each for _, each in found]
             origins += [number] * len(found)
-        return cls(", ".join(paths), words, tags, np.array(origins))
+        return cls(", ".join(paths), words, tags, np.array(origins), file_hashes(paths))
 
     def keys(self) -> np.ndarray:
         return row_keys(map(" ".join, self.words))
@@ -44,7 +45,7 @@ class Sentences:
     def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
         rows = np.flatnonzero(chosen)
         words, tags = [self.words[row] for row in rows], [self.tags[row] for row in rows]
-        return type(self)(name or self.name, words, tags, self.origins[rows])
+        return type(self)(name or self.name, words, tags, self.origins[rows], self.files)
 
     def sha256(self) -> str:
         return content_hash(map("\t".join, self.words + self.tags))
@@ -55,5 +56,5 @@ class Sentences:
 
         return cut(self.words), cut(self.tags)
 
-    def source(self, paths: Sequence[str]) -> Source:
-        return Source(self.name, self.sha256(), file_hashes(paths))
+    def source(self) -> Source:
+        return Source(self.name, self.sha256(), self.files)

@@ -83,6 +83,13 @@ def test_the_lines_of_a_shuffled_split_are_left_out_of_the_file_that_it_came_fro
     assert found == {"train": numbered(sorted({*range(300)} - {*held})), "valid": numbered(held)}
 
 
+def test_a_frequent_separator_hides_no_shared_lines(folder):
+    rule = "-" * 30 + "\n"
+    whole = write(folder / "all.txt", "".join(numbered([number]) + rule for number in range(300)))
+    found = splits(train=whole, valid=write(folder / "v.txt", numbered(range(0, 300, 10)) + rule))
+    assert found["train"] == numbered(number for number in range(300) if number % 10)
+
+
 def test_lines_that_recur_by_chance_stay(folder):
     rng = random.Random(0)
     train, valid = (numbered(rng.choices(range(200), k=count)) for count in (400, 100))
@@ -182,11 +189,13 @@ def test_a_grown_text_holds_out_nothing_that_init_from_trained_on(
     assert found["valid"] == grown[max(len(before) + trained, len(grown) * 9 // 10) :]
 
 
-def test_a_grown_text_is_scored_from_where_training_ended(source, text_file, tmp_path):
+def test_a_grown_text_is_scored_without_the_training_text(source, text_file, tmp_path):
     run, text, trained = source
     model = lm.load(run)
-    expected = model.evaluate(write(tmp_path / "new.txt", text[trained:] + MORE))
-    assert model.evaluate(write(tmp_path / "grown.txt", text + MORE)) == expected
+    expected = model.evaluate(write(tmp_path / "new.txt", TEST + text[trained:] + MORE))
+    assert model.evaluate(write(tmp_path / "grown.txt", TEST + text + MORE)) == expected
+    same_footer = sentences(400, seed=9) + text[-3000:]
+    assert model.evaluate(write(tmp_path / "other.txt", same_footer))["tokens"] == len(same_footer)
     assert model.evaluate(text_file)["tokens"] == len(text)
 
 
