@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 
 import jax
@@ -58,18 +59,18 @@ def fit_blend(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np
 
 @dataclasses.dataclass(eq=False)
 class Scores:
-    """Sums over rows."""
+    """What the metrics need of the rows. They depend neither on the rows' order nor on their batches."""
 
     confusion: np.ndarray  # [true class, predicted class]
-    nats: np.ndarray  # [true class]
+    batches: list[tuple[np.ndarray, np.ndarray]]  # each row's true class, and its loss in nats
 
     @classmethod
     def empty(cls, classes: int) -> "Scores":
-        return cls(np.zeros((classes, classes), np.int32), np.zeros(classes))
+        return cls(np.zeros((classes, classes), np.int32), [])
 
     def add(self, log_p: np.ndarray, labels: np.ndarray) -> None:
         np.add.at(self.confusion, (labels, log_p.argmax(axis=1)), 1)
-        np.subtract.at(self.nats, labels, log_p[np.arange(len(labels)), labels])
+        self.batches.append((labels, -log_p[np.arange(len(labels)), labels]))
 
     def add_examples(self, model: Classifier, params: Params, encoder: Encoder, examples: Examples) -> None:
         assert examples.labels is not None
@@ -78,10 +79,12 @@ class Scores:
 
     def metrics(self) -> Metrics:
         accuracy, macro_f1 = accuracy_and_macro_f1(self.confusion)
-        return {"loss": self.loss(np.ones(len(self.nats))), "accuracy": accuracy, "macro_f1": macro_f1}
+        return {"loss": self.loss(np.ones(len(self.confusion))), "accuracy": accuracy, "macro_f1": macro_f1}
 
     def loss(self, class_weights: np.ndarray) -> float:
-        return float(class_weights @ self.nats / (class_weights @ self.confusion.sum(axis=1)))
+        labels, nats = map(np.concatenate, zip(*self.batches, strict=True))
+        # An exact sum, since training scores rows by length and `evaluate` in the file's order.
+        return math.fsum(class_weights[labels] * nats) / float(class_weights @ self.confusion.sum(axis=1))
 
 
 def class_scores(confusion: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -70,6 +70,20 @@ def test_metrics_are_scikit_learns(classifier_run, tmp_path):
     )
 
 
+def test_the_loss_is_the_same_to_the_last_bit_in_any_order_and_batches():
+    rng = np.random.default_rng(0)
+    probabilities, labels = rng.dirichlet(np.ones(3), 1000), rng.integers(3, size=1000)
+    weights, losses = np.float32([0.3, 1, 2]), set()
+    for batches in range(1, 21):
+        scores = scoring.Scores.empty(3)
+        for batch in np.array_split(rng.permutation(1000), batches):
+            scores.add(np.log(probabilities)[batch], labels[batch])
+        losses.add(scores.loss(weights))
+    assert list(losses) == [
+        pytest.approx(metrics.log_loss(labels, probabilities, sample_weight=weights[labels]))
+    ]
+
+
 def test_the_blend_is_a_logistic_regression_on_the_heads():
     rng = np.random.default_rng(0)
     margins = rng.normal(size=(20_000, 2))
