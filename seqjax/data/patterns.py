@@ -23,6 +23,7 @@ _WEEKMASKS = (_EVERY_DAY, _WORKING_DAYS, *("0" * day + "1" + "0" * (6 - day) for
 _DAYS_OF_A_MONTH = tuple(dict.fromkeys([31, 1, 15, 8, 22, *range(2, 31)]))
 _RECENT_MONTHS = 60
 _LONGEST_CYCLE = 400
+_MOST_BREAKS = 64
 # After so many cycles, a time that never has a row is no accident.
 _MANY_CYCLES = 12
 
@@ -125,6 +126,26 @@ def find_cycle(times: np.ndarray, lengths: tuple[int, ...], to_beat: int) -> Cyc
                 week = working_days(cycle.slots)
                 if (count := sum(misses(week, times))) < to_beat:
                     best, to_beat = week, count
+    return best
+
+
+def after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
+    """The cycle of the last times, if at some break all moved by an hour, as local hours do in UTC."""
+
+    def cost(cycle: Cycle, times: np.ndarray) -> int:
+        missing, stray = misses(cycle, times)
+        return missing + 2 * stray
+
+    # One lost row, as at the start of the last day, is no evidence.
+    best, to_beat = cycle, cost(cycle, times) - 1
+    if cycle.length not in (DAY, WEEK) or cycle.usual_space >= DAY or to_beat <= 0:
+        return cycle
+    breaks = np.flatnonzero(np.diff(times) > cycle.usual_space + HOUR)[-_MOST_BREAKS:]
+    for index, shift in itertools.product(breaks, (-HOUR, HOUR)):
+        moved = times + shift * (times <= times[index])
+        found = find_cycle(moved, (DAY, WEEK), len(times))
+        if found and found.length == cycle.length and (count := cost(found, moved)) < to_beat:
+            best, to_beat = found, count
     return best
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from seqjax.data import patterns
 from seqjax.data.dates import spell_dates
 from seqjax.data.patterns import DAY, MINUTE, WEEK, Cycle, MonthDays, Pattern
-from seqjax.data.units import WORKING_DAY, Unit, name_of
+from seqjax.data.units import WORKING_DAY, Unit, name_of, unix_unit
 
 _log = logging.getLogger(__name__)
 
@@ -84,6 +84,9 @@ def fit_timeline(
         if usual and usual.is_number == (not date_format):
             fit = _in_unit(usual, fit, times, ticks) or fit
     timeline, positions, _ = fit
+    if not date_format:
+        unit = dataclasses.replace(timeline.unit, unix=unix_unit(timeline.last))
+        timeline = dataclasses.replace(timeline, unit=unit)
     if positions is None:
         _log.warning(f"{file}: the times are not evenly spaced. Each row is a step of {timeline.unit}.")
         return timeline, rows
@@ -139,6 +142,7 @@ def _with_pattern(even: _Fit, ticks: np.ndarray) -> _Fit | None:
         if pattern and len(recent) < len(ticks):
             latest = patterns.find_cycle(recent, (DAY, WEEK), sum(patterns.misses(pattern, recent)))
             pattern = latest if latest and latest.length == pattern.length else pattern
+        pattern = pattern and patterns.after_clock_change(pattern, recent)
     return _on(pattern, timeline, ticks) if pattern else None
 
 

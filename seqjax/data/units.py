@@ -11,6 +11,7 @@ WORKING_DAY = "1 working day"
 
 # How far apart two measurements of one unit may be, as a ratio: months differ, and uneven times differ more.
 _EVEN_RATIO, _UNEVEN_RATIO = 1.1, 2.5
+_MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Unit:
     is_even: bool = True
     # False if the times that a pattern leaves out are steps like any others, with missing values.
     skips: bool = True
+    unix: str | None = None  # what numbers count, if they are Unix times: s, ms, us or ns
 
     @property
     def is_number(self) -> bool:
@@ -39,15 +41,19 @@ class Unit:
         return Unit(f"{12 * self.length:g} months", is_even=self.is_even) if self.is_number else self
 
     def matches(self, run: "Unit") -> bool:
-        """Step numbers say nothing about dates, so those two always match."""
-        if self.is_number != run.is_number:
+        """Step numbers other than Unix times say nothing about dates, so those two always match."""
+        if self.is_number == run.is_number:
+            pairs = [(self.length, run.length), (self._mean_space(run.skips), run._mean_space(run.skips))]
+        elif unix := self.unix or run.unix:
+            number, dates = (self, run) if self.is_number else (run, self)
+            pairs = [(number.length * _MICROSECONDS[unix], dates.length)]
+        else:
             return True
-        pairs = [(self.length, run.length), (self._mean_space(run.skips), run._mean_space(run.skips))]
         most = _EVEN_RATIO if self.is_even and run.is_even else _UNEVEN_RATIO
         return all(max(pair) <= most * min(pair) for pair in pairs)
 
     def __str__(self) -> str:
-        name = re.sub(r"^1 days$", "1 day", self.name)
+        name = re.sub(r"^1 days$", "1 day", self.name) + (f" {self.unix}" if self.unix else "")
         if not isinstance(self.pattern, Cycle) or len(self.pattern.slots) == 1:
             return name
         cycle = {DAY: "a day", WEEK: "a week"}.get(self.pattern.length, "a cycle")
@@ -65,6 +71,11 @@ class Unit:
         if self.pattern and by_pattern:
             return self.pattern.mean_space
         return WEEK / 5 if self.name == WORKING_DAY else self.length
+
+
+def unix_unit(time: float) -> str | None:
+    """What a number counts, if it is a Unix time of the years 1973 to 2286."""
+    return next((name for name, size in _MICROSECONDS.items() if 1e14 <= time * size < 1e16), None)
 
 
 def name_of(space: pd.Timedelta) -> str:

@@ -110,6 +110,26 @@ def test_the_latest_opening_hours_go_on(read):
     assert ahead(read(times[:560]), 50) == times[560:610].tolist()
 
 
+@pytest.mark.parametrize("change", ["2021-03-14", "2021-11-07"])
+@pytest.mark.parametrize("since", ["2020-09-01", "2021-02-01"])
+@pytest.mark.parametrize("days", [5, 7])
+def test_opening_hours_in_utc_follow_a_change_of_the_clocks(change, since, days):
+    local = pd.date_range(since, "2021-12-31", freq="h", tz="America/New_York")
+    local = local[(local.hour >= 9) & (local.hour <= 16) & (local.day_of_week < days)]
+    times = pd.Series(local.tz_convert(None))
+    first = times.searchsorted(pd.Timestamp(change))
+    for rows in range(first, first + 8 * 23, 8):
+        timeline, _ = fit_timeline(times[:rows], times[:rows], "ISO8601", "a.csv", None, True)
+        # Before the change, nothing shows it.
+        expected = times[rows : rows + 20] - (rows == first) * (local[first - 1].dst() - local[first].dst())
+        assert timeline.times(1 + np.arange(20)) == expected.tolist(), rows - first
+
+
+def test_a_late_start_or_overtime_on_the_last_day_is_no_change_of_the_clocks(read):
+    assert ahead(read(MARKET[:240].delete(232)), 20) == MARKET[240:260].tolist()
+    assert ahead(read([*MARKET[:240], MARKET[239] + pd.Timedelta(hours=1)]), 20) == MARKET[240:260].tolist()
+
+
 def test_step_numbers_have_patterns_too(read):
     seconds = MARKET.as_unit("s").asi8
     assert read(seconds[:240]).timeline.spell(np.arange(1, 10)) == list(map(str, seconds[240:249]))
