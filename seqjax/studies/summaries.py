@@ -13,6 +13,7 @@ from seqjax.studies import folder as files
 from seqjax.studies.ledger import read_entries
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 from seqjax.training.metrics_log import Row, logged_rows
+from seqjax.training.migration.results import ended_blown_up
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 
 FINISHED, UNFINISHED = "finished", "unfinished"
@@ -108,6 +109,8 @@ def summary(path: Path, command: str | None = None, metric: str | None = None) -
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
     if (result := run.result()) is None:
         return found.so_far()
+    if ended_blown_up(record["pinned"], logged_rows(run)):
+        return dataclasses.replace(found.so_far(), status="diverged")
     return dataclasses.replace(
         found, result={name: result[name] for name in result.keys() & {"valid", "test"}}
     )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -103,6 +104,14 @@ def test_a_sweep_records_a_blow_up(cli, tmp_path):
     assert cli("sweep", "train_memory", *flags(workdir=tmp_path), "--vary_learning_rate=0.01,1e5")[0] == 0
     outcomes = {trial["outcome"] for trial in json.loads((tmp_path / "trials.json").read_text())}
     assert outcomes == {"finished", "diverged"}
+
+
+def test_a_report_shows_a_blown_up_run_of_format_1_as_diverged(cli, tmp_path):
+    run = shutil.copytree(Path(make.__file__).parent / "1/memory", tmp_path / "run")
+    assert "diverged" not in cli("report", run)[1]
+    log = run / "metrics.jsonl"
+    log.write_text(log.read_text().replace('"loss": 0.5890565514564514', '"loss": 4e28'))
+    assert "diverged at step 4 of 4" in cli("report", run)[1]
 
 
 def test_a_blown_up_result_is_not_printed_again(here):

@@ -1,8 +1,12 @@
-"""Older results whose metric has since been corrected, which a sweep cannot rank beside today's."""
+"""Older results that cannot be ranked beside today's: of a metric since corrected, or of a diverged run."""
 
 import contextlib
+from collections.abc import Iterable
+from typing import Any
 
 from seqjax.errors import UsageError
+from seqjax.training.divergence import blow_up
+from seqjax.training.metrics_log import Row
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
 
@@ -21,6 +25,14 @@ def ask_for_new_scores(run: RunDirectory, metric: str) -> bool:
                 run.write(_EARLIER, (run.path / "result.json").read_bytes())
                 return True
     return False
+
+
+def ended_blown_up(pinned: dict[str, Any], rows: Iterable[Row]) -> bool:
+    """Format 1 gave such a run a result."""
+    if pinned.get("validates_step_0", True):
+        return False
+    validated = [row for row in rows if None not in (row.get("loss"), row.get("valid_loss"))]
+    return bool(validated and blow_up(validated[-1], None))
 
 
 def is_to_be_scored_again(run: RunDirectory) -> bool:
