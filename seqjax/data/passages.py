@@ -42,12 +42,22 @@ def merged(spans: Iterable[list[int]]) -> Spans:
     return found
 
 
+def excerpts(text: Text, spans: Spans) -> list[str]:
+    """In one pass. The spans may overlap."""
+    found, position = [""] * len(spans), 0
+    for piece in text.pieces():
+        for index, (start, stop) in enumerate(spans):
+            found[index] += piece[max(0, start - position) : max(0, stop - position)]
+        position += len(piece)
+    return found
+
+
 def _passages(text: Text, of: Text) -> Spans:
     """Each of the other text's equal parts is looked for by its first characters."""
     if (count := min(_PROBES, of.characters // _PROBE_CHARACTERS)) < 2:
         return []
     edges = [of.characters * index // count for index in range(count + 1)]
-    places = _occurrences(text, _excerpts(of, edges[:-1]))
+    places = _occurrences(text, excerpts(of, [[edge, edge + _PROBE_CHARACTERS] for edge in edges[:-1]]))
     shifts = [
         {place - edge for place in found} if len(found) <= _MOST_COPIES else set()
         for edge, found in zip(edges, places, strict=False)
@@ -93,15 +103,6 @@ def _lines(text: Text) -> Iterator[tuple[int, list[str]]]:
         rest = rest if len(rest) <= _LONGEST_LINE else ""
         position, held = position + len(held) - len(rest), rest
     yield position, [held]
-
-
-def _excerpts(text: Text, starts: list[int]) -> list[str]:
-    excerpts, position = [""] * len(starts), 0
-    for piece in text.pieces():
-        for index, start in enumerate(starts):
-            excerpts[index] += piece[max(0, start - position) : max(0, start + _PROBE_CHARACTERS - position)]
-        position += len(piece)
-    return excerpts
 
 
 def _occurrences(text: Text, probes: list[str]) -> list[list[int]]:

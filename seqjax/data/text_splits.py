@@ -1,21 +1,16 @@
 """Keeping a language model's held-out text apart from the text that it learns from."""
 
-import hashlib
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-import numpy as np
-
-from seqjax.data.cache import cached_json
+from seqjax.data.endings import Ending, find_fingerprint
 from seqjax.data.passages import find_copies, merged
 from seqjax.data.text import Spans, Text
-from seqjax.data.vocabulary import code_points
 from seqjax.errors import UsageError
 
-_ENDING_CHARACTERS = 1024
 _MOST_TO_LOSE = 0.9  # of the training text, to a held-out split
 
 _log = logging.getLogger(__name__)
@@ -82,45 +77,6 @@ def shared_passages(texts: Mapping[str, Text]) -> dict[str, Spans]:
     return spans
 
 
-class Ending(NamedTuple):
-    """Identifies a text and its last characters without holding them, so that a later run can find them."""
-
-    characters: int
-    total: int  # of their code points, which is quick to search for
-    sha256: str
-    text_characters: int
-    text_sha256: str
-
-    @classmethod
-    def of(cls, text: Text) -> Self:
-        def make() -> tuple[int, int, str, int, str]:
-            last = "".join(
-                text.part("", max(0, text.characters - _ENDING_CHARACTERS), text.characters).pieces()
-            )
-            return (
-                len(last),
-                int(code_points(last).sum()),
-                _sha256([last]),
-                text.characters,
-                _sha256(text.pieces()),
-            )
-
-        return cls(*cached_json(["ending and whole", text.sha256, _ENDING_CHARACTERS], make))
-
-    def find(self, text: Text, start: int) -> int | None:
-        """The first position from `start` on at which these characters end."""
-        size, position, held = self.characters, max(0, start - self.characters), ""
-        for piece in text.part("", position, text.characters).pieces():
-            held += piece
-            sums = np.cumsum(np.insert(code_points(held), 0, 0), dtype=np.int64)
-            for index in np.flatnonzero(sums[size:] - sums[:-size] == self.total).tolist():
-                if _sha256([held[index : index + size]]) == self.sha256:
-                    return position + index + size
-            passed = max(0, len(held) - size + 1)
-            position, held = position + passed, held[passed:]
-        return None
-
-
 def hold_out_unseen(
     text: Text, whole_words: bool, endings: Sequence[Ending], trained_files: Collection[str], left_out: Spans
 ) -> tuple[Text, Text]:
@@ -140,23 +96,12 @@ def hold_out_unseen(
 
 def new_text(text: Text, record: Mapping[str, Any]) -> Text:
     """`text` without the training text of the run of `record`, if it has grown from that."""
-    if not record.get("training_endings"):
+    if not (fingerprint := [Ending(*each) for each in record["training_fingerprint"]]):
         return text
-    if text.sha256 == record["data_sha256"]["train"]:
+    rest = text.without(find_fingerprint(text, fingerprint))
+    if text.sha256 == record["data_sha256"]["train"] or not rest.characters:
         _log.warning(f"{text.name} is the run's own text, so these scores are not held out.")
         return text
-    ending = Ending(**record["training_endings"][-1])
-    if (count := ending.text_characters) >= text.characters or not (end := ending.find(text, count)):
-        return text
-    # The ending alone may be a licence, which other texts have too.
-    if _sha256(text.part("", end - count, end).pieces()) != ending.text_sha256:
-        return text
-    _log.info(f"{text.name}: {count:,} characters are the run's training text, and are not scored.")
-    return text.without([[end - count, end]])
-
-
-def _sha256(pieces: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece.encode())
-    return digest.hexdigest()
+    if count := text.characters - rest.characters:
+        _log.info(f"{text.name}: {count:,} characters are the run's training text, and are not scored.")
+    return rest

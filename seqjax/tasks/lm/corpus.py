@@ -5,9 +5,10 @@ import logging
 from typing import Any
 
 from seqjax.data.corpora import read_corpus
+from seqjax.data.endings import Ending, endings_of
 from seqjax.data.passages import without_copies
 from seqjax.data.text import Text, clipped, read_text
-from seqjax.data.text_splits import Ending, hold_out_unseen, shared_passages, without_shared_files
+from seqjax.data.text_splits import hold_out_unseen, shared_passages, without_shared_files
 from seqjax.data.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import SHAPES_THE_LAYERS
@@ -33,6 +34,7 @@ class Corpus:
     texts: dict[str, TokenizedText]
     sources: dict[str, Source]
     endings: list[Ending]  # of the training texts of the runs that this one starts from, and then of its own
+    fingerprint: list[Ending]  # of its own
     trained_files: list[str]  # the sha256 of each file that any of them trained on whole
     command: str = COMMAND
 
@@ -40,6 +42,7 @@ class Corpus:
         return {
             "examples": {name: len(text.tokens) for name, text in self.texts.items()},
             "training_endings": [ending._asdict() for ending in self.endings],
+            "training_fingerprint": [list(ending) for ending in self.fingerprint],
             "trained_files": self.trained_files,
         }
 
@@ -65,7 +68,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     assert config.tokenizer and config.vocab_size
     given = _read_texts(config, as_given)
     texts, trained = _split(given, config, endings, [] if as_given else files, as_given)
-    endings.append(Ending.of(trained))
+    ending, fingerprint = endings_of(trained)
     whole = {each.sha256 for each in given["train"].sources if each.end <= trained.characters}
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
     if started and (own := stored.config(run)).tokenizer == config.tokenizer:
@@ -81,7 +84,9 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
                 "The run ends by scoring all of that, which takes long. A shorter --%s would not.", name
             )
     sources = {name: Source(text.name, text.sha256, text.files) for name, text in given.items()}
-    return Corpus(tokenizer, tokenized, sources, endings, sorted({*files, *whole})), config
+    return Corpus(
+        tokenizer, tokenized, sources, [*endings, ending], fingerprint, sorted({*files, *whole})
+    ), config
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:

@@ -10,7 +10,7 @@ def from_format_1(record: dict[str, Any]) -> None:
     if record["command"] == "train_lm":
         # It read repeated and held-out files.
         record["pinned"]["every_file"] = True
-        record["training_endings"], record["trained_files"] = [], _trained_files(record)
+        record.update(training_endings=[], training_fingerprint=[], trained_files=_trained_files(record))
 
 
 def _trained_files(record: dict[str, Any]) -> list[str]:

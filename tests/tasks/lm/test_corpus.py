@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 
 from seqjax.data import text_files
+from seqjax.data.text import Text
+from seqjax.data.text_splits import new_text
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm.corpus import prepare
@@ -197,6 +199,24 @@ def test_a_grown_text_is_scored_without_the_training_text(source, text_file, tmp
     same_footer = sentences(400, seed=9) + text[-3000:]
     assert model.evaluate(write(tmp_path / "other.txt", same_footer))["tokens"] == len(same_footer)
     assert model.evaluate(text_file)["tokens"] == len(text)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_edited_training_text_is_not_scored(source, tmp_path, seed):
+    run, text, trained = source
+    model, rng, edited = lm.load(run), random.Random(seed), text[:trained]
+    for old, new in (("cat", "dog"), ("sees", "hears"), ("hears", "sees"), (sentences(1), "")):
+        at = edited.index(old, rng.randrange(trained // 8, trained // 2))
+        edited = edited[:at] + new + edited[at + len(old) :]
+    expected = model.evaluate(write(tmp_path / "new.txt", TEST + text[trained:] + MORE))
+    assert model.evaluate(write(tmp_path / "grown.txt", TEST + edited + text[trained:] + MORE)) == expected
+
+
+def test_only_new_text_is_scored_where_it_stands_inside_the_training_text(source):
+    run, text, trained = source
+    record, added = RunDirectory(run).existing_record(), BOOK.upper()
+    rest = new_text(Text.of("grown", text[: trained // 3] + added + text[trained // 3 : trained]), record)
+    assert "".join(rest.pieces()) in added and rest.characters >= len(added) - trained // 16 - 1
 
 
 def test_a_continued_run_keeps_its_split_and_remembers_its_sources(source, tmp_path):
