@@ -23,7 +23,7 @@ _WEEKMASKS = (_EVERY_DAY, _WORKING_DAYS, *("0" * day + "1" + "0" * (6 - day) for
 _DAYS_OF_A_MONTH = tuple(dict.fromkeys([31, 1, 15, 8, 22, *range(2, 31)]))
 _RECENT_MONTHS = 60
 _LONGEST_CYCLE = 400
-_MOST_BREAKS = 64
+_MOST_BREAKS = 8
 # After so many cycles, a time that never has a row is no accident.
 _MANY_CYCLES = 12
 
@@ -136,15 +136,23 @@ def after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
         missing, stray = misses(cycle, times)
         return missing + 2 * stray
 
-    # One lost row, as at the start of the last day, is no evidence.
-    best, to_beat = cycle, cost(cycle, times) - 1
-    if cycle.length not in (DAY, WEEK) or cycle.usual_space >= DAY or to_beat <= 0:
+    def fit(times: np.ndarray) -> Cycle | None:
+        found = find_cycle(times, (DAY, WEEK), len(times))
+        return found if found and found.length == cycle.length else None
+
+    if cycle.length not in (DAY, WEEK) or cycle.usual_space >= DAY or not cost(cycle, times):
         return cycle
-    breaks = np.flatnonzero(np.diff(times) > cycle.usual_space + HOUR)[-_MOST_BREAKS:]
-    for index, shift in itertools.product(breaks, (-HOUR, HOUR)):
+    # The change can only be at a break that is followed by rows at new times of the day.
+    breaks = np.flatnonzero(np.diff(times) > cycle.usual_space + HOUR)
+    in_an_hour = max(1, HOUR // cycle.usual_space)
+    firsts = np.unique(times % DAY, return_index=True)[1]
+    news = np.bincount(np.searchsorted(breaks, firsts), minlength=len(breaks) + 1)[1:]
+    # A day that only opens late is no evidence, and nor is what a new fit gains with no change.
+    best = cycle
+    to_beat = min(cost(each, times) for each in (cycle, fit(times)) if each) - in_an_hour
+    for index, shift in itertools.product(breaks[2 * news >= in_an_hour][-_MOST_BREAKS:], (-HOUR, HOUR)):
         moved = times + shift * (times <= times[index])
-        found = find_cycle(moved, (DAY, WEEK), len(times))
-        if found and found.length == cycle.length and (count := cost(found, moved)) < to_beat:
+        if (found := fit(moved)) and (count := cost(found, moved)) < to_beat:
             best, to_beat = found, count
     return best
 

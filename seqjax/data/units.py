@@ -42,13 +42,13 @@ class Unit:
 
     def matches(self, run: "Unit") -> bool:
         """Step numbers other than Unix times say nothing about dates, so those two always match."""
-        if self.is_number == run.is_number:
-            pairs = [(self.length, run.length), (self._mean_space(run.skips), run._mean_space(run.skips))]
-        elif unix := self.unix or run.unix:
-            number, dates = (self, run) if self.is_number else (run, self)
-            pairs = [(number.length * _MICROSECONDS[unix], dates.length)]
+        if all(unit.unix or not unit.is_number for unit in (self, run)):
+            ours, theirs = self._in_microseconds(), run._in_microseconds()
+        elif self.is_number == run.is_number:
+            ours, theirs = self, run
         else:
             return True
+        pairs = [(ours.length, theirs.length), (ours._mean_space(run.skips), theirs._mean_space(run.skips))]
         most = _EVEN_RATIO if self.is_even and run.is_even else _UNEVEN_RATIO
         return all(max(pair) <= most * min(pair) for pair in pairs)
 
@@ -58,6 +58,14 @@ class Unit:
             return name
         cycle = {DAY: "a day", WEEK: "a week"}.get(self.pattern.length, "a cycle")
         return f"{name} ({len(self.pattern.slots)} {cycle})"
+
+    def _in_microseconds(self) -> "Unit":
+        if not self.unix:
+            return self
+        size, pattern = _MICROSECONDS[self.unix], self.pattern
+        if isinstance(pattern, Cycle):
+            pattern = Cycle(round(pattern.length * size), tuple(round(slot * size) for slot in pattern.slots))
+        return Unit(f"{self.length * size:g}", pattern)
 
     def _mean_space(self, by_pattern: bool) -> float:
         """Closed days count only where a day is a step. For shorter steps, the day's cycle matters."""

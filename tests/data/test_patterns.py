@@ -112,27 +112,43 @@ def test_the_latest_opening_hours_go_on(read):
 
 @pytest.mark.parametrize("change", ["2021-03-14", "2021-11-07"])
 @pytest.mark.parametrize("since", ["2020-09-01", "2021-02-01"])
-@pytest.mark.parametrize("days", [5, 7])
-def test_opening_hours_in_utc_follow_a_change_of_the_clocks(change, since, days):
-    local = pd.date_range(since, "2021-12-31", freq="h", tz="America/New_York")
+@pytest.mark.parametrize(("days", "minutes"), [(5, 60), (7, 60), (5, 15)])
+def test_opening_hours_in_utc_follow_a_change_of_the_clocks(change, since, days, minutes):
+    local = pd.date_range(since, "2021-12-31", freq=f"{minutes}min", tz="America/New_York")
     local = local[(local.hour >= 9) & (local.hour <= 16) & (local.day_of_week < days)]
     times = pd.Series(local.tz_convert(None))
     first = times.searchsorted(pd.Timestamp(change))
-    for rows in range(first, first + 8 * 23, 8):
+    for rows in first + np.arange(23) * 8 * 60 // minutes:
         timeline, _ = fit_timeline(times[:rows], times[:rows], "ISO8601", "a.csv", None, True)
         # Before the change, nothing shows it.
         expected = times[rows : rows + 20] - (rows == first) * (local[first - 1].dst() - local[first].dst())
         assert timeline.times(1 + np.arange(20)) == expected.tolist(), rows - first
 
 
-def test_a_late_start_or_overtime_on_the_last_day_is_no_change_of_the_clocks(read):
-    assert ahead(read(MARKET[:240].delete(232)), 20) == MARKET[240:260].tolist()
-    assert ahead(read([*MARKET[:240], MARKET[239] + pd.Timedelta(hours=1)]), 20) == MARKET[240:260].tolist()
+@pytest.mark.parametrize("minutes", [5, 30, 60])
+def test_a_late_start_or_overtime_on_the_last_day_is_no_change_of_the_clocks(read, minutes):
+    times, hour = pd.date_range("2021-03-01", "2021-03-31", freq=f"{minutes}min"), 60 // minutes
+    times = times[(times.hour >= 9) & (times.hour <= 16) & (times.day_of_week < 5)]
+    rows = 13 * 8 * hour
+    for late in (hour, 2 * hour):
+        series = read(times[:rows].delete(rows - 8 * hour + np.arange(late)))
+        assert ahead(series, 20) == times[rows : rows + 20].tolist() and series.positions[-1] == rows - 1
+    overtime = times[rows - hour : rows] + pd.Timedelta(hours=1)
+    assert ahead(read([*times[:rows], *overtime]), 20) == times[rows : rows + 20].tolist()
 
 
 def test_step_numbers_have_patterns_too(read):
     seconds = MARKET.as_unit("s").asi8
     assert read(seconds[:240]).timeline.spell(np.arange(1, 10)) == list(map(str, seconds[240:249]))
+
+
+@pytest.mark.parametrize("unit", ["s", "ms"])
+def test_unix_times_match_only_dates_of_the_same_steps(read, unit):
+    kinds = [HOURS[:240], MARKET[:240], DAYS[:90], every("B"), every("W"), every("MS")]
+    for ours, times in enumerate(kinds):
+        unix = read(times.as_unit(unit).asi8).timeline.unit
+        for theirs, dates in enumerate(read(each).timeline.unit for each in kinds):
+            assert unix.matches(dates) == dates.matches(unix) == (ours == theirs), (unix, dates)
 
 
 @pytest.mark.parametrize("times", [HOURS[:60], HOURS[:500], DAYS[:30], DAYS[:100], every("MS")], ids=len)

@@ -147,17 +147,17 @@ def test_years_are_a_unit_though_they_are_numbers(run):
 
 @pytest.mark.parametrize("unit", ["s", "ms", "ns"])
 def test_unix_times_are_compared_with_dates(run, unit):
-    def stamped(frequency):
+    def stamped(frequency, unit=unit):
         times = pd.date_range("2030-01-01", periods=260, freq=frequency).as_unit(unit).asi8
-        return save(TABLE[COLUMNS].assign(timestamp=times), f"{frequency}.csv")
+        return save(TABLE[COLUMNS].assign(timestamp=times), f"{frequency}{unit}.csv")
 
     forecaster.train(forecasting(train=stamped("D"), model="ses"), "unix")
     on_dates, on_unix = forecaster.load(run), forecaster.load("unix")
     for model in (on_dates, on_unix):
         expected = model.predict(TABLE[COLUMNS]).values
-        for same in (stamped("D"), save(TABLE)):
+        for same in (stamped("D"), stamped("D", "us"), save(TABLE)):
             np.testing.assert_allclose(model.predict_file(same).values, expected, rtol=1e-5)
-        for other in (stamped("h"), stamped("MS"), save(MONTHLY)):
+        for other in (stamped("h"), stamped("B", "s"), stamped("MS"), save(MONTHLY)):
             with pytest.raises(UsageError, match="has steps of"):
                 model.predict_file(other)
     assert on_dates.predict_file(save(TABLE[COLUMNS].assign(step=range(260)))).times[0] == "260"
