@@ -2,18 +2,20 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from seqjax.data.cache import cached_json
-from seqjax.data.passages import excerpts, merged
+from seqjax.data.passages import MOST_COPIES, excerpts, merged
 from seqjax.data.text import Spans, Text
 from seqjax.data.vocabulary import code_points
 
 _ENDING_CHARACTERS = 1024
 _PARTS, _PART_ENDING_CHARACTERS = 16, 200
+# By edits, as a share of the distance between two endings.
+_MOST_GROWTH = 0.1
 
 
 class Ending(NamedTuple):
@@ -26,29 +28,21 @@ class Ending(NamedTuple):
 
     def find(self, text: Text, start: int) -> int | None:
         """The first position from `start` on at which these characters end."""
-        size, position, held = self.characters, max(0, start - self.characters), ""
-        for piece in text.part("", position, text.characters).pieces():
-            held += piece
-            sums = np.cumsum(np.insert(code_points(held), 0, 0), dtype=np.int64)
-            for index in np.flatnonzero(sums[size:] - sums[:-size] == self.total).tolist():
-                if _sha256(held[index : index + size]) == self.sha256:
-                    return position + index + size
-            passed = max(0, len(held) - size + 1)
-            position, held = position + passed, held[passed:]
-        return None
+        return next((place for _, place in _occurrences(text, [self], start)), None)
 
 
 def endings_of(text: Text) -> tuple[Ending, list[Ending]]:
-    """The text's own ending, and its fingerprint: the endings of its equal parts."""
+    """The text's own ending, and its fingerprint: its start, and the endings of its equal parts."""
     count = max(1, min(_PARTS, text.characters // _PART_ENDING_CHARACTERS))
-    sizes = [_ENDING_CHARACTERS] + [_PART_ENDING_CHARACTERS] * count
-    stops = [text.characters * index // count for index in (count, *range(1, count + 1))]
-    spans = [[max(0, stop - size), stop] for size, stop in zip(sizes, stops, strict=True)]
+    ends = {text.characters * index // count for index in range(1, count + 1)}
+    stops = sorted(ends | {min(_PART_ENDING_CHARACTERS, text.characters)})
+    spans = [[max(0, text.characters - _ENDING_CHARACTERS), text.characters]]
+    spans += [[max(0, stop - _PART_ENDING_CHARACTERS), stop] for stop in stops]
 
     def make() -> list[Ending]:
         return [
             Ending(len(each), int(code_points(each).sum()), _sha256(each), stop)
-            for each, stop in zip(excerpts(text, spans), stops, strict=True)
+            for each, (_, stop) in zip(excerpts(text, spans), spans, strict=True)
         ]
 
     whole, *parts = itertools.starmap(Ending, cached_json(["endings", text.sha256, spans], make))
@@ -57,23 +51,47 @@ def endings_of(text: Text) -> tuple[Ending, list[Ending]]:
 
 def find_fingerprint(text: Text, fingerprint: Sequence[Ending]) -> Spans:
     """Where `text` holds most of the fingerprint's text, even if edited. docs/text.md gives the rule."""
-    length, found = fingerprint[-1].position, list[tuple[int, int]]()
-    if 2 * text.characters <= length:
+    places = {ending.position: list[int]() for ending in fingerprint}
+    for ending, place in _occurrences(text, fingerprint, 0):
+        places[ending.position].append(place)
+    places = {position: each for position, each in places.items() if len(each) <= MOST_COPIES}
+    after, before = dict[tuple[int, int], int](), dict[tuple[int, int], int]()
+    for first, second in itertools.pairwise(position for position in places if places[position]):
+        for start, stop in itertools.product(places[first], places[second]):
+            if abs((stop - start) / (second - first) - 1) <= _MOST_GROWTH:
+                after[first, start], before[second, stop] = stop, start
+    copied = after.keys() | before.keys()
+    # A few parts may be a licence, which other texts have too.
+    if 2 * len({position for position, _ in copied}) <= len(places):
         return []
-    for number, ending in enumerate(fingerprint, 1):
-        position, last = found[-1] if found else (0, 0)
-        # In text that repeats itself, the first place after the last need not be the right one.
-        if place := ending.find(text, last + ending.position - position) or ending.find(text, last + 1):
-            found.append((ending.position, place))
-        elif 2 * (number - len(found)) >= len(fingerprint):
-            return []  # A few parts may be a licence, which other texts have too.
-    marks = [(0, 0), *found, (length, text.characters)]
-    return merged(
-        [max(earliest, place - (position - before)), min(latest, place + (after - position))]
-        for (before, earliest), (position, place), (after, latest) in zip(
-            marks, found, marks[2:], strict=False
-        )
-    )
+    edges, spans = [0, *places, fingerprint[-1].position], []
+    for position, place in copied:
+        # Where a copy breaks off, it does so somewhere in the next part.
+        index = edges.index(position)
+        earliest = max(0, edges[index - 1] - _PART_ENDING_CHARACTERS)
+        start = before.get((position, place), max(0, place - position + earliest))
+        stop = after.get((position, place), min(text.characters, place - position + edges[index + 1]))
+        spans.append([start, stop])
+    return merged(spans)
+
+
+def _occurrences(text: Text, endings: Sequence[Ending], start: int) -> Iterator[tuple[Ending, int]]:
+    """Where endings of one size end: each in order, and up to one more time than a copy could."""
+    size, counts = endings[0].characters, dict.fromkeys(endings, 0)
+    position, held = max(0, start - size), ""
+    for piece in text.part("", position, text.characters).pieces():
+        held += piece
+        sums = np.cumsum(np.insert(code_points(held), 0, 0), dtype=np.int64)
+        totals = sums[size:] - sums[:-size]
+        for ending in endings:
+            for index in np.flatnonzero(totals == ending.total).tolist():
+                if counts[ending] > MOST_COPIES:
+                    break
+                if _sha256(held[index : index + size]) == ending.sha256:
+                    counts[ending] += 1
+                    yield ending, position + index + size
+        passed = max(0, len(held) - size + 1)
+        position, held = position + passed, held[passed:]
 
 
 def _sha256(text: str) -> str:

@@ -10,7 +10,7 @@ from seqjax.data.text import Spans, Text
 
 _PROBES, _PROBE_CHARACTERS = 16, 200
 # More are a sign of boilerplate, or of a text that repeats itself by design.
-_MOST_COPIES = 4
+MOST_COPIES = 4
 _SHORTEST_LINE, _LONGEST_LINE = 20, 2**20
 _SAMPLED_CHARACTERS = 100_000
 
@@ -59,7 +59,7 @@ def _passages(text: Text, of: Text) -> Spans:
     edges = [of.characters * index // count for index in range(count + 1)]
     places = _occurrences(text, excerpts(of, [[edge, edge + _PROBE_CHARACTERS] for edge in edges[:-1]]))
     shifts = [
-        {place - edge for place in found} if len(found) <= _MOST_COPIES else set()
+        {place - edge for place in found} if len(found) <= MOST_COPIES else set()
         for edge, found in zip(edges, places, strict=False)
     ]
     # A probe alone may be a quotation. With its neighbour at the right distance, it is part of a copy.
@@ -113,7 +113,7 @@ def _occurrences(text: Text, probes: list[str]) -> list[list[int]]:
         held += piece
         for index, probe in enumerate(probes):
             found = -1
-            while len(places[index]) <= _MOST_COPIES and (found := held.find(probe, found + 1)) >= 0:
+            while len(places[index]) <= MOST_COPIES and (found := held.find(probe, found + 1)) >= 0:
                 places[index].append(position + found)
         passed = max(0, len(held) - _PROBE_CHARACTERS + 1)
         position, held = position + passed, held[passed:]

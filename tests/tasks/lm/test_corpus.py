@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from seqjax.data import text_files
+from seqjax.data.endings import endings_of
 from seqjax.data.text import Text
 from seqjax.data.text_splits import new_text
 from seqjax.errors import UsageError
@@ -212,11 +213,38 @@ def test_an_edited_training_text_is_not_scored(source, tmp_path, seed):
     assert model.evaluate(write(tmp_path / "grown.txt", TEST + edited + text[trained:] + MORE)) == expected
 
 
-def test_only_new_text_is_scored_where_it_stands_inside_the_training_text(source):
-    run, text, trained = source
-    record, added = RunDirectory(run).existing_record(), BOOK.upper()
-    rest = new_text(Text.of("grown", text[: trained // 3] + added + text[trained // 3 : trained]), record)
-    assert "".join(rest.pieces()) in added and rest.characters >= len(added) - trained // 16 - 1
+def scored(trained, given):
+    fingerprint = endings_of(Text.of("trained", trained))[1]
+    record = {"training_fingerprint": fingerprint, "data_sha256": {"train": ""}}
+    return "".join(new_text(Text.of("given", given), record).pieces())
+
+
+OLD, NEW = sentences(2000, seed=5), sentences(600, seed=6).upper()
+PART = len(OLD) // 16 + 1
+
+
+@pytest.mark.parametrize(
+    ("given", "breaks"),
+    [
+        pytest.param(OLD[:500] + OLD[501:] + NEW, 0, id="a deleted character"),
+        pytest.param(OLD[: 5 * PART + 9] + NEW + OLD[5 * PART + 9 :], 2, id="inserted"),
+        pytest.param(OLD[: 5 * PART + 9] + NEW + OLD[9 * PART - 99 :], 2, id="replaced"),
+        pytest.param(OLD[: 11 * PART + 9] + NEW, 1, id="cut short"),
+        pytest.param(OLD[2 * PART + 9 :] + OLD[: 2 * PART + 9] + NEW, 1, id="a start that was moved"),
+    ],
+)
+def test_only_new_text_is_scored_beside_a_rearranged_training_text(given, breaks):
+    rest = scored(OLD, given)
+    assert rest in NEW and len(rest) >= len(NEW) - breaks * PART
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_header_that_all_documents_have_is_no_sign_of_the_training_text(seed):
+    def documents(first):
+        return "".join(BOOK[:1000] + sentences(20 + each % 17, each) for each in range(first, first + 60))
+
+    trained, other = documents(1000 * seed + 10), documents(1000 * seed + 100)
+    assert scored(trained, other) == other == scored(trained, trained + other)
 
 
 def test_a_continued_run_keeps_its_split_and_remembers_its_sources(source, tmp_path):
