@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from seqjax.data.cache import cached_json
-from seqjax.data.passages import MOST_COPIES, excerpts, merged
+from seqjax.data.passages import MOST_COPIES, PROBE_CHARACTERS, PROBES, excerpts, merged
 from seqjax.data.text import Spans, Text
 from seqjax.data.vocabulary import code_points
 
 _ENDING_CHARACTERS = 1024
-_PARTS, _PART_ENDING_CHARACTERS = 16, 200
 # By edits, as a share of the distance between two endings.
 _MOST_GROWTH = 0.1
 
@@ -33,11 +32,11 @@ class Ending(NamedTuple):
 
 def endings_of(text: Text) -> tuple[Ending, list[Ending]]:
     """The text's own ending, and its fingerprint: its start, and the endings of its equal parts."""
-    count = max(1, min(_PARTS, text.characters // _PART_ENDING_CHARACTERS))
+    count = max(1, min(PROBES, text.characters // PROBE_CHARACTERS))
     ends = {text.characters * index // count for index in range(1, count + 1)}
-    stops = sorted(ends | {min(_PART_ENDING_CHARACTERS, text.characters)})
+    stops = sorted(ends | {min(PROBE_CHARACTERS, text.characters)})
     spans = [[max(0, text.characters - _ENDING_CHARACTERS), text.characters]]
-    spans += [[max(0, stop - _PART_ENDING_CHARACTERS), stop] for stop in stops]
+    spans += [[max(0, stop - PROBE_CHARACTERS), stop] for stop in stops]
 
     def make() -> list[Ending]:
         return [
@@ -68,7 +67,7 @@ def find_fingerprint(text: Text, fingerprint: Sequence[Ending]) -> Spans:
     for position, place in copied:
         # Where a copy breaks off, it does so somewhere in the next part.
         index = edges.index(position)
-        earliest = max(0, edges[index - 1] - _PART_ENDING_CHARACTERS)
+        earliest = max(0, edges[index - 1] - PROBE_CHARACTERS)
         start = before.get((position, place), max(0, place - position + earliest))
         stop = after.get((position, place), min(text.characters, place - position + edges[index + 1]))
         spans.append([start, stop])

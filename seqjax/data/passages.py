@@ -8,7 +8,7 @@ from seqjax.data.cache import cached_json
 from seqjax.data.splits import is_beyond_chance
 from seqjax.data.text import Spans, Text
 
-_PROBES, _PROBE_CHARACTERS = 16, 200
+PROBES, PROBE_CHARACTERS = 16, 200
 # More are a sign of boilerplate, or of a text that repeats itself by design.
 MOST_COPIES = 4
 _SHORTEST_LINE, _LONGEST_LINE = 20, 2**20
@@ -54,10 +54,10 @@ def excerpts(text: Text, spans: Spans) -> list[str]:
 
 def _passages(text: Text, of: Text) -> Spans:
     """Each of the other text's equal parts is looked for by its first characters."""
-    if (count := min(_PROBES, of.characters // _PROBE_CHARACTERS)) < 2:
+    if (count := min(PROBES, of.characters // PROBE_CHARACTERS)) < 2:
         return []
     edges = [of.characters * index // count for index in range(count + 1)]
-    places = _occurrences(text, excerpts(of, [[edge, edge + _PROBE_CHARACTERS] for edge in edges[:-1]]))
+    places = _occurrences(text, excerpts(of, [[edge, edge + PROBE_CHARACTERS] for edge in edges[:-1]]))
     shifts = [
         {place - edge for place in found} if len(found) <= MOST_COPIES else set()
         for edge, found in zip(edges, places, strict=False)
@@ -115,6 +115,6 @@ def _occurrences(text: Text, probes: list[str]) -> list[list[int]]:
             found = -1
             while len(places[index]) <= MOST_COPIES and (found := held.find(probe, found + 1)) >= 0:
                 places[index].append(position + found)
-        passed = max(0, len(held) - _PROBE_CHARACTERS + 1)
+        passed = max(0, len(held) - PROBE_CHARACTERS + 1)
         position, held = position + passed, held[passed:]
     return [places[index] for index in range(len(probes))]

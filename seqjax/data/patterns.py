@@ -140,17 +140,20 @@ def after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
         found = find_cycle(times, (DAY, WEEK), len(times))
         return found if found and found.length == cycle.length else None
 
-    if cycle.length not in (DAY, WEEK) or cycle.usual_space >= DAY or not cost(cycle, times):
+    if cycle.length not in (DAY, WEEK) or cycle.usual_space >= DAY:
         return cycle
     # The change can only be at a break that is followed by rows at new times of the day.
     breaks = np.flatnonzero(np.diff(times) > cycle.usual_space + HOUR)
     in_an_hour = max(1, HOUR // cycle.usual_space)
     firsts = np.unique(times % DAY, return_index=True)[1]
     news = np.bincount(np.searchsorted(breaks, firsts), minlength=len(breaks) + 1)[1:]
+    candidates = breaks[2 * news >= in_an_hour][-_MOST_BREAKS:]
+    if not len(candidates):
+        return cycle
     # A day that only opens late is no evidence, and nor is what a new fit gains with no change.
     best = cycle
     to_beat = min(cost(each, times) for each in (cycle, fit(times)) if each) - in_an_hour
-    for index, shift in itertools.product(breaks[2 * news >= in_an_hour][-_MOST_BREAKS:], (-HOUR, HOUR)):
+    for index, shift in itertools.product(candidates, (-HOUR, HOUR)):
         moved = times + shift * (times <= times[index])
         if (found := fit(moved)) and (count := cost(found, moved)) < to_beat:
             best, to_beat = found, count

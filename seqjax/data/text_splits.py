@@ -98,8 +98,8 @@ def new_text(text: Text, record: Mapping[str, Any]) -> Text:
     """`text` without the training text of the run of `record`, if it has grown from that."""
     if not (fingerprint := [Ending(*each) for each in record["training_fingerprint"]]):
         return text
-    rest = text.without(find_fingerprint(text, fingerprint))
-    if text.sha256 == record["data_sha256"]["train"] or not rest.characters:
+    is_own = text.sha256 == record["data_sha256"]["train"]
+    if is_own or not (rest := text.without(find_fingerprint(text, fingerprint))).characters:
         _log.warning(f"{text.name} is the run's own text, so these scores are not held out.")
         return text
     if count := text.characters - rest.characters:
