@@ -53,6 +53,7 @@ def find_fingerprint(text: Text, fingerprint: Sequence[Ending]) -> Spans:
     places = {ending.position: list[int]() for ending in fingerprint}
     for ending, place in _occurrences(text, fingerprint, 0):
         places[ending.position].append(place)
+    starts = [place - fingerprint[0].position for place in places[fingerprint[0].position]]
     places = {position: each for position, each in places.items() if len(each) <= MOST_COPIES}
     after, before = dict[tuple[int, int], int](), dict[tuple[int, int], int]()
     for first, second in itertools.pairwise(position for position in places if places[position]):
@@ -62,7 +63,7 @@ def find_fingerprint(text: Text, fingerprint: Sequence[Ending]) -> Spans:
     copied = after.keys() | before.keys()
     # A few parts may be a licence, which other texts have too.
     if 2 * len({position for position, _ in copied}) <= len(places):
-        return []
+        return _exact_copy(text, fingerprint, starts)
     edges, spans = [0, *places, fingerprint[-1].position], []
     for position, place in copied:
         # Where a copy breaks off, it does so somewhere in the next part.
@@ -72,6 +73,15 @@ def find_fingerprint(text: Text, fingerprint: Sequence[Ending]) -> Spans:
         stop = after.get((position, place), min(text.characters, place - position + edges[index + 1]))
         spans.append([start, stop])
     return merged(spans)
+
+
+def _exact_copy(text: Text, fingerprint: Sequence[Ending], starts: list[int]) -> Spans:
+    """For a text that is too short or too repetitive for distances to tell: every ending is in its place."""
+    for start in starts:
+        spans = [[start + each.position - each.characters, start + each.position] for each in fingerprint]
+        if list(map(_sha256, excerpts(text, spans))) == [each.sha256 for each in fingerprint]:
+            return [[start, spans[-1][1]]]
+    return []
 
 
 def _occurrences(text: Text, endings: Sequence[Ending], start: int) -> Iterator[tuple[Ending, int]]:

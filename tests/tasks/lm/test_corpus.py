@@ -238,6 +238,11 @@ def test_only_new_text_is_scored_beside_a_rearranged_training_text(given, breaks
     assert rest in NEW and len(rest) >= len(NEW) - breaks * PART
 
 
+@pytest.mark.parametrize("trained", [OLD[:150], OLD[:3000] * 6], ids=["short", "repetitive"])
+def test_an_unedited_copy_of_any_training_text_is_not_scored(trained):
+    assert scored(trained, NEW + trained + NEW) == NEW + NEW
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_header_that_all_documents_have_is_no_sign_of_the_training_text(seed):
     def documents(first):
