@@ -27,7 +27,8 @@ class Output(Settings):
     plot: bool = setting(True, "Draw the plot.")
 
 
-@command("benchmark")
+# It times what a program that imports seqjax gets, compilation included.
+@command("benchmark", tuned=False)
 def main(config: benchmark.Config, output: Output) -> None:
     """Times recurrent layers, or whole training steps, beside Flax and PyTorch.
 

@@ -10,14 +10,17 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from seqjax.experiments import allocator, echoes, flags, trusting
+from seqjax.experiments import allocator, compilation_cache, flags, log_filters, trusting
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
 from seqjax.models import named_cells, trust
 
 
-def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
-    """Makes `main(arguments) -> exit status` of a function whose parameters are annotated `Settings`."""
+def command(name: str, tuned: bool = True) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
+    """Makes `main(arguments) -> exit status` of a function whose parameters are annotated `Settings`.
+
+    If `tuned`, the process keeps freed memory and caches compiled programs.
+    """
 
     def decorate(function: Callable[..., None]) -> Callable[[Sequence[str]], int]:
         groups = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
@@ -33,7 +36,7 @@ def command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequence[str
                 usage = f"usage: seqjax {name} [--flag=value ...]"
                 print(usage, inspect.getdoc(function), flags.describe([*groups, trusting.Trust]), sep="\n\n")
                 return 0
-            return run_trusting(arguments, call)
+            return run(arguments, call, tuned)
 
         return main
 
@@ -50,23 +53,20 @@ def keep_to_platform(platform: str | None) -> None:
         jax.config.update("jax_platforms", "cpu")
 
 
-def run_trusting(arguments: Sequence[str], action: Callable[[Sequence[str]], None]) -> int:
-    """As `run`, under any --trust_code. `action` gets the other arguments."""
+def run(arguments: Sequence[str], action: Callable[[Sequence[str]], None], tuned: bool = True) -> int:
+    """Runs a command's work, and returns its exit status. `action` gets all arguments but --trust_code."""
 
     def work() -> None:
         trust_code, rest = trusting.take_flag(arguments)
-        with named_cells.one_command(), trust.trusting(trust_code):
+        if tuned:
+            allocator.keep_freed_memory()
+        cache = compilation_cache.enabled() if tuned else contextlib.nullcontext()
+        with cache, named_cells.one_command(), trust.trusting(trust_code):
             action(rest)
 
-    return run(work)
-
-
-def run(action: Callable[[], None]) -> int:
-    """Runs a command's work, and returns its exit status."""
-    allocator.keep_freed_memory()
-    echoes.silence()
+    log_filters.install()
     with _logging_to_stderr():
-        status = _exit_status(action)
+        status = _exit_status(work)
     if status and jax.distributed.is_initialized():
         os._exit(status)  # At an orderly exit, JAX would wait for processes that wait for this one.
     return status

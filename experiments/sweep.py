@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from seqjax.experiments import flags, trusting
-from seqjax.experiments.command import asks_for_help, keep_to_platform, run_trusting
+from seqjax.experiments.command import asks_for_help, keep_to_platform, run
 
 from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Settings, Spec, setting
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
         named = [task_of(arguments[0]).Config] if arguments[0] in TRAINING_COMMANDS else []
         print(_HELP, flags.describe([Output, SweepConfig, *named, trusting.Trust]), sep="\n")
         return 0
-    return run_trusting(arguments, lambda rest: _sweep(*rest))
+    return run(arguments, lambda rest: _sweep(*rest))
 
 
 def _sweep(command: str = "", *arguments: str) -> None:

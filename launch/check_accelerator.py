@@ -49,6 +49,7 @@ def run_python(*arguments: str, seconds: float) -> tuple[str, str | None]:
     """Standard output, and what went wrong if anything did."""
     # JAX would take most of the card at once, and leave none for PyTorch or another test process.
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    environment.setdefault("XLA_FLAGS", "")  # The tests would otherwise turn XLA's optimisations off.
     command = [sys.executable, *arguments]
     try:
         done = subprocess.run(
@@ -88,8 +89,8 @@ def all_parts(shapes: list[str], steps: int) -> dict[str, Callable[..., Result]]
         "agreement": functools.partial(tests, "tests/test_accelerator.py"),
         "lstm": benchmark(cell=["lstm"]),
         "training": functools.partial(program, TRAINING, steps),
-        # On an accelerator, "auto" is the scan for these cells.
-        "conformance": functools.partial(tests, "tests/test_conformance.py", "-k", "not scan"),
+        # On an accelerator, "auto" would repeat "scan".
+        "conformance": functools.partial(tests, "tests/test_conformance.py", "-k", "not auto"),
         "lstm bfloat16": benchmark(cell=["lstm"], dtype="bfloat16"),
         "gru": benchmark(cell=["gru"], cell_options=["reset_after=true"]),
         "elman": benchmark(cell=["elman"]),

@@ -20,7 +20,7 @@ import seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.timing import time_interleaved
 from seqjax.cells import BY_NAME
-from seqjax.kernels import tuning
+from seqjax.kernels import hoisted_scan, tuning
 
 SCAN_SHAPES = "128x64x256,1024x16x768,128x256x1024"
 LINEAR_SHAPES = "8x32x256,128x64x256,1024x16x768,128x256x1024,32x512x2048,8192x1x64"
@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
     unroll: int = 1
     store_only_products: bool = False
 
-    def plan(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"unroll": self.unroll, "store_only_products": self.store_only_products}
 
 
@@ -52,7 +52,7 @@ def lower(case: Case, candidate: Candidate, arguments: Any) -> Any:
         return ys, pull(d_ys)
 
     jax.clear_caches()
-    with mock.patch.object(tuning, "plan_scan", return_value=tuning.ScanPlan(**candidate.plan())):
+    with mock.patch.object(hoisted_scan, "tune_scan", return_value=tuning.ScanTuning(**candidate.settings())):
         return jax.jit(training_pass).lower(*arguments)
 
 
@@ -101,29 +101,28 @@ def main() -> None:
     table = json.loads(options.table.read_bytes())
 
     factors = map(int, options.unroll.split(","))
-    plans = [Candidate("scan", *each) for each in itertools.product(factors, (False, True))]
-    print("Milliseconds for a training pass, by", *(each.plan() for each in plans))
+    variants = [Candidate("scan", *each) for each in itertools.product(factors, (False, True))]
+    print("Milliseconds for a training pass, by", *(each.settings() for each in variants))
     names_and_shapes = itertools.product(options.cell.split(","), options.shapes.split(","))
-    times = measure([make_case(*each) for each in names_and_shapes], plans)
-    means = {plan: statistics.geometric_mean(each[plan] for each in times) for plan in plans}
-    good = [plan for plan in plans if means[plan] <= MARGIN * min(means.values())]
-    scan = min(good, key=lambda plan: (plan.unroll, means[plan]))
+    times = measure([make_case(*each) for each in names_and_shapes], variants)
+    means = {variant: statistics.geometric_mean(each[variant] for each in times) for variant in variants}
+    good = [variant for variant in variants if means[variant] <= MARGIN * min(means.values())]
+    scan = min(good, key=lambda variant: (variant.unroll, means[variant]))
 
     print("By the tuned scan, and the associative scan")
     shapes, associative = options.linear_shapes.split(","), Candidate("associative")
     times = measure([make_case("min_gru", shape) for shape in shapes], [scan, associative])
     table[jax.devices()[0].device_kind] = {
         "jax": jax.__version__,
-        "scan": scan.plan(),
+        "scan": scan.settings(),
         "linear": {
             shape: "associative" if each[scan] > MARGIN * each[associative] else "scan"
             for shape, each in zip(shapes, times, strict=True)
         },
     }
     options.table.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
-    print(
-        f"{scan.plan()} is {means[plans[0]] / means[scan]:.2f}x as fast as no tuning. Wrote {options.table}"
-    )
+    speedup = means[variants[0]] / means[scan]
+    print(f"{scan.settings()} is {speedup:.2f}x as fast as no tuning. Wrote {options.table}")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,16 @@
 Shapes, throughout: `B` batch, `T` time, `D` input features, `H` hidden units, `V` vocabulary.
 """
 
-from seqjax import interop, testing
-from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM
-from seqjax.evaluators import which_implementation
-from seqjax.layers import Bidirectional, Stack
-from seqjax.loading import load
-from seqjax.scan import unroll
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from seqjax import interop, testing
+    from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM
+    from seqjax.layers import Bidirectional, Stack
+    from seqjax.loading import load
+    from seqjax.plan import which_implementation
+    from seqjax.scan import unroll
 
 __version__ = "0.1.0"
 
@@ -28,3 +32,20 @@ __all__ = [
     "unroll",
     "which_implementation",
 ]
+
+# A name is imported when it is first used, so that the command line can answer without JAX.
+_MODULES = ("cells", "layers", "plan", "scan", "loading")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("interop", "testing", *_MODULES):
+            return importlib.import_module(f"seqjax.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'seqjax' has no attribute {name!r}")
+        modules = (vars(importlib.import_module(f"seqjax.{module}")) for module in _MODULES)
+        return globals().setdefault(name, next(names[name] for names in modules if name in names))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,8 +1,26 @@
+import importlib.metadata
 import os
+import tempfile
 
-import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Tests run tiny programs once, so compiling is most of their time. These go through the environment, so that
+# workers and child processes share them. Set XLA_FLAGS, even to nothing, to test optimised programs.
+QUICK_COMPILES = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag ends the process.
+    QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    COMPILED = tempfile.TemporaryDirectory(prefix="seqjax-compiled-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
+
+import jax  # noqa: E402
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Accelerators round float32 products unless told not to, and the oracles do not.

@@ -27,7 +27,9 @@ def expected():
     return jax.jit(gradient(implementation="scan"))(PROBLEM.params, *ROWS)
 
 
-@pytest.mark.parametrize("options", [{"implementation": "scan"}, {}, {"chunk_size": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"implementation": "reference"}, {"implementation": "scan"}, {}, {"chunk_size": 3}], ids=str
+)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_sharded_batch_stays_sharded(axis_type, options, expected):
     mesh = jax.make_mesh((4,), ("data",), (axis_type,))
@@ -40,7 +42,7 @@ def test_a_sharded_batch_stays_sharded(axis_type, options, expected):
     assert "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("implementation", ["scan", "auto"])
+@pytest.mark.parametrize("implementation", ["reference", "scan", "auto"])
 def test_inside_shard_map(implementation, expected):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     specs = {"in_specs": (P(), *[P("data")] * 3), "out_specs": (P(), P("data"))}

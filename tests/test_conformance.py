@@ -1,7 +1,9 @@
-"""What every cell must do under every evaluator. A cell joins with a row in `CELLS`."""
+"""What every cell must do under every implementation. A cell joins with a row in `CELLS`."""
 
 import dataclasses
 import functools
+import os
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqjax
+from seqjax.cells import BY_NAME
 from tests import reference
 from tests.arrays import (
     assert_an_unread_carry_does_not_matter,
@@ -21,24 +24,88 @@ from tests.arrays import (
     random_like,
 )
 
-CELLS = {
+IN_THE_KERNEL = {
     "elman-tanh": seqjax.Elman(5),
     "elman-relu": seqjax.Elman(5, activation="relu"),
     "gru": seqjax.GRU(5),
     "gru-reset-after": seqjax.GRU(5, reset_after=True),
     "lstm": seqjax.LSTM(5),
 }
+CELLS = IN_THE_KERNEL | {
+    "layer-norm-lstm": seqjax.LayerNormLSTM(5),
+    "min-gru": seqjax.MinGRU(5),
+    "mogrifier": seqjax.MogrifierLSTM(5, rounds=2),
+    "mogrifier-low-rank": seqjax.MogrifierLSTM(5, rounds=3, rank=2),
+}
+# Given a compiler, a kernel that is missing is a failure, and no reason to test the scan twice.
+EXPECTS_THE_KERNEL = jax.default_backend() == "cpu" and bool(shutil.which(os.environ.get("CXX", "c++")))
+# "reference" and "scan" know nothing of any one cell, so a variant of a cell need not repeat all its cases.
+CASES = [
+    *((name, "auto") for name in IN_THE_KERNEL),
+    *((name, "scan") for name in CELLS),
+    *((name, "reference") for name in ("lstm", "gru", "layer-norm-lstm")),
+    ("min-gru", "associative"),
+]
+every_cell = pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
 seeds = st.integers(0, 2**31)
 
 
-@pytest.fixture(params=CELLS)
-def cell(request):
-    return CELLS[request.param]
+def runner(implementation):
+    def checked(*arguments, **options):
+        if implementation == "auto" and EXPECTS_THE_KERNEL and not options.get("return_carries"):
+            assert seqjax.which_implementation(*arguments, **options) == "fused"
+        return seqjax.unroll(*arguments, implementation=implementation, **options)
+
+    checked.implementation = implementation
+    return checked
 
 
-@pytest.fixture(params=["scan", "auto"])
-def unroll(request):
-    return functools.partial(seqjax.unroll, implementation=request.param)
+def cases(pairs, is_quick):
+    return pytest.mark.parametrize(
+        ("cell", "unroll"),
+        [
+            pytest.param(
+                CELLS[name],
+                runner(how),
+                id=f"{name}-{how}",
+                marks=[pytest.mark.slow] * (not is_quick(name, how)),
+            )
+            for name, how in pairs
+        ],
+    )
+
+
+# Values are cheap, so the quick tests check them all. Other properties they check on the LSTM.
+values = cases(dict.fromkeys([*CASES, *((name, "reference") for name in CELLS)]), lambda name, how: True)
+properties = cases(CASES, lambda name, how: name == "lstm")
+
+
+def test_every_public_cell_has_a_row():
+    public = [getattr(seqjax, name) for name in seqjax.__all__]
+    kinds = {each for each in public if isinstance(each, type) and issubclass(each, seqjax.Cell)}
+    assert {type(cell) for cell in CELLS.values()} == kinds - {seqjax.Cell} == set(BY_NAME.values())
+
+
+@pytest.mark.skipif(not EXPECTS_THE_KERNEL, reason="the kernel needs a CPU and a compiler")
+@pytest.mark.parametrize("cell", IN_THE_KERNEL.values(), ids=IN_THE_KERNEL)
+def test_auto_runs_the_kernel_forward_and_backward(cell):
+    p = problem(cell)
+    program = compiled_with_gradients("auto", cell).lower(p.inputs, p.mask, p.resets).as_text()
+    assert program.count("custom_call @seqjax_unroll") == 2 and "stablehlo.while" not in program
+
+
+@every_cell
+def test_the_reference_is_one_plain_scan(cell):
+    p = problem(cell)
+    program = str(jax.make_jaxpr(lambda x: runner("reference")(cell, *x, mask=p.mask))(p.inputs))
+    assert program.count(" scan[") == 1
+    assert not [name for name in ("name=_tap", "checkpoint", "remat", "seqjax_") if name in program]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["layer-norm-lstm", "min-gru", "mogrifier-low-rank"])
+def test_the_cells_to_copy_pass_check_cell(name):
+    seqjax.testing.check_cell(CELLS[name])
 
 
 def both_versions(unroll, cell, p, reverse=False):
@@ -49,17 +116,20 @@ def both_versions(unroll, cell, p, reverse=False):
     )[:2]
 
 
+@every_cell
 def test_steps_match_the_equations(cell):
     p = problem(cell)
     carry, ys = jax.lax.scan(functools.partial(cell, p.params), p.carry, p.xs.swapaxes(0, 1))
     assert_close((carry, ys.swapaxes(0, 1)), reference.unroll(cell, *p.inputs)[:2])
 
 
+@values
 def test_sequences_match_the_equations(cell, unroll):
     p = problem(cell)
     assert_close(unroll(cell, *p.inputs), reference.unroll(cell, *p.inputs)[:2])
 
 
+@values
 @pytest.mark.parametrize("reverse", [False, True])
 def test_masks_resets_and_carries_match_the_equations(cell, unroll, reverse):
     p = problem(cell)
@@ -69,6 +139,7 @@ def test_masks_resets_and_carries_match_the_equations(cell, unroll, reverse):
     assert_close(unroll(cell, *p.inputs, **options, return_carries=True), (carries, ys))
 
 
+@properties
 @pytest.mark.parametrize("reverse", [False, True])
 def test_gradients_match_finite_differences(cell, unroll, reverse):
     p = problem(cell)
@@ -82,6 +153,7 @@ def test_gradients_match_finite_differences(cell, unroll, reverse):
         assert_close(inner(grads, along), expected, 1e-4)
 
 
+@properties
 def test_forward_mode_matches_finite_differences(cell, unroll):
     p = problem(cell)
     ours, oracle = both_versions(unroll, cell, p)
@@ -90,6 +162,7 @@ def test_forward_mode_matches_finite_differences(cell, unroll):
     assert_close(tangent, reference.derivative(oracle, p.inputs, direction), 1e-4)
 
 
+@properties
 @pytest.mark.parametrize("outer", ["forward", "reverse"])
 def test_second_derivatives_match_finite_differences(cell, unroll, outer):
     p = problem(cell)
@@ -109,6 +182,7 @@ def test_second_derivatives_match_finite_differences(cell, unroll, outer):
     assert_close(curvature, reference.derivative(oracle_slope, p.inputs, v, 1e-5), 1e-3)
 
 
+@properties
 def test_vmap_over_sequences_gives_per_example_gradients(cell, unroll):
     p = problem(cell)
 
@@ -132,6 +206,7 @@ def test_vmap_over_sequences_gives_per_example_gradients(cell, unroll):
     )
 
 
+@properties
 def test_vmap_over_parameters(cell, unroll):
     p = problem(cell)
     members = [random_like(p.params, seed) for seed in range(3)]
@@ -149,7 +224,8 @@ def test_vmap_over_parameters(cell, unroll):
     assert_close(jax.vmap(inner, (0, None))(grads, direction), slopes, 1e-4)
 
 
-def test_rematerialised_gradients_are_the_same(cell, unroll):
+@properties
+def test_gradient_checkpointing_changes_no_gradient(cell, unroll):
     p = problem(cell)
     ours, _ = both_versions(unroll, cell, p)
 
@@ -159,6 +235,7 @@ def test_rematerialised_gradients_are_the_same(cell, unroll):
     assert_close(gradient(jax.checkpoint(ours)), gradient(ours))
 
 
+@pytest.mark.parametrize("cell", IN_THE_KERNEL.values(), ids=IN_THE_KERNEL)
 def test_bfloat16_keeps_parameters_and_carry_in_float32(cell):
     rounding = dataclasses.replace(cell, dtype=jnp.bfloat16)
     p = problem(rounding, scale=0.3)
@@ -172,6 +249,7 @@ def test_bfloat16_keeps_parameters_and_carry_in_float32(cell):
         assert np.linalg.norm(rough - fine) < 0.03 * np.linalg.norm(fine)
 
 
+@properties
 def test_a_second_call_compiles_nothing(cell, unroll, caplog):
     first, second = problem(cell, steps=11), problem(cell, steps=11, seed=1)
     with jax.log_compiles():
@@ -182,6 +260,7 @@ def test_a_second_call_compiles_nothing(cell, unroll, caplog):
     assert not caplog.text
 
 
+@properties
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_export(cell, unroll, platform):
     p = problem(cell, steps=32)  # An accelerator may unroll a shorter loop whole.
@@ -192,8 +271,8 @@ def test_export(cell, unroll, platform):
     assert exported.platforms == (platform,)
     assert "custom_call" not in text
     # In place of what the kernel would have saved, its gradient runs the forward loop again.
-    chosen = seqjax.which_implementation(cell, *p.inputs, **unroll.keywords)
-    assert text.count("stablehlo.while") == {"scan": 2, "fused": 3}[chosen]
+    chosen = seqjax.which_implementation(cell, *p.inputs, implementation=unroll.implementation)
+    assert text.count("stablehlo.while") == {"reference": 2, "scan": 2, "fused": 3, "associative": 0}[chosen]
     if platform == jax.export.default_export_platform():
         assert_close(exported.call(p.xs), function(p.xs))
 
@@ -212,20 +291,23 @@ def compiled_with_gradients(implementation, cell, **options):
     return jax.jit(run)
 
 
+@properties
 @settings(max_examples=15)
 @given(seed=seeds, junk=st.sampled_from([np.nan, np.inf, -1e38, 7.0]))
 def test_padding_never_matters(cell, unroll, seed, junk):
-    p, run = problem(cell, seed=seed), compiled_with_gradients(unroll.keywords["implementation"], cell)
+    p, run = problem(cell, seed=seed), compiled_with_gradients(unroll.implementation, cell)
     padded = np.where(p.mask[..., None], p.xs, np.float32(junk))
     grads, result = run((p.params, padded, p.carry), p.mask, p.resets)
     assert_equal((grads, result), run(p.inputs, p.mask, p.resets))
     assert not np.asarray(result[1])[~p.mask].any() and not np.asarray(grads[1])[~p.mask].any()
 
 
+@properties
 def test_the_carry_of_an_empty_row_reaches_no_gradient(cell, unroll):
     assert_an_unread_carry_does_not_matter(unroll, cell)
 
 
+@properties
 @settings(max_examples=15)
 @given(seed=seeds, cut=st.integers(1, 6), reverse=st.booleans())
 def test_pieces_equal_the_whole(cell, unroll, seed, cut, reverse):
@@ -240,16 +322,18 @@ def test_pieces_equal_the_whole(cell, unroll, seed, cut, reverse):
     assert_close((carry, ys + rest), whole)
 
 
+@properties
 @settings(max_examples=10)
 @given(seed=seeds)
 def test_chunks_equal_the_whole(cell, unroll, seed):
     p, run = (
         problem(cell, seed=seed),
-        functools.partial(compiled_with_gradients, unroll.keywords["implementation"], cell),
+        functools.partial(compiled_with_gradients, unroll.implementation, cell),
     )
     assert_close(run(chunk_size=3)(p.inputs, p.mask, p.resets), run()(p.inputs, p.mask, p.resets), 1e-4)
 
 
+@properties
 @settings(max_examples=15)
 @given(seed=seeds, cut=st.integers(1, 6), reverse=st.booleans())
 def test_a_reset_equals_a_fresh_start(cell, unroll, seed, cut, reverse):
@@ -264,6 +348,7 @@ def test_a_reset_equals_a_fresh_start(cell, unroll, seed, cut, reverse):
     assert_close((carry, np.where(later[..., None], ys, 0)), expected[:2])
 
 
+@properties
 def test_no_gradient_crosses_a_reset(cell, unroll):
     p = problem(cell)
     resets = np.broadcast_to(np.arange(7) == 3, p.mask.shape)

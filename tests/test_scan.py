@@ -20,7 +20,7 @@ CELL = LSTM(4)
 NESTED = Stack([Bidirectional(LSTM(4), Stack([GRU(3), Elman(2)])), GRU(5, reset_after=True)])
 
 
-@pytest.fixture(params=["scan", "auto"])
+@pytest.fixture(params=["reference", "scan", "auto"])
 def implementation(request):
     return request.param
 
@@ -204,7 +204,7 @@ def test_a_users_cell_gets_masks_resets_and_gradients():
         ({"carry": np.zeros((4, 4))}, r"carry holds the arrays \(carry\); expected \(carry.h, carry.c\)"),
         ({"carry": problem(CELL, batch=2).carry}, r"carry.h has shape \(2, 4\); expected \(4, 4\)"),
         ({"chunk_size": 0}, "chunk_size is 0"),
-        ({"implementation": "cudnn"}, "implementation is 'cudnn'; expected one of auto, scan"),
+        ({"implementation": "cudnn"}, "implementation is 'cudnn'; expected one of auto, reference, scan"),
     ],
 )
 def test_wrong_arguments_are_named(change, message):
@@ -213,6 +213,7 @@ def test_wrong_arguments_are_named(change, message):
         seqjax.unroll(CELL, p.params, **{"xs": p.xs} | change)
 
 
+@pytest.mark.slow
 def test_sharded_batches():
     # JAX fixes its number of devices at start-up, so these run in a process of their own.
     checks = Path(__file__).with_name("on_four_devices.py")
@@ -222,9 +223,13 @@ def test_sharded_batches():
     assert result.returncode == 0, result.stdout
 
 
+def test_a_name_that_is_not_public_is_an_attribute_error():
+    assert set(seqjax.__all__) <= set(dir(seqjax)) and not hasattr(seqjax, "make_plan")
+
+
 def test_importing_loads_nothing_heavier_than_jax():
     heavy = "flax", "optax", "orbax", "torch", "matplotlib", "tokenizers"
-    code = f"import sys, seqjax; print([name for name in {heavy} if name in sys.modules])"
+    code = f"import sys; from seqjax import *; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
@@ -239,7 +244,7 @@ def settings():
     return dict(jax.config.values), dict(os.environ), numpy.geterr(), handlers, *map(list, lists)
 
 before = settings()
-import seqjax
+from seqjax import *
 assert settings() == before
 jax.config.update("jax_num_cpu_devices", 3)  # Too late, had a backend been started.
 print(jax.device_count("cpu"))

@@ -8,7 +8,7 @@ from typing import Any, Self
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
-from seqjax.evaluators import IMPLEMENTATIONS
+from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.settings import setting
 from seqjax.training.devices import DeviceConfig

@@ -11,7 +11,7 @@ import numpy as np
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.contender import Contender, Unavailable, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
-from seqjax.evaluators import which_implementation
+from seqjax.plan import which_implementation
 from seqjax.scan import unroll
 from seqjax.tasks.lm.causal import window_loss
 from seqjax.training.step import initial_state, make_train_step

@@ -38,7 +38,7 @@ def cached_bytes(key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> np.
     path = cache_folder("text") / name
     lock = filelock.FileLock(path.with_suffix(".lock"), mode=_PRIVATE_FILE)
     try:
-        _make_private(path.parent)
+        make_private(path.parent)
         if _is_whole(path):
             return _mapped(path)
         lock.acquire()
@@ -64,7 +64,7 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("SEQJAX_CACHE") or pooch.os_cache("seqjax")).expanduser() / name
 
 
-def _make_private(directory: Path) -> None:
+def make_private(directory: Path) -> None:
     """Creates `directory`, or closes it and its entries to other users."""
     directory.parent.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
     directory.mkdir(_PRIVATE_FOLDER, exist_ok=True)

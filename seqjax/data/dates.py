@@ -130,7 +130,14 @@ def _formats(sample: pd.Series) -> list[str]:
         guesses = [guess_datetime_format(cell[:64], first) for cell in cells for first in (False, True)]
     # Nobody writes year, day, month.
     sane = [form for form in guesses if form and not (form.startswith("%Y") and _day_comes_first(form))]
-    return list(dict.fromkeys([*sane, _ISO, *_FURTHER_FORMATS]))
+    # pandas compiles a pattern for each format that is tried, so those that cannot match are left out.
+    marks = set(map(_punctuation, sample))
+    further = [form for form in _FURTHER_FORMATS if _punctuation(form.replace("%", "")) in marks]
+    return list(dict.fromkeys([*sane, _ISO, *further]))
+
+
+def _punctuation(text: str) -> str:
+    return re.sub(r"[\w\s]", "", text)
 
 
 def _day_comes_first(form: str) -> bool:

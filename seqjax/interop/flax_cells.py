@@ -28,7 +28,7 @@ def from_flax(cell: Any, variables: Mapping[str, Any] | None = None) -> tuple[Ce
 
     kind = _kind_of(cell)
     if is_nnx := not isinstance(cell, linen.Module):
-        from flax import nnx
+        from seqjax.interop.nnx import nnx
 
         dense = nnx.to_pure_dict(nnx.state(cell, nnx.Param))
         dense = {_NNX_NAMES.get(name, name): weights for name, weights in dense.items()}
@@ -79,7 +79,7 @@ def to_linen(cell: Cell, params: Params) -> tuple[Any, dict[str, Any]]:
 
 def to_nnx(cell: Cell, params: Params) -> Any:
     """NNX's `OptimizedLSTMCell`, `GRUCell` or `SimpleCell` that computes the same."""
-    from flax import nnx
+    from seqjax.interop.nnx import nnx
 
     check_standard(cell, params, "Flax")
     if isinstance(cell, GRU) and jnp.any(params.hidden_bias):
@@ -103,7 +103,7 @@ def _like(library: Any, cell: Cell, params: Params, *sizes: int, **options: Any)
 def _kind_of(cell: Any) -> type:
     from flax import linen
 
-    library = linen if isinstance(cell, linen.Module) else importlib.import_module("flax.nnx")
+    library = linen if isinstance(cell, linen.Module) else importlib.import_module("seqjax.interop.nnx").nnx
     names = {"SimpleCell": Elman, "GRUCell": GRU, "LSTMCell": LSTM, "OptimizedLSTMCell": LSTM}
     kinds = {getattr(library, name): kind for name, kind in names.items()}
     if (kind := kinds.get(type(cell))) is None:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import flax
 import jax
-from flax import nnx
 from jax.typing import ArrayLike
 
 from seqjax.cells import Cell
@@ -11,6 +11,14 @@ from seqjax.cells.base import Carry, Params
 from seqjax.cells.shapes import check_params
 from seqjax.layers import Layer, Stack, check_layer, check_steppable, has_dropout
 from seqjax.scan import unroll
+
+try:
+    from flax import nnx
+except (ImportError, AttributeError) as error:  # NNX uses JAX's private names.
+    raise ImportError(
+        f"Flax {flax.__version__} cannot import NNX on JAX {jax.__version__} ({error}). Upgrade Flax, or "
+        "install an earlier JAX. The rest of seqjax, seqjax.interop.linen included, works without NNX"
+    ) from error
 
 __all__ = ["RNNCell", "Recurrent"]
 

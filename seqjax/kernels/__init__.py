@@ -1,1 +1,1 @@
-"""Faster ways to evaluate what `seqjax.scan` defines."""
+"""Faster implementations of what `seqjax.scan` defines, and the choice among them."""

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells.base import Carry, Cell, Params
+from seqjax.cells.base import Carry, Params
 from seqjax.cells.shapes import where_rows
+from seqjax.kernels.interface import Options, Outputs, Steps
 
 
 class _Span(NamedTuple):
@@ -17,21 +18,8 @@ class _Span(NamedTuple):
     starts: jax.Array
 
 
-def obstacle(cell: Cell) -> str | None:
-    """Why `cell` cannot be evaluated so."""
-    return None if hasattr(cell, "linear_form") else f"{type(cell).__name__} has no method linear_form"
-
-
-def run(
-    cell: Any,
-    params: Params,
-    carry: Carry,
-    xs: jax.Array,
-    mask: jax.Array | None,
-    resets: jax.Array | None,
-    reverse: bool,
-) -> tuple[Carry, jax.Array, Carry]:
-    """From time-major inputs, the final carry, the outputs, and the carry after every step."""
+def run(cell: Any, params: Params, carry: Carry, inputs: Steps, options: Options) -> tuple[Carry, Outputs]:
+    (xs, mask, resets, _), reverse = inputs, options.reverse
     steps, shape = len(xs), xs.shape[:-1]
     initial = cell.initial_carry(params, shape[1:])
     xs = xs if mask is None else where_rows(mask, xs, jnp.zeros_like(xs))
@@ -66,12 +54,13 @@ def run(
     before = before if mask is None else where_rows(mask, before, at_every_step(initial))
     _, ys = cell.step(params, before, projected)
     ys = ys if mask is None else where_rows(mask, ys, jnp.zeros_like(ys))
+    outputs = Outputs(ys, after if options.return_carries else None)
     if not steps:
-        return carry, ys, after
+        return carry, outputs
     final = jax.tree.map(lambda x: x[0 if reverse else -1], after)
     if resets is not None and reverse:
         final = where_rows(resets[0], initial, final)
-    return final, ys, after
+    return final, outputs
 
 
 def _join(earlier: _Span, later: _Span) -> _Span:

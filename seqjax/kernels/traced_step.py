@@ -1,7 +1,7 @@
 """A step as a jaxpr, with its weight products found and a tap on each.
 
 A tap is an extra input that is always zero. Its tangent is added to that of the value it taps, which lets
-`deferred.py` compute that tangent for all steps at once, outside the loop.
+`hoisted_scan.py` compute that tangent for all steps at once, outside the loop.
 """
 
 import collections

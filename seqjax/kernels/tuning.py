@@ -19,7 +19,7 @@ _MEGABYTE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class ScanPlan:
+class ScanTuning:
     """Choices that change speed, and results by rounding at most."""
 
     # Whether `project` runs for all steps before the loop, or a step at a time inside it.
@@ -35,11 +35,11 @@ class ScanPlan:
 
 def default_platform() -> str:
     """Where computations run unless their inputs say otherwise."""
-    device: Any = jax.default_device.value
+    device: Any = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
-def kernel_pays(cell: Cell, params: Params, steps: int, batch_size: int) -> bool:
+def should_fuse(cell: Cell, params: Params, steps: int, batch_size: int) -> bool:
     """Whether the fused kernel is faster than the scan on a CPU."""
     # The kernel's vectors run across units, and the scan's across the batch too.
     if cell.hidden_size <= 8 and batch_size >= 16 * cell.hidden_size:
@@ -51,7 +51,12 @@ def kernel_pays(cell: Cell, params: Params, steps: int, batch_size: int) -> bool
     return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
 
 
-def associative_pays(cell: Cell, shape: tuple[int, ...]) -> bool:
+def should_fuse_softmax(tokens: int, words: int) -> bool:
+    """The kernel shares out words between its threads, and packs the tokens for them to reuse."""
+    return words >= 384 and tokens >= 12
+
+
+def prefers_associative(cell: Cell, shape: tuple[int, ...]) -> bool:
     """Whether the associative scan won on this device, at the measured shape nearest to `[T, ..., D]`."""
     winners = _measured().get("linear")
     if not winners or any(map(jax.export.is_symbolic_dim, shape)) or not math.prod(shape):
@@ -65,18 +70,18 @@ def associative_pays(cell: Cell, shape: tuple[int, ...]) -> bool:
     return winners[min(winners, key=distance)] == "associative"
 
 
-def plan_scan(cell: Cell, params: Params, xs: jax.Array) -> ScanPlan:
-    """The plan for `xs` of shape `[T, ..., D]`."""
+def tune_scan(cell: Cell, params: Params, xs: jax.Array) -> ScanTuning:
+    """The choices for `xs` of shape `[T, ..., D]`."""
     if any(map(jax.export.is_symbolic_dim, xs.shape)):
-        return ScanPlan()
+        return ScanTuning()
     if default_platform() != "cpu":
-        return ScanPlan(**_measured().get("scan", {}))
+        return ScanTuning(**_measured().get("scan", {}))
     batch_size = math.prod(xs.shape[1:-1])
     projected_bytes = tree_bytes(jax.eval_shape(cell.project, params, xs))
     # Hoisting saves reading the input weights at every step, and costs an array of all steps' projections.
     weight_bound = batch_size == 1 or (batch_size <= 32 and tree_bytes(params) > 4 * _MEGABYTE)
     small = projected_bytes < 8 * _MEGABYTE
-    return ScanPlan(
+    return ScanTuning(
         hoist_for_inference=weight_bound or (small and projected_bytes <= tree_bytes(xs)),
         hoist_for_training=weight_bound or small,
         # Merging time with a batch axis that may be sharded would gather the batch.

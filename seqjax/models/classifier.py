@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.lookup import Lookup, take_rows
-from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack, input_size_of
 from seqjax.models import pooling
 from seqjax.models.feedforward import FeedForward
+from seqjax.plan import which_implementation
 
 _EMBEDDING_DEVIATION = 0.1
 # An n-gram's weight moves only when a row holds it, so it takes longer strides than the network's.

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
 from seqjax.errors import UsageError
-from seqjax.evaluators import IMPLEMENTATIONS
+from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.layers import Layer, Stack
 from seqjax.models import named_cells, trust
 from seqjax.models.cell_outputs import Outputs, agree, cell_outputs

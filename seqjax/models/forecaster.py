@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
-from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
+from seqjax.plan import which_implementation
 
 _MOST_CATEGORY_FEATURES = 8
 # In the training split's deviations.

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from seqjax.cells.base import Carry, Params
 from seqjax.cells.gates import GatedCell
 from seqjax.cells.lookup import Lookup
-from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
 from seqjax.models.regularizers import Regularizers
+from seqjax.plan import which_implementation
 from seqjax.scan import unroll
 
 

@@ -12,15 +12,12 @@ import jax.numpy as jnp
 
 from seqjax.cells.gates import add_bias
 from seqjax.cells.lookup import take_rows
-from seqjax.kernels import fused, tuning
+from seqjax.kernels import dispatch
 from seqjax.kernels.fused import softmax as fused_softmax
 from seqjax.models.padding import shares
 
-_MOST_LOGITS = 2**22
-_FEWEST_TOKENS_IN_A_CHUNK = 64
-# The kernel shares out words between its threads, and packs the tokens for them to reuse.
-_FEWEST_WORDS_TO_FUSE = 384
-_FEWEST_TOKENS_TO_FUSE = 12
+_MAX_LOGITS = 2**22
+_MIN_TOKENS_IN_A_CHUNK = 64
 
 
 class Output(NamedTuple):
@@ -131,14 +128,7 @@ def _cross_entropy(
     implementation: str,
 ) -> list[jax.Array]:
     """Each token's loss and, given `weights`, the weighted sum's gradients to the first three arguments."""
-    fusing = (
-        implementation in ("auto", "fused")
-        and len(table) >= _FEWEST_WORDS_TO_FUSE
-        and len(states) >= _FEWEST_TOKENS_TO_FUSE
-        and states.dtype == table.dtype == bias.dtype == jnp.float32
-        and tuning.default_platform() == "cpu"
-        and not fused.installation_fault(announce=False)
-    )
+    fusing = dispatch.fuses_softmax(states, table, bias, implementation)
     outside = _is_outside(targets, len(table))
     weights = None if weights is None else jnp.where(outside, jnp.nan, weights)
     losses, *grads = (fused_softmax.cross_entropy if fusing else _in_chunks)(
@@ -156,7 +146,7 @@ def _in_chunks(
     states: jax.Array, table: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array | None
 ) -> list[jax.Array]:
     count = len(states)
-    chunks = -(-count // max(_FEWEST_TOKENS_IN_A_CHUNK, _MOST_LOGITS // len(table)))
+    chunks = -(-count // max(_MIN_TOKENS_IN_A_CHUNK, _MAX_LOGITS // len(table)))
 
     def split(x: jax.Array) -> jax.Array:
         padding = [(0, -count % chunks)] + [(0, 0)] * (x.ndim - 1)

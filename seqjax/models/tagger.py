@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from seqjax.cells.base import Cell
 from seqjax.cells.lookup import take_rows
-from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack, input_size_of
 from seqjax.models.crf import Chain
+from seqjax.plan import which_implementation
 
 _CHARACTER_FEATURES = 32
 _IMPOSSIBLE = -1e9

@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry, Cell
 from seqjax.cells.lookup import take_rows
-from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling, softmax
+from seqjax.plan import which_implementation
 
 # How much of the attended state goes straight to the layer's output.
 _SHORTCUT = 0.25

@@ -56,7 +56,6 @@ def describe_machine(devices: Sequence[Any]) -> dict[str, Any]:
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "device_count": len(devices),
         "process_count": len({device.process_index for device in devices}),
@@ -67,12 +66,25 @@ def describe_machine(devices: Sequence[Any]) -> dict[str, Any]:
             }
             for device in devices
         ],
-        "host": {"system": platform.system(), "architecture": platform.machine(), "cores": cores},
+        "host": {"system": platform.system(), "architecture": platform.machine(), "cores": _cores()},
         "versions": versions,
     }
 
 
+def processor_fingerprint() -> str:
+    """What XLA's machine code depends on. It divides its loops by the number of cores."""
+    return f"{platform.machine()} {_processor()} {_cpu_info('flags|Features')} {_cores()}"
+
+
+def _cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
 def _processor() -> str:
+    return _cpu_info("model name") or platform.processor() or "cpu"
+
+
+def _cpu_info(field: str) -> str | None:
     info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.processor() or "cpu"
+    found = re.search(rf"^(?:{field})\s*: (.+)", info.read_text(), re.M) if info.exists() else None
+    return found[1] if found else None

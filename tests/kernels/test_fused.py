@@ -216,7 +216,7 @@ def test_every_buffer_is_checked(build):
 
 
 def test_the_kernel_itself_refuses_an_index_out_of_range(monkeypatch):
-    monkeypatch.setattr("seqjax.kernels.fused._within_the_table", lambda inputs: inputs)
+    monkeypatch.setattr("seqjax.kernels.fused.recurrence._within_the_table", lambda *inputs: inputs)
     cell, p = sized("lstm", SHAPES["odd"])
     with pytest.raises(RuntimeError, match="index out of range"):
         jax.block_until_ready(fused(Lookup(cell, 33), p.params, np.full((7, 5, 1), 33)))

@@ -41,7 +41,7 @@ def assert_scan_is_used(directory, reason):
         [sys.executable, "-c", program], cwd=directory, env=environment, capture_output=True, text=True
     )
     assert done.stdout == "scan (2, 5, 4)\n" * 2, done.stderr
-    assert done.stderr.count("seqjax is using the scan") == 1
+    assert done.stderr.count('slower without its "fused" implementation') == 1
     assert f'"fused" cannot run this call: {reason}' in done.stderr
 
 

@@ -62,5 +62,5 @@ def test_the_tuner_adds_its_device_and_keeps_the_others(tmp_path):
     subprocess.run([sys.executable, script, f"--table={table}", *sizes], check=True)
     entries = json.loads(table.read_text())
     entry = entries[jax.devices()[0].device_kind]
-    assert entries["another card"] == ENTRY and tuning.ScanPlan(**entry["scan"]).unroll == 1
+    assert entries["another card"] == ENTRY and tuning.ScanTuning(**entry["scan"]).unroll == 1
     assert entry["linear"]["5x2x4"] in ("scan", "associative")

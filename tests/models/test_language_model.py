@@ -31,7 +31,7 @@ def test_a_folded_embedding_changes_no_loss_or_gradient(layers):
         return jax.jit(jax.value_and_grad(loss, has_aux=True))
 
     assert_close(run(model)(params), run(plain)(params))
-    if jax.default_backend() == "cpu" and not fused.installation_fault(announce=False):
+    if jax.default_backend() == "cpu" and not fused.build_error():
         assert "3x10x5xf32" not in run(model).lower(params).as_text()
 
 

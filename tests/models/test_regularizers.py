@@ -111,7 +111,7 @@ def test_scoring_has_no_noise_and_training_stays_fused():
     assert jnp.array_equal(
         noisy.apply({"params": params}, TOKENS)[1], plain.apply({"params": params}, TOKENS)[1]
     )
-    if jax.default_backend() == "cpu" and not fused.installation_fault(announce=False):
+    if jax.default_backend() == "cpu" and not fused.build_error():
         program = jax.jit(jax.grad(lambda params: training_loss(noisy, params))).lower(params).compile()
         assert program.as_text().count('custom_call_target="seqjax_unroll"') == 4  # two layers, both ways
 

@@ -18,7 +18,7 @@ def problem(shape, words, features):
 @pytest.mark.parametrize("implementation", ["auto", "scan"])
 @pytest.mark.parametrize(("shape", "words"), [((3, 5), 7), ((7, 43), 501)])
 def test_losses_and_gradients_equal_the_definitions(monkeypatch, implementation, shape, words):
-    monkeypatch.setattr(softmax, "_MOST_LOGITS", 40_000)
+    monkeypatch.setattr(softmax, "_MAX_LOGITS", 40_000)
     output, states, targets = problem(shape, words, 9)
     weights = np.full(targets.size, 3 / targets.size)
     losses, d_states, *d_output = reference.cross_entropy(

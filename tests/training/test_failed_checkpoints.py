@@ -37,7 +37,7 @@ def read_a_truncated_checkpoint(run):
 def repeat(action, folder):
     for number in range(REPEATS):
         (run := Path(folder, str(number))).mkdir()
-        command.run(lambda run=run: action(run))
+        command.run([], lambda _, run=run: action(run))
     time.sleep(0.5)  # for the abandoned arrays to end
     gc.collect()
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,9 @@ import jax.numpy as jnp
 
 from seqjax.cells import GRU, LSTM, Cell, Elman
 from seqjax.cells.lookup import Lookup
+from seqjax.kernels.chunks import in_chunks
 from seqjax.kernels.fused import library
+from seqjax.kernels.interface import Options, Run, Steps
 
 CELL_KINDS = ("tanh", "relu", "gru", "gru_reset_after", "lstm")
 
@@ -48,8 +49,7 @@ class Outputs(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Call:
     cell: Cell
-    # `definition(cell, inputs, reverse, chunk_size)`, by the scan, for time-major inputs without groups.
-    definition: Callable[[Cell, Inputs, bool, int | None], tuple[Any, jax.Array]]
+    fallback: Run
     structure: Any  # of the inputs
     instructions: str
     reverse: bool
@@ -64,8 +64,10 @@ class Call:
 
     def by_scan(self, inputs: Inputs) -> Outputs:
         def run(inputs: Inputs) -> Outputs:
-            steps = jax.tree.map(lambda x: jnp.moveaxis(x, self.time_axis, 0), inputs[2:])
-            carry, ys = self.definition(self.cell, Inputs(*inputs[:2], *steps), self.reverse, self.chunk_size)
+            steps = Steps(*jax.tree.map(lambda x: jnp.moveaxis(x, self.time_axis, 0), inputs[2:]))
+            scan = functools.partial(self.fallback, self.cell, inputs.params)
+            options = Options(self.fallback, self.reverse, self.chunk_size)
+            carry, (ys, _) = in_chunks(scan, inputs.carry, steps, options)
             return Outputs(carry, jnp.moveaxis(ys, 0, self.time_axis))
 
         return functools.reduce(lambda function, _: jax.vmap(function), range(self.group_axes), run)(inputs)

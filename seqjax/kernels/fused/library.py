@@ -85,6 +85,11 @@ def locate() -> str | None:
     return spec.origin if spec else None
 
 
+def sources_sha256() -> str:
+    files = sorted(Path(__file__).parent.glob("csrc/*.[ch]*"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
 @functools.cache
 def _load() -> ctypes.CDLL:
     path = locate()
@@ -98,8 +103,7 @@ def _load() -> ctypes.CDLL:
     library.seqjax_can_run.restype = library.seqjax_needs.restype = ctypes.c_bool
     library.seqjax_softmax_workspace.restype = ctypes.c_int64
 
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("csrc/*.[ch]*")))
-    if library.seqjax_sources_sha256().decode() != hashlib.sha256(sources).hexdigest():
+    if library.seqjax_sources_sha256().decode() != sources_sha256():
         raise Unavailable("the kernel is older than its sources; install seqjax again")
     # Registering a handler from newer headers would stop JAX's CPU backend from starting at all.
     built_with = library.seqjax_jaxlib_version().decode()
@@ -115,9 +119,9 @@ def _load() -> ctypes.CDLL:
             SOFTMAX_TARGET: library.seqjax_softmax_handler,
         }.items():
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    except RuntimeError as error:
+        jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
+    except (RuntimeError, AttributeError) as error:
         raise Unavailable(f"this jaxlib refuses the kernel ({error}); upgrade seqjax") from error
-    jax.ffi.register_ffi_target_as_batch_partitionable(TARGET)
     return library
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.memory_problems import Examples
-from seqjax.evaluators import which_implementation
 from seqjax.memory import check_fits
 from seqjax.models.config import SHAPES_THE_LAYERS
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
+from seqjax.plan import which_implementation
 from seqjax.tasks import stored
 from seqjax.tasks.memory import scoring, trained
 from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config

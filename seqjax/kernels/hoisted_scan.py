@@ -1,4 +1,4 @@
-"""A scan whose weight gradients are formed after the loop, as one large product each.
+"""The "scan" implementation: input projections and weight gradients are hoisted out of the loop.
 
 Ordinary differentiation of `h @ W` in a loop adds a thin product to W's gradient at every step, reading and
 writing all of it each time. Here the step is traced, its products with a loop-invariant matrix are found, and
@@ -9,32 +9,54 @@ product. Being a JVP rule, it keeps forward mode and higher derivatives, and it 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from seqjax.cells.base import Carry, Cell, Params
+from seqjax.cells.shapes import where_rows
+from seqjax.kernels.interface import Options, Outputs, Steps
 from seqjax.kernels.traced_step import TracedStep
-from seqjax.kernels.tuning import ScanPlan
+from seqjax.kernels.tuning import ScanTuning, tune_scan
 
-Carry = TypeVar("Carry")
 _Arrays = list[jax.Array]
 
 # The backward pass redoes these rather than store their results.
 _CHEAP = {"add", "add_any", "sub", "mul", "neg", "select_n", "broadcast_in_dim", "convert_element_type"}
 
 
-def deferred_scan(
+def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
+    xs, mask, resets, _ = steps
+    initial = cell.initial_carry(params, xs.shape[1:-1])
+
+    def step(carry: Carry, projected: Any, flags: tuple[jax.Array | None, ...]) -> tuple[Carry, Outputs]:
+        real, reset = flags
+        if reset is not None and not options.reverse:
+            carry = where_rows(reset, initial, carry)
+        after, y = cell.step(params, carry if real is None else where_rows(real, carry, initial), projected)
+        if real is not None:
+            after, y = where_rows(real, (after, y), (carry, jnp.zeros_like(y)))
+        outputs = Outputs(y, after if options.return_carries else None)
+        if reset is not None and options.reverse:
+            after = where_rows(reset, initial, after)
+        return after, outputs
+
+    xs = xs if mask is None else where_rows(mask, xs, jnp.zeros_like(xs))
+    tuning = tune_scan(cell, params, xs)
+    return hoisted_scan(cell.project, step, params, carry, xs, (mask, resets), options.reverse, tuning)
+
+
+def hoisted_scan(
     project: Callable[[Any, jax.Array], Any],
     step: Callable[[Carry, Any, Any], tuple[Carry, Any]],
     params: Any,
     carry: Carry,
     xs: jax.Array,
     flags: Any,
-    *,
     reverse: bool,
-    plan: ScanPlan,
+    tuning: ScanTuning,
 ) -> tuple[Carry, Any]:
     """Scans `step(carry, project(params, x), flag)` over `xs` and `flags`. `step` closes over its weights."""
     # Any one step's worth serves for tracing; a sum exists even when there are no steps.
@@ -49,12 +71,14 @@ def deferred_scan(
     body = TracedStep(traced.jaxpr, len(jax.tree.leaves(carry)), len(jax.tree.leaves(first[1])))
 
     def project_all(params: Any, xs: jax.Array) -> _Arrays:
-        return jax.tree.leaves(_over_rows(functools.partial(project, params), xs, plan))
+        return jax.tree.leaves(_over_rows(functools.partial(project, params), xs, tuning))
 
     def loop(fixed: _Fixed, constants: _Arrays, carry: _Arrays, taps: _Arrays | None) -> Any:
-        hoist = plan.hoist_for_inference if taps is None else plan.hoist_for_training
+        hoist = tuning.hoist_for_inference if taps is None else tuning.hoist_for_training
 
-        @functools.partial(jax.checkpoint, prevent_cse=False, policy=functools.partial(_worth_storing, plan))
+        @functools.partial(
+            jax.checkpoint, prevent_cse=False, policy=functools.partial(_worth_storing, tuning)
+        )
         def one_step(carry: _Arrays, inputs: tuple[Any, Any, _Arrays | None]) -> Any:
             x, flag, taps = inputs
             projected = x if hoist else jax.tree.leaves(project(fixed.params, x))
@@ -62,15 +86,15 @@ def deferred_scan(
 
         xs = project_all(fixed.params, fixed.xs) if hoist else fixed.xs
         inputs = (xs, fixed.flags, taps)
-        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse, unroll=plan.unroll)
+        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse, unroll=tuning.unroll)
         return (carry, ys), operands
 
     @jax.custom_jvp
-    def run(fixed: _Fixed, constants: _Arrays, carry: _Arrays) -> tuple[_Arrays, _Arrays]:
+    def scan(fixed: _Fixed, constants: _Arrays, carry: _Arrays) -> tuple[_Arrays, _Arrays]:
         return loop(fixed, constants, carry, None)[0]
 
-    @run.defjvp
-    def run_jvp(primals: Any, tangents: Any) -> Any:
+    @scan.defjvp
+    def scan_jvp(primals: Any, tangents: Any) -> Any:
         (fixed, constants, carry), (d_fixed, d_constants, d_carry) = primals, tangents
         taps = body.zero_taps(len(fixed.xs))
         outputs, push, operands = jax.linearize(
@@ -80,13 +104,13 @@ def deferred_scan(
         tangent_of = dict(zip(body.projected, d_taps, strict=True))
         for product, operand, d_weight in zip(body.products, operands, d_fixed.weights, strict=True):
             multiply = functools.partial(_multiply, product, weight=d_weight)
-            tangent = _over_rows(multiply, operand, plan)
+            tangent = _over_rows(multiply, operand, tuning)
             var = body.tap_of[product.outvars[0]]
             tangent_of[var] = tangent_of[var] + tangent if var in tangent_of else tangent
         return outputs, push(d_constants, d_carry, [tangent_of[var] for var in body.tapped])
 
     weights, constants = body.invariants(traced.consts)
-    carry_leaves, ys = run(_Fixed(weights, params, xs, flags), constants, jax.tree.leaves(carry))
+    carry_leaves, ys = scan(_Fixed(weights, params, xs, flags), constants, jax.tree.leaves(carry))
     return jax.tree.unflatten(jax.tree.structure(result), [*carry_leaves, *ys])
 
 
@@ -99,8 +123,8 @@ class _Fixed(NamedTuple):
     flags: Any
 
 
-def _over_rows(function: Callable[[jax.Array], Any], x: jax.Array, plan: ScanPlan) -> Any:
-    if not plan.flatten_rows:
+def _over_rows(function: Callable[[jax.Array], Any], x: jax.Array, tuning: ScanTuning) -> Any:
+    if not tuning.flatten_rows:
         return function(x)
     rows = function(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
     return jax.tree.map(lambda y: y.reshape(*x.shape[:-1], *y.shape[1:]), rows)
@@ -118,11 +142,11 @@ def _multiply(product: JaxprEqn, operand: jax.Array, weight: jax.Array) -> jax.A
     )
 
 
-def _worth_storing(plan: ScanPlan, primitive: Any, /, *operands: Any, **_: Any) -> bool:
+def _worth_storing(tuning: ScanTuning, primitive: Any, /, *operands: Any, **_: Any) -> bool:
     # `jax.checkpoint` fails on a complex value that it stores.
     if primitive.name in ("complex", "fft") or any(map(_is_complex, operands)):
         return False
-    return primitive.name == "dot_general" if plan.store_only_products else primitive.name not in _CHEAP
+    return primitive.name == "dot_general" if tuning.store_only_products else primitive.name not in _CHEAP
 
 
 def _is_complex(operand: Any) -> bool:

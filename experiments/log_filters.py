@@ -9,22 +9,22 @@ import sys
 
 from seqjax.errors import lack_of_room
 
-_ECHOES = ("exception was never retrieved", "Failed to get metadata for checkpointable")
+_REPEATS = ("exception was never retrieved", "Failed to get metadata for checkpointable")
 
 
-def silence() -> None:
+def install() -> None:
     """For good, since those threads may outlast a command."""
     for library in ("absl", "asyncio"):
-        logging.getLogger(library).addFilter(_is_news)
+        logging.getLogger(library).addFilter(_is_worth_logging)
     if sys.unraisablehook is sys.__unraisablehook__:
-        sys.unraisablehook = _print_if_news
+        sys.unraisablehook = _print_unless_repeated
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     text = logging.Formatter().format(record)
-    return not any(echo in text for echo in _ECHOES) and lack_of_room(text) is None
+    return not any(repeat in text for repeat in _REPEATS) and lack_of_room(text) is None
 
 
-def _print_if_news(unraisable: "sys.UnraisableHookArgs") -> None:
+def _print_unless_repeated(unraisable: "sys.UnraisableHookArgs") -> None:
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)

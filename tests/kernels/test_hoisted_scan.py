@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import seqjax
-from seqjax.kernels.deferred import deferred_scan
-from seqjax.kernels.tuning import ScanPlan
+from seqjax.kernels.hoisted_scan import hoisted_scan
+from seqjax.kernels.tuning import ScanTuning
 from tests.arrays import assert_close, inner, problem
 
 
@@ -20,20 +20,20 @@ def value_and_gradient(scan, cell, p):
 
 @pytest.mark.parametrize(("hoist", "flatten"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("cell", [seqjax.LSTM(4), seqjax.GRU(4)], ids=str)
-def test_every_plan_equals_a_plain_scan(cell, hoist, flatten):
-    plan = ScanPlan(hoist_for_inference=hoist, hoist_for_training=hoist, flatten_rows=flatten)
+def test_every_tuning_equals_a_plain_scan(cell, hoist, flatten):
+    tuning = ScanTuning(hoist_for_inference=hoist, hoist_for_training=hoist, flatten_rows=flatten)
 
-    def planned(cell, params, xs, carry):
+    def tuned(cell, params, xs, carry):
         def step(carry, projected, flags):
             return cell.step(params, carry, projected)
 
-        return deferred_scan(cell.project, step, params, carry, xs, None, reverse=False, plan=plan)
+        return hoisted_scan(cell.project, step, params, carry, xs, None, False, tuning)
 
     def plain(cell, params, xs, carry):
         return jax.lax.scan(lambda carry, x: cell(params, carry, x), carry, xs)
 
     p = problem(cell)
-    assert_close(value_and_gradient(planned, cell, p), value_and_gradient(plain, cell, p), 1e-4)
+    assert_close(value_and_gradient(tuned, cell, p), value_and_gradient(plain, cell, p), 1e-4)
 
 
 def carried_shapes(jaxpr):

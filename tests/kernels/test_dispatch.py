@@ -10,7 +10,7 @@ from seqjax.kernels import fused
 from tests.arrays import assert_close, problem
 
 pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or bool(fused.installation_fault(announce=False)),
+    jax.default_backend() != "cpu" or bool(fused.build_error()),
     reason="the fused kernel cannot run here",
 )
 
@@ -66,12 +66,20 @@ def test_auto_chooses_by_shape_and_says_what_runs(steps, batch, hidden, expected
         assert ("@seqjax_unroll" in lowered.as_text()) == is_fused
 
 
-def test_each_cell_of_a_stack_gets_its_own_evaluator():
+def test_each_cell_of_a_stack_gets_its_own_implementation():
     stack = seqjax.Stack([seqjax.GRU(5), Subclass(4)])
     p = problem(stack)
     assert seqjax.which_implementation(stack, *p.inputs) == "fused+scan"
     assert kernel_calls_and_loops(lambda x: seqjax.unroll(stack, *x), p.inputs) == (1, 1)
     assert_close(seqjax.unroll(stack, *p.inputs), seqjax.unroll(stack, *p.inputs, implementation="scan"))
+
+
+def test_chunks_follow_the_plan_that_was_reported():
+    """Alone, one step of one row would be left to the scan."""
+    stack = seqjax.Stack([seqjax.GRU(5), Subclass(4)])
+    p = problem(stack, batch=1)
+    assert seqjax.which_implementation(stack, *p.inputs, chunk_size=1) == "fused+scan"
+    assert kernel_calls_and_loops(lambda x: seqjax.unroll(stack, *x, chunk_size=1), p.inputs)[0] == 1
 
 
 @pytest.mark.parametrize("chunk_size", [None, 3])

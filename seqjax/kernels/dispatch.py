@@ -1,0 +1,139 @@
+"""The table of implementations, and which of them a cell gets.
+
+An implementation is imported when it is first wanted. Some use parts of JAX that are not stable. If a release
+of JAX moves one, "auto" loses that implementation and nothing else.
+"""
+
+import concurrent.futures
+import functools
+import importlib
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from seqjax.cells import Elman
+from seqjax.cells.base import Cell, Params
+from seqjax.cells.gates import GateParams
+from seqjax.errors import UsageError
+from seqjax.kernels import fused, tuning
+from seqjax.kernels.interface import Options, Run, Steps
+
+_log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """What the choice for one cell depends on."""
+
+    cell: Cell
+    params: Params
+    shape: tuple[Any, ...]  # of the inputs, as `[T, ..., D]`
+    return_carries: bool = False
+
+
+class Implementation(NamedTuple):
+    module: str | None  # in this package, with a function `run`. The reference is in `seqjax.scan`
+    unsupported_reason: Callable[[Request], str | None] = lambda request: None
+    # Whether "auto" takes it, in preference to those below it in the table.
+    is_preferred: Callable[[Request], bool] = lambda request: True
+    build_error: Callable[[], str | None] = lambda: None
+    uses_unstable_jax: bool = False
+    takes_chunk_size: bool = False
+
+
+def _lacks_a_linear_form(request: Request) -> str | None:
+    cell = request.cell
+    return None if hasattr(cell, "linear_form") else f"{type(cell).__name__} has no method linear_form"
+
+
+TABLE = {
+    "associative": Implementation(
+        "associative", _lacks_a_linear_form, lambda r: tuning.prefers_associative(r.cell, r.shape)
+    ),
+    "fused": Implementation(
+        "fused.recurrence",
+        lambda r: fused.unsupported_reason(*r),
+        lambda r: tuning.should_fuse(r.cell, r.params, r.shape[0], math.prod(r.shape[1:-1])),
+        fused.build_error,
+        uses_unstable_jax=True,
+        takes_chunk_size=True,
+    ),
+    "scan": Implementation("hoisted_scan", uses_unstable_jax=True),
+    "reference": Implementation(None),
+}
+IMPLEMENTATIONS = ("auto", *reversed(TABLE))
+
+
+def choose(request: Request, implementation: str) -> str:
+    """The implementation that "auto" takes. Any other name is given back, or is an error if it cannot run."""
+    if implementation != "auto":
+        if reason := TABLE[implementation].unsupported_reason(request) or load_error(implementation):
+            raise UsageError(f'implementation "{implementation}" cannot run this call: {reason}')
+        return implementation
+    return next(
+        name
+        for name, each in TABLE.items()
+        if not each.unsupported_reason(request) and each.is_preferred(request) and _loads(name)
+    )
+
+
+def fallback() -> str:
+    """The fastest implementation that runs any cell, on any platform and under any transformation."""
+    return "scan" if _loads("scan") else "reference"
+
+
+def fuses_softmax(states: jax.Array, table: jax.Array, bias: jax.Array, implementation: str) -> bool:
+    """Whether the cross-entropy of these tokens' `states` runs in the fused kernel."""
+    return (
+        implementation in ("auto", "fused")
+        and tuning.default_platform() == "cpu"
+        and states.dtype == table.dtype == bias.dtype == np.float32
+        and tuning.should_fuse_softmax(len(states), len(table))
+        and not fused.build_error()
+    )
+
+
+def load(name: str) -> Run:
+    return importlib.import_module(f"{__package__}.{TABLE[name].module}").run
+
+
+def load_error(name: str) -> str | None:
+    """Why the implementation cannot run anything on this installation."""
+    entry = TABLE[name]
+    return entry.build_error() or (_incompatibility(name) if entry.uses_unstable_jax else None)
+
+
+def _loads(name: str) -> bool:
+    if error := load_error(name):
+        _warn_once(name, error)
+    return not error
+
+
+@functools.cache
+def _warn_once(name: str, error: str) -> None:
+    _log.warning('seqjax is slower without its "%s" implementation: %s.', name, error)
+
+
+@functools.cache
+def _incompatibility(name: str) -> str | None:
+    """An import misses the names that are looked up while tracing, so a tiny gradient is lowered as well."""
+
+    def lower(run: Run) -> None:
+        def loss(params: Params, xs: jax.Array) -> jax.Array:
+            return run(Elman(1), params, xs[0], Steps(xs), Options(run))[1].ys.sum()
+
+        one = np.ones((1, 1), np.float32)
+        traced = jax.jit(jax.vmap(jax.grad(loss), (None, 0))).trace(GateParams(one, one, one[0]), one[None])
+        traced.lower(lowering_platforms=("cpu",))
+
+    try:
+        # A new thread is outside the caller's trace, mesh and modes.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(lower, load(name)).result()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        return f"it does not work with JAX {jax.__version__} ({cause}); upgrade seqjax, or use an earlier JAX"
+    return None

@@ -1,0 +1,88 @@
+"""A name that a release of JAX moves costs speed, and nothing else."""
+
+import pkgutil
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import seqjax
+from seqjax.kernels import dispatch, fused
+from tests import reference
+from tests.arrays import assert_close, inner, problem, random_like
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or bool(fused.build_error()), reason="the fused kernel cannot run here"
+)
+
+# Some are read on import, and some only while tracing or lowering.
+LOSES = {
+    "jax.interpreters.partial_eval:dce_rules": "fused",
+    "jax.interpreters.batching:bdim_at_front": "fused",
+    "jax.interpreters.ad:is_undefined_primal": "fused",
+    "jax.interpreters.mlir:ir_attribute": "fused",
+    "jax.extend.core:Literal": "scan",
+    "jax.interpreters.ad:zeros_like_aval": "scan",
+}
+LAZY = "hoisted_scan", "traced_step", "fused.recurrence", "fused.primitives", "fused.lowering"
+
+
+@pytest.fixture
+def lost(request, monkeypatch):
+    """Removes a name, in a process that seems not to have loaded any implementation yet."""
+    module, name = request.param.split(":")
+    for each in (f"seqjax.kernels.{each}" for each in LAZY):
+        pkgutil.resolve_name(each)
+        monkeypatch.delitem(sys.modules, each)
+        monkeypatch.delattr(each)
+    monkeypatch.delattr(pkgutil.resolve_name(module), name)
+    caches = dispatch._incompatibility, dispatch._warn_once
+    for cache in caches:
+        cache.cache_clear()
+    yield LOSES[request.param]
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize("lost", LOSES, indirect=True)
+def test_only_that_implementation_is_lost(lost, caplog, request):
+    # A size of its own, so that no earlier trace is reused.
+    size = 11 + list(LOSES).index(request.node.callspec.id)
+    stack = seqjax.Stack([seqjax.Elman(size), seqjax.MinGRU(2)])
+    p = problem(stack, scale=0.3)
+    expected = {"fused": "scan", "scan": "fused+reference"}[lost]
+    assert seqjax.which_implementation(stack, *p.inputs) == expected
+
+    def loss(inputs, unroll=seqjax.unroll):
+        return (unroll(stack, *inputs, mask=p.mask)[1] ** 2).sum()
+
+    @jax.jit
+    def slopes(inputs, direction):
+        # Forward mode is one of the things for which the kernel falls back on a loop.
+        return inner(jax.grad(loss)(inputs), direction), jax.jvp(loss, (inputs,), (direction,))[1]
+
+    direction = random_like(p.inputs, 3)
+    slope = reference.derivative(lambda inputs: loss(inputs, reference.unroll), p.inputs, direction)
+    assert_close(slopes(p.inputs, direction), (slope, slope), 1e-4)
+    (warning,) = caplog.messages
+    assert f'without its "{lost}" implementation' in warning and jax.__version__ in warning
+    with pytest.raises(ValueError, match=f'"{lost}" cannot run this call: it does not work with JAX'):
+        seqjax.unroll(stack.layers[0], p.params[0], p.xs, implementation=lost)
+
+
+@pytest.mark.slow
+def test_a_model_trains_with_none_of_the_unstable_names(text_file, tmp_path):
+    program = """
+import sys
+import flax.linen, jax.extend.core, optax, orbax.checkpoint.v1
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+for module in (jax.extend.core, ad, batching, mlir, partial_eval):
+    vars(module).clear()
+from seqjax.__main__ import main
+sys.exit(main(sys.argv[1:]))
+"""
+    flags = f"--train={text_file}", f"--workdir={tmp_path}", "--steps=2", "--hidden_size=4"
+    done = subprocess.run([sys.executable, "-c", program, "train_lm", *flags], capture_output=True, text=True)
+    assert done.returncode == 0 and "with the reference implementation" in done.stderr, done.stderr

@@ -1,0 +1,41 @@
+"""Every task goes on from a checkpoint to the very bits of a run that was never stopped."""
+
+import dataclasses
+import shutil
+
+import pytest
+
+from seqjax.tasks import TRAINING_COMMANDS
+from seqjax.training.checkpoints import Checkpoints
+from tests.texts import logged
+from tests.training.parallel_cases import cases, write_data
+
+NAMES = ["words", "masked", "classifier", "memory", "tagger", "translator", "forecaster"]
+
+
+def everything(workdir):
+    parts = [Checkpoints(workdir)._load(6, part, None) for part in ("params", "training")]
+    arrays = [{name: array.tobytes() for name, array in part.items()} for part in parts]
+    return (workdir / "result.json").read_text(), logged(workdir), arrays
+
+
+def test_every_task_has_a_case(tmp_path):
+    tasks = {cases(tmp_path)[name][0].__name__.replace("seqjax.tasks.", "train_") for name in NAMES}
+    assert tasks == set(TRAINING_COMMANDS)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
+    write_data(tmp_path)
+    task, config = cases(tmp_path)[name]
+    config = dataclasses.replace(config, steps=6, eval_every=3, checkpoint_every=3, log_every=2)
+
+    def crash(row):
+        if row["step"] == 4:
+            shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+
+    task.train(config, tmp_path / "whole", on_log=crash)
+    with caplog.at_level("INFO", "seqjax"):
+        task.train(config, tmp_path / "resumed")
+    assert "from step 3" in caplog.text
+    assert everything(tmp_path / "resumed") == everything(tmp_path / "whole")
