@@ -3,6 +3,7 @@
 import dataclasses
 
 from seqjax.data.downloads import RemoteFile
+from seqjax.data.python_prose import python_prose
 from seqjax.data.text import Text, read_text
 
 
@@ -21,6 +22,7 @@ def _penn_treebank(split: str, sha256: str) -> RemoteFile:
 
 CORPORA = {
     "python_docs": Corpus("char", {}),
+    "python_prose": Corpus("char", {}),
     "tinyshakespeare": Corpus(
         "char",
         {
@@ -62,6 +64,8 @@ def read_corpus(name: str) -> dict[str, Text]:
     """The official splits of a named text."""
     if name == "python_docs":
         return {"train": Text.of(name, _python_docs())}
+    if name == "python_prose":
+        return {"train": Text.of(name, python_prose())}
     return {split: read_text([file.fetch()]) for split, file in CORPORA[name].files.items()}
 
 
