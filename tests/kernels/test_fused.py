@@ -184,13 +184,13 @@ def test_a_row_gives_the_same_bits_in_any_batch():
 
 def raw_call(build, change_operands=None, change_results=None, **attributes):
     sizes = library.Sizes(cell=0, outer=2, steps=3, inner=1, features=4, hidden=5, chunk=0, lookup=0)
-    workspace = library.needs(build, sizes).forward_workspace
+    workspace = library.buffer_sizes(build, sizes).forward_workspace
     operands = dict(w_input=(4, 5), w_hidden=(5, 5), bias=(5,), hidden_bias=(0,), xs=(2, 3, 1, 4))  # noqa: C408
     operands |= {"mask": (0,), "resets": (0,), "carry": (2, 5)} | (change_operands or {})
-    results = {"final_carry": (2, 5), "ys": (2, 3, 1, 5), "saved": (0,), "workspace": (workspace,)}
+    results = {"final_carry": (2, 5), "ys": (2, 3, 1, 5), "residuals": (0,), "workspace": (workspace,)}
     results |= change_results or {}
     types = [
-        jax.ShapeDtypeStruct((1, *shape), np.uint32 if name in ("saved", "workspace") else np.float32)
+        jax.ShapeDtypeStruct((1, *shape), np.uint32 if name in ("residuals", "workspace") else np.float32)
         for name, shape in results.items()
     ]
     defaults = {"instructions": build, "sizes": np.array(sizes), "reverse": False, "backward": False}
@@ -203,7 +203,7 @@ def test_every_buffer_is_checked(build):
     for name in ("w_input", "w_hidden", "bias", "hidden_bias", "xs", "mask", "resets", "carry"):
         with pytest.raises(RuntimeError, match=f"fused kernel: {name} "):
             raw_call(build, change_operands={name: (2,)})
-    for name in ("final_carry", "ys", "saved", "workspace"):
+    for name in ("final_carry", "ys", "residuals", "workspace"):
         with pytest.raises(RuntimeError, match=rf"fused kernel: {name} has shape \[1, 2\]; expected"):
             raw_call(build, change_results={name: (2,)})
     for change, message in [

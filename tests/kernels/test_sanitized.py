@@ -25,7 +25,8 @@ OVERRUN = """
 import ctypes, sys
 kernel, libc = ctypes.CDLL(sys.argv[1]), ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
-kernel.seqjax_needs(b"generic", (ctypes.c_int64 * 8)(0, 1, 1, 1, 1, 1, 0, 0), ctypes.c_void_p(libc.malloc(8)))
+sizes = (ctypes.c_int64 * 8)(0, 1, 1, 1, 1, 1, 0, 0)
+kernel.seqjax_buffer_sizes(b"generic", sizes, ctypes.c_void_p(libc.malloc(8)))
 """
 
 

@@ -72,7 +72,7 @@ def run(
     ]
     call = Call(cell, definition, structure, library.instruction_set(), reverse, chunk_size, time_axis)
     outputs = len(jax.tree.leaves(inputs.carry)) + 1
-    *states, ys = forward_p.bind(*leaves, call=call, kept=(True,) * outputs + (False,))
+    *states, ys = forward_p.bind(*leaves, call=call, used_outputs=(True,) * outputs + (False,))
     return jax.tree.unflatten(jax.tree.structure(inputs.carry), states), jnp.moveaxis(ys, time_axis, 0)
 
 

@@ -95,5 +95,5 @@ class Call:
         sizes = sizes._replace(outer=1, inner=1, steps=max(1, sizes.steps))
         return (
             *jax.tree.leaves(inputs.carry)[0].shape[:-1],
-            library.needs(self.instructions, sizes).saved_per_row,
+            library.buffer_sizes(self.instructions, sizes).residuals_per_row,
         )

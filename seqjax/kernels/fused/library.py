@@ -36,13 +36,13 @@ class Sizes(NamedTuple):
     lookup: int
 
 
-class Needs(NamedTuple):
+class BufferSizes(NamedTuple):
     """As in csrc/problem.h."""
 
     gates: int
     states: int
     hidden_bias: int
-    saved_per_row: int
+    residuals_per_row: int
     forward_workspace: int
     backward_workspace: int
 
@@ -69,11 +69,11 @@ def runnable_instruction_sets() -> list[str]:
     return [name for name in INSTRUCTION_SETS if _load().seqjax_can_run(name.encode())]
 
 
-def needs(instructions: str, sizes: Sizes) -> Needs:
-    result = (ctypes.c_int64 * len(Needs._fields))()
-    if not _load().seqjax_needs(instructions.encode(), (ctypes.c_int64 * len(sizes))(*sizes), result):
+def buffer_sizes(instructions: str, sizes: Sizes) -> BufferSizes:
+    result = (ctypes.c_int64 * len(BufferSizes._fields))()
+    if not _load().seqjax_buffer_sizes(instructions.encode(), (ctypes.c_int64 * len(sizes))(*sizes), result):
         raise ValueError(f"the fused kernel refuses {sizes}")
-    return Needs(*result)
+    return BufferSizes(*result)
 
 
 def softmax_workspace(instructions: str, sizes: SoftmaxSizes) -> int:
@@ -95,7 +95,7 @@ def _load() -> ctypes.CDLL:
     except OSError as error:
         raise Unavailable(f"the kernel does not load ({error}); install seqjax again") from error
     library.seqjax_sources_sha256.restype = library.seqjax_jaxlib_version.restype = ctypes.c_char_p
-    library.seqjax_can_run.restype = library.seqjax_needs.restype = ctypes.c_bool
+    library.seqjax_can_run.restype = library.seqjax_buffer_sizes.restype = ctypes.c_bool
     library.seqjax_softmax_workspace.restype = ctypes.c_int64
 
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("csrc/*.[ch]*")))

@@ -1,13 +1,13 @@
 // Checking XLA's buffers before a kernel sees them.
 //
 // Every buffer starts with an axis of groups, which are independent problems with weights of their own.
-// A buffer that is absent, or a result that is not wanted, has the shape [groups, 0].
+// A buffer that is absent, or a result that is unused, has the shape [groups, 0].
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "team.h"
+#include "thread_pool.h"
 #include "xla/ffi/api/ffi.h"
 
 #if defined(__linux__)
@@ -20,7 +20,7 @@ namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
 
 // XLA's buffers are often fresh memory, and a page fault for every 4 kB can cost more than filling them does.
-inline void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
+inline void advise_huge_pages([[maybe_unused]] const Buffer& buffer) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePage = 2 << 20;
   const auto start = static_cast<int64_t>(reinterpret_cast<uintptr_t>(buffer.untyped_data()));
@@ -30,32 +30,33 @@ inline void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
 #endif
 }
 
-struct Invalid {
+struct InvalidArgument {
   std::string message;
 };
 
 // Hands out a call's buffers in order, each as a pointer to one group's part, if it has the expected type and
 // shape.
-class Buffers {
+class BufferReader {
  public:
   enum Presence { kRequired, kOptional, kAbsent };
 
-  Buffers(const std::vector<Buffer>& buffers, int64_t groups, int64_t group)
+  BufferReader(const std::vector<Buffer>& buffers, int64_t groups, int64_t group)
       : buffers_(buffers), groups_(groups), group_(group) {}
 
   template <class T>
   T* next(const char* name, ffi::DataType type, std::initializer_list<int64_t> shape,
           Presence presence = kRequired) {
-    if (index_ == buffers_.size()) throw Invalid{std::string(name) + " is missing"};
+    if (index_ == buffers_.size()) throw InvalidArgument{std::string(name) + " is missing"};
     const Buffer& buffer = buffers_[index_++];
     const auto found = buffer.dimensions();
     const bool grouped = found.size() > 0 && found[0] == groups_;
     if (presence != kRequired && grouped && found.size() == 2 && found[1] == 0) return nullptr;
-    if (presence == kAbsent) throw Invalid{std::string(name) + " is given; expected it to be empty"};
-    if (buffer.element_type() != type) throw Invalid{std::string(name) + " has the wrong element type"};
+    if (presence == kAbsent) throw InvalidArgument{std::string(name) + " is given; expected it to be empty"};
+    if (buffer.element_type() != type)
+      throw InvalidArgument{std::string(name) + " has the wrong element type"};
     if (!grouped || !std::equal(found.begin() + 1, found.end(), shape.begin(), shape.end())) {
-      throw Invalid{std::string(name) + " has shape [" + list(found) + "]; expected [" +
-                    std::to_string(groups_) + ", " + list(shape) + "]"};
+      throw InvalidArgument{std::string(name) + " has shape [" + list(found) + "]; expected [" +
+                            std::to_string(groups_) + ", " + list(shape) + "]"};
     }
     return static_cast<T*>(buffer.untyped_data()) + group_ * (buffer.element_count() / groups_);
   }
@@ -65,7 +66,7 @@ class Buffers {
   }
 
   void finish() const {
-    if (index_ != buffers_.size()) throw Invalid{"there are too many buffers"};
+    if (index_ != buffers_.size()) throw InvalidArgument{"there are too many buffers"};
   }
 
  private:
@@ -86,8 +87,9 @@ inline std::vector<Buffer> all_buffers(ffi::RemainingArgs arguments, ffi::Remain
   std::vector<Buffer> buffers;
   for (size_t i = 0; i < arguments.size(); ++i) buffers.push_back(arguments.get<Buffer>(i).value());
   for (size_t i = 0; i < results.size(); ++i) buffers.push_back(*results.get<Buffer>(i).value());
-  if (buffers.empty() || buffers[0].dimensions().size() == 0) throw Invalid{"there is no axis of groups"};
-  std::for_each(buffers.begin() + arguments.size(), buffers.end(), ask_for_huge_pages);
+  if (buffers.empty() || buffers[0].dimensions().size() == 0)
+    throw InvalidArgument{"there is no axis of groups"};
+  std::for_each(buffers.begin() + arguments.size(), buffers.end(), advise_huge_pages);
   return buffers;
 }
 

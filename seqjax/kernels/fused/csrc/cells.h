@@ -1,35 +1,35 @@
 // Each cell's gate arithmetic and its derivative, on one vector of units. seqjax/cells has the equations.
 
 // The same units in each of a row's parts: its gates, or the arrays of its state.
-struct Parts {
+struct StridedView {
   float* data;
   int64_t stride;
 
   SEQJAX_INLINE Vector operator[](int part) const { return load(data + part * stride); }
   SEQJAX_INLINE void set(int part, Vector value) const { store(data + part * stride, value); }
-  SEQJAX_INLINE Parts at(int64_t unit) const { return {data + unit, stride}; }
+  SEQJAX_INLINE StridedView at(int64_t unit) const { return {data + unit, stride}; }
 };
 
-template <bool kSaving>
+template <bool kSaveResiduals>
 struct ForwardStep {
-  Parts input, recurrent;  // by gate: b + U x, and W h
-  Parts before, after;     // the state
-  Parts operand;           // what the second stage multiplies by W in place of h
-  Parts saved;
+  StridedView input, recurrent;  // by gate: b + U x, and W h
+  StridedView prev, next;        // the state
+  StridedView operand;           // what the second stage multiplies by W in place of h
+  StridedView saved;
 
   SEQJAX_INLINE Vector sum(int gate) const { return input[gate] + recurrent[gate]; }
   SEQJAX_INLINE Vector save(int part, Vector value) const {
-    if (kSaving) saved.set(part, value);
+    if (kSaveResiduals) saved.set(part, value);
     return value;
   }
 };
 
 struct BackwardStep {
-  Parts before, saved;
-  Parts
-      d_state;  // of the state after the step; to be replaced by all that reaches the state before, W h aside
-  Parts d_input, d_recurrent;
-  Parts operand, d_operand;
+  StridedView prev, saved;
+  // On entry, the next state's gradient. On exit, the previous state's, without the term through W h.
+  StridedView d_state;
+  StridedView d_input, d_recurrent;
+  StridedView operand, d_operand;
 };
 
 struct CellDefaults {
@@ -48,7 +48,7 @@ struct Elman : CellDefaults {
   template <int kStage, class Step>
   static SEQJAX_INLINE void forward(const Step& s) {
     const Vector a = s.sum(0);
-    s.after.set(0, s.save(0, kRelu ? (a < 0.0f ? Vector{} : a) : tanh(a)));
+    s.next.set(0, s.save(0, kRelu ? (a < 0.0f ? Vector{} : a) : tanh(a)));
   }
 
   template <int kStage>
@@ -61,23 +61,23 @@ struct Elman : CellDefaults {
 
 template <bool kResetAfter>
 struct Gru : CellDefaults {
-  enum { kR, kZ, kG, kRecalled };
+  enum { kR, kZ, kG, kHiddenTerm };
   static constexpr int kGates = 3, kSaved = kResetAfter ? 4 : 3, kStages = kResetAfter ? 1 : 2;
   static constexpr bool kHiddenBias = kResetAfter;
 
   template <int kStage, class Step>
   static SEQJAX_INLINE void forward(const Step& s) {
-    const Vector h = s.before[0];
+    const Vector h = s.prev[0];
     if (kStage == 0 && !kResetAfter) return s.operand.set(0, s.save(kR, sigmoid(s.sum(kR))) * h);
-    Vector recalled = s.recurrent[kG];
-    if (kResetAfter) recalled = s.save(kR, sigmoid(s.sum(kR))) * s.save(kRecalled, recalled);
-    const Vector z = s.save(kZ, sigmoid(s.sum(kZ))), g = s.save(kG, tanh(s.input[kG] + recalled));
-    s.after.set(0, z * h + (1.0f - z) * g);
+    Vector hidden_term = s.recurrent[kG];
+    if (kResetAfter) hidden_term = s.save(kR, sigmoid(s.sum(kR))) * s.save(kHiddenTerm, hidden_term);
+    const Vector z = s.save(kZ, sigmoid(s.sum(kZ))), g = s.save(kG, tanh(s.input[kG] + hidden_term));
+    s.next.set(0, z * h + (1.0f - z) * g);
   }
 
   template <int kStage>
   static SEQJAX_INLINE void backward(const BackwardStep& s) {
-    const Vector h = s.before[0], r = s.saved[kR], d_h = s.d_state[0];
+    const Vector h = s.prev[0], r = s.saved[kR], d_h = s.d_state[0];
     if (kStage == 0 && !kResetAfter) {
       s.d_input.set(kR, s.d_operand[0] * h * r * (1.0f - r));
       return s.d_state.set(0, d_h + s.d_operand[0] * r);
@@ -88,7 +88,7 @@ struct Gru : CellDefaults {
     s.d_input.set(kG, d_g);
     s.d_state.set(0, d_h * z);
     if (!kResetAfter) return s.operand.set(0, r * h);
-    const Vector d_r = d_g * s.saved[kRecalled] * r * (1.0f - r);
+    const Vector d_r = d_g * s.saved[kHiddenTerm] * r * (1.0f - r);
     s.d_input.set(kR, d_r);
     s.d_recurrent.set(kR, d_r);
     s.d_recurrent.set(kZ, d_z);
@@ -103,20 +103,20 @@ struct Lstm : CellDefaults {
   template <int kStage, class Step>
   static SEQJAX_INLINE void forward(const Step& s) {
     const Vector i = sigmoid(s.sum(kI)), f = sigmoid(s.sum(kF)), g = tanh(s.sum(kG)), o = sigmoid(s.sum(kO));
-    const Vector c = s.save(kF, f) * s.before[1] + s.save(kI, i) * s.save(kG, g);
-    s.after.set(0, s.save(kO, o) * tanh(c));
-    s.after.set(1, c);
+    const Vector c = s.save(kF, f) * s.prev[1] + s.save(kI, i) * s.save(kG, g);
+    s.next.set(0, s.save(kO, o) * tanh(c));
+    s.next.set(1, c);
   }
 
   template <int kStage>
   static SEQJAX_INLINE void backward(const BackwardStep& s) {
-    const Vector i = s.saved[kI], f = s.saved[kF], g = s.saved[kG], o = s.saved[kO], c_before = s.before[1];
-    const Vector squashed = tanh(f * c_before + i * g), d_h = s.d_state[0];
-    const Vector d_c = s.d_state[1] + d_h * o * (1.0f - squashed * squashed);
+    const Vector i = s.saved[kI], f = s.saved[kF], g = s.saved[kG], o = s.saved[kO], c_prev = s.prev[1];
+    const Vector tanh_c = tanh(f * c_prev + i * g), d_h = s.d_state[0];
+    const Vector d_c = s.d_state[1] + d_h * o * (1.0f - tanh_c * tanh_c);
     s.d_input.set(kI, d_c * g * i * (1.0f - i));
-    s.d_input.set(kF, d_c * c_before * f * (1.0f - f));
+    s.d_input.set(kF, d_c * c_prev * f * (1.0f - f));
     s.d_input.set(kG, d_c * i * (1.0f - g * g));
-    s.d_input.set(kO, d_h * squashed * o * (1.0f - o));
+    s.d_input.set(kO, d_h * tanh_c * o * (1.0f - o));
     s.d_state.set(0, Vector{});
     s.d_state.set(1, d_c * f);
   }

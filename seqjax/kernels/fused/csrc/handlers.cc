@@ -33,77 +33,81 @@ bool is_valid(const Sizes& s) {
 
 bool is_valid(const SoftmaxSizes& s) { return s.tokens > 0 && s.words > 0 && s.features > 0; }
 
-int64_t threads_for(double multiplications, ffi::ThreadPool& pool) {
+int64_t thread_count(double multiplications, ffi::ThreadPool& xla_pool) {
   // Waking a thread takes about as long as this many multiplications do.
-  constexpr double kWorthAThread = 2e6;
-  return std::max(1.0, std::min<double>(pool.num_threads(), multiplications / kWorthAThread));
+  constexpr double kMinMultiplicationsPerThread = 2e6;
+  return std::max(1.0,
+                  std::min<double>(xla_pool.num_threads(), multiplications / kMinMultiplicationsPerThread));
 }
 
-Weights<float> next_weights(Buffers& buffers, const Sizes& s, const Needs& needs, Buffers::Presence first) {
-  const int64_t width = needs.gates * s.hidden;
+Weights<float> next_weights(BufferReader& buffers, const Sizes& s, const BufferSizes& buffer_sizes,
+                            BufferReader::Presence first) {
+  const int64_t width = buffer_sizes.gates * s.hidden;
   float* input = buffers.floats("w_input", {s.features, width}, first);
-  const auto rest = input ? Buffers::kRequired : Buffers::kAbsent;
+  const auto rest = input ? BufferReader::kRequired : BufferReader::kAbsent;
   return {input, buffers.floats("w_hidden", {s.hidden, width}, rest), buffers.floats("bias", {width}, rest),
-          buffers.floats("hidden_bias", {s.hidden}, needs.hidden_bias ? rest : Buffers::kAbsent)};
+          buffers.floats("hidden_bias", {s.hidden}, buffer_sizes.hidden_bias ? rest : BufferReader::kAbsent)};
 }
 
-Problem checked_problem(Buffers buffers, const Sizes& s, const Needs& needs, bool reverse, bool backward) {
+Problem checked_problem(BufferReader buffers, const Sizes& s, const BufferSizes& buffer_sizes, bool reverse,
+                        bool backward) {
   Problem p{};
   static_cast<Sizes&>(p) = s;
   p.reverse = reverse;
-  const auto carry = {s.rows(), needs.states * s.hidden}, saved = {s.rows(), needs.saved_per_row};
+  const auto carry = {s.rows(), buffer_sizes.states * s.hidden},
+             residuals = {s.rows(), buffer_sizes.residuals_per_row};
   const auto steps = {s.outer, s.steps, s.inner};
   const auto xs = {s.outer, s.steps, s.inner, s.features}, ys = {s.outer, s.steps, s.inner, s.hidden};
 
-  const Weights<float> weights = next_weights(buffers, s, needs, Buffers::kRequired);
+  const Weights<float> weights = next_weights(buffers, s, buffer_sizes, BufferReader::kRequired);
   p.weights = {weights.input, weights.hidden, weights.bias, weights.hidden_bias};
   if (s.lookup) {
     p.indices = buffers.next<int32_t>("xs", ffi::S32, {s.outer, s.steps, s.inner, 1});
   } else {
     p.xs = buffers.floats("xs", xs);
   }
-  p.mask = buffers.next<bool>("mask", ffi::PRED, steps, Buffers::kOptional);
-  p.resets = buffers.next<bool>("resets", ffi::PRED, steps, Buffers::kOptional);
+  p.mask = buffers.next<bool>("mask", ffi::PRED, steps, BufferReader::kOptional);
+  p.resets = buffers.next<bool>("resets", ffi::PRED, steps, BufferReader::kOptional);
   for (int64_t at = 0; s.lookup && at < s.rows() * s.steps; ++at) {
     const bool outside = p.indices[at] < 0 || p.indices[at] >= s.features;
-    if (outside && (!p.mask || p.mask[at])) throw Invalid{"xs holds an index out of range"};
+    if (outside && (!p.mask || p.mask[at])) throw InvalidArgument{"xs holds an index out of range"};
   }
   if (backward) {
-    p.saved = buffers.next<float>("saved", ffi::U32, saved);
+    p.residuals = buffers.next<float>("residuals", ffi::U32, residuals);
     p.d_final_carry = buffers.floats("d_final_carry", carry);
-    p.d_ys = buffers.floats("d_ys", ys, Buffers::kOptional);
-    p.d_weights = next_weights(buffers, s, needs, Buffers::kOptional);
+    p.d_ys = buffers.floats("d_ys", ys, BufferReader::kOptional);
+    p.d_weights = next_weights(buffers, s, buffer_sizes, BufferReader::kOptional);
     p.d_carry = buffers.floats("d_carry", carry);
-    p.d_xs = buffers.floats("d_xs", xs, s.lookup ? Buffers::kAbsent : Buffers::kOptional);
+    p.d_xs = buffers.floats("d_xs", xs, s.lookup ? BufferReader::kAbsent : BufferReader::kOptional);
   } else {
     p.carry = buffers.floats("carry", carry);
     p.final_carry = buffers.floats("final_carry", carry);
-    p.ys = buffers.floats("ys", ys, Buffers::kOptional);
-    p.saved = buffers.next<float>("saved", ffi::U32, saved, Buffers::kOptional);
+    p.ys = buffers.floats("ys", ys, BufferReader::kOptional);
+    p.residuals = buffers.next<float>("residuals", ffi::U32, residuals, BufferReader::kOptional);
   }
-  p.workspace = buffers.next<float>("workspace", ffi::U32,
-                                    {backward ? needs.backward_workspace : needs.forward_workspace});
+  p.workspace = buffers.next<float>(
+      "workspace", ffi::U32, {backward ? buffer_sizes.backward_workspace : buffer_sizes.forward_workspace});
   buffers.finish();
   return p;
 }
 
-void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, Team&), int64_t gates,
-                ffi::ThreadPool& pool) {
+void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, ThreadPool&),
+                int64_t gates, ffi::ThreadPool& xla_pool) {
   const Problem& p = problems[0];
   const int64_t groups = problems.size();
   const double work = double(groups) * std::max<int64_t>(p.rows() * p.steps, 8) * gates * p.hidden *
                       (p.features + p.hidden + 32);
   const FlushSubnormals flush;
-  Team team(pool, threads_for(work, pool));
-  if (groups < 4 * team.size() && groups % team.size()) {
-    for (const Problem& problem : problems) pass(problem, team);
+  ThreadPool pool(xla_pool, thread_count(work, xla_pool));
+  if (groups < 4 * pool.size() && groups % pool.size()) {
+    for (const Problem& problem : problems) pass(problem, pool);
     return;
   }
   std::atomic<bool> out_of_memory{false};
-  team.split(groups, 1, team.size(), [&](Range some) {
-    Team alone;
+  pool.parallel_for(groups, 1, pool.size(), [&](Range range) {
+    ThreadPool serial;
     try {
-      for (int64_t group = some.begin; group < some.end; ++group) pass(problems[group], alone);
+      for (int64_t group = range.begin; group < range.end; ++group) pass(problems[group], serial);
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
     }
@@ -112,17 +116,17 @@ void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem
 }
 
 void unroll(const Kernel& kernel, const Sizes& sizes, const std::vector<Buffer>& buffers, bool reverse,
-            bool backward, ffi::ThreadPool& pool) {
+            bool backward, ffi::ThreadPool& xla_pool) {
   const int64_t groups = buffers[0].dimensions()[0];
-  const Needs needs = kernel.needs(sizes);
+  const BufferSizes buffer_sizes = kernel.buffer_sizes(sizes);
   std::vector<Problem> problems;
   for (int64_t group = 0; group < groups; ++group) {
-    problems.push_back(checked_problem({buffers, groups, group}, sizes, needs, reverse, backward));
+    problems.push_back(checked_problem({buffers, groups, group}, sizes, buffer_sizes, reverse, backward));
   }
-  if (groups) run_groups(problems, backward ? kernel.backward : kernel.forward, needs.gates, pool);
+  if (groups) run_groups(problems, backward ? kernel.backward : kernel.forward, buffer_sizes.gates, xla_pool);
 }
 
-void softmax(const Kernel& kernel, const SoftmaxSizes& s, Buffers buffers, ffi::ThreadPool& pool) {
+void softmax(const Kernel& kernel, const SoftmaxSizes& s, BufferReader buffers, ffi::ThreadPool& xla_pool) {
   SoftmaxProblem p{};
   static_cast<SoftmaxSizes&>(p) = s;
   p.states = buffers.floats("states", {s.tokens, s.features});
@@ -139,40 +143,40 @@ void softmax(const Kernel& kernel, const SoftmaxSizes& s, Buffers buffers, ffi::
   p.workspace = buffers.next<float>("workspace", ffi::U32, {kernel.softmax_workspace(s)});
   buffers.finish();
   if (std::any_of(p.targets, p.targets + s.tokens, [&](int32_t word) { return word < 0 || word >= s.words; }))
-    throw Invalid{"targets holds an index out of range"};
+    throw InvalidArgument{"targets holds an index out of range"};
   const FlushSubnormals flush;
-  Team team(pool, threads_for(double(s.tokens) * s.words * s.features, pool));
-  kernel.softmax(p, team);
+  ThreadPool pool(xla_pool, thread_count(double(s.tokens) * s.words * s.features, xla_pool));
+  kernel.softmax(p, pool);
 }
 
-// Calls `work(kernel, sizes)` if both are in order, and turns exceptions into XLA's errors.
-template <class SomeSizes, class Work>
+// Calls `work(kernel, sizes)` if both are valid, and turns exceptions into XLA's errors.
+template <class SizesType, class Work>
 ffi::Error checked(std::string_view instructions, ffi::Span<const int64_t> numbers, const Work& work) try {
   const Kernel* kernel = find_kernel(instructions);
-  if (!kernel) throw Invalid{"this processor cannot run the " + std::string(instructions) + " build"};
-  SomeSizes sizes{};
+  if (!kernel) throw InvalidArgument{"this processor cannot run the " + std::string(instructions) + " build"};
+  SizesType sizes{};
   if (numbers.size() * sizeof(int64_t) == sizeof(sizes)) std::memcpy(&sizes, numbers.begin(), sizeof(sizes));
-  if (!is_valid(sizes)) throw Invalid{"the sizes are out of range"};
+  if (!is_valid(sizes)) throw InvalidArgument{"the sizes are out of range"};
   work(*kernel, sizes);
   return ffi::Error::Success();
-} catch (const Invalid& error) {
+} catch (const InvalidArgument& error) {
   return ffi::Error::InvalidArgument("seqjax's fused kernel: " + error.message);
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "seqjax's fused kernel is out of memory");
 }
 
-ffi::Error handle(ffi::ThreadPool pool, std::string_view instructions, ffi::Span<const int64_t> numbers,
+ffi::Error handle(ffi::ThreadPool xla_pool, std::string_view instructions, ffi::Span<const int64_t> numbers,
                   bool reverse, bool backward, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   return checked<Sizes>(instructions, numbers, [&](const Kernel& kernel, const Sizes& sizes) {
-    unroll(kernel, sizes, all_buffers(arguments, results), reverse, backward, pool);
+    unroll(kernel, sizes, all_buffers(arguments, results), reverse, backward, xla_pool);
   });
 }
 
-ffi::Error handle_softmax(ffi::ThreadPool pool, std::string_view instructions,
+ffi::Error handle_softmax(ffi::ThreadPool xla_pool, std::string_view instructions,
                           ffi::Span<const int64_t> numbers, ffi::RemainingArgs arguments,
                           ffi::RemainingRets results) {
   return checked<SoftmaxSizes>(instructions, numbers, [&](const Kernel& kernel, const SoftmaxSizes& sizes) {
-    softmax(kernel, sizes, {all_buffers(arguments, results), 1, 0}, pool);
+    softmax(kernel, sizes, {all_buffers(arguments, results), 1, 0}, xla_pool);
   });
 }
 
@@ -208,10 +212,11 @@ extern "C" const char* seqjax_jaxlib_version() { return SEQJAX_TEXT(SEQJAX_JAXLI
 
 extern "C" bool seqjax_can_run(const char* instructions) { return seqjax::find_kernel(instructions); }
 
-extern "C" bool seqjax_needs(const char* instructions, const seqjax::Sizes* sizes, seqjax::Needs* needs) {
+extern "C" bool seqjax_buffer_sizes(const char* instructions, const seqjax::Sizes* sizes,
+                                    seqjax::BufferSizes* buffer_sizes) {
   const seqjax::Kernel* kernel = seqjax::find_kernel(instructions);
   if (!kernel || !seqjax::is_valid(*sizes)) return false;
-  *needs = kernel->needs(*sizes);
+  *buffer_sizes = kernel->buffer_sizes(*sizes);
   return true;
 }
 

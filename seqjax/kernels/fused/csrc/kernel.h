@@ -1,7 +1,7 @@
 // The whole kernel. A source file includes this once for its instruction set, after defining:
 //   SEQJAX_KERNEL        the name of the `Kernel` to define
 //   SEQJAX_LANES         floats in a vector register
-//   SEQJAX_TILE_VECTORS  vectors across a tile of a product; a tile has six rows, and must fit in registers
+//   SEQJAX_TILE_VECTORS  vectors across a GEMM register tile, which has six rows
 //   SEQJAX_TARGET        optionally, the instructions to allow
 
 // Everything that is shared between the builds comes first, so that it is compiled for any processor.
@@ -40,7 +40,7 @@ constexpr int kTileVectors = SEQJAX_TILE_VECTORS;
 // Each of these builds on those before it.
 // clang-format off
 #include "simd.h"
-#include "product.h"
+#include "gemm.h"
 #include "workspace.h"
 #include "cells.h"
 #include "plan.h"
@@ -60,23 +60,24 @@ auto with_cell(const Sizes& s, const Visit& visit) {
   }
 }
 
-Needs needs(const Sizes& s) {
+BufferSizes buffer_sizes(const Sizes& s) {
   return with_cell(s, [&](auto cell) {
     using Cell = decltype(cell);
     Workspace forward(nullptr), backward(nullptr);
     Forward<Cell>{s, forward};
     Backward<Cell>{s, backward};
-    const History saved = s.chunk ? chunk_history<Cell>(s, nullptr) : step_history<Cell>(s, nullptr);
-    return Needs{Cell::kGates,     Cell::kStates,  Cell::kHiddenBias,
-                 saved.row_size(), forward.used(), backward.used()};
+    const Residuals residuals =
+        s.chunk ? chunk_checkpoints<Cell>(s, nullptr) : step_residuals<Cell>(s, nullptr);
+    return BufferSizes{Cell::kGates,         Cell::kStates,  Cell::kHiddenBias,
+                       residuals.row_size(), forward.used(), backward.used()};
   });
 }
 
 template <template <class> class Pass>
-void run(const Problem& p, Team& team) {
+void run(const Problem& p, ThreadPool& pool) {
   with_cell(p, [&](auto cell) {
     Workspace workspace(p.workspace);
-    Pass<decltype(cell)>(p, workspace).run(p, Schedule(p), team);
+    Pass<decltype(cell)>(p, workspace).run(p, Schedule(p), pool);
   });
 }
 
@@ -86,9 +87,9 @@ int64_t softmax_workspace(const SoftmaxSizes& s) {
   return workspace.used();
 }
 
-void run_softmax(const SoftmaxProblem& p, Team& team) {
+void run_softmax(const SoftmaxProblem& p, ThreadPool& pool) {
   Workspace workspace(p.workspace);
-  Softmax(p, workspace).run(p, team);
+  Softmax(p, workspace).run(p, pool);
 }
 
 }  // namespace
@@ -100,5 +101,5 @@ void run_softmax(const SoftmaxProblem& p, Team& team) {
 #pragma GCC pop_options
 #endif
 
-const seqjax::Kernel seqjax::SEQJAX_KERNEL = {needs, run<Forward>, run<Backward>, softmax_workspace,
+const seqjax::Kernel seqjax::SEQJAX_KERNEL = {buffer_sizes, run<Forward>, run<Backward>, softmax_workspace,
                                               run_softmax};

@@ -1,74 +1,76 @@
-// How a pass is cut into blocks of steps, and how threads share a block.
+// How a pass is cut into blocks of steps, and how a block is sharded across threads.
 
-// Products with the input weights, and weight gradients, are made for this many real steps of rows at once.
+// The GEMMs for input projections and weight gradients take up to this many packed rows at once.
 inline int64_t block_capacity(const Sizes& s) {
   return std::min(s.rows() * s.steps, std::max<int64_t>(s.rows(), 256));
 }
 
-// Threads share units in multiples of this: whole cache lines, and tiles wide enough to run at full speed.
-constexpr int64_t kShare = std::max<int64_t>(16, 2 * kLanes);
+// Units are split across threads in multiples of this: whole cache lines, and tiles wide enough to run at
+// full speed.
+constexpr int64_t kUnitGrain = std::max<int64_t>(16, 2 * kLanes);
 
-// What a core's own cache holds. Processors with AVX-512 have at least a megabyte, and others about half.
-constexpr int64_t kCachedFloats = kLanes == 16 ? 256 * 1024 : 128 * 1024;
+// The size of a core's L2 cache. Processors with AVX-512 have at least a megabyte, and others about half.
+constexpr int64_t kL2Floats = kLanes == 16 ? 256 * 1024 : 128 * 1024;
 
-// Into how many parts a strand's work is split.
-struct Crew {
-  int64_t for_blocks, for_steps;
+// The threads for a shard's per-block GEMMs, and for each of its steps.
+struct ThreadCounts {
+  int64_t per_block, per_step;
 };
 
-// Calls `run(strand, crew)` on strands that make up the block of `steps`.
+// Calls `run(shard, threads)` on shards that make up the block of `steps`.
 //
-// Threads that each take some rows never wait for each other, but each reads all the weights at every step.
-// Threads that each take some units read only their own weights, but meet after every step.
+// Split by rows (data parallel), threads need no barrier, but each reads all the weights at every step.
+// Split by units (tensor parallel), each reads only its own weights, but every step ends in a barrier.
 template <class Run>
-void share_block(const Schedule& schedule, Range steps, GateLayout layout, Team& team, const Run& run) {
+void for_each_shard(const Schedule& schedule, Range steps, GateLayout layout, ThreadPool& pool,
+                    const Run& run) {
   const int64_t rows = schedule.active(steps.begin), weights = layout.hidden * layout.width();
-  // With fewer rows than this, a step takes as long as reading its weights does.
+  // With fewer rows than this, a step is bound by the bandwidth for its weights.
   const int64_t step_cost = weights * std::max<int64_t>(rows, 2);
-  const int64_t by_units = std::clamp<int64_t>(step_cost / (kCachedFloats / 2), 1,
-                                               std::min(team.size(), divide_up(layout.hidden, kShare)));
-  const int64_t enough_rows = weights <= kCachedFloats / 2 ? 4 : weights <= kCachedFloats ? 8 : 24;
-  if (rows < enough_rows * team.size() && by_units >= std::min(rows, team.size())) {
-    return run(Strand{schedule, steps, {0, rows}}, Crew{team.size(), by_units});
+  const int64_t unit_threads = std::clamp<int64_t>(
+      step_cost / (kL2Floats / 2), 1, std::min(pool.size(), ceil_div(layout.hidden, kUnitGrain)));
+  const int64_t min_rows_per_thread = weights <= kL2Floats / 2 ? 4 : weights <= kL2Floats ? 8 : 24;
+  if (rows < min_rows_per_thread * pool.size() && unit_threads >= std::min(rows, pool.size())) {
+    return run(Shard{schedule, steps, {0, rows}}, ThreadCounts{pool.size(), unit_threads});
   }
-  team.split(rows, 1, team.size(), [&](Range slots) {
-    // A very large batch is taken in pieces whose gates stay in the cache.
-    const int64_t pieces = divide_up(slots.size(), 128);
-    for (int64_t piece = 0; piece < pieces; ++piece)
-      run(Strand{schedule, steps, slots.part(piece, pieces)}, Crew{1, 1});
+  pool.parallel_for(rows, 1, pool.size(), [&](Range slots) {
+    // A very large batch is cut into shards whose gates stay in the cache.
+    const int64_t shards = ceil_div(slots.size(), 128);
+    for (int64_t shard = 0; shard < shards; ++shard)
+      run(Shard{schedule, steps, slots.part(shard, shards)}, ThreadCounts{1, 1});
   });
 }
 
-// What the forward pass keeps for the backward pass: a record for each step, or each chunk, of each row.
-struct History {
+// What the forward pass saves for the backward pass: a record for each step, or each chunk, of each row.
+struct Residuals {
   float* data;
   int64_t records, record_size;
   int64_t first = 0;
 
-  int64_t row_size() const { return Workspace::spread(records * record_size); }
+  int64_t row_size() const { return Workspace::padded_stride(records * record_size); }
   float* at(int64_t row, int64_t record) const {
     return data + row * row_size() + (record - first) * record_size;
   }
 };
 
-// A step's record is the state before it, then whatever the cell saves. A chunk's is the state before it.
+// A step's record is the state before it, then what the cell saves. A chunk's checkpoint is its first state.
 template <class Cell>
-History step_history(const Sizes& s, float* data) {
+Residuals step_residuals(const Sizes& s, float* data) {
   return {data, s.chunk ? s.chunk : s.steps, (Cell::kStates + Cell::kSaved) * round_up(s.hidden, kLanes)};
 }
 
 template <class Cell>
-History chunk_history(const Sizes& s, float* data) {
-  return {data, divide_up(s.steps, s.chunk), Cell::kStates * round_up(s.hidden, kLanes)};
+Residuals chunk_checkpoints(const Sizes& s, float* data) {
+  return {data, ceil_div(s.steps, s.chunk), Cell::kStates * round_up(s.hidden, kLanes)};
 }
 
 inline Range steps_of_chunk(const Sizes& s, const Schedule& schedule, int64_t chunk) {
   return {chunk * s.chunk, std::min(schedule.steps(), (chunk + 1) * s.chunk)};
 }
 
-inline void zero_padded_steps(const Problem& p, float* sequences, int64_t width, Team& team) {
+inline void zero_padded_steps(const Problem& p, float* sequences, int64_t width, ThreadPool& pool) {
   if (!p.mask || !sequences) return;
-  team.split(p.rows() * p.steps, 1, team.size(), [&](Range positions) {
+  pool.parallel_for(p.rows() * p.steps, 1, pool.size(), [&](Range positions) {
     for (int64_t at = positions.begin; at < positions.end; ++at) {
       if (!p.mask[at]) zero(sequences + at * width, width);
     }

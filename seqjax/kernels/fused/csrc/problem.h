@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "team.h"
+#include "thread_pool.h"
 
 namespace seqjax {
 
@@ -15,7 +15,7 @@ struct Sizes {
   int64_t cell;
   int64_t outer, steps, inner;
   int64_t features, hidden;
-  int64_t chunk;   // steps between saved states, or 0 to save every step's gates
+  int64_t chunk;   // steps between checkpoints, or 0 to save every step's gates
   int64_t lookup;  // whether an input is the index of a row of w_input, and not a vector to multiply by it
 
   int64_t rows() const { return outer * inner; }
@@ -29,14 +29,14 @@ struct Weights {
   Float* hidden_bias;  // [hidden], or null
 };
 
-// Whatever is null is absent or not wanted. A carry is [rows, states * hidden].
+// A null pointer is an absent operand or an unused result. A carry is [rows, states * hidden].
 struct Problem : Sizes {
   bool reverse;
   Weights<const float> weights;
   const float* xs;
   const int32_t* indices;
   const bool *mask, *resets;
-  float* saved;  // [rows, Needs::saved_per_row]: written going forward, and only read going back
+  float* residuals;  // [rows, BufferSizes::residuals_per_row]: forward writes, backward only reads
   float* workspace;
 
   const float* carry;
@@ -47,14 +47,14 @@ struct Problem : Sizes {
   float *d_carry, *d_xs;
 };
 
-struct Needs {
+struct BufferSizes {
   int64_t gates, states, hidden_bias;
-  int64_t saved_per_row, forward_workspace, backward_workspace;  // in floats
+  int64_t residuals_per_row, forward_workspace, backward_workspace;  // in floats
 };
 
 struct SoftmaxSizes {
   int64_t tokens, words, features;
-  int64_t gradients;  // whether they are wanted
+  int64_t gradients;  // whether to compute them
 };
 
 // The gradients are those of the losses' sum under `weights`.
@@ -68,11 +68,11 @@ struct SoftmaxProblem : SoftmaxSizes {
 
 // One build of the kernel, for one instruction set.
 struct Kernel {
-  Needs (*needs)(const Sizes&);
-  void (*forward)(const Problem&, Team&);
-  void (*backward)(const Problem&, Team&);
+  BufferSizes (*buffer_sizes)(const Sizes&);
+  void (*forward)(const Problem&, ThreadPool&);
+  void (*backward)(const Problem&, ThreadPool&);
   int64_t (*softmax_workspace)(const SoftmaxSizes&);
-  void (*softmax)(const SoftmaxProblem&, Team&);
+  void (*softmax)(const SoftmaxProblem&, ThreadPool&);
 };
 
 extern const Kernel kGenericKernel, kAvx2Kernel, kAvx512Kernel;

@@ -1,8 +1,8 @@
-// The order of work. Masks, resets, direction and axis order end here.
+// Packed sequences. Masks, resets, direction and axis order are resolved here.
 //
-// Rows are independent, so each skips its padding: step k of the schedule is every row's k-th real step in
-// the direction of travel. Rows are put in slots, longest first, so those active at any step are the first
-// few.
+// Rows are independent, so each skips its padding: step k of the schedule is every row's k-th unmasked step
+// in scan order. Rows are sorted into slots, longest first, so those active at any step are a prefix. A
+// packed row is one unmasked step of one row.
 #pragma once
 
 #include <algorithm>
@@ -17,11 +17,11 @@ class Schedule {
  public:
   struct Slot {
     int64_t row, length;
-    bool starts_cleared;  // a reset comes before the first real step
+    bool starts_with_reset;  // a reset comes before the first unmasked step
   };
   struct Entry {
-    int64_t position : 63;  // of the step in the sequences
-    uint64_t cleared : 1;   // a reset comes between this step and the next real one, or the end
+    int64_t position : 63;       // of the step in the sequences
+    uint64_t reset_follows : 1;  // a reset comes between this step and the next unmasked one, or the end
   };
 
   explicit Schedule(const Problem& p) : slots_(p.rows()) {
@@ -36,49 +36,50 @@ class Schedule {
     }
     std::stable_sort(slots_.begin(), slots_.end(),
                      [](const Slot& a, const Slot& b) { return a.length > b.length; });
-    starts_.push_back(0);
+    offsets_.push_back(0);
     for (int64_t step = 0, active = p.rows(); active && step < slots_[0].length; ++step) {
       while (slots_[active - 1].length <= step) --active;
-      starts_.push_back(starts_.back() + active);
+      offsets_.push_back(offsets_.back() + active);
     }
-    entries_.resize(starts_.back());
+    entries_.resize(offsets_.back());
 
     for (int64_t index = 0; index < p.rows(); ++index) {
       Slot& slot = slots_[index];
       int64_t step = 0, at = position(slot.row, p.reverse ? p.steps - 1 : 0);
-      const auto cross_boundary = [&] {
+      const auto apply_reset = [&] {
         if (!p.resets || !p.resets[at]) return;
-        if (step) entries_[starts_[step - 1] + index].cleared = true;
-        slot.starts_cleared |= !step;
+        if (step) entries_[offsets_[step - 1] + index].reset_follows = true;
+        slot.starts_with_reset |= !step;
       };
       for (int64_t t = 0; t < p.steps; ++t, at += p.reverse ? -p.inner : p.inner) {
-        if (!p.reverse) cross_boundary();
-        if (!p.mask || p.mask[at]) entries_[starts_[step++] + index] = {at, false};
-        if (p.reverse) cross_boundary();
+        if (!p.reverse) apply_reset();
+        if (!p.mask || p.mask[at]) entries_[offsets_[step++] + index] = {at, false};
+        if (p.reverse) apply_reset();
       }
     }
   }
 
-  int64_t steps() const { return static_cast<int64_t>(starts_.size()) - 1; }
-  int64_t active(int64_t step) const { return starts_[step + 1] - starts_[step]; }
+  int64_t steps() const { return static_cast<int64_t>(offsets_.size()) - 1; }
+  int64_t active(int64_t step) const { return offsets_[step + 1] - offsets_[step]; }
   const Slot& slot(int64_t index) const { return slots_[index]; }
-  const Entry& entry(int64_t step, int64_t slot) const { return entries_[starts_[step] + slot]; }
+  const Entry& entry(int64_t step, int64_t slot) const { return entries_[offsets_[step] + slot]; }
 
-  // The real steps that the first `slots` slots take in `steps`.
+  // The number of packed rows that the first `slots` slots have in `steps`.
   int64_t count(Range steps, int64_t slots) const {
     int64_t total = 0;
     for (int64_t step = steps.begin; step < steps.end; ++step) total += std::min(active(step), slots);
     return total;
   }
 
-  // Cuts `steps` into blocks of nearly equal size, each with at most `capacity` real steps of rows.
+  // Cuts `steps` into blocks of nearly equal size, each with at most `capacity` packed rows.
   std::vector<Range> blocks(Range steps, int64_t capacity) const {
     std::vector<Range> result;
     for (int64_t begin = steps.begin; begin < steps.end; begin = result.back().end) {
-      const int64_t left = starts_[steps.end] - starts_[begin],
-                    share = divide_up(left, divide_up(left, capacity));
+      const int64_t remaining = offsets_[steps.end] - offsets_[begin],
+                    target_size = ceil_div(remaining, ceil_div(remaining, capacity));
       int64_t end = begin + 1;
-      while (starts_[end] - starts_[begin] < share && starts_[end + 1] - starts_[begin] <= capacity) ++end;
+      while (offsets_[end] - offsets_[begin] < target_size && offsets_[end + 1] - offsets_[begin] <= capacity)
+        ++end;
       result.push_back({begin, end});
     }
     return result;
@@ -86,27 +87,27 @@ class Schedule {
 
  private:
   std::vector<Slot> slots_;
-  std::vector<int64_t> starts_;
+  std::vector<int64_t> offsets_;
   std::vector<Entry> entries_;
 };
 
-// Some slots over a block of steps. Its real steps have consecutive lines in the block's buffers.
-struct Strand {
+// A range of slots over a block of steps. Its packed rows are consecutive in the block's buffers.
+struct Shard {
   const Schedule& schedule;
   Range steps, slots;
-  Range lines{schedule.count(steps, slots.begin), schedule.count(steps, slots.end)};
+  Range packed_rows{schedule.count(steps, slots.begin), schedule.count(steps, slots.end)};
 
   int64_t active(int64_t step) const {
     return std::clamp(schedule.active(step), slots.begin, slots.end) - slots.begin;
   }
 
-  // Calls `visit(line, position)` for each of `some` lines, which are counted from the strand's first.
+  // Calls `visit(packed_row, position)` for each in `range`, which counts from the shard's first.
   template <class Visit>
-  void for_each_line(Range some, const Visit& visit) const {
+  void for_each_packed_row(Range range, const Visit& visit) const {
     for (int64_t step = steps.begin, first = 0; step < steps.end; first += active(step++)) {
-      const int64_t end = std::min(active(step), some.end - first);
-      for (int64_t i = std::max<int64_t>(0, some.begin - first); i < end; ++i) {
-        visit(lines.begin + first + i, schedule.entry(step, slots.begin + i).position);
+      const int64_t end = std::min(active(step), range.end - first);
+      for (int64_t i = std::max<int64_t>(0, range.begin - first); i < end; ++i) {
+        visit(packed_rows.begin + first + i, schedule.entry(step, slots.begin + i).position);
       }
     }
   }

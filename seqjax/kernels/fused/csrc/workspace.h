@@ -1,4 +1,4 @@
-// Carving buffers out of the workspace, and packing weights into it.
+// A bump allocator over the workspace, and weight packing.
 
 // With a null base it only measures.
 class Workspace {
@@ -11,10 +11,12 @@ class Workspace {
     return start;
   }
 
-  // An odd number of cache lines apart, rows spread over all of the cache's sets.
-  static int64_t spread(int64_t floats) { return round_up(floats, 16) | 16; }
+  // A stride of an odd number of cache lines avoids cache set conflicts.
+  static int64_t padded_stride(int64_t floats) { return round_up(floats, 16) | 16; }
 
-  Matrix matrix(int64_t rows, int64_t columns) { return {floats(rows * spread(columns)), spread(columns)}; }
+  Matrix matrix(int64_t rows, int64_t columns) {
+    return {floats(rows * padded_stride(columns)), padded_stride(columns)};
+  }
 
   int64_t used() const { return used_; }
 
@@ -29,8 +31,8 @@ struct GateLayout {
   int64_t padded = round_up(hidden, kLanes);
 
   int64_t width() const { return gates * padded; }
-  // How many of `units` exist, and are not padding.
-  int64_t real(Range units) const { return std::min(units.end, hidden) - units.begin; }
+  // How many of `units` are not padding.
+  int64_t valid(Range units) const { return std::min(units.end, hidden) - units.begin; }
 
   void pad_row(float* to, const float* from) const {
     for (int64_t gate = 0; gate < gates; ++gate) {
@@ -50,27 +52,27 @@ class PackedWeights {
   PackedWeights(Workspace& workspace, int64_t depth, GateLayout layout)
       : layout_(layout),
         depth_(depth),
-        gate_size_(depth * round_up(layout.hidden, kPanel)),
+        gate_size_(depth * round_up(layout.hidden, kPanelWidth)),
         data_(workspace.floats(layout.gates * gate_size_)) {}
 
   Panels gate(int64_t gate, int64_t unit) const {
-    return Panels{data_ + gate * gate_size_, depth_ * kPanel}.from(0, unit);
+    return Panels{data_ + gate * gate_size_, depth_ * kPanelWidth}.from(0, unit);
   }
 
   void pack(const float* weights, Range units) {
-    // A few rows at a time, so that both the reads and the writes run on.
+    // A few rows at a time, so that both the reads and the writes are sequential.
     for (int64_t first = 0; first < depth_; first += 8) {
       for (int64_t gate = 0; gate < layout_.gates; ++gate) {
-        for (int64_t unit = units.begin; unit < units.end; unit += kPanel) {
-          const int64_t real = layout_.real({unit, unit + kPanel});
+        for (int64_t unit = units.begin; unit < units.end; unit += kPanelWidth) {
+          const int64_t valid = layout_.valid({unit, unit + kPanelWidth});
           for (int64_t k = first; k < std::min(first + 8, depth_); ++k) {
-            float* to = data_ + gate * gate_size_ + unit * depth_ + k * kPanel;
+            float* to = data_ + gate * gate_size_ + unit * depth_ + k * kPanelWidth;
             const float* from = weights + (k * layout_.gates + gate) * layout_.hidden + unit;
-            if (real == kPanel) {
-              copy(to, from, kPanel);
+            if (valid == kPanelWidth) {
+              copy(to, from, kPanelWidth);
             } else {
-              copy(to, from, real);
-              zero(to + real, kPanel - real);
+              copy(to, from, valid);
+              zero(to + valid, kPanelWidth - valid);
             }
           }
         }
@@ -90,22 +92,22 @@ class PackedTranspose {
   PackedTranspose(Workspace& workspace, int64_t columns, GateLayout layout)
       : layout_(layout),
         columns_(columns),
-        data_(workspace.floats(layout.width() * round_up(columns, kPanel))) {}
+        data_(workspace.floats(layout.width() * round_up(columns, kPanelWidth))) {}
 
   Panels from(int64_t gate, int64_t column) const {
-    return Panels{data_, layout_.width() * kPanel}.from(gate * layout_.padded, column);
+    return Panels{data_, layout_.width() * kPanelWidth}.from(gate * layout_.padded, column);
   }
 
   void pack(const float* weights, Range columns) {
     const int64_t hidden = layout_.hidden, stride = layout_.gates * hidden;
-    for (int64_t column = columns.begin; column < columns.end; column += kPanel) {
-      const int64_t real = std::min(kPanel, columns_ - column);
+    for (int64_t column = columns.begin; column < columns.end; column += kPanelWidth) {
+      const int64_t valid = std::min(kPanelWidth, columns_ - column);
       for (int64_t gate = 0; gate < layout_.gates; ++gate) {
-        float* to = data_ + column * layout_.width() + gate * layout_.padded * kPanel;
+        float* to = data_ + column * layout_.width() + gate * layout_.padded * kPanelWidth;
         const float* from = weights + column * stride + gate * hidden;
-        const int64_t filled = real == kPanel ? hidden : 0;
-        zero(to + filled * kPanel, (layout_.padded - filled) * kPanel);
-        transpose(to, kPanel, real, hidden, [&](int64_t j) { return from + j * stride; });
+        const int64_t filled = valid == kPanelWidth ? hidden : 0;
+        zero(to + filled * kPanelWidth, (layout_.padded - filled) * kPanelWidth);
+        transpose(to, kPanelWidth, valid, hidden, [&](int64_t j) { return from + j * stride; });
       }
     }
   }

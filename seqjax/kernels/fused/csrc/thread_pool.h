@@ -1,0 +1,150 @@
+// A fork-join thread pool that lasts for one call: the calling thread, and spinning workers borrowed from an
+// executor, which is XLA's own pool.
+//
+// The executor may start a worker late, never, or inline on the calling thread. So the caller posts each part
+// to a worker's slot, steals back any that has not started, and waits only for those that are running. Which
+// thread runs a part has no effect on the result.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace seqjax {
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+constexpr int64_t round_up(int64_t count, int64_t size) { return ceil_div(count, size) * size; }
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+
+  // One of `parts` nearly equal pieces, cut at multiples of `grain`.
+  Range part(int64_t index, int64_t parts, int64_t grain = 1) const {
+    const int64_t grains = ceil_div(size(), grain);
+    return {std::min(end, begin + ceil_div(grains * index, parts) * grain),
+            std::min(end, begin + ceil_div(grains * (index + 1), parts) * grain)};
+  }
+};
+
+// Flushes subnormal numbers to zero, as XLA does. Vanishing gradients would otherwise be slow on some
+// processors.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() : previous_(get()) { set(previous_ | kFlush); }
+  ~FlushSubnormals() { set(previous_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = 0x8040;
+  static uint64_t get() { return _mm_getcsr(); }
+  static void set(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;
+  static uint64_t get() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t get() { return 0; }
+  static void set(uint64_t) {}
+#endif
+  uint64_t previous_;
+};
+
+class ThreadPool {
+ public:
+  ThreadPool() = default;
+
+  template <class Executor>
+  ThreadPool(Executor& executor, int64_t size)
+      : slots_(std::make_shared<std::vector<WorkerSlot>>(size - 1)), size_(size) {
+    for (WorkerSlot& slot : *slots_) {
+      executor.Schedule([keep_alive = slots_, &slot, caller = std::this_thread::get_id()] {
+        if (std::this_thread::get_id() != caller) slot.worker_loop();
+      });
+    }
+  }
+
+  ThreadPool(const ThreadPool&) = delete;
+
+  ~ThreadPool() {
+    for (int64_t i = 0; i < size_ - 1; ++i) (*slots_)[i].state.store(kShutdown, std::memory_order_relaxed);
+  }
+
+  int64_t size() const { return size_; }
+
+  // Calls `body` on up to `parts` pieces of [0, count), cut at multiples of `grain`, and ends in a barrier.
+  // A nested call must have one part.
+  template <class Body>
+  void parallel_for(int64_t count, int64_t grain, int64_t parts, const Body& body) {
+    const Range whole{0, count};
+    if (parts > 1) parts = std::min({parts, size_, ceil_div(count, grain)});
+    if (parts <= 1) return body(whole);
+    for (int64_t part = 1; part < parts; ++part) {
+      WorkerSlot& slot = (*slots_)[part - 1];
+      slot.invoke = [](const void* body, Range range) { (*static_cast<const Body*>(body))(range); };
+      slot.body = &body;
+      slot.range = whole.part(part, parts, grain);
+      slot.state.store(kPending, std::memory_order_release);
+    }
+    body(whole.part(0, parts, grain));
+    for (int64_t part = 1; part < parts; ++part) (*slots_)[part - 1].try_run();
+    for (int64_t part = 1; part < parts; ++part) {
+      for (int spins = 0; (*slots_)[part - 1].state.load(std::memory_order_acquire) != kIdle;) backoff(spins);
+    }
+  }
+
+ private:
+  enum State { kIdle, kPending, kRunning, kShutdown };
+
+  static void backoff(int& spins) {
+    // Yielding matters where threads outnumber cores, and the awaited thread needs this one's.
+    if (spins > 200) return std::this_thread::yield();
+    ++spins;
+#if defined(__x86_64__)
+    _mm_pause();
+#endif
+  }
+
+  // Aligned against false sharing.
+  struct alignas(128) WorkerSlot {
+    std::atomic<State> state{kIdle};
+    void (*invoke)(const void*, Range);
+    const void* body;
+    Range range;
+
+    bool try_run() {
+      State expected = kPending;
+      if (state.load(std::memory_order_relaxed) != expected) return false;
+      if (!state.compare_exchange_strong(expected, kRunning, std::memory_order_acquire)) return false;
+      invoke(body, range);
+      state.store(kIdle, std::memory_order_release);
+      return true;
+    }
+
+    void worker_loop() {
+      const FlushSubnormals flush;
+      for (int spins = 0; state.load(std::memory_order_relaxed) != kShutdown;) {
+        if (try_run()) spins = 0;
+        backoff(spins);
+      }
+    }
+  };
+
+  std::shared_ptr<std::vector<WorkerSlot>> slots_;
+  int64_t size_ = 1;
+};
+
+}  // namespace seqjax
