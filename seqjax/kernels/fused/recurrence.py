@@ -28,7 +28,7 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
         cell, options.fallback, structure, instructions, options.reverse, options.chunk_size, time_axis
     )
     outputs = len(jax.tree.leaves(carry)) + 1
-    *states, ys = forward_p.bind(*leaves, call=call, kept=(True,) * outputs + (False,))
+    *states, ys = forward_p.bind(*leaves, call=call, used_outputs=(True,) * outputs + (False,))
     return jax.tree.unflatten(jax.tree.structure(carry), states), Outputs(jnp.moveaxis(ys, time_axis, 0))
 
 
