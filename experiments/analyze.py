@@ -76,7 +76,7 @@ def main(subject: Subject, words: WordQuestions, inside: layers.Questions, fresh
     with on_device(subject):
         results = _answer(subject, words) if words.asked else {}
         if inside.asked:
-            results |= layers.look_into(subject.workdir or fresh, inside, subject.encoding)
+            results |= layers.analyze_layers(subject.workdir or fresh, inside, subject.encoding)
     sys.stdout.write(to_json(results, indent=2))
 
 

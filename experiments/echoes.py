@@ -7,7 +7,7 @@ TensorStore's threads, and each prints a traceback. The command reports the firs
 import logging
 import sys
 
-from seqjax.errors import lack_of_room
+from seqjax.errors import disk_full_error
 
 _ECHOES = ("exception was never retrieved", "Failed to get metadata for checkpointable")
 
@@ -22,7 +22,7 @@ def silence() -> None:
 
 def _is_news(record: logging.LogRecord) -> bool:
     text = logging.Formatter().format(record)
-    return not any(echo in text for echo in _ECHOES) and lack_of_room(text) is None
+    return not any(echo in text for echo in _ECHOES) and disk_full_error(text) is None
 
 
 def _print_if_news(unraisable: "sys.UnraisableHookArgs") -> None:

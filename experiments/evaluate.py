@@ -4,7 +4,7 @@ import dataclasses
 import sys
 
 from seqjax.experiments.command import command
-from seqjax.experiments.reading import check_flags
+from seqjax.experiments.flag_checks import check_flags
 
 from seqjax.data.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError

@@ -6,7 +6,7 @@ import os
 import sys
 
 from seqjax.experiments.command import command
-from seqjax.experiments.reading import check_flags
+from seqjax.experiments.flag_checks import check_flags
 
 from seqjax.data.lines import STANDARD_INPUT
 from seqjax.data.row_settings import FileFormat, TableFormat

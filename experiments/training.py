@@ -12,7 +12,7 @@ import jax
 
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
-from seqjax.training.processes import ProcessConfig, joined
+from seqjax.training.distributed import ProcessConfig, init_distributed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Launch(ProcessConfig):
 
 
 def launch_run(launch: Launch, train: Callable[..., dict[str, Any]], config: Any) -> None:
-    with _output_to_the_log() if launch.coordinator else contextlib.nullcontext(), joined(launch):
+    with _output_to_the_log() if launch.coordinator else contextlib.nullcontext(), init_distributed(launch):
         if not (is_first := launch.coordinator is None or jax.process_index() == 0):
             logging.getLogger("seqjax").setLevel(logging.ERROR)
         result = train(config, launch.workdir)

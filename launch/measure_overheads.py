@@ -23,7 +23,7 @@ import seqjax
 from seqjax import benchmark
 from seqjax.benchmark import timing, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case, Shape
-from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
+from seqjax.benchmark.runner import Runner, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
 from seqjax.interop import linen
 from seqjax.interop.nnx import Recurrent
@@ -37,7 +37,7 @@ from seqjax.training.step import initial_state, make_train_step
 REPEATS = 21
 
 
-def training(shape: Shape, mapped: bool = False, **options: Any) -> Contender:
+def training(shape: Shape, mapped: bool = False, **options: Any) -> Runner:
     case = Case("lstm", seqjax.LSTM(shape.hidden), shape, "training")
 
     def apply(params: Any, xs: jax.Array, *_: Any) -> jax.Array:
@@ -49,9 +49,9 @@ def training(shape: Shape, mapped: bool = False, **options: Any) -> Contender:
     return jax_layers(case, apply, case.params())
 
 
-def relative_times(contenders: dict[str, Contender]) -> dict[str, float]:
+def relative_times(runners: dict[str, Runner]) -> dict[str, float]:
     """Each one's time over the first one's in the same round: the median of the rounds."""
-    samples = timing.time_interleaved({name: entry.call for name, entry in contenders.items()}, REPEATS)
+    samples = timing.time_interleaved({name: entry.call for name, entry in runners.items()}, REPEATS)
     first, *others = samples
     return {name: float(np.median(np.divide(samples[name], samples[first]))) for name in others}
 
@@ -62,12 +62,12 @@ def options_cost() -> None:
         shape, rng = case.shape, np.random.default_rng(0)
         # So little padding that skipping it cannot hide the cost.
         mask, resets = (rng.random((shape.batch, shape.steps)) < share for share in (0.99, 0.05))
-        contenders = {
+        runners = {
             "plain": training(shape),
             "masks and resets": training(shape, mask=mask, resets=resets),
             "vmap": training(shape, mapped=True),
         }
-        ratios.append(relative_times(contenders))
+        ratios.append(relative_times(runners))
     summarise(ratios)
 
 
@@ -87,20 +87,20 @@ def length_cost() -> None:
 
 def chunk_memory() -> None:
     shape = Shape(16_384, 8, 128, 128)
-    contenders = {
+    runners = {
         "flax": with_flax.build(Case("lstm", seqjax.LSTM(shape.hidden), shape, "training")),
         "auto": training(shape),
         "auto, chunk_size=128": training(shape, chunk_size=128),
         "scan, chunk_size=128": training(shape, chunk_size=128, implementation="scan"),
     }
-    for name, entry in contenders.items():
+    for name, entry in runners.items():
         print(f"{shape}, {name}: {(entry.memory_bytes or 0) / 2**20:,.1f} MiB")
 
 
-def whole_step(config: lm.Config, regularizers: Regularizers) -> Contender:
+def whole_step(config: lm.Config, regularizers: Regularizers) -> Runner:
     model, config = config.make_model(10_000), config.with_training_defaults(1, 10**6, 1)
     model, size = model.clone(regularizers=regularizers), (config.batch_size, config.sequence_length)
-    params = jax.jit(functools.partial(config.fresh_params, model))(jax.random.key(0))
+    params = jax.jit(functools.partial(config.init_params, model))(jax.random.key(0))
     state = initial_state(lambda key: (params, model.initial_carry(params, config.batch_size)), config)
     inputs, targets = np.random.default_rng(0).integers(10_000, size=(2, *size), dtype=np.int32)
     batch = TrainingBatch(inputs, targets, np.True_)
@@ -131,7 +131,7 @@ def modules_cost() -> None:
     for case in benchmark.Config(cell=("lstm",), passes=("training",)).cases():
         module, params = linen.Recurrent(case.stack), case.params()
         graph, state = nnx.split(Recurrent(case.stack, case.shape.features, params=params))
-        contenders = {
+        runners = {
             "unroll": training(case.shape),
             "unroll again": training(case.shape),
             "Linen": jax_layers(
@@ -139,7 +139,7 @@ def modules_cost() -> None:
             ),
             "NNX": jax_layers(case, lambda s, xs, *_, g=graph: nnx.merge(g, s)(xs)[1], state),
         }
-        ratios.append(relative_times(contenders))
+        ratios.append(relative_times(runners))
     summarise(ratios)
 
 

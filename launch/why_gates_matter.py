@@ -39,7 +39,7 @@ def lengths_solved(folder: Path) -> None:
 
 def gradient_flow(folder: Path) -> None:
     runs = {cell: trained(folder, cell=cell, length=100) for cell in CELLS}
-    readings = {name: memory.load(workdir).reading(None) for name, workdir in runs.items()}
+    readings = {name: memory.load(workdir).probe_inputs(None) for name, workdir in runs.items()}
     (weights,) = readings["elman"].params
     tripled = (weights._replace(w_hidden=3 * weights.w_hidden),)
     readings["elman, with its recurrent weights tripled"] = readings["elman"]._replace(params=tripled)

@@ -4,7 +4,7 @@ import errno
 import os
 from collections.abc import Iterable
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UsageError(ValueError):
@@ -28,10 +28,10 @@ def shortened(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
-def listed(texts: Iterable[str], most: int = 30) -> str:
+def listed(texts: Iterable[str], limit: int = 30) -> str:
     items = list(texts)
-    more = f" and {len(items) - most:,} more" if items[most:] else ""
-    return ", ".join(map(shortened, items[:most])) + more
+    more = f" and {len(items) - limit:,} more" if items[limit:] else ""
+    return ", ".join(map(shortened, items[:limit])) + more
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -40,7 +40,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
-def lack_of_room(error: BaseException | str) -> OSError | None:
+def disk_full_error(error: BaseException | str) -> OSError | None:
     """The full disk, quota or limit on file size behind an error, which a library may give only as text."""
-    codes = [code for code in _NO_ROOM if os.strerror(code) in str(error)]
+    codes = [code for code in _DISK_FULL_CODES if os.strerror(code) in str(error)]
     return OSError(codes[0], os.strerror(codes[0])) if codes else None

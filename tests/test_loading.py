@@ -34,7 +34,7 @@ def test_a_language_model_as_a_function(finished_run, tmp_path):
 def test_each_text_of_a_batch_gets_its_own_carry_and_logits(settings, text):
     tokenizer, settings = Tokenizer.train("char", Text.of("", text), 99), config(**settings)
     model = settings.make_model(tokenizer.vocab_size)
-    params = random_like(jax.eval_shape(model.fresh_params, jax.random.key(0)), 0)
+    params = random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 0)
     trained, texts = lm.TrainedModel(settings, tokenizer, model, params, 0), ["", "t\n\n", "hee", "the " * 4]
     carry, logits = jax.jit(trained.as_function())(params, trained.encode(texts))
     for row, text in enumerate(texts):

@@ -22,11 +22,11 @@ def gradient_norms(layer: Layer, params: Params, xs: ArrayLike) -> np.ndarray:
     xs = _checked(xs, "[B, T, D]")
     forward = functools.partial(jax.vjp, lambda xs: unroll(layer, params, xs)[1][:, -1], xs)
     check_fits(tree_bytes(jax.eval_shape(forward)), "the gradient flow", "--distance, or the model's size")
-    last, pull = forward()
+    last, pullback = forward()
     directions = np.random.default_rng(0).standard_normal(last.shape)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     # In float64, where the squares neither vanish nor overflow.
-    norms = np.linalg.norm(np.asarray(pull(jnp.asarray(directions, last.dtype))[0], np.float64), axis=-1)
+    norms = np.linalg.norm(np.asarray(pullback(jnp.asarray(directions, last.dtype))[0], np.float64), axis=-1)
     return np.quantile(np.where(np.isnan(norms), np.inf, norms), 0.5, axis=0, method="lower")[::-1]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from seqjax.pictures import add_legend, as_label, to_png
 
-_MOST_UNITS = 128
+_MAX_UNITS = 128
 
 
 def plot_gradient_norms(axes: Any, curves: Mapping[str, np.ndarray]) -> None:
@@ -60,4 +60,4 @@ def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]
 
 def _slowest_first(values: np.ndarray) -> np.ndarray:
     speed = np.abs(np.diff(values, axis=0)).sum(0) / (values.std(0) + 1e-12)
-    return np.argsort(speed)[np.linspace(0, len(speed) - 1, min(len(speed), _MOST_UNITS)).astype(int)]
+    return np.argsort(speed)[np.linspace(0, len(speed) - 1, min(len(speed), _MAX_UNITS)).astype(int)]

@@ -14,7 +14,7 @@ from seqjax.data.text import read_text
 from seqjax.errors import UsageError
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models.config import RecurrentConfig
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.pictures import save_png
 from seqjax.settings import MAX_SEED, Settings, setting
 from seqjax.tasks import load_run
@@ -22,8 +22,8 @@ from seqjax.tasks import load_run
 _log = logging.getLogger(__name__)
 
 _FRESH_FEATURES = 64
-_MOST_CHARACTERS = 2**16
-_MOST_ROWS = 64
+_MAX_CHARACTERS = 2**16
+_MAX_ROWS = 64
 _WARM_UP = 32
 _SATURATED = 0.1
 
@@ -50,14 +50,14 @@ class Questions(Settings):
         return bool(self.gradient_flow or self.gates)
 
 
-def look_into(subject: str | RecurrentConfig, questions: Questions, encoding: str) -> dict[str, Any]:
+def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encoding: str) -> dict[str, Any]:
     """Draws the pictures for a run directory or for fresh layers, and returns their figures."""
     text, steps = _text(questions, encoding), questions.distance + 1
     if isinstance(subject, str):
-        name, reading = subject, load_run(subject).reading(text)
+        name, probe = subject, load_run(subject).probe_inputs(text)
     else:
-        name, reading = f"a fresh {subject.cell}", _fresh(subject, text, steps, questions.seed)
-    stack, params, xs, labels = reading
+        name, probe = f"a fresh {subject.cell}", _fresh(subject, text, steps, questions.seed)
+    stack, params, xs, labels = probe
     if xs.shape[1] < 2:
         raise UsageError(f"the text gives {xs.shape[1]} tokens; expected at least 2")
     if (questions.layer or 1) > len(stack.layers):
@@ -74,17 +74,19 @@ def look_into(subject: str | RecurrentConfig, questions: Questions, encoding: st
         save_png(questions.gates, draw_gate_activity(activity, labels[: questions.distance]))
         if len(activity) == 1:
             _log.info("The cell names no gates, so only its output is drawn.")
-        shares = {name.removesuffix(" gate"): _shares(gate) for name, gate in activity.items() if name != "h"}
-        results["gates"] = {"plot": questions.gates, "activity": shares}
+        saturation = {
+            name.removesuffix(" gate"): _saturation(gate) for name, gate in activity.items() if name != "h"
+        }
+        results["gates"] = {"plot": questions.gates, "activity": saturation}
     return results
 
 
 def windows(xs: np.ndarray, steps: int) -> np.ndarray:
     """Whole rows or, from a single text, windows spread over it that warm the state up before `steps`."""
     if len(xs) > 1:
-        return xs[:_MOST_ROWS]
+        return xs[:_MAX_ROWS]
     width = min(xs.shape[1], steps + _WARM_UP)
-    starts = np.unique(np.linspace(0, xs.shape[1] - width, _MOST_ROWS).astype(int))
+    starts = np.unique(np.linspace(0, xs.shape[1] - width, _MAX_ROWS).astype(int))
     return xs[0, starts[:, None] + np.arange(width)]
 
 
@@ -93,21 +95,21 @@ def _text(questions: Questions, encoding: str) -> str | None:
         return questions.text and questions.text.encode(errors="replace").decode()
     text = ""
     for piece in read_text([questions.input], encoding).pieces():
-        if len(text := text + piece) >= _MOST_CHARACTERS:
+        if len(text := text + piece) >= _MAX_CHARACTERS:
             break
-    return text[:_MOST_CHARACTERS]
+    return text[:_MAX_CHARACTERS]
 
 
-def _fresh(config: RecurrentConfig, text: str | None, steps: int, seed: int) -> Reading:
+def _fresh(config: RecurrentConfig, text: str | None, steps: int, seed: int) -> ProbeInputs:
     """Each character gets a random embedding. Without a text, every step does."""
     stack, rng = config.make_stack(config.make_cells()), np.random.default_rng(seed)
     ids = np.unique([*map(ord, text)], return_inverse=True)[1] if text else np.arange(2 * (steps + _WARM_UP))
     xs = rng.standard_normal((ids.max() + 1, _FRESH_FEATURES), np.float32)[ids]
     init = functools.partial(stack.init, jax.random.key(seed), _FRESH_FEATURES)
     check_fits(tree_bytes(jax.eval_shape(init)), "the layers' weights", "--hidden_size or --num_layers")
-    return Reading(stack, init(), xs[None], list(text or ""))
+    return ProbeInputs(stack, init(), xs[None], list(text or ""))
 
 
-def _shares(gate: np.ndarray) -> dict[str, float]:
+def _saturation(gate: np.ndarray) -> dict[str, float]:
     shut, wide = gate < _SATURATED, gate > 1 - _SATURATED
     return {"mean": float(gate.mean()), "shut": float(shut.mean()), "open": float(wide.mean())}

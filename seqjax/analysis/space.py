@@ -15,8 +15,8 @@ from seqjax.errors import UsageError, listed, shortened
 from seqjax.pictures import save_png
 from seqjax.tasks import load_run
 
-_MOST_COSINES_AT_ONCE = 2**24
-_MOST_WORDS_DRAWN = 1000
+_BATCH_COSINES = 2**24
+_MAX_WORDS_DRAWN = 1000
 
 
 class VectorSpace:
@@ -69,9 +69,9 @@ class VectorSpace:
     def plot(self, path: str | os.PathLike[str], words: Sequence[str]) -> None:
         """Writes a PNG of these words on their first two principal components."""
         indices = list(dict.fromkeys(map(self._index, words)))
-        if not 2 <= len(indices) <= _MOST_WORDS_DRAWN:
+        if not 2 <= len(indices) <= _MAX_WORDS_DRAWN:
             raise UsageError(
-                f"a plot takes 2 to {_MOST_WORDS_DRAWN:,} different words, and not {len(indices):,}"
+                f"a plot takes 2 to {_MAX_WORDS_DRAWN:,} different words, and not {len(indices):,}"
             )
         save_png(path, draw_words([self.words[i] for i in indices], self._units[indices]))
 
@@ -98,7 +98,7 @@ class VectorSpace:
     def _count_right(self, questions: list[list[str]]) -> tuple[int, int, int]:
         found = ([self._find(word) for word in question] for question in questions)
         covered = np.array([indices for indices in found if None not in indices], int).reshape(-1, 4)
-        right, size = 0, max(1, _MOST_COSINES_AT_ONCE // len(self.words))
+        right, size = 0, max(1, _BATCH_COSINES // len(self.words))
         for start in range(0, len(covered), size):
             batch = covered[start : start + size]
             cosines = self._targets(batch) @ self._units.T

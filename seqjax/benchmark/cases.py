@@ -1,4 +1,4 @@
-"""What is timed: a case, and the arrays that every contender gets for it."""
+"""What is timed: a case, and the arrays that every runner gets for it."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ from seqjax.cells import GRU, Cell
 from seqjax.interop.standard import GATES
 from seqjax.layers import Bidirectional, Stack
 from seqjax.memory import tree_bytes
+from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
-from seqjax.models.readers import RecurrentReader
 from seqjax.training.config import TrainingConfig
 
 
@@ -69,7 +69,7 @@ class Case:
         return dataclasses.replace(self, cell=dataclasses.replace(self.cell, reset_after=True))
 
     def model(self, implementation: str = "auto") -> LanguageModel:
-        reader = RecurrentReader(self.stack, implementation)
+        reader = RecurrentBackbone(self.stack, implementation)
         return LanguageModel(self.vocab_size, self.shape.features, reader, implementation=implementation)
 
     def update(self) -> TrainingConfig:
@@ -80,7 +80,7 @@ class Case:
 
     def layer_weights(self, params: Any) -> tuple[Any, ...]:
         """Of a language model's parameters, those of its stack."""
-        return RecurrentReader(self.stack).weights(params["reader"])
+        return RecurrentBackbone(self.stack).weights(params["reader"])
 
     def params(self) -> Any:
         """Random NumPy arrays, small enough that rounding errors fade along a sequence."""
@@ -106,8 +106,8 @@ class Case:
         tokens = np.random.default_rng(1).integers(self.vocab_size, size=size, dtype=np.int32)
         return tokens[:, :-1].copy(), tokens[:, 1:].copy()
 
-    def least_bytes(self) -> int:
-        """What one contender holds: weights, inputs and each layer's outputs, and any gradients of those."""
+    def min_bytes(self) -> int:
+        """What one runner holds: weights, inputs and each layer's outputs, and any gradients of those."""
         steps, batch, _, features = self.shape
         sequences = 4 * steps * batch * (features + self.num_layers * self.stack.output_size)
         return (tree_bytes(self._param_shapes()) + sequences) * (1 if self.kind == "forward" else 2)
@@ -127,7 +127,7 @@ class Case:
 
     def _init(self, key: jax.Array) -> Any:
         return (
-            self.model().fresh_params(key)
+            self.model().init_params(key)
             if self.kind == "step"
             else self.stack.init(key, self.shape.features)
         )

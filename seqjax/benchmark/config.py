@@ -31,7 +31,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "char_lm": _STEPS | {"shapes": ["64x32x256x64"]},
     "word_lm": _STEPS | {"shapes": ["20x20x200"], "num_layers": 2, "vocab_size": 10_000, "optimizer": "sgd"},
 }
-_LARGEST_SHAPE = 2**32
+_MAX_ELEMENTS = 2**32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Config(DeviceConfig):
     vocab_size: int | None = setting(None, "The vocabulary in a whole step.", at_least=2, at_most=10**7)
     optimizer: str | None = setting(None, "The optimiser in a whole step.", choices=("adamw", "sgd"))
     repeats: int = setting(
-        9, "Rounds, in each of which every contender is timed once.", at_least=1, at_most=10_000
+        9, "Rounds, in each of which every runner is timed once.", at_least=1, at_most=10_000
     )
     profile: str | None = setting(None, "A directory for a profiler trace of seqjax's calls.", is_path=True)
 
@@ -114,6 +114,6 @@ def _parse_shape(text: str) -> Shape:
         )
     sizes = [int(size) for size in text.lower().split("x")]
     shape = Shape(sizes[0], sizes[1], sizes[2], sizes[-1])
-    if max(sizes[2:]) > MAX_WIDTH or shape.steps * shape.batch * max(sizes[2:]) > _LARGEST_SHAPE:
+    if max(sizes[2:]) > MAX_WIDTH or shape.steps * shape.batch * max(sizes[2:]) > _MAX_ELEMENTS:
         raise UsageError(f"--shapes={text}: the limits are {MAX_WIDTH:,} for H and D, and 2^32 for T x B x H")
     return shape

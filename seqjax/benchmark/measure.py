@@ -1,4 +1,4 @@
-"""Running the benchmark: build the contenders, check that they agree, and time them."""
+"""Running the benchmark: build the runners, check that they agree, and time them."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ import numpy as np
 from seqjax.benchmark import timing, with_cudnn, with_flax, with_seqjax, with_torch
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import PEERS, Config
-from seqjax.benchmark.contender import Contender, Unavailable
+from seqjax.benchmark.runner import Runner, Unavailable
 from seqjax.errors import is_out_of_memory
 from seqjax.memory import check_fits
 from seqjax.training.devices import describe_machine, on_device
@@ -31,7 +31,7 @@ def run(config: Config) -> dict[str, Any]:
     cases, rows = config.cases(), []
     with on_device(config) as device:
         for case in cases:
-            check_fits(case.least_bytes(), f"--shapes={case.shape}", "that or --num_layers", device)
+            check_fits(case.min_bytes(), f"--shapes={case.shape}", "that or --num_layers", device)
         peak = timing.matmul_flops_per_second(device.platform, config.dtype)
         for number, case in enumerate(cases, 1):
             _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
@@ -51,18 +51,18 @@ def run(config: Config) -> dict[str, Any]:
 def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[str, Any]]:
     builders = _builders(case, config, device)
     exact = case.dtype == "float32" and (device.platform == "cpu" or config.matmul_precision == "highest")
-    contenders, notes, definitions = {}, {}, {}
+    runners, notes, definitions = {}, {}, {}
     for name, (variant, build) in builders.items():
         try:
-            contender = build(variant)
+            runner = build(variant)
             if variant not in definitions:
                 definitions[variant] = (
-                    contender if name == "scan" else with_seqjax.build(variant, "scan")
+                    runner if name == "scan" else with_seqjax.build(variant, "scan")
                 ).results
-            _check(contender, definitions[variant], _FLOAT32_TOLERANCE if exact else _ROUNDED_TOLERANCE)
-            contenders[name] = contender
+            _check(runner, definitions[variant], _FLOAT32_TOLERANCE if exact else _ROUNDED_TOLERANCE)
+            runners[name] = runner
             form = "timed with reset_after=true, the only form that it has" if variant != case else None
-            notes[name] = "; ".join(filter(None, [form, contender.note])) or None
+            notes[name] = "; ".join(filter(None, [form, runner.note])) or None
         except Unavailable as error:
             notes[name] = str(error)
         except Exception as error:
@@ -73,11 +73,9 @@ def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[
             else:
                 raise
 
-    samples = timing.time_interleaved(
-        {name: entry.call for name, entry in contenders.items()}, config.repeats
-    )
+    samples = timing.time_interleaved({name: entry.call for name, entry in runners.items()}, config.repeats)
     if config.profile:
-        _trace(case, config.profile, {name: entry for name, entry in contenders.items() if name not in PEERS})
+        _trace(case, config.profile, {name: entry for name, entry in runners.items() if name not in PEERS})
     medians = {name: statistics.median(seconds) for name, seconds in samples.items()}
     rows = []
     for name in sorted(builders, key=[*config.implementation, *PEERS].index):
@@ -85,19 +83,19 @@ def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[
             "cell": case.label,
             "pass": case.kind,
             "shape": str(case.shape),
-            "contender": name,
+            "method": name,
             "note": notes.get(name),
         }
-        if name in contenders:
-            row |= _figures(case, contenders[name], samples[name], peak)
+        if name in runners:
+            row |= _figures(case, runners[name], samples[name], peak)
             peers = [] if name in PEERS else [peer for peer in PEERS if peer in medians]
             row["speedup"] = {peer: medians[peer] / medians[name] for peer in peers}
         rows.append(row)
     return rows
 
 
-def _builders(case: Case, config: Config, device: Any) -> dict[str, tuple[Case, Callable[[Case], Contender]]]:
-    peers: dict[str, Callable[[Case], Contender]] = {
+def _builders(case: Case, config: Config, device: Any) -> dict[str, tuple[Case, Callable[[Case], Runner]]]:
+    peers: dict[str, Callable[[Case], Runner]] = {
         "flax": with_flax.build,
         "torch": lambda case: with_torch.build(case, device.platform, config.matmul_precision),
     }
@@ -111,9 +109,9 @@ def _builders(case: Case, config: Config, device: Any) -> dict[str, tuple[Case, 
     }
 
 
-def _check(contender: Contender, expected: dict[str, np.ndarray], tolerance: float) -> None:
+def _check(runner: Runner, expected: dict[str, np.ndarray], tolerance: float) -> None:
     for name, values in expected.items():
-        difference, size = np.linalg.norm(contender.results[name] - values), np.linalg.norm(values)
+        difference, size = np.linalg.norm(runner.results[name] - values), np.linalg.norm(values)
         # An update is a small difference of two losses, and carries the rounding of both.
         rounding = 1e-6 * np.linalg.norm(expected.get("losses", 0))
         if not difference <= tolerance * size + rounding:
@@ -122,36 +120,36 @@ def _check(contender: Contender, expected: dict[str, np.ndarray], tolerance: flo
             )
 
 
-def _figures(case: Case, contender: Contender, samples: list[float], peak: float) -> dict[str, Any]:
+def _figures(case: Case, runner: Runner, samples: list[float], peak: float) -> dict[str, Any]:
     low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
     return {
-        "evaluator": contender.evaluator,
+        "implementation": runner.implementation,
         "seconds": median,
         "spread": (high - low) / median,
         "samples": samples,
         "tokens_per_second": case.real_tokens() / median,
         "gflops": case.flops() / median / 1e9,
         "share_of_peak": case.flops() / median / peak,
-        "compile_seconds": contender.compile_seconds,
-        "memory_bytes": contender.memory_bytes,
+        "compile_seconds": runner.compile_seconds,
+        "memory_bytes": runner.memory_bytes,
     }
 
 
-def _trace(case: Case, directory: str, contenders: dict[str, Contender]) -> None:
+def _trace(case: Case, directory: str, runners: dict[str, Runner]) -> None:
     """Apart from the timed calls, which tracing would slow."""
     with jax.profiler.trace(f"{directory}/{case.label.replace(' ', '-')}-{case.kind}-{case.shape}"):
-        for name, contender in contenders.items():
+        for name, runner in runners.items():
             with jax.profiler.TraceAnnotation(f"seqjax {name}"):
-                contender.call()
+                runner.call()
 
 
 def _summarise(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     groups: dict[tuple[str, ...], list[float]] = {}
     for row in rows:
         for peer, speedup in row.get("speedup", {}).items():
-            groups.setdefault((row["cell"], row["pass"], row["contender"], peer), []).append(speedup)
+            groups.setdefault((row["cell"], row["pass"], row["method"], peer), []).append(speedup)
     return [
-        dict(zip(("cell", "pass", "contender", "peer"), key, strict=True))
+        dict(zip(("cell", "pass", "method", "peer"), key, strict=True))
         | {
             "geometric_mean": statistics.geometric_mean(speedups),
             "lowest": min(speedups),

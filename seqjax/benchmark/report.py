@@ -33,8 +33,10 @@ def print_tables(results: dict[str, Any]) -> None:
         table = _table(["TxBxH", ""], figures + [f"vs {peer}" for peer in peers])
         for shape, group in itertools.groupby(rows, lambda row: row["shape"]):
             for index, row in enumerate(group):
-                name = row["contender"] + (
-                    f": {row['evaluator']}" if row["contender"] == "auto" and "evaluator" in row else ""
+                name = row["method"] + (
+                    f": {row['implementation']}"
+                    if row["method"] == "auto" and "implementation" in row
+                    else ""
                 )
                 if row["note"]:
                     name += f" [{notes.setdefault(row['note'], len(notes) + 1)}]"
@@ -43,7 +45,7 @@ def print_tables(results: dict[str, Any]) -> None:
     if results["summary"]:
         table = _table(["cell", "pass", "seqjax", "peer"], ["geometric mean", "lowest"])
         for row in results["summary"]:
-            names = (row[name] for name in ("cell", "pass", "contender", "peer"))
+            names = (row[name] for name in ("cell", "pass", "method", "peer"))
             table.add_row(*names, f"{row['geometric_mean']:.2f}x", f"{row['lowest']:.2f}x")
         console.print("\nSpeed-up over all shapes", table, sep="\n")
     for note, number in notes.items():
@@ -51,12 +53,12 @@ def print_tables(results: dict[str, Any]) -> None:
 
 
 def save_plot(results: dict[str, Any], path: Path) -> None:
-    """A panel for each cell and pass, with a bar for each shape and contender."""
+    """A panel for each cell and pass, with a bar for each shape and runner."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
     panels = _panels(results)
-    names = list(dict.fromkeys(row["contender"] for row in results["rows"] if "seconds" in row))
+    names = list(dict.fromkeys(row["method"] for row in results["rows"] if "seconds" in row))
     colours = {"auto": "C0", "fused": "C4", "scan": "C9", "flax": "C7", "torch": "C1", "cudnn": "C2"}
     columns = len({kind for _, kind in panels})
     lines = math.ceil(len(panels) / columns)
@@ -66,9 +68,9 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
         shapes = list(dict.fromkeys(row["shape"] for row in rows))
         for row in rows:
             if "seconds" in row:
-                offset = 0.8 * ((names.index(row["contender"]) + 0.5) / len(names) - 0.5)
+                offset = 0.8 * ((names.index(row["method"]) + 0.5) / len(names) - 0.5)
                 place = shapes.index(row["shape"]) + offset
-                axes.bar(place, row["gflops"], 0.8 / len(names), color=colours[row["contender"]])
+                axes.bar(place, row["gflops"], 0.8 / len(names), color=colours[row["method"]])
         axes.axhline(results["matmul_peak_gflops"], color="black", linestyle=":", linewidth=1)
         axes.set_xticks(range(len(shapes)), shapes, fontsize=8)
         axes.set(

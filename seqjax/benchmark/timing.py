@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-_SHORTEST_SAMPLE_SECONDS = 0.03
+_MIN_SAMPLE_SECONDS = 0.03
 # Each library's idle threads spin for a while before they sleep, and would slow the next library down.
 _SETTLING_SECONDS = 0.02
 
 
 def time_interleaved(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
     """Seconds a call, `repeats` times for each. Turns rotate, so the machine's drift falls on all alike."""
-    counts = {name: math.ceil(_SHORTEST_SAMPLE_SECONDS / _seconds(call, 1)) for name, call in calls.items()}
+    counts = {name: math.ceil(_MIN_SAMPLE_SECONDS / _seconds(call, 1)) for name, call in calls.items()}
     names, samples = list(calls), {name: list[float]() for name in calls}
     for repeat in range(repeats if names else 0):
         first = repeat % len(names)

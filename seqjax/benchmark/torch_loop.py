@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import Unavailable
+from seqjax.benchmark.runner import Unavailable
 from seqjax.cells import LayerNormLSTM
 
 

@@ -1,4 +1,4 @@
-"""`jax.experimental.rnn`, which calls cuDNN, as a contender."""
+"""`jax.experimental.rnn`, which calls cuDNN, as a runner."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import Contender, Unavailable, jax_layers
+from seqjax.benchmark.runner import Runner, Unavailable, jax_layers
 from seqjax.cells import LSTM
 
 
-def build(case: Case, matmul_precision: str) -> Contender:
+def build(case: Case, matmul_precision: str) -> Runner:
     from jax.experimental import rnn
 
     if type(case.cell) is not LSTM or case.dtype != "float32" or case.kind == "step":

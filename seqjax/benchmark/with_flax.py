@@ -1,4 +1,4 @@
-"""Flax Linen's `RNN` as a contender, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`.
+"""Flax Linen's `RNN` as a runner, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`.
 
 Any other cell runs its own step under that `RNN`.
 """
@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import optax
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import Contender, jax_layers, jax_steps
+from seqjax.benchmark.runner import Runner, jax_layers, jax_steps
 from seqjax.cells import GRU, Elman
 from seqjax.interop import to_linen
 from seqjax.interop.linen import RNNCell
 from seqjax.training.optimizers import make_optimizer
 
 
-def build(case: Case) -> Contender:
+def build(case: Case) -> Runner:
     if case.kind == "step":
         return _whole_step(case)
 
@@ -35,7 +35,7 @@ def build(case: Case) -> Contender:
     return jax_layers(case, apply, [[_convert(case, params) for params in layer] for layer in layers])
 
 
-def _whole_step(case: Case) -> Contender:
+def _whole_step(case: Case) -> Runner:
     ours, optimizer = case.params(), make_optimizer(case.update())
     layers = [_convert(case, params) for params in case.layer_weights(ours)]
     output = {"kernel": ours["output_table"].T, "bias": ours["output_bias"]}

@@ -1,4 +1,4 @@
-"""seqjax as a contender."""
+"""seqjax as a runner."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import Contender, Unavailable, jax_layers, jax_steps
+from seqjax.benchmark.runner import Runner, Unavailable, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
 from seqjax.evaluators import which_implementation
 from seqjax.scan import unroll
@@ -17,7 +17,7 @@ from seqjax.tasks.lm.causal import window_loss
 from seqjax.training.step import initial_state, make_train_step
 
 
-def build(case: Case, implementation: str) -> Contender:
+def build(case: Case, implementation: str) -> Runner:
     params, model = jax.tree.map(jnp.array, case.params()), case.model(implementation)
     options: dict[str, Any] = {"time_major": case.time_major, "implementation": implementation}
     try:
@@ -34,11 +34,11 @@ def build(case: Case, implementation: str) -> Contender:
         )
         step = make_train_step(functools.partial(window_loss, model), case.update())
         batch = TrainingBatch(*case.tokens(), np.True_)
-        contender = jax_steps(step, state, batch, lambda state: state.tally.loss)
+        runner = jax_steps(step, state, batch, lambda state: state.train_metrics.loss)
     else:
 
         def apply(params: Any, xs: jax.Array, lengths: Any, resets: Any) -> jax.Array:
             return unroll(case.stack, params, xs, lengths=lengths, resets=resets, **options)[1]
 
-        contender = jax_layers(case, apply, params)
-    return dataclasses.replace(contender, evaluator=evaluator)
+        runner = jax_layers(case, apply, params)
+    return dataclasses.replace(runner, implementation=evaluator)

@@ -1,4 +1,4 @@
-"""`torch.nn.LSTM`, `GRU` and `RNN` as a contender."""
+"""`torch.nn.LSTM`, `GRU` and `RNN` as a runner."""
 
 import os
 from collections.abc import Callable
@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from seqjax.benchmark import contender, torch_loop
+from seqjax.benchmark import runner, torch_loop
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.contender import Contender, Unavailable
+from seqjax.benchmark.runner import Runner, Unavailable
 from seqjax.cells import GRU, Elman
 from seqjax.interop import to_torch
-from seqjax.training.optimizers import ADAM_SECOND_DECAY
+from seqjax.training.optimizers import ADAM_BETA2
 
 
-def build(case: Case, platform: str, matmul_precision: str) -> Contender:
+def build(case: Case, platform: str, matmul_precision: str) -> Runner:
     # The profiler, which measures memory, would otherwise log its every start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -44,7 +44,7 @@ def build(case: Case, platform: str, matmul_precision: str) -> Contender:
             torch.cuda.synchronize()
         return outputs
 
-    return Contender(call, results, None, _peak_bytes(torch, call, device), note=note)
+    return Runner(call, results, None, _peak_bytes(torch, call, device), note=note)
 
 
 def _layers(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
@@ -71,7 +71,7 @@ def _layers(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dic
         return [ys, *torch.autograd.grad(ys, [xs, *module.parameters()], d_ys)]
 
     ys, *grads = (tensor.detach().float().cpu().numpy() for tensor in run())
-    return run, contender.layer_results(case, ys, grads[0] if grads else None, grads[1:])
+    return run, runner.layer_results(case, ys, grads[0] if grads else None, grads[1:])
 
 
 def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any], dict[str, np.ndarray]]:
@@ -94,7 +94,7 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
     if update.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, update.learning_rate, fused=True)
     else:
-        betas = update.momentum, ADAM_SECOND_DECAY
+        betas = update.momentum, ADAM_BETA2
         optimizer = torch.optim.AdamW(groups, update.learning_rate, betas, fused=True)
     inputs, targets = (torch.tensor(tokens, device=device).long() for tokens in case.tokens())
     carry = None
@@ -113,7 +113,7 @@ def _whole_step(torch: Any, case: Case, device: Any) -> tuple[Callable[[], Any],
         carry = jax.tree.map(torch.Tensor.detach, final)
         return [ys.detach(), loss.detach()]
 
-    return run, contender.step_results([float(run()[1]) for _ in range(contender.CHECKED_STEPS)])
+    return run, runner.step_results([float(run()[1]) for _ in range(runner.CHECKED_STEPS)])
 
 
 def _module(torch: Any, case: Case, layers: Any) -> Any:

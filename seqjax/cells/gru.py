@@ -43,13 +43,13 @@ class GRU(GatedCell):
         if self.reset_after:
             assert params.hidden_bias is not None
             h_r, h_z, h_g = jnp.split(self._matmul(carry, params.w_hidden), 3, axis=-1)
-            recalled = jax.nn.sigmoid(x_r + h_r) * add_bias(h_g, params.hidden_bias)
+            recurrent_term = jax.nn.sigmoid(x_r + h_r) * add_bias(h_g, params.hidden_bias)
         else:
             w_gates, w_g = jnp.split(params.w_hidden, [2 * self.hidden_size], axis=-1)
             h_r, h_z = jnp.split(self._matmul(carry, w_gates), 2, axis=-1)
-            recalled = self._matmul(jax.nn.sigmoid(x_r + h_r) * carry, w_g)
+            recurrent_term = self._matmul(jax.nn.sigmoid(x_r + h_r) * carry, w_g)
         z = jax.nn.sigmoid(x_z + h_z)
-        h = z * carry + (1 - z) * jnp.tanh(x_g + recalled)
+        h = z * carry + (1 - z) * jnp.tanh(x_g + recurrent_term)
         return h, h
 
     def gates(self, params: GRUParams, carry: jax.Array, projected: jax.Array) -> dict[str, jax.Array]:

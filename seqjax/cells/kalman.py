@@ -63,12 +63,12 @@ class KalmanFilter(Cell):
 
 
 def _observe(belief: KalmanCarry, x: jax.Array, row: jax.Array, noise: jax.Array) -> KalmanCarry:
-    seen, expected, link = ~jnp.isnan(x), belief.mean @ row, belief.covariance @ row
-    variance, surprise = link @ row + noise, jnp.where(seen, x, expected) - expected
-    gain = jnp.where(seen, 1 / variance, 0)[..., None] * link
-    log_density = -(jnp.log(2 * jnp.pi * variance) + surprise**2 / variance) / 2
+    seen, expected, cross_covariance = ~jnp.isnan(x), belief.mean @ row, belief.covariance @ row
+    innovation_variance, innovation = cross_covariance @ row + noise, jnp.where(seen, x, expected) - expected
+    gain = jnp.where(seen, 1 / innovation_variance, 0)[..., None] * cross_covariance
+    log_density = -(jnp.log(2 * jnp.pi * innovation_variance) + innovation**2 / innovation_variance) / 2
     return KalmanCarry(
-        belief.mean + gain * surprise[..., None],
-        belief.covariance - gain[..., :, None] * link[..., None, :],
+        belief.mean + gain * innovation[..., None],
+        belief.covariance - gain[..., :, None] * cross_covariance[..., None, :],
         belief.log_likelihood + jnp.where(seen, log_density, 0),
     )

@@ -59,19 +59,19 @@ class LayerNormLSTM(Cell):
         return normalized + jnp.broadcast_to(params.bias, normalized.shape)
 
     def step(self, params: Params, carry: Carry, projected: jax.Array) -> tuple[Carry, jax.Array]:
-        i, f, g, o = self._sums(params, carry, projected)
+        i, f, g, o = self._preactivations(params, carry, projected)
         c = jax.nn.sigmoid(f) * carry.c + jax.nn.sigmoid(i) * jnp.tanh(g)
         shown = self._normalize(c, params.cell_gain) + jnp.broadcast_to(params.cell_bias, c.shape)
         h = jax.nn.sigmoid(o) * jnp.tanh(shown)
         return Carry(h, c), h
 
     def gates(self, params: Params, carry: Carry, projected: jax.Array) -> dict[str, jax.Array]:
-        i, f, _, o = map(jax.nn.sigmoid, self._sums(params, carry, projected))
+        i, f, _, o = map(jax.nn.sigmoid, self._preactivations(params, carry, projected))
         return {"input": i, "forget": f, "output": o}
 
-    def _sums(self, params: Params, carry: Carry, projected: jax.Array) -> list[jax.Array]:
-        recalled = self._normalize(carry.h @ params.w_hidden, params.hidden_gain)
-        return jnp.split(projected + recalled, 4, axis=-1)
+    def _preactivations(self, params: Params, carry: Carry, projected: jax.Array) -> list[jax.Array]:
+        recurrent_term = self._normalize(carry.h @ params.w_hidden, params.hidden_gain)
+        return jnp.split(projected + recurrent_term, 4, axis=-1)
 
     def _normalize(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         centred = x - x.mean(-1, keepdims=True)

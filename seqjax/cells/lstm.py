@@ -46,14 +46,14 @@ class LSTM(GatedCell):
         )
 
     def step(self, params: GateParams, carry: LSTMCarry, projected: jax.Array) -> tuple[LSTMCarry, jax.Array]:
-        i, f, g, o = self._sums(params, carry, projected)
+        i, f, g, o = self._preactivations(params, carry, projected)
         c = jax.nn.sigmoid(f) * carry.c + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return LSTMCarry(h, c), h
 
     def gates(self, params: GateParams, carry: LSTMCarry, projected: jax.Array) -> dict[str, jax.Array]:
-        i, f, _, o = map(jax.nn.sigmoid, self._sums(params, carry, projected))
+        i, f, _, o = map(jax.nn.sigmoid, self._preactivations(params, carry, projected))
         return {"input": i, "forget": f, "output": o}
 
-    def _sums(self, params: GateParams, carry: LSTMCarry, projected: jax.Array) -> list[jax.Array]:
+    def _preactivations(self, params: GateParams, carry: LSTMCarry, projected: jax.Array) -> list[jax.Array]:
         return jnp.split(projected + self._matmul(carry.h, params.w_hidden), 4, axis=-1)

@@ -34,8 +34,8 @@ class MinGRU(Cell):
         return jnp.zeros((*batch_shape, self.hidden_size), params.bias.dtype)
 
     def project(self, params: Params, x: jax.Array) -> jax.Array:
-        sums = x @ params.w_input
-        return sums + jnp.broadcast_to(params.bias, sums.shape)
+        preactivations = x @ params.w_input
+        return preactivations + jnp.broadcast_to(params.bias, preactivations.shape)
 
     def linear_form(self, params: Params, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
         z, g = jnp.split(projected, 2, axis=-1)

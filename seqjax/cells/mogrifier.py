@@ -67,22 +67,22 @@ class MogrifierLSTM(Cell):
         return x
 
     def step(self, params: Params, carry: Carry, projected: jax.Array) -> tuple[Carry, jax.Array]:
-        i, f, g, o = self._sums(params, carry, projected)
+        i, f, g, o = self._preactivations(params, carry, projected)
         c = jax.nn.sigmoid(f) * carry.c + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(c)
         return Carry(h, c), h
 
     def gates(self, params: Params, carry: Carry, projected: jax.Array) -> dict[str, jax.Array]:
-        i, f, _, o = map(jax.nn.sigmoid, self._sums(params, carry, projected))
+        i, f, _, o = map(jax.nn.sigmoid, self._preactivations(params, carry, projected))
         return {"input": i, "forget": f, "output": o}
 
-    def _sums(self, params: Params, carry: Carry, projected: jax.Array) -> list[jax.Array]:
+    def _preactivations(self, params: Params, carry: Carry, projected: jax.Array) -> list[jax.Array]:
         x, h = projected, carry.h
         for index, factors in enumerate(params.rounds):
-            sums = x if index % 2 else h
+            preactivations = x if index % 2 else h
             for factor in factors:
-                sums = sums @ factor
-            gate = 2 * jax.nn.sigmoid(sums)
+                preactivations = preactivations @ factor
+            gate = 2 * jax.nn.sigmoid(preactivations)
             x, h = (x, gate * h) if index % 2 else (gate * x, h)
-        sums = x @ params.w_input + h @ params.w_hidden
-        return jnp.split(sums + jnp.broadcast_to(params.bias, sums.shape), 4, axis=-1)
+        preactivations = x @ params.w_input + h @ params.w_hidden
+        return jnp.split(preactivations + jnp.broadcast_to(params.bias, preactivations.shape), 4, axis=-1)

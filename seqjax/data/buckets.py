@@ -9,12 +9,12 @@ MAX_BUCKETS = 4
 
 _CANDIDATE_WIDTHS = 256
 # For a bucket to be worth compiling, it saves this share of an epoch's padded size, and this many steps.
-_SMALLEST_SHARE_SAVED = 0.05
-_FEWEST_STEPS_SAVED = 10_000
+_MIN_FRACTION_SAVED = 0.05
+_MIN_STEPS_SAVED = 10_000
 # Outliers share a bucket within this factor of length.
 _OUTLIER_RANGE = 4
-_NARROWEST_SCORING_WIDTH = 16
-_STEPS_IN_A_SCORING_BATCH = 2048
+_MIN_SCORING_WIDTH = 16
+_SCORING_BATCH_STEPS = 2048
 
 
 class TrainingBuckets:
@@ -84,7 +84,7 @@ def _choose_widths(lengths: np.ndarray, batch_size: int) -> list[int]:
     widths = [int(ordered[-1])]
     while len(widths) < MAX_BUCKETS and (others := sorted(candidates - set(widths))):
         best = min((sorted([*widths, width]) for width in others), key=cost)
-        if not cost(best) < cost(widths) - max(_SMALLEST_SHARE_SAVED * cost(widths), _FEWEST_STEPS_SAVED):
+        if not cost(best) < cost(widths) - max(_MIN_FRACTION_SAVED * cost(widths), _MIN_STEPS_SAVED):
             break
         widths = best
     return widths
@@ -101,11 +101,11 @@ def _outlier_sizes(lengths: np.ndarray, usual: int, batch_size: int) -> dict[int
 
 
 def scoring_width(lengths: np.ndarray) -> np.ndarray:
-    return 2 ** np.ceil(np.log2(np.maximum(lengths, _NARROWEST_SCORING_WIDTH))).astype(int)
+    return 2 ** np.ceil(np.log2(np.maximum(lengths, _MIN_SCORING_WIDTH))).astype(int)
 
 
 def scoring_batches(
-    lengths: np.ndarray, max_length: int, fixed_width: bool = False, steps: int = _STEPS_IN_A_SCORING_BATCH
+    lengths: np.ndarray, max_length: int, fixed_width: bool = False, steps: int = _SCORING_BATCH_STEPS
 ) -> Iterator[tuple[np.ndarray, int, int]]:
     """Rows, how many of them are real, and a width. A row's own length alone decides its batch's shape."""
     widths = scoring_width(lengths)

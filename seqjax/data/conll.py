@@ -191,22 +191,22 @@ def _is_text(head: Sequence[str], known_tags: Collection[str]) -> bool:
     return in_capitals <= max(1, len(rows) / 2)
 
 
-def _header_and_token(head: Sequence[str], least_width: int) -> tuple[list[str] | None, int]:
+def _header_and_token(head: Sequence[str], min_width: int) -> tuple[list[str] | None, int]:
     """The fields of a column file's header, if it has one, and the position of its tokens."""
     blocks = _blocks([line for line in head if not line.startswith(_DOCUMENT_START)])
     names = [field.lower() for field in blocks[0][0]] if blocks else []
     token = next((names.index(name) for name in _TOKEN_NAMES if name in names), None)
     if token is not None and any(map(_TAG_NAME.fullmatch, names[token + 1 :])):
         header = blocks[0].pop(0)
-        return header, token or int(_are_numbered(blocks, least_width))
-    return None, int(_are_numbered(blocks, least_width))
+        return header, token or int(_are_numbered(blocks, min_width))
+    return None, int(_are_numbered(blocks, min_width))
 
 
-def _are_numbered(blocks: list[list[list[str]]], least_width: int) -> bool:
+def _are_numbered(blocks: list[list[list[str]]], min_width: int) -> bool:
     """Whether a column before the tokens counts each sentence's words."""
     return any(len(block) > 2 for block in blocks) and any(
         all(
-            row[0] == str(number) and len(row) >= least_width
+            row[0] == str(number) and len(row) >= min_width
             for block in blocks
             for number, row in enumerate(block, first)
         )

@@ -104,7 +104,7 @@ def on_the_clock(times: pd.Series, cells: pd.Series) -> pd.Series:
     return times.dt.tz_convert(None) + _offsets(cells)
 
 
-def spell_dates(times: Sequence[pd.Timestamp], form: str) -> list[str]:
+def format_dates(times: Sequence[pd.Timestamp], form: str) -> list[str]:
     if form == _ISO:
         return [time.isoformat(sep=" ") for time in times]
     form = form.replace("%Z", "UTC")

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from seqjax.data.cache import cached_json
-from seqjax.data.passages import MOST_COPIES, PROBE_CHARACTERS, PROBES, excerpts, merged
+from seqjax.data.passages import MAX_COPIES, PROBE_CHARACTERS, PROBES, excerpts, merged
 from seqjax.data.text import Spans, Text
 from seqjax.data.vocabulary import code_points
 
 _ENDING_CHARACTERS = 1024
 # By edits, as a share of the distance between two endings.
-_MOST_GROWTH = 0.1
+_MAX_GROWTH = 0.1
 
 
 class Ending(NamedTuple):
@@ -54,11 +54,11 @@ def find_fingerprint(text: Text, fingerprint: Sequence[Ending]) -> Spans:
     for ending, place in _occurrences(text, fingerprint, 0):
         places[ending.position].append(place)
     starts = [place - fingerprint[0].position for place in places[fingerprint[0].position]]
-    places = {position: each for position, each in places.items() if len(each) <= MOST_COPIES}
+    places = {position: each for position, each in places.items() if len(each) <= MAX_COPIES}
     after, before = dict[tuple[int, int], int](), dict[tuple[int, int], int]()
     for first, second in itertools.pairwise(position for position in places if places[position]):
         for start, stop in itertools.product(places[first], places[second]):
-            if abs((stop - start) / (second - first) - 1) <= _MOST_GROWTH:
+            if abs((stop - start) / (second - first) - 1) <= _MAX_GROWTH:
                 after[first, start], before[second, stop] = stop, start
     copied = after.keys() | before.keys()
     # A few parts may be a licence, which other texts have too.
@@ -94,7 +94,7 @@ def _occurrences(text: Text, endings: Sequence[Ending], start: int) -> Iterator[
         totals = sums[size:] - sums[:-size]
         for ending in endings:
             for index in np.flatnonzero(totals == ending.total).tolist():
-                if counts[ending] > MOST_COPIES:
+                if counts[ending] > MAX_COPIES:
                     break
                 if _sha256(held[index : index + size]) == ending.sha256:
                     counts[ending] += 1

@@ -13,8 +13,8 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 # Stands in for the separator of a table that has one column.
 NO_SEPARATOR = "\x1f"
 
-_MOST_LINES_ABOVE_A_HEADER = 30
-_MOST = 0.9
+_MAX_PREAMBLE_LINES = 30
+_MAJORITY_FRACTION = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Layout:
 def find_header(head: Sequence[str], names: Collection[str], surely_a_table: bool) -> Layout | None:
     """The first line that holds the most of `names`, under whichever separator shows them."""
     keys, best, best_score = set(map(column_key, names)), None, 0
-    for index, line in enumerate(head[: _MOST_LINES_ABOVE_A_HEADER + 1]):
+    for index, line in enumerate(head[: _MAX_PREAMBLE_LINES + 1]):
         for separator in (*SEPARATORS, NO_SEPARATOR) if line.strip() else ():
             cells = next(_split(head[index:], separator), [])
             if len(cells) < 2 and separator != NO_SEPARATOR:
@@ -49,13 +49,13 @@ def _one_name_suffices(head: Sequence[str], found: Layout, surely_a_table: bool)
     header, *below = _split(head[found.first_line :], found.separator)
     is_prose = f"{found.separator} " in head[found.first_line] and any(" " in cell for cell in header)
     fitting = sum(len(row) >= found.width for row in below)
-    return surely_a_table or (not is_prose and fitting >= _MOST * len(below))
+    return surely_a_table or (not is_prose and fitting >= _MAJORITY_FRACTION * len(below))
 
 
 def find_grid(head: Sequence[str], surely_a_table: bool, labelled: bool) -> Layout | None:
     """The separator that gives most lines the same number of fields, and the first such line."""
     filled = [line for line in head if line.strip()]
-    best, best_share = None, 0.0 if surely_a_table else _MOST
+    best, best_share = None, 0.0 if surely_a_table else _MAJORITY_FRACTION
     for separator in SEPARATORS:
         if not surely_a_table and _is_punctuation(separator, filled, labelled):
             continue
@@ -83,7 +83,7 @@ def _is_punctuation(separator: str, lines: Sequence[str], labelled: bool) -> boo
     if labelled:  # In `label text` lines, it also comes after the first word.
         return all(as_in_prose.search(line) and separator not in line.split(maxsplit=1)[0] for line in lines)
     separated = sum(separator in as_in_prose.sub("", line) for line in lines)
-    return len(lines) < 2 or separated < _MOST * len(lines)
+    return len(lines) < 2 or separated < _MAJORITY_FRACTION * len(lines)
 
 
 def _split(lines: Sequence[str], separator: str) -> Iterator[list[str]]:

@@ -18,7 +18,7 @@ _AMBIGUOUS = r"[+-]?[1-9]\d{0,2},\d{3}"
 _AMBIGUOUS_POINT = r"[+-]?[1-9]\d{0,2}\.\d{3}"
 _GROUPING_SPACES = " \u00a0\u202f'"
 # A value that is further than this many deviations from the training mean counts as this far.
-_MOST_DEVIATIONS = 100.0
+_MAX_Z_SCORE = 100.0
 
 
 def are_missing(cells: pd.Series) -> pd.Series:
@@ -112,17 +112,17 @@ class Standardiser:
     """Shifts and scales each column. NaN is left out of the fit, and becomes the mean."""
 
     mean: np.ndarray
-    deviation: np.ndarray
+    std: np.ndarray
 
     @classmethod
     def fit(cls, values: np.ndarray) -> Self:
         present = ~np.isnan(values)
         count = np.maximum(present.sum(axis=0), 1)
         mean = values.sum(axis=0, where=present, dtype=np.float64) / count
-        deviation = np.sqrt(np.square(values - mean).sum(axis=0, where=present) / count)
+        std = np.sqrt(np.square(values - mean).sum(axis=0, where=present) / count)
         # In a constant column, the deviation is the mean's rounding error.
-        return cls(mean, np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0))
+        return cls(mean, np.where(std > 1e-12 * np.abs(mean), std, 1.0))
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        scaled = np.nan_to_num((values - self.mean) / self.deviation)
-        return scaled.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).astype(np.float32)
+        scaled = np.nan_to_num((values - self.mean) / self.std)
+        return scaled.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE).astype(np.float32)

@@ -10,8 +10,8 @@ from seqjax.data.text import Spans, Text
 
 PROBES, PROBE_CHARACTERS = 16, 200
 # More are a sign of boilerplate, or of a text that repeats itself by design.
-MOST_COPIES = 4
-_SHORTEST_LINE, _LONGEST_LINE = 20, 2**20
+MAX_COPIES = 4
+_MIN_LINE_LENGTH, _MAX_LINE_LENGTH = 20, 2**20
 _SAMPLED_CHARACTERS = 100_000
 
 _log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def _passages(text: Text, of: Text) -> Spans:
     edges = [of.characters * index // count for index in range(count + 1)]
     places = _occurrences(text, excerpts(of, [[edge, edge + PROBE_CHARACTERS] for edge in edges[:-1]]))
     shifts = [
-        {place - edge for place in found} if len(found) <= MOST_COPIES else set()
+        {place - edge for place in found} if len(found) <= MAX_COPIES else set()
         for edge, found in zip(edges, places, strict=False)
     ]
     # A probe alone may be a quotation. With its neighbour at the right distance, it is part of a copy.
@@ -90,7 +90,7 @@ def _shared_lines(text: Text, of: Text) -> Spans:
 def _long_lines(text: Text, stride: int) -> Collection[int]:
     """Their hashes."""
     return {
-        hash(line) for _, lines in _lines(text) for line in lines[::stride] if len(line) >= _SHORTEST_LINE
+        hash(line) for _, lines in _lines(text) for line in lines[::stride] if len(line) >= _MIN_LINE_LENGTH
     }
 
 
@@ -100,7 +100,7 @@ def _lines(text: Text) -> Iterator[tuple[int, list[str]]]:
     for piece in text.pieces():
         *lines, rest = (held := held + piece).split("\n")
         yield position, lines
-        rest = rest if len(rest) <= _LONGEST_LINE else ""
+        rest = rest if len(rest) <= _MAX_LINE_LENGTH else ""
         position, held = position + len(held) - len(rest), rest
     yield position, [held]
 
@@ -113,7 +113,7 @@ def _occurrences(text: Text, probes: list[str]) -> list[list[int]]:
         held += piece
         for index, probe in enumerate(probes):
             found = -1
-            while len(places[index]) <= MOST_COPIES and (found := held.find(probe, found + 1)) >= 0:
+            while len(places[index]) <= MAX_COPIES and (found := held.find(probe, found + 1)) >= 0:
                 places[index].append(position + found)
         passed = max(0, len(held) - PROBE_CHARACTERS + 1)
         position, held = position + passed, held[passed:]

@@ -22,8 +22,8 @@ _WEEKMASKS = (_EVERY_DAY, _WORKING_DAYS, *("0" * day + "1" + "0" * (6 - day) for
 # Where several days of the month fit, the first of these is meant.
 _DAYS_OF_A_MONTH = tuple(dict.fromkeys([31, 1, 15, 8, 22, *range(2, 31)]))
 _RECENT_MONTHS = 60
-_LONGEST_CYCLE = 400
-_MOST_BREAKS = 8
+_MAX_CYCLE_LENGTH = 400
+_MAX_BREAKS = 8
 # After so many cycles, a time that never has a row is no accident.
 _MANY_CYCLES = 12
 
@@ -56,9 +56,9 @@ class Cycle:
 
     def snapped(self, times: np.ndarray) -> np.ndarray:
         """With those that are a little early or late moved to their steps."""
-        most = min(np.diff([*self.slots, self.slots[0] + self.length]).min(), HOUR) // 6
-        nearest = self.times(self.steps(times + most))
-        return np.where(times - nearest <= most, nearest, times)
+        threshold = min(np.diff([*self.slots, self.slots[0] + self.length]).min(), HOUR) // 6
+        nearest = self.times(self.steps(times + threshold))
+        return np.where(times - nearest <= threshold, nearest, times)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +147,7 @@ def after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
     in_an_hour = max(1, HOUR // cycle.usual_space)
     firsts = np.unique(times % DAY, return_index=True)[1]
     news = np.bincount(np.searchsorted(breaks, firsts), minlength=len(breaks) + 1)[1:]
-    candidates = breaks[2 * news >= in_an_hour][-_MOST_BREAKS:]
+    candidates = breaks[2 * news >= in_an_hour][-_MAX_BREAKS:]
     if not len(candidates):
         return cycle
     # A day that only opens late is no evidence, and nor is what a new fit gains with no change.
@@ -170,23 +170,23 @@ def find_month_days(times: np.ndarray) -> MonthDays | None:
     cycle = find_cycle(months, (12,), sum(misses(cycle, months))) or cycle
     recent = months[-_RECENT_MONTHS:]
     dates = times[_months(times) >= recent[0]] // DAY
-    best, most = None, 0.75 * len(dates) - 0.5
+    best, threshold = None, 0.75 * len(dates) - 0.5
     for weekmask, roll in itertools.product(_WEEKMASKS, _ROLLS):
         given = _rolled(recent, np.array(_DAYS_OF_A_MONTH)[:, None], weekmask, roll)
         left, days = dates, list[int]()
         for _ in range(round(len(dates) / len(recent))):
             index = np.isin(given, left).sum(1).argmax()
             left, days = np.setdiff1d(left, given[index]), [*days, _DAYS_OF_A_MONTH[index]]
-        if len(dates) - len(left) > most and len(set(days)) == len(days):
+        if len(dates) - len(left) > threshold and len(set(days)) == len(days):
             best = MonthDays(cycle, tuple(sorted(days)), weekmask, roll, int(times[-1] % DAY))
-            most = len(dates) - len(left)
+            threshold = len(dates) - len(left)
     return best
 
 
 def _exact_length(times: np.ndarray) -> Iterator[int]:
     """The time after which the spaces between the rows repeat, if they do so twice."""
     spaces = np.diff(times)
-    for count in range(2, min(len(spaces) // 3, _LONGEST_CYCLE) + 1):
+    for count in range(2, min(len(spaces) // 3, _MAX_CYCLE_LENGTH) + 1):
         if np.array_equal(spaces[count:], spaces[:-count]):
             yield int(times[count] - times[0])
             return

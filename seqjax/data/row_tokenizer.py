@@ -15,8 +15,8 @@ from seqjax.errors import UsageError
 DEFAULT_VOCAB_SIZES = {"word": 100_000, "char": 10_000, "bpe": 8_000, "kmer": 100_000}
 
 _WORD = r"\w+(?:'\w+)*|[^\w\s]"
-_LONGEST_TOKEN = 64
-_CHARACTERS_AT_ONCE = 2**19
+_MAX_TOKEN_LENGTH = 64
+_BATCH_CHARACTERS = 2**19
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class RowTokenizer:
         words = pre_tokenizers.Split(Regex(_WORD), "removed", invert=True)
         backend.pre_tokenizer = {
             "word": words,
-            "bpe": pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(_LONGEST_TOKEN)]),
+            "bpe": pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(_MAX_TOKEN_LENGTH)]),
             "char": pre_tokenizers.FixedLength(1),
             "kmer": pre_tokenizers.WhitespaceSplit(),
         }[kind]
@@ -107,16 +107,16 @@ class RowTokenizer:
                 raise UsageError(f"the tokeniser cannot read this text: {error}") from error
             lengths += map(len, encodings)
             parts.append(Ragged.of([encoding.ids[: self.max_length] for encoding in encodings]))
-        overlong = np.array([len(text) for text in texts]) > self._most_characters
+        overlong = np.array([len(text) for text in texts]) > self._max_characters
         return Ragged.concatenate(parts), overlong | (np.array(lengths) > self.max_length)
 
     @property
-    def _most_characters(self) -> int:
-        return (self.max_length + 1) * _LONGEST_TOKEN
+    def _max_characters(self) -> int:
+        return (self.max_length + 1) * _MAX_TOKEN_LENGTH
 
     def _prepare(self, text: str) -> str:
         # What lies far beyond the cut would cost time and memory, and place words in the vocabulary.
-        text = text[: self._most_characters]
+        text = text[: self._max_characters]
         if self.kmer_size is None:
             return text
         letters = "".join(text.split())[: self.max_length + self.kmer_size]
@@ -137,7 +137,7 @@ def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
     group, size = [], 0
     for text in texts:
         group.append(text)
-        if (size := size + len(text) + 1) > _CHARACTERS_AT_ONCE:
+        if (size := size + len(text) + 1) > _BATCH_CHARACTERS:
             yield group
             group, size = [], 0
     yield group

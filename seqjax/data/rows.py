@@ -26,9 +26,9 @@ from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)
 
-_FEWEST_LINES_TO_SEE_LABELS = 3
+_MIN_LINES_TO_DETECT_LABELS = 3
 # A shorter text, such as an empty one or a name, may be that of many different rows.
-_SHORTEST_TELLING_TEXT = 20
+_MIN_DISTINCTIVE_LENGTH = 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class LabelledRows:
         inputs = self.frame["sequence"].tolist()
         if further := sorted(name for name in self.frame if name.startswith(("number:", "category:"))):
             for index, cells in enumerate(self.frame[further].itertuples(index=False)):
-                if isinstance(text := inputs[index], str) and len(folded(text)) < _SHORTEST_TELLING_TEXT:
+                if isinstance(text := inputs[index], str) and len(folded(text)) < _MIN_DISTINCTIVE_LENGTH:
                     inputs[index] = "|".join([text, *map(str, cells)])
         return row_keys(inputs)
 
@@ -159,7 +159,7 @@ class RowReader:
     def _drop_leading_labels(self, table: Table, known_labels: Collection[str]) -> None:
         """A file of `label text` lines is often given to predict. Its labels must not pass for text."""
         starts = [line.split(maxsplit=1)[0] for (line,) in table.preview() if line.strip()]
-        if len(starts) >= _FEWEST_LINES_TO_SEE_LABELS and all(
+        if len(starts) >= _MIN_LINES_TO_DETECT_LABELS and all(
             self._settings.coarse_label(start) in known_labels for start in starts
         ):
             table.format, table.columns = "labelled_lines", ["label", "text"]

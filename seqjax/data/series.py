@@ -150,15 +150,15 @@ def read_series(
         return Series(table.name, cells, np.arange(len(cells)), Timeline(len(cells)), None, decimal)
 
     cells = cells[filled]
-    spelled = time_columns.joined(cells[parts])
+    time_texts = time_columns.joined(cells[parts])
     given = time_columns.with_clock(times.date_format, cells[parts])
     stamps, date_format = time_columns.parse_times(
-        spelled, table.name, given, trained_on.date_format, decimal
+        time_texts, table.name, given, trained_on.date_format, decimal
     )
     if (repeated := stamps.duplicated()).any():
         line = repeated.idxmax()
         raise UsageError(
-            f"{table.name}, line {line}: the time stamp {shortened(spelled[line])} is repeated from line "
+            f"{table.name}, line {line}: the time stamp {shortened(time_texts[line])} is repeated from line "
             f"{(stamps == stamps[line]).idxmax()}. Each time needs one row, with a column for each series. "
             f"If the clocks went back, write offsets such as +01:00, or give --time_column={NO_TIMES}"
         )
@@ -168,7 +168,7 @@ def read_series(
     if earlier and earlier.time_column and (timeline := earlier.timeline.continued_by(stamps)):
         positions = np.arange(len(stamps))
     else:
-        clock = on_the_clock(stamps, spelled[stamps.index]) if date_format else stamps
+        clock = on_the_clock(stamps, time_texts[stamps.index]) if date_format else stamps
         timeline, positions = fit_timeline(stamps, clock, date_format, table.name, usual_unit, skips)
     cells = cells.loc[stamps.index].drop(columns=parts)
     return Series(table.name, cells, positions, timeline, time, decimal, stamps)

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 
 _TENTH = np.uint64(2**64 // 10)
-_FEWEST_SHARED = 10
+_MIN_SHARED = 10
 # Accents, and characters that do not print.
 _IGNORED_CATEGORIES = ("Mn", "Cc", "Cf")
 
@@ -46,7 +46,7 @@ def _no_keys() -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sides:
+class SplitKeys:
     """The keys of the rows that a model's weights were trained on, and of those that were held out."""
 
     trained: np.ndarray = dataclasses.field(default_factory=_no_keys)
@@ -57,17 +57,17 @@ class Sides:
     unscored: np.ndarray = dataclasses.field(default_factory=_no_keys)
 
     @classmethod
-    def of(cls, keys: np.ndarray, held: np.ndarray | bool = False) -> "Sides":
+    def of(cls, keys: np.ndarray, held: np.ndarray | bool = False) -> "SplitKeys":
         held = np.broadcast_to(held, keys.shape)
         return cls() | cls(keys[~held], keys[held], _share_of_copies(keys), _counted(keys[~held]))
 
-    def __or__(self, other: "Sides") -> "Sides":
+    def __or__(self, other: "SplitKeys") -> "SplitKeys":
         trained = np.union1d(self.trained, other.trained)
         held_out = np.setdiff1d(np.union1d(self.held_out, other.held_out), trained)
         counted = np.union1d(self.counted, other.counted)
-        return Sides(trained, held_out, max(self.copies, other.copies), counted, other.unscored)
+        return SplitKeys(trained, held_out, max(self.copies, other.copies), counted, other.unscored)
 
-    def lack(self, keys: np.ndarray) -> np.ndarray:
+    def are_new(self, keys: np.ndarray) -> np.ndarray:
         return ~(np.isin(keys, self.trained) | np.isin(keys, self.held_out))
 
     def are_reused_by(self, keys: np.ndarray) -> bool:
@@ -77,7 +77,7 @@ class Sides:
         fewest = min(len(distinct), len(self.trained))
         # Copies explain any share of inputs, but not that each has as many copies on both sides.
         as_often = np.isin(_counted(keys), self.counted).sum()
-        return as_often >= max(_FEWEST_SHARED, 0.9 * fewest) or is_beyond_chance(int(shared), fewest, copies)
+        return as_often >= max(_MIN_SHARED, 0.9 * fewest) or is_beyond_chance(int(shared), fewest, copies)
 
 
 def is_beyond_chance(shared: int, distinct: int, copies: float) -> bool:
@@ -87,7 +87,7 @@ def is_beyond_chance(shared: int, distinct: int, copies: float) -> bool:
     is at most twice the share of `copies`. A tenth more allows for samples whose copies were removed, and
     the last term is three standard errors at most.
     """
-    return shared >= _FEWEST_SHARED and shared > (0.1 + 2 * copies) * distinct + 1.5 * distinct**0.5
+    return shared >= _MIN_SHARED and shared > (0.1 + 2 * copies) * distinct + 1.5 * distinct**0.5
 
 
 def _counted(keys: np.ndarray) -> np.ndarray:
@@ -131,7 +131,9 @@ def row_keys(inputs: Iterable[str | np.ndarray]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def held_out_tenth(keys: np.ndarray, classes: Sequence[Collection[Hashable]], earlier: Sides) -> np.ndarray:
+def held_out_tenth(
+    keys: np.ndarray, classes: Sequence[Collection[Hashable]], earlier: SplitKeys
+) -> np.ndarray:
     """Marks the rows whose key is in the lowest tenth of all keys, unless `earlier` gave it a side.
 
     A class with no other row gets its highest key back. If that marks nothing, the lowest key that training

@@ -20,8 +20,8 @@ _log = logging.getLogger(__name__)
 
 _HEAD_LINES = 100
 _BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".pkl", ".gz", ".zip")
-_ROWS_IN_A_FRAME = 2048
-_CHARACTERS_IN_A_FRAME = 2**23
+_FRAME_ROWS = 2048
+_FRAME_CHARACTERS = 2**23
 _SKIPPED = {"empty": "empty", "above_header": "above the header", "repeated_header": "repeating the header"}
 _FORMATS_BY_SUFFIX = {
     ".csv": "table",
@@ -87,7 +87,7 @@ class Table:
         for line, fields in self._rows(blank_rows):
             rows[line] = [self._cell(line, fields, i, i in required) for i in (*required, *optional)]
             characters += sum(map(len, rows[line]))
-            if len(rows) == _ROWS_IN_A_FRAME or characters > _CHARACTERS_IN_A_FRAME:
+            if len(rows) == _FRAME_ROWS or characters > _FRAME_CHARACTERS:
                 yield pd.DataFrame(list(rows.values()), index=list(rows), dtype=object)
                 rows, characters = {}, 0
         if rows:

@@ -11,7 +11,7 @@ from seqjax.data.passages import find_copies, merged
 from seqjax.data.text import Spans, Text
 from seqjax.errors import UsageError
 
-_MOST_TO_LOSE = 0.9  # of the training text, to a held-out split
+_MAX_DROPPED_FRACTION = 0.9  # of the training text, to a held-out split
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def shared_passages(texts: Mapping[str, Text]) -> dict[str, Spans]:
             continue
         spans[longer] = merged(spans[longer] + found)
         rest = texts[longer].without(spans[longer]).characters
-        if rest <= (longer == "train") * (1 - _MOST_TO_LOSE) * train.characters:
+        if rest <= (longer == "train") * (1 - _MAX_DROPPED_FRACTION) * train.characters:
             raise UsageError(
                 f"--{longer}={texts[longer].name} holds little but the text of --{other}. Give other text, "
                 f"or leave out --{name}. To score the training text, name one file as both"

@@ -67,14 +67,14 @@ def find_time_columns(
 def joined(columns: pd.DataFrame) -> pd.Series:
     """The times that these columns spell together."""
     first, *others = columns
-    spelled = columns[first]
+    time_texts = columns[first]
     marks = _NESTED_PARTS | _SINGLE_PARTS if column_key(first) == "year" else {}
     for name in others:
         mark, cells = marks.get(column_key(name), " "), columns[name]
         if marks:
             cells = cells.str.lstrip("QW").str.zfill(1 if mark == "-Q" else 2)
-        spelled = spelled + mark + cells
-    return spelled.rename(",".join(columns))
+        time_texts = time_texts + mark + cells
+    return time_texts.rename(",".join(columns))
 
 
 def with_clock(date_format: str | None, columns: pd.DataFrame) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data import patterns
-from seqjax.data.dates import spell_dates
+from seqjax.data.dates import format_dates
 from seqjax.data.patterns import DAY, MINUTE, WEEK, Cycle, MonthDays, Pattern
 from seqjax.data.units import WORKING_DAY, Unit, name_of, unix_unit
 
@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 _DAY, _MONTH = pd.Timedelta(days=1), pd.Timedelta(days=30.44)
 # How far from its step a time may lie, in steps.
-_MOST_JITTER = 0.25
+_MAX_JITTER = 0.25
 # So few times may not show their step, as when working days span one weekend.
 _FEW_TIMES = 100
 # Where the pattern changes, as opening hours do, these last weeks give the one that goes on.
@@ -53,10 +53,10 @@ class Timeline:
         found = pd.to_datetime(times, unit="us").tz_localize(self.last.tz) if self.date_format else times
         return [time if count else self.last for time, count in zip(found.tolist(), steps, strict=True)]
 
-    def spell(self, steps: np.ndarray) -> list[str]:
+    def format(self, steps: np.ndarray) -> list[str]:
         times = self.times(steps)
         return (
-            spell_dates(times, self.date_format) if self.date_format else [f"{time:.15g}" for time in times]
+            format_dates(times, self.date_format) if self.date_format else [f"{time:.15g}" for time in times]
         )
 
 
@@ -99,7 +99,7 @@ def fit_timeline(
         )
         _log.warning(
             f"{file}: the times have gaps. Steps with no row: {fit.misses:,}, "
-            f"the first at {before.spell(np.array([1]))[0]}. {outcome}."
+            f"the first at {before.format(np.array([1]))[0]}. {outcome}."
         )
     return timeline, positions if fit.misses <= len(rows) else rows
 
@@ -118,7 +118,7 @@ def _even(times: pd.Series, date_format: str | None) -> _Fit:
 
 def _rounded(timeline: Timeline, exact: np.ndarray) -> _Fit:
     positions = np.round(exact).astype(np.int64)
-    if np.abs(exact - positions).max() > _MOST_JITTER or not np.diff(positions).all():
+    if np.abs(exact - positions).max() > _MAX_JITTER or not np.diff(positions).all():
         unit = dataclasses.replace(timeline.unit, is_even=False)
         return _Fit(dataclasses.replace(timeline, unit=unit), None, len(exact))
     return _Fit(timeline, positions, int(positions[-1]) + 1 - len(exact))
@@ -153,7 +153,7 @@ def _clock_cycle(ticks: np.ndarray, space: float, to_beat: int) -> tuple[Cycle |
     grids = [count * MINUTE for count in _ROUNDINGS if count * MINUTE < 1.1 * space]
     for grid in grids if space > 4 * MINUTE else [1, *grids]:
         rounded = (ticks + grid // 2) // grid * grid
-        rounded = np.where(np.abs(rounded - ticks) <= _MOST_JITTER * space, rounded, ticks)
+        rounded = np.where(np.abs(rounded - ticks) <= _MAX_JITTER * space, rounded, ticks)
         if not fewest or (tried is not None and np.array_equal(rounded, tried)):
             continue
         cycle, tried = patterns.find_cycle(rounded, (DAY, WEEK), to_beat), rounded

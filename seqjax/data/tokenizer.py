@@ -21,7 +21,7 @@ from seqjax.errors import UsageError
 
 DEFAULT_VOCAB_SIZES = {"char": 10_000, "word": 10_000, "bpe": 2_000}
 
-_PIECES_AT_ONCE = 8
+_ENCODE_BATCH_SIZE = 8
 _LONG_TEXT = 10**7
 _COUNTS = struct.Struct("<qd")  # follow the tokens in the cache
 
@@ -116,7 +116,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids))
 
-    def spell(self, index: int) -> str:
+    def decode_token(self, index: int) -> str:
         """A token as text or, if it is part of a character, as the vocabulary lists it."""
         text = self.decode([index])
         return self._backend.id_to_token(index) if "\ufffd" in text else text
@@ -138,7 +138,7 @@ class Tokenizer:
     def _encode_pieces(self, pieces: Iterable[str], spelling: Spelling | None = None) -> Iterator[np.ndarray]:
         pieces = vocabulary.cut_between_words(pieces)
         if self.kind == "bpe":
-            while group := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+            while group := list(itertools.islice(pieces, _ENCODE_BATCH_SIZE)):
                 yield from (np.array(each.ids, np.int32) for each in self._backend.encode_batch_fast(group))
             return
         # Characters and words are looked up here: the library keeps offsets and a string for every token.

@@ -49,8 +49,8 @@ class Unit:
         else:
             return True
         pairs = [(ours.length, theirs.length), (ours._mean_space(run.skips), theirs._mean_space(run.skips))]
-        most = _EVEN_RATIO if self.is_even and run.is_even else _UNEVEN_RATIO
-        return all(max(pair) <= most * min(pair) for pair in pairs)
+        max_ratio = _EVEN_RATIO if self.is_even and run.is_even else _UNEVEN_RATIO
+        return all(max(pair) <= max_ratio * min(pair) for pair in pairs)
 
     def __str__(self) -> str:
         name = re.sub(r"^1 days$", "1 day", self.name) + (f" {self.unix}" if self.unix else "")

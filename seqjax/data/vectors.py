@@ -11,7 +11,7 @@ from seqjax.errors import UsageError, shortened
 # Words from the start of a vector file are kept even if no training row has them: later rows may.
 COMMON_WORDS = 100_000
 
-_DEVIATION = 0.4
+_TARGET_RMS = 0.4
 _SURPLUS_NUMBER = re.compile(r"[ \t]-?\d+\.\d+$")
 
 
@@ -19,11 +19,11 @@ def read_vectors(
     path: str,
     encoding: str = "utf-8",
     *,
-    most: int | None = None,
+    limit: int | None = None,
     wanted: Collection[str] = (),
     normalize: Callable[[str], str] = str,
 ) -> tuple[list[str], np.ndarray]:
-    """The first `most` words, any of `wanted` that follow, and the first vector given for each."""
+    """The first `limit` words, any of `wanted` that follow, and the first vector given for each."""
     vectors: dict[str, np.ndarray] = {}
     size, promised, count = 0, None, 0
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -42,7 +42,7 @@ def read_vectors(
             continue
         values += _SURPLUS_NUMBER.findall(word)
         word = normalize(word)
-        if word not in vectors and (most is None or len(vectors) < most or word in wanted):
+        if word not in vectors and (limit is None or len(vectors) < limit or word in wanted):
             vectors[word] = _parse(line, values, size, f"{path}, line {number}")
     if not vectors:
         raise UsageError(f"{path} holds no vectors")
@@ -53,7 +53,7 @@ def read_vectors(
 
 def scaled(table: np.ndarray, used: np.ndarray) -> np.ndarray:
     """Times one number, chosen from the `used` vectors, so that the same settings suit any vectors."""
-    scale = _DEVIATION / np.sqrt(np.mean(np.square(used, dtype=np.float64)))
+    scale = _TARGET_RMS / np.sqrt(np.mean(np.square(used, dtype=np.float64)))
     return table * np.float32(f"{scale:.3g}")  # Rounded, so that every machine finds the same.
 
 

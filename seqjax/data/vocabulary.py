@@ -15,11 +15,11 @@ UNKNOWN = "<unk>"
 END_OF_LINE = "<eos>"
 CODE_POINTS = 0x110000
 
-_SHORTEST_PIECE, _LONGEST_PIECE = 2**16, 2**20
+_MIN_PIECE_LENGTH, _MAX_PIECE_LENGTH = 2**16, 2**20
 _WORD_END = re.compile(r"(?<=\S)\s")
-_LONGEST_SUBWORD = 64
-_MOST_COUNTED_WORDS = 2**21
-_MOST_CHARACTERS_FOR_SUBWORDS = 2**25
+_MAX_SUBWORD_LENGTH = 64
+_MAX_COUNTED_WORDS = 2**21
+_MAX_CHARACTERS_FOR_SUBWORDS = 2**25
 
 
 def train_backend(kind: str, text: Text, max_size: int) -> Any:
@@ -50,9 +50,9 @@ def cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
     rest = ""
     for piece in itertools.chain(pieces, [None]):
         rest, start = rest + (piece or ""), 0
-        while len(rest) - start > (0 if piece is None else _LONGEST_PIECE):
-            word_end = _WORD_END.search(rest, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
-            end = word_end.start() if word_end else start + _LONGEST_PIECE
+        while len(rest) - start > (0 if piece is None else _MAX_PIECE_LENGTH):
+            word_end = _WORD_END.search(rest, start + _MIN_PIECE_LENGTH, start + _MAX_PIECE_LENGTH)
+            end = word_end.start() if word_end else start + _MAX_PIECE_LENGTH
             yield rest[start:end]
             start = end
         rest = rest[start:]
@@ -76,7 +76,7 @@ def _count_characters(text: Text) -> Mapping[str, int]:
 
 def _count_words(text: Text, max_size: int) -> Mapping[str, int]:
     counts: collections.Counter[str] = collections.Counter()
-    room = max(_MOST_COUNTED_WORDS, 4 * max_size)
+    room = max(_MAX_COUNTED_WORDS, 4 * max_size)
     for piece in cut_between_words(text.pieces()):
         counts.update(words_of(piece))
         if len(counts) > room:
@@ -97,12 +97,12 @@ def _train_subwords(text: Text, max_size: int) -> Any:
     backend = Tokenizer(models.BPE())
     # The length cap keeps training fast on text without spaces, such as DNA or Chinese.
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.FixedLength(_LONGEST_SUBWORD)]
+        [pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.FixedLength(_MAX_SUBWORD_LENGTH)]
     )
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=max_size, min_frequency=2, initial_alphabet=alphabet, show_progress=False
     )
-    stride = 1 + text.characters // _MOST_CHARACTERS_FOR_SUBWORDS
+    stride = 1 + text.characters // _MAX_CHARACTERS_FOR_SUBWORDS
     backend.train_from_iterator(itertools.islice(cut_between_words(text.pieces()), 0, None, stride), trainer)
     return backend

@@ -48,7 +48,7 @@ class TrainingWindows:
 class ScoringBatch(NamedTuple):
     inputs: np.ndarray  # [B, T]
     targets: np.ndarray  # [B, T]
-    real: np.ndarray  # [B, T]: false at padding and in warm-up
+    mask: np.ndarray  # [B, T]: false at padding and in warm-up
 
 
 def scoring_windows(tokens: np.ndarray, start_id: int, streams: int, length: int) -> Iterator[ScoringBatch]:
@@ -63,7 +63,7 @@ def scoring_windows(tokens: np.ndarray, start_id: int, streams: int, length: int
     for first in range(0, span, length):
         columns = first + np.arange(length)
         positions = rows * stride + columns
-        real = (columns < span) & (positions < count) & ((rows == 0) | (columns >= _WARM_UP))
+        mask = (columns < span) & (positions < count) & ((rows == 0) | (columns >= _WARM_UP))
         positions = np.minimum(positions, count - 1)
         inputs = np.where(positions > 0, tokens[positions - 1].astype(np.int32), start_id)
-        yield ScoringBatch(inputs, tokens[positions].astype(np.int32), real)
+        yield ScoringBatch(inputs, tokens[positions].astype(np.int32), mask)

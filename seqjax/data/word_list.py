@@ -17,11 +17,11 @@ class WordList:
         self.ids = {word: index for index, word in enumerate(self.words)}
 
     @classmethod
-    def most_common(cls, words: Iterable[str], most: int) -> Self:
+    def most_common(cls, words: Iterable[str], limit: int) -> Self:
         """Unless the text is tiny, words that stand only once are left out, so that it shows unknown ones."""
         counts = collections.Counter(words)
-        fewest = 2 if counts.total() > 1000 else 1
-        return cls([word for word, count in counts.most_common(most - 1) if count >= fewest])
+        min_count = 2 if counts.total() > 1000 else 1
+        return cls([word for word, count in counts.most_common(limit - 1) if count >= min_count])
 
     def __len__(self) -> int:
         return len(self.words)

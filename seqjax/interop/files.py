@@ -48,11 +48,13 @@ def load_safetensors(path: str | os.PathLike[str], layer: Layer | None = None) -
     if header["format_version"] > _FORMAT_VERSION:
         raise ValueError(f"{path} has format version {header['format_version']}. Upgrade seqjax")
     chosen = _rebuild(header["layer"], path) if layer is None else layer
-    like = jax.eval_shape(lambda: chosen.init(jax.random.key(0), header["input_size"]))
-    names = [_name(key) for key, _ in jax.tree.leaves_with_path(like)]
+    abstract_params = jax.eval_shape(lambda: chosen.init(jax.random.key(0), header["input_size"]))
+    names = [_name(key) for key, _ in jax.tree.leaves_with_path(abstract_params)]
     if set(names) != set(arrays):
         raise ValueError(f"{path} holds the arrays {sorted(arrays)}; expected {sorted(names)}, for {chosen}")
-    params = jax.tree.unflatten(jax.tree.structure(like), [jnp.asarray(arrays[name]) for name in names])
+    params = jax.tree.unflatten(
+        jax.tree.structure(abstract_params), [jnp.asarray(arrays[name]) for name in names]
+    )
     check_params(chosen, params, "inputs", header["input_size"])
     if _differ(json.loads(json.dumps(_describe(chosen), default=repr)), header["layer"]):
         raise ValueError(f"{path} holds the weights of {header['layer']}; layer is {chosen}")

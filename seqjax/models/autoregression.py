@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.models.forecaster import filled
+from seqjax.models.forecaster import forward_fill
 
-_CELLS_AT_ONCE = 2**22
-_ROWS_FOR_A_WEIGHT = 5
+_CHUNK_ELEMENTS = 2**22
+_MIN_ROWS_PER_WEIGHT = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,20 +20,20 @@ class Autoregression:
 
     def fit(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """For each column of `[T, C]`, by least squares. The weights start with that of the last value."""
-        known = np.asarray(filled(jnp.asarray(values)[None]))[0]
+        known = np.asarray(forward_fill(jnp.asarray(values)[None]))[0]
         solutions = np.stack([self._solve(*pair) for pair in zip(values.T, known.T, strict=True)])
         return {"constant": solutions[:, 0], "weights": solutions[:, :0:-1]}
 
     def states(self, params: Params, values: jax.Array) -> jax.Array:
         """What each step of `[B, T, C]` adds to the past."""
-        return filled(values)
+        return forward_fill(values)
 
     @property
     def memory(self) -> int:
-        """The last states that `ahead` needs."""
+        """The last states that `forecast` needs."""
         return self.order
 
-    def ahead(self, params: Params, states: jax.Array) -> jax.Array:
+    def forecast(self, params: Params, states: jax.Array) -> jax.Array:
         """`[B, horizon, C]`, with each forecast fed back in."""
 
         def step(lags: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
@@ -46,10 +46,10 @@ class Autoregression:
         """From the runs of steps that miss no value or, if they are too few, with the gaps filled."""
         size, missing = self.order + 1, np.append(0, np.cumsum(np.isnan(values)))
         rows = np.flatnonzero(missing[size:] == missing[:-size])
-        if len(rows) < _ROWS_FOR_A_WEIGHT * size:
+        if len(rows) < _MIN_ROWS_PER_WEIGHT * size:
             rows = np.flatnonzero(~np.isnan(values[self.order :]))
         runs, products = np.lib.stride_tricks.sliding_window_view(known, size), np.zeros((size + 1, size + 1))
-        for part in np.array_split(rows, 1 + len(rows) * size // _CELLS_AT_ONCE):
+        for part in np.array_split(rows, 1 + len(rows) * size // _CHUNK_ELEMENTS):
             block = np.column_stack([np.ones(len(part)), runs[part]])
             products += block.T @ block
         return np.linalg.lstsq(products[:-1, :-1], products[:-1, -1], rcond=1e-12)[0]

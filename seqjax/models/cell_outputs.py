@@ -23,7 +23,7 @@ _FEATURES, _PROJECTIONS = 4, 3
 _STEPS = {"signed": 8, "positive": 8, "weak": 300}
 _WEAKNESS = 0.2
 _ROW_SCALES = (0.1, 1.0, 10.0)  # Large inputs reach a clip, and small ones saturate nothing.
-_MOST_DRAWN = 1_000_003  # A large matrix repeats them, and a prime number keeps its rows apart.
+_MAX_RANDOM_VALUES = 1_000_003  # A large matrix repeats them, and a prime number keeps its rows apart.
 _TOLERANCE = 1e-4  # of the norm
 
 
@@ -73,7 +73,7 @@ def _alike_everywhere() -> contextlib.ExitStack:
 
 def _draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
     """Uniform, with variance 1. NumPy promises never to change what `RandomState` gives."""
-    rng, count = np.random.RandomState(zlib.crc32(name.encode())), min(math.prod(shape), _MOST_DRAWN)
+    rng, count = np.random.RandomState(zlib.crc32(name.encode())), min(math.prod(shape), _MAX_RANDOM_VALUES)
     return np.resize(rng.uniform(-(3**0.5), 3**0.5, count).astype(np.float32), shape)
 
 

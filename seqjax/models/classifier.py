@@ -13,7 +13,7 @@ from seqjax.layers import Bidirectional, Stack, input_size_of
 from seqjax.models import pooling
 from seqjax.models.feedforward import FeedForward
 
-_EMBEDDING_DEVIATION = 0.1
+_EMBEDDING_STD = 0.1
 # An n-gram's weight moves only when a row holds it, so it takes longer strides than the network's.
 _NGRAM_GAIN = 6.0
 
@@ -59,13 +59,13 @@ class Classifier(nn.Module):
 
     @nn.compact
     def __call__(
-        self, inputs: Inputs, nudge: jax.Array | None = None, *, deterministic: bool = True
+        self, inputs: Inputs, perturbation: jax.Array | None = None, *, deterministic: bool = True
     ) -> jax.Array:
         """Each head's logits, as `[B, heads, classes]`.
 
-        `nudge` is added to the embeddings, in units of the typical norm of one of that row's.
+        `perturbation` is added to the embeddings, in units of the typical norm of one of that row's.
         """
-        features = [self._read(inputs, nudge, deterministic), *self._columns(inputs)]
+        features = [self._read(inputs, perturbation, deterministic), *self._columns(inputs)]
         network = FeedForward(self.hidden_sizes, self.classes, self.activation, self.dropout, name="network")
         heads = [network(jnp.concatenate(features, -1), deterministic=deterministic)]
         if self.ngram_count:
@@ -90,10 +90,10 @@ class Classifier(nn.Module):
         first = self.stack and self.stack.layers[0]
         return isinstance(first.forward if isinstance(first, Bidirectional) else first, Lookup)
 
-    def _read(self, inputs: Inputs, nudge: jax.Array | None, deterministic: bool) -> jax.Array:
+    def _read(self, inputs: Inputs, perturbation: jax.Array | None, deterministic: bool) -> jax.Array:
         tokens, xs = inputs.tokens, inputs.vectors
         shape = (xs if tokens is None else tokens).shape[:2]
-        real = jnp.arange(shape[1])[None] < inputs.lengths[:, None]
+        mask = jnp.arange(shape[1])[None] < inputs.lengths[:, None]
         drop = nn.Dropout(self.dropout, deterministic=deterministic)
         if self.word_dropout and not deterministic:
             kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.word_dropout, shape)
@@ -102,37 +102,37 @@ class Classifier(nn.Module):
 
         if tokens is not None and self.embedding_size is None:
             if self.stack is None and self.pooling != "concat":
-                return pooling.bag(tokens, real, self.table_size, self.pooling)
+                return pooling.bag(tokens, mask, self.table_size, self.pooling)
             xs = tokens[..., None] if self._looks_up else jax.nn.one_hot(tokens, self.table_size)
         elif self.reads_text:
             if tokens is not None:
-                start = nn.initializers.normal(_EMBEDDING_DEVIATION if xs is None else 0.0)
+                start = nn.initializers.normal(_EMBEDDING_STD if xs is None else 0.0)
                 table = self.param("embedding", start, (self.table_size, self.embedding_size))
                 rows = take_rows(table, tokens)
                 xs = rows if xs is None else xs + jnp.where(tokens[..., None] > 0, rows, 0)
-            if nudge is not None:
-                norms = jnp.sqrt(pooling.mean(xs**2, real).sum(-1))[:, None, None]
-                xs += nudge * jax.lax.stop_gradient(norms)
+            if perturbation is not None:
+                norms = jnp.sqrt(pooling.mean(xs**2, mask).sum(-1))[:, None, None]
+                xs += perturbation * jax.lax.stop_gradient(norms)
             xs = drop(xs)
         if self.stack is None:
-            return self._pool(xs, real)
+            return self._pool(xs, mask)
         self.sow("intermediates", "recurrent_inputs", xs)
         _, ys = Recurrent(self.stack, name="recurrent")(
             xs, lengths=inputs.lengths, deterministic=deterministic, implementation=self.implementation
         )
-        return drop(self._pool(ys, real))
+        return drop(self._pool(ys, mask))
 
-    def _pool(self, xs: jax.Array, real: jax.Array) -> jax.Array:
+    def _pool(self, xs: jax.Array, mask: jax.Array) -> jax.Array:
         if self.pooling == "attention":
             keys = jnp.tanh(nn.Dense(max(1, xs.shape[-1] // 2), name="attention_keys")(xs))
             return pooling.attention(
-                xs, real, nn.Dense(1, use_bias=False, name="attention_query")(keys)[..., 0]
+                xs, mask, nn.Dense(1, use_bias=False, name="attention_query")(keys)[..., 0]
             )
         if self.pooling == "last":
             top = self.stack and self.stack.layers[-1]
-            return pooling.last(xs, real, top.backward.output_size if isinstance(top, Bidirectional) else 0)
+            return pooling.last(xs, mask, top.backward.output_size if isinstance(top, Bidirectional) else 0)
         return {"mean": pooling.mean, "max": pooling.maximum, "concat": pooling.concatenate}[self.pooling](
-            xs, real
+            xs, mask
         )
 
     def _columns(self, inputs: Inputs) -> list[jax.Array]:

@@ -14,7 +14,7 @@ from seqjax.settings import Settings, setting
 
 MAX_WIDTH = 16_384
 CELL_HELP = f"The recurrent cell: {', '.join(BY_NAME)}, or your own as module:Class."
-SHAPES_THE_LAYERS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
+LAYER_SETTINGS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 
 
-class Chain(NamedTuple):
+class LinearChainCRF(NamedTuple):
     """A sequence of tags scores the sum of its logits and of these. Logits are `[B, T, K]`, and T > 0."""
 
     first: jax.Array  # [K]
     transitions: jax.Array  # [from, to]
     last: jax.Array  # [K]
 
-    def log_partition(self, logits: jax.Array, real: jax.Array) -> jax.Array:
-        """`[B]`: the log-sum-exp of all sequences' scores. `real` is false on the padding at a row's end."""
+    def log_partition(self, logits: jax.Array, mask: jax.Array) -> jax.Array:
+        """`[B]`: the log-sum-exp of all sequences' scores. `mask` is false on the padding at a row's end."""
         # A product of probabilities takes K exponentials a step, where a log-sum would take K * K.
         shift = jax.lax.stop_gradient(self.transitions.max(0, keepdims=True))
         odds = jnp.exp(self.transitions - shift)
@@ -25,10 +25,10 @@ class Chain(NamedTuple):
             after = jnp.log(jnp.maximum(sums, 1e-30)) + top + shift + inputs[0]
             return jnp.where(inputs[1][:, None], after, scores), None
 
-        scores, _ = jax.lax.scan(step, self.first[None] + logits[:, 0], _after_the_first(logits, real))
+        scores, _ = jax.lax.scan(step, self.first[None] + logits[:, 0], _after_the_first(logits, mask))
         return jax.nn.logsumexp(scores + self.last[None], 1)
 
-    def best_tags(self, logits: jax.Array, real: jax.Array) -> jax.Array:
+    def best_tags(self, logits: jax.Array, mask: jax.Array) -> jax.Array:
         """`[B, T]`: the sequence with the highest score, by Viterbi's algorithm."""
 
         def step(scores: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -39,10 +39,10 @@ class Chain(NamedTuple):
         def back(tags: jax.Array, sources: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jnp.take_along_axis(sources, tags[:, None], 1)[:, 0], tags
 
-        scores, sources = jax.lax.scan(step, self.first[None] + logits[:, 0], _after_the_first(logits, real))
+        scores, sources = jax.lax.scan(step, self.first[None] + logits[:, 0], _after_the_first(logits, mask))
         first, others = jax.lax.scan(back, jnp.argmax(scores + self.last[None], 1), sources, reverse=True)
         return jnp.concatenate([first[None], others]).T
 
 
-def _after_the_first(logits: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return logits[:, 1:].swapaxes(0, 1), real[:, 1:].T
+def _after_the_first(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return logits[:, 1:].swapaxes(0, 1), mask[:, 1:].T

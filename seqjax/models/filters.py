@@ -14,12 +14,12 @@ from seqjax.cells.kalman import KalmanFilter, KalmanParams
 from seqjax.cells.smoothing import ExponentialSmoothing, SmoothingParams
 from seqjax.scan import unroll
 
-MOST_STEPS_FOR_THE_LIKELIHOOD = 4096
+MAX_LIKELIHOOD_STEPS = 4096
 
 _log = logging.getLogger(__name__)
 
-_MOST_ITERATIONS = 100
-_FIRST_VARIANCE = 10.0
+_MAX_ITERATIONS = 100
+_INITIAL_VARIANCE = 10.0
 _SLOPE_UNIT = 0.01
 # The likelihood is far more sensitive to a cycle's angle than to the other parameters.
 _ANGLE_GAIN = 100.0
@@ -49,7 +49,7 @@ class Smoothing:
     def states(self, params: Params, values: jax.Array) -> jax.Array:
         return unroll(ExponentialSmoothing(values.shape[-1]), SmoothingParams(params["alpha"]), values)[1]
 
-    def ahead(self, params: Params, states: jax.Array) -> jax.Array:
+    def forecast(self, params: Params, states: jax.Array) -> jax.Array:
         return jnp.repeat(states, self.horizon, 1)
 
 
@@ -75,7 +75,7 @@ class StateSpace:
         found, bounds = [], np.repeat([(-12, 14), (-18, 6), (0, np.pi * _ANGLE_GAIN)], self.size + 1, 0)
         for index, column in enumerate(values.T):
             seen = np.flatnonzero(~np.isnan(column))
-            xs = column[max(0, seen[-1] + 1 - MOST_STEPS_FOR_THE_LIKELIHOOD) : seen[-1] + 1]
+            xs = column[max(0, seen[-1] + 1 - MAX_LIKELIHOOD_STEPS) : seen[-1] + 1]
             _log.info("Fitting series %d of %d.", index + 1, values.shape[1])
             free = optimize.minimize(
                 lambda free, xs=xs: jax.device_get(loss(free, xs)),
@@ -83,7 +83,7 @@ class StateSpace:
                 jac=True,
                 method="L-BFGS-B",
                 bounds=bounds,
-                options={"maxiter": _MOST_ITERATIONS},
+                options={"maxiter": _MAX_ITERATIONS},
             ).x
             found.append(self._matrices(free))
         return {name: np.stack(each) for name, *each in zip(KalmanParams._fields, *found, strict=True)}
@@ -96,7 +96,7 @@ class StateSpace:
 
         return jax.vmap(filtered, (0, 2), 2)(KalmanParams(*map(params.get, KalmanParams._fields)), values)
 
-    def ahead(self, params: Params, states: jax.Array) -> jax.Array:
+    def forecast(self, params: Params, states: jax.Array) -> jax.Array:
         def step(mean: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             value = jnp.einsum("ch,bch->bc", params["observation"][:, 0], mean)
             return jnp.einsum("cij,bcj->bci", params["transition"], mean), value
@@ -131,7 +131,7 @@ class StateSpace:
             observation,
             jnp.diag(variances[parts]),
             variances[-1:],
-            _FIRST_VARIANCE * jnp.eye(self.size),
+            _INITIAL_VARIANCE * jnp.eye(self.size),
         )
 
     def _starting_point(self, xs: np.ndarray) -> np.ndarray:

@@ -12,9 +12,9 @@ from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
 
-_MOST_CATEGORY_FEATURES = 8
+_MAX_CATEGORY_FEATURES = 8
 # In the training split's deviations.
-_SMALLEST_SCALE = 0.03
+_MIN_SCALE = 0.03
 _PLAIN_WINDOW = 24
 
 
@@ -32,10 +32,10 @@ def window_statistics(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     count = seen.sum(1, keepdims=True)
     mean = jnp.sum(values, 1, keepdims=True, where=seen) / jnp.maximum(count, 1)
     variance = jnp.sum((values - mean) ** 2, 1, keepdims=True, where=seen) / jnp.maximum(count, 1)
-    return mean, jnp.where(count > 1, jnp.sqrt(variance + _SMALLEST_SCALE**2), 1)
+    return mean, jnp.where(count > 1, jnp.sqrt(variance + _MIN_SCALE**2), 1)
 
 
-def filled(values: jax.Array, first: ArrayLike = 0.0) -> jax.Array:
+def forward_fill(values: jax.Array, first: ArrayLike = 0.0) -> jax.Array:
     """`[B, T, C]`, with each missing value replaced by the last before it, or failing that by `first`."""
     steps = jnp.where(jnp.isnan(values), 0, jnp.arange(values.shape[1])[None, :, None])
     latest = jnp.take_along_axis(values, jax.lax.cummax(steps, 1), 1)
@@ -109,11 +109,11 @@ class Forecaster(nn.Module):
     @nn.nowrap
     def normalised(self, targets: jax.Array) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
         """The windows with their gaps filled, and the shift and the scale that were taken out of them."""
-        mean, deviation = window_statistics(targets)
-        known = filled(targets, mean)
+        mean, std = window_statistics(targets)
+        known = forward_fill(targets, mean)
         shifts: dict[str, jax.Array | float] = {"none": 0.0, "last": known[:, -1:], "mean": mean}
         shift = shifts[self.normalization]
-        scale = deviation if self.rescale else 1.0
+        scale = std if self.rescale else 1.0
         return (known - shift) / scale, shift, scale
 
     @nn.nowrap
@@ -139,7 +139,7 @@ class Forecaster(nn.Module):
         numbers = jnp.concatenate([inputs.covariates, targets], -1) if self.mix_targets else inputs.covariates
         parts = [jnp.nan_to_num(numbers), jnp.isnan(numbers).astype(numbers.dtype)]
         for index, count in enumerate(self.category_counts):
-            shape, codes = (count, min(count, _MOST_CATEGORY_FEATURES)), inputs.categories[..., index]
+            shape, codes = (count, min(count, _MAX_CATEGORY_FEATURES)), inputs.categories[..., index]
             table = self.param(f"category_{index}", nn.initializers.normal(1.0), shape)
             parts.append(jnp.where(codes[..., None] > 0, jnp.take(table, codes - 1, axis=0), 0))
         if not (steps := jnp.concatenate(parts, -1)).shape[-1]:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from seqjax.cells.base import Carry
 from seqjax.cells.lookup import take_rows
 from seqjax.models import softmax
-from seqjax.models.readers import RecurrentReader, WindowReader
+from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
 from seqjax.models.regularizers import Regularizers
 
 
@@ -18,15 +18,16 @@ class LanguageModel(nn.Module):
     """An embedding, a reader and a softmax output.
 
     With `tie_output` the output layer is the embedding table, behind a linear map if their widths differ.
-    With `has_blank` the token `vocab_size` may be read, and is never predicted. Any other token
+    With `has_mask_token` the token `vocab_size` may be read, and is never predicted. Any other token
     that is out of range makes NaN of all that depends on it.
     """
 
     vocab_size: int
     embedding_size: int
-    reader: RecurrentReader | WindowReader
+    # Flax seeds a submodule's weights and dropout from its name, so "reader" and "narrowing" are fixed.
+    reader: RecurrentBackbone | FeedForwardBackbone
     tie_output: bool = False
-    has_blank: bool = False
+    has_mask_token: bool = False
     regularizers: Regularizers = Regularizers()
     softmax_samples: int = 0
     implementation: str = "auto"
@@ -36,21 +37,21 @@ class LanguageModel(nn.Module):
         # A table that also makes the logits starts small enough to keep them near zero.
         start = nn.initializers.normal(size**-0.5 if self.tie_output else 1.0)
         self.embedding = self.param("embedding", start, (self.vocab_size, size))
-        if self.has_blank:
-            self.blank = self.param("blank", start, (size,))
+        if self.has_mask_token:
+            self.embedded_mask_token = self.param("embedded_mask_token", start, (size,))
         if not self.tie_output:
             start = nn.initializers.normal(width**-0.5)
             self.output_table = self.param("output_table", start, (self.vocab_size, width))
         elif width != size:
-            self.narrowing = nn.Dense(size, use_bias=False)
+            self.projection = nn.Dense(size, use_bias=False, name="narrowing")
         self.output_bias = self.param("output_bias", nn.initializers.zeros, (self.vocab_size,))
 
     def __call__(self, tokens: ArrayLike, carry: Carry | None = None) -> tuple[Carry, jax.Array]:
         """From `tokens` of shape `[..., T]`, the last carry and logits `[..., T, V]`."""
-        carry, states = self.read(tokens, carry)
+        carry, states = self.hidden_states(tokens, carry)
         return carry, self.logits(states)
 
-    def read(
+    def hidden_states(
         self,
         tokens: ArrayLike,
         carry: Carry | None = None,
@@ -60,59 +61,66 @@ class LanguageModel(nn.Module):
     ) -> tuple[Carry, jax.Array]:
         """The last carry, and the reader's output at every step, before any dropout on it."""
         tokens, table = jnp.asarray(tokens), self.embedding
-        noise = None if deterministic else self.regularizers
-        quiet = not noise or not (
-            noise.embedding_dropout or noise.input_dropout or noise.hidden_dropout or noise.weight_dropout
+        regularizers = None if deterministic else self.regularizers
+        no_dropout = not regularizers or not (
+            regularizers.embedding_dropout
+            or regularizers.input_dropout
+            or regularizers.hidden_dropout
+            or regularizers.weight_dropout
         )
-        foldable = isinstance(self.reader, RecurrentReader) and quiet
-        if foldable and not self.has_blank and self.reader.can_fold(table, tokens.shape):
+        foldable = isinstance(self.reader, RecurrentBackbone) and no_dropout
+        if foldable and not self.has_mask_token and self.reader.can_fold(table, tokens.shape):
             return self.reader.folded(table, tokens, carry, lengths)
-        blanks = (tokens.astype(jnp.int32) == self.vocab_size) & self.has_blank
-        words = jnp.where(blanks, 0, tokens)
+        is_masked = (tokens.astype(jnp.int32) == self.vocab_size) & self.has_mask_token
+        words = jnp.where(is_masked, 0, tokens)
         xs = take_rows(table, words)
-        if noise:
-            xs = noise.drop_words(self.make_rng("dropout"), xs, words, self.vocab_size)
-        if self.has_blank:
-            xs = jnp.where(blanks[..., None], jnp.broadcast_to(self.blank, xs.shape), xs)
-        if noise:
-            xs = noise.drop_features(self.make_rng("dropout"), xs, noise.input_dropout)
-        return self.reader(xs, carry, noise, lengths)
+        if regularizers:
+            xs = regularizers.drop_words(self.make_rng("dropout"), xs, words, self.vocab_size)
+        if self.has_mask_token:
+            xs = jnp.where(is_masked[..., None], jnp.broadcast_to(self.embedded_mask_token, xs.shape), xs)
+        if regularizers:
+            xs = regularizers.drop_features(self.make_rng("dropout"), xs, regularizers.input_dropout)
+        return self.reader(xs, carry, regularizers, lengths)
 
     def logits(self, states: jax.Array) -> jax.Array:
-        return self._output().logits(self._narrowed(states))
+        return self._output().logits(self._projected(states))
 
     def losses(self, states: jax.Array, targets: ArrayLike) -> jax.Array:
         """Each target's loss in nats, for scoring: it has no gradient."""
         return softmax.token_losses(
-            self._output(), self._narrowed(states), jnp.asarray(targets), self.implementation
+            self._output(), self._projected(states), jnp.asarray(targets), self.implementation
         )
 
     def mean_loss(self, states: jax.Array, targets: ArrayLike) -> jax.Array:
         return softmax.mean_loss(
-            self._output(), self._narrowed(states), jnp.asarray(targets), self.implementation
+            self._output(), self._projected(states), jnp.asarray(targets), self.implementation
         )
 
     def training_loss(
-        self, states: jax.Array, targets: ArrayLike, at: jax.Array | None = None, rows: int | None = None
+        self,
+        states: jax.Array,
+        targets: ArrayLike,
+        positions: jax.Array | None = None,
+        rows: int | None = None,
     ) -> jax.Array:
-        """The mean loss under dropout, at all steps or at those in `at`, of all rows or the first `rows`.
+        """The mean loss under dropout, at all steps or at `positions`, of all rows or the first `rows`.
 
         Its gradient includes the penalties and its value does not, so that it compares with validation's.
         """
-        noise, output, targets = self.regularizers, self._output(), jnp.asarray(targets)
-        dropped = noise.drop_features(self.make_rng("dropout"), states, noise.output_dropout)
-        penalty = noise.penalty(states, dropped, rows)
-        if at is not None:
-            dropped = jnp.take_along_axis(dropped, at[..., None], -2)
-            targets = jnp.take_along_axis(targets, at, -1)
+        regularizers, output, targets = self.regularizers, self._output(), jnp.asarray(targets)
+        dropped = regularizers.drop_features(self.make_rng("dropout"), states, regularizers.output_dropout)
+        penalty = regularizers.penalty(states, dropped, rows)
+        if positions is not None:
+            dropped = jnp.take_along_axis(dropped, positions[..., None], -2)
+            targets = jnp.take_along_axis(targets, positions, -1)
         if self.softmax_samples:
             key = self.make_rng("dropout")
             output, targets = softmax.sample_words(key, output, targets, self.softmax_samples, rows)
-        loss = softmax.mean_loss(output, self._narrowed(dropped), targets, self.implementation, rows)
+        loss = softmax.mean_loss(output, self._projected(dropped), targets, self.implementation, rows)
         return loss + (penalty - jax.lax.stop_gradient(penalty))
 
     @nn.nowrap
-    def fresh_params(self, key: jax.Array) -> Any:
+    def init_params(self, key: jax.Array) -> Any:
         return self.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
     @nn.nowrap
@@ -127,7 +135,7 @@ class LanguageModel(nn.Module):
     def _output(self) -> softmax.Output:
         return softmax.Output(self.embedding if self.tie_output else self.output_table, self.output_bias)
 
-    def _narrowed(self, states: jax.Array) -> jax.Array:
+    def _projected(self, states: jax.Array) -> jax.Array:
         return (
-            self.narrowing(states) if self.tie_output and states.shape[-1] != self.embedding_size else states
+            self.projection(states) if self.tie_output and states.shape[-1] != self.embedding_size else states
         )

@@ -19,7 +19,7 @@ class Level(NamedTuple):
     """
 
     keys: np.ndarray  # sorted
-    shares: np.ndarray  # of each n-gram
+    discounted: np.ndarray  # of each n-gram
     backoffs: np.ndarray  # of each context
 
 
@@ -53,7 +53,7 @@ class KneserNey:
             known = contexts >= 0
             indices = _find(level.keys, contexts * self.vocab_size + tokens)
             result[known] *= level.backoffs[contexts[known]]
-            result[indices >= 0] += level.shares[indices[indices >= 0]]
+            result[indices >= 0] += level.discounted[indices[indices >= 0]]
             contexts = np.concatenate([[-1], indices[:-1]])
         return result
 
@@ -69,7 +69,7 @@ class KneserNey:
                 break
             followers = slice(*np.searchsorted(level.keys, [context[0] * size, (context[0] + 1) * size]))
             result *= level.backoffs[context[0]]
-            result[level.keys[followers] % size] += level.shares[followers]
+            result[level.keys[followers] % size] += level.discounted[followers]
         return result
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -90,9 +90,9 @@ def _level(keys: np.ndarray, counts: np.ndarray, vocab_size: int, contexts: int)
     discounts = np.array([0, *_discounts(counts)])[np.minimum(counts, 3)]
     context = keys // vocab_size
     totals = np.bincount(context, counts, contexts)
-    shares = (counts - discounts) / np.maximum(totals, 1)[context]
+    discounted = (counts - discounts) / np.maximum(totals, 1)[context]
     backoffs = np.where(totals > 0, np.bincount(context, discounts, contexts) / np.maximum(totals, 1), 1)
-    return Level(keys, shares.astype(np.float32), backoffs.astype(np.float32))
+    return Level(keys, discounted.astype(np.float32), backoffs.astype(np.float32))
 
 
 def _discounts(counts: np.ndarray) -> tuple[float, ...]:

@@ -48,7 +48,7 @@ def sample(
 ) -> jax.Array:
     """Continues `prompt`, which has at least one token. Returns `[num_samples, length]`."""
     variables, count = {"params": params}, config.num_samples
-    carry, _ = model.apply(variables, prompt[None, :-1], method=model.read)
+    carry, _ = model.apply(variables, prompt[None, :-1], method=model.hidden_states)
     # A key for each sample, so that asking for more samples leaves the first ones as they were.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(config.seed), jnp.arange(count))
 

@@ -14,7 +14,7 @@ from seqjax.cells.gates import add_bias
 from seqjax.cells.lookup import take_rows
 from seqjax.kernels import fused, tuning
 from seqjax.kernels.fused import softmax as fused_softmax
-from seqjax.models.padding import shares
+from seqjax.models.padding import loss_weights
 
 _MOST_LOGITS = 2**22
 _FEWEST_TOKENS_IN_A_CHUNK = 64
@@ -44,7 +44,7 @@ def mean_loss(
 
     Its first derivatives come out of the same pass over the logits.
     """
-    return weighted_loss(output, states, targets, shares(targets.shape, rows), implementation)
+    return weighted_loss(output, states, targets, loss_weights(targets.shape, rows), implementation)
 
 
 def weighted_loss(

@@ -11,7 +11,7 @@ from seqjax.cells.lookup import take_rows
 from seqjax.evaluators import which_implementation
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack, input_size_of
-from seqjax.models.crf import Chain
+from seqjax.models.crf import LinearChainCRF
 
 _CHARACTER_FEATURES = 32
 _IMPOSSIBLE = -1e9
@@ -55,7 +55,7 @@ class Tagger(nn.Module):
             self.recurrent_spellers = [Recurrent(self.character_cell) for _ in range(2)]
         if self.crf:
             shapes = {"first": (self.tags,), "transitions": (self.tags, self.tags), "last": (self.tags,)}
-            self.chain_scores = [self.param(name, nn.initializers.zeros, s) for name, s in shapes.items()]
+            self.crf_params = [self.param(name, nn.initializers.zeros, s) for name, s in shapes.items()]
         self.recurrent, self.output, self.drop = (
             Recurrent(self.stack),
             nn.Dense(self.tags),
@@ -81,25 +81,25 @@ class Tagger(nn.Module):
             none = jnp.zeros(inputs.characters.shape[-1], bool)
             starts = jax.vmap(lambda ends: none.at[ends + 1].set(True, mode="drop"))(inputs.word_ends)
             # One direction ends on the word's last letter, and the other on its first.
-            for index, speller in enumerate(self.recurrent_spellers):
+            for index, character_encoder in enumerate(self.recurrent_spellers):
                 letters = take_rows(self.character_embedding, inputs.characters[:, index])
-                _, states = speller(letters, resets=starts, implementation=self.implementation)
+                _, states = character_encoder(letters, resets=starts, implementation=self.implementation)
                 parts.append(jnp.take_along_axis(states, inputs.word_ends[..., None], 1))
         return jnp.concatenate(parts, -1)
 
     def losses(self, logits: jax.Array, lengths: jax.Array, tags: jax.Array) -> jax.Array:
         """`[B]`: each sentence's loss in nats. A tag of -1 stands for any."""
-        real = _real(logits, lengths)
+        mask = _mask(logits, lengths)
         allowed = (tags[..., None] == jnp.arange(self.tags)[None, None]) | (tags[..., None] < 0)
         given = jnp.where(allowed, logits, _IMPOSSIBLE)
         if not self.crf:
-            return jnp.sum(jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(given, -1), 1, where=real)
-        chain = Chain(*self.chain_scores)
-        return chain.log_partition(logits, real) - chain.log_partition(given, real)
+            return jnp.sum(jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(given, -1), 1, where=mask)
+        chain = LinearChainCRF(*self.crf_params)
+        return chain.log_partition(logits, mask) - chain.log_partition(given, mask)
 
     def best_tags(self, logits: jax.Array, lengths: jax.Array) -> jax.Array:
         return (
-            Chain(*self.chain_scores).best_tags(logits, _real(logits, lengths))
+            LinearChainCRF(*self.crf_params).best_tags(logits, _mask(logits, lengths))
             if self.crf
             else logits.argmax(-1)
         )
@@ -111,5 +111,5 @@ class Tagger(nn.Module):
         return which_implementation(self.stack, weights, xs, implementation=self.implementation)
 
 
-def _real(logits: jax.Array, lengths: jax.Array) -> jax.Array:
+def _mask(logits: jax.Array, lengths: jax.Array) -> jax.Array:
     return jnp.arange(logits.shape[1])[None] < lengths[:, None]

@@ -15,7 +15,7 @@ from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling, softmax
 
 # How much of the attended state goes straight to the layer's output.
-_SHORTCUT = 0.25
+_CONTEXT_SKIP_SCALE = 0.25
 
 
 class Inputs(NamedTuple):
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
     """What the decoder knows of the source."""
 
     states: jax.Array  # [B, S, E]
-    real: jax.Array  # [B, S]
+    mask: jax.Array  # [B, S]
     summary: jax.Array  # [B, 1, E]
 
 
@@ -72,7 +72,7 @@ class Translator(nn.Module):
 
     def __call__(self, inputs: Inputs) -> jax.Array:
         """The logits `[B, T, V]` for each target token, given those before it."""
-        return self.output().logits(self.teach(inputs)[0])
+        return self.output().logits(self.teacher_forcing(inputs)[0])
 
     def output(self) -> softmax.Output:
         return softmax.Output(self.target_embedding, self.output_bias)
@@ -84,17 +84,19 @@ class Translator(nn.Module):
 
     def encode(self, inputs: Inputs, deterministic: bool = True) -> Memory:
         xs, lengths = self.drop(self.embed(inputs.source), deterministic), inputs.source_lengths
-        real = jnp.arange(xs.shape[1])[None] < lengths[:, None]
+        mask = jnp.arange(xs.shape[1])[None] < lengths[:, None]
         _, ys = self.recurrent_encoder(
             xs, lengths=lengths, deterministic=deterministic, implementation=self.implementation
         )
         ys = self.drop(ys, deterministic)
-        summary = self.summary(pooling.last(ys, real, self.cells[-1].output_size))[:, None]
+        summary = self.summary(pooling.last(ys, mask, self.cells[-1].output_size))[:, None]
         # With its own embedding in each state, a rare word can be translated by itself.
         states = self.memory_norm(self.memory(ys) + xs) if self.attention else xs
-        return Memory(states, real, summary)
+        return Memory(states, mask, summary)
 
-    def teach(self, inputs: Inputs, deterministic: bool = True) -> tuple[jax.Array, jax.Array | None]:
+    def teacher_forcing(
+        self, inputs: Inputs, deterministic: bool = True
+    ) -> tuple[jax.Array, jax.Array | None]:
         """With the true tokens as its inputs: the decoder's states, and its top attention `[B, T, S]`."""
         memory, weights = self.encode(inputs, deterministic), None
         previous = jnp.pad(inputs.target[:, :-1], [(0, 0), (1, 0)], constant_values=self.end_id)
@@ -135,11 +137,11 @@ class Translator(nn.Module):
         context, weights = memory.summary, None
         if self.attention:
             scores = jnp.einsum("bte,bse->bts", self.query[index](ys), memory.states)
-            scores = jnp.where(memory.real[:, None], scores * self.embedding_size**-0.5, -1e30)
+            scores = jnp.where(memory.mask[:, None], scores * self.embedding_size**-0.5, -1e30)
             weights = jax.nn.softmax(scores)
             context = jnp.einsum("bts,bse->bte", weights, memory.states)
         context = jnp.broadcast_to(context, xs.shape)
         mixed = jnp.tanh(self.mixer[index](jnp.concatenate([ys, context], -1)))
-        mixed += context * _SHORTCUT if self.attention else 0
+        mixed += context * _CONTEXT_SKIP_SCALE if self.attention else 0
         mixed += xs if index and self.residual else 0
         return self.drop(self.norm[index](mixed), deterministic), weights

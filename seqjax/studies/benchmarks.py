@@ -8,10 +8,11 @@ from typing import Any
 from seqjax.errors import UsageError
 from seqjax.pictures import add_legend, as_label, to_png
 from seqjax.studies.tables import PLOT_WRITER, Figures
+from seqjax.training.migration.names import migrated_benchmark_rows
 
-_CASE = ("cell", "pass", "shape", "contender")
+_CASE = ("cell", "pass", "shape", "method")
 # The other settings change what is timed.
-_CHOOSE_CASES = (
+_CASE_SETTINGS = (
     "preset",
     "shapes",
     "cell",
@@ -30,7 +31,7 @@ class Benchmarks:
     def __init__(self, paths: Sequence[Path]) -> None:
         parts = [(path, results) for path in paths for results in _read(path)]
         settings = [results["settings"] for _, results in parts]
-        names = dict.fromkeys(name for each in settings for name in each if name not in _CHOOSE_CASES)
+        names = dict.fromkeys(name for each in settings for name in each if name not in _CASE_SETTINGS)
         differing = [name for name in names if len({json.dumps(each.get(name)) for each in settings}) > 1]
         self._keys = [*_CASE[:-1], *differing, _CASE[-1]]
         unique = len({path.stem for path in paths}) == len(paths)
@@ -89,4 +90,4 @@ def _read(path: Path) -> list[dict[str, Any]]:
     ]
     if not found:
         raise UsageError(f"{path} is neither a run directory nor a JSON file that seqjax benchmark wrote")
-    return found
+    return [part | {"rows": migrated_benchmark_rows(part["rows"])} for part in found]

@@ -11,8 +11,8 @@ from seqjax.training.migration.text import charges_for_unknown
 Basis: TypeAlias = dict[str, Any]
 
 _SPLIT_NAMES = {"valid": "validation", "test": "test"}
-_MAKE_THE_CELL = ("cell", "cell_options", "hidden_size", "implementation")
-_CHOOSE_ROWS = ("label_column", "label_delimiter", "header", "format", "encoding", "decimal", "time_column")
+_CELL_SETTINGS = ("cell", "cell_options", "hidden_size", "implementation")
+_ROW_SETTINGS = ("label_column", "label_delimiter", "header", "format", "encoding", "decimal", "time_column")
 
 
 def bases(runs: Sequence[Summary], metric: str, split: str = "valid") -> list[Basis]:
@@ -53,7 +53,7 @@ def changed_input(first: Summary, second: Summary) -> str | None:
     ours, theirs = first.record, second.record
     if both_recorded("source", ["init_from"]) and ours["source"]["checksum"] != theirs["source"]["checksum"]:
         return f"--init_from={first.settings['init_from']}"
-    if both_recorded("cell_outputs", _MAKE_THE_CELL) and not agree(
+    if both_recorded("cell_outputs", _CELL_SETTINGS) and not agree(
         ours["cell_outputs"], theirs["cell_outputs"]
     ):
         return f"the code of --cell={first.settings['cell']}"
@@ -88,7 +88,7 @@ def _checksums(run: Summary, split: str) -> list[Any]:
     # The columns that a model reads are part of the content's checksum, but leave the rows as they are.
     paths = stored.get(source, [])
     if paths and files.keys() >= {*paths} and (rule == "whole" or "windows" in record):
-        found.append((rule, [files[path] for path in paths], [stored.get(name) for name in _CHOOSE_ROWS]))
+        found.append((rule, [files[path] for path in paths], [stored.get(name) for name in _ROW_SETTINGS]))
     return found
 
 

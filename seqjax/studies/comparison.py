@@ -104,7 +104,7 @@ class Comparison:
 
     def _rank(self, line: Line) -> tuple[bool, float]:
         first, figures = line.runs[0], line.figures(self._split, self._metrics[0])
-        return first.status != FINISHED, first.badness(
+        return first.status != FINISHED, first.sort_key(
             self._metrics[0], figures.mean if figures else math.inf
         )
 

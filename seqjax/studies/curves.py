@@ -8,8 +8,8 @@ from seqjax.pictures import add_legend, to_png
 from seqjax.studies.tables import PLOT_WRITER
 from seqjax.training.metrics_log import Row
 
-_MOST_COLOURS = 20
-_MOST_GROUPS = 24
+_MAX_COLOURS = 20
+_MAX_GROUPS = 24
 
 
 class Curve(NamedTuple):
@@ -24,12 +24,12 @@ def draw_groups(groups: Sequence[Sequence[Curve]], metric: str) -> bytes:
     rows = (row for group in groups for curve in group for log in curve.logs for row in log)
     if all(row.get(f"valid_{metric}") is None for row in rows):
         raise UsageError(f"--plot: no run has logged a validation {metric}")
-    if len(groups) > _MOST_GROUPS:
+    if len(groups) > _MAX_GROUPS:
         raise UsageError(
-            f"--plot: there are {len(groups)} groups, and it draws {_MOST_GROUPS}. Give fewer runs"
+            f"--plot: there are {len(groups)} groups, and it draws {_MAX_GROUPS}. Give fewer runs"
         )
     # Tall enough for the legend.
-    heights = [max(3.0, 0.22 * min(len(group), _MOST_COLOURS) + 0.4) for group in groups]
+    heights = [max(3.0, 0.22 * min(len(group), _MAX_COLOURS) + 0.4) for group in groups]
     figure = Figure(figsize=(12, max(4.8, sum(heights))), layout="constrained")
     parts = figure.subfigures(len(groups), squeeze=False, height_ratios=heights).flat
     for number, (part, group) in enumerate(zip(parts, groups, strict=True), 1):
@@ -44,7 +44,7 @@ def _draw(figure: Any, curves: Sequence[Curve], metric: str) -> None:
 
     name = f"valid_{metric}"
     panels = dict(zip(("step", "seconds"), figure.subplots(1, 2, sharey=True), strict=True))
-    colours = [colormaps["tab20"](i) for i in (*range(0, _MOST_COLOURS, 2), *range(1, _MOST_COLOURS, 2))]
+    colours = [colormaps["tab20"](i) for i in (*range(0, _MAX_COLOURS, 2), *range(1, _MAX_COLOURS, 2))]
     lines, values = {}, []
     for rank, curve in enumerate(curves):
         style = {
@@ -53,13 +53,13 @@ def _draw(figure: Any, curves: Sequence[Curve], metric: str) -> None:
             "markersize": 4,
             "linewidth": 1.2,
         }
-        style |= {"color": colours[rank]} if rank < _MOST_COLOURS else {"color": "lightgray", "zorder": 1}
+        style |= {"color": colours[rank]} if rank < _MAX_COLOURS else {"color": "lightgray", "zorder": 1}
         for log in curve.logs:
             rows = [row for row in log if row.get(name) is not None]
             values += [row[name] for row in rows]
             for axis, axes in panels.items() if rows else ():
                 (line,) = axes.plot([row[axis] for row in rows], [row[name] for row in rows], **style)
-                if rank < _MOST_COLOURS:
+                if rank < _MAX_COLOURS:
                     lines[curve.label] = line
     panels["step"].set(xlabel="step", ylabel=f"validation {metric}")
     panels["seconds"].set(xlabel="seconds of training")

@@ -11,7 +11,7 @@ import threading
 import jax
 
 from seqjax.errors import Interrupted
-from seqjax.studies.ledger import Entry, Ledger
+from seqjax.studies.trial_store import Entry, TrialStore
 from seqjax.studies.trials import Trials
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _ASK_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STOPPED_BY_AN_ERROR = 3
 
 
-def run_apart(trials: Trials, entry: Entry) -> str | None:
+def run_in_subprocess(trials: Trials, entry: Entry) -> str | None:
     """Says how the process was killed, if it was. The trial records any other outcome itself."""
     inherited = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     if platforms := jax.config.values["jax_platforms"]:
@@ -34,7 +34,7 @@ def run_apart(trials: Trials, entry: Entry) -> str | None:
     ) as child:
         assert child.stdin and child.stdout
         try:
-            pickle.dump((trials.plan, trials.ledger.folder, entry), child.stdin)
+            pickle.dump((trials.plan, trials.store.folder, entry), child.stdin)
             child.stdin.flush()
             for line in child.stdout:
                 _log.info("%s", line.decode(errors="replace").rstrip())
@@ -58,7 +58,7 @@ def _main() -> int:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        Trials(plan, Ledger(folder)).run(entry)
+        Trials(plan, TrialStore(folder)).run(entry)
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

@@ -15,7 +15,7 @@ from seqjax.tasks import TRAINING_COMMANDS, task_of
 MAX_TRIALS = 10_000
 _DEFAULT_TRIALS = 20
 _DATA_FLAGS = {"train", "valid", "test", "dataset", "vectors", "hub_model", "encoding", "init_from"}
-_MAY_CHANGE = ("platform", "trials", "log_every", "checkpoint_every", "deterministic")
+_MUTABLE_FLAGS = ("platform", "trials", "log_every", "checkpoint_every", "deterministic")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,4 +105,4 @@ class Plan:
         """What defines the sweep. Workers may differ in their devices, and may raise the number of trials."""
         varied = {f"vary_{name}": axis for name, axis in self.space.describe().items()}
         flags = {"command": self.command, **self.settings, **varied, **self.config.as_dict()}
-        return {name: value for name, value in flags.items() if name not in _MAY_CHANGE}
+        return {name: value for name, value in flags.items() if name not in _MUTABLE_FLAGS}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from seqjax.errors import UsageError
-from seqjax.studies.ledger import Entry
 from seqjax.studies.space import Range, Space
+from seqjax.studies.trial_store import Entry
 
 try:
     import optuna
@@ -18,8 +18,8 @@ try:
 except ModuleNotFoundError as error:
     raise UsageError("a sweep needs Optuna, which seqjax's sweep extra brings: pip install optuna") from error
 
-_MOST_REPEATED_DRAWS = 100
-_RANDOM_TRIALS_FIRST = 6
+_MAX_REPEATED_DRAWS = 100
+_STARTUP_TRIALS = 6
 
 
 def draw(
@@ -34,11 +34,11 @@ def draw(
     if search == "tpe":
         study.add_trials(_as_trial(entry, ranks.get(entry["number"]), distributions) for entry in entries)
     tried = [entry["settings"] for entry in entries]
-    for attempt in range(_MOST_REPEATED_DRAWS):
+    for attempt in range(_MAX_REPEATED_DRAWS):
         # A seed for each draw, so that a worker that starts again does not repeat its draws.
         own_seed = int(np.random.SeedSequence([seed, len(entries), attempt]).generate_state(1)[0])
         if search == "tpe" and attempt < 3:
-            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS_FIRST, seed=own_seed)
+            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_STARTUP_TRIALS, seed=own_seed)
         else:
             study.sampler = optuna.samplers.RandomSampler(own_seed)
         trial = study.ask(distributions)

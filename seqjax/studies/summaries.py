@@ -10,17 +10,17 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.studies import folder as files
-from seqjax.studies.ledger import read_entries
+from seqjax.studies.trial_store import read_entries
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 from seqjax.training.metrics_log import Row, logged_rows
-from seqjax.training.migration.results import ended_blown_up
+from seqjax.training.migration.results import ended_diverged
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 
 FINISHED, UNFINISHED = "finished", "unfinished"
 
 _HIGHER_IS_BETTER = ("accuracy", "f1", "precision", "recall", "bleu", "chrf")
 # Where they differ, so do the data or the starting weights.
-_NAME_A_SOURCE = ("train", "valid", "test", "dataset", "vectors", "hub_model", "init_from")
+_SOURCE_SETTINGS = ("train", "valid", "test", "dataset", "vectors", "hub_model", "init_from")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Summary:
         value = self.result.get(split, {}).get(metric, "")
         return None if isinstance(value, str) else math.inf if value is None else value
 
-    def badness(self, metric: str, value: float) -> float:
+    def sort_key(self, metric: str, value: float) -> float:
         """Lower is better."""
         if not math.isfinite(value):
             return math.inf
@@ -67,7 +67,7 @@ class Summary:
         """As the log alone shows it."""
         name = f"valid_{self.metric}"
         validated = [row for row in self.rows if row.get(name) is not None]
-        best = min(validated, key=lambda row: self.badness(self.metric, row[name]), default={})
+        best = min(validated, key=lambda row: self.sort_key(self.metric, row[name]), default={})
         scores = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
         status = "diverged" if "diverged" in self.record else UNFINISHED
         return dataclasses.replace(self, status=status, result={"valid": scores})
@@ -102,14 +102,14 @@ def summary(path: Path, command: str | None = None, metric: str | None = None) -
             for name, value in stored.items()
             if name in declared
             and name != "seed"
-            and (declared[name].defines_result or name in _NAME_A_SOURCE)
+            and (declared[name].defines_result or name in _SOURCE_SETTINGS)
         }
     )
     metric = metric or (stored["select_by"] if "select_by" in declared else task.METRICS[0])
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
     if (result := run.result()) is None:
         return found.so_far()
-    if ended_blown_up(record["pinned"], logged_rows(run)):
+    if ended_diverged(record["pinned"], logged_rows(run)):
         return dataclasses.replace(found.so_far(), status="diverged")
     return dataclasses.replace(
         found, result={name: result[name] for name in result.keys() & {"valid", "test"}}

@@ -7,9 +7,9 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.studies import folder as files
-from seqjax.studies.ledger import Ledger
 from seqjax.studies.plan import Plan, SweepConfig
 from seqjax.studies.space import Range
+from seqjax.studies.trial_store import TrialStore
 from seqjax.studies.trials import Trials
 from seqjax.training.run_directory import RunDirectory
 
@@ -37,12 +37,12 @@ def sweep(
         command, settings, vary, config.or_else(search=begun["flags"]["search"]) if begun else config
     )
     files.make(folder)
-    with (ledger := Ledger(folder)).lock:
-        stored, entries = files.definition(folder.path), ledger.entries()
+    with (store := TrialStore(folder)).lock:
+        stored, entries = files.definition(folder.path), store.entries()
         if changes := stored and files.differences(stored, plan.flags()):
             has_scores = any(entry["outcome"] in ("finished", "pruned") for entry in entries)
             only_the_metric = [*changes] == ["metric"] and not has_scores
-            if (files.has_runs(folder.path) and not only_the_metric) or ledger.has_workers():
+            if (files.has_runs(folder.path) and not only_the_metric) or store.has_workers():
                 raise UsageError(
                     f"cannot resume the sweep in {folder.path}: {'; '.join(changes.values())}. "
                     "Repeat its flags, or give a new --workdir"
@@ -54,8 +54,8 @@ def sweep(
                 f"{folder.path / files.TRIALS_FILE} is damaged: trial {strays[0]} has settings that this "
                 "sweep does not try. Restore it, or give a new --workdir"
             )
-        (trials := Trials(plan, ledger)).check_inputs(entries)
+        (trials := Trials(plan, store)).check_inputs(entries)
         files.define(folder, plan.flags())
-        ledger.write(entries)
+        store.write(entries)
     _log.info("A sweep of up to %d trials in %s.", plan.config.trials, folder.path)
     return work(trials)

@@ -25,7 +25,7 @@ class Figures(NamedTuple):
         return statistics.fmean(self.values)
 
     @property
-    def spread(self) -> float | None:
+    def std(self) -> float | None:
         """The sample standard deviation, where there is one."""
         return statistics.stdev(self.values) if len(self.values) > 1 and math.isfinite(self.mean) else None
 
@@ -35,7 +35,7 @@ class Figures(NamedTuple):
             form = ".2e"
         else:
             form = f",.{max(0, 3 - math.floor(math.log10(size or 1)))}f"
-        return f"{self.mean:{form}}" + ("" if self.spread is None else f" ± {self.spread:{form}}")
+        return f"{self.mean:{form}}" + ("" if self.std is None else f" ± {self.std:{form}}")
 
 
 def render(rows: Sequence[dict[str, Any]], columns: Sequence[str], style: str) -> str:
@@ -60,9 +60,9 @@ def _as_csv(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> str:
         cells[name] = [
             v.mean if isinstance(v, Figures) else as_text(v) if isinstance(v, str) else v for v in values
         ]
-        spreads = [value.spread if isinstance(value, Figures) else None for value in values]
-        if any(spread is not None for spread in spreads):
-            cells[f"{name}_std"] = spreads
+        stds = [value.std if isinstance(value, Figures) else None for value in values]
+        if any(std is not None for std in stds):
+            cells[f"{name}_std"] = stds
     file = io.StringIO()
     csv.writer(file, lineterminator="\n").writerows([map(as_text, cells), *zip(*cells.values(), strict=True)])
     return file.getvalue()

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.errors import Diverged, UsageError, is_out_of_memory, lack_of_room
+from seqjax.errors import Diverged, UsageError, disk_full_error, is_out_of_memory
 from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases, changed_input, differences
-from seqjax.studies.ledger import Entry, Ledger
 from seqjax.studies.plan import Plan
 from seqjax.studies.summaries import FINISHED, Summary, summary
+from seqjax.studies.trial_store import Entry, TrialStore
 from seqjax.tasks import task_of
 from seqjax.training.checkpoints import Checkpoints, Damaged
 from seqjax.training.metrics_log import Row
@@ -26,33 +26,33 @@ from seqjax.training.run_directory import RunDirectory
 _log = logging.getLogger(__name__)
 
 # A trial is hopeless if, from its third validation, three quarters of the finished ones were better by then.
-_PERCENTILE, _FEWEST_RIVALS, _FEWEST_VALIDATIONS = 75, 3, 3
+_PERCENTILE, _MIN_FINISHED_TRIALS, _MIN_VALIDATIONS = 75, 3, 3
 
 
 class _OtherInputs(UsageError):
     """Ends the sweep, and not just a trial."""
 
 
-class _Hopeless(Exception):
+class _TrialPruned(Exception):
     """Ends a trial from inside its training."""
 
 
-_OUTCOMES: dict[type, str] = {_Hopeless: "pruned", Diverged: "diverged"}
+_OUTCOMES: dict[type, str] = {_TrialPruned: "pruned", Diverged: "diverged"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trials:
     plan: Plan
-    ledger: Ledger
+    store: TrialStore
     _finished: dict[int, list[Summary]] = dataclasses.field(default_factory=dict)
 
     def paths(self, entry: Entry) -> list[Path]:
         names = (files.run_name(entry["number"], seed) for seed in self.plan.config.seeds)
-        return [self.ledger.folder.path / name for name in names]
+        return [self.store.folder.path / name for name in names]
 
     def settings(self, entry: Entry) -> dict[str, Any]:
         """But for the seed. A sweep keeps the defaults that it began with."""
-        found = self.readable(entries := self.ledger.entries())
+        found = self.readable(entries := self.store.entries())
         runs = [(entries[number - 1]["settings"], each[0].record) for number, each in found.items()]
         if (own := self.paths(entry)[0]).joinpath("run.json").exists():
             with contextlib.suppress(UsageError):  # Training says what is wrong with it.
@@ -115,15 +115,15 @@ class Trials:
             mean = self._train(entry)
         except (Exception, SystemExit) as error:
             # A full disk is no fault of these settings, which might yet win.
-            if isinstance(error, _OtherInputs) or lack_of_room(error):
+            if isinstance(error, _OtherInputs) or disk_full_error(error):
                 raise
             outcome = _OUTCOMES.get(type(error), "failed")
-            is_known = isinstance(error, _Hopeless | Diverged | UsageError) or is_out_of_memory(error)
+            is_known = isinstance(error, _TrialPruned | Diverged | UsageError) or is_out_of_memory(error)
             message = (str(error) or "out of memory") if is_known else f"{type(error).__name__}: {error}"
             _log.warning("Trial %d %s: %s", number, outcome, message, exc_info=not is_known)
-            return self.ledger.record(entry, outcome, message=message)
+            return self.store.record(entry, outcome, message=message)
         _log.info("Trial %d finished, with validation %s %.5g.", number, metric, mean)
-        return self.ledger.record(entry, FINISHED, valid=mean)
+        return self.store.record(entry, FINISHED, valid=mean)
 
     def _train(self, entry: Entry) -> float:
         plan, paths, values = self.plan, self.paths(entry), []
@@ -144,7 +144,7 @@ class Trials:
         if unlike := differences(bases(self.finished_runs(entry), metric)):
             raise UsageError(
                 f"its seeds differ in their {', '.join(unlike)}, so they have no mean. "
-                f"Delete {self.ledger.folder.path / files.trial_name(entry['number'])}-* to train them anew"
+                f"Delete {self.store.folder.path / files.trial_name(entry['number'])}-* to train them anew"
             )
         return statistics.fmean(values)
 
@@ -155,28 +155,28 @@ class Trials:
 
         def curve(run: Summary) -> list[float]:
             values = [each.get(f"valid_{metric}") for each in run.rows if each["step"]]
-            return [run.badness(metric, value) for value in values if value is not None]
+            return [run.sort_key(metric, value) for value in values if value is not None]
 
         own = summary(path, self.plan.command, metric)
-        if (count := len(curve(own))) < _FEWEST_VALIDATIONS or row["step"] >= own.settings["steps"]:
+        if (count := len(curve(own))) < _MIN_VALIDATIONS or row["step"] >= own.settings["steps"]:
             return
         # A log does not say how its figures are defined, which may depend on what the run has pinned.
-        firsts = [runs[0] for runs in self.readable(self.ledger.entries()).values()]
+        firsts = [runs[0] for runs in self.readable(self.store.entries()).values()]
         others = [run for run in firsts if run.record["pinned"] == own.record["pinned"]]
         basis, *theirs = bases([own, *(run.so_far() for run in others)], metric)
-        rivals = [curve(run) for run, each in zip(others, theirs, strict=True) if each == basis]
-        by_then = [rival[count - 1] for rival in rivals if len(rival) >= count]
+        finished_curves = [curve(run) for run, each in zip(others, theirs, strict=True) if each == basis]
+        by_then = [other[count - 1] for other in finished_curves if len(other) >= count]
         if (
-            len(rivals) >= _FEWEST_RIVALS
+            len(finished_curves) >= _MIN_FINISHED_TRIALS
             and by_then
             and min(curve(own)) > np.percentile(by_then, _PERCENTILE)
         ):
-            raise _Hopeless(f"behind the others at step {row['step']:,}")
+            raise _TrialPruned(f"behind the others at step {row['step']:,}")
 
     def _check_unchanged(self, run: Summary) -> None:
         """For a change while the worker runs, which `check_inputs` was too early to see."""
         ours = run.record["data_files"]
-        for earlier, *_ in self.readable(self.ledger.entries()).values():
+        for earlier, *_ in self.readable(self.store.entries()).values():
             theirs = earlier.record["data_files"]
             has_other_data = any(ours[path] != theirs[path] for path in ours.keys() & theirs.keys())
             has_other_data |= not self.plan.varies_data and {*ours.values()} != {*theirs.values()}

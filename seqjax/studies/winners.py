@@ -12,9 +12,9 @@ from seqjax.settings import as_flag
 from seqjax.strict_json import to_json
 from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases, differences, grouped
-from seqjax.studies.ledger import Entry
 from seqjax.studies.summaries import FINISHED, UNFINISHED, Summary
 from seqjax.studies.tables import Figures
+from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
 from seqjax.training.checkpoints import Checkpoints
 
@@ -23,13 +23,13 @@ _log = logging.getLogger(__name__)
 
 def ranks(trials: Trials, entries: Sequence[Entry]) -> dict[int, float]:
     """Each finished trial's place in its group, from 0 for the best to 1. Scores would favour easy groups."""
-    groups, _ = _standings(trials.readable(entries), trials.plan.metric)
+    groups, _ = _rankings(trials.readable(entries), trials.plan.metric)
     return {number: (place + 0.5) / len(group) for group in groups for place, number in enumerate(group)}
 
 
 def conclude(trials: Trials) -> dict[str, Any]:
     """The sweep's result, which is also stored if no trial is unfinished."""
-    entries, metric, folder = trials.ledger.entries(), trials.plan.metric, trials.ledger.folder
+    entries, metric, folder = trials.store.entries(), trials.plan.metric, trials.store.folder
     counts = Counter(entry["outcome"] for entry in entries)
     result: dict[str, Any] = {"metric": metric, "trials": dict(counts)}
     if counts[UNFINISHED]:
@@ -39,7 +39,7 @@ def conclude(trials: Trials) -> dict[str, Any]:
         kind = Diverged if entries[0]["outcome"] == "diverged" else UsageError
         raise kind(f"no trial finished. The first {entries[0]['outcome']}: {entries[0].get('message')}")
     runs = trials.readable(entries)
-    groups, apart = _standings(runs, metric)
+    groups, apart = _rankings(runs, metric)
     for entry in entries:
         if entry["outcome"] == FINISHED and entry["number"] not in runs:
             _check_that_it_lost(trials, entry, [runs[group[0]] for group in groups])
@@ -66,21 +66,23 @@ def conclude(trials: Trials) -> dict[str, Any]:
     return folder.read_json(files.RESULT_FILE)
 
 
-def _standings(runs: dict[int, list[Summary]], metric: str) -> tuple[list[list[int]], list[str]]:
+def _rankings(runs: dict[int, list[Summary]], metric: str) -> tuple[list[list[int]], list[str]]:
     """The trials of each group, the best first, and what keeps the groups apart."""
     numbers, found = list(runs), bases([each[0] for each in runs.values()], metric)
     groups = [[numbers[place] for place in group] for group in grouped(found)]
-    return [sorted(group, key=lambda n: _badness(runs[n], metric)) for group in groups], differences(found)
+    return [sorted(group, key=lambda n: _sort_key(runs[n], metric)) for group in groups], differences(found)
 
 
-def _badness(runs: list[Summary], metric: str) -> float:
-    return runs[0].badness(metric, statistics.fmean(run.score("valid", metric) or 0 for run in runs))
+def _sort_key(runs: list[Summary], metric: str) -> float:
+    return runs[0].sort_key(metric, statistics.fmean(run.score("valid", metric) or 0 for run in runs))
 
 
 def _check_that_it_lost(trials: Trials, entry: Entry, winners: list[list[Summary]]) -> None:
     """A loser's runs may be deleted. Without those of a trial that may have won, no winner is named."""
     metric = trials.plan.metric
-    if winners and all(_badness(runs, metric) < runs[0].badness(metric, entry["valid"]) for runs in winners):
+    if winners and all(
+        _sort_key(runs, metric) < runs[0].sort_key(metric, entry["valid"]) for runs in winners
+    ):
         return
     try:
         trials.finished_runs(entry)

@@ -19,9 +19,9 @@ from seqjax.errors import Interrupted, UsageError
 from seqjax.settings import as_flag
 from seqjax.studies import folder as files
 from seqjax.studies import search, winners
-from seqjax.studies.isolation import run_apart
-from seqjax.studies.ledger import Entry
+from seqjax.studies.isolation import run_in_subprocess
 from seqjax.studies.summaries import UNFINISHED
+from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
 from seqjax.training.metrics_log import logged_rows
 from seqjax.training.run_directory import RunDirectory
@@ -29,26 +29,26 @@ from seqjax.training.run_directory import RunDirectory
 _log = logging.getLogger(__name__)
 
 # Where a lack of memory kills the whole job, only repetition tells it from preemption.
-_MOST_DEATHS = 3
+_MAX_DEATHS = 3
 _SAME_FAILURES_TO_STOP = 3
 
 
 def work(trials: Trials) -> dict[str, Any]:
     """Runs trials until none is left to take, and returns the sweep's result."""
-    ledger, faults = trials.ledger, list[str | None]()
-    to_retry = {entry["number"] for entry in ledger.entries() if entry["outcome"] == "failed"}
+    store, faults = trials.store, list[str | None]()
+    to_retry = {entry["number"] for entry in store.entries() if entry["outcome"] == "failed"}
     while True:
-        with ledger.lock:
+        with store.lock:
             if (taken := _take(trials, to_retry)) is None:
                 return winners.conclude(trials)
             for name in (files.RESULT_FILE, files.BEST_FILE):
-                (ledger.folder.path / name).unlink(missing_ok=True)
+                (store.folder.path / name).unlink(missing_ok=True)
         entry, lock = taken
         to_retry.discard(entry["number"])
         try:
             faults.append(_attempt(trials, entry).get("message"))
         except Interrupted as stop:
-            where = f"The same command with --workdir={ledger.folder.path} resumes."
+            where = f"The same command with --workdir={store.folder.path} resumes."
             raise Interrupted(f"Stopped in trial {entry['number']}. {where}", stop.signal_number) from stop
         finally:
             lock.release()
@@ -61,28 +61,28 @@ def work(trials: Trials) -> dict[str, Any]:
 
 def _take(trials: Trials, to_retry: set[int]) -> tuple[Entry, Any] | None:
     """A trial that has lost its worker, or else a new one, or else one that failed; and its lock."""
-    ledger, config, space = trials.ledger, trials.plan.config, trials.plan.space
-    entries = ledger.entries()
+    store, config, space = trials.store, trials.plan.config, trials.plan.space
+    entries = store.entries()
     for entry in entries:
-        if entry["outcome"] == UNFINISHED and (lock := ledger.hold(entry["number"])):
+        if entry["outcome"] == UNFINISHED and (lock := store.hold(entry["number"])):
             return entry, lock
     if len(entries) < (config.trials or 1):
         ranks = winners.ranks(trials, entries) if config.search == "tpe" else {}
         settings = search.draw(space, str(config.search), config.search_seed, entries, ranks)
-        if settings is not None and (lock := ledger.hold(len(entries) + 1)):
-            return ledger.record({"number": len(entries) + 1, "settings": settings}, UNFINISHED), lock
+        if settings is not None and (lock := store.hold(len(entries) + 1)):
+            return store.record({"number": len(entries) + 1, "settings": settings}, UNFINISHED), lock
     for entry in entries:
         if (
             entry["number"] in to_retry
             and entry["outcome"] == "failed"
-            and (lock := ledger.hold(entry["number"]))
+            and (lock := store.hold(entry["number"]))
         ):
-            return ledger.record(entry, UNFINISHED, **_history(entry)), lock
+            return store.record(entry, UNFINISHED, **_history(entry)), lock
     return None
 
 
 def _attempt(trials: Trials, entry: Entry) -> Entry:
-    ledger, number, history = trials.ledger, entry["number"], _history(entry)
+    store, number, history = trials.store, entry["number"], _history(entry)
     _log.info("Trial %d: %s", number, " ".join(as_flag(*item) for item in entry["settings"].items()))
     steps = (
         max((row["step"] for row in logged_rows(RunDirectory(p))), default=0) for p in trials.paths(entry)
@@ -93,26 +93,26 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
     def killed(how: str, deaths: int) -> Entry:
         message = f"{how}, perhaps for lack of memory"
         _log.warning("Trial %d failed: %s", number, message)
-        return ledger.record(entry, "failed", message=message, **history | {"deaths": deaths})
+        return store.record(entry, "failed", message=message, **history | {"deaths": deaths})
 
-    if history["deaths"] >= _MOST_DEATHS:
-        return killed(f"it was killed {_MOST_DEATHS} times without getting further", _MOST_DEATHS - 1)
+    if history["deaths"] >= _MAX_DEATHS:
+        return killed(f"it was killed {_MAX_DEATHS} times without getting further", _MAX_DEATHS - 1)
     try:
-        with _stopping_in_order():
+        with _graceful_sigterm():
             if history["deaths"]:
-                ledger.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
+                store.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
                 _log.info("Its last worker died, so it goes on in a process of its own.")
-                if how := run_apart(trials, entry):
+                if how := run_in_subprocess(trials, entry):
                     return killed(f"its process {how}", 1)
                 # It may have failed only for want of this process's device, or of a notebook's classes.
-                if (ended := ledger.entries()[number - 1])["outcome"] not in (UNFINISHED, "failed"):
+                if (ended := store.entries()[number - 1])["outcome"] not in (UNFINISHED, "failed"):
                     return ended
-            ledger.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
+            store.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
             return trials.run(entry)
     except BaseException:
-        with contextlib.suppress(OSError), ledger.lock:
-            if ledger.entries()[number - 1]["outcome"] == UNFINISHED:
-                ledger.record(entry, UNFINISHED, **history)
+        with contextlib.suppress(OSError), store.lock:
+            if store.entries()[number - 1]["outcome"] == UNFINISHED:
+                store.record(entry, UNFINISHED, **history)
         raise
 
 
@@ -121,7 +121,7 @@ def _history(entry: Entry) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _stopping_in_order() -> Iterator[None]:
+def _graceful_sigterm() -> Iterator[None]:
     """SIGTERM raises, as Ctrl-C does, so that a preemption outside the training loop is no death."""
 
     def stop(number: int, frame: Any) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 
 from seqjax.data.hashes import content_hash
 from seqjax.data.overlaps import held_out_files, repeated_files, was_taken_from
-from seqjax.data.splits import Rows, Sides, held_out_tenth
+from seqjax.data.splits import Rows, SplitKeys, held_out_tenth
 from seqjax.errors import UsageError
 from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory, as_archive
 
-_SIDES_FILE = "split.npz"
+_SPLIT_KEYS_FILE = "split.npz"
 # So many copies of one input would pass for a validation set, and any guess can score 1 on them.
 _MANY_COPIES = 20
-_MOST_TO_LOSE = 0.9  # of the training rows, to a held-out split
+_MAX_DROPPED_FRACTION = 0.9  # of the training rows, to a held-out split
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +61,9 @@ def split_rows(
         rows["train"] = rows["train"].take(~np.isin(rows["train"].keys(), unseen.keys()))
     train, keys = rows["train"], rows["train"].keys()
     held = np.zeros(len(keys), bool)
-    earlier = _sides_of(source, given["train"], read, needed="valid" not in rows) if source else Sides()
+    earlier = (
+        _split_keys_of(source, given["train"], read, needed="valid" not in rows) if source else SplitKeys()
+    )
     # A run that resumes stands in for its source, and its own rows are among those that it lists.
     names = _held_out_splits(given)
     unscored = earlier.unscored if source is run else _seen_by_source([rows[n] for n in names], earlier)
@@ -74,23 +76,25 @@ def split_rows(
             raise UsageError(f"{train.name} has too few {noun} {cause} to spare any for validation. {advice}")
         _log.info("There is no --valid, so about a tenth of the training rows is held out, by their content.")
         rows |= {"train": train.take(~held), "valid": train.take(held, f"a tenth of {train.name}")}
-    sides = earlier | dataclasses.replace(Sides.of(keys, held), unscored=unscored)
+    split_keys = earlier | dataclasses.replace(SplitKeys.of(keys, held), unscored=unscored)
     rows = {name: rows[name] for name in ("train", "valid", "test") if name in rows}
-    return Split(rows, {_SIDES_FILE: as_archive(dataclasses.asdict(sides))})
+    return Split(rows, {_SPLIT_KEYS_FILE: as_archive(dataclasses.asdict(split_keys))})
 
 
-def stored_sides(run: RunDirectory) -> Sides:
+def stored_split_keys(run: RunDirectory) -> SplitKeys:
     """Empty for a run that keeps none."""
-    arrays: dict[str, Any] = run.read_arrays(_SIDES_FILE) if (run.path / _SIDES_FILE).exists() else {}
-    return Sides(**arrays)
+    arrays: dict[str, Any] = (
+        run.read_arrays(_SPLIT_KEYS_FILE) if (run.path / _SPLIT_KEYS_FILE).exists() else {}
+    )
+    return SplitKeys(**arrays)
 
 
-def rows_to_score(sides: Sides, keys: np.ndarray, name: str) -> np.ndarray:
+def rows_to_score(split_keys: SplitKeys, keys: np.ndarray, name: str) -> np.ndarray:
     """Marks all rows, unless they mix new ones with those of the run, as its file does once it has grown."""
     everything = np.ones(len(keys), bool)
-    if not sides.are_reused_by(keys):
+    if not split_keys.are_reused_by(keys):
         return everything
-    if not (new := sides.lack(keys)).any():
+    if not (new := split_keys.are_new(keys)).any():
         _log.warning(f"{name} holds only the run's own rows, so these scores are not held out.")
         return everything
     _log.info(f"{name}: {(~new).sum():,} rows repeat those of the run, and are not scored.")
@@ -127,14 +131,14 @@ def _without_overlaps(given: Mapping[str, _Rows]) -> dict[str, _Rows]:
 def _apart(train: _Rows, held_out: _Rows, flag: str) -> tuple[_Rows, _Rows]:
     """Rows that one took from the other leave the side that loses the smaller share."""
     ours, theirs = train.keys(), held_out.keys()
-    is_clear = Sides.of(ours).are_reused_by(theirs)
+    is_clear = SplitKeys.of(ours).are_reused_by(theirs)
     files = (theirs[held_out.origins == file] for file in np.unique(held_out.origins))
     if not (is_clear or any(was_taken_from(ours, file) for file in files)):
         return train, held_out
     shared = np.isin(ours, theirs)
     if shared.mean() > (held_out_share := np.isin(theirs, ours).mean()):
         return train, _without_keys(held_out, flag, ours, "--train")
-    if shared.mean() <= _MOST_TO_LOSE:
+    if shared.mean() <= _MAX_DROPPED_FRACTION:
         _log.info(f"Training leaves out {shared.sum():,} rows, which --{flag} has too.")
         return train.take(~shared), held_out
     if is_clear:
@@ -146,7 +150,7 @@ def _apart(train: _Rows, held_out: _Rows, flag: str) -> tuple[_Rows, _Rows]:
     return train, held_out
 
 
-def _seen_by_source(held_out: Iterable[Rows], earlier: Sides) -> np.ndarray:
+def _seen_by_source(held_out: Iterable[Rows], earlier: SplitKeys) -> np.ndarray:
     reused = [keys for rows in held_out if earlier.are_reused_by(keys := rows.keys())]
     return np.intersect1d(earlier.trained, np.concatenate([earlier.trained[:0], *reused]))
 
@@ -160,14 +164,14 @@ def _without_keys(rows: _Rows, flag: str, keys: np.ndarray, owner: str) -> _Rows
     return rows.take(~seen)
 
 
-def _sides_of(
+def _split_keys_of(
     source: RunDirectory, train: Rows, read: Callable[[dict[str, Any]], Rows], needed: bool
-) -> Sides:
-    if (source.path / _SIDES_FILE).exists():
-        return stored_sides(source)
-    if (sides := migration.recovered_sides(source, train, read)) is None and needed:
+) -> SplitKeys:
+    if (source.path / _SPLIT_KEYS_FILE).exists():
+        return stored_split_keys(source)
+    if (split_keys := migration.recovered_split_keys(source, train, read)) is None and needed:
         raise UsageError(
             f"--init_from={source.path} does not list the rows that it trained on, and its --train data has "
             "moved or changed, so validation could get those rows. Put that data back, or give --valid"
         )
-    return sides or Sides()
+    return split_keys or SplitKeys()

@@ -18,9 +18,10 @@ import orbax.checkpoint as orbax_v0
 from orbax.checkpoint import v1 as orbax
 
 from seqjax.cells.base import Params
-from seqjax.errors import UsageError, is_out_of_memory, lack_of_room
+from seqjax.errors import UsageError, disk_full_error, is_out_of_memory
 from seqjax.training import damage
 from seqjax.training.migration.arrays import unindexed_arrays
+from seqjax.training.migration.names import migrated_arrays, migrated_progress
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.step import TrainState
 
@@ -38,13 +39,13 @@ class Damaged(UsageError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Position:
+class Progress:
     """How far a run has come. Each checkpoint holds one."""
 
     step: int = 0
     seconds: float = 0.0
     best_step: int | None = None
-    best_badness: float | None = None
+    best_metric: float | None = None
     validations_since_best: int = 0
     starting_loss: float | None = None  # in the validation of step 0
     # The badness at each regular validation after step 0, in a run that heeds them.
@@ -84,26 +85,26 @@ class Checkpoints:
             raise self._damaged(result["step"], "it is missing")
         return steps
 
-    def latest(self) -> Position:
+    def latest(self) -> Progress:
         steps = self.steps()
-        return self._position(steps[-1]) if steps else Position()
+        return self._progress(steps[-1]) if steps else Progress()
 
-    def save(self, state: TrainState, position: Position) -> None:
+    def save(self, state: TrainState, progress: Progress) -> None:
         parts = {"params": _flatten(state.params), "training": _flatten(state._replace(params=None))}
         parts = {name: arrays for name, arrays in parts.items() if arrays}
         self._root.mkdir(exist_ok=True)
         checksums = {name: _checksum(arrays) for name, arrays in parts.items()}
-        metadata = {"position": dataclasses.asdict(position), "checksums": checksums}
+        metadata = {"progress": dataclasses.asdict(progress), "checksums": checksums}
         try:
             with _plainly(self._root) as root:
-                _write(root / str(position.step), parts, metadata)
-            damage.list_files(self._root / str(position.step))
+                _write(root / str(progress.step), parts, metadata)
+            damage.list_files(self._root / str(progress.step))
         except Exception as error:
             # Orbax's threads may still be writing, so what is half done stays until the next start.
-            if (cause := lack_of_room(error)) is None:
+            if (cause := disk_full_error(error)) is None:
                 raise
             raise cause from error
-        self._known[position.step] = metadata
+        self._known[progress.step] = metadata
         self.tidy()
 
     def newest_is_damaged(self) -> bool:
@@ -136,7 +137,7 @@ class Checkpoints:
         steps = self.steps()
         needed: set[int | None] = {*steps[-2:], self.latest().best_step}
         with contextlib.suppress(Damaged):  # Nothing could go back to it.
-            needed |= {self._position(step).best_step for step in steps[-2:]}
+            needed |= {self._progress(step).best_step for step in steps[-2:]}
         for step in set(steps) - needed:
             # Renamed first: a checkpoint that is half deleted must not look like one.
             (self._root / str(step)).rename(self._root / f"{step}.discarded")
@@ -145,16 +146,16 @@ class Checkpoints:
             for path in self._root.glob(pattern):
                 shutil.rmtree(path)
 
-    def restore(self, step: int, like: TrainState) -> TrainState:
-        rest = self._load(step, "training", like._replace(params=None))
-        return rest._replace(params=self._load(step, "params", like.params))
+    def restore(self, step: int, abstract: TrainState) -> TrainState:
+        rest = self._load(step, "training", abstract._replace(params=None))
+        return rest._replace(params=self._load(step, "params", abstract.params))
 
-    def best_params(self, like: Params) -> tuple[int, Params]:
+    def best_params(self, abstract: Params) -> tuple[int, Params]:
         """The best step so far and its parameters; the latest, if no step has been validated.
 
-        If `like` is `None` they are NumPy arrays by name, as they were stored.
+        If `abstract` is `None` they are NumPy arrays by name, as they were stored.
         """
-        best, params = self._of_the_best(lambda step: self._load(step, "params", like))
+        best, params = self._of_the_best(lambda step: self._load(step, "params", abstract))
         if best == 0:
             _log.warning(
                 "In %s, no step has done better than the starting weights, so those are used.",
@@ -170,7 +171,7 @@ class Checkpoints:
         while True:
             steps = self.require_scored()
             try:
-                best = self._position(steps[-1]).best_step
+                best = self._progress(steps[-1]).best_step
                 best = steps[-1] if best is None else best
                 return best, read(best)
             except (UsageError, OSError):
@@ -178,15 +179,16 @@ class Checkpoints:
                 if self.steps() == steps:
                     raise
 
-    def _position(self, step: int) -> Position:
-        return Position(**self._metadata(step)["position"])
+    def _progress(self, step: int) -> Progress:
+        return Progress(**self._metadata(step)["progress"])
 
     def _metadata(self, step: int) -> dict[str, Any]:
         if step not in self._known:
             with self._reading(step) as path:
                 damage.check_metadata(path)
                 metadata = orbax.checkpointables_metadata(path).custom_metadata
-                self._known[step] = {name: metadata[name] for name in ("position", "checksums")}
+                required = {"progress": migrated_progress(metadata), "checksums": metadata["checksums"]}
+                self._known[step] = metadata | required
         return self._known[step]
 
     def _verify(self, step: int) -> None:
@@ -194,16 +196,17 @@ class Checkpoints:
             self._load(step, part, None)
 
     def _verify_best_of(self, step: int) -> None:
-        if (best := self._position(step).best_step) is not None and best != step:
+        if (best := self._progress(step).best_step) is not None and best != step:
             self._load(best, "params", None)
 
-    def _load(self, step: int, part: str, like: Any) -> Any:
-        checksums = self._metadata(step)["checksums"]
+    def _load(self, step: int, part: str, abstract: Any) -> Any:
+        metadata = self._metadata(step)
         with self._reading(step) as path:
             stored = unindexed_arrays(self._root / str(step) / part, path / part)
             stored = stored or orbax.load_checkpointables(path, {part: None})[part]
-        if _checksum(stored) != checksums[part]:
+        if _checksum(stored) != metadata["checksums"][part]:
             raise self._damaged(step, "its arrays do not match their checksum")
+        stored = migrated_arrays(stored, metadata)
 
         def take(key_path: Any, expected: Any) -> jax.Array:
             if not expected.size:
@@ -215,7 +218,7 @@ class Checkpoints:
                 )
             return jnp.array(array, expected.dtype)
 
-        return stored if like is None else jax.tree.map_with_path(take, like)
+        return stored if abstract is None else jax.tree.map_with_path(take, abstract)
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[Path]:

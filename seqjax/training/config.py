@@ -11,7 +11,7 @@ from seqjax.training.devices import DeviceConfig
 
 MAX_STEPS = 10**9
 
-_MOST_STEPS_IN_A_BATCH = 2**24
+_MAX_BATCH_TOKENS = 2**24
 
 _log = logging.getLogger(__name__)
 
@@ -120,16 +120,16 @@ class TrainingConfig(DeviceConfig):
     )
 
     @property
-    def heeds_validation(self) -> bool:
+    def adapts_to_validation(self) -> bool:
         """Whether validation results change the steps that follow."""
         return self.schedule == "plateau" or self.averaging == "nonmonotone"
 
     def check_batch(self, width: int) -> None:
         """Refuses a batch, of rows that are `width` steps long, that no memory would hold."""
-        if self.batch_size * width > _MOST_STEPS_IN_A_BATCH:
+        if self.batch_size * width > _MAX_BATCH_TOKENS:
             raise UsageError(
                 f"--batch_size={self.batch_size} times rows of {width:,} steps is more than the limit of "
-                f"{_MOST_STEPS_IN_A_BATCH:,} tokens in a step. Lower it, or shorten the rows"
+                f"{_MAX_BATCH_TOKENS:,} tokens in a step. Lower it, or shorten the rows"
             )
 
     def describe_length(self, batches_per_epoch: int) -> str:
@@ -138,11 +138,11 @@ class TrainingConfig(DeviceConfig):
         return f"{self.steps:,} steps ({epochs:,.2f} epochs) at learning rate {self.learning_rate:g}."
 
     def default_batches(
-        self, batches_per_epoch: int, mean_width: float, *, epochs: int, fewest: int, tokens: int
+        self, batches_per_epoch: int, mean_width: float, *, epochs: int, min_batches: int, tokens: int
     ) -> int:
-        """`epochs` epochs and at least `fewest` batches, within `tokens` tokens. Never under an epoch."""
+        """`epochs` epochs and at least `min_batches`, within a budget of `tokens`. Never under an epoch."""
         affordable = round(tokens / (self.batch_size * mean_width))
-        return max(min(max(epochs * batches_per_epoch, fewest), affordable), batches_per_epoch)
+        return max(min(max(epochs * batches_per_epoch, min_batches), affordable), batches_per_epoch)
 
     def planned_steps(self, batches_per_epoch: int, default_batches: int) -> int:
         if self.epochs is None:
@@ -175,7 +175,7 @@ class TrainingConfig(DeviceConfig):
             "decay_every": epoch if self.schedule == "step" else None,
             "average_start": steps * 3 // 4 if self.averaging == "tail" else None,
             "weight_decay": 0.0 if self.optimizer == "sgd" else 0.1,
-            "eval_every": min(eval_every, max(epoch, 100)) if self.heeds_validation else eval_every,
+            "eval_every": min(eval_every, max(epoch, 100)) if self.adapts_to_validation else eval_every,
             "checkpoint_every": min(math.ceil(steps / 10), 1000),
             "log_every": min(math.ceil(steps / 100), 100),
         }

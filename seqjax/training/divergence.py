@@ -4,10 +4,10 @@ from seqjax.training.metrics_log import Row
 
 # One loss alone can be high in a sound run: the validation's from overfitting, a batch's from an outlier.
 _GROWTH_OF_BOTH, _GROWTH_OF_EITHER = 10, 1000
-_HIGHEST_TRAINING_LOSS = 1e6
+_MAX_TRAINING_LOSS = 1e6
 
 
-def blow_up(last: Row, starting_loss: float | None) -> str | None:
+def describe_divergence(last: Row, starting_loss: float | None) -> str | None:
     """What shows that a run with this last row has diverged, if anything does.
 
     `starting_loss` is the validation loss of step 0. Losses are in nats or in variances of the data, so
@@ -19,7 +19,7 @@ def blow_up(last: Row, starting_loss: float | None) -> str | None:
     if (
         min(training, validation) > _GROWTH_OF_BOTH
         or max(training, validation) > _GROWTH_OF_EITHER
-        or last["loss"] > _HIGHEST_TRAINING_LOSS
+        or last["loss"] > _MAX_TRAINING_LOSS
     ):
         start = "" if starting_loss is None else f", from {starting_loss:.3g} at step 0"
         return (

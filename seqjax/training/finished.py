@@ -45,10 +45,10 @@ def restore_assets(run: RunDirectory, record: dict[str, Any], data: Data) -> boo
 def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) -> dict[str, Any] | None:
     """The result of a run that has one, unless it must take steps or be scored again to stand behind it."""
     record, checkpoints = run.existing_record(), Checkpoints(run.path)
-    if not checkpoints.steps() or not has_ended(config, position := checkpoints.latest()):
+    if not checkpoints.steps() or not has_ended(config, progress := checkpoints.latest()):
         _log.warning("The last checkpoint of the run in %s is missing, and is made again.", run.path)
         return None
-    check_ending(config, position)
+    check_ending(config, progress)
     if is_to_be_scored_again(run):
         _log.info("The run in %s is scored again, since a metric has been corrected.", run.path)
         return None
@@ -69,7 +69,7 @@ def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) ->
     if fault := faults.get("flags.cfg"):
         _replace(run, "flags.cfg", fault, flagfile(config))
     if fault := faults.get("curves.png"):
-        _replace(run, "curves.png", fault, draw_curves(list(logged_rows(run)), position.best_step))
+        _replace(run, "curves.png", fault, draw_curves(list(logged_rows(run)), progress.best_step))
     if faults and "outputs" in record:
         outputs |= {name: run.sha256(name) for name in faults}
         run.write("run.json", to_json(record, indent=2))

@@ -13,15 +13,15 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.errors import Diverged
 from seqjax.strict_json import to_json
-from seqjax.training.checkpoints import Checkpoints, Position
+from seqjax.training.checkpoints import Checkpoints, Progress
 from seqjax.training.config import TrainingConfig
-from seqjax.training.control import Control, control
-from seqjax.training.divergence import blow_up
+from seqjax.training.distributed import all_reduce_max, on_first_process
+from seqjax.training.divergence import describe_divergence
 from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
-from seqjax.training.processes import highest_of_all, on_first_process
-from seqjax.training.step import Tally, TrainState
+from seqjax.training.schedule_state import ScheduleState, schedule_state
+from seqjax.training.step import MetricAccumulator, TrainState
 from seqjax.training.stepper import Stepper
 from seqjax.training.task import Metrics, Task
 
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _STEPS_BETWEEN_POLLS = 10
 
 
-def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> tuple[TrainState, Position]:
+def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> tuple[TrainState, Progress]:
     """Validates and saves step 0, so that the starting weights can be the best checkpoint.
 
     Its row is reported after step 1, which finds the loss and gradient of those weights.
@@ -39,13 +39,16 @@ def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> t
     fitted, metrics = on_first_process(_validate, task, state.params)
     row = {f"valid_{name}": value for name, value in metrics.items()}
     if not math.isfinite(metrics["loss"]):  # Training may yet tame weights that overflow on a long text.
-        return state, Position(last_row=to_json(row))
+        return state, Progress(last_row=to_json(row))
     state = state if fitted is None else state._replace(params=fitted)
-    position = Position(
-        best_step=0, best_badness=task.badness(metrics), starting_loss=metrics["loss"], last_row=to_json(row)
+    progress = Progress(
+        best_step=0,
+        best_metric=task.selection_metric(metrics),
+        starting_loss=metrics["loss"],
+        last_row=to_json(row),
     )
-    on_first_process(checkpoints.save, state, position)
-    return state, position
+    on_first_process(checkpoints.save, state, progress)
+    return state, progress
 
 
 def run_steps(
@@ -55,82 +58,90 @@ def run_steps(
     stepper: Stepper,
     checkpoints: Checkpoints,
     state: TrainState,
-    position: Position,
+    progress: Progress,
     report: Callable[[Row], None],
     signals: list[int],
 ) -> None:
-    """Trains from `position` to the last step or an early stop, which are validated, or a signal. All save.
+    """Trains from `progress` to the last step or an early stop, which are validated, or a signal. All save.
 
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
     Only the first process validates, reports and saves.
     """
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
-    state, steer = parallel.spread(state), control(config, position.history)
+    state, schedule = parallel.shard_state(state), schedule_state(config, progress.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
     poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
-    started, tokens, since = time.monotonic() - position.seconds, 0, time.monotonic()
-    for step in range(position.step + 1, config.steps + 1):
-        if _out_of_patience(config, position):
+    started, tokens, since = time.monotonic() - progress.seconds, 0, time.monotonic()
+    for step in range(progress.step + 1, config.steps + 1):
+        if _should_stop_early(config, progress):
             _log.info("Stopped early: %d validations found no better model (--patience).", config.patience)
             return
-        state, count = stepper.take(state, step, steer)
+        state, count = stepper.take(state, step, schedule)
         tokens += count
 
         last = step == config.steps
-        stopping = step % poll_every == 0 and highest_of_all(len(signals)) > 0
+        stopping = step % poll_every == 0 and all_reduce_max(len(signals)) > 0
         validating = last or step % config.eval_every == 0
         logging = validating or step % config.log_every == 0
         saving = last or stopping or step % config.checkpoint_every == 0
-        start = position.last_row if step == 1 else None
+        start = progress.last_row if step == 1 else None
         if not (logging or saving or start):
             continue
 
-        tally = jax.device_get(parallel.one_copy(state.tally))  # The loop's only wait for an accelerator.
+        train_metrics = jax.device_get(
+            parallel.unreplicate(state.train_metrics)
+        )  # The loop's only wait for an accelerator.
         paused = time.monotonic()
-        if tally.first_bad_step:
-            raise _diverged("loss or its gradient", int(tally.first_bad_step), config, checkpoints)
+        if train_metrics.first_bad_step:
+            raise _diverged("loss or its gradient", int(train_metrics.first_bad_step), config, checkpoints)
         row = {
             "step": step,
-            "loss": float(tally.loss / tally.steps),
-            "grad_norm": float(tally.grad_norm / tally.steps),
-            "learning_rate": float(np.asarray(rate(step - 1)) * steer.rate_scale),
+            "loss": float(train_metrics.loss / train_metrics.steps),
+            "grad_norm": float(train_metrics.grad_norm / train_metrics.steps),
+            "learning_rate": float(np.asarray(rate(step - 1)) * schedule.lr_scale),
             "tokens_per_second": tokens / (paused - since),
             "seconds": paused - started,
         }
         if start:
             on_first_process(report, row | {"step": 0, "seconds": 0.0} | json.loads(start))
-            position = dataclasses.replace(position, last_row=None)
+            progress = dataclasses.replace(progress, last_row=None)
         if logging:
             if validating:
-                fitted, metrics = on_first_process(_validate, task, parallel.one_copy(state.params))
-                state = state if fitted is None else state._replace(params=parallel.copy(fitted))
+                fitted, metrics = on_first_process(_validate, task, parallel.unreplicate(state.params))
+                state = state if fitted is None else state._replace(params=parallel.replicate(fitted))
                 row |= {f"valid_{name}": value for name, value in metrics.items()}
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
-                position = _after_validation(config, position, step, task.badness(metrics))
-                steer = _announced(steer, control(config, position.history))
-                last = last or _out_of_patience(config, position)
-                saving = saving or last or position.best_step == step
+                progress = _after_validation(config, progress, step, task.selection_metric(metrics))
+                schedule = _announced(schedule, schedule_state(config, progress.history))
+                last = last or _should_stop_early(config, progress)
+                saving = saving or last or progress.best_step == step
             on_first_process(report, row)
-            position = dataclasses.replace(position, last_row=to_json(row))
-            state, tokens, since = state._replace(tally=parallel.copy(Tally.empty())), 0, paused
+            progress = dataclasses.replace(progress, last_row=to_json(row))
+            state, tokens, since = (
+                state._replace(train_metrics=parallel.replicate(MetricAccumulator.empty())),
+                0,
+                paused,
+            )
         if saving:
-            position = dataclasses.replace(position, step=step, seconds=time.monotonic() - started)
-            _save(parallel.collect(state), position, config, checkpoints)
+            progress = dataclasses.replace(progress, step=step, seconds=time.monotonic() - started)
+            _save(parallel.gather_state(state), progress, config, checkpoints)
         if stopping:
             return
         since += time.monotonic() - paused
 
 
-def has_ended(config: TrainingConfig, position: Position) -> bool:
-    return position.step >= (config.steps or 1) or _out_of_patience(config, position)
+def has_ended(config: TrainingConfig, progress: Progress) -> bool:
+    return progress.step >= (config.steps or 1) or _should_stop_early(config, progress)
 
 
-def check_ending(config: TrainingConfig, position: Position) -> None:
+def check_ending(config: TrainingConfig, progress: Progress) -> None:
     """Raises if the run ended at a loss that shows it to have diverged, whatever its best checkpoint."""
-    if position.last_row and (losses := blow_up(json.loads(position.last_row), position.starting_loss)):
+    if progress.last_row and (
+        losses := describe_divergence(json.loads(progress.last_row), progress.starting_loss)
+    ):
         raise Diverged(
-            f"the run has diverged: it ends at step {position.step} with {losses}. {_advice(config)}"
+            f"the run has diverged: it ends at step {progress.step} with {losses}. {_advice(config)}"
         )
 
 
@@ -140,32 +151,36 @@ def _validate(task: Task, params: Params) -> tuple[Params | None, Metrics]:
     return None if fitted is params else fitted, metrics
 
 
-def _save(state: TrainState, position: Position, config: TrainingConfig, checkpoints: Checkpoints) -> None:
+def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpoints: Checkpoints) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-        raise _diverged("model's state", position.step, config, checkpoints)
-    on_first_process(checkpoints.save, state, position)
+        raise _diverged("model's state", progress.step, config, checkpoints)
+    on_first_process(checkpoints.save, state, progress)
 
 
-def _announced(old: Control, new: Control) -> Control:
-    if new.rate_scale != old.rate_scale:
+def _announced(old: ScheduleState, new: ScheduleState) -> ScheduleState:
+    if new.lr_scale != old.lr_scale:
         _log.info("Validation has stalled, so the learning rate is cut.")
     if new.average_start != old.average_start:
         _log.info("Validation has stalled, so the weights are averaged from here on.")
     return new
 
 
-def _after_validation(config: TrainingConfig, position: Position, step: int, badness: float) -> Position:
+def _after_validation(
+    config: TrainingConfig, progress: Progress, step: int, selection_metric: float
+) -> Progress:
     assert config.eval_every
     # The last step's validation is left out unless it is due, so that a longer run can go on from it.
-    if config.heeds_validation and step % config.eval_every == 0:
-        position = dataclasses.replace(position, history=[*position.history, badness])
-    if position.best_badness is None or badness < position.best_badness:
-        return dataclasses.replace(position, best_step=step, best_badness=badness, validations_since_best=0)
-    return dataclasses.replace(position, validations_since_best=position.validations_since_best + 1)
+    if config.adapts_to_validation and step % config.eval_every == 0:
+        progress = dataclasses.replace(progress, history=[*progress.history, selection_metric])
+    if progress.best_metric is None or selection_metric < progress.best_metric:
+        return dataclasses.replace(
+            progress, best_step=step, best_metric=selection_metric, validations_since_best=0
+        )
+    return dataclasses.replace(progress, validations_since_best=progress.validations_since_best + 1)
 
 
-def _out_of_patience(config: TrainingConfig, position: Position) -> bool:
-    return 0 < config.patience <= position.validations_since_best
+def _should_stop_early(config: TrainingConfig, progress: Progress) -> bool:
+    return 0 < config.patience <= progress.validations_since_best
 
 
 def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpoints) -> Diverged:

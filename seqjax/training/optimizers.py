@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from seqjax.training.config import TrainingConfig
 
-ADAM_SECOND_DECAY = 0.99
+ADAM_BETA2 = 0.99
 
 
 def learning_rate(config: TrainingConfig, step: ArrayLike) -> jax.Array:
@@ -34,7 +34,7 @@ def make_optimizer(config: TrainingConfig) -> optax.GradientTransformation:
     if config.clip_norm:
         stages["clip"] = optax.clip_by_global_norm(config.clip_norm)
     if config.optimizer == "adamw":
-        stages["adam"] = optax.scale_by_adam(b1=config.momentum, b2=ADAM_SECOND_DECAY)
+        stages["adam"] = optax.scale_by_adam(b1=config.momentum, b2=ADAM_BETA2)
     elif config.optimizer == "muon":
         stages["muon"] = _muon_direction(config.momentum)
     elif config.momentum:
@@ -56,7 +56,7 @@ def _muon_direction(momentum: float) -> optax.GradientTransformation:
         learning_rate=-1.0,
         beta=momentum,
         adam_b1=momentum,
-        adam_b2=ADAM_SECOND_DECAY,
+        adam_b2=ADAM_BETA2,
         muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
         consistent_rms=0.2,
     )

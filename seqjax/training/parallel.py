@@ -24,54 +24,58 @@ class DataParallel:
 
     def __init__(self, devices: Sequence[Any], batch_size: int) -> None:
         devices = sorted(devices, key=lambda device: device.process_index)
-        share = -(-batch_size // len(devices))
-        mine = np.repeat([device.process_index == jax.process_index() for device in devices], share)
+        rows_per_device = -(-batch_size // len(devices))
+        mine = np.repeat([device.process_index == jax.process_index() for device in devices], rows_per_device)
         self.rows = np.flatnonzero(mine) % batch_size
-        self._batch_size, self._padded_size, self._alone = batch_size, len(mine), len(devices) == 1
+        self._batch_size, self._padded_size, self._single_device = batch_size, len(mine), len(devices) == 1
         self._mesh = Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
-        self._copied, self._split = (NamedSharding(self._mesh, spec) for spec in (jax.P(), jax.P("data")))
-        every = TrainState(*[self._copied] * len(TrainState._fields))
+        self._replicated, self._sharded = (
+            NamedSharding(self._mesh, spec) for spec in (jax.P(), jax.P("data"))
+        )
+        every = TrainState(*[self._replicated] * len(TrainState._fields))
         # A CPU's devices share a pool of threads, which the steps that are queued would starve.
-        self.waits_for_each_step = not self._alone and devices[0].platform == "cpu"
-        self.shardings = None if self._alone else every._replace(carry=self._split)
+        self.waits_for_each_step = not self._single_device and devices[0].platform == "cpu"
+        self.shardings = None if self._single_device else every._replace(carry=self._sharded)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """For the steps, which may then ask for the mesh."""
-        return contextlib.nullcontext() if self._alone else jax.set_mesh(self._mesh)
+        return contextlib.nullcontext() if self._single_device else jax.set_mesh(self._mesh)
 
-    def split(self, tree: Any) -> Any:
+    def shard_rows(self, tree: Any) -> Any:
         """From arrays that hold this process's `rows`, and scalars."""
 
         def place(x: Any) -> Any:
             if not np.ndim(x):
-                return self.copy(x)
-            return jax.make_array_from_process_local_data(self._split, x, (self._padded_size, *x.shape[1:]))
+                return self.replicate(x)
+            return jax.make_array_from_process_local_data(self._sharded, x, (self._padded_size, *x.shape[1:]))
 
-        return tree if self._alone else jax.tree.map(place, tree)
+        return tree if self._single_device else jax.tree.map(place, tree)
 
-    def copy(self, tree: Any) -> Any:
+    def replicate(self, tree: Any) -> Any:
         """Gives every device its own copy."""
 
         def place(x: Any) -> jax.Array:
-            return jax.make_array_from_callback(np.shape(x), self._copied, lambda _: np.array(x))
+            return jax.make_array_from_callback(np.shape(x), self._replicated, lambda _: np.array(x))
 
-        return tree if self._alone else jax.tree.map(place, tree)
+        return tree if self._single_device else jax.tree.map(place, tree)
 
-    def one_copy(self, tree: Any) -> Any:
-        """The reverse of `copy`."""
-        return tree if self._alone else jax.tree.map(lambda x: x.addressable_data(0), tree)
+    def unreplicate(self, tree: Any) -> Any:
+        """The reverse of `replicate`."""
+        return tree if self._single_device else jax.tree.map(lambda x: x.addressable_data(0), tree)
 
-    def spread(self, state: TrainState) -> TrainState:
-        if self._alone:
+    def shard_state(self, state: TrainState) -> TrainState:
+        if self._single_device:
             return state
-        carry = self.split(jax.tree.map(lambda x: np.asarray(x)[self.rows], state.carry))
-        return self.copy(state._replace(carry=None))._replace(carry=carry)
+        carry = self.shard_rows(jax.tree.map(lambda x: np.asarray(x)[self.rows], state.carry))
+        return self.replicate(state._replace(carry=None))._replace(carry=carry)
 
-    def collect(self, state: TrainState) -> TrainState:
+    def gather_state(self, state: TrainState) -> TrainState:
         """The state as one device would hold it. All processes must call this together."""
-        if self._alone:
+        if self._single_device:
             return state
-        state = self.one_copy(state._replace(carry=jax.jit(_same, out_shardings=self._copied)(state.carry)))
+        state = self.unreplicate(
+            state._replace(carry=jax.jit(_same, out_shardings=self._replicated)(state.carry))
+        )
         return state._replace(carry=jax.tree.map(lambda x: np.asarray(x)[: self._batch_size], state.carry))
 
 

@@ -24,11 +24,11 @@ _log = logging.getLogger(__name__)
 _Config = TypeVar("_Config", bound=TrainingConfig)
 
 # Their defaults depend on --steps, and they define the result.
-_FOLLOW_THE_STEPS = ("eval_every", "average_start")
+_STEP_DEPENDENT_SETTINGS = ("eval_every", "average_start")
 
 
 def make_record(
-    task: Data, config: TrainingConfig, devices: list[Any], evaluator: str | None
+    task: Data, config: TrainingConfig, devices: list[Any], implementation: str | None
 ) -> dict[str, Any]:
     sources = task.sources
     return {
@@ -38,7 +38,7 @@ def make_record(
         "data_files": {path: sha256 for source in sources.values() for path, sha256 in source.files.items()},
         "data_sha256": {name: source.sha256 for name, source in sources.items()},
         **describe_machine(devices),
-        "evaluator": evaluator,
+        "implementation": implementation,
         "git_commit": _git_commit(),
         "settings": config.as_dict(),
         "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
@@ -53,7 +53,7 @@ def stored_settings(path: Path, record: dict[str, Any], kind: type[_Config]) -> 
     return config
 
 
-def common_ground(task: Data, config: TrainingConfig) -> dict[str, Any]:
+def config_fingerprint(task: Data, config: TrainingConfig) -> dict[str, Any]:
     """What the processes of a run must have in common. Their paths may differ."""
     facts = {
         f"--{item.name}": getattr(config, item.name)
@@ -66,8 +66,8 @@ def common_ground(task: Data, config: TrainingConfig) -> dict[str, Any]:
     return facts
 
 
-def warn_of_rounding(earlier: dict[str, Any], record: dict[str, Any]) -> None:
-    for name in ("evaluator", "device_count"):
+def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) -> None:
+    for name in ("implementation", "device_count"):
         if earlier[name] != record[name]:
             _log.warning(
                 "The run's %s was %s, which rounds differently.", name.replace("_", " "), earlier[name]
@@ -111,19 +111,21 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
         for item in config.declarations()
         if item.spec.defines_result and getattr(stored, item.name) != getattr(config, item.name)
     ]
-    if config.heeds_validation and stored.eval_every != config.eval_every:
+    if config.adapts_to_validation and stored.eval_every != config.eval_every:
         changed.append("eval_every")
     # The run that it started from may move, but a run that started afresh is another run.
     if bool(stored.init_from) != bool(config.init_from):
         changed.append("init_from")
     note = ""
-    if "steps" in changed and set(changed) <= {"steps", "warmup_steps", *_FOLLOW_THE_STEPS}:
+    if "steps" in changed and set(changed) <= {"steps", "warmup_steps", *_STEP_DEPENDENT_SETTINGS}:
         assert config.steps and stored.steps
         used = np.arange(steps_taken)
         if config.steps < stored.steps:
             note = ", and a run cannot be shortened"
         elif np.array_equal(learning_rate(stored, used), learning_rate(config, used)):
-            kept = [as_flag(name, getattr(stored, name)) for name in changed if name in _FOLLOW_THE_STEPS]
+            kept = [
+                as_flag(name, getattr(stored, name)) for name in changed if name in _STEP_DEPENDENT_SETTINGS
+            ]
             return [f"to raise its --steps, keep {' '.join(kept)}"] if kept else []
         else:
             note = ", which changes learning rates that were already used (--schedule=constant would not)"

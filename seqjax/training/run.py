@@ -13,25 +13,25 @@ from typing import Any, TypeAlias
 import jax
 
 from seqjax.cells.base import Params
-from seqjax.errors import Diverged, Interrupted, UsageError, lack_of_room
+from seqjax.errors import Diverged, Interrupted, UsageError, disk_full_error
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import trust
 from seqjax.models.config import RecurrentConfig
 from seqjax.strict_json import to_json
-from seqjax.training.checkpoints import Checkpoints, Position
+from seqjax.training.checkpoints import Checkpoints, Progress
 from seqjax.training.config import TrainingConfig
-from seqjax.training.control import control
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import on_device
-from seqjax.training.divergence import blow_up
+from seqjax.training.distributed import all_reduce_max, check_agreement, on_first_process
+from seqjax.training.divergence import describe_divergence
 from seqjax.training.finished import flagfile, restore_assets, stored_result, write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.parallel import DataParallel
-from seqjax.training.processes import check_agreement, highest_of_all, on_first_process
-from seqjax.training.progress import show_progress
-from seqjax.training.record import check_resumable, common_ground, make_record, warn_of_rounding
+from seqjax.training.progress_bar import show_progress
+from seqjax.training.record import check_resumable, config_fingerprint, make_record, warn_if_not_reproducible
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
 from seqjax.training.source import describe_source
 from seqjax.training.step import TrainState, initial_state
@@ -55,52 +55,57 @@ def train(
     `config` has its defaults filled in. `starting_params` replaces fresh ones, unless the run resumes.
     `on_log` is called with each row that is logged.
     """
-    checkpoints, fresh_state = Checkpoints(run.path), functools.partial(initial_state, task.init, config)
+    checkpoints, init_state = Checkpoints(run.path), functools.partial(initial_state, task.init, config)
 
-    def start() -> tuple[Position, list[Any]]:
-        position = checkpoints.latest()
+    def start() -> tuple[Progress, list[Any]]:
+        progress = checkpoints.latest()
         if checkpoints.steps():
-            _log.info("Resuming the run in %s from step %d.", run.path, position.step)
-            return position, jax.tree.leaves(checkpoints.restore(position.step, like))
+            _log.info("Resuming the run in %s from step %d.", run.path, progress.step)
+            return progress, jax.tree.leaves(checkpoints.restore(progress.step, abstract_state))
         _log.info("Starting a run in %s.", run.path)
-        state = jax.jit(fresh_state)()
+        state = jax.jit(init_state)()
         state = state if starting_params is None else state.starting_from(starting_params(state.params))
-        return position, jax.tree.leaves(state)
+        return progress, jax.tree.leaves(state)
 
     def needs_step_0() -> bool:
         return not checkpoints.steps() and run.pinned().get("validates_step_0", True)
 
     def finish() -> dict[str, Any]:
         check_ending(config, checkpoints.latest())
-        best_step, params = checkpoints.best_params(like.params)
+        best_step, params = checkpoints.best_params(abstract_state.params)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
         return write_result(run, {"step": best_step, **task.score(params, run)})
 
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
         if jax.process_count() > 1:
-            check_agreement(common_ground(task, config))
+            check_agreement(config_fingerprint(task, config))
         result = on_first_process(_claim, held, task, config, run)
         _remember_cell(config)
         if result:
             return result
-        devices, like = jax.devices(device.platform), jax.eval_shape(fresh_state)
-        size, what = tree_bytes(like) + tree_bytes(like.params), "the model, its gradients and its optimiser"
+        devices, abstract_state = jax.devices(device.platform), jax.eval_shape(init_state)
+        size, what = (
+            tree_bytes(abstract_state) + tree_bytes(abstract_state.params),
+            "the model, its gradients and its optimiser",
+        )
         check_fits(size, what, "--hidden_size, --num_layers or --embedding_size", device)
         with deferred_signals() as signals:
-            record = on_first_process(_announce, task, config, run, like.params, devices)
-            position, leaves = on_first_process(start)
-            state = jax.tree.unflatten(jax.tree.structure(like), leaves)
+            record = on_first_process(_announce, task, config, run, abstract_state.params, devices)
+            progress, leaves = on_first_process(start)
+            state = jax.tree.unflatten(jax.tree.structure(abstract_state), leaves)
             parallel = DataParallel(devices, config.batch_size)
             stepper = Stepper(task, config, parallel)
             # Before anything is written, so that smaller sizes can be tried in the same directory.
-            if not has_ended(config, position):
-                stepper.check(parallel.spread(state), position.step + 1, control(config, position.history))
+            if not has_ended(config, progress):
+                stepper.check(
+                    parallel.shard_state(state), progress.step + 1, schedule_state(config, progress.history)
+                )
             on_first_process(_set_up, task, config, run, record)
-            with _reporting(config, run, position, on_log) as report:
+            with _reporting(config, run, progress, on_log) as report:
                 if on_first_process(needs_step_0):
-                    state, position = validate_start(task, checkpoints, state)
-                run_steps(task, config, parallel, stepper, checkpoints, state, position, report, signals)
-        if signal_number := highest_of_all(signals[0] if signals else 0):
+                    state, progress = validate_start(task, checkpoints, state)
+                run_steps(task, config, parallel, stepper, checkpoints, state, progress, report, signals)
+        if signal_number := all_reduce_max(signals[0] if signals else 0):
             raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)
         return on_first_process(finish)
 
@@ -128,13 +133,13 @@ def fit_at_once(
         params, scores = fit()
         row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
         row |= {f"valid_{name}": value for name, value in scores["valid"].items()}
-        if losses := blow_up(row, None):
+        if losses := describe_divergence(row, None):
             raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
         with contextlib.closing(MetricsLog(run, 0)) as log:
             log.append(row)
         run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
         if not checkpoints.steps():
-            checkpoints.save(TrainState(params), Position(1, row["seconds"], best_step=1))
+            checkpoints.save(TrainState(params), Progress(1, row["seconds"], best_step=1))
         return write_result(run, {"step": 1, **scores})
 
 
@@ -188,7 +193,7 @@ def _announce(
             "--batch_size=%d is padded with %d idle rows, to share it evenly.", config.batch_size, spare
         )
     if (earlier := run.record()) is not None:
-        warn_of_rounding(earlier, record)
+        warn_if_not_reproducible(earlier, record)
     return record
 
 
@@ -223,7 +228,7 @@ def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[
 
 @contextlib.contextmanager
 def _reporting(
-    config: TrainingConfig, run: RunDirectory, position: Position, on_log: OnLog
+    config: TrainingConfig, run: RunDirectory, progress: Progress, on_log: OnLog
 ) -> Iterator[Callable[[Row], None]]:
     """Yields what the first process does with each row. The curves are drawn however training ends."""
     assert config.steps
@@ -232,8 +237,8 @@ def _reporting(
         return
     try:
         with (
-            contextlib.closing(MetricsLog(run, position.step, position.last_row)) as log,
-            show_progress(position.step, config.steps) as show,
+            contextlib.closing(MetricsLog(run, progress.step, progress.last_row)) as log,
+            show_progress(progress.step, config.steps) as show,
         ):
 
             def report(row: Row) -> None:
@@ -264,7 +269,7 @@ def _explaining_a_full_disk(run: RunDirectory) -> Iterator[None]:
     try:
         yield
     except (OSError, UsageError) as error:
-        if (cause := lack_of_room(error)) is None:
+        if (cause := disk_full_error(error)) is None:
             raise
         steps = Checkpoints(run.path).steps()
         raise OSError(

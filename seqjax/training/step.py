@@ -9,14 +9,14 @@ import optax
 
 from seqjax.cells.base import Carry, Params
 from seqjax.training.config import TrainingConfig
-from seqjax.training.control import Control, control
 from seqjax.training.optimizers import make_optimizer
+from seqjax.training.schedule_state import ScheduleState, schedule_state
 
 Loss: TypeAlias = Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]]
 Sums: TypeAlias = tuple[jax.Array, Params]  # of losses, and of gradients
 
 
-class Tally(NamedTuple):
+class MetricAccumulator(NamedTuple):
     """Sums since the last logged step. They stay on the device, so that no step waits for the host."""
 
     steps: jax.Array
@@ -25,7 +25,7 @@ class Tally(NamedTuple):
     first_bad_step: jax.Array  # 0 while every loss and gradient has been finite
 
     @classmethod
-    def empty(cls) -> "Tally":
+    def empty(cls) -> "MetricAccumulator":
         return cls(*(jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.int32)))
 
 
@@ -33,22 +33,24 @@ class TrainState(NamedTuple):
     params: Params  # what is validated and used
     optimizer: Any = None
     carry: Carry = None
-    tally: Any = None
-    iterate: Params = None  # what gradients move, in a run where `params` is an average of it
+    train_metrics: Any = None
+    raw_params: Params = None  # what gradients move, in a run where `params` is an average of it
 
     def starting_from(self, params: Params) -> "TrainState":
-        iterate = None if self.iterate is None else jax.tree.map(jnp.copy, params)
-        return self._replace(params=params, iterate=iterate)
+        raw_params = None if self.raw_params is None else jax.tree.map(jnp.copy, params)
+        return self._replace(params=params, raw_params=raw_params)
 
     @property
-    def moving(self) -> Params:
-        return self.params if self.iterate is None else self.iterate
+    def optimized_params(self) -> Params:
+        return self.params if self.raw_params is None else self.raw_params
 
 
 def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
     params, carry = init(_keys(config)[0])
-    iterate = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
-    return TrainState(params, make_optimizer(config).init(params), carry, Tally.empty(), iterate)
+    raw_params = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
+    return TrainState(
+        params, make_optimizer(config).init(params), carry, MetricAccumulator.empty(), raw_params
+    )
 
 
 def make_accumulator(
@@ -67,29 +69,41 @@ def make_accumulator(
 def make_train_step(
     loss_of: Loss, config: TrainingConfig, shardings: TrainState | None = None
 ) -> Callable[..., TrainState]:
-    """Compiles `(state, batch, steps finished, control, sums) -> state`. The old state's buffers are reused.
+    """Compiles `(state, batch, steps finished, schedule, sums) -> state`. The old state is donated.
 
     `sums` are those of the step's earlier batches, if it has any.
     """
     optimizer, batches = make_optimizer(config), config.accumulation_steps
 
     def train_step(
-        state: TrainState, batch: Any, step: jax.Array, steer: Control | None = None, sums: Sums | None = None
+        state: TrainState,
+        batch: Any,
+        step: jax.Array,
+        schedule: ScheduleState | None = None,
+        sums: Sums | None = None,
     ) -> TrainState:
-        steer = steer or control(config, ())
+        schedule = schedule or schedule_state(config, ())
         state, sums = _add_gradients(loss_of, config, state, batch, (step + 1) * batches - 1, sums)
         with jax.named_scope("optimizer"):
             loss, grads = optax.tree.scale(1 / batches, sums)
             grad_norm = optax.tree.norm(grads)
-            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.moving)
-            params, iterate = optax.tree.add_scale(state.moving, steer.rate_scale, updates), None
-            if state.iterate is not None:
-                params, iterate = _running_mean(state.params, params, step + 1 - steer.average_start), params
-        old = state.tally
+            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.optimized_params)
+            params, raw_params = (
+                optax.tree.add_scale(state.optimized_params, schedule.lr_scale, updates),
+                None,
+            )
+            if state.raw_params is not None:
+                params, raw_params = (
+                    _running_mean(state.params, params, step + 1 - schedule.average_start),
+                    params,
+                )
+        old = state.train_metrics
         newly_bad = (old.first_bad_step == 0) & ~jnp.isfinite(loss + grad_norm)
         first_bad_step = jnp.where(newly_bad, step + 1, old.first_bad_step)
-        tally = Tally(old.steps + 1, old.loss + loss, old.grad_norm + grad_norm, first_bad_step)
-        return TrainState(params, optimizer_state, state.carry, tally, iterate)
+        train_metrics = MetricAccumulator(
+            old.steps + 1, old.loss + loss, old.grad_norm + grad_norm, first_bad_step
+        )
+        return TrainState(params, optimizer_state, state.carry, train_metrics, raw_params)
 
     return _compiled(train_step, config, (0,), shardings)
 
@@ -105,7 +119,9 @@ def _add_gradients(
     loss_of: Loss, config: TrainingConfig, state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
 ) -> tuple[TrainState, Sums]:
     key = jax.random.fold_in(_keys(config)[1], index)
-    (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(state.moving, state.carry, batch, key)
+    (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
+        state.optimized_params, state.carry, batch, key
+    )
     grads = optax.tree.conj(grads)  # JAX's gradient of a complex parameter mirrors the steepest direction.
     return state._replace(carry=carry), (loss, grads) if sums is None else optax.tree.add(sums, (loss, grads))
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from seqjax.memory import check_program
 from seqjax.training.config import TrainingConfig
-from seqjax.training.control import Control
 from seqjax.training.parallel import DataParallel
+from seqjax.training.schedule_state import ScheduleState
 from seqjax.training.step import Sums, TrainState, make_accumulator, make_train_step
 from seqjax.training.task import Task
 
@@ -22,15 +22,15 @@ class Stepper:
         self._accumulate = make_accumulator(task.loss, config, parallel.shardings)
         self._checked: set[Any] = set()
 
-    def check(self, state: TrainState, step: int, steer: Control) -> None:
+    def check(self, state: TrainState, step: int, schedule: ScheduleState) -> None:
         """Compiles the start of that step, and raises if it cannot fit."""
-        self._prepare(state, (step - 1) * self._batches, steer, None)
+        self._prepare(state, (step - 1) * self._batches, schedule, None)
 
-    def take(self, state: TrainState, step: int, steer: Control) -> tuple[TrainState, int]:
+    def take(self, state: TrainState, step: int, schedule: ScheduleState) -> tuple[TrainState, int]:
         """The state after that step, and the tokens in it."""
         sums, tokens, indices = None, 0, range((step - 1) * self._batches, step * self._batches)
         for index in indices:
-            function, arguments = self._prepare(state, index, steer, sums)
+            function, arguments = self._prepare(state, index, schedule, sums)
             tokens += self._task.count_tokens(index)
             with self._parallel.scope():
                 state, sums = (function(*arguments), None) if index == indices[-1] else function(*arguments)
@@ -38,12 +38,14 @@ class Stepper:
                 jax.block_until_ready(state)
         return state, tokens
 
-    def _prepare(self, state: TrainState, index: int, steer: Control, sums: Sums | None) -> tuple[Any, Any]:
-        batch = self._parallel.split(self._task.batch(index, self._parallel.rows))
+    def _prepare(
+        self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
+    ) -> tuple[Any, Any]:
+        batch = self._parallel.shard_rows(self._task.batch(index, self._parallel.rows))
         function: Any = self._accumulate
         arguments: tuple[Any, ...] = state, batch, index, sums
         if (index + 1) % self._batches == 0:
-            function, arguments = self._train_step, (state, batch, index // self._batches, steer, sums)
+            function, arguments = self._train_step, (state, batch, index // self._batches, schedule, sums)
         if (kind := (function, *map(np.shape, jax.tree.leaves(batch)))) not in self._checked:
             with self._parallel.scope():
                 program = function.lower(*arguments).compile()

@@ -13,7 +13,7 @@ from seqjax.training.run_directory import RunDirectory
 Metrics: TypeAlias = dict[str, float]
 
 
-def badness_by(name: str, metrics: Metrics) -> float:
+def selection_metric_by(name: str, metrics: Metrics) -> float:
     """By the loss, or by a metric that is better when higher. Those often tie, and the loss then decides."""
     return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
 
@@ -72,7 +72,7 @@ class Task(Data, Protocol):
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss"."""
 
-    def badness(self, metrics: Metrics) -> float:
+    def selection_metric(self, metrics: Metrics) -> float:
         """The validation with the lowest marks the best checkpoint."""
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:

@@ -19,8 +19,8 @@ def no_large_product(monkeypatch):
     monkeypatch.setattr(timing, "matmul_flops_per_second", lambda platform, dtype: 1e9)
 
 
-def by_contender(results):
-    return {row["contender"]: row for row in results["rows"]}
+def by_method(results):
+    return {row["method"]: row for row in results["rows"]}
 
 
 def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
@@ -29,7 +29,7 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
         "benchmark", *arguments, f"--output={tmp_path}/b.json", f"--profile={tmp_path}/trace"
     )
     results = json.loads((tmp_path / "b.json").read_text())
-    rows = by_contender(results)
+    rows = by_method(results)
     speedup = np.median(rows["flax"]["samples"]) / np.median(rows["scan"]["samples"])
     assert status == 0 and rows["scan"]["speedup"] == {"flax": pytest.approx(speedup)}
     assert f"{speedup:.2f}x" in table
@@ -48,7 +48,7 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
     ids=str,
 )
 def test_the_peers_compute_the_same_function(torch, settings):
-    rows = by_contender(benchmark.run(benchmark.Config(**SMALL, **settings)))
+    rows = by_method(benchmark.run(benchmark.Config(**SMALL, **settings)))
     assert rows["scan"]["speedup"].keys() == {"flax", "torch"}, rows
     assert all(row["memory_bytes"] > 0 for row in rows.values())
 
@@ -58,7 +58,7 @@ def test_flax_is_given_resets_and_a_missing_peer_is_noted(monkeypatch):
     config = benchmark.Config(
         **SMALL, cell=["elman"], passes=["forward"], resets=0.3, padding=0.2, bidirectional=True
     )
-    rows = by_contender(benchmark.run(config))
+    rows = by_method(benchmark.run(config))
     assert rows["scan"]["speedup"].keys() == {"flax"} and rows["torch"]["note"] == "PyTorch is not installed"
 
 
@@ -74,7 +74,7 @@ def test_a_contender_that_fails_is_noted_and_not_timed(monkeypatch, fault):
         return build(dataclasses.replace(case, cell=seqjax.Elman(8, activation="relu")))
 
     monkeypatch.setattr(with_flax, "build", faulty)
-    rows = by_contender(
+    rows = by_method(
         benchmark.run(benchmark.Config(**SMALL, cell=["elman"], passes=["forward"], peers=["flax"]))
     )
     notes = {"wrong": "outputs differ", "memory": "out of memory", "error": "NotImplementedError: no such"}

@@ -3,9 +3,9 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from seqjax.data.buckets import MAX_BUCKETS, TrainingBuckets, scoring_batches
-from seqjax.data.ngrams import Ngrams
 from seqjax.data.numbers import Standardiser
 from seqjax.data.ragged import Ragged
+from seqjax.data.tfidf import TfidfNgrams
 from seqjax.training.migration.rows import _stratified_tenth
 
 LENGTHS = np.sort(np.random.default_rng(0).lognormal(3, 0.6, 5000).astype(int))
@@ -85,7 +85,7 @@ def test_ngram_weights_are_scikit_learns_tf_idf(order):
     rng = np.random.default_rng(0)
     rows = [rng.integers(0, 6, rng.integers(0, 20)) for _ in range(40)]
     tokens = Ragged(np.concatenate(rows), list(map(len, rows)))
-    ngrams = Ngrams.fit(Ragged(tokens.values, tokens.lengths[:30]), order, most=1000)
+    ngrams = TfidfNgrams.fit(Ragged(tokens.values, tokens.lengths[:30]), order, limit=1000)
     indices, weights = ngrams(tokens.padded(np.arange(40), 25), tokens.lengths)
     ours = np.zeros((40, len(ngrams.keys)))
     np.add.at(ours, (np.arange(40)[:, None], indices), weights)

@@ -139,7 +139,7 @@ def test_a_late_start_or_overtime_on_the_last_day_is_no_change_of_the_clocks(rea
 
 def test_step_numbers_have_patterns_too(read):
     seconds = MARKET.as_unit("s").asi8
-    assert read(seconds[:240]).timeline.spell(np.arange(1, 10)) == list(map(str, seconds[240:249]))
+    assert read(seconds[:240]).timeline.format(np.arange(1, 10)) == list(map(str, seconds[240:249]))
 
 
 @pytest.mark.parametrize("unit", ["s", "ms"])

@@ -60,7 +60,7 @@ def test_times_are_continued_as_they_are_spelled(read, caplog, start, step, spel
     times = pd.date_range(start, periods=43, freq=step).strftime(spelling).tolist()
     series = read(table(times[:40], header=("date", "x")))
     assert series.numbers(["x"])[:, 0].tolist() == VALUES and series.timeline.season == season
-    spelled = [text.replace("+00:00", "Z") for text in series.timeline.spell(np.arange(1, 4))]
+    spelled = [text.replace("+00:00", "Z") for text in series.timeline.format(np.arange(1, 4))]
     assert spelled == times[40:] and not [
         record for record in caplog.records if record.levelname == "WARNING"
     ]
@@ -68,7 +68,7 @@ def test_times_are_continued_as_they_are_spelled(read, caplog, start, step, spel
 
 def test_quarters(read):
     series = read(table(f"{year}-Q{quarter}" for year in range(2000, 2010) for quarter in (1, 2, 3, 4)))
-    assert series.timeline.spell(np.array([1, 2])) == ["2010-Q1", "2010-Q2"]
+    assert series.timeline.format(np.array([1, 2])) == ["2010-Q1", "2010-Q2"]
 
 
 @pytest.mark.parametrize("step", ["h", "D"])
@@ -77,7 +77,9 @@ def test_a_change_of_the_clocks_is_no_gap(read, step):
         time.isoformat() for time in pd.date_range("2021-03-27", periods=41, freq=step, tz="Europe/Paris")
     ]
     series = read(table(times))
-    assert series.positions.tolist() == list(range(40)) and series.timeline.spell(np.array([1])) == times[40:]
+    assert (
+        series.positions.tolist() == list(range(40)) and series.timeline.format(np.array([1])) == times[40:]
+    )
 
 
 DAYS = pd.date_range("2020-01-01", periods=40).strftime("%Y-%m-%d").tolist()
@@ -138,7 +140,7 @@ def test_a_time_in_several_columns(read, step, columns, following):
     }
     series = read(pd.DataFrame(cells | {"x": VALUES})[::-1].to_csv(index=False))
     assert series.numbers(list(series.cells)).tolist() == [[value] for value in VALUES]
-    assert series.timeline.spell(np.array([1])) == [following]
+    assert series.timeline.format(np.array([1])) == [following]
 
 
 def test_a_month_that_holds_its_year_is_the_time(read):
@@ -171,7 +173,7 @@ def test_a_short_file_takes_its_step_from_the_one_that_it_continues(read, rows):
 
 def test_an_offset_of_whole_hours(read):
     series = read(table(f"2021-01-01 {hour:02}:00:00+02" for hour in range(7)))
-    assert series.timeline.spell(np.array([1])) == ["2021-01-01 07:00:00+02:00"]
+    assert series.timeline.format(np.array([1])) == ["2021-01-01 07:00:00+02:00"]
 
 
 def test_a_date_format_finds_its_column(read, caplog):
@@ -215,7 +217,7 @@ AMBIGUOUS = table(f"01/{month:02}/{year}" for year in (2020, 2021) for month in 
 
 
 def test_a_date_format_settles_the_order(read):
-    assert read(AMBIGUOUS, date_format="%d/%m/%Y").timeline.spell(np.array([1])) == ["01/01/2022"]
+    assert read(AMBIGUOUS, date_format="%d/%m/%Y").timeline.format(np.array([1])) == ["01/01/2022"]
     assert read(AMBIGUOUS, trained_on=TimeFormat(date_format="%d/%m/%Y")).timeline.season == 12
 
 

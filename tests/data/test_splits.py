@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.data.splits import Sides, held_out_tenth, row_keys
+from seqjax.data.splits import SplitKeys, held_out_tenth, row_keys
 
 
 def held_out(rows, earlier=None):
     texts, labels = zip(*rows, strict=True)
-    return held_out_tenth(row_keys(texts), [(label,) for label in labels], earlier or Sides())
+    return held_out_tenth(row_keys(texts), [(label,) for label in labels], earlier or SplitKeys())
 
 
 def test_a_row_is_held_out_by_its_own_hash():
@@ -53,5 +53,5 @@ def test_copies_stay_together_and_every_class_trains(rows):
 def test_a_row_keeps_its_side_even_where_an_exception_chose_it(first, more, start):
     rows = [(str(start + index), index % 2) for index in range(first + more)]
     keys, before = row_keys(text for text, _ in rows[:first]), held_out(rows[:first])
-    after = held_out(rows[::-1], Sides(keys[~before], keys[before]))[::-1]
+    after = held_out(rows[::-1], SplitKeys(keys[~before], keys[before]))[::-1]
     assert after[:first].tolist() == before.tolist()

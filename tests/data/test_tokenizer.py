@@ -48,8 +48,8 @@ def test_the_saved_file_encodes_as_we_do(kind, tmp_path):
 
 
 def test_cuts_depend_on_the_text_alone(monkeypatch):
-    monkeypatch.setattr(vocabulary, "_SHORTEST_PIECE", 8)
-    monkeypatch.setattr(vocabulary, "_LONGEST_PIECE", 32)
+    monkeypatch.setattr(vocabulary, "_MIN_PIECE_LENGTH", 8)
+    monkeypatch.setattr(vocabulary, "_MAX_PIECE_LENGTH", 32)
     text = sentences(9) + "x" * 100 + sentences(3)
     whole = list(vocabulary.cut_between_words([text]))
     assert "".join(whole) == text and max(map(len, whole)) == 32
@@ -61,7 +61,7 @@ def test_cuts_depend_on_the_text_alone(monkeypatch):
 
 
 def test_frequent_words_outlast_a_flood_of_rare_ones(monkeypatch):
-    monkeypatch.setattr(vocabulary, "_MOST_COUNTED_WORDS", 1000)
+    monkeypatch.setattr(vocabulary, "_MAX_COUNTED_WORDS", 1000)
     text = " ".join(f"rare{i} {'aab'[i % 3]}" for i in range(30_000))
     assert trained("word", text, 3).tokens() == ["<unk>", "a", "b"]
 

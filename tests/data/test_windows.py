@@ -18,9 +18,9 @@ def test_rows_continue_through_an_epoch_that_repeats_no_token():
 @given(count=st.integers(1, 2000), streams=st.integers(1, 9), length=st.integers(1, 300))
 def test_scoring_counts_every_token_once(count, streams, length):
     batches = list(scoring_windows(np.arange(count), -1, streams, length))
-    inputs, targets, real = (np.concatenate(parts, axis=1) for parts in zip(*batches, strict=True))
-    assert targets[real].tolist() == list(range(count))
-    assert np.array_equal(inputs[real], targets[real] - 1)
+    inputs, targets, mask = (np.concatenate(parts, axis=1) for parts in zip(*batches, strict=True))
+    assert targets[mask].tolist() == list(range(count))
+    assert np.array_equal(inputs[mask], targets[mask] - 1)
 
 
 def test_unshifted_windows_are_the_columns_of_the_text_cut_into_rows_in_every_epoch():

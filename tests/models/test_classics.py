@@ -29,7 +29,7 @@ def values():
 
 
 def forecast(model, params, values):
-    return np.asarray(model.ahead(params, model.states(params, values[None])[:, -model.memory :]))[0]
+    return np.asarray(model.forecast(params, model.states(params, values[None])[:, -model.memory :]))[0]
 
 
 def smoothed(params, xs):

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import logsumexp
 
 import seqjax
-from seqjax.models.crf import Chain
+from seqjax.models.crf import LinearChainCRF
 from seqjax.models.tagger import Tagger
 
 LENGTHS = np.array([4, 1, 3, 2])
@@ -33,10 +33,10 @@ def all_scores(chain, logits):
 @pytest.mark.parametrize("scale", [1, 10])
 def test_the_partition_and_the_best_tags(scale):
     *parts, logits = draw(scale)
-    chain = Chain(*parts)
+    chain = LinearChainCRF(*parts)
     partitions, best = (
-        jax.jit(Chain.log_partition)(chain, logits, REAL),
-        jax.jit(Chain.best_tags)(chain, logits, REAL),
+        jax.jit(LinearChainCRF.log_partition)(chain, logits, REAL),
+        jax.jit(LinearChainCRF.best_tags)(chain, logits, REAL),
     )
     for row, length in enumerate(LENGTHS):
         scores = all_scores(chain, logits[row, :length])
@@ -47,7 +47,7 @@ def test_the_partition_and_the_best_tags(scale):
 @pytest.mark.parametrize("crf", [True, False])
 def test_the_loss_sums_over_an_unknown_tag(crf):
     *parts, logits = draw(1)
-    chain = Chain(*(part * crf for part in parts))
+    chain = LinearChainCRF(*(part * crf for part in parts))
     model = Tagger(3, seqjax.Stack([seqjax.GRU(2)]), 2, 2, crf=crf)
     tags = np.array([[0, 2, -1, 1], [1, 0, 0, 0], [2, 2, 0, 0], [-1, 1, 0, 0]])
     params = chain._asdict() | {"embedding": np.zeros((2, 2), "f")}

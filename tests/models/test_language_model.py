@@ -4,28 +4,28 @@ import pytest
 
 import seqjax
 from seqjax.kernels import fused
+from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
-from seqjax.models.readers import RecurrentReader, WindowReader
 from tests.arrays import assert_close, random_like
 
 TOKENS = np.random.default_rng(0).integers(7, size=(3, 11))
 
 
 def random_params(model):
-    return random_like(jax.eval_shape(model.fresh_params, jax.random.key(0)), 0)
+    return random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 0)
 
 
 @pytest.mark.parametrize("layers", [[seqjax.LSTM(9)], [seqjax.GRU(9, reset_after=True), seqjax.Elman(6)]])
 def test_a_folded_embedding_changes_no_loss_or_gradient(layers):
     model, plain = (
-        LanguageModel(7, 5, RecurrentReader(seqjax.Stack(layers), name)) for name in ("auto", "scan")
+        LanguageModel(7, 5, RecurrentBackbone(seqjax.Stack(layers), name)) for name in ("auto", "scan")
     )
     params = random_params(model)
 
     def run(model):
         def loss(params):
             bound = model.bind({"params": params})
-            carry, states = bound.read(TOKENS[:, :-1])
+            carry, states = bound.hidden_states(TOKENS[:, :-1])
             return bound.mean_loss(states, TOKENS[:, 1:]), carry
 
         return jax.jit(jax.value_and_grad(loss, has_aux=True))
@@ -36,7 +36,7 @@ def test_a_folded_embedding_changes_no_loss_or_gradient(layers):
 
 
 def test_a_feed_forward_model_reads_the_last_embeddings_side_by_side():
-    model = LanguageModel(7, 5, WindowReader(3, (6, 5)), tie_output=True)
+    model = LanguageModel(7, 5, FeedForwardBackbone(3, (6, 5)), tie_output=True)
     params = random_params(model)
     xs = np.pad(params["embedding"][TOKENS], [(0, 0), (2, 0), (0, 0)])
     ys = np.stack([xs[:, step : step + 3].reshape(3, 15) for step in range(11)], 1)
@@ -55,7 +55,7 @@ def test_a_feed_forward_model_reads_the_last_embeddings_side_by_side():
     "cell", [seqjax.LSTM(9), seqjax.GRU(9), seqjax.Elman(9), seqjax.Elman(9, activation="relu")], ids=str
 )
 def test_a_token_out_of_range_gives_nan_from_there_on(cell, implementation, rows):
-    model = LanguageModel(7, 5, RecurrentReader(seqjax.Stack([cell]), implementation))
+    model = LanguageModel(7, 5, RecurrentBackbone(seqjax.Stack([cell]), implementation))
     variables, apply = {"params": random_params(model)}, jax.jit(model.apply)
     expected = np.array(apply(variables, TOKENS[:rows])[1])
     expected[0, 4:] = np.nan
@@ -66,6 +66,6 @@ def test_a_token_out_of_range_gives_nan_from_there_on(cell, implementation, rows
 
 
 def test_only_the_id_after_the_vocabulary_is_a_blank():
-    model = LanguageModel(7, 5, WindowReader(1, (6,)), has_blank=True)
+    model = LanguageModel(7, 5, FeedForwardBackbone(1, (6,)), has_mask_token=True)
     logits = model.apply({"params": random_params(model)}, np.array([-1, 0, 6, 7, 8]))[1]
     assert np.isnan(logits).any(1).tolist() == [True, False, False, False, True]

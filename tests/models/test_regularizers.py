@@ -18,7 +18,7 @@ PLACES = ["input_dropout", "hidden_dropout", "output_dropout"]
 def build(**settings):
     sizes = {"hidden_size": SIZE, "embedding_size": SIZE, "num_layers": 2}
     model = lm.Config(**sizes | settings).make_model(WORDS)
-    return model, random_like(jax.eval_shape(model.fresh_params, jax.random.key(0)), 0)
+    return model, random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 0)
 
 
 def bound(model, params, seed=0):
@@ -27,7 +27,7 @@ def bound(model, params, seed=0):
 
 def training_loss(model, params):
     module = bound(model, params)
-    return module.training_loss(module.read(TOKENS, deterministic=False)[1], TOKENS)
+    return module.training_loss(module.hidden_states(TOKENS, deterministic=False)[1], TOKENS)
 
 
 def transparent(**settings):
@@ -44,7 +44,7 @@ def factors(place, seed=0, **settings):
     """What each feature is multiplied by, `[B, T, features]`, on its way to the output layer."""
     model, params = transparent(**{place: 0.25}, **settings)
     module = bound(model, params, seed)
-    states = module.read(TOKENS, deterministic=False)[1]
+    states = module.hidden_states(TOKENS, deterministic=False)[1]
     if place != "output_dropout":
         return np.asarray(states)
     reached = jax.grad(lambda states: bound(model, params, seed).training_loss(states, TOKENS))(states)
@@ -70,8 +70,10 @@ def test_embedding_dropout_takes_a_word_whole_and_everywhere():
 
 def test_weight_dropout_runs_a_window_with_one_thinned_recurrent_matrix():
     model, params = build(weight_dropout=0.25)
-    states = bound(model, params).read(TOKENS, deterministic=False)[1]
-    grads = jax.grad(lambda params: bound(model, params).read(TOKENS, deterministic=False)[1].sum())(params)
+    states = bound(model, params).hidden_states(TOKENS, deterministic=False)[1]
+    grads = jax.grad(lambda params: bound(model, params).hidden_states(TOKENS, deterministic=False)[1].sum())(
+        params
+    )
     thinned, masks = [], []
     for weights, slopes in zip(
         *(model.reader.weights(tree["reader"]) for tree in (params, grads)), strict=True
@@ -132,7 +134,7 @@ def test_a_last_layer_as_wide_as_the_embedding_is_tied_directly():
 )
 def test_uniform_initialisation_fills_its_bounds(scale, bounds):
     config = lm.Config(init="uniform", init_scale=scale, hidden_size=64, last_hidden_size=16, num_layers=2)
-    leaves = jax.tree.leaves(config.fresh_params(config.make_model(200), jax.random.key(0)))
+    leaves = jax.tree.leaves(config.init_params(config.make_model(200), jax.random.key(0)))
     for leaf, bound in zip(leaves, bounds, strict=True):
         assert 0.85 * bound <= min(leaf.max(), -leaf.min()) and np.abs(leaf).max() <= np.float32(bound)
         assert float(leaf.std()) == pytest.approx(bound / 3**0.5, rel=0.15)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import seqjax
+from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
-from seqjax.models.readers import RecurrentReader
 from seqjax.models.sampling import SamplingConfig, choose_token, sample
 from tests.arrays import random_like
 
@@ -38,8 +38,8 @@ def test_tokens_are_drawn_in_the_right_proportions(settings, weights):
 
 @pytest.mark.parametrize("prompt", [[3], [3, 1, 4]])
 def test_greedy_samples_are_what_the_model_predicts(prompt):
-    model = LanguageModel(9, 4, RecurrentReader(seqjax.Stack([seqjax.LSTM(32)] * 2)))
-    params = random_like(jax.eval_shape(model.fresh_params, jax.random.key(0)), 3, scale=1.0)
+    model = LanguageModel(9, 4, RecurrentBackbone(seqjax.Stack([seqjax.LSTM(32)] * 2)))
+    params = random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 3, scale=1.0)
     params["output_bias"][:] = 0  # which would make one token the likeliest everywhere
     config = SamplingConfig(length=12, num_samples=2, temperature=0)
     first, second = sample(model, params, np.array(prompt), config, 0).tolist()

@@ -84,7 +84,7 @@ def test_kills_of_the_whole_job_fail_only_a_trial_that_gets_no_further(
             shutil.copytree(folder, left)  # What a kill leaves, since it gives no time to tidy up.
             raise Killed
 
-    monkeypatch.setattr(worker, "run_apart", lambda trials, entry: trials.run(entry) and None)
+    monkeypatch.setattr(worker, "run_in_subprocess", lambda trials, entry: trials.run(entry) and None)
     memory.train.first = die
     for _ in range(6 if gets_further else 3):
         with pytest.raises(Killed):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.splits import Sides
+from seqjax.data.splits import SplitKeys
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier, tagger, translator
 from seqjax.tasks.classifier import splits
@@ -187,7 +187,7 @@ def test_independent_draws_share_no_more_than_chance_explains(possible):
     rng = np.random.default_rng(0)
     for sizes in [(300, 100), (300, 1000), (1000, 300)] * 20:
         trained, later = (rng.integers(possible, size=size).astype(np.uint64) for size in sizes)
-        assert not Sides.of(trained).are_reused_by(later)
+        assert not SplitKeys.of(trained).are_reused_by(later)
 
 
 @each_task

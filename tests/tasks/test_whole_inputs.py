@@ -122,18 +122,20 @@ def test_a_stored_classifier_keeps_its_cut_and_passes_on_only_its_blend(tmp_path
     path = write(tmp_path / "a.csv", labelled.as_csv([("a " * 600, "NA"), ("spy", "007")]))
     config = classifier.Config(train=path, valid=path, init_from=source)
     data, config = preparation.prepare(config, RunDirectory(tmp_path / "unused"))
-    assert config.ngrams == 2 and data.encoder.ngrams and data.splits["train"].sequences.lengths[0] == 600
+    assert (
+        config.ngrams == 2 and data.preprocessor.ngrams and data.splits["train"].sequences.lengths[0] == 600
+    )
 
 
 def test_a_tagger_spells_each_word_whole_and_by_itself(tmp_path, monkeypatch):
     task = task_of(tagger, long_row_config("tagger", tmp_path, 3), tmp_path, monkeypatch)
-    params, encoder = task.init(jax.random.key(0))[0], task.data.encoder
+    params, preprocessor = task.init(jax.random.key(0))[0], task.data.preprocessor
     words = ["Abc", "a" * 9 + "bcde" * 20 + "e" * 9, "d"]
-    model = tagger.TrainedModel(task.config, encoder, task.model, params, 0, RunDirectory(tmp_path))
+    model = tagger.TrainedModel(task.config, preprocessor, task.model, params, 0, RunDirectory(tmp_path))
     features = task.model.bind({"params": params}).features(model.encode([words, ["met"]]))
     assert features.shape[:2] == (2, 3)
     for word, found in zip(words, features[0, :, -16:], strict=True):
-        ids = np.array([encoder.characters.ids[letter] + 1 for letter in word])
+        ids = np.array([preprocessor.characters.ids[letter] + 1 for letter in word])
         expected = [
             seqjax.unroll(
                 task.model.character_cell,
@@ -158,14 +160,14 @@ def test_a_translator_leaves_long_pairs_out_only_when_told_to(tmp_path):
     assert prepared(5000, max_length=256)[0].counts["left_out_pairs"] == 1
     with pytest.raises(UsageError, match=r"limit of 4,096 steps.*--max_length"):
         prepared(5000)
-    assert data.encoder.limits(np.array([900]), config.max_length) >= 900
+    assert data.preprocessor.limits(np.array([900]), config.max_length) >= 900
 
 
 def test_a_translation_may_be_as_long_as_those_of_training(tmp_path):
     path = write(tmp_path / "a.tsv", sequences.as_tsv([("eins", "one " * 700), ("zwei", "two")]))
     config = sequences.translating(train=path, valid=path)
     data, config = translator_preparation.prepare(config, RunDirectory(tmp_path / "unused"))
-    assert data.encoder.limits(np.array([2]), config.max_length) > 700
+    assert data.preprocessor.limits(np.array([2]), config.max_length) > 700
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
-from seqjax.training.processes import ProcessConfig, joined
+from seqjax.training.distributed import ProcessConfig, init_distributed
 from tests import labelled, sequences, texts
 
 # Six rows divide among two devices, and not among four.
@@ -46,5 +46,5 @@ def train_all(data, folder):
 if __name__ == "__main__":
     data, folder, *place = sys.argv[1:]
     several = {"coordinator": place[0], "num_processes": 2, "process_id": int(place[1])} if place else {}
-    with joined(ProcessConfig(**several)):
+    with init_distributed(ProcessConfig(**several)):
         train_all(Path(data), Path(folder))

@@ -45,7 +45,7 @@ def test_clipped_sgd_equals_pytorchs(torch, momentum):
         oracle.step()
     state = trained(4, optimizer="sgd", momentum=momentum, accumulation_steps=2)
     assert_close(state.params["recurrent"], weights.detach().numpy())
-    assert float(state.tally.grad_norm) == pytest.approx(sum(norms), rel=1e-5)
+    assert float(state.train_metrics.grad_norm) == pytest.approx(sum(norms), rel=1e-5)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
@@ -77,14 +77,14 @@ def test_dynamic_evaluation_moves_complex_parameters_downhill(text_file):
     )
     tokenizer = Tokenizer.train("char", text, 100)
     model, config = settings.make_model(tokenizer.vocab_size), dynamic.DynamicConfig(dynamic_decay=0)
-    params = model.fresh_params(jax.random.key(0))
+    params = model.init_params(jax.random.key(0))
     batch = next(iter(scoring_windows(tokenizer.tokenize(text).tokens, 0, 1, 32)))
 
     def mean_loss(params):
         bound = model.bind({"params": params})
-        return bound.mean_loss(bound.read(batch.inputs)[1], batch.targets)
+        return bound.mean_loss(bound.hidden_states(batch.inputs)[1], batch.targets)
 
-    state = jax.tree.map(jnp.copy, params), dynamic._NORMALIZER.init(params), model.initial_carry(params, 1)
+    state = jax.tree.map(jnp.copy, params), dynamic._RMSPROP.init(params), model.initial_carry(params, 1)
     (after, *_), _ = dynamic._score_and_adapt(model, config, params, state, batch)
     imaginary = jax.tree.map(lambda a, b: a + (b - a - (b - a).real), params, after)
     assert mean_loss(imaginary) < mean_loss(params)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from seqjax.experiments import command
 
-from seqjax.training.checkpoints import Checkpoints, Position
+from seqjax.training.checkpoints import Checkpoints, Progress
 from seqjax.training.step import TrainState
 
 REPEATS = 25
@@ -25,11 +25,11 @@ def state():
 
 def save_without_room(run):
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-    Checkpoints(run).save(state(), Position(1))
+    Checkpoints(run).save(state(), Progress(1))
 
 
 def read_a_truncated_checkpoint(run):
-    Checkpoints(run).save(state(), Position(1))
+    Checkpoints(run).save(state(), Progress(1))
     max(run.glob("checkpoints/1/params/*/d/*"), key=lambda path: path.stat().st_size).write_bytes(b"")
     Checkpoints(run).best_params(None)
 

@@ -10,7 +10,7 @@ import pytest
 
 from seqjax.errors import UsageError
 from seqjax.training import checkpoints
-from seqjax.training.checkpoints import Checkpoints, Position
+from seqjax.training.checkpoints import Checkpoints, Progress
 from seqjax.training.step import TrainState
 from tests import texts
 from tests.training.small import Stop, stop_at, train
@@ -21,7 +21,7 @@ WEIGHTS = {"w": np.arange(3000, dtype=np.float32)}
 def save_two(run):
     run.mkdir(parents=True)
     for step in (1, 2):
-        Checkpoints(run).save(TrainState(WEIGHTS), Position(step, best_step=step))
+        Checkpoints(run).save(TrainState(WEIGHTS), Progress(step, best_step=step))
     return run
 
 
@@ -162,7 +162,7 @@ def test_what_cannot_be_mended_is_named(run, again, name, status, message):
 
 def test_a_missing_best_checkpoint_is_named(tmp_path):
     run = save_two(tmp_path / "run")
-    Checkpoints(run).save(TrainState(WEIGHTS), Position(3, best_step=2))
+    Checkpoints(run).save(TrainState(WEIGHTS), Progress(3, best_step=2))
     remove(run / "checkpoints/2")
     with pytest.raises(UsageError, match=r"checkpoints/2: it is missing.*restore it from a copy"):
         Checkpoints(run).newest_is_damaged()

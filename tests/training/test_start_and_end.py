@@ -11,7 +11,7 @@ import pytest
 import seqjax
 from seqjax.errors import Diverged, UsageError
 from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.divergence import blow_up
+from seqjax.training.divergence import describe_divergence
 from tests.formats import make
 from tests.texts import logged, snapshot
 from tests.training.small import Stop, flags, stop_at, train
@@ -139,4 +139,4 @@ def test_a_blown_up_result_is_not_printed_again(here):
     ],
 )
 def test_poor_runs_are_told_from_diverged_ones(start, training, validation, has_diverged):
-    assert bool(blow_up({"loss": training, "valid_loss": validation}, start)) == has_diverged
+    assert bool(describe_divergence({"loss": training, "valid_loss": validation}, start)) == has_diverged

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from seqjax.training.config import MAX_STEPS, TrainingConfig
-from seqjax.training.control import Control, control
+from seqjax.training.schedule_state import ScheduleState, schedule_state
 from seqjax.training.step import initial_state, make_accumulator, make_train_step
 from tests.arrays import assert_close
 
@@ -16,7 +16,7 @@ def loss(params, carry, rows, key):
     return jnp.mean((rows @ params - 1) ** 2), carry + 1
 
 
-def trajectory(steer=None, **settings):
+def trajectory(schedule=None, **settings):
     """The state after each step. Each step sees the same rows, however many batches they come in."""
     config = TrainingConfig(**settings).with_defaults(steps=6, learning_rate=0.1)
     state = initial_state(lambda key: (jnp.ones(3), jnp.zeros(())), config)
@@ -27,9 +27,12 @@ def trajectory(steer=None, **settings):
         sums = None
         for batch in earlier:
             state, sums = accumulate(state, batch, 0, sums)
-        state = step(state, last, count, steer, sums)
+        state = step(state, last, count, schedule, sums)
         states.append(
-            [np.array(part) for part in (state.params, state.moving, state.tally.loss, state.carry)]
+            [
+                np.array(part)
+                for part in (state.params, state.optimized_params, state.train_metrics.loss, state.carry)
+            ]
         )
     return [np.stack(parts) for parts in zip(*states, strict=True)]
 
@@ -47,7 +50,7 @@ def test_the_average_is_the_mean_of_the_later_weights_and_does_not_move_them():
 
 
 def test_a_cut_scales_the_step():
-    cut = trajectory(Control(np.float32(0.25), np.int32(MAX_STEPS)))[0]
+    cut = trajectory(ScheduleState(np.float32(0.25), np.int32(MAX_STEPS)))[0]
     assert_close(cut[0] - 1, (trajectory()[0][0] - 1) / 4)
 
 
@@ -59,14 +62,14 @@ def test_plateau_cuts_are_pytorchs(torch, patience):
         optimizer, "min", 0.5, patience - 1, threshold=0, eps=0
     )
     config = TrainingConfig(schedule="plateau", plateau_patience=patience)
-    for count, badness in enumerate(history, 1):
-        oracle.step(badness)
-        assert control(config, history[:count]).rate_scale == optimizer.param_groups[0]["lr"]
-    assert control(config, history).rate_scale < 0.1
+    for count, selection_metric in enumerate(history, 1):
+        oracle.step(selection_metric)
+        assert schedule_state(config, history[:count]).lr_scale == optimizer.param_groups[0]["lr"]
+    assert schedule_state(config, history).lr_scale < 0.1
 
 
 def test_averaging_starts_when_validation_is_worse_than_it_was_a_while_ago():
     config = TrainingConfig(averaging="nonmonotone", average_patience=2, eval_every=10)
     history = [9, 5, 8, 7, 4, 4.5, 4.7, 4.2, 1, 9]  # 8 and 7 are too soon after 5, and 4.2 is worse than 4.
-    starts = [control(config, history[:count]).average_start for count in range(11)]
+    starts = [schedule_state(config, history[:count]).average_start for count in range(11)]
     assert starts == [MAX_STEPS] * 8 + [80] * 3

@@ -184,7 +184,9 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float, valid_rows: int) -> Self:
         """Fills in the rest. docs/classification.md gives the rules."""
-        batches = self.default_batches(steps_per_epoch, mean_width, epochs=10, fewest=600, tokens=15_000_000)
+        batches = self.default_batches(
+            steps_per_epoch, mean_width, epochs=10, min_batches=600, tokens=15_000_000
+        )
         steps = self.planned_steps(steps_per_epoch, batches)
         # A large validation set is scored less often, so that scoring never outweighs training.
         validations = max(

@@ -9,37 +9,43 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.hub import read_token_table
-from seqjax.data.ngrams import Ngrams
 from seqjax.data.numbers import Standardiser
 from seqjax.data.row_tokenizer import RowTokenizer
+from seqjax.data.tfidf import TfidfNgrams
 from seqjax.data.vectors import COMMON_WORDS, read_vectors, scaled
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
-from seqjax.tasks.classifier.encoder import Encoder, Examples, check_sequences, feature_count, numbers_of
+from seqjax.tasks.classifier.preprocessor import (
+    Examples,
+    Preprocessor,
+    check_sequences,
+    feature_count,
+    numbers_of,
+)
 from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)
 
 # Every step updates every weight, so these bound a step's cost.
-_MOST_TABLE_ROWS = 30_000
-_MOST_NGRAM_WEIGHTS = 2**22
-_MOST_NGRAMS = 2**18
-_MOST_CATEGORIES = 10_000
+_MAX_TABLE_ROWS = 30_000
+_MAX_NGRAM_WEIGHTS = 2**22
+_MAX_NGRAMS = 2**18
+_MAX_CATEGORIES = 10_000
 
 Vocabulary: TypeAlias = tuple[RowTokenizer, np.ndarray | None]  # with any pretrained vectors
 
 
-def fit_encoder(
+def fit_preprocessor(
     frame: pd.DataFrame, labels: tuple[str, ...], config: Config, ready: Vocabulary | None
-) -> tuple[Encoder, Examples]:
+) -> tuple[Preprocessor, Examples]:
     """The encoder, and the training rows encoded. Unless one is `ready`, it makes a vocabulary."""
     features = feature_count(frame["sequence"].iloc[0])
     check_sequences(frame, features)
-    encoder = Encoder(
+    preprocessor = Preprocessor(
         labels,
         frame["label"].value_counts()[list(labels)].to_numpy(),
         config.longest_row,
-        cuts=config.max_length is not None,
+        truncates=config.max_length is not None,
         numeric_columns=config.numeric_columns,
         number_scale=Standardiser.fit(numbers_of(frame, config.numeric_columns))
         if config.numeric_columns
@@ -48,12 +54,12 @@ def fit_encoder(
     )
     if features is not None:
         steps = np.concatenate([row[: config.longest_row] for row in frame["sequence"]])
-        encoder = dataclasses.replace(encoder, step_scale=Standardiser.fit(steps))
-        return encoder, encoder.encode(frame)
+        preprocessor = dataclasses.replace(preprocessor, step_scale=Standardiser.fit(steps))
+        return preprocessor, preprocessor.encode(frame)
 
     tokenizer, pretrained = ready or _vocabulary(frame["sequence"].tolist(), config)
-    encoder = dataclasses.replace(encoder, tokenizer=tokenizer)
-    examples = encoder.encode(frame)
+    preprocessor = dataclasses.replace(preprocessor, tokenizer=tokenizer)
+    examples = preprocessor.encode(frame)
     check_for_tokens(examples.sequences.lengths, frame, config)
     counts = np.zeros(len(tokenizer.tokens()), np.int64)
     np.add.at(counts, examples.sequences.values, 1)
@@ -63,12 +69,12 @@ def fit_encoder(
     # Layers from a language model have to make up for the scaling, and only the standard cells can.
     if pretrained is not None and (config.has_standard_cell or not config.init_from):
         pretrained = _standardised(pretrained, counts, config)
-    most_ngrams = min(_MOST_NGRAMS, _MOST_NGRAM_WEIGHTS // len(labels))
+    max_ngrams = min(_MAX_NGRAMS, _MAX_NGRAM_WEIGHTS // len(labels))
     return dataclasses.replace(
-        encoder,
+        preprocessor,
         table_rows=None if config.freeze_embeddings else _table_rows(counts),
         pretrained=pretrained,
-        ngrams=Ngrams.fit(examples.sequences, config.ngrams, most_ngrams) if config.ngrams else None,
+        ngrams=TfidfNgrams.fit(examples.sequences, config.ngrams, max_ngrams) if config.ngrams else None,
     ), examples
 
 
@@ -79,14 +85,14 @@ def check_for_tokens(lengths: np.ndarray, frame: pd.DataFrame, config: Config) -
         )
 
 
-def pretrained_source(encoder: Encoder, config: Config) -> dict[str, Source]:
+def pretrained_source(preprocessor: Preprocessor, config: Config) -> dict[str, Source]:
     """Lets a resume compare pretrained vectors by content, as it does the rows."""
     flag = "vectors" if config.vectors else "hub_model"
-    if encoder.pretrained is None or not getattr(config, flag):
+    if preprocessor.pretrained is None or not getattr(config, flag):
         return {}
-    assert encoder.tokenizer
-    digest = hashlib.sha256("\n".join(encoder.tokenizer.tokens()).encode())
-    digest.update(encoder.pretrained.tobytes())
+    assert preprocessor.tokenizer
+    digest = hashlib.sha256("\n".join(preprocessor.tokenizer.tokens()).encode())
+    digest.update(preprocessor.pretrained.tobytes())
     return {flag: Source(getattr(config, flag), digest.hexdigest(), {})}
 
 
@@ -106,7 +112,7 @@ def _vocabulary(texts: list[str], config: Config) -> Vocabulary:
         return tokenizer, None
     seen = set(tokenizer.tokens()[1:])
     words, vectors = read_vectors(
-        config.vectors, most=COMMON_WORDS, wanted=seen, normalize=tokenizer.normalize
+        config.vectors, limit=COMMON_WORDS, wanted=seen, normalize=tokenizer.normalize
     )
     _log.info(
         f"{len(seen.intersection(words)):,} of the {len(seen):,} training words have a pretrained vector."
@@ -129,12 +135,14 @@ def _standardised(table: np.ndarray, counts: np.ndarray, config: Config) -> np.n
 def _table_rows(counts: np.ndarray) -> np.ndarray:
     """Tokens that stand only once share a row, which so learns what to make of an unknown one."""
     # In a handful of rows, every token counts.
-    fewest = 2 if counts.sum() > 1000 else 1
-    frequent = np.argsort(-counts, kind="stable")[: min(_MOST_TABLE_ROWS, np.count_nonzero(counts >= fewest))]
+    min_count = 2 if counts.sum() > 1000 else 1
+    frequent = np.argsort(-counts, kind="stable")[
+        : min(_MAX_TABLE_ROWS, np.count_nonzero(counts >= min_count))
+    ]
     rows = np.zeros(len(counts), np.int32)
     rows[frequent] = np.arange(1, len(frequent) + 1)
     return rows
 
 
 def _common_values(cells: pd.Series) -> list[str]:
-    return sorted(cells.value_counts().index[:_MOST_CATEGORIES])
+    return sorted(cells.value_counts().index[:_MAX_CATEGORIES])

@@ -20,24 +20,26 @@ def row_losses(
     one_hot = jax.nn.one_hot(labels, model.classes)
     targets = optax.smooth_labels(one_hot, config.label_smoothing)
 
-    def head_logits(params: Params, nudge: jax.Array | None) -> jax.Array:
-        return model.bind({"params": params}, rngs={"dropout": key})(inputs, nudge, deterministic=False)
+    def head_logits(params: Params, perturbation: jax.Array | None) -> jax.Array:
+        return model.bind({"params": params}, rngs={"dropout": key})(
+            inputs, perturbation, deterministic=False
+        )
 
-    def harm(nudge: jax.Array) -> jax.Array:
-        logits = head_logits(jax.lax.stop_gradient(params), nudge)
+    def adversarial_loss(perturbation: jax.Array) -> jax.Array:
+        logits = head_logits(jax.lax.stop_gradient(params), perturbation)
         return optax.softmax_cross_entropy(logits[:, 0], one_hot).sum()
 
-    nudge = None
+    perturbation = None
     if config.adversarial:
         steps = inputs.vectors if inputs.tokens is None else inputs.tokens
-        slope = jax.grad(harm)(jnp.zeros((*steps.shape[:2], model.embedding_size)))
-        nudge = config.adversarial * _unit_rows(slope)
-    logits = head_logits(params, nudge)
+        gradient = jax.grad(adversarial_loss)(jnp.zeros((*steps.shape[:2], model.embedding_size)))
+        perturbation = config.adversarial * _l2_normalize_rows(gradient)
+    logits = head_logits(params, perturbation)
     losses = optax.softmax_cross_entropy(logits[:, 0], targets)
     return losses + _squared_hinge(logits[:, 1], one_hot) if model.ngram_count else losses
 
 
-def _unit_rows(xs: jax.Array) -> jax.Array:
+def _l2_normalize_rows(xs: jax.Array) -> jax.Array:
     return xs * jax.lax.rsqrt(jnp.sum(xs**2, axis=(1, 2), keepdims=True) + 1e-20)
 
 

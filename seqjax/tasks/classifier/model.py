@@ -9,13 +9,15 @@ from seqjax.data.ragged import Ragged
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models.classifier import Classifier
 from seqjax.tasks.classifier.config import Config
-from seqjax.tasks.classifier.encoder import Encoder, Examples
+from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
 
 
-def make_model(config: Config, encoder: Encoder) -> Classifier:
+def make_model(config: Config, preprocessor: Preprocessor) -> Classifier:
     assert config.pooling and config.dropout is not None and config.word_dropout is not None
-    table_size = 0 if encoder.table_rows is None else int(encoder.table_rows.max()) + 1
-    embedding_size = config.embedding_size if encoder.pretrained is None else encoder.pretrained.shape[1]
+    table_size = 0 if preprocessor.table_rows is None else int(preprocessor.table_rows.max()) + 1
+    embedding_size = (
+        config.embedding_size if preprocessor.pretrained is None else preprocessor.pretrained.shape[1]
+    )
     stack, hidden_sizes = None, config.hidden_sizes() if config.model == "mlp" else ()
     if config.model == "rnn":
         first, *others = config.make_cells()
@@ -26,16 +28,16 @@ def make_model(config: Config, encoder: Encoder) -> Classifier:
         # A hidden layer lets the other columns change what the sequence means.
         hidden_sizes = (config.hidden_size,) if config.numeric_columns or config.category_columns else ()
     return Classifier(
-        classes=len(encoder.labels),
+        classes=len(preprocessor.labels),
         pooling=config.pooling,
         stack=stack,
         hidden_sizes=hidden_sizes,
         activation=config.activation,
         table_size=table_size,
         embedding_size=None if config.one_hot else embedding_size,
-        category_counts=tuple(map(len, encoder.categories.values())),
-        ngram_count=len(encoder.ngrams.keys) if encoder.ngrams else 0,
-        reads_text=encoder.tokenizer is not None,
+        category_counts=tuple(map(len, preprocessor.categories.values())),
+        ngram_count=len(preprocessor.ngrams.keys) if preprocessor.ngrams else 0,
+        reads_text=preprocessor.tokenizer is not None,
         dropout=config.dropout,
         word_dropout=config.word_dropout,
         implementation=config.implementation,
@@ -47,15 +49,19 @@ def make_stack(config: Config, cells: list[Cell]) -> Stack:
     return config.make_stack(layers, config.dropout or 0.0)
 
 
-def fresh_params(model: Classifier, encoder: Encoder, key: jax.Array) -> Params:
+def init_params(model: Classifier, preprocessor: Preprocessor, key: jax.Array) -> Params:
     steps = (
         np.zeros(0, np.int32)
-        if encoder.step_scale is None
-        else np.zeros((0, len(encoder.step_scale.mean)), "f")
+        if preprocessor.step_scale is None
+        else np.zeros((0, len(preprocessor.step_scale.mean)), "f")
     )
-    numbers = np.zeros((1, 2 * len(encoder.numeric_columns)), np.float32) if encoder.numeric_columns else None
+    numbers = (
+        np.zeros((1, 2 * len(preprocessor.numeric_columns)), np.float32)
+        if preprocessor.numeric_columns
+        else None
+    )
     empty_row = Examples(
-        Ragged(steps, [0]), numbers, np.zeros((1, len(encoder.categories)), np.int32), None, 0
+        Ragged(steps, [0]), numbers, np.zeros((1, len(preprocessor.categories)), np.int32), None, 0
     )
-    width = encoder.max_length if model.pooling == "concat" else 1
-    return model.init(key, encoder.inputs(empty_row, np.zeros(1, int), width))["params"]
+    width = preprocessor.max_length if model.pooling == "concat" else 1
+    return model.init(key, preprocessor.inputs(empty_row, np.zeros(1, int), width))["params"]

@@ -11,8 +11,8 @@ from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
-from seqjax.tasks.classifier.encoder import Encoder, Examples, feature_count, stored_tokenizer
-from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_encoder, pretrained_source
+from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_preprocessor, pretrained_source
+from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor, feature_count, stored_tokenizer
 from seqjax.tasks.classifier.splits import find_labels, make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.tasks.stored import has_started, source_run, stored_config
@@ -23,11 +23,11 @@ from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)
 
-_SHAPES_THE_ENCODER = (
+_PREPROCESSOR_SETTINGS = (
     *("tokenizer", "lowercase", "vocab_size", "kmer_size", "ngrams", "vectors", "hub_model"),
     *("numeric_columns", "category_columns"),
 )
-_SHAPES_THE_MODEL = (
+_MODEL_SETTINGS = (
     *("model", "cell", "cell_options", "hidden_size", "num_layers", "bidirectional", "pooling", "activation"),
     *("last_hidden_size", "residual", "embedding_size", "one_hot", "freeze_embeddings"),
 )
@@ -36,7 +36,7 @@ _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
-    encoder: Encoder
+    preprocessor: Preprocessor
     splits: dict[str, Examples]
     sources: dict[str, Source]
     counts: dict[str, Any]
@@ -58,8 +58,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     split = make_split(given, config, run, source)
     rows, frame = split.rows, split.rows["train"].frame
     if source:
-        encoder, config = _inherit(config, source)
-        splits = {"train": encoder.encode(frame)}
+        preprocessor, config = _inherit(config, source)
+        splits = {"train": preprocessor.encode(frame)}
     else:
         config = _with_input_defaults(config, rows["train"])
         ready = (
@@ -67,17 +67,17 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         )
         trained_labels = set(frame["label"])
         labels = tuple(label for label in labels if label in trained_labels)
-        encoder, examples = fit_encoder(frame, labels, config, ready)
+        preprocessor, examples = fit_preprocessor(frame, labels, config, ready)
         splits = {"train": examples}
-    splits |= {name: encoder.encode(each.frame) for name, each in rows.items() if name != "train"}
-    if config.pooling == "concat" and not (source or encoder.cuts):
+    splits |= {name: preprocessor.encode(each.frame) for name, each in rows.items() if name != "train"}
+    if config.pooling == "concat" and not (source or preprocessor.truncates):
         # Each position has weights of its own.
         longest = max(int(examples.sequences.lengths.max()) for examples in splits.values())
-        encoder = encoder.limited_to(max(1, longest), cuts=False)
+        preprocessor = preprocessor.limited_to(max(1, longest), truncates=False)
     sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
-    sources |= pretrained_source(encoder, config)
-    counts = split.describe() | _count(rows, splits, encoder)
-    return Data(encoder, splits, sources, counts, split.files, language_model), config
+    sources |= pretrained_source(preprocessor, config)
+    counts = split.describe() | _count(rows, splits, preprocessor)
+    return Data(preprocessor, splits, sources, counts, split.files, language_model), config
 
 
 def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
@@ -102,32 +102,38 @@ def _stored_subwords(config: Config, run: RunDirectory) -> Vocabulary | None:
     return None
 
 
-def _inherit(config: Config, source: RunDirectory) -> tuple[Encoder, Config]:
+def _inherit(config: Config, source: RunDirectory) -> tuple[Preprocessor, Config]:
     stored = stored_config(source, Config, COMMAND)
-    values = {name: getattr(stored, name) for name in (*_SHAPES_THE_ENCODER, *_SHAPES_THE_MODEL)}
+    values = {name: getattr(stored, name) for name in (*_PREPROCESSOR_SETTINGS, *_MODEL_SETTINGS)}
     if has_fixed_width := stored.pooling == "concat":
         values["max_length"] = stored.max_length
     config = config.inheriting(str(source.path), values)
     config = config.or_else(max_length=migration.chosen_max_length(source.existing_record()))
     config = config.or_else(**{name: getattr(stored, name) for name in _REGULARISERS})
     Checkpoints(source.path).require_one()
-    encoder = Encoder.load(source, stored)
+    preprocessor = Preprocessor.load(source, stored)
     if not has_fixed_width:
-        encoder = encoder.limited_to(config.longest_row, cuts=config.max_length is not None)
-    return encoder, config
+        preprocessor = preprocessor.limited_to(config.longest_row, truncates=config.max_length is not None)
+    return preprocessor, config
 
 
-def _count(rows: dict[str, LabelledRows], splits: dict[str, Examples], encoder: Encoder) -> dict[str, Any]:
+def _count(
+    rows: dict[str, LabelledRows], splits: dict[str, Examples], preprocessor: Preprocessor
+) -> dict[str, Any]:
     training = rows["train"].frame["sequence"]
     repeats = {}
     for name, examples in splits.items():
-        notes = f", {examples.cut:,} of them cut at --max_length={encoder.max_length}" if examples.cut else ""
-        if name != "train" and encoder.tokenizer:
+        notes = (
+            f", {examples.truncated:,} of them cut at --max_length={preprocessor.max_length}"
+            if examples.truncated
+            else ""
+        )
+        if name != "train" and preprocessor.tokenizer:
             repeats[name] = int(rows[name].frame["sequence"].isin(training).sum())
             notes += f", {repeats[name]:,} with a text that training has too" if repeats[name] else ""
         _log.info(f"{name}: {len(examples):,} rows{notes}, from {rows[name].name}")
     return {
-        "cut_examples": {name: examples.cut for name, examples in splits.items()},
+        "cut_examples": {name: examples.truncated for name, examples in splits.items()},
         "texts_also_in_training": repeats,
         "skipped_lines": {name: dict(each.skipped) for name, each in rows.items() if each.skipped},
     }

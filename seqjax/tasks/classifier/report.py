@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from seqjax.pictures import as_label, to_png
-from seqjax.tasks.classifier.encoder import Encoder
+from seqjax.tasks.classifier.preprocessor import Preprocessor
 from seqjax.tasks.classifier.scoring import (
     accuracy_and_macro_f1,
     class_scores,
@@ -13,18 +13,18 @@ from seqjax.tasks.classifier.scoring import (
     majority_confusion,
 )
 
-_MOST_CLASSES_DRAWN = 120
-_MOST_CLASSES_WITH_COUNTS = 25
+_MAX_CLASSES_DRAWN = 120
+_MAX_CLASSES_WITH_COUNTS = 25
 
 
-def class_table(confusion: np.ndarray, encoder: Encoder) -> str:
-    baseline = majority_confusion(confusion, encoder.label_counts)
+def class_table(confusion: np.ndarray, preprocessor: Preprocessor) -> str:
+    baseline = majority_confusion(confusion, preprocessor.label_counts)
     columns = [*class_scores(confusion), class_scores(baseline)[2]]
     (accuracy, f1), (baseline_accuracy, baseline_f1) = map(accuracy_and_macro_f1, (confusion, baseline))
     rows = [["class", "rows", "precision", "recall", "F1", "majority class"]]
     for index in classes_present(confusion):
         figures = (f"{column[index]:.4f}" for column in columns)
-        rows.append([as_label(encoder.labels[index], 60), f"{confusion[index].sum():,}", *figures])
+        rows.append([as_label(preprocessor.labels[index], 60), f"{confusion[index].sum():,}", *figures])
     rows.append(["macro F1", "", "", "", f"{f1:.4f}", f"{baseline_f1:.4f}"])
     rows.append(["accuracy", f"{confusion.sum():,}", "", "", f"{accuracy:.4f}", f"{baseline_accuracy:.4f}"])
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
@@ -33,16 +33,16 @@ def class_table(confusion: np.ndarray, encoder: Encoder) -> str:
     return "\n".join([lines[0], rule, *lines[1:-2], rule, *lines[-2:], ""])
 
 
-def draw_confusion(confusion: np.ndarray, encoder: Encoder) -> bytes:
+def draw_confusion(confusion: np.ndarray, preprocessor: Preprocessor) -> bytes:
     """Each row is shaded by share, so that small classes show as clearly as large ones."""
     from matplotlib.figure import Figure
 
     present, totals = classes_present(confusion), confusion.sum(axis=1)
-    shown = np.sort(present[np.argsort(-totals[present], kind="stable")[:_MOST_CLASSES_DRAWN]])
+    shown = np.sort(present[np.argsort(-totals[present], kind="stable")[:_MAX_CLASSES_DRAWN]])
     counts = confusion[np.ix_(shown, shown)]
     shares = counts / totals[shown, None].clip(min=1)
-    names = [as_label(encoder.labels[index]) for index in shown]
-    with_counts = len(shown) <= _MOST_CLASSES_WITH_COUNTS
+    names = [as_label(preprocessor.labels[index]) for index in shown]
+    with_counts = len(shown) <= _MAX_CLASSES_WITH_COUNTS
     font_size = 10 if with_counts else 7
     side = max(3.5, len(shown) * (0.45 if with_counts else 0.14)) + 0.008 * font_size * max(map(len, names))
     figure = Figure(figsize=(side + 1.8, side + 1), layout="constrained")

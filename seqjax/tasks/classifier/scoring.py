@@ -12,7 +12,7 @@ from scipy import optimize, special
 from seqjax.cells.base import Params
 from seqjax.data.buckets import scoring_batches
 from seqjax.models.classifier import Classifier, Inputs
-from seqjax.tasks.classifier.encoder import Encoder, Examples
+from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
 from seqjax.training.task import Metrics
 
 # How many rows' worth of evidence it takes to move the blend from equal shares.
@@ -20,13 +20,17 @@ _BLEND_PRIOR = 2.0
 
 
 def head_logits(
-    model: Classifier, params: Params, encoder: Encoder, examples: Examples, rows: np.ndarray | None = None
+    model: Classifier,
+    params: Params,
+    preprocessor: Preprocessor,
+    examples: Examples,
+    rows: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Positions among `rows` (by default all), in no order, with their logits `[n, heads, classes]`."""
     rows = np.arange(len(examples)) if rows is None else rows
     lengths = examples.sequences.lengths[rows]
-    for batch, real, width in scoring_batches(lengths, encoder.max_length, model.pooling == "concat"):
-        logits = _apply(model, params, encoder.inputs(examples, rows[batch], width))
+    for batch, real, width in scoring_batches(lengths, preprocessor.max_length, model.pooling == "concat"):
+        logits = _apply(model, params, preprocessor.inputs(examples, rows[batch], width))
         yield batch[:real], np.asarray(logits, np.float64)[:real]
 
 
@@ -46,9 +50,9 @@ def fit_blend(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np
 
     def objective(blend: np.ndarray) -> tuple[float, np.ndarray]:
         log_p, shift = log_probabilities(logits, blend), blend - equal
-        slopes = np.einsum("nhc,nc->nh", logits, np.exp(log_p)) - logits[rows, :, labels]
+        gradients = np.einsum("nhc,nc->nh", logits, np.exp(log_p)) - logits[rows, :, labels]
         value = -weights @ log_p[rows, labels] + _BLEND_PRIOR * shift @ shift / 2
-        return value, weights @ slopes + _BLEND_PRIOR * shift
+        return value, weights @ gradients + _BLEND_PRIOR * shift
 
     # No head is turned off altogether, so that a lone one always keeps its ranking.
     bounds = [(0.01, None)] * len(equal)
@@ -72,9 +76,11 @@ class Scores:
         np.add.at(self.confusion, (labels, log_p.argmax(axis=1)), 1)
         self.batches.append((labels, -log_p[np.arange(len(labels)), labels]))
 
-    def add_examples(self, model: Classifier, params: Params, encoder: Encoder, examples: Examples) -> None:
+    def add_examples(
+        self, model: Classifier, params: Params, preprocessor: Preprocessor, examples: Examples
+    ) -> None:
         assert examples.labels is not None
-        for rows, logits in head_logits(model, params, encoder, examples):
+        for rows, logits in head_logits(model, params, preprocessor, examples):
             self.add(log_probabilities(logits, params["blend"]), examples.labels[rows])
 
     def metrics(self) -> Metrics:

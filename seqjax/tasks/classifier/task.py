@@ -18,18 +18,18 @@ from seqjax.models.padding import mean_of_rows
 from seqjax.tasks.batching import check_batch, own_rows
 from seqjax.tasks.classifier import report, trained, transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
-from seqjax.tasks.classifier.encoder import Encoder
 from seqjax.tasks.classifier.losses import row_losses
-from seqjax.tasks.classifier.model import fresh_params, make_model
+from seqjax.tasks.classifier.model import init_params, make_model
 from seqjax.tasks.classifier.preparation import Data, prepare
+from seqjax.tasks.classifier.preprocessor import Preprocessor
 from seqjax.tasks.classifier.scoring import Scores, fit_blend, head_logits, log_probabilities
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source, badness_by
+from seqjax.training.task import Metrics, Source, selection_metric_by
 
 _log = logging.getLogger(__name__)
 
-_MOST_ROWS_FOR_THE_BLEND = 4096
+_MAX_BLEND_ROWS = 4096
 _USUAL_WIDTH = 512
 
 
@@ -56,21 +56,21 @@ class ClassifierTask:
         return self.data.counts
 
     def assets(self) -> dict[str, str | bytes]:
-        return self.data.encoder.files() | self.data.files
+        return self.data.preprocessor.files() | self.data.files
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return fresh_params(self.model, self.data.encoder, key), ()
+        return init_params(self.model, self.data.preprocessor, key), ()
 
-    def inherited_params(self, fresh: Params) -> Params:
+    def inherited_params(self, initial: Params) -> Params:
         if self.data.language_model:
-            return transfer.with_layers(fresh, self.data.encoder, self.data.language_model)
+            return transfer.with_layers(initial, self.data.preprocessor, self.data.language_model)
         return trained.load(str(self.config.init_from)).params
 
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
         assert examples.labels is not None
         rows = own_rows(drawn, rows, self.config)
-        return Batch(self.data.encoder.inputs(examples, rows, width), examples.labels[rows])
+        return Batch(self.data.preprocessor.inputs(examples, rows, width), examples.labels[rows])
 
     def count_tokens(self, index: int) -> int:
         return int(self.data.splits["train"].sequences.lengths[self.buckets.batch(index)[0]].sum())
@@ -84,10 +84,10 @@ class ClassifierTask:
         return self.model.evaluator(params, self.buckets.batch_size, self.buckets.peak_width)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
-        encoder, examples = self.data.encoder, self.data.splits["valid"]
+        preprocessor, examples = self.data.preprocessor, self.data.splits["valid"]
         assert examples.labels is not None
-        sample = np.arange(0, len(examples), math.ceil(len(examples) / _MOST_ROWS_FOR_THE_BLEND))
-        parts = zip(*head_logits(self.model, params, encoder, examples, sample), strict=True)
+        sample = np.arange(0, len(examples), math.ceil(len(examples) / _MAX_BLEND_ROWS))
+        parts = zip(*head_logits(self.model, params, preprocessor, examples, sample), strict=True)
         order, logits = map(np.concatenate, parts)
         labels = examples.labels[sample[order]]
         params = params | {"blend": jnp.asarray(fit_blend(logits, labels, self.class_weights[labels]))}
@@ -95,23 +95,23 @@ class ClassifierTask:
         if len(sample) == len(examples):
             scores.add(log_probabilities(logits, params["blend"]), labels)
         else:
-            scores.add_examples(self.model, params, encoder, examples)
+            scores.add_examples(self.model, params, preprocessor, examples)
         weighted = {"weighted_loss": scores.loss(self.class_weights)} if self.weighs_validation else {}
         return params, scores.metrics() | weighted
 
-    def badness(self, metrics: Metrics) -> float:
+    def selection_metric(self, metrics: Metrics) -> float:
         """By the plain loss, an untrained model can beat one that has learned what the weights ask for."""
         loss = metrics["weighted_loss" if self.weighs_validation else "loss"]
-        return badness_by(self.config.select_by, metrics | {"loss": loss})
+        return selection_metric_by(self.config.select_by, metrics | {"loss": loss})
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        encoder, results = self.data.encoder, {}
+        preprocessor, results = self.data.preprocessor, {}
         for name in [name for name in self.data.splits if name != "train"]:
             scores = Scores.empty(self.model.classes)
-            scores.add_examples(self.model, params, encoder, self.data.splits[name])
-            results[name], table = scores.metrics(), report.class_table(scores.confusion, encoder)
+            scores.add_examples(self.model, params, preprocessor, self.data.splits[name])
+            results[name], table = scores.metrics(), report.class_table(scores.confusion, preprocessor)
             run.write(f"classes_{name}.txt", table)
-            run.write(f"confusion_{name}.png", report.draw_confusion(scores.confusion, encoder))
+            run.write(f"confusion_{name}.png", report.draw_confusion(scores.confusion, preprocessor))
             if name == "valid":  # A sweep's log must not show its trials' test scores.
                 _log.info("On the validation split:\n%s", table)
         return results
@@ -124,35 +124,37 @@ def train(
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     data, config = prepare(config, run)
     lengths = data.splits["train"].sequences.lengths
-    fixed_width = data.encoder.max_length if config.pooling == "concat" else None
+    fixed_width = data.preprocessor.max_length if config.pooling == "concat" else None
     usual_width = config.max_length or _USUAL_WIDTH
     buckets = TrainingBuckets(lengths, config.batch_size, config.seed, fixed_width, usual_width)
-    vectors = data.encoder.pretrained if data.encoder.tokenizer else data.splits["train"].sequences.values
+    vectors = (
+        data.preprocessor.pretrained if data.preprocessor.tokenizer else data.splits["train"].sequences.values
+    )
     check_batch(config, buckets.peak_width, vectors)
     config = config.with_training_defaults(
         buckets.steps_per_epoch, buckets.mean_width, len(data.splits["valid"])
     )
-    model = make_model(config, data.encoder)
+    model = make_model(config, data.preprocessor)
     weighs_validation = bool(config.class_weights) and run.pinned().get("weighs_validation", True)
     task = ClassifierTask(
-        config, model, data, buckets, class_weights(config, data.encoder), weighs_validation
+        config, model, data, buckets, class_weights(config, data.preprocessor), weighs_validation
     )
     _log.info(f"{model.classes:,} classes; {config.describe_length(buckets.steps_per_epoch)}")
     return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)
 
 
-def class_weights(config: Config, encoder: Encoder) -> np.ndarray:
+def class_weights(config: Config, preprocessor: Preprocessor) -> np.ndarray:
     """A weight for each class, with a mean of 1 over the training rows."""
-    weights, counts = np.ones(len(encoder.labels)), encoder.label_counts
+    weights, counts = np.ones(len(preprocessor.labels)), preprocessor.label_counts
     for item in config.class_weights:
         label, _, value = (part.strip() for part in item.rpartition("="))
         if item == "balanced":
             weights /= counts
             continue
-        if label not in encoder.labels:
+        if label not in preprocessor.labels:
             raise UsageError(
                 f"--class_weights: {shortened(item)} is neither balanced nor label=weight; "
-                f"the labels are {listed(encoder.labels)}"
+                f"the labels are {listed(preprocessor.labels)}"
             )
         try:
             weight = float(value)
@@ -160,5 +162,5 @@ def class_weights(config: Config, encoder: Encoder) -> np.ndarray:
             weight = math.nan
         if not 0 < weight < 1e30:
             raise UsageError(f"--class_weights: {shortened(item)}; expected a weight that is above 0")
-        weights[encoder.labels.index(label)] *= weight
+        weights[preprocessor.labels.index(label)] *= weight
     return (weights / np.average(weights, weights=counts)).astype(np.float32)

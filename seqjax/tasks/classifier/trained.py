@@ -16,12 +16,12 @@ from seqjax.data.row_settings import FileFormat
 from seqjax.data.rows import LabelledRows, RowReader
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.pictures import save_png
 from seqjax.tasks.classifier import report
 from seqjax.tasks.classifier.config import COMMAND, Config
-from seqjax.tasks.classifier.encoder import Encoder, Examples
-from seqjax.tasks.classifier.model import fresh_params, make_model, make_stack
+from seqjax.tasks.classifier.model import init_params, make_model, make_stack
+from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
 from seqjax.tasks.classifier.scoring import (
     Scores,
     accuracy_and_macro_f1,
@@ -30,7 +30,7 @@ from seqjax.tasks.classifier.scoring import (
     majority_confusion,
 )
 from seqjax.tasks.files import as_paths
-from seqjax.tasks.splitting import rows_to_score, stored_sides
+from seqjax.tasks.splitting import rows_to_score, stored_split_keys
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
@@ -48,7 +48,7 @@ class Predictions(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
     config: Config
-    encoder: Encoder = dataclasses.field(repr=False)
+    preprocessor: Preprocessor = dataclasses.field(repr=False)
     model: Classifier
     params: Params = dataclasses.field(repr=False)
     step: int
@@ -56,7 +56,7 @@ class TrainedModel:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return self.encoder.labels
+        return self.preprocessor.labels
 
     def evaluate(
         self,
@@ -66,34 +66,41 @@ class TrainedModel:
         confusion: str | os.PathLike[str] | None = None,
     ) -> Metrics:
         """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
-        sides, keys, cut, paths = stored_sides(self.run), list[np.ndarray](), 0, as_paths(files)
+        split_keys, keys, truncated, paths = (
+            stored_split_keys(self.run),
+            list[np.ndarray](),
+            0,
+            as_paths(files),
+        )
         # The rows are read once, and only the last of them settles which are to be scored.
         whole, new = Scores.empty(len(self.labels)), Scores.empty(len(self.labels))
         for path in paths:
             reader, before = self._open(path, file_format, labelled=True), whole.confusion.sum()
             for frame in reader:
-                examples = self.encoder.encode(frame)
-                cut += examples.cut
+                examples = self.preprocessor.encode(frame)
+                truncated += examples.truncated
                 assert examples.labels is not None
                 keys.append(LabelledRows(reader.name, frame, {}).keys())
-                log_p, is_new = self._log_probabilities(examples), sides.lack(keys[-1])
+                log_p, is_new = self._log_probabilities(examples), split_keys.are_new(keys[-1])
                 whole.add(log_p, examples.labels)
                 new.add(log_p[is_new], examples.labels[is_new])
             if whole.confusion.sum() == before:
                 raise UsageError(f"{reader.name} has no rows")
-        scores = whole if rows_to_score(sides, np.concatenate(keys), ", ".join(paths)).all() else new
-        _log.info("%s", report.class_table(scores.confusion, self.encoder))
+        scores = whole if rows_to_score(split_keys, np.concatenate(keys), ", ".join(paths)).all() else new
+        _log.info("%s", report.class_table(scores.confusion, self.preprocessor))
         if confusion is not None:
-            save_png(confusion, report.draw_confusion(scores.confusion, self.encoder))
-        baseline, _ = accuracy_and_macro_f1(majority_confusion(scores.confusion, self.encoder.label_counts))
-        counts = {"examples": int(scores.confusion.sum()), "cut_examples": cut}
+            save_png(confusion, report.draw_confusion(scores.confusion, self.preprocessor))
+        baseline, _ = accuracy_and_macro_f1(
+            majority_confusion(scores.confusion, self.preprocessor.label_counts)
+        )
+        counts = {"examples": int(scores.confusion.sum()), "cut_examples": truncated}
         return scores.metrics() | {"majority_accuracy": baseline} | counts
 
     def predict(self, sequences: Iterable[str | np.ndarray]) -> Predictions:
         """Labels texts, or arrays `[T, D]`. A model that has further columns needs `predict_file`."""
         if (frame := self._frame(sequences)).empty:
             return Predictions([], np.zeros((0, len(self.labels))), {})
-        return self._predict(self.encoder.encode(frame), {})
+        return self._predict(self.preprocessor.encode(frame), {})
 
     def as_function(self) -> Callable[[Params, Inputs], jax.Array]:
         """`(params, inputs) -> logits [B, classes]`"""
@@ -108,52 +115,56 @@ class TrainedModel:
         """What `predict` takes, as one padded batch."""
         if (frame := self._frame(sequences)).empty:
             raise ValueError("sequences is empty; expected at least one")
-        examples, whole = self.encoder.encode(frame), self.model.pooling == "concat"
-        width = self.encoder.max_length if whole else max(1, int(examples.sequences.lengths.max()))
-        return self.encoder.inputs(examples, np.arange(len(examples)), width)
+        examples, whole = self.preprocessor.encode(frame), self.model.pooling == "concat"
+        width = self.preprocessor.max_length if whole else max(1, int(examples.sequences.lengths.max()))
+        return self.preprocessor.inputs(examples, np.arange(len(examples)), width)
 
     def predict_file(
         self, path: str | os.PathLike[str], file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
     ) -> Iterator[Predictions]:
         """Labels a file's rows in order, a few thousand at a time. The path "-" is standard input."""
-        cut = 0
+        truncated = 0
         for frame in self._open(path, file_format, labelled=False, keep=keep):
-            examples = self.encoder.encode(frame)
-            cut += examples.cut
+            examples = self.preprocessor.encode(frame)
+            truncated += examples.truncated
             yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
-        if cut:
-            _log.info(f"Rows cut at the run's --max_length={self.encoder.max_length}: {cut:,}.")
+        if truncated:
+            _log.info(f"Rows cut at the run's --max_length={self.preprocessor.max_length}: {truncated:,}.")
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """The tokens that have a vector of their own, and those vectors."""
-        encoder = self.encoder
-        if encoder.tokenizer is None or self.config.one_hot:
+        preprocessor = self.preprocessor
+        if preprocessor.tokenizer is None or self.config.one_hot:
             raise UsageError("this run has no embeddings: its inputs are numbers or one-hot vectors")
-        tokens = np.array(encoder.tokenizer.tokens(), object)
+        tokens = np.array(preprocessor.tokenizer.tokens(), object)
         vectors, has_one = np.zeros((len(tokens), 1), np.float32), np.zeros(len(tokens), bool)
-        if encoder.pretrained is not None:
-            vectors, has_one = encoder.pretrained, np.count_nonzero(encoder.pretrained, axis=1) > 0
-        if encoder.table_rows is not None:
-            learned = encoder.table_rows > 0
-            vectors = vectors + learned[:, None] * np.asarray(self.params["embedding"])[encoder.table_rows]
+        if preprocessor.pretrained is not None:
+            vectors, has_one = preprocessor.pretrained, np.count_nonzero(preprocessor.pretrained, axis=1) > 0
+        if preprocessor.table_rows is not None:
+            learned = preprocessor.table_rows > 0
+            vectors = (
+                vectors + learned[:, None] * np.asarray(self.params["embedding"])[preprocessor.table_rows]
+            )
             has_one = has_one | learned
         return tokens[has_one].tolist(), vectors[has_one]
 
-    def reading(self, text: str | None) -> Reading:
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The recurrent layers, on what they get of `text`."""
-        if self.model.stack is None or self.encoder.tokenizer is None:
+        if self.model.stack is None or self.preprocessor.tokenizer is None:
             raise UsageError("the run has no recurrent layers that read text")
         if text is None:
             raise UsageError("give the run something to read, with --text or --input")
-        inputs, tokens = self.encode([text]), self.encoder.tokenizer.tokens()
-        labels = [tokens[index] for index in self.encoder.encode(self._frame([text])).sequences.values]
+        inputs, tokens = self.encode([text]), self.preprocessor.tokenizer.tokens()
+        labels = [tokens[index] for index in self.preprocessor.encode(self._frame([text])).sequences.values]
         if self.config.one_hot:
             xs = jax.nn.one_hot(inputs.tokens, self.model.table_size)
         else:
             _, sown = self.model.apply({"params": self.params}, inputs, mutable="intermediates")
             (xs,) = sown["intermediates"]["recurrent_inputs"]
         stack = make_stack(self.config, self.config.make_cells())
-        return Reading(stack, self.params["recurrent"]["weights"], np.asarray(xs)[:, : len(labels)], labels)
+        return ProbeInputs(
+            stack, self.params["recurrent"]["weights"], np.asarray(xs)[:, : len(labels)], labels
+        )
 
     def _frame(self, sequences: Iterable[str | np.ndarray]) -> pd.DataFrame:
         if isinstance(sequences, str):
@@ -169,7 +180,7 @@ class TrainedModel:
 
     def _log_probabilities(self, examples: Examples) -> np.ndarray:
         log_p = np.empty((len(examples), len(self.labels)))
-        for rows, logits in head_logits(self.model, self.params, self.encoder, examples):
+        for rows, logits in head_logits(self.model, self.params, self.preprocessor, examples):
             log_p[rows] = log_probabilities(logits, self.params["blend"])
         return log_p
 
@@ -197,9 +208,9 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     run = RunDirectory(workdir)
     config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
     checkpoints.require_one()
-    encoder = Encoder.load(run, config)
-    model = make_model(config, encoder)
+    preprocessor = Preprocessor.load(run, config)
+    model = make_model(config, preprocessor)
     step, params = checkpoints.best_params(
-        jax.eval_shape(lambda: fresh_params(model, encoder, jax.random.key(0)))
+        jax.eval_shape(lambda: init_params(model, preprocessor, jax.random.key(0)))
     )
-    return TrainedModel(config, encoder, model, params, step, run)
+    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -5,25 +5,25 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.data.row_tokenizer import RowTokenizer
 from seqjax.errors import UsageError
-from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks import lm
 from seqjax.tasks.classifier.config import Config
-from seqjax.tasks.classifier.encoder import Encoder
+from seqjax.tasks.classifier.preprocessor import Preprocessor
 from seqjax.tasks.lm import transfer
 from seqjax.tasks.lm.stored import TOKENIZER_FILE
 from seqjax.training.run_directory import RunDirectory
 
-_SHAPES_THE_EMBEDDING = ("tokenizer", "vocab_size", "embedding_size")
+_EMBEDDING_SETTINGS = ("tokenizer", "vocab_size", "embedding_size")
 
 
 def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
     if not isinstance(source.model, LanguageModel):
         raise UsageError(f"--init_from={config.init_from}: an n-gram model has no weights to give")
-    values = {name: getattr(source.config, name) for name in _SHAPES_THE_EMBEDDING}
+    values = {name: getattr(source.config, name) for name in _EMBEDDING_SETTINGS}
     values |= {"lowercase": False, "one_hot": False, "vectors": None, "hub_model": None}
     if config.model == source.config.model == "rnn":
-        values |= {name: getattr(source.config, name) for name in SHAPES_THE_LAYERS}
+        values |= {name: getattr(source.config, name) for name in LAYER_SETTINGS}
         values |= {"bidirectional": True} if source.config.objective == "masked" else {}
     return config.inheriting(str(config.init_from), values)
 
@@ -34,8 +34,8 @@ def vocabulary(config: Config, source: lm.TrainedModel) -> tuple[RowTokenizer, n
     return RowTokenizer.load(path, config.longest_row), source.token_vectors()[1]
 
 
-def with_layers(params: Params, encoder: Encoder, source: lm.TrainedModel) -> Params:
-    assert encoder.pretrained is not None
+def with_layers(params: Params, preprocessor: Preprocessor, source: lm.TrainedModel) -> Params:
+    assert preprocessor.pretrained is not None
     # The encoder has scaled the embedding.
-    scale = np.abs(source.token_vectors()[1]).max() / np.abs(encoder.pretrained).max()
+    scale = np.abs(source.token_vectors()[1]).max() / np.abs(preprocessor.pretrained).max()
     return transfer.with_layers(params, source, scale)

@@ -14,11 +14,11 @@ from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_forecaster"
 
-_MOST_STEPS = 100_000
-_MOST_STATES = 64
-_LONGEST_DEFAULT_LOOKBACK = 512
-_MOST_DEFAULT_PATCHES = 24
-_FOR_THE_NETWORK = (
+_MAX_STEPS = 100_000
+_MAX_STATES = 64
+_MAX_DEFAULT_LOOKBACK = 512
+_MAX_DEFAULT_PATCHES = 24
+_RNN_SETTINGS = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
     *("cell", "cell_options", "num_layers", "dropout", "loss"),
     *("steps", "epochs", "learning_rate", "init_from"),
@@ -61,19 +61,19 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     )
 
     horizon: int | None = setting(
-        None, "Steps to forecast. Default: a season, or else 12.", at_least=1, at_most=_MOST_STEPS
+        None, "Steps to forecast. Default: a season, or else 12.", at_least=1, at_most=_MAX_STEPS
     )
     lookback: int | None = setting(
         None,
         "Steps of history in each window. Default: chosen from the horizon, the season and the data.",
         at_least=1,
-        at_most=_MOST_STEPS,
+        at_most=_MAX_STEPS,
     )
     season: int | None = setting(
         None,
         "Steps in a season; 1 for none. Default: by the dates, or else by autocorrelation.",
         at_least=1,
-        at_most=_MOST_STEPS,
+        at_most=_MAX_STEPS,
     )
     coverage: float = setting(
         0.9, "The share of values that prediction intervals should hold.", above=0, below=1
@@ -95,9 +95,9 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     embedding_size: int = setting(64, "Features in each patch's embedding.", at_least=1, at_most=MAX_WIDTH)
     patch_length: int | None = setting(
         None,
-        f"Steps that the network reads at once. Default: for at most {_MOST_DEFAULT_PATCHES} patches.",
+        f"Steps that the network reads at once. Default: for at most {_MAX_DEFAULT_PATCHES} patches.",
         at_least=1,
-        at_most=_MOST_STEPS,
+        at_most=_MAX_STEPS,
     )
     normalization: str = setting(
         "last",
@@ -130,9 +130,9 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
             )
         if self.order and self.lookback and self.order > self.lookback and self.model == "ar":
             raise UsageError(f"--order={self.order} is more than --lookback={self.lookback}")
-        if self.model == "kalman" and (self.hidden_size or 0) > _MOST_STATES:
+        if self.model == "kalman" and (self.hidden_size or 0) > _MAX_STATES:
             raise UsageError(
-                f"--hidden_size={self.hidden_size}: --model=kalman takes at most {_MOST_STATES} states"
+                f"--hidden_size={self.hidden_size}: --model=kalman takes at most {_MAX_STATES} states"
             )
 
     def make_cell(self, hidden_size: int | None = None) -> Cell:
@@ -148,8 +148,8 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         assert self.lookback and self.horizon
         return self.lookback, self.horizon
 
-    def without_idle_settings(self) -> Self:
-        config = self.only_with("model", ("rnn",), *_FOR_THE_NETWORK).only_with("model", ("ar",), "order")
+    def without_unused_settings(self) -> Self:
+        config = self.only_with("model", ("rnn",), *_RNN_SETTINGS).only_with("model", ("ar",), "order")
         return config.only_with("model", ("rnn", "kalman"), "hidden_size")
 
     def with_window_defaults(self, season: int, training_steps: int, held_out_steps: int) -> Self:
@@ -157,22 +157,24 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         horizon = self.horizon or max(
             1, min(season if season > 1 else 12, held_out_steps, training_steps // 4)
         )
-        wanted = max(min(max(8 * horizon, 4 * season, 48), _LONGEST_DEFAULT_LOOKBACK), min(horizon, 4096))
+        wanted = max(min(max(8 * horizon, 4 * season, 48), _MAX_DEFAULT_LOOKBACK), min(horizon, 4096))
         lookback = max(1, min(wanted, training_steps // 4))
         lookback = self.lookback or max(
             lookback - (lookback % season if lookback > season else 0), self.order or 1
         )
         config = self.or_else(season=season, horizon=horizon, lookback=lookback)
         if self.model == "rnn":
-            fewest = -(-lookback // _MOST_DEFAULT_PATCHES)
-            fitting = (n for n in range(fewest, 2 * fewest) if season % n == 0 or n % season == 0)
-            return config.or_else(hidden_size=128, patch_length=next(fitting, fewest))
+            min_patch = -(-lookback // _MAX_DEFAULT_PATCHES)
+            fitting = (n for n in range(min_patch, 2 * min_patch) if season % n == 0 or n % season == 0)
+            return config.or_else(hidden_size=128, patch_length=next(fitting, min_patch))
         states = 5 + 2 * min(season // 2, 5) if self.model == "kalman" else None
         return config.or_else(hidden_size=states, order=min(lookback, 4096) if self.model == "ar" else None)
 
     def with_training_defaults(self, batches_per_epoch: int, targets: int) -> Self:
         assert self.lookback and self.patch_length
         width = targets * -(-self.lookback // self.patch_length)
-        batches = self.default_batches(batches_per_epoch, width, epochs=4, fewest=1000, tokens=12_000_000)
+        batches = self.default_batches(
+            batches_per_epoch, width, epochs=4, min_batches=1000, tokens=12_000_000
+        )
         rate = 0.1 if self.optimizer == "sgd" else 0.001
         return self.with_defaults(self.planned_steps(batches_per_epoch, batches), rate, 20, batches_per_epoch)

@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 from scipy import signal
 
-_MOST_LAGS = 8
+_MAX_LAGS = 8
 _ROWS_TO_FIT = 4096
 _COLUMNS_TO_ALIGN = 32
-_MOST_OFFSETS = 8
+_MAX_OFFSETS = 8
 _BLOCK = 8  # rows
 _RUN = 16  # changes of value
 # Between the means of blocks, in the series' deviations: as they are, and after a change of scale.
 _CLOSE, _CLOSE_IF_RESCALED = 0.2, 0.02
 # A revision keeps all of a series' noise, and another series has none of it.
-_LEAST_SHARE = 0.7
+_MIN_NOISE_FRACTION = 0.7
 # In standard errors. Of a million offsets, none should reach the first by chance.
 _EVIDENCE_OF_AN_OFFSET, _EVIDENCE_OF_OTHER_NOISE = 6.0, 2.5
 
@@ -36,7 +36,7 @@ class Fingerprint:
 
     @classmethod
     def of(cls, values: np.ndarray, times: np.ndarray, season: int) -> Self:
-        lags = np.arange(1, min(_MOST_LAGS, len(values) // 8) + 1)
+        lags = np.arange(1, min(_MAX_LAGS, len(values) // 8) + 1)
         if 4 * season < min(len(values), _ROWS_TO_FIT):
             lags = np.union1d(lags, [season, season + 1])
         known = _filled(values)
@@ -131,8 +131,10 @@ def _is_other_noise(errors: np.ndarray, signs: np.ndarray, sizes: np.ndarray) ->
     """Whether `errors` clearly lack the noise of these signs and sizes, and are not just a cleaner copy."""
     kept, whole = (errors * signs).sum(0), sizes.sum(0)
     doubt = np.sqrt(np.square(errors * signs - sizes * kept / np.maximum(whole, 1e-100)).sum(0))
-    is_as_large = np.abs(errors).sum(0) > _LEAST_SHARE * whole
-    return is_as_large & (kept < np.minimum(_LEAST_SHARE * whole, whole - _EVIDENCE_OF_OTHER_NOISE * doubt))
+    is_as_large = np.abs(errors).sum(0) > _MIN_NOISE_FRACTION * whole
+    return is_as_large & (
+        kept < np.minimum(_MIN_NOISE_FRACTION * whole, whole - _EVIDENCE_OF_OTHER_NOISE * doubt)
+    )
 
 
 def _rounding(values: np.ndarray, hashes: np.ndarray) -> np.ndarray:
@@ -212,4 +214,4 @@ def _copies(runs: pd.DataFrame, hashes: np.ndarray) -> tuple[np.ndarray, list[in
     pairs = pairs[offsets.map(counts).to_numpy() >= _RUN]
     np.add.at(edges, pairs["first"], 1)
     np.add.at(edges, pairs["last"] + 1, -1)
-    return edges.cumsum()[:-1] > 0, counts.index[:_MOST_OFFSETS].tolist()
+    return edges.cumsum()[:-1] > 0, counts.index[:_MAX_OFFSETS].tolist()

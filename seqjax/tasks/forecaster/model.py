@@ -14,16 +14,16 @@ from seqjax.models.autoregression import Autoregression
 from seqjax.models.filters import Smoothing, StateSpace
 from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.encoder import Encoder, windows
+from seqjax.tasks.forecaster.preprocessor import Preprocessor, windows
 
 Classic: TypeAlias = Autoregression | Smoothing | StateSpace
 Model: TypeAlias = Forecaster | Classic
 
-_VALUES_AT_ONCE = 2**19
-_MOST_WINDOWS_AT_ONCE = 256
+_BATCH_ELEMENTS = 2**19
+_MAX_BATCH_SIZE = 256
 
 
-def make_model(config: Config, encoder: Encoder) -> Model:
+def make_model(config: Config, preprocessor: Preprocessor) -> Model:
     assert config.horizon and config.season
     if config.model == "ses":
         return Smoothing(config.horizon)
@@ -44,7 +44,7 @@ def make_model(config: Config, encoder: Encoder) -> Model:
         stepwise=config.decoding == "stepwise",
         linear_path=config.linear_path,
         mix_targets=config.mix_targets,
-        category_counts=tuple(map(len, encoder.categories.values())),
+        category_counts=tuple(map(len, preprocessor.categories.values())),
         dropout=config.dropout,
         implementation=config.implementation,
     )
@@ -58,13 +58,13 @@ def check_states(model: Model, steps: Inputs) -> None:
         check_fits(size, what, "--hidden_size, or give fewer rows or --target_columns")
 
 
-def fresh_params(model: Forecaster, encoder: Encoder, config: Config, key: jax.Array) -> Params:
-    """The network's, and the intervals' "widths", which validation fits. Flat, they get no weight decay."""
-    (lookback, horizon), counts = config.window, map(len, (encoder.targets, encoder.covariates))
+def init_params(model: Forecaster, preprocessor: Preprocessor, config: Config, key: jax.Array) -> Params:
+    """The network's, and "interval_widths", which validation calibrates. Flat, they get no weight decay."""
+    (lookback, horizon), counts = config.window, map(len, (preprocessor.targets, preprocessor.covariates))
     targets, covariates = (jnp.zeros((1, lookback, count), jnp.float32) for count in counts)
-    inputs = Inputs(targets, covariates, jnp.zeros((1, lookback, len(encoder.categories)), jnp.int32))
-    widths = jnp.full(horizon * len(encoder.targets), 2.0, jnp.float32)
-    return {**model.init(key, inputs)["params"], "widths": widths}
+    inputs = Inputs(targets, covariates, jnp.zeros((1, lookback, len(preprocessor.categories)), jnp.int32))
+    widths = jnp.full(horizon * len(preprocessor.targets), 2.0, jnp.float32)
+    return {**model.init(key, inputs)["params"], "interval_widths": widths}
 
 
 def apply(model: Model, params: Params, inputs: Inputs) -> jax.Array:
@@ -72,15 +72,15 @@ def apply(model: Model, params: Params, inputs: Inputs) -> jax.Array:
     if isinstance(model, Forecaster):
         return jnp.asarray(model.apply({"params": params}, inputs))
     params = jax.tree.map(jnp.asarray, params)
-    return model.ahead(params, model.states(params, jnp.asarray(inputs.targets))[:, -model.memory :])
+    return model.forecast(params, model.states(params, jnp.asarray(inputs.targets))[:, -model.memory :])
 
 
 def forecasts(
     model: Model, params: Params, steps: Inputs, origins: np.ndarray, config: Config
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some of the origins at a time, with their forecasts. A filter remembers the series from its start."""
-    size = max(1, _VALUES_AT_ONCE // (sum(config.window) * sum(array.shape[1] for array in steps)))
-    size = min(size, _MOST_WINDOWS_AT_ONCE, len(origins))
+    size = max(1, _BATCH_ELEMENTS // (sum(config.window) * sum(array.shape[1] for array in steps)))
+    size = min(size, _MAX_BATCH_SIZE, len(origins))
     if not isinstance(model, Forecaster):
         check_states(model, steps)
         past = steps.targets[: origins.max()]
@@ -95,7 +95,7 @@ def forecasts(
             found = _apply(model, params, windows(steps, padded, config.window[0]))
         else:
             with jax.enable_x64():
-                found = _ahead(model, params, states[padded[:, None] + np.arange(-model.memory, 0)])
+                found = _forecast(model, params, states[padded[:, None] + np.arange(-model.memory, 0)])
         yield part, np.asarray(found, np.float64)[: len(part)]
 
 
@@ -108,5 +108,5 @@ def _states(model: Classic, params: Params, values: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _ahead(model: Classic, params: Params, states: jax.Array) -> jax.Array:
-    return model.ahead(params, states)
+def _forecast(model: Classic, params: Params, states: jax.Array) -> jax.Array:
+    return model.forecast(params, states)

@@ -13,7 +13,7 @@ from seqjax.data.timeline import Timeline
 from seqjax.pictures import as_label, to_png
 from seqjax.spreadsheets import as_text
 
-MOST_SERIES_DRAWN = 8
+MAX_SERIES_DRAWN = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Forecast:
     @property
     def times(self) -> list[str]:
         """As the input spelled its own. Without any, steps are counted from 1 at its first row."""
-        return self.timeline.spell(np.arange(1, len(self.values) + 1))
+        return self.timeline.format(np.arange(1, len(self.values) + 1))
 
     def write_csv(self, file: TextIO) -> None:
         writer = csv.writer(file, lineterminator="\n")
@@ -55,7 +55,7 @@ class Forecast:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
-        shown, history = self.columns[:MOST_SERIES_DRAWN], self.history[-max(48, 4 * len(self.values)) :]
+        shown, history = self.columns[:MAX_SERIES_DRAWN], self.history[-max(48, 4 * len(self.values)) :]
         # On an axis of time, closed hours would take up most of the room.
         by_step = isinstance(self.timeline.pattern, Cycle)
         past, future = (
@@ -78,7 +78,7 @@ class Forecast:
         axis = panels[-1].xaxis
         if by_step:
             axis.set_major_locator(MaxNLocator(5, integer=True))
-            axis.set_major_formatter(lambda step, _: self.timeline.spell(np.array([round(step)]))[0])
+            axis.set_major_formatter(lambda step, _: self.timeline.format(np.array([round(step)]))[0])
         elif self.timeline.date_format:
             axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator(), tz=self.timeline.last.tz))
         panels[-1].set_xlabel(as_label(self.time_column), parse_math=False)

@@ -12,12 +12,12 @@ from seqjax.data.hashes import file_hashes
 from seqjax.data.sequence_sets import SERIES_SETS
 from seqjax.data.series import Series
 from seqjax.errors import UsageError, listed
-from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.forecaster import Inputs
 from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.encoder import Encoder, read_table
+from seqjax.tasks.forecaster.preprocessor import Preprocessor, read_table
 from seqjax.tasks.forecaster.seen import Rows, Seen, seen_by
 from seqjax.tasks.forecaster.splits import Part, Split, cut
 from seqjax.training.run_directory import RunDirectory
@@ -25,17 +25,17 @@ from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)
 
-_SHAPES_THE_MODEL = (
-    *SHAPES_THE_LAYERS,
+_MODEL_SETTINGS = (
+    *LAYER_SETTINGS,
     *("model", "lookback", "horizon", "patch_length", "embedding_size", "normalization", "decoding"),
     *("rescale", "linear_path", "mix_targets", "target_columns", "category_columns"),
 )
-_WEAKEST_SEASON = 0.3
+_MIN_SEASONAL_AUTOCORRELATION = 0.3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
-    encoder: Encoder
+    preprocessor: Preprocessor
     splits: dict[str, Split]
     sources: dict[str, Source]
     rows: dict[str, int]
@@ -49,24 +49,24 @@ class Data:
         }
 
     def assets(self) -> dict[str, str | bytes]:
-        return {**self.encoder.files(), **self.seen.assets()}
+        return {**self.preprocessor.files(), **self.seen.assets()}
 
 
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
-    config, pinned = config.without_idle_settings(), run.pinned()
+    config, pinned = config.without_unused_settings(), run.pinned()
     if source := stored.source_run(config, run, COMMAND):
         if (kind := stored.stored_config(source, Config, COMMAND).model) != "rnn":
             raise UsageError(
                 f"--init_from={config.init_from} has --model={kind}, with no network to start from"
             )
-        config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
+        config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
     if config.dataset and not config.split:
         config = dataclasses.replace(config, **SERIES_SETS[config.dataset].settings)  # type: ignore[arg-type]
     paths = {split: path for split, (path,) in files_by_split(config, SERIES_SETS).items()}
     skips_repeats = "scored_whole" not in pinned
-    encoder, files, parts = _read(paths, config, pinned)
+    preprocessor, files, parts = _read(paths, config, pinned)
     sources = {
-        split: Source(each.name, encoder.checksum(each), file_hashes([paths[split]]))
+        split: Source(each.name, preprocessor.checksum(each), file_hashes([paths[split]]))
         for split, each in files.items()
     }
     if (
@@ -77,23 +77,23 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     ):
         _log.info("--valid holds the same rows as --train, so it is left out.")
         others = {split: path for split, path in paths.items() if split != "valid"}
-        encoder, files, parts = _read(others, dataclasses.replace(config, valid=()), pinned)
+        preprocessor, files, parts = _read(others, dataclasses.replace(config, valid=()), pinned)
     inherited = Seen()
     if source:
-        encoder, inherited = _inherit(encoder, files["train"], source, run, config)
-    steps = {split: encoder.encode(series) for split, series in files.items()}
+        preprocessor, inherited = _inherit(preprocessor, files["train"], source, run, config)
+    steps = {split: preprocessor.encode(series) for split, series in files.items()}
     training_steps = parts["train"].steps[1]
     season = (
         config.season or files["train"].timeline.season or _season(steps["train"].targets[:training_steps])
     )
-    own = _seen(files, parts, encoder, season)
+    own = _seen(files, parts, preprocessor, season)
     for split in ("valid", "test") if skips_repeats else ():
         if split in parts:
             # Within one file, --split has already kept the rows apart.
             file = split if split in files else "train"
             seen = inherited + Seen(tuple(rows for name, rows in own.items() if name != file))
             parts[split] = parts[split].without(
-                seen.in_training() if split == "valid" else seen, encoder.targets
+                seen.in_training() if split == "valid" else seen, preprocessor.targets
             )
             parts[split].require_new_rows(split)
 
@@ -113,12 +113,12 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     for split, each in splits.items():
         _log.info(f"{split}: {rows[split]:,} rows, {len(each.origins):,} windows, from {each.series.name}")
     _log.info(f"Forecasting {config.horizon:,} steps from {config.lookback:,}, with a season of {season:,}.")
-    return Data(encoder, splits, sources, rows, inherited + Seen(tuple(own.values()))), config
+    return Data(preprocessor, splits, sources, rows, inherited + Seen(tuple(own.values()))), config
 
 
 def _read(
     paths: dict[str, str], config: Config, pinned: dict[str, Any]
-) -> tuple[Encoder, dict[str, Series], dict[str, Part]]:
+) -> tuple[Preprocessor, dict[str, Series], dict[str, Part]]:
     """The encoder, the files by flag, and the parts by split. Both of those are oldest first."""
     skips = not pinned.get("even_steps")
 
@@ -134,43 +134,53 @@ def _read(
     parts = cut(train, config)
     files = {"train": train.head(max(part.stop for part in parts.values()))}
     parts = {split: part._replace(series=files["train"]) for split, part in parts.items()}
-    encoder = Encoder.fit(files["train"], parts["train"].steps[1], config)
+    preprocessor = Preprocessor.fit(files["train"], parts["train"].steps[1], config)
     for earlier, split in itertools.pairwise(name for name in ("train", "valid", "test") if name in paths):
         known = (
-            encoder.reading_hints() | {"earlier": files[earlier]} | ({} if skips else {"usual_unit": None})
+            preprocessor.reading_hints()
+            | {"earlier": files[earlier]}
+            | ({} if skips else {"usual_unit": None})
         )
         files[split] = read(paths[split], **known)
         if skips:
-            encoder.check_unit(files[split])
+            preprocessor.check_unit(files[split])
         parts[split] = Part(files[split], 0, len(files[split].cells))
-    return encoder, files, {split: parts[split] for split in ("train", "valid", "test") if split in parts}
+    return (
+        preprocessor,
+        files,
+        {split: parts[split] for split in ("train", "valid", "test") if split in parts},
+    )
 
 
 def _inherit(
-    encoder: Encoder, train: Series, source: RunDirectory, run: RunDirectory, config: Config
-) -> tuple[Encoder, Seen]:
+    preprocessor: Preprocessor, train: Series, source: RunDirectory, run: RunDirectory, config: Config
+) -> tuple[Preprocessor, Seen]:
     """The new series' own scale with the source's columns, and the rows that the source has seen."""
-    theirs = Encoder.load(source)
-    if (theirs.targets, theirs.covariates) != (encoder.targets, encoder.covariates):
+    theirs = Preprocessor.load(source)
+    if (theirs.targets, theirs.covariates) != (preprocessor.targets, preprocessor.covariates):
         raise UsageError(
             f"--init_from={config.init_from} has the columns {listed(theirs.columns)}, "
-            f"and {train.name} has {listed(encoder.columns)}"
+            f"and {train.name} has {listed(preprocessor.columns)}"
         )
-    encoder = dataclasses.replace(encoder, categories=theirs.categories)
+    preprocessor = dataclasses.replace(preprocessor, categories=theirs.categories)
     if source.path == run.path:  # It has started, and stands in for its source.
-        return encoder, seen_by(run, train).inherited()
+        return preprocessor, seen_by(run, train).inherited()
     theirs.check_unit(train, f"--init_from={config.init_from}")
-    return encoder, seen_by(source, train).handed_on()
+    return preprocessor, seen_by(source, train).handed_on()
 
 
-def _seen(files: dict[str, Series], parts: dict[str, Part], encoder: Encoder, season: int) -> dict[str, Rows]:
+def _seen(
+    files: dict[str, Series], parts: dict[str, Part], preprocessor: Preprocessor, season: int
+) -> dict[str, Rows]:
     """The training and validation rows, by the flag that gave them."""
     trained = parts["train"].stop
     if "valid" not in files:
-        return {"train": Rows.of(files["train"].head(parts["valid"].stop), encoder.targets, trained, season)}
+        return {
+            "train": Rows.of(files["train"].head(parts["valid"].stop), preprocessor.targets, trained, season)
+        }
     return {
-        "train": Rows.of(files["train"].head(trained), encoder.targets, trained, season),
-        "valid": Rows.of(files["valid"], encoder.targets, 0, season),
+        "train": Rows.of(files["train"].head(trained), preprocessor.targets, trained, season),
+        "valid": Rows.of(files["valid"], preprocessor.targets, 0, season),
     }
 
 
@@ -202,5 +212,5 @@ def _season(values: np.ndarray) -> int:
     changes -= changes.mean(0)
     sums = signal.fftconvolve(changes, changes[::-1], axes=0)[len(changes) - 1 :].sum(1)
     similarity = sums[: len(changes) // 3] / max(sums[0], 1e-300)
-    peaks, _ = signal.find_peaks(similarity, height=_WEAKEST_SEASON)
+    peaks, _ = signal.find_peaks(similarity, height=_MIN_SEASONAL_AUTOCORRELATION)
     return int(next((peak for peak in peaks if similarity[peak] > 0.9 * similarity[peaks].max()), 1))

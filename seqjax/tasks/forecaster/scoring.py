@@ -11,21 +11,21 @@ import pandas as pd
 from seqjax.cells.base import Params
 from seqjax.models.forecaster import Inputs, window_statistics
 from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.encoder import Encoder, windows
 from seqjax.tasks.forecaster.model import Model, forecasts
+from seqjax.tasks.forecaster.preprocessor import Preprocessor, windows
 from seqjax.tasks.forecaster.splits import Split
 from seqjax.training.task import Metrics
 
-_MOST_ERRORS_FOR_INTERVALS = 2**21
-_TRAINING_WINDOWS_FOR_INTERVALS = 512
+_MAX_CALIBRATION_ERRORS = 2**21
+_CALIBRATION_TRAINING_WINDOWS = 512
 # In the training split's deviations. A flat history is no promise of a flat future.
-_LEAST_SCALE = 0.25
+_MIN_SCALE = 0.25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scorer:
     config: Config
-    encoder: Encoder
+    preprocessor: Preprocessor
     model: Model
 
     def forecasts(
@@ -34,21 +34,21 @@ class Scorer:
         """Some origins, their forecasts, and the scale of their history, which their intervals follow."""
         for part, found in forecasts(self.model, params, steps, origins, self.config):
             _, scale = _statistics(windows(steps, part, self.config.window[0]).targets)
-            yield part, found, np.hypot(scale, _LEAST_SCALE)
+            yield part, found, np.hypot(scale, _MIN_SCALE)
 
     def widths(self, params: Params) -> np.ndarray:
         """`[horizon, targets]`: how far an interval reaches to each side, in scales of the history."""
-        return np.asarray(params["widths"], np.float64).reshape(self.config.window[1], -1)
+        return np.asarray(params["interval_widths"], np.float64).reshape(self.config.window[1], -1)
 
     def fit_widths(self, params: Params, train: Split, valid: Split) -> np.ndarray:
         """Training's errors give their growth over the horizon, and validation's a factor for each target."""
-        most = max(1, _MOST_ERRORS_FOR_INTERVALS // (self.config.window[1] * len(self.encoder.targets)))
-        errors = self._scaled_errors(params, train, min(most, _TRAINING_WINDOWS_FOR_INTERVALS))
+        limit = max(1, _MAX_CALIBRATION_ERRORS // (self.config.window[1] * len(self.preprocessor.targets)))
+        errors = self._scaled_errors(params, train, min(limit, _CALIBRATION_TRAINING_WINDOWS))
         growth = np.nansum(errors, 0) / np.maximum(1, np.sum(~np.isnan(errors), 0))
         growth = np.maximum(growth, 0.1 * growth.mean(0)) + 1e-12
         factors = []
         for held_out, trained in zip(
-            (self._scaled_errors(params, valid, most) / growth).T, (errors / growth).T, strict=True
+            (self._scaled_errors(params, valid, limit) / growth).T, (errors / growth).T, strict=True
         ):
             ratios = next(
                 (found for each in (held_out, trained) if (found := each[~np.isnan(each)]).size), np.ones(1)
@@ -65,8 +65,8 @@ class Scorer:
         `coverage` is no measurement on rows that fitted the intervals.
         """
         sums: dict[str, float] = collections.defaultdict(float)
-        deviation, widths, horizon, count = (
-            self.encoder.target_scale.deviation,
+        std, widths, horizon, count = (
+            self.preprocessor.target_scale.std,
             self.widths(params),
             self.config.window[1],
             0,
@@ -74,13 +74,13 @@ class Scorer:
         seasons = {"last_value": 1, "seasonal_naive": self.config.season or 1} if baselines else {}
         repeated = {name: _latest_by_phase(split.steps.targets, season) for name, season in seasons.items()}
         for origins, found, scale in self.forecasts(params, split.steps, split.origins):
-            true = split.futures(origins, horizon)
+            true = split.future_targets(origins, horizon)
             errors, known = np.abs(found - true), ~np.isnan(true)
             terms = {
                 "mse": errors**2,
                 "mae": errors,
-                "mse_original": (errors * deviation) ** 2,
-                "mae_original": errors * deviation,
+                "mse_original": (errors * std) ** 2,
+                "mae_original": errors * std,
             }
             if coverage:
                 terms["coverage"] = errors <= widths * scale
@@ -95,11 +95,11 @@ class Scorer:
             count += int(known.sum())
         return {name: total / count for name, total in {"loss": sums["mse"], **sums}.items()}
 
-    def _scaled_errors(self, params: Params, split: Split, most: int) -> np.ndarray:
-        parts = self.forecasts(params, split.steps, split.spread_origins(most))
+    def _scaled_errors(self, params: Params, split: Split, limit: int) -> np.ndarray:
+        parts = self.forecasts(params, split.steps, split.spread_origins(limit))
         horizon = self.config.window[1]
         return np.concatenate(
-            [np.abs(found - split.futures(at, horizon)) / scale for at, found, scale in parts]
+            [np.abs(found - split.future_targets(at, horizon)) / scale for at, found, scale in parts]
         )
 
 

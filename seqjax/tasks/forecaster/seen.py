@@ -9,8 +9,8 @@ import numpy as np
 from seqjax.data.series import Series
 from seqjax.errors import UsageError
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.encoder import Encoder
 from seqjax.tasks.forecaster.fingerprint import Fingerprint
+from seqjax.tasks.forecaster.preprocessor import Preprocessor
 from seqjax.tasks.stored import stored_config
 from seqjax.training.migration.series import recovered_rows
 from seqjax.training.run_directory import RunDirectory, as_archive
@@ -85,9 +85,11 @@ class Seen:
 def seen_by(run: RunDirectory, given: Series) -> Seen:
     """`given` is the table that they are wanted for."""
     if not (run.path / FILE).exists():
-        config, encoder = stored_config(run, Config, COMMAND), Encoder.load(run)
-        if (found := recovered_rows(run, config, encoder, given)) is not None:
-            return Seen(tuple(Rows.of(rows, encoder.targets, n, config.season or 1) for rows, n in found))
+        config, preprocessor = stored_config(run, Config, COMMAND), Preprocessor.load(run)
+        if (found := recovered_rows(run, config, preprocessor, given)) is not None:
+            return Seen(
+                tuple(Rows.of(rows, preprocessor.targets, n, config.season or 1) for rows, n in found)
+            )
     return Seen.load(run)
 
 

@@ -94,13 +94,13 @@ class Split:
             raise UsageError(f"{part.series.name}: in {name}, every value to forecast is missing")
         return cls(part.series, Inputs(*(array[:stop] for array in steps)), answers, origins)
 
-    def futures(self, origins: np.ndarray, horizon: int) -> np.ndarray:
+    def future_targets(self, origins: np.ndarray, horizon: int) -> np.ndarray:
         return self.answers[origins[:, None] + np.arange(horizon)]
 
-    def spread_origins(self, most: int) -> np.ndarray:
+    def spread_origins(self, limit: int) -> np.ndarray:
         """At most so many origins, evenly spaced."""
         count = len(self.origins)
-        return self.origins[np.linspace(0, count - 1, min(most, count)).round().astype(int)]
+        return self.origins[np.linspace(0, count - 1, min(limit, count)).round().astype(int)]
 
 
 def _any_ahead(marks: np.ndarray, origins: np.ndarray, horizon: int) -> np.ndarray:

@@ -18,10 +18,10 @@ from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.models.padding import mean_of_rows
 from seqjax.tasks.forecaster import trained
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.encoder import windows
 from seqjax.tasks.forecaster.linear_start import check_size, with_ridge_regression
-from seqjax.tasks.forecaster.model import Classic, check_states, fresh_params, make_model
+from seqjax.tasks.forecaster.model import Classic, check_states, init_params, make_model
 from seqjax.tasks.forecaster.preparation import Data, prepare
+from seqjax.tasks.forecaster.preprocessor import windows
 from seqjax.tasks.forecaster.scoring import Scorer
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 class Batch(NamedTuple):
     inputs: Inputs
-    futures: np.ndarray
+    future_targets: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,18 +54,18 @@ class ForecasterTask:
         return self.data.assets()
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return fresh_params(self.model, self.data.encoder, self.config, key), ()
+        return init_params(self.model, self.data.preprocessor, self.config, key), ()
 
-    def starting_params(self, fresh: Params) -> Params:
+    def starting_params(self, initial: Params) -> Params:
         if self.config.init_from:
             return trained.load(self.config.init_from).params
-        return self._linear_start(fresh) or fresh
+        return self._linear_start(initial) or initial
 
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         split, (lookback, horizon) = self.data.splits["train"], self.config.window
         origins = split.origins[self.order.batch(index)[0][rows]]
         return Batch(
-            windows(split.steps, origins, lookback), split.futures(origins, horizon).astype(np.float32)
+            windows(split.steps, origins, lookback), split.future_targets(origins, horizon).astype(np.float32)
         )
 
     def count_tokens(self, index: int) -> int:
@@ -73,8 +73,8 @@ class ForecasterTask:
 
     def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
         found = self.model.bind({"params": params}, rngs={"dropout": key})(batch.inputs, deterministic=False)
-        known, rows = ~jnp.isnan(batch.futures), self.config.batch_size
-        errors = jnp.where(known, found - jnp.nan_to_num(batch.futures), 0)
+        known, rows = ~jnp.isnan(batch.future_targets), self.config.batch_size
+        errors = jnp.where(known, found - jnp.nan_to_num(batch.future_targets), 0)
         losses = errors**2
         if self.config.loss == "mae":  # In the gradient alone, so that the value compares with validation's.
             losses = jnp.abs(errors) + jax.lax.stop_gradient(losses - jnp.abs(errors))
@@ -84,15 +84,17 @@ class ForecasterTask:
         return self.model.evaluator(params, self.config.batch_size, self.config.window[0])
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
-        scorer, splits = Scorer(self.config, self.data.encoder, self.model), self.data.splits
-        params = params | {"widths": jnp.asarray(scorer.fit_widths(params, splits["train"], splits["valid"]))}
+        scorer, splits = Scorer(self.config, self.data.preprocessor, self.model), self.data.splits
+        params = params | {
+            "interval_widths": jnp.asarray(scorer.fit_widths(params, splits["train"], splits["valid"]))
+        }
         return params, scorer.score(params, splits["valid"], baselines=False, coverage=False)
 
-    def badness(self, metrics: Metrics) -> float:
+    def selection_metric(self, metrics: Metrics) -> float:
         return metrics["loss"]
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        scorer = Scorer(self.config, self.data.encoder, self.model)
+        scorer = Scorer(self.config, self.data.preprocessor, self.model)
         scores = _final_scores(scorer, params, self.data)
         if start := self._linear_start(params):
             for split, metrics in scores.items():
@@ -113,27 +115,27 @@ def train(
     """Trains a forecaster in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     data, config = prepare(config, run)
-    model = make_model(config, data.encoder)
+    model = make_model(config, data.preprocessor)
     if not isinstance(model, Forecaster):
         for split in data.splits.values():
             check_states(model, split.steps)
         return runs.fit_at_once(data, config, run, functools.partial(_fit, model, data, config))
     if config.linear_path:
         check_size(*config.window)
-    config.check_batch(sum(config.window) * len(data.encoder.columns))
+    config.check_batch(sum(config.window) * len(data.preprocessor.columns))
     order = TrainingBuckets(np.ones_like(data.splits["train"].origins), config.batch_size, config.seed)
-    config = config.with_training_defaults(order.steps_per_epoch, len(data.encoder.targets))
+    config = config.with_training_defaults(order.steps_per_epoch, len(data.preprocessor.targets))
     _log.info(config.describe_length(order.steps_per_epoch))
     task = ForecasterTask(config, model, data, order)
     return runs.train(task, config, run, task.starting_params, on_log)
 
 
 def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, Metrics]]:
-    scorer, train = Scorer(config, data.encoder, model), data.splits["train"]
+    scorer, train = Scorer(config, data.preprocessor, model), data.splits["train"]
     with jax.enable_x64():  # The filter's covariances and the least squares both need it.
         params = model.fit(train.steps.targets)
     with np.errstate(all="ignore"):
-        params["widths"] = scorer.fit_widths(params, train, data.splits["valid"])
+        params["interval_widths"] = scorer.fit_widths(params, train, data.splits["valid"])
         scores = {
             "train": scorer.score(params, train, baselines=False, coverage=False),
             **_final_scores(scorer, params, data),

@@ -18,12 +18,12 @@ from seqjax.data.series import Series, TimeFormat
 from seqjax.data.timeline import Timeline
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Forecaster, Inputs
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.tasks.files import as_paths
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.encoder import Encoder, windows
-from seqjax.tasks.forecaster.model import Model, apply, fresh_params, make_model
+from seqjax.tasks.forecaster.model import Model, apply, init_params, make_model
 from seqjax.tasks.forecaster.output import Forecast
+from seqjax.tasks.forecaster.preprocessor import Preprocessor, windows
 from seqjax.tasks.forecaster.scoring import Scorer
 from seqjax.tasks.forecaster.seen import seen_by
 from seqjax.tasks.forecaster.splits import Part, Split
@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
     config: Config
-    encoder: Encoder = dataclasses.field(repr=False)
+    preprocessor: Preprocessor = dataclasses.field(repr=False)
     model: Model = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
@@ -56,13 +56,13 @@ class TrainedModel:
             raise UsageError(f"--test names {1 + len(others)} files; expected one table")
         series = self._read(path, file_format, times)
         whole = Part(series, 0, len(series.cells))
-        part = whole.without(seen_by(self.run, series), self.encoder.targets)
+        part = whole.without(seen_by(self.run, series), self.preprocessor.targets)
         if not part.new_rows and file_hashes([path]).get(path) in self.run.pinned().get("scored_whole", ()):
             _log.warning(f"{series.name} is the run's own file, so these scores are not held out.")
             part = whole
         part.require_new_rows()
-        split = Split.of(part, self.encoder.encode(series), self.config)
-        scores = Scorer(self.config, self.encoder, self.model).score(self.params, split)
+        split = Split.of(part, self.preprocessor.encode(series), self.config)
+        scores = Scorer(self.config, self.preprocessor, self.model).score(self.params, split)
         return scores | {"examples": part.new_rows, "windows": len(split.origins)}
 
     def predict(self, history: ArrayLike) -> Forecast:
@@ -79,7 +79,7 @@ class TrainedModel:
         """Continues a table from its last row. The path "-" is standard input."""
         series = self._read(path, file_format, times)
         return self._forecast(
-            self.encoder.encode(series), series.timeline, series.name, series.time_column or "step"
+            self.preprocessor.encode(series), series.timeline, series.name, series.time_column or "step"
         )
 
     def as_function(self) -> Callable[[Params, Inputs], Any]:
@@ -95,27 +95,27 @@ class TrainedModel:
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         raise UsageError("this run has no embeddings of words: its inputs are numbers")
 
-    def reading(self, text: str | None) -> Reading:
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
         raise UsageError("--gates and --gradient_flow cannot look into a forecaster")
 
     def _read(
         self, path: str | os.PathLike[str], table: TableFormat | None, times: TimeFormat | None
     ) -> Series:
-        return self.encoder.read(os.fspath(path), table or TableFormat(), times or TimeFormat())
+        return self.preprocessor.read(os.fspath(path), table or TableFormat(), times or TimeFormat())
 
     def _standardised(self, history: ArrayLike) -> Inputs:
-        encoder, values = self.encoder, np.asarray(history, float)
+        preprocessor, values = self.preprocessor, np.asarray(history, float)
         values = values[:, None] if values.ndim == 1 else values
-        if encoder.categories:
+        if preprocessor.categories:
             raise UsageError(
-                f"this model also needs the categories {listed(encoder.categories)}; use predict_file"
+                f"this model also needs the categories {listed(preprocessor.categories)}; use predict_file"
             )
-        if values.ndim != 2 or values.shape[1] != len(encoder.columns) or not len(values):
+        if values.ndim != 2 or values.shape[1] != len(preprocessor.columns) or not len(values):
             raise UsageError(
-                f"the history has shape {values.shape}; expected [steps, {len(encoder.columns)}], "
-                f"for {listed(encoder.columns)}"
+                f"the history has shape {values.shape}; expected [steps, {len(preprocessor.columns)}], "
+                f"for {listed(preprocessor.columns)}"
             )
-        return encoder.standardised(values, [], "the history")
+        return preprocessor.standardised(values, [], "the history")
 
     def _origin(self, steps: Inputs, name: str) -> np.ndarray:
         if (count := len(steps.targets)) < (lookback := self.config.window[0]):
@@ -125,17 +125,23 @@ class TrainedModel:
         return np.array([count])
 
     def _forecast(self, steps: Inputs, timeline: Timeline, name: str, time_column: str) -> Forecast:
-        scorer, units = Scorer(self.config, self.encoder, self.model), self.encoder.target_scale
+        scorer, units = Scorer(self.config, self.preprocessor, self.model), self.preprocessor.target_scale
         ((_, (found,), (scale,)),) = scorer.forecasts(self.params, steps, self._origin(steps, name))
         if np.isnan(steps.targets[-1]).all():
             _log.warning("%s ends in rows without a target's value. The forecast starts after them.", name)
         reach = scorer.widths(self.params) * scale
         values, lower, upper, history = (
-            units.mean + units.deviation * each
-            for each in (found, found - reach, found + reach, steps.targets)
+            units.mean + units.std * each for each in (found, found - reach, found + reach, steps.targets)
         )
         return Forecast(
-            self.encoder.targets, values, lower, upper, self.config.coverage, history, timeline, time_column
+            self.preprocessor.targets,
+            values,
+            lower,
+            upper,
+            self.config.coverage,
+            history,
+            timeline,
+            time_column,
         )
 
 
@@ -144,8 +150,10 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     run = RunDirectory(workdir)
     config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
     checkpoints.require_one()
-    encoder, like = Encoder.load(run), None
-    if isinstance(model := make_model(config, encoder), Forecaster):
-        like = jax.eval_shape(functools.partial(fresh_params, model, encoder, config), jax.random.key(0))
-    step, params = checkpoints.best_params(like)
-    return TrainedModel(config, encoder, model, params, step, run)
+    preprocessor, abstract_params = Preprocessor.load(run), None
+    if isinstance(model := make_model(config, preprocessor), Forecaster):
+        abstract_params = jax.eval_shape(
+            functools.partial(init_params, model, preprocessor, config), jax.random.key(0)
+        )
+    step, params = checkpoints.best_params(abstract_params)
+    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -10,7 +10,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.tokenizer import TokenizedText
 from seqjax.data.windows import ScoringBatch, TrainingBatch, scoring_windows
 from seqjax.models.language_model import LanguageModel
-from seqjax.tasks.lm.scoring import TOKENS_AT_ONCE, metrics
+from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
 from seqjax.training.task import Metrics
 
 
@@ -23,10 +23,10 @@ def window_loss(
     rows: int | None = None,
 ) -> tuple[jax.Array, Carry]:
     """The mean loss on a window's first `rows` rows or on all, and the carry for the next one."""
-    fresh = model.initial_carry(params, len(batch.inputs))
-    carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, fresh)
+    initial = model.initial_carry(params, len(batch.inputs))
+    carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, initial)
     bound = model.bind({"params": params}, rngs={"dropout": key})
-    carry, states = bound.read(batch.inputs, carry, deterministic=False)
+    carry, states = bound.hidden_states(batch.inputs, carry, deterministic=False)
     return bound.training_loss(states, batch.targets, rows=rows), carry
 
 
@@ -35,7 +35,7 @@ def score(model: LanguageModel, params: Params, text: TokenizedText, streams: in
 
     def sums() -> Iterator[jax.Array]:
         carry = model.initial_carry(params, streams)
-        for batch in scoring_windows(text.tokens, text.start_id, streams, TOKENS_AT_ONCE // streams):
+        for batch in scoring_windows(text.tokens, text.start_id, streams, SCORING_BATCH_TOKENS // streams):
             carry, total = score_window(model, params, carry, batch)
             yield total
 
@@ -47,5 +47,5 @@ def score_window(
     model: LanguageModel, params: Params, carry: Carry, batch: ScoringBatch
 ) -> tuple[Carry, jax.Array]:
     bound = model.bind({"params": params})
-    carry, states = bound.read(batch.inputs, carry)
-    return carry, jnp.sum(bound.losses(states, batch.targets), where=batch.real)
+    carry, states = bound.hidden_states(batch.inputs, carry)
+    return carry, jnp.sum(bound.losses(states, batch.targets), where=batch.mask)

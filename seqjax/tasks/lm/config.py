@@ -13,10 +13,10 @@ from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_lm"
 
-_MOST_TOKENS_IN_A_STEP = 2**24
+_MAX_BATCH_TOKENS = 2**24
 _DEFAULT_STEPS = 2000
 _DEFAULT_EPOCH_LIMIT = 20
-_FEWEST_DEFAULT_STEPS = 100
+_MIN_DEFAULT_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,15 +67,15 @@ class Config(TrainingConfig, ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.batch_size * self.sequence_length > _MOST_TOKENS_IN_A_STEP:
+        if self.batch_size * self.sequence_length > _MAX_BATCH_TOKENS:
             raise UsageError(
                 f"--batch_size={self.batch_size} times --sequence_length={self.sequence_length} "
-                f"is more than the limit of {_MOST_TOKENS_IN_A_STEP:,} tokens in a step"
+                f"is more than the limit of {_MAX_BATCH_TOKENS:,} tokens in a step"
             )
 
     def with_text_defaults(self) -> Self:
         """Fills in what must be known to read and tokenise the text."""
-        config = self._without_idle_settings()
+        config = self._without_unused_settings()
         config = config if config.train else config.or_else(dataset="python_docs")
         config = config.or_else(tokenizer=CORPORA[config.dataset].tokenizer if config.dataset else "char")
         assert config.tokenizer
@@ -85,9 +85,7 @@ class Config(TrainingConfig, ModelConfig):
         """Fills in the rest. docs/language-models.md gives the rules."""
         tokens_per_step = self.batch_size * self.sequence_length
         steps_per_epoch = max(1, train_tokens // tokens_per_step)
-        default_steps = min(
-            _DEFAULT_STEPS, max(_FEWEST_DEFAULT_STEPS, _DEFAULT_EPOCH_LIMIT * steps_per_epoch)
-        )
+        default_steps = min(_DEFAULT_STEPS, max(_MIN_DEFAULT_STEPS, _DEFAULT_EPOCH_LIMIT * steps_per_epoch))
         steps = self.planned_steps(steps_per_epoch, default_steps)
         # A large validation text is scored less often, so that scoring never outweighs training.
         validations = max(1, min(10, steps * self.accumulation_steps * tokens_per_step // valid_tokens))
@@ -95,7 +93,7 @@ class Config(TrainingConfig, ModelConfig):
         config = self.or_else(dropout=dropout)
         return config.with_defaults(steps, self._default_learning_rate(), validations, steps_per_epoch)
 
-    def _without_idle_settings(self) -> Self:
+    def _without_unused_settings(self) -> Self:
         counted = (
             "model",
             "order",

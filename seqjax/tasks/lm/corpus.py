@@ -11,7 +11,7 @@ from seqjax.data.text import Text, clipped, read_text
 from seqjax.data.text_splits import hold_out_unseen, shared_passages, without_shared_files
 from seqjax.data.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
-from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.lm import stored
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.stored import has_started
@@ -22,9 +22,9 @@ from seqjax.training.task import Source
 _log = logging.getLogger(__name__)
 
 _LONG_TO_SCORE = 10**7
-_SHAPES_THE_WEIGHTS = (
+_MODEL_SETTINGS = (
     *("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output"),
-    *SHAPES_THE_LAYERS,
+    *LAYER_SETTINGS,
 )
 
 
@@ -94,7 +94,7 @@ def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:
     if "ngram" in (config.model, theirs.model):
         raise UsageError(f"--init_from={config.init_from}: an n-gram model has no weights to give or take")
     Checkpoints(source.path).require_one()
-    values = {name: getattr(theirs, name) for name in _SHAPES_THE_WEIGHTS}
+    values = {name: getattr(theirs, name) for name in _MODEL_SETTINGS}
     return config.inheriting(str(source.path), values), stored.tokenizer(source, theirs)
 
 

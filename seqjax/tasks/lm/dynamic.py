@@ -21,7 +21,7 @@ from seqjax.tasks.lm.scoring import metrics
 from seqjax.training.task import Metrics
 
 # The paper divides by each gradient's size on the training text, which a run does not keep.
-_NORMALIZER = optax.scale_by_rms(decay=0.999, eps=1e-4, eps_in_sqrt=False, bias_correction=True)
+_RMSPROP = optax.scale_by_rms(decay=0.999, eps=1e-4, eps_in_sqrt=False, bias_correction=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,9 +43,9 @@ def score(model: LanguageModel, params: Params, text: TokenizedText, config: Dyn
     score_only = memory.guarded(score_window, "dynamic evaluation", "--dynamic_length")
 
     def sums() -> Iterator[jax.Array]:
-        state = jax.tree.map(jnp.copy, params), _NORMALIZER.init(params), model.initial_carry(params, 1)
+        state = jax.tree.map(jnp.copy, params), _RMSPROP.init(params), model.initial_carry(params, 1)
         for batch in scoring_windows(text.tokens, text.start_id, 1, config.dynamic_length):
-            if batch.real.all():
+            if batch.mask.all():
                 state, total = score_and_adapt(model, config, params, state, batch)
             else:  # The last window has nothing after it to learn for.
                 _, total = score_only(model, state[0], state[2], batch)
@@ -61,19 +61,19 @@ def score(model: LanguageModel, params: Params, text: TokenizedText, config: Dyn
 def _score_and_adapt(
     model: LanguageModel, config: DynamicConfig, trained: Params, state: Any, batch: ScoringBatch
 ) -> tuple[Any, jax.Array]:
-    params, normalizer, carry = state
+    params, rmsprop, carry = state
 
     def loss(params: Params) -> tuple[jax.Array, Carry]:
         bound = model.bind({"params": params})
-        last, states = bound.read(batch.inputs, carry)
+        last, states = bound.hidden_states(batch.inputs, carry)
         return bound.mean_loss(states, batch.targets), last
 
     (mean, carry), grads = jax.value_and_grad(loss, has_aux=True)(params)
-    slopes, normalizer = _NORMALIZER.update(optax.tree.conj(grads), normalizer)
+    updates, rmsprop = _RMSPROP.update(optax.tree.conj(grads), rmsprop)
     params = jax.tree.map(
-        lambda now, slope, home: (
-            now - config.dynamic_learning_rate * slope + config.dynamic_decay * (home - now)
+        lambda now, update, start: (
+            now - config.dynamic_learning_rate * update + config.dynamic_decay * (start - now)
         ),
-        *(params, slopes, trained),
+        *(params, updates, trained),
     )
-    return (params, normalizer, carry), mean * batch.targets.size
+    return (params, rmsprop, carry), mean * batch.targets.size

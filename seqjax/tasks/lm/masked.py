@@ -10,11 +10,11 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.data.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
-from seqjax.tasks.lm.scoring import TOKENS_AT_ONCE, metrics
+from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
 from seqjax.training.task import Metrics
 
 # Of the tokens that are asked for, most are shown as a blank, and the rest as a random token or as they are.
-_BLANKED, _SWAPPED = 0.8, 0.1
+_MASK_FRACTION, _RANDOM_FRACTION = 0.8, 0.1
 # Scoring hides every seventh token at once, which is about as many as training does by default.
 _SPACING = 7
 
@@ -23,14 +23,20 @@ def corrupt(key: jax.Array, tokens: jax.Array, rate: float, vocab_size: int) -> 
     """What the model is shown of `tokens` `[B, T]`, and the places `[B, rate * T]` that it is asked for."""
     place_key, kind_key, swap_key = jax.random.split(key, 3)
     # Here and below, top_k and put_along_axis would make each device gather the whole batch.
-    at = jnp.argsort(-jax.random.uniform(place_key, tokens.shape))[:, : max(1, round(rate * tokens.shape[1]))]
+    positions = jnp.argsort(-jax.random.uniform(place_key, tokens.shape))[
+        :, : max(1, round(rate * tokens.shape[1]))
+    ]
     kind, swapped = (
-        jax.random.uniform(kind_key, at.shape),
-        jax.random.randint(swap_key, at.shape, 0, vocab_size),
+        jax.random.uniform(kind_key, positions.shape),
+        jax.random.randint(swap_key, positions.shape, 0, vocab_size),
     )
-    shown = jnp.where(kind < _BLANKED + _SWAPPED, swapped, jnp.take_along_axis(tokens, at, 1))
-    shown = jnp.where(kind < _BLANKED, vocab_size, shown).astype(tokens.dtype)
-    return jax.vmap(lambda row, at, shown: row.at[at].set(shown))(tokens, at, shown), at
+    corrupted = jnp.where(
+        kind < _MASK_FRACTION + _RANDOM_FRACTION, swapped, jnp.take_along_axis(tokens, positions, 1)
+    )
+    corrupted = jnp.where(kind < _MASK_FRACTION, vocab_size, corrupted).astype(tokens.dtype)
+    return jax.vmap(lambda row, positions, corrupted: row.positions[positions].set(corrupted))(
+        tokens, positions, corrupted
+    ), positions
 
 
 def window_loss(
@@ -42,16 +48,18 @@ def window_loss(
     rows: int | None = None,
 ) -> jax.Array:
     mask_key, dropout_key = jax.random.split(key)
-    shown, at = corrupt(mask_key, tokens, rate, model.vocab_size)
+    corrupted, positions = corrupt(mask_key, tokens, rate, model.vocab_size)
     bound = model.bind({"params": params}, rngs={"dropout": dropout_key})
-    return bound.training_loss(bound.read(shown, deterministic=False)[1], tokens, at, rows)
+    return bound.training_loss(
+        bound.hidden_states(corrupted, deterministic=False)[1], tokens, positions, rows
+    )
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, length: int) -> Metrics:
     """Metrics over every token, each hidden once in its own window of `length`."""
 
     def sums() -> Iterator[jax.Array]:
-        rows = max(1, TOKENS_AT_ONCE // length)
+        rows = max(1, SCORING_BATCH_TOKENS // length)
         for first in range(0, len(text.tokens), rows * length):
             real = text.tokens[first : first + rows * length]
             tokens = np.pad(real.astype(np.int32), (0, rows * length - len(real))).reshape(rows, length)
@@ -68,8 +76,8 @@ def _score_windows(model: LanguageModel, params: Params, tokens: jax.Array, leng
 
     def read(kept: jax.Array, turn: jax.Array) -> tuple[jax.Array, None]:
         hidden = steps % _SPACING == turn
-        shown = jnp.where(hidden, model.vocab_size, tokens)
-        _, states = model.bind({"params": params}).read(shown, lengths=lengths)
+        corrupted = jnp.where(hidden, model.vocab_size, tokens)
+        _, states = model.bind({"params": params}).hidden_states(corrupted, lengths=lengths)
         return jnp.where(hidden[..., None], states, kept), None
 
     empty = jnp.zeros((*tokens.shape, model.reader.output_size), jnp.float32)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError
 from seqjax.layers import Bidirectional
+from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.language_model import LanguageModel
-from seqjax.models.readers import RecurrentReader, WindowReader
 from seqjax.models.regularizers import Regularizers
 from seqjax.settings import setting
 
@@ -79,12 +79,12 @@ class ModelConfig(RecurrentConfig):
 
     def make_model(self, vocab_size: int) -> LanguageModel:
         masked = self.objective == "masked"
-        reader: RecurrentReader | WindowReader
+        reader: RecurrentBackbone | FeedForwardBackbone
         if self.model == "feedforward":
-            reader = WindowReader(self.order - 1, self.hidden_sizes())
+            reader = FeedForwardBackbone(self.order - 1, self.hidden_sizes())
         else:
             layers = [Bidirectional(cell) if masked else cell for cell in self.make_cells()]
-            reader = RecurrentReader(self.make_stack(layers), self.implementation)
+            reader = RecurrentBackbone(self.make_stack(layers), self.implementation)
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Regularizers)}
         values |= {name: self.dropout or 0.0 for name, value in values.items() if value is None}
         return LanguageModel(
@@ -92,14 +92,14 @@ class ModelConfig(RecurrentConfig):
             self.embedding_size,
             reader,
             tie_output=self.tie_output,
-            has_blank=masked,
+            has_mask_token=masked,
             regularizers=Regularizers(**values),
             softmax_samples=self.softmax_samples,
             implementation=self.implementation,
         )
 
-    def fresh_params(self, model: LanguageModel, key: jax.Array) -> Params:
-        params = model.fresh_params(key)
+    def init_params(self, model: LanguageModel, key: jax.Array) -> Params:
+        params = model.init_params(key)
         if self.init != "uniform":
             return params
         leaves, structure = jax.tree.flatten_with_path(params)

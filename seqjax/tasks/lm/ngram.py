@@ -17,34 +17,34 @@ from seqjax.tasks.lm.scoring import metrics
 from seqjax.training.task import Metrics
 
 # The counts are held in memory: up to 16 bytes for each, and more while they are sorted.
-_MOST_NGRAMS = 2**28
-_BYTES_TO_SORT_A_TOKEN = 40  # five arrays of int64
-_TOKENS_AT_ONCE = 2**20
+_MAX_NGRAMS = 2**28
+_SORT_BYTES_PER_TOKEN = 40  # five arrays of int64
+_CHUNK_TOKENS = 2**20
 
 
 def check_size(corpus: Corpus, order: int) -> None:
-    if (count := len(corpus.texts["train"].tokens)) * order > _MOST_NGRAMS:
+    if (count := len(corpus.texts["train"].tokens)) * order > _MAX_NGRAMS:
         raise UsageError(
             f"--order={order} times the {count:,} training tokens is more than the limit of "
-            f"{_MOST_NGRAMS:,} n-grams. Lower --order, or train on less text"
+            f"{_MAX_NGRAMS:,} n-grams. Lower --order, or train on less text"
         )
     if order > 1:
-        memory.check_fits(count * _BYTES_TO_SORT_A_TOKEN, f"counting {count:,} tokens", "the amount of text")
+        memory.check_fits(count * _SORT_BYTES_PER_TOKEN, f"counting {count:,} tokens", "the amount of text")
 
 
 def fit(corpus: Corpus, order: int) -> tuple[Params, dict[str, Metrics]]:
     """The model's arrays, and its scores on each split."""
     train = corpus.texts["train"]
     model = KneserNey.fit(train.tokens, corpus.tokenizer.vocab_size, order)
-    texts = {"train": train.head(_TOKENS_AT_ONCE)} | corpus.held_out()
+    texts = {"train": train.head(_CHUNK_TOKENS)} | corpus.held_out()
     return model.arrays(), {name: score(model, text) for name, text in texts.items()}
 
 
 def score(model: KneserNey, text: TokenizedText) -> Metrics:
     def sums() -> Iterator[float]:
         history = np.array([text.start_id])
-        for first in range(0, len(text.tokens), _TOKENS_AT_ONCE):
-            tokens = np.concatenate([history, text.tokens[first : first + _TOKENS_AT_ONCE]])
+        for first in range(0, len(text.tokens), _CHUNK_TOKENS):
+            tokens = np.concatenate([history, text.tokens[first : first + _CHUNK_TOKENS]])
             yield -np.log(model.probabilities(tokens)[len(history) :]).sum()
             history = tokens[-len(model.levels) :]
 

@@ -13,10 +13,10 @@ from seqjax.data.lines import display_name, read_lines
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Settings, setting
-from seqjax.tasks.lm.blanks import BLANK
+from seqjax.tasks.lm.fill_mask import MASK_TOKEN
 from seqjax.tasks.lm.trained import TrainedModel
 
-_MOST_CHARACTERS_IN_A_LINE = 2**18
+_MAX_LINE_CHARACTERS = 2**18
 _STATES_WRITER = "seqjax predict --states"
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,9 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictionConfig(Settings):
-    blank: str = setting(BLANK, "What marks a token for a masked language model to fill in.", required=True)
+    blank: str = setting(
+        MASK_TOKEN, "What marks a token for a masked language model to fill in.", required=True
+    )
     candidates: int = setting(5, "A language model's guesses for each token, in jsonl.", at_least=1)
     states: str | None = setting(
         None,
@@ -51,13 +53,13 @@ def write_predictions(
 
 
 def write_states(
-    model: TrainedModel, path: str, encoding: str, destination: str, blank: str
+    model: TrainedModel, path: str, encoding: str, destination: str, mask_token: str
 ) -> dict[str, object]:
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
     check_output(destination, _STATES_WRITER, ".npz")
     tokens, lengths, states = [], [], [model.states("")[1]]
     for line in _lines(path, encoding):
-        line_tokens, line_states = model.states(line, blank)
+        line_tokens, line_states = model.states(line, mask_token)
         tokens += line_tokens
         lengths.append(len(line_tokens))
         states.append(line_states.copy())
@@ -80,9 +82,9 @@ def write_states(
 
 def _lines(path: str, encoding: str) -> Iterator[str]:
     for number, line in enumerate(read_lines(path, encoding), 1):
-        if len(line) > _MOST_CHARACTERS_IN_A_LINE:
+        if len(line) > _MAX_LINE_CHARACTERS:
             raise UsageError(
                 f"{display_name(path)}, line {number}: longer than the limit of "
-                f"{_MOST_CHARACTERS_IN_A_LINE:,} characters"
+                f"{_MAX_LINE_CHARACTERS:,} characters"
             )
         yield line.removesuffix("\n")

@@ -9,7 +9,7 @@ import numpy as np
 from seqjax.data.tokenizer import TokenizedText
 from seqjax.training.task import Metrics
 
-TOKENS_AT_ONCE = 2048
+SCORING_BATCH_TOKENS = 2048
 
 
 def metrics(sums: Iterable[Any], text: TokenizedText) -> Metrics:

@@ -24,10 +24,10 @@ from seqjax.training.task import Metrics, Source
 
 _log = logging.getLogger(__name__)
 
-_MOST_VALIDATION_TOKENS = 2**20
-_MOST_VALIDATION_STREAMS = 32
-_SHORTEST_VALIDATION_STREAM = 2048
-_MOST_TOKENS_COUNTED = 2**22
+_MAX_VALIDATION_TOKENS = 2**20
+_MAX_VALIDATION_STREAMS = 32
+_MIN_VALIDATION_STREAM_LENGTH = 2048
+_MAX_TOKENS_COUNTED = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class CausalTask:
         return self.corpus.assets()
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        params = self.config.fresh_params(self.model, key)
+        params = self.config.init_params(self.model, key)
         if self.config.init != "uniform":
             params = params | {"output_bias": self._log_frequencies()}
         return params, self.model.initial_carry(params, self.windows.batch_size)
@@ -67,11 +67,11 @@ class CausalTask:
         return self.model.evaluator(params, self.windows.batch_size, self.windows.length)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
-        text = self.corpus.texts["valid"].head(_MOST_VALIDATION_TOKENS)
-        streams = min(_MOST_VALIDATION_STREAMS, len(text.tokens) // _SHORTEST_VALIDATION_STREAM)
+        text = self.corpus.texts["valid"].head(_MAX_VALIDATION_TOKENS)
+        streams = min(_MAX_VALIDATION_STREAMS, len(text.tokens) // _MIN_VALIDATION_STREAM_LENGTH)
         return params, self._score(params, text, max(1, streams))
 
-    def badness(self, metrics: Metrics) -> float:
+    def selection_metric(self, metrics: Metrics) -> float:
         return metrics["loss"]
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
@@ -82,7 +82,7 @@ class CausalTask:
 
     def _log_frequencies(self) -> np.ndarray:
         """A bias that starts the model as a unigram model, which small steps would take long to reach."""
-        counts = np.bincount(self.windows.tokens[:_MOST_TOKENS_COUNTED], minlength=self.model.vocab_size)
+        counts = np.bincount(self.windows.tokens[:_MAX_TOKENS_COUNTED], minlength=self.model.vocab_size)
         logs = np.log(counts + 1.0)
         return (logs - logs.mean()).astype(np.float32)
 
@@ -116,9 +116,9 @@ def _fit(corpus: Corpus, config: Config, run: RunDirectory, on_log: runs.OnLog) 
         return runs.fit_at_once(corpus, config, run, functools.partial(ngram.fit, corpus, config.order))
 
     vocab_size, tokens = corpus.tokenizer.vocab_size, corpus.texts["train"].tokens
-    shapes = jax.eval_shape(config.make_model(vocab_size).fresh_params, jax.random.key(0))
+    shapes = jax.eval_shape(config.make_model(vocab_size).init_params, jax.random.key(0))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    validated = min(_MOST_VALIDATION_TOKENS, len(corpus.texts["valid"].tokens))
+    validated = min(_MAX_VALIDATION_TOKENS, len(corpus.texts["valid"].tokens))
     config = config.with_training_defaults(parameters, len(tokens), validated)
     assert config.steps
     epochs = (
@@ -134,5 +134,5 @@ def _fit(corpus: Corpus, config: Config, run: RunDirectory, on_log: runs.OnLog) 
     kind = MaskedTask if config.objective == "masked" else CausalTask
     task, source = kind(config, config.make_model(vocab_size), corpus, windows), config.init_from
     return runs.train(
-        task, config, run, None if source is None else lambda fresh: trained.load(source).params, on_log
+        task, config, run, None if source is None else lambda initial: trained.load(source).params, on_log
     )

@@ -17,13 +17,13 @@ from seqjax.data.text import read_text, with_lf_line_ends
 from seqjax.data.text_splits import new_text
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
+from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
-from seqjax.models.readers import RecurrentReader
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.models.sampling import SamplingConfig, sample
 from seqjax.tasks.files import as_paths
-from seqjax.tasks.lm import blanks, causal, masked, ngram, stored
+from seqjax.tasks.lm import causal, fill_mask, masked, ngram, stored
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
 from seqjax.tasks.lm.config import Config
 from seqjax.training.checkpoints import Checkpoints
@@ -99,22 +99,25 @@ class TrainedModel:
             samples = np.asarray(memory.guarded(sample, work, remedy)(self.model, self.params, *arguments))
         return [tokenizer.continuation(prompt, row.tolist()) for row in samples]
 
-    def predict(self, line: str, blank: str = blanks.BLANK, candidates: int = 5) -> blanks.Prediction:
-        """Fills in each `blank` of a line or, unless the model is masked, adds the next token."""
+    def predict(
+        self, line: str, mask_token: str = fill_mask.MASK_TOKEN, candidates: int = 5
+    ) -> fill_mask.Prediction:
+        """Fills in each `mask_token` of a line or, unless the model is masked, adds the next token."""
         if self._is_masked:
-            return blanks.fill(line, blank, self.tokenizer, self._probabilities, candidates)
-        if blank in line:
+            return fill_mask.fill(line, mask_token, self.tokenizer, self._probabilities, candidates)
+        if mask_token in line:
             raise UsageError(
-                f"{blank} stands in the input, and only an --objective=masked run fills in blanks"
+                f"{mask_token} stands in the input, and only an --objective=masked run fills in blanks"
             )
-        return blanks.extend(line, self.tokenizer, self._probabilities, candidates)
+        return fill_mask.extend(line, self.tokenizer, self._probabilities, candidates)
 
-    def states(self, line: str, blank: str = blanks.BLANK) -> tuple[list[str], np.ndarray]:
+    def states(self, line: str, mask_token: str = fill_mask.MASK_TOKEN) -> tuple[list[str], np.ndarray]:
         """The tokens of a line, and the last layer's output `[tokens, features]` on reading each."""
         tokenizer = self.tokenizer
-        ids = blanks.encode(line, blank, tokenizer) if self._is_masked else tokenizer.encode(line)
+        ids = fill_mask.encode(line, mask_token, tokenizer) if self._is_masked else tokenizer.encode(line)
         tokens = [
-            blank if index == tokenizer.vocab_size else tokenizer.spell(index) for index in ids.tolist()
+            mask_token if index == tokenizer.vocab_size else tokenizer.decode_token(index)
+            for index in ids.tolist()
         ]
         return tokens, self._read(ids)[1 : len(ids) + 1]
 
@@ -125,7 +128,7 @@ class TrainedModel:
         def apply(params: Params, inputs: Inputs | jax.Array, carry: Carry | None = None) -> Any:
             inputs = inputs if isinstance(inputs, Inputs) else self._as_inputs(jnp.asarray(inputs))
             bound = model.bind({"params": params})
-            carry, states = bound.read(inputs.tokens, carry, lengths=inputs.lengths)
+            carry, states = bound.hidden_states(inputs.tokens, carry, lengths=inputs.lengths)
             return carry, bound.logits(states)
 
         return apply
@@ -146,15 +149,18 @@ class TrainedModel:
         self._neural()
         return self.tokenizer.tokens(), np.asarray(self.params["embedding"])
 
-    def reading(self, text: str | None) -> Reading:
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The recurrent layers, on the embeddings of `text`."""
-        if not isinstance(reader := self._neural().reader, RecurrentReader):
+        if not isinstance(reader := self._neural().reader, RecurrentBackbone):
             raise UsageError(f"the run has --model={self.config.model}, and so no recurrent layers")
         if text is None:
             raise UsageError("give the run something to read, with --text or --input")
         ids = self.tokenizer.encode(with_lf_line_ends(text))
-        xs, labels = np.asarray(self.params["embedding"])[ids], [*map(self.tokenizer.spell, ids.tolist())]
-        return Reading(reader.stack, reader.weights(self.params["reader"]), xs[None], labels)
+        xs, labels = (
+            np.asarray(self.params["embedding"])[ids],
+            [*map(self.tokenizer.decode_token, ids.tolist())],
+        )
+        return ProbeInputs(reader.stack, reader.weights(self.params["reader"]), xs[None], labels)
 
     @property
     def _is_masked(self) -> bool:
@@ -207,13 +213,13 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
             config, tokenizer, KneserNey.from_arrays(arrays), arrays, step, run.existing_record()
         )
     model = config.make_model(tokenizer.vocab_size)
-    step, params = checkpoints.best_params(jax.eval_shape(model.fresh_params, jax.random.key(0)))
+    step, params = checkpoints.best_params(jax.eval_shape(model.init_params, jax.random.key(0)))
     return TrainedModel(config, tokenizer, model, params, step, run.existing_record())
 
 
 @functools.partial(jax.jit, static_argnames="model")
 def _states(model: LanguageModel, params: Params, tokens: jax.Array, length: jax.Array | None) -> jax.Array:
-    return model.bind({"params": params}).read(tokens, lengths=length)[1]
+    return model.bind({"params": params}).hidden_states(tokens, lengths=length)[1]
 
 
 _guarded_states = memory.guarded(_states, "reading a line", "its length")

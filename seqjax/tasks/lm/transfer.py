@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError
 from seqjax.layers import Directions
+from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
-from seqjax.models.readers import RecurrentReader
 from seqjax.tasks.lm.trained import TrainedModel
 
 
@@ -19,7 +19,7 @@ def with_layers(params: Params, source: TrainedModel, input_scale: float = 1.0) 
     A direction that the language model lacks stays fresh. Inputs that it lacks are ignored at first.
     """
     assert isinstance(source.model, LanguageModel)
-    if "recurrent" not in params or not isinstance(source.model.reader, RecurrentReader):
+    if "recurrent" not in params or not isinstance(source.model.reader, RecurrentBackbone):
         return params
     pairs = zip(
         params["recurrent"]["weights"], source.model.reader.weights(source.params["reader"]), strict=True

@@ -57,6 +57,6 @@ class Config(TrainingConfig, RecurrentConfig):
         stack = self.make_stack(self.make_cells(), self.dropout)
         return Recall(stack, self.problem.answers, self.problem.classes or 1, self.implementation)
 
-    def fresh_params(self, key: jax.Array) -> Params:
+    def init_params(self, key: jax.Array) -> Params:
         inputs = np.zeros((1, self.problem.answers, self.problem.features), np.float32)
         return self.make_model().init(key, inputs)["params"]

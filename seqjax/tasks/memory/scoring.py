@@ -13,7 +13,7 @@ from seqjax.data.memory_problems import Examples
 from seqjax.models.recall import Recall
 from seqjax.training.task import Metrics
 
-_STEPS_AT_ONCE = 2**16
+_BATCH_STEPS = 2**16
 
 
 def losses(outputs: jax.Array, targets: ArrayLike) -> jax.Array:
@@ -24,7 +24,7 @@ def losses(outputs: jax.Array, targets: ArrayLike) -> jax.Array:
 
 
 def outputs_of(model: Recall, params: Params, inputs: np.ndarray) -> jax.Array:
-    rows = max(1, _STEPS_AT_ONCE // inputs.shape[1])
+    rows = max(1, _BATCH_STEPS // inputs.shape[1])
     return jnp.concatenate([_apply(model, params, inputs[i : i + rows]) for i in range(0, len(inputs), rows)])
 
 

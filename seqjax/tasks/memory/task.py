@@ -11,7 +11,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.memory_problems import Examples
 from seqjax.evaluators import which_implementation
 from seqjax.memory import check_fits
-from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
 from seqjax.tasks import stored
@@ -44,7 +44,7 @@ class MemoryTask:
         return {}
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return self.config.fresh_params(key), ()
+        return self.config.init_params(key), ()
 
     def batch(self, index: int, rows: np.ndarray) -> Examples:
         return Examples(*(array[rows] for array in self.config.training_examples(index)))
@@ -66,7 +66,7 @@ class MemoryTask:
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
 
-    def badness(self, metrics: Metrics) -> float:
+    def selection_metric(self, metrics: Metrics) -> float:
         return metrics["loss"]
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
@@ -82,11 +82,11 @@ def train(
     """Trains on a memory problem in `workdir`, or resumes the run there, and returns its result."""
     run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
     if source := stored.source_run(config, run, COMMAND):
-        config = stored.inheriting(config, source, COMMAND, ("dataset", *SHAPES_THE_LAYERS))
+        config = stored.inheriting(config, source, COMMAND, ("dataset", *LAYER_SETTINGS))
     config = config.with_training_defaults()
     rows, steps = max(HELD_OUT_ROWS, config.batch_size), config.length + config.problem.extra_steps
     # As float32, beside the numbers that they are made from.
     check_fits(rows * steps * (config.problem.features + 1) * 4, "the sequences", "--length")
     task = MemoryTask(config, config.make_model())
-    inherited = (lambda fresh: trained.load(str(config.init_from)).params) if source else None
+    inherited = (lambda initial: trained.load(str(config.init_from)).params) if source else None
     return runs.train(task, config, run, inherited, on_log)

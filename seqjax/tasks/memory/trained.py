@@ -13,7 +13,7 @@ from seqjax.cells.base import Params
 from seqjax.data.arrays import Archive
 from seqjax.data.memory_problems import Examples
 from seqjax.errors import UsageError
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.models.recall import Recall
 from seqjax.tasks.files import as_paths
 from seqjax.tasks.memory import scoring
@@ -61,14 +61,14 @@ class TrainedModel:
             )
         return inputs
 
-    def reading(self, text: str | None) -> Reading:
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The recurrent layers, on the validation sequences."""
         if text is not None:
             raise UsageError(f"the run reads the {self.config.dataset} problem's numbers, and no text")
         inputs = self.config.held_out_examples("valid").inputs
         marks = inputs[0].argmax(-1) if self.config.problem.classes else inputs[0, :, 1].astype(int)
         signs = "01234567 :" if self.config.problem.classes else " +"
-        return Reading(
+        return ProbeInputs(
             self.model.stack, self.params["recurrent"]["weights"], inputs, [signs[i] for i in marks]
         )
 
@@ -93,5 +93,5 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     """The best checkpoint so far of the run in `workdir`, which may still be training."""
     run = RunDirectory(workdir)
     config = stored_config(run, Config, COMMAND)
-    step, params = Checkpoints(run.path).best_params(jax.eval_shape(config.fresh_params, jax.random.key(0)))
+    step, params = Checkpoints(run.path).best_params(jax.eval_shape(config.init_params, jax.random.key(0)))
     return TrainedModel(config, config.make_model(), params, step)

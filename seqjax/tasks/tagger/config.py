@@ -86,7 +86,9 @@ class Config(TrainingConfig, RecurrentConfig):
         return self.or_else(crf=has_spans, select_by="span_f1" if has_spans else "accuracy")
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float) -> Self:
-        batches = self.default_batches(steps_per_epoch, mean_width, epochs=10, fewest=1000, tokens=4_000_000)
+        batches = self.default_batches(
+            steps_per_epoch, mean_width, epochs=10, min_batches=1000, tokens=4_000_000
+        )
         steps = self.planned_steps(steps_per_epoch, batches)
         rate = (0.003 if self.cell == "elman" else 0.008) * min(1, 256 / self.hidden_size)
         rate = 0.1 if self.optimizer == "sgd" else float(f"{rate:.2g}")

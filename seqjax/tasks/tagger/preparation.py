@@ -9,14 +9,14 @@ from seqjax.data.conll import MAX_WORDS
 from seqjax.data.hashes import content_hash
 from seqjax.data.sequence_sets import TAGGED_SETS
 from seqjax.errors import UsageError, listed
-from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks import lm, stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.tasks.splitting import Split, split_rows
 from seqjax.tasks.tagger import pretrained
 from seqjax.tasks.tagger.config import COMMAND, Config
-from seqjax.tasks.tagger.encoder import Encoder, Examples
+from seqjax.tasks.tagger.preprocessor import Examples, Preprocessor
 from seqjax.tasks.tagger.scoring import warn_of_new_tags
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags
@@ -28,15 +28,15 @@ MAX_TAGS = 5_000
 
 _log = logging.getLogger(__name__)
 
-_SHAPES_THE_MODEL = (
-    *SHAPES_THE_LAYERS,
+_MODEL_SETTINGS = (
+    *LAYER_SETTINGS,
     *("vocab_size", "embedding_size", "vectors", "character_size", "word_length", "bidirectional", "crf"),
 )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
-    encoder: Encoder
+    preprocessor: Preprocessor
     sentences: Split[Sentences]
     splits: dict[str, Examples]
     sources: dict[str, Source]
@@ -50,7 +50,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         language_model, source = lm.load(source.path), None
         config = pretrained.adopt_settings(config, language_model)
     elif source:
-        config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
+        config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
         config = config.or_else(label_column=stored.stored_config(source, Config, COMMAND).label_column)
     files = files_by_split(config, TAGGED_SETS)
     given = {
@@ -59,48 +59,50 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     advice = "End each with an empty line, or give --valid"
     chosen = split_rows(given, run, source, _read_training, noun="sentences", advice=advice)
     sentences = chosen.rows
-    encoder = Encoder.load(source, config) if source else _fit(sentences["train"], config, language_model)
-    _check_tags(sentences["train"], encoder, config)
+    preprocessor = (
+        Preprocessor.load(source, config) if source else _fit(sentences["train"], config, language_model)
+    )
+    _check_tags(sentences["train"], preprocessor, config)
 
-    splits = {"train": encoder.encode(*sentences["train"].in_pieces(config.max_length or MAX_WORDS))}
+    splits = {"train": preprocessor.encode(*sentences["train"].in_pieces(config.max_length or MAX_WORDS))}
     for split, each in sentences.items():
         _log.info(
             f"{split}: {len(each.words):,} sentences, {sum(map(len, each.words)):,} words, from {each.name}"
         )
         if split != "train":
-            warn_of_new_tags(each, encoder)
-            splits[split] = encoder.encode(each.words, each.tags)
+            warn_of_new_tags(each, preprocessor)
+            splits[split] = preprocessor.encode(each.words, each.tags)
     sources = {split: each.source() for split, each in given.items()}
-    if config.vectors and encoder.vector_words:
+    if config.vectors and preprocessor.vector_words:
         sources["vectors"] = Source(
-            config.vectors, content_hash([encoder.vector_words.words, encoder.vectors]), {}
+            config.vectors, content_hash([preprocessor.vector_words.words, preprocessor.vectors]), {}
         )
-    config = config.with_tag_defaults(are_span_tags(encoder.tags))
-    return Data(encoder, chosen, splits, sources, language_model), config
+    config = config.with_tag_defaults(are_span_tags(preprocessor.tags))
+    return Data(preprocessor, chosen, splits, sources, language_model), config
 
 
-def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | None) -> Encoder:
-    encoder = Encoder.fit(train.words, train.tags, config)
+def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | None) -> Preprocessor:
+    preprocessor = Preprocessor.fit(train.words, train.tags, config)
     seen = set(itertools.chain.from_iterable(train.words))
     if language_model:
-        return pretrained.from_language_model(encoder, language_model, seen, str(config.init_from))
-    return pretrained.from_file(encoder, config.vectors, seen) if config.vectors else encoder
+        return pretrained.from_language_model(preprocessor, language_model, seen, str(config.init_from))
+    return pretrained.from_file(preprocessor, config.vectors, seen) if config.vectors else preprocessor
 
 
-def _check_tags(train: Sentences, encoder: Encoder, config: Config) -> None:
-    if new := sorted(set(itertools.chain.from_iterable(train.tags)).difference(encoder.tags)):
+def _check_tags(train: Sentences, preprocessor: Preprocessor, config: Config) -> None:
+    if new := sorted(set(itertools.chain.from_iterable(train.tags)).difference(preprocessor.tags)):
         raise UsageError(
             f"{train.name} has tags that --init_from={config.init_from} lacks: {listed(new)}. "
             "Check --label_column"
         )
-    if not 2 <= len(encoder.tags) <= MAX_TAGS:
+    if not 2 <= len(preprocessor.tags) <= MAX_TAGS:
         raise UsageError(
-            f"the tags of {train.name} are {listed(encoder.tags, 5)}; expected 2 to {MAX_TAGS:,} "
+            f"the tags of {train.name} are {listed(preprocessor.tags, 5)}; expected 2 to {MAX_TAGS:,} "
             "different ones. Check --label_column"
         )
-    spans = [tag for tag in encoder.tags if tag[:2] in ("B-", "I-")]
-    if 2 * len(spans) >= len(encoder.tags) and not are_span_tags(encoder.tags):
-        others = [tag for tag in encoder.tags if not are_span_tags(["B", tag])]
+    spans = [tag for tag in preprocessor.tags if tag[:2] in ("B-", "I-")]
+    if 2 * len(spans) >= len(preprocessor.tags) and not are_span_tags(preprocessor.tags):
+        others = [tag for tag in preprocessor.tags if not are_span_tags(["B", tag])]
         _log.warning("There is no span F1, since these are not IOB tags: %s.", listed(others))
 
 

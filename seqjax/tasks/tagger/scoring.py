@@ -12,7 +12,7 @@ from seqjax.cells.base import Params
 from seqjax.data.buckets import scoring_batches
 from seqjax.errors import listed
 from seqjax.models.tagger import Inputs, Tagger
-from seqjax.tasks.tagger.encoder import MAX_WIDTH, Encoder, Examples
+from seqjax.tasks.tagger.preprocessor import MAX_WIDTH, Examples, Preprocessor
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags, span_scores
 from seqjax.training.task import Metrics
@@ -20,33 +20,39 @@ from seqjax.training.task import Metrics
 _log = logging.getLogger(__name__)
 
 
-def tag(model: Tagger, params: Params, encoder: Encoder, examples: Examples) -> tuple[list[list[str]], float]:
+def tag(
+    model: Tagger, params: Params, preprocessor: Preprocessor, examples: Examples
+) -> tuple[list[list[str]], float]:
     """Each sentence's best tags, and the summed loss of its true ones, if it has any."""
-    lengths, names = examples.forms.lengths, np.array(encoder.tags, object)
+    lengths, names = examples.forms.lengths, np.array(preprocessor.tags, object)
     found, nats = dict[int, list[str]](), 0.0
     for rows, real, width in scoring_batches(examples.widths, MAX_WIDTH):
         true = examples.tags.padded(rows, width) if examples.tags else None
-        best, losses = jax.device_get(_apply(model, params, encoder.inputs(examples, rows, width), true))
+        best, losses = jax.device_get(_apply(model, params, preprocessor.inputs(examples, rows, width), true))
         found |= {row: names[best[index, : lengths[row]]].tolist() for index, row in enumerate(rows[:real])}
         nats += 0.0 if losses is None else float(losses[:real].sum(dtype=np.float64))
     return [found[row] for row in range(len(lengths))], nats
 
 
 def score(
-    model: Tagger, params: Params, encoder: Encoder, examples: Examples, true: Sequence[Sequence[str]]
+    model: Tagger,
+    params: Params,
+    preprocessor: Preprocessor,
+    examples: Examples,
+    true: Sequence[Sequence[str]],
 ) -> Metrics:
     assert examples.tags
-    predicted, nats = tag(model, params, encoder, examples)
+    predicted, nats = tag(model, params, preprocessor, examples)
     pairs = zip(itertools.chain(*true), itertools.chain(*predicted), strict=True)
     metrics = {
         "loss": nats / max(1, int(np.count_nonzero(examples.tags.values >= 0))),
         "accuracy": sum(theirs == ours for theirs, ours in pairs) / len(examples.tags.values),
     }
-    return metrics | (span_scores(true, predicted) if are_span_tags(encoder.tags) else {})
+    return metrics | (span_scores(true, predicted) if are_span_tags(preprocessor.tags) else {})
 
 
-def warn_of_new_tags(sentences: Sentences, encoder: Encoder) -> None:
-    known = set(encoder.tags)
+def warn_of_new_tags(sentences: Sentences, preprocessor: Preprocessor) -> None:
+    known = set(preprocessor.tags)
     if new := [tag for tags in sentences.tags for tag in tags if tag not in known]:
         _log.warning(
             f"{sentences.name}: {len(new):,} words have tags that training lacks "

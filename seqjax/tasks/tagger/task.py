@@ -20,7 +20,7 @@ from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.preparation import Data, prepare
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source, badness_by
+from seqjax.training.task import Metrics, Source, selection_metric_by
 
 _log = logging.getLogger(__name__)
 
@@ -50,21 +50,21 @@ class TaggerTask:
         return split.describe() | {"words": words}
 
     def assets(self) -> dict[str, str | bytes]:
-        return self.data.encoder.files() | self.data.sentences.files
+        return self.data.preprocessor.files() | self.data.sentences.files
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return self.data.encoder.fresh_params(self.model, key), ()
+        return self.data.preprocessor.init_params(self.model, key), ()
 
-    def inherited_params(self, fresh: Params) -> Params:
+    def inherited_params(self, initial: Params) -> Params:
         if (source := self.data.language_model) is None:
             return trained.load(str(self.config.init_from)).params
-        return transfer.with_layers(fresh, source) if pretrained.gives_layers(source) else fresh
+        return transfer.with_layers(initial, source) if pretrained.gives_layers(source) else initial
 
     def batch(self, index: int, rows: np.ndarray) -> Batch:
         examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
         assert examples.tags
         rows = own_rows(drawn, rows, self.config)
-        return Batch(self.data.encoder.inputs(examples, rows, width), examples.tags.padded(rows, width))
+        return Batch(self.data.preprocessor.inputs(examples, rows, width), examples.tags.padded(rows, width))
 
     def count_tokens(self, index: int) -> int:
         return int(self.data.splits["train"].forms.lengths[self.buckets.batch(index)[0]].sum())
@@ -81,8 +81,8 @@ class TaggerTask:
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
 
-    def badness(self, metrics: Metrics) -> float:
-        return badness_by(str(self.config.select_by), metrics)
+    def selection_metric(self, metrics: Metrics) -> float:
+        return selection_metric_by(str(self.config.select_by), metrics)
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         return {split: self._score(params, split) for split in self.data.splits if split != "train"}
@@ -90,7 +90,7 @@ class TaggerTask:
     def _score(self, params: Params, split: str) -> Metrics:
         data = self.data
         return scoring.score(
-            self.model, params, data.encoder, data.splits[split], data.sentences.rows[split].tags
+            self.model, params, data.preprocessor, data.splits[split], data.sentences.rows[split].tags
         )
 
 
@@ -102,8 +102,8 @@ def train(
     data, config = prepare(config, run)
     widths, usual_width = data.splits["train"].widths, config.max_length or _USUAL_WIDTH
     buckets = TrainingBuckets(widths, config.batch_size, config.seed, usual_width=usual_width)
-    check_batch(config, buckets.peak_width, data.encoder.vectors)
+    check_batch(config, buckets.peak_width, data.preprocessor.vectors)
     config = config.with_training_defaults(buckets.steps_per_epoch, buckets.mean_width)
-    _log.info(f"{len(data.encoder.tags):,} tags; {config.describe_length(buckets.steps_per_epoch)}")
-    task = TaggerTask(config, data.encoder.make_model(config), data, buckets)
+    _log.info(f"{len(data.preprocessor.tags):,} tags; {config.describe_length(buckets.steps_per_epoch)}")
+    task = TaggerTask(config, data.preprocessor.make_model(config), data, buckets)
     return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)

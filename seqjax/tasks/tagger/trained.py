@@ -13,26 +13,26 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.data.conll import MAX_WORDS, TaggedFile
 from seqjax.errors import UsageError
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.files import as_paths
-from seqjax.tasks.splitting import rows_to_score, stored_sides
+from seqjax.tasks.splitting import rows_to_score, stored_split_keys
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.tagger import scoring
 from seqjax.tasks.tagger.config import COMMAND, Config
-from seqjax.tasks.tagger.encoder import Encoder
+from seqjax.tasks.tagger.preprocessor import Preprocessor
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
 
-_SENTENCES_AT_ONCE = 2048
+_PREDICT_BATCH_SIZE = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
     config: Config
-    encoder: Encoder = dataclasses.field(repr=False)
+    preprocessor: Preprocessor = dataclasses.field(repr=False)
     model: Tagger = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
@@ -40,7 +40,7 @@ class TrainedModel:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return self.encoder.tags
+        return self.preprocessor.tags
 
     def evaluate(
         self,
@@ -52,15 +52,19 @@ class TrainedModel:
         """Scores tagged files."""
         paths = as_paths(files)
         sentences = Sentences.read(paths, encoding, label_column or self.config.label_column)
-        sentences = sentences.take(rows_to_score(stored_sides(self.run), sentences.keys(), sentences.name))
-        scoring.warn_of_new_tags(sentences, self.encoder)
-        examples = self.encoder.encode(sentences.words, sentences.tags)
-        metrics = scoring.score(self.model, self.params, self.encoder, examples, sentences.tags)
+        sentences = sentences.take(
+            rows_to_score(stored_split_keys(self.run), sentences.keys(), sentences.name)
+        )
+        scoring.warn_of_new_tags(sentences, self.preprocessor)
+        examples = self.preprocessor.encode(sentences.words, sentences.tags)
+        metrics = scoring.score(self.model, self.params, self.preprocessor, examples, sentences.tags)
         return metrics | {"examples": len(sentences.words), "words": len(examples.forms.values)}
 
     def predict(self, sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
         """Tags lists of words, or texts with spaces between their words."""
-        return scoring.tag(self.model, self.params, self.encoder, self.encoder.encode(_words(sentences)))[0]
+        return scoring.tag(
+            self.model, self.params, self.preprocessor, self.preprocessor.encode(_words(sentences))
+        )[0]
 
     def predict_file(
         self,
@@ -77,7 +81,7 @@ class TrainedModel:
         column = label_column or self.config.label_column
         file = TaggedFile(os.fspath(path), encoding, column, self.labels, as_lines)
         sentences = iter(file)
-        while group := list(itertools.islice(sentences, _SENTENCES_AT_ONCE)):
+        while group := list(itertools.islice(sentences, _PREDICT_BATCH_SIZE)):
             yield "".join(map(file.with_tags, group, self.predict(each.words for each in group)))
 
     def as_function(self) -> Callable[[Params, Inputs], Any]:
@@ -88,23 +92,23 @@ class TrainedModel:
         """What `predict` takes, as one padded batch."""
         if not (words := _words(sentences)):
             raise ValueError("sentences is empty; expected at least one")
-        examples, longest = self.encoder.encode(words), max(1, *map(len, words))
-        inputs = self.encoder.inputs(examples, np.arange(len(words)), max(1, int(examples.widths.max())))
+        examples, longest = self.preprocessor.encode(words), max(1, *map(len, words))
+        inputs = self.preprocessor.inputs(examples, np.arange(len(words)), max(1, int(examples.widths.max())))
         # Long words widen a batch, and its logits should still have a step for each word.
         steps = {name: getattr(inputs, name) for name in ("words", "word_ends", "vectors")}
         return inputs._replace(**jax.tree.map(lambda each: each[:, :longest], steps))
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """The embeddings that the run has learned."""
-        return self.encoder.words.words[1:], np.asarray(self.params["embedding"])[1:]
+        return self.preprocessor.words.words[1:], np.asarray(self.params["embedding"])[1:]
 
-    def reading(self, text: str | None) -> Reading:
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The word layers, on `text`."""
         if text is None:
             raise UsageError("give the run something to read, with --text or --input")
         words = text.split()[:MAX_WORDS]
         xs = np.asarray(self.model.bind({"params": self.params}).features(self.encode([words])))
-        return Reading(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)
+        return ProbeInputs(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)
 
 
 def _words(sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
@@ -121,9 +125,9 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     run = RunDirectory(workdir)
     config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
     checkpoints.require_one()
-    encoder = Encoder.load(run, config)
-    model = encoder.make_model(config)
+    preprocessor = Preprocessor.load(run, config)
+    model = preprocessor.make_model(config)
     step, params = checkpoints.best_params(
-        jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))
+        jax.eval_shape(lambda: preprocessor.init_params(model, jax.random.key(0)))
     )
-    return TrainedModel(config, encoder, model, params, step, run)
+    return TrainedModel(config, preprocessor, model, params, step, run)

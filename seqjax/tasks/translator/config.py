@@ -99,7 +99,9 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
         return config.or_else(vocab_size=_VOCAB_SIZES[self.tokenizer], beam_size=5, length_penalty=1.0)
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float) -> Self:
-        batches = self.default_batches(steps_per_epoch, mean_width, epochs=12, fewest=1000, tokens=8_000_000)
+        batches = self.default_batches(
+            steps_per_epoch, mean_width, epochs=12, min_batches=1000, tokens=8_000_000
+        )
         steps = self.planned_steps(steps_per_epoch, batches)
         rate = (0.001 if self.cell == "elman" else 0.003) * min(2, 256 / self.hidden_size)
         rate = 0.1 if self.optimizer == "sgd" else float(f"{rate:.2g}")

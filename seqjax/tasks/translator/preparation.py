@@ -10,24 +10,24 @@ from seqjax.data.pairs import Pairs, read_pairs
 from seqjax.data.row_settings import FileFormat
 from seqjax.data.sequence_sets import PARALLEL_SETS
 from seqjax.errors import UsageError
-from seqjax.models.config import SHAPES_THE_LAYERS
+from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.splitting import Split, split_rows
 from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
-from seqjax.tasks.translator.encoder import Encoder, Examples
+from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)
 
-_SHAPES_THE_MODEL = (*SHAPES_THE_LAYERS, "tokenizer", "vocab_size", "embedding_size", "attention")
+_MODEL_SETTINGS = (*LAYER_SETTINGS, "tokenizer", "vocab_size", "embedding_size", "attention")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
-    encoder: Encoder
+    preprocessor: Preprocessor
     splits: dict[str, Examples]
     trained_rows: np.ndarray  # the training pairs that are not left out
     pairs: Split[Pairs]
@@ -38,7 +38,7 @@ class Data:
 def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     config = migration.as_started(config, COMMAND, run.record())
     if source := stored.source_run(config, run, COMMAND):
-        config = stored.inheriting(config, source, COMMAND, _SHAPES_THE_MODEL)
+        config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
     settings, given = FileFormat.from_stored(config.as_dict()), {}
     for split, paths in files_by_split(config, PARALLEL_SETS).items():
         given[split], columns = read_pairs(paths, settings, config if split != "train" else None)
@@ -48,23 +48,23 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
 
     # Another version of the library may merge subwords in another order, so a resume keeps the run's own.
     if source := source or (run if stored.has_started(run, COMMAND) else None):
-        encoder = Encoder.load(source, stored.stored_config(source, Config, COMMAND).tokenizer)
+        preprocessor = Preprocessor.load(source, stored.stored_config(source, Config, COMMAND).tokenizer)
     else:
-        encoder = Encoder.fit(pairs["train"], config)
+        preprocessor = Preprocessor.fit(pairs["train"], config)
     splits = {
-        split: encoder.encode(
+        split: preprocessor.encode(
             each.name, each.sources, each.targets, limited=split != "train" or not config.max_length
         )
         for split, each in pairs.items()
     }
     rows, train = _usable_rows(pairs["train"], splits["train"], config.max_length), splits["train"]
     assert train.targets
-    encoder = encoder.stretched_for(train.sources.lengths[rows], train.targets.lengths[rows])
+    preprocessor = preprocessor.with_length_ratio(train.sources.lengths[rows], train.targets.lengths[rows])
     for split, each in pairs.items():
         _log.info(f"{split}: {len(each):,} pairs, from {each.name}")
     counts = chosen.describe() | {"left_out_pairs": len(pairs["train"]) - len(rows)}
     sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
-    return Data(encoder, splits, rows, chosen, sources, counts), config
+    return Data(preprocessor, splits, rows, chosen, sources, counts), config
 
 
 def _read_training(settings: dict[str, Any]) -> Pairs:

@@ -14,14 +14,14 @@ from seqjax.data.pairs import Pairs
 from seqjax.data.ragged import Ragged
 from seqjax.memory import check_fits
 from seqjax.models import softmax
-from seqjax.models.search import Found, beam_search
+from seqjax.models.beam_search import SearchResult, beam_search
 from seqjax.models.translator import Inputs, Translator
+from seqjax.tasks.translator.bleu import bleu_and_chrf, has_sacrebleu, references_by_source
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
-from seqjax.tasks.translator.encoder import Encoder, Examples
-from seqjax.tasks.translator.overlap import has_sacrebleu, overlap, references_by_source
+from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.task import Metrics
 
-_STEPS_IN_A_SEARCH = 512
+_SEARCH_BATCH_STEPS = 512
 
 
 def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics:
@@ -46,20 +46,20 @@ def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics
 def check_search(model: Translator, config: Config) -> None:
     """Each hypothesis holds logits, their log-softmax and its totals."""
     assert config.beam_size
-    rows = _STEPS_IN_A_SEARCH // int(scoring_width(np.zeros(())))
+    rows = _SEARCH_BATCH_STEPS // int(scoring_width(np.zeros(())))
     size = rows * config.beam_size * 3 * model.target_vocab_size * 4
     check_fits(size, f"a search among {model.target_vocab_size:,} tokens", "--beam_size")
 
 
 def search(
-    model: Translator, params: Params, encoder: Encoder, examples: Examples, config: Config
+    model: Translator, params: Params, preprocessor: Preprocessor, examples: Examples, config: Config
 ) -> list[np.ndarray]:
     """The tokens of each source's translation, without the end token."""
     check_search(model, config)
     lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
-    for rows, real, width in scoring_batches(lengths, MAX_LENGTH, steps=_STEPS_IN_A_SEARCH):
+    for rows, real, width in scoring_batches(lengths, MAX_LENGTH, steps=_SEARCH_BATCH_STEPS):
         inputs = examples.inputs(rows, _source_width(examples, width))
-        limits = encoder.limits(np.append(lengths[rows], width), config.max_length)
+        limits = preprocessor.limits(np.append(lengths[rows], width), config.max_length)
         options = config.beam_size, int(limits[-1]), config.length_penalty
         tokens, counts, _ = jax.device_get(_search(model, params, inputs, limits[:-1], *options))
         found |= {row: tokens[index, : counts[index] - 1] for index, row in enumerate(rows[:real])}
@@ -67,7 +67,12 @@ def search(
 
 
 def score(
-    model: Translator, params: Params, encoder: Encoder, examples: Examples, pairs: Pairs, config: Config
+    model: Translator,
+    params: Params,
+    preprocessor: Preprocessor,
+    examples: Examples,
+    pairs: Pairs,
+    config: Config,
 ) -> dict[str, Any]:
     """`examples` are the `pairs`, encoded. The translations are those that `predict` gives."""
     metrics = likelihood(model, params, examples)
@@ -76,9 +81,9 @@ def score(
     references = references_by_source(pairs)
     rows = np.array(list(references))
     sources = Ragged(examples.sources.joined(rows), examples.sources.lengths[rows])
-    found = zip(rows, search(model, params, encoder, Examples(sources), config), strict=True)
-    translations = [encoder.decode(ids) if len(pairs.sources[row]) else "" for row, ids in found]
-    return metrics | overlap(translations, list(references.values()), config.bleu_tokenizer)
+    found = zip(rows, search(model, params, preprocessor, Examples(sources), config), strict=True)
+    translations = [preprocessor.decode(ids) if len(pairs.sources[row]) else "" for row, ids in found]
+    return metrics | bleu_and_chrf(translations, list(references.values()), config.bleu_tokenizer)
 
 
 def _source_width(examples: Examples, width: int) -> int:
@@ -89,7 +94,9 @@ def _source_width(examples: Examples, width: int) -> int:
 @functools.partial(jax.jit, static_argnames="model")
 def _losses(model: Translator, params: Params, inputs: Inputs) -> jax.Array:
     bound = model.bind({"params": params})
-    losses = softmax.token_losses(bound.output(), bound.teach(inputs)[0], inputs.target, model.implementation)
+    losses = softmax.token_losses(
+        bound.output(), bound.teacher_forcing(inputs)[0], inputs.target, model.implementation
+    )
     return jnp.where(jnp.arange(losses.shape[1])[None] < inputs.target_lengths[:, None], losses, 0)
 
 
@@ -102,7 +109,7 @@ def _search(
     beams: int,
     width: int,
     penalty: float,
-) -> Found:
+) -> SearchResult:
     def call(method: str) -> functools.partial:
         return functools.partial(model.apply, {"params": params}, method=method)
 

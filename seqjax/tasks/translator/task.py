@@ -14,16 +14,16 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.buckets import TrainingBuckets
 from seqjax.errors import UsageError
 from seqjax.models import softmax
-from seqjax.models.padding import token_shares
+from seqjax.models.padding import token_loss_weights
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.batching import check_batch, own_rows
 from seqjax.tasks.translator import scoring, trained
+from seqjax.tasks.translator.bleu import NO_SACREBLEU
 from seqjax.tasks.translator.config import COMMAND, Config
-from seqjax.tasks.translator.overlap import NO_SACREBLEU
 from seqjax.tasks.translator.preparation import Data, prepare
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source, badness_by
+from seqjax.training.task import Metrics, Source, selection_metric_by
 
 _log = logging.getLogger(__name__)
 
@@ -74,10 +74,10 @@ class TranslatorTask:
         return self.data.counts
 
     def assets(self) -> dict[str, str | bytes]:
-        return {**self.data.encoder.files(), **self.data.pairs.files}
+        return {**self.data.preprocessor.files(), **self.data.pairs.files}
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return self.data.encoder.fresh_params(self.model, key), ()
+        return self.data.preprocessor.init_params(self.model, key), ()
 
     def batch(self, index: int, rows: np.ndarray) -> Inputs:
         drawn, *widths = self.batches.batch(index)
@@ -89,9 +89,9 @@ class TranslatorTask:
     def loss(self, params: Params, carry: Carry, batch: Inputs, key: jax.Array) -> tuple[jax.Array, Carry]:
         """Only its gradient includes the smoothing, so that its value compares with validation's."""
         bound = self.model.bind({"params": params}, rngs={"dropout": key})
-        states, output = bound.teach(batch, deterministic=False)[0], bound.output()
+        states, output = bound.teacher_forcing(batch, deterministic=False)[0], bound.output()
         rows = self.batches.sizes[batch.source.shape[1], batch.target.shape[1]]
-        weights = token_shares(batch.target_lengths, batch.target.shape[1], rows)
+        weights = token_loss_weights(batch.target_lengths, batch.target.shape[1], rows)
         loss = softmax.weighted_loss(output, states, batch.target, weights, self.model.implementation)
         smoothing = jnp.sum(weights * softmax.smoothing_term(output, states, batch.target))
         return loss + self.config.label_smoothing * (smoothing - jax.lax.stop_gradient(smoothing)), carry
@@ -105,8 +105,8 @@ class TranslatorTask:
         scores = self._score(params, "valid", dataclasses.replace(self.config, beam_size=1))
         return params, {name: value for name, value in scores.items() if not isinstance(value, str)}
 
-    def badness(self, metrics: Metrics) -> float:
-        return badness_by(self.config.select_by, metrics)
+    def selection_metric(self, metrics: Metrics) -> float:
+        return selection_metric_by(self.config.select_by, metrics)
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         return {
@@ -116,7 +116,7 @@ class TranslatorTask:
     def _score(self, params: Params, split: str, config: Config) -> dict[str, Any]:
         data = self.data
         return scoring.score(
-            self.model, params, data.encoder, data.splits[split], data.pairs.rows[split], config
+            self.model, params, data.preprocessor, data.splits[split], data.pairs.rows[split], config
         )
 
 
@@ -135,7 +135,7 @@ def train(
     check_batch(config, batches.peak_width, steps if steps.ndim > 1 else None)
     config = config.with_training_defaults(batches.buckets.steps_per_epoch, batches.buckets.mean_width)
     _log.info(config.describe_length(batches.buckets.steps_per_epoch))
-    task = TranslatorTask(config, data.encoder.make_model(config), data, batches)
+    task = TranslatorTask(config, data.preprocessor.make_model(config), data, batches)
     scoring.check_search(task.model, config)
-    inherited = (lambda fresh: trained.load(source).params) if (source := config.init_from) else None
+    inherited = (lambda initial: trained.load(source).params) if (source := config.init_from) else None
     return runs.train(task, config, run, inherited, on_log)

@@ -17,28 +17,28 @@ from seqjax.data.ragged import Ragged
 from seqjax.data.row_settings import FileFormat
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
-from seqjax.models.reading import Reading
+from seqjax.models.probe import ProbeInputs
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.files import as_paths
-from seqjax.tasks.splitting import rows_to_score, stored_sides
+from seqjax.tasks.splitting import rows_to_score, stored_split_keys
 from seqjax.tasks.stored import stored_config
 from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
+from seqjax.tasks.translator.bleu import NO_SACREBLEU
 from seqjax.tasks.translator.config import COMMAND, Config, SearchConfig
-from seqjax.tasks.translator.encoder import Encoder, Examples
-from seqjax.tasks.translator.overlap import NO_SACREBLEU
+from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
 
-_SOURCES_AT_ONCE = 1024
+_PREDICT_BATCH_SIZE = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedModel:
     config: Config
-    encoder: Encoder = dataclasses.field(repr=False)
+    preprocessor: Preprocessor = dataclasses.field(repr=False)
     model: Translator = dataclasses.field(repr=False)
     params: Params = dataclasses.field(repr=False)
     step: int
@@ -54,12 +54,12 @@ class TrainedModel:
         """Scores two parallel files, or tables."""
         paths = as_paths(files)
         pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
-        pairs = pairs.take(rows_to_score(stored_sides(self.run), pairs.keys(), pairs.name))
-        examples = self.encoder.encode(pairs.name, pairs.sources, pairs.targets)
+        pairs = pairs.take(rows_to_score(stored_split_keys(self.run), pairs.keys(), pairs.name))
+        examples = self.preprocessor.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
             _log.warning("%s.", NO_SACREBLEU)
         config = self._searching(search)
-        metrics = scoring.score(self.model, self.params, self.encoder, examples, pairs, config)
+        metrics = scoring.score(self.model, self.params, self.preprocessor, examples, pairs, config)
         return metrics | {"examples": len(pairs)}
 
     def predict(self, sources: Iterable[Any], *, search: SearchConfig | None = None) -> list[str]:
@@ -75,22 +75,28 @@ class TrainedModel:
     ) -> Iterator[tuple[Any, str]]:
         """Each line's or row's source and its translation, in order. The path "-" is standard input."""
         sources = read_sources(os.fspath(path), file_format or FileFormat(), self.config)
-        while group := list(itertools.islice(sources, _SOURCES_AT_ONCE)):
+        while group := list(itertools.islice(sources, _PREDICT_BATCH_SIZE)):
             yield from zip(group, self._translate(display_name(os.fspath(path)), group, search), strict=True)
 
     def alignment(self, source: Any, *, search: SearchConfig | None = None) -> Alignment:
         """Where the top layer attends while it writes each token of its translation."""
         if not self.model.attention:
             raise UsageError("the run has no attention: it was trained with --noattention")
-        examples, end = self.encoder.encode("the input", _as_sources([source])), self.model.end_id
-        (written,) = scoring.search(self.model, self.params, self.encoder, examples, self._searching(search))
+        examples, end = self.preprocessor.encode("the input", _as_sources([source])), self.model.end_id
+        (written,) = scoring.search(
+            self.model, self.params, self.preprocessor, examples, self._searching(search)
+        )
         steps, target = examples.sources[0], np.append(written, end)
         inputs = Examples(examples.sources, Ragged.of([target])).inputs(
             np.zeros(1, int), len(steps), len(target)
         )
-        _, weights = jax.jit(lambda params: self.model.bind({"params": params}).teach(inputs))(self.params)
+        _, weights = jax.jit(lambda params: self.model.bind({"params": params}).teacher_forcing(inputs))(
+            self.params
+        )
         return Alignment(
-            self._source_labels(steps), _spelled(self.encoder.target, target), np.asarray(weights)[0]
+            self._source_labels(steps),
+            _token_labels(self.preprocessor.target, target),
+            np.asarray(weights)[0],
         )
 
     def as_function(self) -> Callable[[Params, Inputs], Any]:
@@ -102,23 +108,23 @@ class TrainedModel:
         if not (rows := list(pairs)) or any(isinstance(row, str) or len(row) != 2 for row in rows):
             raise ValueError("expected one or more pairs of a source and a target")
         sources, targets = zip(*rows, strict=True)
-        examples = self.encoder.encode("the input", _as_sources(sources), list(map(cleaned, targets)))
+        examples = self.preprocessor.encode("the input", _as_sources(sources), list(map(cleaned, targets)))
         assert examples.targets
         widths = max(1, examples.sources.lengths.max()), examples.targets.lengths.max()
         return examples.inputs(np.arange(len(rows)), *widths)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Of the target language."""
-        return self.encoder.target.tokens(), np.asarray(self.params["target_embedding"])
+        return self.preprocessor.target.tokens(), np.asarray(self.params["target_embedding"])
 
-    def reading(self, text: str | None) -> Reading:
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The encoder, on `text`."""
         if text is None:
             raise UsageError("give the run something to read, with --text or --input")
-        tokens = self.encoder.encode("the text", [cleaned(text)]).sources[0]
+        tokens = self.preprocessor.encode("the text", [cleaned(text)]).sources[0]
         xs = np.asarray(self.model.bind({"params": self.params}).embed(tokens[None]))
         weights = self.params["recurrent_encoder"]["weights"]
-        return Reading(self.model.encoder_stack, weights, xs, self._source_labels(tokens))
+        return ProbeInputs(self.model.encoder_stack, weights, xs, self._source_labels(tokens))
 
     def _searching(self, search: SearchConfig | None) -> Config:
         given = (search or SearchConfig()).as_dict()
@@ -127,23 +133,27 @@ class TrainedModel:
     def _translate(self, name: str, sources: list[Any], search: SearchConfig | None) -> list[str]:
         if not sources:
             return []
-        examples, config = self.encoder.encode(name, sources), self._searching(search)
-        found = scoring.search(self.model, self.params, self.encoder, examples, config)
-        limits = self.encoder.limits(examples.sources.lengths, config.max_length)
+        examples, config = self.preprocessor.encode(name, sources), self._searching(search)
+        found = scoring.search(self.model, self.params, self.preprocessor, examples, config)
+        limits = self.preprocessor.limits(examples.sources.lengths, config.max_length)
         if unended := sum(len(ids) + 1 == limit for ids, limit in zip(found, limits, strict=True)):
             _log.warning(
                 f"{unended:,} translations were stopped at the most tokens that their sources allow."
             )
-        return [self.encoder.decode(ids) if len(s) else "" for s, ids in zip(sources, found, strict=True)]
+        return [
+            self.preprocessor.decode(ids) if len(s) else "" for s, ids in zip(sources, found, strict=True)
+        ]
 
     def _source_labels(self, steps: np.ndarray) -> list[str]:
-        if isinstance(self.encoder.source, Tokenizer):
-            return _spelled(self.encoder.source, steps)
+        if isinstance(self.preprocessor.source, Tokenizer):
+            return _token_labels(self.preprocessor.source, steps)
         return [str(index) for index in range(len(steps))]
 
 
-def _spelled(tokenizer: Tokenizer, ids: np.ndarray) -> list[str]:
-    return ["<eos>" if index == tokenizer.start_id else tokenizer.spell(index) for index in ids.tolist()]
+def _token_labels(tokenizer: Tokenizer, ids: np.ndarray) -> list[str]:
+    return [
+        "<eos>" if index == tokenizer.start_id else tokenizer.decode_token(index) for index in ids.tolist()
+    ]
 
 
 def _as_sources(sources: Iterable[Any]) -> list[Any]:
@@ -163,9 +173,9 @@ def load(workdir: str | os.PathLike[str]) -> TrainedModel:
     run = RunDirectory(workdir)
     config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
     checkpoints.require_one()
-    encoder = Encoder.load(run, config.tokenizer)
-    model = encoder.make_model(config)
+    preprocessor = Preprocessor.load(run, config.tokenizer)
+    model = preprocessor.make_model(config)
     step, params = checkpoints.best_params(
-        jax.eval_shape(lambda: encoder.fresh_params(model, jax.random.key(0)))
+        jax.eval_shape(lambda: preprocessor.init_params(model, jax.random.key(0)))
     )
-    return TrainedModel(config, encoder, model, params, step, run)
+    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -24,6 +24,7 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """The contents of a run.json in today's format."""
     if record["format_version"] == 1:
         record = record | {"format_version": 2, "assets": {}, "pinned": {"validates_step_0": False}}
+        record["implementation"] = record.pop("evaluator", None)
         for part in (rows, series, text, studies):
             part.from_format_1(record)
     if record.get("pinned", {}).get("every_file") and studies.read_a_file_twice(record):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from seqjax.data.row_settings import RowSettings
-from seqjax.data.splits import Sides
+from seqjax.data.splits import SplitKeys
 from seqjax.errors import UsageError
 from seqjax.settings import Settings
 
@@ -69,9 +69,9 @@ def pinned_split(pinned: dict[str, Any], given: Mapping[str, Any]) -> dict[str, 
     return {name: rows[name] for name in ("train", "valid", "test") if name in rows}
 
 
-def recovered_sides(
+def recovered_split_keys(
     run: "RunDirectory", at_hand: Any, read: Callable[[dict[str, Any]], Any], later: tuple[Path, ...] = ()
-) -> Sides | None:
+) -> SplitKeys | None:
     """For a run that did not store them: from its rows, if they start or end `at_hand` or its files."""
     record = run.existing_record()
     if not record["pinned"].get("permuted_split"):
@@ -87,16 +87,16 @@ def recovered_sides(
     if (rows := next((rows for rows in ends if rows.sha256() == sha256), None)) is None:
         return None
     keys, held = rows.keys(), np.zeros(count, bool) if has_valid else _permuted_tenth(rows)
-    sides = Sides.of(keys, held)
+    split_keys = SplitKeys.of(keys, held)
 
     # Its weights have also seen the rows of the run that it started from.
     later = (*later, run.path.resolve())
     if (path := record["settings"]["init_from"]) and Path(path, "run.json").exists():
         source = type(run)(path)
         if source.path.resolve() not in later and source.existing_record()["command"] == record["command"]:
-            earlier = recovered_sides(source, rows, read, later)
-            return earlier and earlier | sides
-    return sides
+            earlier = recovered_split_keys(source, rows, read, later)
+            return earlier and earlier | split_keys
+    return split_keys
 
 
 def _candidates(run: "RunDirectory", at_hand: Any, read: Callable[[dict[str, Any]], Any]) -> Iterator[Any]:

@@ -13,13 +13,13 @@ from seqjax.errors import UsageError, listed
 if TYPE_CHECKING:
     from seqjax.data.series import Series
     from seqjax.tasks.forecaster.config import Config
-    from seqjax.tasks.forecaster.encoder import Encoder
+    from seqjax.tasks.forecaster.preprocessor import Preprocessor
     from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
 
 # In standard errors of the mean: room for a few revised values, and hardly for another series.
-_MOST_SHIFT = 0.02
+_MAX_SHIFT = 0.02
 
 
 def from_format_1(record: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ def migrated_columns(facts: dict[str, Any], pinned: dict[str, Any]) -> dict[str,
 
 
 def recovered_rows(
-    run: "RunDirectory", config: "Config", encoder: "Encoder", given: "Series"
+    run: "RunDirectory", config: "Config", preprocessor: "Preprocessor", given: "Series"
 ) -> list[tuple["Series", int]] | None:
     """For a run that kept no record of them: its rows of each file, and how many of those it trained on.
 
@@ -54,8 +54,8 @@ def recovered_rows(
     if not record["pinned"].get("no_fingerprints"):
         return None
     trained, validated = record["examples"]["train"], record["examples"]["valid"]
-    tables, files = [*_stored_tables(record["data_files"], config, encoder), given], []
-    if train := next((each for each in tables if _starts_as_trained(each, trained, encoder)), None):
+    tables, files = [*_stored_tables(record["data_files"], config, preprocessor), given], []
+    if train := next((each for each in tables if _starts_as_trained(each, trained, preprocessor)), None):
         rows = min(len(train.cells), trained + (0 if config.valid else validated))
         files.append((train.head(rows), trained))
     parts = (
@@ -65,7 +65,7 @@ def recovered_rows(
         if config.valid and first + validated <= len(each.cells)
     )
     if valid := next(
-        (each for each in parts if encoder.checksum(each) == record["data_sha256"]["valid"]), None
+        (each for each in parts if preprocessor.checksum(each) == record["data_sha256"]["valid"]), None
     ):
         files.append((valid, 0))
     if len(files) < 1 + bool(config.valid):
@@ -76,18 +76,20 @@ def recovered_rows(
     return files
 
 
-def _stored_tables(paths: dict[str, str], config: "Config", encoder: "Encoder") -> Iterator["Series"]:
+def _stored_tables(
+    paths: dict[str, str], config: "Config", preprocessor: "Preprocessor"
+) -> Iterator["Series"]:
     for path in paths:
         with contextlib.suppress(UsageError, OSError):  # It may hold anything by now.
             if Path(path).is_file():
-                encoder.encode(series := encoder.read(path, config, config))
+                preprocessor.encode(series := preprocessor.read(path, config, config))
                 yield series
 
 
-def _starts_as_trained(series: "Series", rows: int, encoder: "Encoder") -> bool:
+def _starts_as_trained(series: "Series", rows: int, preprocessor: "Preprocessor") -> bool:
     if len(series.cells) < rows:
         return False
-    scale = encoder.target_scale
-    found = scale.fit(series.head(rows).numbers(encoder.targets))
-    shifts = np.maximum(np.abs(found.mean - scale.mean), np.abs(found.deviation - scale.deviation))
-    return bool(np.median(shifts / scale.deviation) <= _MOST_SHIFT / np.sqrt(rows))
+    scale = preprocessor.target_scale
+    found = scale.fit(series.head(rows).numbers(preprocessor.targets))
+    shifts = np.maximum(np.abs(found.mean - scale.mean), np.abs(found.std - scale.std))
+    return bool(np.median(shifts / scale.std) <= _MAX_SHIFT / np.sqrt(rows))

@@ -88,7 +88,7 @@ def test_vector_files(tmp_path, content):
     path = str(write(tmp_path / "v.txt", content))
     words, vectors = read_vectors(path)
     assert words == list(VECTORS) and vectors == pytest.approx(np.array(list(VECTORS.values())))
-    assert read_vectors(path, most=1, wanted={"film"})[0] == ["good", "film"]
+    assert read_vectors(path, limit=1, wanted={"film"})[0] == ["good", "film"]
 
 
 def test_a_word_may_hold_spaces_or_be_one(tmp_path):

@@ -190,8 +190,8 @@ def test_further_columns_are_used_and_scaled_on_the_training_split(tmp_path):
     )
     result = classifier.train(settings, tmp_path / "run")
     assert result["valid"]["accuracy"] == 1 and np.isfinite(result["test"]["loss"])
-    scale = classifier.load(tmp_path / "run").encoder.number_scale
-    assert (scale.mean, scale.deviation) == (2e6, 1e6)
+    scale = classifier.load(tmp_path / "run").preprocessor.number_scale
+    assert (scale.mean, scale.std) == (2e6, 1e6)
 
 
 @pytest.mark.parametrize(

@@ -28,12 +28,12 @@ def test_a_classifier_starts_with_the_language_models_states(settings, bidirecti
     source, trained = lm.load(tmp_path / "lm"), classifier.load(tmp_path / "run")
 
     line = table_file.read_text().splitlines()[1]
-    ids = trained.encoder.tokenizer.encode([line])[0].values
+    ids = trained.preprocessor.tokenizer.encode([line])[0].values
     assert ids.tolist() == source.tokenizer.encode(line).tolist()
     _, ours = seqjax.unroll(
-        trained.model.stack, trained.params["recurrent"]["weights"], trained.encoder.pretrained[ids]
+        trained.model.stack, trained.params["recurrent"]["weights"], trained.preprocessor.pretrained[ids]
     )
-    _, theirs = source.model.bind({"params": source.params}).read(ids)
+    _, theirs = source.model.bind({"params": source.params}).hidden_states(ids)
     assert np.abs(theirs).max() > 0.01
     assert_close(ours[:, : theirs.shape[1]], theirs)
 

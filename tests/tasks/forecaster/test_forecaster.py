@@ -39,7 +39,7 @@ def run(request, tmp_path_factory):
 def test_the_test_scores_are_those_of_a_loop_over_predict(run):
     """Each forecast here is given only its past, so this also shows that scoring reads no future."""
     model, values = forecaster.load(run), holed()[["wave", "drift"]].to_numpy()
-    deviation, terms = np.nanstd(values[:300], 0), {}
+    std, terms = np.nanstd(values[:300], 0), {}
     for origin in range(400, 496):
         found, true = model.predict(values[:origin]), values[origin : origin + 5]
         for step, column in np.argwhere(~np.isnan(true)):
@@ -49,7 +49,7 @@ def test_the_test_scores_are_those_of_a_loop_over_predict(run):
             row = {"coverage": found.lower[step, column] <= value <= found.upper[step, column]}
             row |= {"mse_original": (guesses[""] - value) ** 2, "mae_original": abs(guesses[""] - value)}
             for name, guess in guesses.items():
-                error = abs(guess - value) / deviation[column]
+                error = abs(guess - value) / std[column]
                 row |= {f"{name}mse": error**2, f"{name}mae": error}
             for name, term in row.items():
                 terms.setdefault(name, []).append(term)
@@ -146,10 +146,8 @@ def test_predict_continues_the_dates(run, cli, tmp_path):
 
 def test_the_run_as_a_function(run):
     (function, params), history = seqjax.load(run), series(14)[["wave", "drift"]]
-    scale = function.trained.encoder.target_scale
-    found = (
-        np.asarray(jax.jit(function)(params, function.encode([history]))[0]) * scale.deviation + scale.mean
-    )
+    scale = function.trained.preprocessor.target_scale
+    found = np.asarray(jax.jit(function)(params, function.encode([history]))[0]) * scale.std + scale.mean
     np.testing.assert_allclose(found, function.trained.predict(history).values, rtol=1e-3)
 
 

@@ -39,7 +39,7 @@ def save(table, path="b.csv"):
 
 def mae_from(model, table, first, columns=slice(None)):
     """By a loop over `predict`."""
-    values, horizon = table[model.encoder.targets].to_numpy(), model.config.horizon
+    values, horizon = table[model.preprocessor.targets].to_numpy(), model.config.horizon
     origins = range(first, len(values) - horizon + 1)
     errors = [model.predict(values[:at]).values - values[at : at + horizon] for at in origins]
     return pytest.approx(np.abs(errors)[..., columns].mean(), rel=1e-4)

@@ -10,7 +10,7 @@ from seqjax.data.text import Text
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
-from seqjax.tasks.lm import blanks, masked
+from seqjax.tasks.lm import fill_mask, masked
 from tests.arrays import assert_close
 from tests.texts import config, sentences, write
 
@@ -91,7 +91,7 @@ def test_a_blank_after_a_space_stands_for_a_subword_with_that_space():
         assert ids.tolist() == [whole[0], tokenizer.vocab_size, *whole[2:]] and places == [1]
         return np.eye(tokenizer.vocab_size)[whole[places]]
 
-    assert blanks.fill("the _ sees fog", "_", tokenizer, probabilities, 1).text == "the owl sees fog"
+    assert fill_mask.fill("the _ sees fog", "_", tokenizer, probabilities, 1).text == "the owl sees fog"
 
 
 def test_states_see_both_sides_and_no_padding(run):
@@ -99,12 +99,16 @@ def test_states_see_both_sides_and_no_padding(run):
     tokens, states = trained.states("the owl hoots")
     between_line_breaks = trained.tokenizer.encode("\nthe owl hoots\n")
     assert tokens == ["the", "owl", "hoots"]
-    assert_close(states, trained.model.bind({"params": trained.params}).read(between_line_breaks)[1][1:-1])
+    assert_close(
+        states, trained.model.bind({"params": trained.params}).hidden_states(between_line_breaks)[1][1:-1]
+    )
     assert np.abs(states[0] - trained.states("the cat purrs")[1][0]).max() > 0.01
     tokens, blanked = trained.states("the <mask> hoots")
     between_line_breaks[2] = trained.tokenizer.vocab_size
     assert tokens == ["the", "<mask>", "hoots"]
-    assert_close(blanked, trained.model.bind({"params": trained.params}).read(between_line_breaks)[1][1:-1])
+    assert_close(
+        blanked, trained.model.bind({"params": trained.params}).hidden_states(between_line_breaks)[1][1:-1]
+    )
 
 
 def test_what_needs_a_next_token_is_refused(run):

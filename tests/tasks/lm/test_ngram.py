@@ -47,7 +47,7 @@ def test_a_run_killed_before_its_result_finishes(run, cli, tmp_path):
 
 
 def test_the_stored_model_scores_alike_in_pieces_of_any_size(run, text_file, monkeypatch):
-    monkeypatch.setattr(ngram, "_TOKENS_AT_ONCE", 7)
+    monkeypatch.setattr(ngram, "_CHUNK_TOKENS", 7)
     expected = json.loads((run / "result.json").read_text())["test"]["loss"]
     assert lm.load(run).evaluate(text_file)["loss"] == pytest.approx(expected, rel=1e-12)
 
@@ -79,7 +79,7 @@ def test_idle_flags_and_limits_are_named(tmp_path, caplog, monkeypatch):
     assert "Ignored with --model=ngram: --steps=7" in caplog.text
     with pytest.raises(UsageError, match="18 tokens to train on, and --order=18"):
         lm.train(lm.Config(**settings, order=18), tmp_path / "short")
-    monkeypatch.setattr(ngram, "_MOST_NGRAMS", 89)
+    monkeypatch.setattr(ngram, "_MAX_NGRAMS", 89)
     with pytest.raises(UsageError, match="limit of 89 n-grams"):
         lm.train(lm.Config(**settings), tmp_path / "large")
 

@@ -14,7 +14,7 @@ from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import score, window_loss
 from seqjax.tasks.lm.task import CausalTask
 from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.control import control
+from seqjax.training.schedule_state import control
 from tests import reference
 from tests.arrays import assert_close
 from tests.texts import config, logged, outcome, sentences, write
@@ -155,7 +155,7 @@ def test_a_signal_in_the_last_step_or_in_scoring_is_heeded(text_file, tmp_path, 
 
 
 def test_validation_reads_the_start_of_a_long_text_and_the_result_all_of_it(text_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("seqjax.tasks.lm.task._MOST_VALIDATION_TOKENS", 50)
+    monkeypatch.setattr("seqjax.tasks.lm.task._MAX_VALIDATION_TOKENS", 50)
     text = sentences(9, seed=1) + "z" * 50
     result = lm.train(
         config(train=text_file, valid=write(tmp_path / "v.txt", text), steps=1), tmp_path / "run"
@@ -215,9 +215,9 @@ def test_a_run_resumes_bit_for_bit(settings, tmp_path):
     with pytest.raises(Interrupted, match="Saved step 19 "):
         lm.train(config(**texts, **settings), tmp_path / "resumed", on_log=interrupt)
     if settings is EVERYTHING:
-        steer = control(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
-        assert steer.average_start < 18 and steer.rate_scale < 0.5
-        assert logged(tmp_path / "whole")[19]["learning_rate"] == pytest.approx(0.1 * steer.rate_scale)
+        schedule = control(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
+        assert schedule.average_start < 18 and schedule.lr_scale < 0.5
+        assert logged(tmp_path / "whole")[19]["learning_rate"] == pytest.approx(0.1 * schedule.lr_scale)
         with pytest.raises(UsageError, match="--eval_every=2, not --eval_every=3"):
             lm.train(config(**texts, **settings | {"eval_every": 3}), tmp_path / "resumed")
     lm.train(config(**texts, **settings), tmp_path / "resumed")

@@ -60,7 +60,7 @@ def test_part_of_a_character_is_never_offered(tmp_path):
     trained = lm.load(tmp_path / "run")
     prediction = trained.predict(text[:5], candidates=3)
     assert len(prediction.candidates[0]) == 3 and "\ufffd" not in str(prediction)
-    spellings = [trained.tokenizer.spell(index) for index in range(trained.tokenizer.vocab_size)]
+    spellings = [trained.tokenizer.decode_token(index) for index in range(trained.tokenizer.vocab_size)]
     assert "\ufffd" not in "".join(spellings) and " " in spellings
 
 
@@ -90,7 +90,7 @@ def test_predict_writes_each_tokens_state(finished_run, cli, tmp_path):
     assert (
         saved["lengths"].tolist() == [7, 0, 81] and "".join(saved["tokens"]) == "the owl<unk>" + "fog " * 20
     )
-    expected = [module.read(trained.tokenizer.encode(f"\n{line}"))[1][1:] for line in lines]
+    expected = [module.hidden_states(trained.tokenizer.encode(f"\n{line}"))[1][1:] for line in lines]
     assert_close(saved["states"], np.concatenate(expected))
 
 

@@ -92,7 +92,7 @@ def test_no_validation_source_is_trained_on(tmp_path):
         translating(train=write(tmp_path / "a.tsv", as_tsv(rows)), beam_size=1), tmp_path / "run"
     )
     assert json.loads((tmp_path / "run/run.json").read_text())["examples"] == {"train": 84, "valid": 6}
-    assert translator.load(tmp_path / "run").encoder.source.vocab_size == 28 + 2
+    assert translator.load(tmp_path / "run").preprocessor.source.vocab_size == 28 + 2
 
 
 @pytest.mark.parametrize("frames", [False, True], ids=["vectors", "frames"])

@@ -27,8 +27,8 @@ _UNSPACED = (
     "TIBETAN",
 )
 _LATIN_WORD = re.compile("[A-Za-z]+")
-_LEAST_UNSPACED_SHARE = 1 / 3
-_LEAST_HAN_SHARE = 0.9
+_MIN_UNSPACED_FRACTION = 1 / 3
+_MIN_HAN_FRACTION = 0.9
 
 
 def has_sacrebleu() -> bool:
@@ -59,12 +59,12 @@ def suitable_tokenizer(references: Iterable[str]) -> str:
     han, unspaced, total = (
         sum(count for name, count in letters if name.startswith(starts)) for starts in (_HAN, _UNSPACED, "")
     )
-    if unspaced <= _LEAST_UNSPACED_SHARE * total:
+    if unspaced <= _MIN_UNSPACED_FRACTION * total:
         return "13a"
-    return "zh" if han >= _LEAST_HAN_SHARE * unspaced else "char"
+    return "zh" if han >= _MIN_HAN_FRACTION * unspaced else "char"
 
 
-def overlap(
+def bleu_and_chrf(
     translations: Sequence[str], references: Sequence[Sequence[str]], tokenizer: str | None
 ) -> dict[str, Any]:
     """Corpus BLEU and chrF, from 0 to 100, and their signatures. Each translation has its own references."""

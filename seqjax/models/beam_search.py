@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from seqjax.cells.base import Carry
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     tokens: jax.Array  # [B, T]
     lengths: jax.Array  # [B], with the end token
     scores: jax.Array  # [B]
@@ -21,7 +21,7 @@ class _Beams(NamedTuple):
     tokens: jax.Array  # [B, K, T]
     log_p: jax.Array  # [B, K]; minus infinity where a place is empty
     ended: jax.Array  # [B]: the hypotheses that have ended so far
-    best: Found
+    best: SearchResult
 
 
 def beam_search(
@@ -33,7 +33,7 @@ def beam_search(
     width: int,
     end_id: int,
     length_penalty: float,
-) -> Found:
+) -> SearchResult:
     """For each row, the best of the first `beams` hypotheses to end. With one beam this is greedy search.
 
     `step(carry, tokens [B, K])` gives the next carry and logits `[B, K, V]`, and starts from `end_id`.
@@ -56,7 +56,7 @@ def beam_search(
         ending = (newest == end_id) & (log_p > -jnp.inf)
         scores = jnp.where(ending, log_p / length.astype(log_p.dtype) ** length_penalty, -jnp.inf)
         better = scores.max(1) > old.best.scores
-        best = Found(
+        best = SearchResult(
             jnp.where(better[:, None], tokens[rows, scores.argmax(1)], old.best.tokens),
             jnp.where(better, length, old.best.lengths),
             jnp.where(better, scores.max(1), old.best.scores),
@@ -68,6 +68,11 @@ def beam_search(
     tokens, zeros = jnp.zeros((len(rows), beams, width), jnp.int32), jnp.zeros(len(rows), jnp.int32)
     log_p = jnp.full((len(rows), beams), -jnp.inf, jnp.float32)
     start = _Beams(
-        jnp.int32(0), carry, tokens, log_p.at[:, 0].set(0), zeros, Found(tokens[:, 0], zeros + 1, log_p[:, 0])
+        jnp.int32(0),
+        carry,
+        tokens,
+        log_p.at[:, 0].set(0),
+        zeros,
+        SearchResult(tokens[:, 0], zeros + 1, log_p[:, 0]),
     )
     return jax.lax.while_loop(lambda state: (state.log_p > -jnp.inf).any(), advance, start).best

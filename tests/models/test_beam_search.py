@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from seqjax.models.search import beam_search
+from seqjax.models.beam_search import beam_search
 
 WORDS, END, LIMITS = 4, 1, np.array([4, 2, 4, 1, 3, 4, 4, 4])
 TABLE = np.random.default_rng(0).normal(0, 1.5, (len(LIMITS), 101, WORDS)).astype("f")

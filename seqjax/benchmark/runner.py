@@ -1,4 +1,4 @@
-"""A contender: one library's version of a case, ready to be timed."""
+"""A runner: one library's version of a case, ready to be timed."""
 
 import dataclasses
 import time
@@ -20,12 +20,12 @@ class Unavailable(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Contender:
+class Runner:
     call: Callable[[], object]  # runs once, and waits for the result
-    results: dict[str, np.ndarray]  # to compare with the other contenders'
+    results: dict[str, np.ndarray]  # to compare with the other runners'
     compile_seconds: float | None
     memory_bytes: int | None  # at the peak, inputs and outputs aside
-    evaluator: str | None = None
+    implementation: str | None = None
     note: str | None = None
 
 
@@ -50,24 +50,24 @@ def jax_layers(
     apply: Callable[[Any, Any, Any, Any], jax.Array],
     params: Any,
     matrices: Callable[[Any], Any] = lambda p: p,
-) -> Contender:
-    """A contender for `apply(params, xs, lengths, resets) -> ys`."""
+) -> Runner:
+    """A runner for `apply(params, xs, lengths, resets) -> ys`."""
 
     def run(params: Any, xs: Any, d_ys: Any, lengths: Any, resets: Any) -> tuple[Any, ...]:
         if case.kind == "forward":
             return (apply(params, xs, lengths, resets),)
-        ys, pull = jax.vjp(lambda xs, params: apply(params, xs, lengths, resets), xs, params)
-        return ys, *pull(d_ys.astype(ys.dtype))
+        ys, pullback = jax.vjp(lambda xs, params: apply(params, xs, lengths, resets), xs, params)
+        return ys, *pullback(d_ys.astype(ys.dtype))
 
     arguments = jax.device_put((params, *case.sequences()))
     compiled, seconds, memory = _compile(jax.jit(run), *arguments)
     ys, *grads = compiled(*arguments)
     results = layer_results(case, ys, grads[0], matrices(grads[1])) if grads else layer_results(case, ys)
-    return Contender(lambda: jax.block_until_ready(compiled(*arguments)), results, seconds, memory)
+    return Runner(lambda: jax.block_until_ready(compiled(*arguments)), results, seconds, memory)
 
 
-def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any]) -> Contender:
-    """A contender for a compiled `step(state, batch, count) -> state`, whose state sums its losses."""
+def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any]) -> Runner:
+    """A runner for a compiled `step(state, batch, count) -> state`, whose state sums its losses."""
     compiled, seconds, memory = _compile(step, state, batch, 0)
 
     def call() -> Any:
@@ -76,7 +76,7 @@ def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any
         return state
 
     totals = [float(total_loss(call())) for _ in range(CHECKED_STEPS)]
-    return Contender(call, step_results(list(np.diff([0.0, *totals]))), seconds, memory)
+    return Runner(call, step_results(list(np.diff([0.0, *totals]))), seconds, memory)
 
 
 def _compile(function: Any, *arguments: Any) -> tuple[Any, float, int | None]:

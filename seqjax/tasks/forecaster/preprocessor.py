@@ -27,12 +27,12 @@ from seqjax.training.run_directory import RunDirectory
 _log = logging.getLogger(__name__)
 
 _FILE = "columns.json"
-_MOST_CATEGORIES = 1000
-_MOST_DEVIATIONS = 1e12
+_MAX_CATEGORIES = 1000
+_MAX_Z_SCORE = 1e12
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Encoder:
+class Preprocessor:
     """Everything here is fitted on the training split."""
 
     targets: list[str]
@@ -72,7 +72,7 @@ class Encoder:
 
     @property
     def target_scale(self) -> Standardiser:
-        return Standardiser(self.scale.mean[: len(self.targets)], self.scale.deviation[: len(self.targets)])
+        return Standardiser(self.scale.mean[: len(self.targets)], self.scale.std[: len(self.targets)])
 
     @property
     def has_times(self) -> bool:
@@ -122,8 +122,8 @@ class Encoder:
         )
 
     def standardised(self, numbers: np.ndarray, texts: Sequence[np.ndarray], name: str) -> Inputs:
-        values, count = (numbers - self.scale.mean) / self.scale.deviation, len(self.targets)
-        if (far := np.abs(values) > _MOST_DEVIATIONS).any():
+        values, count = (numbers - self.scale.mean) / self.scale.std, len(self.targets)
+        if (far := np.abs(values) > _MAX_Z_SCORE).any():
             step, column = np.argwhere(far)[0]
             raise UsageError(
                 f"{name}: {self.columns[column]!r} holds {numbers[step, column]:g}, which is far from any "
@@ -138,7 +138,7 @@ class Encoder:
         )
 
     def files(self) -> dict[str, str]:
-        scale = [self.scale.mean.tolist(), self.scale.deviation.tolist()]
+        scale = [self.scale.mean.tolist(), self.scale.std.tolist()]
         facts = vars(self) | {"scale": scale, "times": self.times.as_dict()}
         facts["unit"] = dataclasses.asdict(self.unit)
         return {_FILE: json.dumps(facts, ensure_ascii=False)}
@@ -195,4 +195,4 @@ def _roles(series: Series, config: Config) -> tuple[list[str], list[str], list[s
 
 def _common_values(cells: np.ndarray) -> list[str]:
     counts = pd.Series(cells[cells != ""]).value_counts()
-    return sorted(counts.index[counts > 1][:_MOST_CATEGORIES])
+    return sorted(counts.index[counts > 1][:_MAX_CATEGORIES])

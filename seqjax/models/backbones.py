@@ -17,7 +17,7 @@ from seqjax.models.regularizers import Regularizers
 from seqjax.scan import unroll
 
 
-class RecurrentReader(nn.Module):
+class RecurrentBackbone(nn.Module):
     """The layers of `stack`, one after another. All noise is drawn outside their loops over time."""
 
     stack: Stack
@@ -31,18 +31,24 @@ class RecurrentReader(nn.Module):
         return self.stack.output_size
 
     def __call__(
-        self, xs: jax.Array, carry: Carry | None, noise: Regularizers | None, lengths: jax.Array | None = None
+        self,
+        xs: jax.Array,
+        carry: Carry | None,
+        regularizers: Regularizers | None,
+        lengths: jax.Array | None = None,
     ) -> tuple[Carry, jax.Array]:
         carries = []
         for index, recurrent in enumerate(self.recurrent):
             dropped = xs
-            if index and noise:
-                dropped = noise.drop_features(self.make_rng("dropout"), xs, noise.hidden_dropout)
+            if index and regularizers:
+                dropped = regularizers.drop_features(
+                    self.make_rng("dropout"), xs, regularizers.hidden_dropout
+                )
             last, ys = recurrent(
                 dropped,
                 carry and carry[index],
-                deterministic=noise is None,
-                weight_dropout=noise.weight_dropout if noise else 0.0,
+                deterministic=regularizers is None,
+                weight_dropout=regularizers.weight_dropout if regularizers else 0.0,
                 lengths=lengths,
                 implementation=self.implementation,
             )
@@ -86,7 +92,7 @@ class RecurrentReader(nn.Module):
         return which_implementation(self.stack, self.weights(params), xs, implementation=self.implementation)
 
 
-class WindowReader(nn.Module):
+class FeedForwardBackbone(nn.Module):
     """The network of Bengio et al. (2003): the last `context` embeddings side by side, through tanh layers.
 
     Its carry is the embeddings that the next token still needs, and starts at zero.
@@ -101,15 +107,19 @@ class WindowReader(nn.Module):
 
     @nn.compact
     def __call__(
-        self, xs: jax.Array, carry: Carry | None, noise: Regularizers | None, lengths: jax.Array | None = None
+        self,
+        xs: jax.Array,
+        carry: Carry | None,
+        regularizers: Regularizers | None,
+        lengths: jax.Array | None = None,
     ) -> tuple[Carry, jax.Array]:
         *batch, steps, features = xs.shape
         earlier = jnp.zeros((*batch, self.context - 1, features), xs.dtype) if carry is None else carry
         history = jnp.concatenate([earlier, xs], -2)
         ys = jnp.concatenate([history[..., lag : lag + steps, :] for lag in range(self.context)], -1)
         for index, size in enumerate(self.hidden_sizes):
-            if index and noise:
-                ys = noise.drop_features(self.make_rng("dropout"), ys, noise.hidden_dropout)
+            if index and regularizers:
+                ys = regularizers.drop_features(self.make_rng("dropout"), ys, regularizers.hidden_dropout)
             ys = jnp.tanh(nn.Dense(size, name=f"hidden_{index}")(ys))
         if lengths is None:
             return history[..., steps:, :], ys

@@ -27,7 +27,7 @@ _OUTCOMES = ("unfinished", "finished", "pruned", "diverged", "failed")
 _log = logging.getLogger(__name__)
 
 
-class Ledger:
+class TrialStore:
     """`lock` is the whole sweep's, and may be taken again by its holder."""
 
     def __init__(self, folder: RunDirectory) -> None:

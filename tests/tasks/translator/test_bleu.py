@@ -8,8 +8,8 @@ import sacrebleu
 
 from seqjax.data.pairs import Pairs
 from seqjax.tasks import translator
-from seqjax.tasks.translator.encoder import Encoder
-from seqjax.tasks.translator.overlap import overlap, references_by_source
+from seqjax.tasks.translator.bleu import bleu_and_chrf, references_by_source
+from seqjax.tasks.translator.preprocessor import Preprocessor
 from tests.sequences import NUMBERS, as_tsv
 from tests.texts import write
 
@@ -30,9 +30,9 @@ STORED = Path(__file__).parents[2] / "formats/1/translator"
     ],
 )
 def test_a_perfect_translation_scores_100_in_any_script(text, tokenizer):
-    scores = overlap([text], [[text]], None)
+    scores = bleu_and_chrf([text], [[text]], None)
     assert scores["bleu"] == pytest.approx(100) and f"|tok:{tokenizer}|" in scores["bleu_signature"]
-    assert "|tok:none|" in overlap([text], [[text]], "none")["bleu_signature"]
+    assert "|tok:none|" in bleu_and_chrf([text], [[text]], "none")["bleu_signature"]
 
 
 def test_references_are_grouped_by_source():
@@ -59,7 +59,7 @@ def test_an_unknown_word_is_charged_for_its_spelling(tmp_path):
 def test_a_stored_run_is_scored_by_the_script_of_its_references(tmp_path, monkeypatch):
     run = shutil.copytree(STORED, tmp_path / "run")
     assert json.loads((run / "run.json").read_text())["settings"]["bleu_tokenizer"] == "13a"
-    monkeypatch.setattr(Encoder, "decode", lambda *_: "我今天很高兴")
+    monkeypatch.setattr(Preprocessor, "decode", lambda *_: "我今天很高兴")
     scores = translator.load(run).evaluate(
         write(tmp_path / "a.tsv", as_tsv([("eins", "我今天很高兴见到你")]))
     )
@@ -72,6 +72,6 @@ def test_a_stored_run_is_scored_by_the_script_of_its_references(tmp_path, monkey
 
 def test_latin_names_do_not_hide_the_script():
     lines = ["我爱iPhone和MacBook Pro", "Microsoft Windows很好用"]
-    assert overlap(lines, [[line] for line in lines], None)["bleu"] == pytest.approx(100)
+    assert bleu_and_chrf(lines, [[line] for line in lines], None)["bleu"] == pytest.approx(100)
     english = ["The word for water is 水 in most of the texts that we have read"]
-    assert "tok:13a" in overlap(english, [english], None)["bleu_signature"]
+    assert "tok:13a" in bleu_and_chrf(english, [english], None)["bleu_signature"]

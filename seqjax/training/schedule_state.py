@@ -9,31 +9,31 @@ from jax.typing import ArrayLike
 from seqjax.training.config import MAX_STEPS, TrainingConfig
 
 
-class Control(NamedTuple):
-    rate_scale: ArrayLike
+class ScheduleState(NamedTuple):
+    lr_scale: ArrayLike
     average_start: ArrayLike  # The weights after each later step are averaged.
 
 
-def control(config: TrainingConfig, history: Sequence[float]) -> Control:
+def schedule_state(config: TrainingConfig, history: Sequence[float]) -> ScheduleState:
     """A function of the badness at each regular validation so far, which is all that a resume must keep."""
     cuts = _plateaus(history, config.plateau_patience) if config.schedule == "plateau" else 0
     start = MAX_STEPS if config.average_start is None else config.average_start
-    if config.averaging == "nonmonotone" and (count := _trigger(history, config.average_patience)):
+    if config.averaging == "nonmonotone" and (count := _nt_asgd_trigger(history, config.average_patience)):
         assert config.eval_every
         start = count * config.eval_every
-    return Control(np.float32(config.decay_factor**cuts), np.int32(start))
+    return ScheduleState(np.float32(config.decay_factor**cuts), np.int32(start))
 
 
 def _plateaus(history: Sequence[float], patience: int) -> int:
     best, waited, cuts = np.inf, 0, 0
-    for badness in history:
-        best, waited = (badness, 0) if badness < best else (best, waited + 1)
+    for selection_metric in history:
+        best, waited = (selection_metric, 0) if selection_metric < best else (best, waited + 1)
         if waited == patience:
             waited, cuts = 0, cuts + 1
     return cuts
 
 
-def _trigger(history: Sequence[float], patience: int) -> int | None:
+def _nt_asgd_trigger(history: Sequence[float], patience: int) -> int | None:
     """The validations up to the first that is worse than one from more than `patience` validations before.
 
     This is the non-monotone trigger of Merity, Keskar and Socher (2018).

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqjax.data.tokenizer import Tokenizer
 
-BLANK = "<mask>"
+MASK_TOKEN = "<mask>"
 
 # From a line's token ids and some places in it, the probability of every token at each.
 Probabilities: TypeAlias = Callable[[np.ndarray, Sequence[int]], np.ndarray]
@@ -20,27 +20,29 @@ class Prediction:
     candidates: list[list[tuple[str, float]]]  # for each blank, tokens and probabilities, likeliest first
 
 
-def encode(line: str, blank: str, tokenizer: Tokenizer) -> np.ndarray:
+def encode(line: str, mask_token: str, tokenizer: Tokenizer) -> np.ndarray:
     """A line's token ids, with the id `vocab_size` for each blank."""
-    *parts, tail = line.split(blank)
+    *parts, tail = line.split(mask_token)
     ids: list[int] = []
     for part in parts:
-        before = part[:-1] if _lends_space(part, tokenizer) else part
+        before = part[:-1] if _includes_space(part, tokenizer) else part
         ids += [*tokenizer.encode(before).tolist(), tokenizer.vocab_size]
     return np.array(ids + tokenizer.encode(tail).tolist(), np.int32)
 
 
-def fill(line: str, blank: str, tokenizer: Tokenizer, probabilities: Probabilities, count: int) -> Prediction:
+def fill(
+    line: str, mask_token: str, tokenizer: Tokenizer, probabilities: Probabilities, count: int
+) -> Prediction:
     """Each blank stands for one token. All are guessed at once."""
-    *parts, tail = line.split(blank)
+    *parts, tail = line.split(mask_token)
     if not parts:
         return Prediction(line, [])
-    ids = encode(line, blank, tokenizer)
+    ids = encode(line, mask_token, tokenizer)
     rows = probabilities(ids, np.flatnonzero(ids == tokenizer.vocab_size).tolist())
-    found = [_likeliest(row, tokenizer, count) for row in rows]
-    words = [options[0][0] if options else blank for options in found]
+    found = [_top_candidates(row, tokenizer, count) for row in rows]
+    words = [options[0][0] if options else mask_token for options in found]
     filled = (
-        part + (word.removeprefix(" ") if _lends_space(part, tokenizer) else word)
+        part + (word.removeprefix(" ") if _includes_space(part, tokenizer) else word)
         for part, word in zip(parts, words, strict=True)
     )
     return Prediction("".join(filled) + tail, found)
@@ -48,17 +50,17 @@ def fill(line: str, blank: str, tokenizer: Tokenizer, probabilities: Probabiliti
 
 def extend(line: str, tokenizer: Tokenizer, probabilities: Probabilities, count: int) -> Prediction:
     ids = tokenizer.encode(line)
-    options = _likeliest(probabilities(ids, [len(ids)])[0], tokenizer, count)
+    options = _top_candidates(probabilities(ids, [len(ids)])[0], tokenizer, count)
     space = " " if tokenizer.kind == "word" and line[-1:].strip() else ""
     return Prediction(line + space + options[0][0] if options else line, [options])
 
 
-def _lends_space(before_blank: str, tokenizer: Tokenizer) -> bool:
+def _includes_space(before_mask: str, tokenizer: Tokenizer) -> bool:
     """A subword holds the space before it, so a blank after a space stands for such a subword."""
-    return tokenizer.kind == "bpe" and before_blank.endswith(" ")
+    return tokenizer.kind == "bpe" and before_mask.endswith(" ")
 
 
-def _likeliest(probabilities: np.ndarray, tokenizer: Tokenizer, count: int) -> list[tuple[str, float]]:
+def _top_candidates(probabilities: np.ndarray, tokenizer: Tokenizer, count: int) -> list[tuple[str, float]]:
     """Never the unknown token, a subword that is part of a character, or a line break."""
     options: list[tuple[str, float]] = []
     for index in np.argsort(-probabilities, kind="stable"):

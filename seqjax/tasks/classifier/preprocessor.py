@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from seqjax.data.ngrams import Ngrams
 from seqjax.data.numbers import Standardiser
 from seqjax.data.ragged import Ragged
 from seqjax.data.row_tokenizer import RowTokenizer
 from seqjax.data.rows import place
+from seqjax.data.tfidf import TfidfNgrams
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Inputs
 from seqjax.tasks.classifier.config import Config
@@ -29,25 +29,25 @@ class Examples:
     numbers: np.ndarray | None
     categories: np.ndarray | None
     labels: np.ndarray | None
-    cut: int  # rows that were longer than the limit
+    truncated: int  # rows that were longer than the limit
 
     def __len__(self) -> int:
         return len(self.sequences)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Encoder:
+class Preprocessor:
     """Everything here is fitted on the training split. What a model does not use is `None`."""
 
     labels: tuple[str, ...]
     label_counts: np.ndarray
     max_length: int
-    cuts: bool  # whether a longer row is cut, or else refused
+    truncates: bool  # whether a longer row is cut, or else refused
     tokenizer: RowTokenizer | None = None
     # For each token, its row in the model's own table. Row 0 is shared by all that have none.
     table_rows: np.ndarray | None = None
     pretrained: np.ndarray | None = None
-    ngrams: Ngrams | None = None
+    ngrams: TfidfNgrams | None = None
     step_scale: Standardiser | None = None
     numeric_columns: tuple[str, ...] = ()
     number_scale: Standardiser | None = None
@@ -65,14 +65,14 @@ class Encoder:
                 for name, known in self.categories.items()
             ]
             categories = np.stack(codes, axis=1).astype(np.int32) + 1
-        sequences, cut = self._encode_sequences(frame)
-        if cut.any() and not self.cuts:
-            row = frame.iloc[cut.argmax()]
+        sequences, truncated = self._encode_sequences(frame)
+        if truncated.any() and not self.truncates:
+            row = frame.iloc[truncated.argmax()]
             raise UsageError(
                 f"{place(row['file'], row['line'])}: the row is longer than the limit of {self.max_length:,} "
                 "steps. Shorten it, or train with --max_length=N, which cuts rows to N steps"
             )
-        return Examples(sequences, numbers, categories, labels, int(cut.sum()))
+        return Examples(sequences, numbers, categories, labels, int(truncated.sum()))
 
     def inputs(self, examples: Examples, rows: np.ndarray, width: int) -> Inputs:
         """These rows, padded to `width` steps."""
@@ -90,21 +90,21 @@ class Encoder:
             ngrams=self.ngrams and self.ngrams(padded, lengths),
         )
 
-    def limited_to(self, max_length: int, cuts: bool) -> Self:
+    def limited_to(self, max_length: int, truncates: bool) -> Self:
         tokenizer = self.tokenizer and dataclasses.replace(self.tokenizer, max_length=max_length)
-        return dataclasses.replace(self, max_length=max_length, cuts=cuts, tokenizer=tokenizer)
+        return dataclasses.replace(self, max_length=max_length, truncates=truncates, tokenizer=tokenizer)
 
     def files(self) -> dict[str, str | bytes]:
         arrays = {
             "label_counts": self.label_counts,
-            "max_length": None if self.cuts else np.array(self.max_length),
+            "max_length": None if self.truncates else np.array(self.max_length),
             "table_rows": self.table_rows,
             "pretrained": self.pretrained,
         }
         if self.ngrams:
             arrays |= {"ngram_keys": self.ngrams.keys, "ngram_idf": self.ngrams.idf}
         for name, scale in (("step_scale", self.step_scale), ("number_scale", self.number_scale)):
-            arrays[name] = None if scale is None else np.stack([scale.mean, scale.deviation])
+            arrays[name] = None if scale is None else np.stack([scale.mean, scale.std])
         files: dict[str, str | bytes] = {
             _LABELS_FILE: json.dumps(self.labels, ensure_ascii=False),
             _ARRAYS_FILE: as_archive(arrays),
@@ -126,11 +126,11 @@ class Encoder:
             labels=tuple(run.read_json(_LABELS_FILE)),
             label_counts=arrays["label_counts"],
             max_length=max_length,
-            cuts=config.max_length is not None,
+            truncates=config.max_length is not None,
             tokenizer=None if "step_scale" in scales else stored_tokenizer(run, config, max_length),
             table_rows=arrays.get("table_rows"),
             pretrained=arrays.get("pretrained"),
-            ngrams=Ngrams(config.ngrams, arrays["ngram_keys"], arrays["ngram_idf"])
+            ngrams=TfidfNgrams(config.ngrams, arrays["ngram_keys"], arrays["ngram_idf"])
             if config.ngrams
             else None,
             step_scale=scales.get("step_scale"),
@@ -155,8 +155,8 @@ class Encoder:
             return self.tokenizer.encode(frame["sequence"])
         assert self.step_scale
         rows = [row[: self.max_length] for row in frame["sequence"]]
-        cut = np.array([len(row) > self.max_length for row in frame["sequence"]])
-        return Ragged(self.step_scale(np.concatenate(rows)), list(map(len, rows))), cut
+        truncated = np.array([len(row) > self.max_length for row in frame["sequence"]])
+        return Ragged(self.step_scale(np.concatenate(rows)), list(map(len, rows))), truncated
 
 
 def stored_tokenizer(run: RunDirectory, config: Config, max_length: int) -> RowTokenizer:

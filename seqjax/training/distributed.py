@@ -54,7 +54,7 @@ class ProcessConfig(Settings):
 
 
 @contextlib.contextmanager
-def joined(config: ProcessConfig) -> Iterator[None]:
+def init_distributed(config: ProcessConfig) -> Iterator[None]:
     """Connects to the other processes, if any. After an error of this one alone, it stays connected."""
     if config.coordinator is None:
         yield
@@ -62,7 +62,7 @@ def joined(config: ProcessConfig) -> Iterator[None]:
     _connect(config)
     try:
         # The first collective gives the others 30 seconds to arrive, and reading data may take longer.
-        highest_of_all(0)
+        all_reduce_max(0)
         yield
     except (Exception, Interrupted) as error:
         if isinstance(error, Interrupted | Diverged) or _KNOWN_TO_ALL in getattr(error, "__notes__", ()):
@@ -126,7 +126,7 @@ def on_first_process(action: Callable[..., _Result], *arguments: Any) -> _Result
     return result
 
 
-def highest_of_all(number: int) -> int:
+def all_reduce_max(number: int) -> int:
     return (
         int(multihost_utils.process_allgather(np.int32(number)).max()) if jax.process_count() > 1 else number
     )
@@ -136,7 +136,7 @@ def check_agreement(facts: Mapping[str, Any]) -> None:
     """Raises in every process unless all were given the same."""
     first = on_first_process(lambda: facts)
     differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
-    if culprit := highest_of_all(jax.process_index() if differing else 0):
+    if culprit := all_reduce_max(jax.process_index() if differing else 0):
         what = f" in {', '.join(differing)}" if differing else ""
         error = UsageError(
             f"process {jax.process_index() if differing else culprit} differs from process 0{what}. "

@@ -8,27 +8,27 @@ import numpy as np
 from seqjax.data.buckets import scoring_batches
 from seqjax.data.ragged import Ragged
 
-_MOST_TOKENS_COUNTED = 2**22
+_MAX_TOKENS_COUNTED = 2**22
 # An n-gram's key is a polynomial in this odd number, modulo 2**64. Zero is kept for "none".
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ngrams:
+class TfidfNgrams:
     order: int
     keys: np.ndarray  # sorted
     idf: np.ndarray
 
     @classmethod
-    def fit(cls, tokens: Ragged, order: int, most: int) -> Self:
-        """Keeps the `most` n-grams that stand in the most rows. A large set is counted on an even sample."""
-        sample = np.arange(0, len(tokens), max(1, -(-len(tokens.values) // _MOST_TOKENS_COUNTED)))
+    def fit(cls, tokens: Ragged, order: int, limit: int) -> Self:
+        """Keeps the `limit` n-grams that stand in the most rows. A large set is counted on an even sample."""
+        sample = np.arange(0, len(tokens), max(1, -(-len(tokens.values) // _MAX_TOKENS_COUNTED)))
         lengths, found = tokens.lengths[sample], []
         for rows, real, width in scoring_batches(lengths, max(1, int(lengths.max())), fixed_width=False):
             keys = _distinct_keys(tokens.padded(sample[rows[:real]], width), lengths[rows[:real]], order)
             found.append(keys[keys != 0])
         keys, counts = np.unique(np.concatenate(found), return_counts=True)
-        kept = np.sort(np.argsort(-counts, kind="stable")[:most])
+        kept = np.sort(np.argsort(-counts, kind="stable")[:limit])
         idf = 1 + np.log((1 + len(sample)) / (1 + counts[kept]))
         return cls(order, np.insert(keys[kept], 0, 0), np.insert(idf, 0, 0).astype(np.float32))
 

@@ -21,11 +21,11 @@ from seqjax.training.run_directory import RunDirectory, as_archive
 
 _WORDS_FILE, _CHARACTERS_FILE, _LABELS_FILE = "tokenizer.json", "characters.json", "labels.json"
 _VECTOR_WORDS_FILE, _VECTORS_FILE = "vector_words.json", "vectors.npz"
-_MOST_CHARACTERS = 10_000
+_MAX_CHARACTERS = 10_000
 # A batch has room for this many characters for each step of its width.
-_LETTERS_IN_A_STEP = 8
-_MOST_LETTERS = 200_000
-MAX_WIDTH = _MOST_LETTERS // _LETTERS_IN_A_STEP
+_CHARACTERS_PER_STEP = 8
+_MAX_SENTENCE_CHARACTERS = 200_000
+MAX_WIDTH = _MAX_SENTENCE_CHARACTERS // _CHARACTERS_PER_STEP
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Examples:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Encoder:
+class Preprocessor:
     """Everything here is fitted on the training split."""
 
     tags: tuple[str, ...]
@@ -57,7 +57,7 @@ class Encoder:
         return cls(
             tuple(sorted(set(itertools.chain.from_iterable(tags)))),
             WordList.most_common(map(_plain, words), config.vocab_size),
-            WordList.most_common(itertools.chain.from_iterable(words), _MOST_CHARACTERS),
+            WordList.most_common(itertools.chain.from_iterable(words), _MAX_CHARACTERS),
             _word_length(config),
         )
 
@@ -68,11 +68,11 @@ class Encoder:
         rows = Ragged.of([[forms.setdefault(word, len(forms)) for word in words] for words in sentences])
         forwards, backwards = (Ragged.of([self._letters(form[::way]) for form in forms]) for way in (1, -1))
         letters = np.array([forwards.lengths[rows[row]].sum() for row in range(len(rows))], int)
-        if (letters > _MOST_LETTERS).any():
+        if (letters > _MAX_SENTENCE_CHARACTERS).any():
             longest = shortened(" ".join(sentences[int(letters.argmax())]))
             raise UsageError(
-                f"the sentence {longest} is longer than the limit of {_MOST_LETTERS:,} characters. "
-                "Split it up, or train with --word_length=N, which cuts words"
+                f"the sentence {longest} is longer than the limit of {_MAX_SENTENCE_CHARACTERS:,} "
+                "characters. Split it up, or train with --word_length=N, which cuts words"
             )
         return Examples(
             rows,
@@ -80,7 +80,7 @@ class Encoder:
             Ragged(np.stack([forwards.values, backwards.values], 1), forwards.lengths),
             None if self.vectors is None else np.array(list(map(self.vector_row, forms))),
             None if tags is None else Ragged.of([[tag_ids.get(tag, -1) for tag in each] for each in tags]),
-            np.maximum(rows.lengths, -(-letters // _LETTERS_IN_A_STEP)),
+            np.maximum(rows.lengths, -(-letters // _CHARACTERS_PER_STEP)),
         )
 
     def vector_row(self, word: str) -> int:
@@ -95,7 +95,7 @@ class Encoder:
         real = np.arange(width) < lengths[:, None]
         ends = np.cumsum(examples.spellings.lengths[forms] * real, axis=1, dtype=np.int32)
         spelled = Ragged(examples.spellings.joined(forms[real]), ends[:, -1])
-        characters = spelled.padded(np.arange(len(rows)), width * _LETTERS_IN_A_STEP).swapaxes(1, 2)
+        characters = spelled.padded(np.arange(len(rows)), width * _CHARACTERS_PER_STEP).swapaxes(1, 2)
         return Inputs(lengths, examples.words[forms], characters, np.maximum(ends - 1, 0), vectors)
 
     def make_model(self, config: Config) -> Tagger:
@@ -113,7 +113,7 @@ class Encoder:
             implementation=config.implementation,
         )
 
-    def fresh_params(self, model: Tagger, key: jax.Array) -> Params:
+    def init_params(self, model: Tagger, key: jax.Array) -> Params:
         return model.init(key, self.inputs(self.encode([[]]), np.zeros(1, int), 1))["params"]
 
     def files(self) -> dict[str, str | bytes]:
@@ -130,11 +130,11 @@ class Encoder:
     @classmethod
     def load(cls, run: RunDirectory, config: Config) -> Self:
         words, characters = (WordList.load(run.path / name) for name in (_WORDS_FILE, _CHARACTERS_FILE))
-        encoder = cls(tuple(run.read_json(_LABELS_FILE)), words, characters, _word_length(config))
+        preprocessor = cls(tuple(run.read_json(_LABELS_FILE)), words, characters, _word_length(config))
         if not (run.path / _VECTOR_WORDS_FILE).exists():
-            return encoder
+            return preprocessor
         vector_words, vectors = WordList.load(run.path / _VECTOR_WORDS_FILE), run.read_arrays(_VECTORS_FILE)
-        return dataclasses.replace(encoder, vector_words=vector_words, vectors=vectors["vectors"])
+        return dataclasses.replace(preprocessor, vector_words=vector_words, vectors=vectors["vectors"])
 
     def _letters(self, word: str) -> list[int]:
         count = self.word_length or max(1, len(word))

@@ -18,13 +18,14 @@ from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError, shortened
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
+from seqjax.training.migration.names import migrated_translator_facts
 from seqjax.training.run_directory import RunDirectory
 
-_SOURCE_FILE, _TARGET_FILE, _ENCODER_FILE = "source_tokenizer.json", "tokenizer.json", "encoder.json"
+_SOURCE_FILE, _TARGET_FILE, _PREPROCESSOR_FILE = "source_tokenizer.json", "tokenizer.json", "encoder.json"
 # A longer text is past the limit, and is not tokenised to its end.
-_MOST_CHARACTERS = (MAX_LENGTH + 1) * 64
+_MAX_CHARACTERS = (MAX_LENGTH + 1) * 64
 # Added to a source's length before it is stretched, so that short sources do not set the ratio.
-_SLACK = 5
+_LENGTH_OFFSET = 5
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,12 +44,12 @@ class Examples:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Encoder:
+class Preprocessor:
     """Everything here is fitted on the training split. A line break is the token that ends each text."""
 
     source: Tokenizer | Standardiser
     target: Tokenizer
-    stretch: float = 0.0  # the most target tokens that the weights have seen for each step of a source
+    length_ratio: float = 0.0  # the most target tokens that the weights have seen for each step of a source
 
     @classmethod
     def fit(cls, pairs: Pairs, config: Config) -> Self:
@@ -65,16 +66,14 @@ class Encoder:
             return cls(tokenizer(pairs.sources), tokenizer(pairs.targets))
         return cls(Standardiser.fit(np.concatenate(pairs.sources)), tokenizer(pairs.targets))
 
-    def stretched_for(self, source_lengths: np.ndarray, target_lengths: np.ndarray) -> Self:
-        stretch = float(np.max(target_lengths / (source_lengths + _SLACK)))
-        return dataclasses.replace(self, stretch=max(stretch, self.stretch))
+    def with_length_ratio(self, source_lengths: np.ndarray, target_lengths: np.ndarray) -> Self:
+        length_ratio = float(np.max(target_lengths / (source_lengths + _LENGTH_OFFSET)))
+        return dataclasses.replace(self, length_ratio=max(length_ratio, self.length_ratio))
 
     def limits(self, source_lengths: np.ndarray, max_length: int | None) -> np.ndarray:
         """The most tokens that a search may write. Every training pair fits."""
-        stretched = np.ceil(self.stretch * (source_lengths + _SLACK)) + 1
-        return np.minimum(stretched, np.maximum(max_length or MAX_LENGTH, 2 * source_lengths)).astype(
-            np.int32
-        )
+        scaled = np.ceil(self.length_ratio * (source_lengths + _LENGTH_OFFSET)) + 1
+        return np.minimum(scaled, np.maximum(max_length or MAX_LENGTH, 2 * source_lengths)).astype(np.int32)
 
     def encode(
         self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None, *, limited: bool = True
@@ -113,28 +112,29 @@ class Encoder:
             implementation=config.implementation,
         )
 
-    def fresh_params(self, model: Translator, key: jax.Array) -> Params:
+    def init_params(self, model: Translator, key: jax.Array) -> Params:
         source = "" if isinstance(self.source, Tokenizer) else self.source.mean[None]
         return model.init(key, self.encode("", [source], [""]).inputs(np.zeros(1, int), 1, 1))["params"]
 
     def files(self) -> dict[str, str]:
-        files, facts = {_TARGET_FILE: self.target.to_json()}, dict[str, Any](stretch=self.stretch)
+        files, facts = {_TARGET_FILE: self.target.to_json()}, dict[str, Any](length_ratio=self.length_ratio)
         if isinstance(self.source, Tokenizer):
             files[_SOURCE_FILE] = self.source.to_json()
         else:
-            facts["scale"] = [self.source.mean.tolist(), self.source.deviation.tolist()]
-        return files | {_ENCODER_FILE: json.dumps(facts)}
+            facts["scale"] = [self.source.mean.tolist(), self.source.std.tolist()]
+        return files | {_PREPROCESSOR_FILE: json.dumps(facts)}
 
     @classmethod
     def load(cls, run: RunDirectory, kind: str) -> Self:
-        facts, target = run.read_json(_ENCODER_FILE), Tokenizer.load(kind, run.path / _TARGET_FILE)
+        facts = migrated_translator_facts(run.read_json(_PREPROCESSOR_FILE))
+        target = Tokenizer.load(kind, run.path / _TARGET_FILE)
         if "scale" in facts:
-            return cls(Standardiser(*np.array(facts["scale"])), target, facts["stretch"])
-        return cls(Tokenizer.load(kind, run.path / _SOURCE_FILE), target, facts["stretch"])
+            return cls(Standardiser(*np.array(facts["scale"])), target, facts["length_ratio"])
+        return cls(Tokenizer.load(kind, run.path / _SOURCE_FILE), target, facts["length_ratio"])
 
 
 def _check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
-    if (long := (steps.lengths > MAX_LENGTH) | (np.array(list(map(len, texts))) > _MOST_CHARACTERS)).any():
+    if (long := (steps.lengths > MAX_LENGTH) | (np.array(list(map(len, texts))) > _MAX_CHARACTERS)).any():
         first = texts[int(long.argmax())]
         what = f"the text {shortened(first)}" if isinstance(first, str) else "a sequence"
         raise UsageError(
@@ -145,7 +145,7 @@ def _check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
 
 def _line(kind: str, text: str) -> str:
     """With a space before it, a first word has the subwords that it has elsewhere."""
-    return f"{' ' if kind == 'bpe' and text else ''}{text[:_MOST_CHARACTERS]}\n"
+    return f"{' ' if kind == 'bpe' and text else ''}{text[:_MAX_CHARACTERS]}\n"
 
 
 def _tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:

@@ -7,7 +7,7 @@ from seqjax.cells.base import Params
 from seqjax.layers import Stack
 
 
-class Reading(NamedTuple):
+class ProbeInputs(NamedTuple):
     stack: Stack
     params: Params
     xs: Any  # [B, T, D]
