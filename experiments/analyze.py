@@ -19,7 +19,7 @@ _WORDS_DRAWN_BY_DEFAULT = 100
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Subject(DeviceConfig):
-    workdir: str | None = setting(None, "The run to look into.", excludes=("vectors",))
+    workdir: str | None = setting(None, "The run to analyse.", excludes=("vectors",))
     vectors: str | None = setting(
         None, "A GloVe or word2vec text file, in place of --workdir.", is_path=True, excludes=("workdir",)
     )
@@ -32,7 +32,9 @@ class WordQuestions(Settings):
     analogy: tuple[str, ...] = setting((), "Three words A,B,C. A is to B as C is to what?")
     analogies: str | None = setting(None, "A file of `a b c d` questions to score.", is_path=True)
     count: int = setting(10, "Words in each answer.", at_least=1)
-    plot: str | None = setting(None, "Draw words in two dimensions in this .png file.", is_path=True)
+    plot: str | None = setting(
+        None, "Plot words on their first two principal components (PCA) in this .png file.", is_path=True
+    )
     words: tuple[str, ...] = setting(
         (),
         f"The words to draw. Default: those asked about and found, or the first {_WORDS_DRAWN_BY_DEFAULT}.",
@@ -54,10 +56,10 @@ class WordQuestions(Settings):
 
 @command("analyze")
 def main(subject: Subject, words: WordQuestions, inside: layers.Questions, fresh: RecurrentConfig) -> None:
-    """Looks into word vectors or recurrent layers, and prints what it finds as JSON.
+    """Analyses word vectors or recurrent layers, and prints what it finds as JSON.
 
     For a run or a vector file: nearest neighbours, analogies and a map of words.
-    For a run, or without --workdir for a fresh --cell: gradient norm against distance, and gate activity.
+    For a run, or without --workdir for an untrained --cell: gradient flow and gate activations.
     """
     if not (words.asked or inside.asked):
         raise UsageError(

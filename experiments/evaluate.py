@@ -28,7 +28,7 @@ class Request(DeviceConfig):
         None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
     )
     dynamic: bool = setting(
-        False, "Also score a language model while it learns from the text that it has read."
+        False, "Dynamic evaluation: also score a language model while it adapts to the text that it has read."
     )
 
 

@@ -55,7 +55,7 @@ def main(
 
     A classifier gives each row's label and class probabilities. A tagger gives the input with its tags.
     A forecaster continues the series, with intervals. A translator gives a line for each source.
-    A masked language model fills in each line's blanks, and any other adds the next token.
+    A masked language model fills in each line's mask tokens, and any other adds the next token.
     A run on a memory problem gives each row's answers.
     """
 

@@ -10,7 +10,7 @@ from seqjax.studies import ReportConfig, report
 
 @command("report")
 def main(config: ReportConfig) -> None:
-    """Prints a table of runs: the settings that differ, and their scores with the spread over seeds.
+    """Prints a table of runs: the settings that differ, and their scores with standard deviations over seeds.
 
     seqjax report runs/a runs/b, or a sweep, or a folder of runs, or benchmark files from different devices.
     """

@@ -1,4 +1,4 @@
-"""What goes on inside recurrent layers: how far back gradients reach, and what the gates do."""
+"""Gradient flow (vanishing and exploding gradients) and gate activations of recurrent layers."""
 
 import functools
 

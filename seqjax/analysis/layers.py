@@ -31,14 +31,20 @@ _SATURATED = 0.1
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Questions(Settings):
     gradient_flow: str | None = setting(
-        None, "Draw gradient norm against distance in time in this .png file.", is_path=True
+        None,
+        "Plot gradient norm against distance in time (vanishing and exploding gradients) in this .png file.",
+        is_path=True,
     )
-    gates: str | None = setting(None, "Draw each gate's activity over time in this .png file.", is_path=True)
-    text: str | None = setting(None, "What the layers read for those two.", excludes=("input",))
+    gates: str | None = setting(
+        None, "Plot each gate's activations over time in this .png file.", is_path=True
+    )
+    text: str | None = setting(None, "The input text for --gradient_flow and --gates.", excludes=("input",))
     input: str | None = setting(None, "A text file, in place of --text.", is_path=True, excludes=("text",))
-    distance: int = setting(100, "The most steps that either picture spans.", at_least=1, at_most=10_000)
+    distance: int = setting(100, "The maximum number of steps in either plot.", at_least=1, at_most=10_000)
     layer: int | None = setting(None, "The layer whose gates to draw, from 1. Default: the last.", at_least=1)
-    seed: int = setting(0, "Seeds a fresh cell's weights and inputs.", at_least=0, at_most=MAX_SEED)
+    seed: int = setting(
+        0, "The random seed for an untrained cell's weights and inputs.", at_least=0, at_most=MAX_SEED
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

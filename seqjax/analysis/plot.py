@@ -1,4 +1,4 @@
-"""Words on a plane."""
+"""A PCA plot of word embeddings."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -69,8 +69,8 @@ class Case:
         return dataclasses.replace(self, cell=dataclasses.replace(self.cell, reset_after=True))
 
     def model(self, implementation: str = "auto") -> LanguageModel:
-        reader = RecurrentBackbone(self.stack, implementation)
-        return LanguageModel(self.vocab_size, self.shape.features, reader, implementation=implementation)
+        backbone = RecurrentBackbone(self.stack, implementation)
+        return LanguageModel(self.vocab_size, self.shape.features, backbone, implementation=implementation)
 
     def update(self) -> TrainingConfig:
         """Every library's whole step is this update: AdamW, or SGD without momentum, after clipping."""

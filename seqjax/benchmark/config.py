@@ -52,19 +52,21 @@ class Config(DeviceConfig):
         choices=("forward", "training", "step"),
     )
     implementation: tuple[str, ...] = setting(
-        ("auto", "scan"), "seqjax's evaluators.", choices=IMPLEMENTATIONS, required=True
+        ("auto", "scan"), "seqjax's implementations to time.", choices=IMPLEMENTATIONS, required=True
     )
-    peers: tuple[str, ...] = setting(PEERS, "Peers; cudnn is tried on NVIDIA devices only.", choices=PEERS)
-    dtype: str = setting("float32", "The type of the products' operands.", choices=("float32", "bfloat16"))
+    peers: tuple[str, ...] = setting(
+        PEERS, "Baselines to compare with; cudnn is tried on NVIDIA devices only.", choices=PEERS
+    )
+    dtype: str = setting("float32", "The dtype of the matmuls' operands.", choices=("float32", "bfloat16"))
     num_layers: int | None = setting(None, "Recurrent layers.", at_least=1, at_most=64)
     bidirectional: bool = setting(False, "Run each layer in both directions.")
     time_major: bool = setting(False, "Put time before the batch axis.")
-    padding: float = setting(0.0, "The share of steps that are padding.", at_least=0, below=1)
-    resets: float = setting(0.0, "The share of steps that start a new sequence.", at_least=0, at_most=1)
-    vocab_size: int | None = setting(None, "The vocabulary in a whole step.", at_least=2, at_most=10**7)
-    optimizer: str | None = setting(None, "The optimiser in a whole step.", choices=("adamw", "sgd"))
+    padding: float = setting(0.0, "The fraction of steps that are padding.", at_least=0, below=1)
+    resets: float = setting(0.0, "The fraction of steps that start a new sequence.", at_least=0, at_most=1)
+    vocab_size: int | None = setting(None, "Vocabulary size for --passes=step.", at_least=2, at_most=10**7)
+    optimizer: str | None = setting(None, "The optimiser for --passes=step.", choices=("adamw", "sgd"))
     repeats: int = setting(
-        9, "Rounds, in each of which every runner is timed once.", at_least=1, at_most=10_000
+        9, "Rounds, in each of which every method is timed once.", at_least=1, at_most=10_000
     )
     profile: str | None = setting(None, "A directory for a profiler trace of seqjax's calls.", is_path=True)
 

@@ -25,7 +25,7 @@ def print_tables(results: dict[str, Any]) -> None:
     )
     console.print(f"{results['devices'][0]['kind']}, {results['host']['cores']} host cores; {versions}")
     dtype, peak = results["settings"]["dtype"], results["matmul_peak_gflops"]
-    console.print(f"The peak, a large {dtype} product in XLA: {peak:,.0f} GFLOP/s")
+    console.print(f"The peak, a large {dtype} matmul in XLA: {peak:,.0f} GFLOP/s")
     peers = [peer for peer in PEERS if any(peer in row.get("speedup", {}) for row in results["rows"])]
     notes: dict[str, int] = {}
     for (cell, kind), rows in _panels(results).items():
@@ -80,7 +80,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
         Patch(color=colours[name], label=name if name in PEERS else f"seqjax {name}") for name in names
     ]
     peak = grid[0, 0].lines[0]
-    peak.set_label("a large product in XLA")
+    peak.set_label("a large matmul in XLA")
     figure.legend(handles=[*handles, peak], loc="outside upper center", ncols=3 * columns, frameon=False)
     save_png(path, to_png(figure, "seqjax benchmark"))
 

@@ -17,7 +17,7 @@ def take_rows(table: ArrayLike, ids: ArrayLike) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Lookup(Cell):
-    """`cell` on one-hot vectors, given by their indices as `[..., 1]`. It looks its input product up.
+    """`cell` on one-hot vectors, given by their indices as `[..., 1]`. Its input matmul becomes a gather.
 
     An embedding table times the input weights is such a cell's input weights, so one small product can stand
     in for one at every step.

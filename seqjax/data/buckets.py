@@ -1,4 +1,4 @@
-"""Batches of rows of many lengths, in few shapes."""
+"""Bucketing by length, so that batches have little padding and few shapes to compile."""
 
 import math
 from collections.abc import Iterator

@@ -116,7 +116,7 @@ class TaggedFile:
                 f"--label_column={column}: expected a position after the token, which is {self._token}"
             )
         if name and self._labelled:
-            _log.warning(f"{self.name} is not CoNLL-U, so its last column stands in for {name}.")
+            _log.warning(f"{self.name} is not CoNLL-U, so its last column is read as the {name} tags.")
         return -1
 
     def _read_conllu(self, line: str, where: str, count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reading a column of time stamps, and spelling later ones as it does."""
+"""Reading a column of time stamps, and formatting later ones the same way."""
 
 import datetime
 import re
@@ -75,7 +75,7 @@ def parse_dates(cells: pd.Series, file: str, given: str | None, usual: str | Non
         expected = f"of the form {form}" if given or times.count() else "that seqjax can read"
         raise UsageError(
             f"{file}, line {line}: {shortened(cells[line])} is not a time {expected}. "
-            "--time_column names the column or none, and --date_format its spelling, as in %d/%m/%Y"
+            "--time_column names the column or none, and --date_format its format, as in %d/%m/%Y"
         )
     if usual not in whole and len(whole) > 1:
         whole = _by_place_of_the_year(whole)

@@ -16,8 +16,9 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?"
 _AMBIGUOUS = r"[+-]?[1-9]\d{0,2},\d{3}"
 _AMBIGUOUS_POINT = r"[+-]?[1-9]\d{0,2}\.\d{3}"
+_GIVE_DECIMAL = "Give --decimal=',' for a decimal comma, or --decimal='.' for a decimal point"
 _GROUPING_SPACES = " \u00a0\u202f'"
-# A value that is further than this many deviations from the training mean counts as this far.
+# Standardised values are clipped to this.
 _MAX_Z_SCORE = 100.0
 
 
@@ -26,7 +27,7 @@ def are_missing(cells: pd.Series) -> pd.Series:
 
 
 def are_mostly_numbers(cells: pd.Series) -> bool:
-    """Whether the column is meant to hold numbers, so that anything else in it is a slip."""
+    """Whether the column is meant to hold numbers, so that anything else in it is a typo."""
     present = cells[~are_missing(cells)]
     sample = present.iloc[:: max(1, len(present) // 200)]
     return bool(
@@ -53,7 +54,7 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
     if doubtful.any() and (separator == ";" or (table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any())):
         raise UsageError(
             f"{file}: in {shortened(cells[doubtful].iloc[0])} the point may mark thousands or a fraction. "
-            "Give --decimal=, or --decimal=."
+            + _GIVE_DECIMAL
         )
     return None
 
@@ -63,8 +64,8 @@ def _check_usual_mark(ambiguous: pd.Series, file: str, usual: str, separator: st
         return
     doubt = f"{file}: no cell shows whether {shortened(ambiguous.iloc[0])} has thousands or a fraction"
     if (usual, separator) in ((",", ","), (".", ";")):
-        raise UsageError(f"{doubt}. Give --decimal=, or --decimal=.")
-    _log.info(f"{doubt}. It is read as the training file was, with --decimal={usual}")
+        raise UsageError(f"{doubt}. {_GIVE_DECIMAL}")
+    _log.info(f"{doubt}. It is read as the training file was, with --decimal='{usual}'.")
 
 
 def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:
@@ -81,12 +82,12 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
     if decimal is None:
         refuse(
             cells.str.fullmatch(_AMBIGUOUS).astype(bool),
-            "where the comma may mark thousands or a fraction. Give --decimal=. or --decimal=,",
+            f"where the comma may mark thousands or a fraction. {_GIVE_DECIMAL}",
         )
         if cells.str.fullmatch(r"[+-]?[\d.]+,\d+").any():
             refuse(
                 cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool),
-                "and other rows have a decimal comma. Give --decimal=, if the point marks thousands",
+                "and other rows have a decimal comma. Give --decimal=',' if the point marks thousands",
             )
     missing = are_missing(cells)
     values = pd.to_numeric(cells.map(lambda cell: _plain(cell, decimal)), errors="coerce").astype(float)

@@ -18,7 +18,7 @@ class TableFormat(Settings):
     )
     decimal: str | None = setting(
         None,
-        "The mark before a number's fraction. Default: either, wherever that is unambiguous.",
+        "The decimal separator. Default: either, wherever that is unambiguous.",
         choices=(".", ","),
         defines_result=False,
     )
@@ -52,8 +52,12 @@ class FileFormat(TableFormat):
 class RowSettings(FileFormat):
     """A file's format, and what a model takes from each row."""
 
-    numeric_columns: tuple[str, ...] = setting((), "Columns of numbers that the model sees beside the text.")
-    category_columns: tuple[str, ...] = setting((), "Columns of categories that it sees beside the text.")
+    numeric_columns: tuple[str, ...] = setting(
+        (), "Columns of numeric features that the model sees beside the text."
+    )
+    category_columns: tuple[str, ...] = setting(
+        (), "Columns of categorical features that the model sees beside the text."
+    )
     label_delimiter: str | None = setting(
         None, "Only the part of each label before this counts: with a colon, LOC:city is LOC."
     )

@@ -37,7 +37,7 @@ class TimeFormat(Settings):
     )
     date_format: str | None = setting(
         None,
-        "How a series spells its dates, as in %d/%m/%Y. Default: seen from the file.",
+        "The strptime format of a series' dates, as in %d/%m/%Y. Default: inferred from the file.",
         defines_result=False,
     )
 

@@ -1,4 +1,4 @@
-"""The cost of what a text's tokens leave out, which makes a model's loss a code length for the text itself.
+"""The cost of spelling out-of-vocabulary tokens, which makes a model's loss a code length for the text.
 
 It depends only on the vocabulary and the text. docs/language-models.md gives the code.
 """

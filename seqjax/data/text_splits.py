@@ -1,4 +1,4 @@
-"""Keeping a language model's held-out text apart from the text that it learns from."""
+"""Preventing leakage between a language model's training text and its held-out text."""
 
 import logging
 import os

@@ -21,7 +21,7 @@ class TfidfNgrams:
 
     @classmethod
     def fit(cls, tokens: Ragged, order: int, limit: int) -> Self:
-        """Keeps the `limit` n-grams that stand in the most rows. A large set is counted on an even sample."""
+        """Keeps the `limit` n-grams of highest document frequency. A large set is subsampled."""
         sample = np.arange(0, len(tokens), max(1, -(-len(tokens.values) // _MAX_TOKENS_COUNTED)))
         lengths, found = tokens.lengths[sample], []
         for rows, real, width in scoring_batches(lengths, max(1, int(lengths.max())), fixed_width=False):

@@ -59,7 +59,7 @@ def find_time_columns(
     if first.is_unique and first.str.contains(r"\d").all() and not numbers.are_mostly_numbers(first):
         _log.warning(
             f"{file}: {first.name!r} holds no times that seqjax can read, so the first row counts as the "
-            "oldest. --date_format gives their spelling."
+            "oldest. --date_format gives their format."
         )
     return []
 

@@ -17,7 +17,7 @@ class TrainingBatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TrainingWindows:
-    """Batches for truncated backpropagation, as a function of the seed and the step.
+    """Batches for truncated BPTT (backpropagation through time), as a function of the seed and the step.
 
     The text is a ring. In each epoch the rows start evenly spaced around it, and move on by one window a
     step. If `shifted` they start from a random offset, so that window boundaries, and the few tokens that an

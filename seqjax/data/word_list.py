@@ -18,7 +18,7 @@ class WordList:
 
     @classmethod
     def most_common(cls, words: Iterable[str], limit: int) -> Self:
-        """Unless the text is tiny, words that stand only once are left out, so that it shows unknown ones."""
+        """Unless the text is tiny, words that occur only once are left out, so that training sees <unk>."""
         counts = collections.Counter(words)
         min_count = 2 if counts.total() > 1000 else 1
         return cls([word for word, count in counts.most_common(limit - 1) if count >= min_count])

@@ -1,4 +1,4 @@
-"""What lies between a language model's embedding and its output layer."""
+"""A language model's backbone: the layers between its embedding and its output layer."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ from seqjax.scan import unroll
 
 
 class RecurrentBackbone(nn.Module):
-    """The layers of `stack`, one after another. All noise is drawn outside their loops over time."""
+    """The layers of `stack`, one after another. All dropout masks are drawn outside their loops over time."""
 
     stack: Stack
     implementation: str = "auto"

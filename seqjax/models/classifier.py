@@ -14,7 +14,7 @@ from seqjax.models import pooling
 from seqjax.models.feedforward import FeedForward
 
 _EMBEDDING_STD = 0.1
-# An n-gram's weight moves only when a row holds it, so it takes longer strides than the network's.
+# An n-gram's weight moves only when a row holds it, so it gets a larger effective learning rate.
 _NGRAM_GAIN = 6.0
 
 
@@ -63,7 +63,7 @@ class Classifier(nn.Module):
     ) -> jax.Array:
         """Each head's logits, as `[B, heads, classes]`.
 
-        `perturbation` is added to the embeddings, in units of the typical norm of one of that row's.
+        `perturbation` is added to the embeddings, in units of their RMS norm in that row (for FGM).
         """
         features = [self._read(inputs, perturbation, deterministic), *self._columns(inputs)]
         network = FeedForward(self.hidden_sizes, self.classes, self.activation, self.dropout, name="network")

@@ -34,13 +34,16 @@ class RecurrentConfig(Settings):
         None, "Units in the last layer. Default: --hidden_size.", at_least=1, at_most=MAX_WIDTH
     )
     num_layers: int = setting(1, "Recurrent layers.", at_least=1, at_most=64)
-    residual: bool = setting(False, "Each recurrent layer but the first adds its input to its output.")
+    residual: bool = setting(False, "Residual connections around each recurrent layer but the first.")
     dtype: str = setting(
         "float32",
-        "The type of the operands of the cells' matrix products. Parameters, carry and loss stay float32.",
+        "Mixed precision: the dtype of the operands of the cells' matmuls. Parameters, carry and loss stay "
+        "float32.",
         choices=("float32", "bfloat16"),
     )
-    implementation: str = setting("auto", "How the recurrent layers are evaluated.", choices=IMPLEMENTATIONS)
+    implementation: str = setting(
+        "auto", "The implementation of the recurrent layers.", choices=IMPLEMENTATIONS
+    )
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:

@@ -14,7 +14,7 @@ class LinearChainCRF(NamedTuple):
     last: jax.Array  # [K]
 
     def log_partition(self, logits: jax.Array, mask: jax.Array) -> jax.Array:
-        """`[B]`: the log-sum-exp of all sequences' scores. `mask` is false on the padding at a row's end."""
+        """`[B]`: log Z, by the forward algorithm. `mask` is false on the padding at a row's end."""
         # A product of probabilities takes K exponentials a step, where a log-sum would take K * K.
         shift = jax.lax.stop_gradient(self.transitions.max(0, keepdims=True))
         odds = jnp.exp(self.transitions - shift)

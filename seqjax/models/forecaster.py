@@ -13,7 +13,7 @@ from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
 
 _MAX_CATEGORY_FEATURES = 8
-# In the training split's deviations.
+# In the training split's standard deviations.
 _MIN_SCALE = 0.03
 _PLAIN_WINDOW = 24
 
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
 
 
 def window_statistics(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The mean and the scale of each series in `[B, T, C]`, as `[B, 1, C]`. With no values, 0 and 1."""
+    """The mean and standard deviation of each series in `[B, T, C]`, as `[B, 1, C]`; else 0 and 1."""
     seen = ~jnp.isnan(values)
     count = seen.sum(1, keepdims=True)
     mean = jnp.sum(values, 1, keepdims=True, where=seen) / jnp.maximum(count, 1)
@@ -48,7 +48,7 @@ def linear_gain(lookback: int) -> float:
 
 
 class Forecaster(nn.Module):
-    """Each target is read by itself, a patch of steps at a time, with weights that all targets share.
+    """Channel-independent: each target is read by itself, a patch at a time, with shared weights.
 
     That follows SegRNN (Lin et al., 2023). Covariates join every target's patches. The network's output is
     added to a linear map of the window.
@@ -108,7 +108,7 @@ class Forecaster(nn.Module):
 
     @nn.nowrap
     def normalised(self, targets: jax.Array) -> tuple[jax.Array, jax.Array | float, jax.Array | float]:
-        """The windows with their gaps filled, and the shift and the scale that were taken out of them."""
+        """Instance normalisation: the forward-filled windows, and the shift and scale that were removed."""
         mean, std = window_statistics(targets)
         known = forward_fill(targets, mean)
         shifts: dict[str, jax.Array | float] = {"none": 0.0, "last": known[:, -1:], "mean": mean}

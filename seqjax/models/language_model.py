@@ -15,9 +15,9 @@ from seqjax.models.regularizers import Regularizers
 
 
 class LanguageModel(nn.Module):
-    """An embedding, a reader and a softmax output.
+    """An embedding, a backbone (`reader`) and a softmax output.
 
-    With `tie_output` the output layer is the embedding table, behind a linear map if their widths differ.
+    With `tie_output` (weight tying) the output layer is the embedding, behind a projection if widths differ.
     With `has_mask_token` the token `vocab_size` may be read, and is never predicted. Any other token
     that is out of range makes NaN of all that depends on it.
     """
@@ -59,7 +59,7 @@ class LanguageModel(nn.Module):
         deterministic: bool = True,
         lengths: Any = None,
     ) -> tuple[Carry, jax.Array]:
-        """The last carry, and the reader's output at every step, before any dropout on it."""
+        """The last carry, and the backbone's output at every step, before any dropout on it."""
         tokens, table = jnp.asarray(tokens), self.embedding
         regularizers = None if deterministic else self.regularizers
         no_dropout = not regularizers or not (

@@ -12,7 +12,7 @@ _FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)
 
 
 class Level(NamedTuple):
-    """The n-grams of one order: p(word | context) = share + backoff * p(word | the context's later words).
+    """The n-grams of one order: p(word | context) = discounted + backoff * p(word | shorter context).
 
     An n-gram's index is its place in `keys`. Its key is its context's index in the level below, times the
     vocabulary's size, plus its last word. Below the unigrams, which hold every word, is one empty context.

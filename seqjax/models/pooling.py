@@ -1,4 +1,4 @@
-"""From a vector at each step, `[B, T, D]`, to one a row. Padding never counts, and an empty row gives 0."""
+"""Masked pooling over time, from `[B, T, D]` to `[B, D]`. Padding never counts, and an empty row gives 0."""
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,6 @@ def attention(xs: jax.Array, mask: jax.Array, scores: jax.Array) -> jax.Array:
 
 
 def bag(tokens: jax.Array, mask: jax.Array, size: int, pooling: str) -> jax.Array:
-    """The mean or maximum of one-hot vectors, without making them."""
+    """Bag of words: the mean or maximum of one-hot vectors, without making them."""
     counts = jax.vmap(lambda row, ones: jnp.zeros(size).at[row].add(ones))(tokens, mask.astype(jnp.float32))
     return jnp.minimum(counts, 1) if pooling == "max" else counts / jnp.maximum(mask.sum(1, keepdims=True), 1)

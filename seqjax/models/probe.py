@@ -1,4 +1,4 @@
-"""A model's recurrent layers, taken out of it with what they read."""
+"""A model's recurrent layers with sample inputs, for `analyze` to probe."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""A model that reads a sequence, and answers at its last steps."""
+"""A model for the adding and copying problems: it reads a sequence, and answers at its last steps."""
 
 from typing import Any
 

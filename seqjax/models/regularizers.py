@@ -1,4 +1,4 @@
-"""The regularisers of Gal and Ghahramani (2016) and of Merity, Keskar and Socher (2018)."""
+"""Variational dropout (Gal and Ghahramani, 2016), and AWD-LSTM's regularisers (Merity et al., 2018)."""
 
 import dataclasses
 
@@ -23,13 +23,13 @@ class Regularizers:
     temporal_penalty: float = 0.0
 
     def drop_words(self, key: jax.Array, xs: jax.Array, tokens: jax.Array, vocab_size: int) -> jax.Array:
-        """Drops the embeddings `xs` of `tokens` whole, and a word wherever it stands."""
+        """Embedding dropout: drops the embeddings `xs` of `tokens` whole, at every occurrence of a word."""
         if not self.embedding_dropout:
             return xs
         return xs * dropout(key, jnp.ones(vocab_size, xs.dtype), self.embedding_dropout)[tokens, None]
 
     def drop_features(self, key: jax.Array, xs: jax.Array, rate: float) -> jax.Array:
-        """Dropout which, if it is locked, takes the same features of a sequence at every step."""
+        """Dropout which, if it is locked (variational), has one mask for all steps of a sequence."""
         if not rate:
             return xs
         if not self.locked_dropout:
@@ -37,7 +37,7 @@ class Regularizers:
         return xs * dropout(key, jnp.ones_like(xs[..., :1, :]), rate)
 
     def penalty(self, states: jax.Array, dropped: jax.Array, rows: int | None = None) -> jax.Array:
-        """On the size of the last layer's outputs after dropout, and on their changes before it."""
+        """AR on the last layer's outputs after dropout, and TAR on their differences before it."""
         total = jnp.zeros((), states.dtype)
         if self.activation_penalty:
             total += self.activation_penalty * mean_of_rows(dropped**2, rows)

@@ -17,13 +17,16 @@ class SamplingConfig(Settings):
     length: int = setting(500, "Tokens to generate after the prompt.", at_least=1, at_most=1_000_000)
     num_samples: int = setting(1, "Samples to generate.", at_least=1, at_most=10_000)
     temperature: float = setting(
-        0.8, "Divides the logits; 0 always takes the likeliest token.", at_least=0, at_most=10**6
+        0.8, "Softmax temperature, which divides the logits; 0 is greedy decoding.", at_least=0, at_most=10**6
     )
-    top_k: int = setting(0, "Sample among this many of the likeliest tokens; 0 for all.", at_least=0)
+    top_k: int = setting(0, "Top-k sampling: keep this many of the likeliest tokens; 0 for all.", at_least=0)
     top_p: float = setting(
-        1.0, "Sample among the fewest likeliest tokens whose probabilities reach this.", above=0, at_most=1
+        1.0,
+        "Nucleus (top-p) sampling: keep the smallest set of tokens with this total probability.",
+        above=0,
+        at_most=1,
     )
-    seed: int = setting(0, "Seeds the samples.", at_least=0, at_most=MAX_SEED)
+    seed: int = setting(0, "The random seed for sampling.", at_least=0, at_most=MAX_SEED)
 
 
 def choose_token(key: jax.Array, logits: jax.Array, config: SamplingConfig) -> jax.Array:

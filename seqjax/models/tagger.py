@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
 class Tagger(nn.Module):
     """The network of Lample et al. (2016).
 
-    Each word's pretrained vector, its own embedding and a reading of its characters go side by side into
+    Each word's pretrained vector, its own embedding and a character-level encoding are concatenated for
     the recurrent layers.
     """
 

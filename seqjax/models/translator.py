@@ -14,7 +14,7 @@ from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling, softmax
 
-# How much of the attended state goes straight to the layer's output.
+# The scale of the skip connection from the attention context to the layer's output.
 _CONTEXT_SKIP_SCALE = 0.25
 
 
@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """What the decoder knows of the source."""
+    """The encoder's outputs, for the decoder."""
 
     states: jax.Array  # [B, S, E]
     mask: jax.Array  # [B, S]
@@ -97,7 +97,7 @@ class Translator(nn.Module):
     def teacher_forcing(
         self, inputs: Inputs, deterministic: bool = True
     ) -> tuple[jax.Array, jax.Array | None]:
-        """With the true tokens as its inputs: the decoder's states, and its top attention `[B, T, S]`."""
+        """With the gold tokens as its inputs: the decoder's states, and its top attention `[B, T, S]`."""
         memory, weights = self.encode(inputs, deterministic), None
         previous = jnp.pad(inputs.target[:, :-1], [(0, 0), (1, 0)], constant_values=self.end_id)
         xs = self._decoder_inputs(previous, memory, deterministic)

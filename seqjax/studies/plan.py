@@ -22,12 +22,13 @@ _MUTABLE_FLAGS = ("platform", "trials", "log_every", "checkpoint_every", "determ
 class SweepConfig(Settings):
     search: str | None = setting(
         None,
-        "All combinations, random ones, or Optuna's default. Default: grid, or tpe for a range or --trials.",
+        "Grid search, random search, or Optuna's TPE (Bayesian optimisation). Default: grid, or tpe for a "
+        "range or --trials.",
         choices=("grid", "random", "tpe"),
     )
     trials: int | None = setting(
         None,
-        f"Settings to try. Default: the whole grid, or {_DEFAULT_TRIALS}.",
+        f"Number of trials. Default: the whole grid, or {_DEFAULT_TRIALS}.",
         at_least=1,
         at_most=MAX_TRIALS,
     )
@@ -42,8 +43,11 @@ class SweepConfig(Settings):
         "The validation metric to select by. Default: --select_by, or else loss; "
         "accuracy for a tagger, and bits_per_character if the tokens vary.",
     )
-    prune: bool = setting(False, "Stop a trial that falls behind three quarters of the finished ones.")
-    search_seed: int = setting(0, "Seeds the search.", at_least=0, at_most=MAX_SEED)
+    prune: bool = setting(
+        False,
+        "Percentile pruning: stop a trial early if it falls behind three quarters of the finished ones.",
+    )
+    search_seed: int = setting(0, "The random seed of the search.", at_least=0, at_most=MAX_SEED)
 
 
 @dataclasses.dataclass(frozen=True)

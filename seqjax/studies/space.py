@@ -1,4 +1,4 @@
-"""The settings that a sweep may try."""
+"""A sweep's search space."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Searching over a training command's settings."""
+"""Hyperparameter search over a training command's settings."""
 
 import logging
 import os

@@ -25,7 +25,7 @@ from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
 
-# A trial is hopeless if, from its third validation, three quarters of the finished ones were better by then.
+# A trial is pruned if, from its third validation, three quarters of the finished ones were better by then.
 _PERCENTILE, _MIN_FINISHED_TRIALS, _MIN_VALIDATIONS = 75, 3, 3
 
 

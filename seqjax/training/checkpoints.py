@@ -48,7 +48,7 @@ class Progress:
     best_metric: float | None = None
     validations_since_best: int = 0
     starting_loss: float | None = None  # in the validation of step 0
-    # The badness at each regular validation after step 0, in a run that heeds them.
+    # The selection metric at each regular validation after step 0, if the schedule depends on it.
     history: Sequence[float] = ()
     last_row: str | None = None  # of metrics.jsonl, whose last line a crash can tear
 

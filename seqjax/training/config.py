@@ -18,8 +18,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingConfig(DeviceConfig):
-    seed: int = setting(0, "Seeds the weights, the batches and dropout.", at_least=0, at_most=MAX_SEED)
-    batch_size: int = setting(32, "Sequences in each step.", at_least=1, at_most=2**20)
+    seed: int = setting(
+        0, "The random seed for initialisation, batch order and dropout.", at_least=0, at_most=MAX_SEED
+    )
+    batch_size: int = setting(32, "Sequences in each batch.", at_least=1, at_most=2**20)
     steps: int | None = setting(
         None,
         "Steps to train for. Default: chosen from the size of the data.",
@@ -31,11 +33,14 @@ class TrainingConfig(DeviceConfig):
         None, "Passes over the training data, in place of --steps.", above=0, excludes=("steps",)
     )
     accumulation_steps: int = setting(
-        1, "Batches whose gradients are averaged for each step.", at_least=1, at_most=2**16
+        1,
+        "Gradient accumulation: batches whose gradients are averaged for each step.",
+        at_least=1,
+        at_most=2**16,
     )
     optimizer: str = setting(
         "adamw",
-        "The optimiser. muon moves the hidden layers' matrices, and leaves the rest to adamw.",
+        "The optimiser. muon applies to the hidden layers' matrices, with adamw for the rest.",
         choices=("adamw", "sgd", "muon"),
     )
     learning_rate: float | None = setting(
@@ -43,61 +48,68 @@ class TrainingConfig(DeviceConfig):
     )
     schedule: str = setting(
         "cosine",
-        "How the learning rate falls after warm-up. step cuts it regularly, plateau if validation stalls.",
+        "The learning-rate schedule after warm-up. step is step decay, and plateau is reduce-on-plateau.",
         choices=("cosine", "linear", "constant", "step", "plateau"),
     )
-    decay_factor: float = setting(0.5, "What each cut multiplies the learning rate by.", above=0, below=1)
+    decay_factor: float = setting(
+        0.5, "Learning-rate decay factor (gamma) of --schedule=step and plateau.", above=0, below=1
+    )
     decay_every: int | None = setting(
-        None, "Steps between the cuts of --schedule=step. Default: an epoch.", at_least=1, at_most=MAX_STEPS
+        None, "Steps between the decays of --schedule=step. Default: an epoch.", at_least=1, at_most=MAX_STEPS
     )
     decay_after: int = setting(
-        1, "How many times --decay_every passes before the first cut.", at_least=1, at_most=MAX_STEPS
+        1, "The first decay comes after this many periods of --decay_every.", at_least=1, at_most=MAX_STEPS
     )
     plateau_patience: int = setting(
-        1, "--schedule=plateau cuts after this many validations that are no better than the best.", at_least=1
+        1, "Patience of --schedule=plateau: validations without improvement before each decay.", at_least=1
     )
     warmup_steps: int | None = setting(
         None,
-        "Steps over which the learning rate rises. Default: a twentieth of a cosine or linear run.",
+        "Steps of linear learning-rate warm-up. Default: a twentieth of a cosine or linear run.",
         at_least=0,
         at_most=MAX_STEPS,
     )
     weight_decay: float | None = setting(
         None, "Decoupled weight decay on matrices. Default: 0.1, or 0 with sgd.", at_least=0
     )
-    momentum: float = setting(0.9, "The momentum, which is AdamW's first decay rate.", at_least=0, below=1)
-    clip_norm: float = setting(1.0, "Gradients are scaled down to this norm; 0 for no clipping.", at_least=0)
+    momentum: float = setting(
+        0.9, "Momentum for sgd and muon, and beta1 for adamw (beta2 is 0.99).", at_least=0, below=1
+    )
+    clip_norm: float = setting(1.0, "Gradient clipping: the maximum global norm; 0 for none.", at_least=0)
     averaging: str = setting(
         "none",
-        "Validate and keep the mean of the weights: from --average_start, or once validation stalls.",
+        "Weight averaging (Polyak, ASGD): validate and keep the mean of the weights. tail starts at "
+        "--average_start; nonmonotone is NT-ASGD, which starts once validation stops improving.",
         choices=("none", "tail", "nonmonotone"),
     )
     average_start: int | None = setting(
         None,
-        "--averaging=tail takes the steps after this one. Default: the last quarter of the run.",
+        "--averaging=tail averages the steps after this one. Default: the last quarter of the run.",
         at_least=0,
         at_most=MAX_STEPS,
     )
     average_patience: int = setting(
         5,
-        "--averaging=nonmonotone starts at a validation that is worse than one before the last this many.",
+        "NT-ASGD's non-monotone interval n: --averaging=nonmonotone starts when a validation is worse than "
+        "the best of those before the last n.",
         at_least=0,
     )
     patience: int = setting(
         0,
-        "Stop after this many validations in a row that are no better than the best; 0 for never.",
+        "Early stopping: stop after this many validations in a row without improvement; 0 for never.",
         at_least=0,
     )
     init_from: str | None = setting(
         None,
-        "Start from the model, any tokeniser and the best weights of this run, "
-        "which is of the same task or, for train_classifier and train_tagger, a language model.",
+        "Fine-tune: start from the model, any tokeniser and the best weights of this run, which is of the "
+        "same task or, for train_classifier and train_tagger, a language model.",
         is_path=True,
         defines_result=False,
     )
     deterministic: bool = setting(
         False,
-        "On a GPU, use only operations that repeat bit for bit, as other devices always do.",
+        "On a GPU, use only deterministic operations, so that runs reproduce bit for bit. Other devices "
+        "always do.",
         defines_result=False,
     )
     eval_every: int | None = setting(
@@ -114,7 +126,7 @@ class TrainingConfig(DeviceConfig):
     )
     log_every: int | None = setting(
         None,
-        "Steps between logged figures. Default: a hundredth of the run, and at most 100.",
+        "Steps between logged metrics. Default: a hundredth of the run, and at most 100.",
         at_least=1,
         defines_result=False,
     )

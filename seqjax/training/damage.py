@@ -1,4 +1,4 @@
-"""Telling a damaged checkpoint from one that could not be read for some other reason."""
+"""Telling a corrupt checkpoint from one that could not be read for some other reason."""
 
 import json
 import re

@@ -29,7 +29,8 @@ class DeviceConfig(Settings):
     )
     matmul_precision: str = setting(
         "default",
-        "How accelerators multiply float32 matrices: highest keeps every bit, the others round for speed.",
+        "Precision of float32 matmuls on accelerators: highest is full float32; the others may use TF32 or "
+        "bfloat16 for speed.",
         choices=("default", "high", "highest"),
     )
 

@@ -1,4 +1,4 @@
-"""Several processes in one run. The first keeps the run directory, and tells the others what it finds."""
+"""Multi-process training. Process 0 owns the run directory, and broadcasts its results to the others."""
 
 import contextlib
 import dataclasses
@@ -30,12 +30,18 @@ _KNOWN_TO_ALL = "Every process raised this."
 class ProcessConfig(Settings):
     coordinator: str | None = setting(
         None,
-        "For several processes, the host:port of process 0. auto lets JAX find all three, as on a TPU pod.",
+        "Distributed training: the host:port of process 0. auto lets JAX detect this, --num_processes and "
+        "--process_id, as on a TPU pod.",
     )
-    num_processes: int = setting(1, "Processes in the run, usually one for each machine.", at_least=1)
-    process_id: int | None = setting(None, "This process's number, from 0.", at_least=0)
+    num_processes: int = setting(
+        1, "World size: processes in the run, usually one for each machine.", at_least=1
+    )
+    process_id: int | None = setting(None, "This process's rank, from 0.", at_least=0)
     process_timeout: int = setting(
-        60, "A process that is silent for this many seconds counts as dead, and the others stop.", at_least=5
+        60,
+        "Heartbeat timeout: a process that is silent for this many seconds counts as dead, and the others "
+        "stop.",
+        at_least=5,
     )
 
     def __post_init__(self) -> None:

@@ -38,7 +38,7 @@ def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> t
     """
     fitted, metrics = on_first_process(_validate, task, state.params)
     row = {f"valid_{name}": value for name, value in metrics.items()}
-    if not math.isfinite(metrics["loss"]):  # Training may yet tame weights that overflow on a long text.
+    if not math.isfinite(metrics["loss"]):  # Initial weights may overflow on a long text, and yet train.
         return state, Progress(last_row=to_json(row))
     state = state if fitted is None else state._replace(params=fitted)
     progress = Progress(
@@ -62,7 +62,7 @@ def run_steps(
     report: Callable[[Row], None],
     signals: list[int],
 ) -> None:
-    """Trains from `progress` to the last step or an early stop, which are validated, or a signal. All save.
+    """Trains from `progress` until the last step or early stopping (both validated), or a signal. All save.
 
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
     Only the first process validates, reports and saves.
@@ -74,7 +74,7 @@ def run_steps(
     started, tokens, since = time.monotonic() - progress.seconds, 0, time.monotonic()
     for step in range(progress.step + 1, config.steps + 1):
         if _should_stop_early(config, progress):
-            _log.info("Stopped early: %d validations found no better model (--patience).", config.patience)
+            _log.info("Early stopping: %d validations found no better model (--patience).", config.patience)
             return
         state, count = stepper.take(state, step, schedule)
         tokens += count
@@ -159,9 +159,9 @@ def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpo
 
 def _announced(old: ScheduleState, new: ScheduleState) -> ScheduleState:
     if new.lr_scale != old.lr_scale:
-        _log.info("Validation has stalled, so the learning rate is cut.")
+        _log.info("Validation has plateaued, so the learning rate is reduced.")
     if new.average_start != old.average_start:
-        _log.info("Validation has stalled, so the weights are averaged from here on.")
+        _log.info("Validation has plateaued, so weight averaging starts (NT-ASGD).")
     return new
 
 

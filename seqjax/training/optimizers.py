@@ -13,7 +13,7 @@ ADAM_BETA2 = 0.99
 
 
 def learning_rate(config: TrainingConfig, step: ArrayLike) -> jax.Array:
-    """The rate of the update that follows `step` finished steps, before any cuts on a plateau."""
+    """The rate of the update that follows `step` finished steps, before any reductions on a plateau."""
     assert config.steps and config.learning_rate and config.warmup_steps is not None
     peak, falling = config.learning_rate, max(1, config.steps - config.warmup_steps)
     after_warmup = {

@@ -1,4 +1,4 @@
-"""Data parallelism: every device holds all the weights, and an equal share of each batch's rows."""
+"""Data parallelism: parameters are replicated, and each batch is sharded by rows."""
 
 import contextlib
 from collections.abc import Sequence

@@ -70,7 +70,9 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
     for name in ("implementation", "device_count"):
         if earlier[name] != record[name]:
             _log.warning(
-                "The run's %s was %s, which rounds differently.", name.replace("_", " "), earlier[name]
+                "The run's %s was %s, so results will differ by rounding.",
+                name.replace("_", " "),
+                earlier[name],
             )
 
 

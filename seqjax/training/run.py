@@ -52,7 +52,7 @@ def train(
 ) -> dict[str, Any]:
     """Trains `task` on all devices, or goes on training it, and returns the contents of result.json.
 
-    `config` has its defaults filled in. `starting_params` replaces fresh ones, unless the run resumes.
+    `config` has its defaults filled in. `starting_params` replaces the initial ones, unless the run resumes.
     `on_log` is called with each row that is logged.
     """
     checkpoints, init_state = Checkpoints(run.path), functools.partial(initial_state, task.init, config)
@@ -116,12 +116,12 @@ def fit_at_once(
     run: RunDirectory,
     fit: Callable[[], tuple[Params, dict[str, Metrics]]],
 ) -> dict[str, Any]:
-    """As `train`, for a model that is counted or solved for, which is logged as one step.
+    """As `train`, for a model that is fitted without gradient steps (closed form), and logged as one step.
 
     `fit` gives its arrays by name, and its scores on "train" and on each held-out split.
     """
     if jax.process_count() > 1:
-        raise UsageError("this model is fitted at once, in one process. Leave out --coordinator")
+        raise UsageError("this model is fitted without steps, in one process. Leave out --coordinator")
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
         result = _claim(held, data, config, run)
         _remember_cell(config)
@@ -190,7 +190,7 @@ def _announce(
     _log.info(f"{size:,} parameters, on {where}{f' with the {evaluator} evaluator' if evaluator else ''}.")
     if spare := -config.batch_size % len(devices):
         _log.info(
-            "--batch_size=%d is padded with %d idle rows, to share it evenly.", config.batch_size, spare
+            "--batch_size=%d is padded with %d unused rows, to shard it evenly.", config.batch_size, spare
         )
     if (earlier := run.record()) is not None:
         warn_if_not_reproducible(earlier, record)

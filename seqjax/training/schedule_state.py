@@ -1,4 +1,4 @@
-"""What validation results do to training: cut the rate on a plateau, and start averaging the weights."""
+"""Schedules that depend on validation: reduce-on-plateau, and the start of weight averaging (NT-ASGD)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class ScheduleState(NamedTuple):
 
 
 def schedule_state(config: TrainingConfig, history: Sequence[float]) -> ScheduleState:
-    """A function of the badness at each regular validation so far, which is all that a resume must keep."""
+    """A function of the selection metric at each regular validation, which is all that a resume keeps."""
     cuts = _plateaus(history, config.plateau_patience) if config.schedule == "plateau" else 0
     start = MAX_STEPS if config.average_start is None else config.average_start
     if config.averaging == "nonmonotone" and (count := _nt_asgd_trigger(history, config.average_patience)):
@@ -36,7 +36,7 @@ def _plateaus(history: Sequence[float], patience: int) -> int:
 def _nt_asgd_trigger(history: Sequence[float], patience: int) -> int | None:
     """The validations up to the first that is worse than one from more than `patience` validations before.
 
-    This is the non-monotone trigger of Merity, Keskar and Socher (2018).
+    This is NT-ASGD's non-monotone trigger, of Merity, Keskar and Socher (2018).
     """
     best = np.inf
     for index in range(patience + 1, len(history)):

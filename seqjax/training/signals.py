@@ -1,4 +1,4 @@
-"""Putting off SIGINT and SIGTERM until the loop can save."""
+"""Deferring SIGINT and SIGTERM (preemption) until the loop can save a checkpoint."""
 
 import contextlib
 import signal

@@ -34,7 +34,7 @@ class TrainState(NamedTuple):
     optimizer: Any = None
     carry: Carry = None
     train_metrics: Any = None
-    raw_params: Params = None  # what gradients move, in a run where `params` is an average of it
+    raw_params: Params = None  # what the optimiser updates, if `params` is their running average
 
     def starting_from(self, params: Params) -> "TrainState":
         raw_params = None if self.raw_params is None else jax.tree.map(jnp.copy, params)
@@ -56,7 +56,7 @@ def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: Tra
 def make_accumulator(
     loss_of: Loss, config: TrainingConfig, shardings: TrainState | None = None
 ) -> Callable[..., tuple[TrainState, Sums]]:
-    """Compiles `(state, batch, batches finished, sums or None) -> (state, sums)`, which moves no weight."""
+    """Compiles gradient accumulation: `(state, batch, batches finished, sums or None) -> (state, sums)`."""
 
     def accumulate(
         state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
@@ -127,7 +127,7 @@ def _add_gradients(
 
 
 def _running_mean(mean: Params, newest: Params, count: jax.Array) -> Params:
-    """The mean of `count` trees, from that of all but the newest. Until there are two, it is the newest."""
+    """Polyak averaging: the mean of `count` trees, from that of all but the newest, or else the newest."""
     share = 1 / jnp.maximum(count, 1)
     return jax.tree.map(lambda old, new: jnp.where(count > 1, old + share * (new - old), new), mean, newest)
 

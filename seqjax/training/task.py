@@ -14,7 +14,7 @@ Metrics: TypeAlias = dict[str, float]
 
 
 def selection_metric_by(name: str, metrics: Metrics) -> float:
-    """By the loss, or by a metric that is better when higher. Those often tie, and the loss then decides."""
+    """The loss, or a negated metric that is better when higher. Those often tie, so the loss breaks ties."""
     return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
 
 
@@ -49,7 +49,7 @@ class Task(Data, Protocol):
     """Data, a model, a loss and metrics."""
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        """Fresh parameters, and whatever one step hands to the next for each row. Must be traceable."""
+        """Initial parameters, and each row's carry between steps (truncated BPTT). Must be traceable."""
 
     def batch(self, index: int, rows: np.ndarray) -> Any:
         """These rows of the batch that follows `index` others, which depends only on the seed and `index`.
@@ -73,7 +73,7 @@ class Task(Data, Protocol):
         """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss"."""
 
     def selection_metric(self, metrics: Metrics) -> float:
-        """The validation with the lowest marks the best checkpoint."""
+        """What checkpoint selection and early stopping minimise."""
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         """The final figures for each held-out split. It may write reports in `run`."""

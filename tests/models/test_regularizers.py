@@ -71,9 +71,7 @@ def test_embedding_dropout_takes_a_word_whole_and_everywhere():
 def test_weight_dropout_runs_a_window_with_one_thinned_recurrent_matrix():
     model, params = build(weight_dropout=0.25)
     states = bound(model, params).hidden_states(TOKENS, deterministic=False)[1]
-    grads = jax.grad(lambda params: bound(model, params).hidden_states(TOKENS, deterministic=False)[1].sum())(
-        params
-    )
+    grads = jax.grad(lambda p: bound(model, p).hidden_states(TOKENS, deterministic=False)[1].sum())(params)
     thinned, masks = [], []
     for weights, slopes in zip(
         *(model.reader.weights(tree["reader"]) for tree in (params, grads)), strict=True

@@ -46,62 +46,66 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
 
     tokenizer: str | None = setting(
         None,
-        "Words, characters, subwords or overlapping k-mers. Default: word, or char for texts without spaces.",
+        "Words, characters, BPE subwords or overlapping k-mers. Default: word, or char for texts without "
+        "spaces.",
         choices=tuple(DEFAULT_VOCAB_SIZES),
         excludes=("hub_model",),
     )
-    kmer_size: int = setting(3, "Letters in each k-mer.", at_least=1, at_most=32)
+    kmer_size: int = setting(3, "The k of --tokenizer=kmer.", at_least=1, at_most=32)
     lowercase: bool = setting(True, "Ignore case. A --hub_model or a language model has its own rule.")
     vocab_size: int | None = setting(
         None,
-        "The most tokens to take from the training rows. Default: 100,000, or 8,000 for bpe.",
+        "Maximum vocabulary size. Default: 100,000, or 8,000 for bpe.",
         at_least=2,
         at_most=10**7,
     )
     max_length: int | None = setting(
         None,
-        f"Cut longer rows to this many steps. Default: read them whole, and refuse more than {MAX_LENGTH:,}.",
+        "Truncate longer rows to this many steps. Default: read them whole, and refuse more than "
+        f"{MAX_LENGTH:,}.",
         at_least=1,
         at_most=2**20,
     )
 
     model: str = setting(
-        "rnn", "Recurrent, feed-forward, or logistic regression.", choices=("rnn", "mlp", "linear")
+        "rnn", "An RNN, a multilayer perceptron, or logistic regression.", choices=("rnn", "mlp", "linear")
     )
     hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
     num_layers: int = setting(1, "Recurrent layers, or an mlp's hidden layers.", at_least=1, at_most=64)
-    bidirectional: bool = setting(True, "Read each row in both directions.")
+    bidirectional: bool = setting(True, "Use bidirectional layers.")
     pooling: str | None = setting(
         None,
-        "How the steps become one vector; last and attention need rnn. Default: max for rnn, or else mean.",
+        "Pooling over time; last and attention need rnn. Default: max for rnn, or else mean.",
         choices=("last", "mean", "max", "attention", "concat"),
     )
-    activation: str = setting("relu", "Of the feed-forward layers.", choices=tuple(ACTIVATIONS))
+    activation: str = setting(
+        "relu", "Activation function of the feed-forward layers.", choices=tuple(ACTIVATIONS)
+    )
     ngrams: int | None = setting(
         None,
-        "Blend in a linear model of TF-IDF n-grams of up to this many tokens. Default: 0, for none.",
+        "Ensemble the network with a linear SVM on TF-IDF n-grams up to this order. Default: 0, for none.",
         at_least=0,
         at_most=8,
     )
 
-    embedding_size: int = setting(128, "Features in each learned embedding.", at_least=1, at_most=MAX_WIDTH)
+    embedding_size: int = setting(128, "Dimension of the learned embeddings.", at_least=1, at_most=MAX_WIDTH)
     one_hot: bool = setting(
         False, "Use one-hot vectors, and no embedding.", excludes=("vectors", "hub_model")
     )
     vectors: str | None = setting(
         None,
-        "Start from the word vectors in this GloVe or word2vec text file, in UTF-8.",
+        "Pretrained word embeddings: a GloVe or word2vec text file, in UTF-8.",
         is_path=True,
         excludes=("one_hot", "hub_model"),
         defines_result=False,
     )
     hub_model: str | None = setting(
         None,
-        "Start from the tokeniser and token table of this Hugging Face model, by name or folder.",
+        "Start from the tokeniser and input embeddings of this Hugging Face model, by name or folder.",
         excludes=("one_hot", "vectors", "tokenizer"),
         defines_result=False,
     )
-    freeze_embeddings: bool = setting(False, "Leave pretrained vectors as they are.")
+    freeze_embeddings: bool = setting(False, "Freeze the pretrained embeddings, instead of fine-tuning them.")
 
     dropout: float | None = setting(
         None,
@@ -111,31 +115,36 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     )
     word_dropout: float | None = setting(
         None,
-        "The share of tokens that training hides. Default: 0.1 for words and subwords, or else 0.",
+        "Word dropout: the probability that training replaces a token with the unknown token. Default: 0.1 "
+        "for words and subwords, or else 0.",
         at_least=0,
         below=1,
     )
     adversarial: float | None = setting(
         None,
-        "Move each training row's embeddings, by this share of one's norm in all, to raise the loss. "
-        "Default: 0.08 for an rnn on words or subwords, or else 0.",
+        "Adversarial training (FGM) epsilon: the L2 norm of the perturbation of a row's embeddings, "
+        "relative to the RMS norm of one embedding. Default: 0.08 for an rnn on words or subwords, or else "
+        "0.",
         at_least=0,
         at_most=10,
     )
     label_smoothing: float = setting(
-        0.1, "The share of each target that is spread evenly.", at_least=0, below=1
+        0.1,
+        "Label smoothing: the probability mass that is spread uniformly over all labels.",
+        at_least=0,
+        below=1,
     )
     class_weights: tuple[str, ...] = setting(
-        (), "Weights in the loss: balanced, or label=weight,... with 1 for the labels left out."
+        (), "Class weights in the loss: balanced, or label=weight,... with 1 for the labels left out."
     )
     select_by: str = setting(
         "loss",
-        "The validation metric that picks the best checkpoint, and that --patience watches.",
+        "The validation metric for checkpoint selection and early stopping.",
         choices=("loss", "accuracy", "macro_f1"),
     )
     patience: int = setting(
         6,
-        "Stop after this many validations in a row that are no better than the best; 0 for never.",
+        "Early stopping: stop after this many validations in a row without improvement; 0 for never.",
         at_least=0,
     )
 
@@ -148,7 +157,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         if self.hub_model and (folder := Path(self.hub_model).expanduser()).is_dir():
             object.__setattr__(self, "hub_model", str(folder.absolute()))
         if self.one_hot and self.adversarial:
-            raise UsageError("--adversarial moves embeddings, and --one_hot has none")
+            raise UsageError("--adversarial perturbs embeddings, and --one_hot has none")
         if self.freeze_embeddings and not self._is_pretrained:
             raise UsageError("--freeze_embeddings needs pretrained ones: give --vectors or --hub_model")
 
@@ -167,7 +176,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         if not self.hub_model:
             config = self.or_else(tokenizer="word" if self.vectors else suitable_tokenizer)
             config = config.or_else(vocab_size=DEFAULT_VOCAB_SIZES[str(config.tokenizer)])
-        # Hiding one letter can hide a whole motif, and a small alphabet leaves little to overfit.
+        # Dropping one letter can hide a whole motif, and a small alphabet leaves little to overfit.
         letters = config.tokenizer in ("char", "kmer")
         return config.or_else(
             ngrams=0,

@@ -1,4 +1,4 @@
-"""Fitting an encoder to the training rows."""
+"""Fitting a preprocessor to the training rows."""
 
 import dataclasses
 import hashlib
@@ -38,7 +38,7 @@ Vocabulary: TypeAlias = tuple[RowTokenizer, np.ndarray | None]  # with any pretr
 def fit_preprocessor(
     frame: pd.DataFrame, labels: tuple[str, ...], config: Config, ready: Vocabulary | None
 ) -> tuple[Preprocessor, Examples]:
-    """The encoder, and the training rows encoded. Unless one is `ready`, it makes a vocabulary."""
+    """The preprocessor, and the training rows encoded. Unless one is `ready`, it makes a vocabulary."""
     features = feature_count(frame["sequence"].iloc[0])
     check_sequences(frame, features)
     preprocessor = Preprocessor(
@@ -133,7 +133,7 @@ def _standardised(table: np.ndarray, counts: np.ndarray, config: Config) -> np.n
 
 
 def _table_rows(counts: np.ndarray) -> np.ndarray:
-    """Tokens that stand only once share a row, which so learns what to make of an unknown one."""
+    """Tokens that occur only once share a row, which trains the unknown token's embedding."""
     # In a handful of rows, every token counts.
     min_count = 2 if counts.sum() > 1000 else 1
     frequent = np.argsort(-counts, kind="stable")[

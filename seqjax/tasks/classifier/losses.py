@@ -1,4 +1,4 @@
-"""What a classifier's training minimises."""
+"""A classifier's training loss, with label smoothing and adversarial training (FGM, Miyato et al., 2017)."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""The model that a run's settings and encoder describe."""
+"""The model that a run's settings and preprocessor describe."""
 
 import jax
 import numpy as np

@@ -124,7 +124,7 @@ def _count(
     repeats = {}
     for name, examples in splits.items():
         notes = (
-            f", {examples.truncated:,} of them cut at --max_length={preprocessor.max_length}"
+            f", {examples.truncated:,} of them truncated at --max_length={preprocessor.max_length}"
             if examples.truncated
             else ""
         )

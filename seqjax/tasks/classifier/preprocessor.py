@@ -42,7 +42,7 @@ class Preprocessor:
     labels: tuple[str, ...]
     label_counts: np.ndarray
     max_length: int
-    truncates: bool  # whether a longer row is cut, or else refused
+    truncates: bool  # whether a longer row is truncated, or else refused
     tokenizer: RowTokenizer | None = None
     # For each token, its row in the model's own table. Row 0 is shared by all that have none.
     table_rows: np.ndarray | None = None
@@ -70,7 +70,7 @@ class Preprocessor:
             row = frame.iloc[truncated.argmax()]
             raise UsageError(
                 f"{place(row['file'], row['line'])}: the row is longer than the limit of {self.max_length:,} "
-                "steps. Shorten it, or train with --max_length=N, which cuts rows to N steps"
+                "steps. Shorten it, or train with --max_length=N, which truncates rows to N steps"
             )
         return Examples(sequences, numbers, categories, labels, int(truncated.sum()))
 

@@ -38,7 +38,7 @@ def read_given(config: Config) -> tuple[dict[str, LabelledRows], Config]:
 
 
 def find_labels(rows: LabelledRows) -> tuple[str, ...]:
-    """The classes, in natural order. Warns of those that look like slips."""
+    """The classes, in natural order. Warns of those that look like typos."""
     counts = rows.frame["label"].value_counts()
     labels = tuple(sorted(counts.index, key=_natural_order))
     if len(labels) == 1:
@@ -54,7 +54,7 @@ def find_labels(rows: LabelledRows) -> tuple[str, ...]:
         first = lone.iloc[0]
         _log.warning(
             f"{place(first['file'], first['line'])}: no other row has the label {shortened(first['label'])}"
-            + (f", and {len(lone) - 1:,} more labels stand only once." if len(lone) > 1 else ".")
+            + (f", and {len(lone) - 1:,} more labels occur only once." if len(lone) > 1 else ".")
         )
     folded = pd.Series(labels).str.casefold()
     if alike := [labels[index] for index in np.flatnonzero(folded.duplicated(keep=False))]:

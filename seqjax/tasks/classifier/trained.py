@@ -129,7 +129,9 @@ class TrainedModel:
             truncated += examples.truncated
             yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
         if truncated:
-            _log.info(f"Rows cut at the run's --max_length={self.preprocessor.max_length}: {truncated:,}.")
+            _log.info(
+                f"Rows truncated at the run's --max_length={self.preprocessor.max_length}: {truncated:,}."
+            )
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """The tokens that have a vector of their own, and those vectors."""
@@ -153,7 +155,7 @@ class TrainedModel:
         if self.model.stack is None or self.preprocessor.tokenizer is None:
             raise UsageError("the run has no recurrent layers that read text")
         if text is None:
-            raise UsageError("give the run something to read, with --text or --input")
+            raise UsageError("give the text to analyse, with --text or --input")
         inputs, tokens = self.encode([text]), self.preprocessor.tokenizer.tokens()
         labels = [tokens[index] for index in self.preprocessor.encode(self._frame([text])).sequences.values]
         if self.config.one_hot:

@@ -1,4 +1,4 @@
-"""Starting a classifier from a language model's tokeniser, embedding and recurrent layers."""
+"""Transfer learning: a classifier from a language model's tokeniser, embedding and recurrent layers."""
 
 import numpy as np
 
@@ -36,6 +36,6 @@ def vocabulary(config: Config, source: lm.TrainedModel) -> tuple[RowTokenizer, n
 
 def with_layers(params: Params, preprocessor: Preprocessor, source: lm.TrainedModel) -> Params:
     assert preprocessor.pretrained is not None
-    # The encoder has scaled the embedding.
+    # The preprocessor has scaled the embedding.
     scale = np.abs(source.token_vectors()[1]).max() / np.abs(preprocessor.pretrained).max()
     return transfer.with_layers(params, source, scale)

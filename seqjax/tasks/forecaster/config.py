@@ -57,31 +57,33 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         "The series to forecast, for which the other columns are covariates. Default: all that hold numbers.",
     )
     category_columns: tuple[str, ...] = setting(
-        (), "Covariates that are categories, though they hold numbers."
+        (), "Covariates to treat as categorical, though they hold numbers."
     )
 
     horizon: int | None = setting(
-        None, "Steps to forecast. Default: a season, or else 12.", at_least=1, at_most=_MAX_STEPS
+        None, "Forecast horizon, in steps. Default: a season, or else 12.", at_least=1, at_most=_MAX_STEPS
     )
     lookback: int | None = setting(
         None,
-        "Steps of history in each window. Default: chosen from the horizon, the season and the data.",
+        "Look-back window (context length), in steps. Default: chosen from the horizon, the season and the "
+        "data.",
         at_least=1,
         at_most=_MAX_STEPS,
     )
     season: int | None = setting(
         None,
-        "Steps in a season; 1 for none. Default: by the dates, or else by autocorrelation.",
+        "Seasonal period, in steps; 1 for none. Default: by the dates, or else by autocorrelation.",
         at_least=1,
         at_most=_MAX_STEPS,
     )
     coverage: float = setting(
-        0.9, "The share of values that prediction intervals should hold.", above=0, below=1
+        0.9, "Nominal coverage of the conformal prediction intervals.", above=0, below=1
     )
 
     model: str = setting(
         "rnn",
-        "Recurrent, autoregressive, simple exponential smoothing, or a linear Gaussian state-space model.",
+        "An RNN, AR(p), simple exponential smoothing, or a linear Gaussian state-space model with a Kalman "
+        "filter.",
         choices=("rnn", "ar", "ses", "kalman"),
     )
     order: int | None = setting(None, "The p of --model=ar. Default: --lookback.", at_least=1, at_most=4096)
@@ -92,28 +94,39 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         at_least=1,
         at_most=MAX_WIDTH,
     )
-    embedding_size: int = setting(64, "Features in each patch's embedding.", at_least=1, at_most=MAX_WIDTH)
+    embedding_size: int = setting(64, "Dimension of each patch's embedding.", at_least=1, at_most=MAX_WIDTH)
     patch_length: int | None = setting(
         None,
-        f"Steps that the network reads at once. Default: for at most {_MAX_DEFAULT_PATCHES} patches.",
+        f"Patch length: time steps in each input to the RNN. Default: for at most {_MAX_DEFAULT_PATCHES} "
+        "patches.",
         at_least=1,
         at_most=_MAX_STEPS,
     )
     normalization: str = setting(
         "last",
-        "What is subtracted from each window, and added to its forecast: its last value, or its mean.",
+        "Instance normalisation: subtract each window's last value or mean, and add it back to the forecast.",
         choices=("last", "mean", "none"),
     )
-    rescale: bool = setting(False, "Also divide each window by its deviation, and multiply its forecast.")
+    rescale: bool = setting(
+        False, "Also divide each window by its standard deviation, and scale the forecast back, as in RevIN."
+    )
     decoding: str = setting(
         "direct",
-        "Forecast the horizon at once, or a patch at a time from the network's own forecasts.",
+        "direct multi-step forecasting, or stepwise: autoregressive, a patch at a time.",
         choices=("direct", "stepwise"),
     )
-    linear_path: bool = setting(True, "Add a linear map of the window to the network's forecast.")
-    mix_targets: bool = setting(False, "Each target's forecast also sees the other targets.")
+    linear_path: bool = setting(
+        True, "Linear skip connection: add a linear map of the window to the network's forecast."
+    )
+    mix_targets: bool = setting(
+        False,
+        "Channel mixing: each target's forecast also sees the other targets. Otherwise the model is "
+        "channel-independent.",
+    )
     dropout: float = setting(0.3, "Dropout after each recurrent layer.", at_least=0, below=1)
-    loss: str = setting("mse", "What training minimises: squared or absolute errors.", choices=("mse", "mae"))
+    loss: str = setting(
+        "mse", "The training loss: mean squared or mean absolute error.", choices=("mse", "mae")
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

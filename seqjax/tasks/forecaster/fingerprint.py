@@ -13,7 +13,7 @@ _COLUMNS_TO_ALIGN = 32
 _MAX_OFFSETS = 8
 _BLOCK = 8  # rows
 _RUN = 16  # changes of value
-# Between the means of blocks, in the series' deviations: as they are, and after a change of scale.
+# Between the means of blocks, in the series' standard deviations: as they are, and after a change of scale.
 _CLOSE, _CLOSE_IF_RESCALED = 0.2, 0.02
 # A revision keeps all of a series' noise, and another series has none of it.
 _MIN_NOISE_FRACTION = 0.7

@@ -1,4 +1,4 @@
-"""A forecaster starts as the best linear forecast, so that its network has only the rest to learn."""
+"""Ridge-regression initialisation of the linear path, so that the network has only the residual to learn."""
 
 import jax
 import numpy as np

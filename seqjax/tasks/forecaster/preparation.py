@@ -119,7 +119,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
 def _read(
     paths: dict[str, str], config: Config, pinned: dict[str, Any]
 ) -> tuple[Preprocessor, dict[str, Series], dict[str, Part]]:
-    """The encoder, the files by flag, and the parts by split. Both of those are oldest first."""
+    """The preprocessor, the files by flag, and the parts by split. Both of those are oldest first."""
     skips = not pinned.get("even_steps")
 
     def read(path: str, **known: Any) -> Series:
@@ -195,7 +195,9 @@ def _join(files: dict[str, Series], parts: dict[str, Part], steps: dict[str, Inp
         elif len(same_time) and part.repeated is not None and part.repeated[0].all():
             history = parts[earlier].history + int(before.positions[same_time[0]])
         else:
-            _log.info(f"{part.series.name} does not continue the times before it, so it is its own history.")
+            _log.info(
+                f"{part.series.name} does not continue the times before it, so its first rows are only input."
+            )
             alone.append(split)
             continue
         parts[split] = part._replace(history=history)

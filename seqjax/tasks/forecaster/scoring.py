@@ -1,4 +1,4 @@
-"""A forecaster's intervals, and its metrics beside the baselines'."""
+"""A forecaster's conformal prediction intervals, and its metrics beside the naive baselines'."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ from seqjax.training.task import Metrics
 
 _MAX_CALIBRATION_ERRORS = 2**21
 _CALIBRATION_TRAINING_WINDOWS = 512
-# In the training split's deviations. A flat history is no promise of a flat future.
+# In the training split's standard deviations. A flat history is no promise of a flat future.
 _MIN_SCALE = 0.25
 
 
@@ -37,7 +37,7 @@ class Scorer:
             yield part, found, np.hypot(scale, _MIN_SCALE)
 
     def widths(self, params: Params) -> np.ndarray:
-        """`[horizon, targets]`: how far an interval reaches to each side, in scales of the history."""
+        """`[horizon, targets]`: the intervals' half-widths, in units of the history's scale."""
         return np.asarray(params["interval_widths"], np.float64).reshape(self.config.window[1], -1)
 
     def fit_widths(self, params: Params, train: Split, valid: Split) -> np.ndarray:

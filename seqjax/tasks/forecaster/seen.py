@@ -1,4 +1,4 @@
-"""The rows that a run has trained or validated on, which are never scored again."""
+"""Preventing leakage: the rows that a run has trained or validated on, which are never scored again."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Predicting each next token: the loss of truncated backpropagation, and a text's score."""
+"""Causal language modelling: the loss under truncated BPTT, and a text's score."""
 
 import functools
 from collections.abc import Iterator

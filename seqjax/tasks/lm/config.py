@@ -46,23 +46,29 @@ class Config(TrainingConfig, ModelConfig):
     encoding: str = setting("utf-8", "The encoding of the text files.", defines_result=False)
     tokenizer: str | None = setting(
         None,
-        "Characters, words or byte-level subwords. Default: char, or what is customary for --dataset.",
+        "Characters, words or byte-level BPE subwords. Default: char, or what is customary for --dataset.",
         choices=tuple(DEFAULT_VOCAB_SIZES),
     )
     vocab_size: int | None = setting(
         None,
-        "The most tokens in the vocabulary. Default: 10,000, or 2,000 for bpe.",
+        "Maximum vocabulary size. Default: 10,000, or 2,000 for bpe.",
         at_least=2,
         at_most=10**7,
     )
     sequence_length: int = setting(
-        64, "Tokens in each window, which is how far gradients reach back.", at_least=1, at_most=2**20
+        64,
+        "Truncated BPTT length: tokens in each window, which is how far gradients reach back.",
+        at_least=1,
+        at_most=2**20,
     )
     shift_windows: bool = setting(
-        True, "Start each epoch's windows at a random token of the text, and not at its first."
+        True, "Random offset: start each epoch's windows at a random token of the text, and not at its first."
     )
     mask_rate: float = setting(
-        0.15, "The share of tokens that --objective=masked asks for in training.", above=0, at_most=1
+        0.15,
+        "Masking rate: the fraction of tokens that --objective=masked predicts in training.",
+        above=0,
+        at_most=1,
     )
 
     def __post_init__(self) -> None:

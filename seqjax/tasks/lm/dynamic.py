@@ -27,12 +27,13 @@ _RMSPROP = optax.scale_by_rms(decay=0.999, eps=1e-4, eps_in_sqrt=False, bias_cor
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DynamicConfig(Settings):
     dynamic_length: int = setting(
-        32, "With --dynamic, the tokens between updates.", at_least=1, at_most=2**16
+        32, "Segment length of dynamic evaluation: tokens between updates.", at_least=1, at_most=2**16
     )
-    dynamic_learning_rate: float = setting(1e-3, "With --dynamic, the learning rate of RMSProp.", at_least=0)
+    dynamic_learning_rate: float = setting(1e-3, "RMSProp's learning rate in dynamic evaluation.", at_least=0)
     dynamic_decay: float = setting(
         0.01,
-        "With --dynamic, the share of the way back to the trained weights that each update goes.",
+        "Decay rate of dynamic evaluation: the fraction by which each update moves back towards the "
+        "trained weights.",
         at_least=0,
         at_most=1,
     )

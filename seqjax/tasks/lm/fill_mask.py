@@ -1,4 +1,4 @@
-"""Putting a language model's likeliest tokens into a line of text."""
+"""Fill-mask and next-token prediction for a line of text."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -17,11 +17,11 @@ Probabilities: TypeAlias = Callable[[np.ndarray, Sequence[int]], np.ndarray]
 @dataclasses.dataclass(frozen=True)
 class Prediction:
     text: str
-    candidates: list[list[tuple[str, float]]]  # for each blank, tokens and probabilities, likeliest first
+    candidates: list[list[tuple[str, float]]]  # for each mask, tokens and probabilities, likeliest first
 
 
 def encode(line: str, mask_token: str, tokenizer: Tokenizer) -> np.ndarray:
-    """A line's token ids, with the id `vocab_size` for each blank."""
+    """A line's token ids, with the id `vocab_size` for each mask token."""
     *parts, tail = line.split(mask_token)
     ids: list[int] = []
     for part in parts:
@@ -33,7 +33,7 @@ def encode(line: str, mask_token: str, tokenizer: Tokenizer) -> np.ndarray:
 def fill(
     line: str, mask_token: str, tokenizer: Tokenizer, probabilities: Probabilities, count: int
 ) -> Prediction:
-    """Each blank stands for one token. All are guessed at once."""
+    """Each mask stands for one token. All are predicted in one pass."""
     *parts, tail = line.split(mask_token)
     if not parts:
         return Prediction(line, [])
@@ -56,7 +56,7 @@ def extend(line: str, tokenizer: Tokenizer, probabilities: Probabilities, count:
 
 
 def _includes_space(before_mask: str, tokenizer: Tokenizer) -> bool:
-    """A subword holds the space before it, so a blank after a space stands for such a subword."""
+    """A subword holds the space before it, so a mask after a space stands for such a subword."""
     return tokenizer.kind == "bpe" and before_mask.endswith(" ")
 
 

@@ -1,4 +1,4 @@
-"""Predicting hidden tokens from both sides: the loss of Devlin et al. (2019), and a text's score."""
+"""Masked language modelling: the loss of BERT (Devlin et al., 2019), and a text's score."""
 
 import functools
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
 from seqjax.training.task import Metrics
 
-# Of the tokens that are asked for, most are shown as a blank, and the rest as a random token or as they are.
+# Of the tokens to predict, most become the mask token, some a random token, and the rest stay as they are.
 _MASK_FRACTION, _RANDOM_FRACTION = 0.8, 0.1
-# Scoring hides every seventh token at once, which is about as many as training does by default.
+# Scoring masks every seventh token at once, which is about as many as training does by default.
 _SPACING = 7
 
 
 def corrupt(key: jax.Array, tokens: jax.Array, rate: float, vocab_size: int) -> tuple[jax.Array, jax.Array]:
-    """What the model is shown of `tokens` `[B, T]`, and the places `[B, rate * T]` that it is asked for."""
+    """The corrupted `tokens` `[B, T]`, and the positions `[B, rate * T]` to predict."""
     place_key, kind_key, swap_key = jax.random.split(key, 3)
     # Here and below, top_k and put_along_axis would make each device gather the whole batch.
     positions = jnp.argsort(-jax.random.uniform(place_key, tokens.shape))[
@@ -34,7 +34,7 @@ def corrupt(key: jax.Array, tokens: jax.Array, rate: float, vocab_size: int) -> 
         kind < _MASK_FRACTION + _RANDOM_FRACTION, swapped, jnp.take_along_axis(tokens, positions, 1)
     )
     corrupted = jnp.where(kind < _MASK_FRACTION, vocab_size, corrupted).astype(tokens.dtype)
-    return jax.vmap(lambda row, positions, corrupted: row.positions[positions].set(corrupted))(
+    return jax.vmap(lambda row, positions, corrupted: row.at[positions].set(corrupted))(
         tokens, positions, corrupted
     ), positions
 
@@ -56,7 +56,7 @@ def window_loss(
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, length: int) -> Metrics:
-    """Metrics over every token, each hidden once in its own window of `length`."""
+    """Pseudo-likelihood metrics over every token, each masked once in its own window of `length`."""
 
     def sums() -> Iterator[jax.Array]:
         rows = max(1, SCORING_BATCH_TOKENS // length)

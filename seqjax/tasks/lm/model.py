@@ -26,22 +26,26 @@ def _rate(default: float | None, help: str) -> Any:
 class ModelConfig(RecurrentConfig):
     model: str = setting(
         "rnn",
-        "Recurrent, feed-forward, or counted n-grams with Kneser-Ney smoothing.",
+        "An RNN, a feed-forward network, or an n-gram model with Kneser-Ney smoothing.",
         choices=("rnn", "feedforward", "ngram"),
     )
     objective: str = setting(
         "causal",
-        "Predict each next token, or hidden tokens from both sides with bidirectional layers.",
+        "Causal (next-token) language modelling, or masked language modelling with bidirectional layers.",
         choices=("causal", "masked"),
     )
     order: int = setting(
-        5, "An ngram or feedforward model predicts from this many tokens, less one.", at_least=1, at_most=64
+        5,
+        "The n-gram order: an ngram or feedforward model has a context of n - 1 tokens.",
+        at_least=1,
+        at_most=64,
     )
-    embedding_size: int = setting(64, "Features in each token's embedding.", at_least=1, at_most=MAX_WIDTH)
-    tie_output: bool = setting(False, "Use the embedding table as the output layer too.")
+    embedding_size: int = setting(64, "Dimension of the token embeddings.", at_least=1, at_most=MAX_WIDTH)
+    tie_output: bool = setting(False, "Weight tying: use the embedding matrix as the output layer too.")
     init: str = setting(
         "orthogonal",
-        "How weights start. uniform is within 0.1 for the tables, and 1 / sqrt(units) for the layers.",
+        "Weight initialisation. uniform is within 0.1 for the embedding and output matrices, and 1 / "
+        "sqrt(units) for the layers.",
         choices=("orthogonal", "uniform"),
     )
     init_scale: float | None = setting(
@@ -49,8 +53,8 @@ class ModelConfig(RecurrentConfig):
     )
     softmax_samples: int = setting(
         0,
-        "Train against the batch's own tokens and this many others, drawn at random; 0 for the whole "
-        "vocabulary. Scores are always exact.",
+        "Sampled softmax: train against the batch's own tokens and this many random negatives; 0 for the "
+        "full softmax. Scores are always exact.",
         at_least=0,
     )
 
@@ -60,14 +64,29 @@ class ModelConfig(RecurrentConfig):
     input_dropout: float | None = _rate(None, "Dropout before the layers, in place of --dropout.")
     hidden_dropout: float | None = _rate(None, "Dropout between the layers, in place of --dropout.")
     output_dropout: float | None = _rate(None, "Dropout after the layers, in place of --dropout.")
-    locked_dropout: bool = setting(False, "Those three drop the same features at every step of a window.")
-    embedding_dropout: float = _rate(0.0, "The share of the vocabulary whose embeddings each batch drops.")
-    weight_dropout: float = _rate(0.0, "The share of recurrent weights that each batch drops (DropConnect).")
+    locked_dropout: bool = setting(
+        False,
+        "Variational (locked) dropout: input, hidden and output dropout use one mask for all steps of a "
+        "window.",
+    )
+    embedding_dropout: float = _rate(
+        0.0, "Embedding dropout: the probability that a batch drops a word's whole embedding."
+    )
+    weight_dropout: float = _rate(
+        0.0,
+        "DropConnect on the hidden-to-hidden weights (AWD-LSTM's weight drop), with one mask for each batch.",
+    )
     activation_penalty: float = setting(
-        0.0, "The weight in the loss of the last layer's mean squared output.", at_least=0
+        0.0,
+        "Activation regularisation (AR, alpha): the weight in the loss of the last layer's mean squared "
+        "output.",
+        at_least=0,
     )
     temporal_penalty: float = setting(
-        0.0, "The weight in the loss of that output's mean squared change from step to step.", at_least=0
+        0.0,
+        "Temporal activation regularisation (TAR, beta): the weight of that output's mean squared change "
+        "between steps.",
+        at_least=0,
     )
 
     def __post_init__(self) -> None:
@@ -79,18 +98,18 @@ class ModelConfig(RecurrentConfig):
 
     def make_model(self, vocab_size: int) -> LanguageModel:
         masked = self.objective == "masked"
-        reader: RecurrentBackbone | FeedForwardBackbone
+        backbone: RecurrentBackbone | FeedForwardBackbone
         if self.model == "feedforward":
-            reader = FeedForwardBackbone(self.order - 1, self.hidden_sizes())
+            backbone = FeedForwardBackbone(self.order - 1, self.hidden_sizes())
         else:
             layers = [Bidirectional(cell) if masked else cell for cell in self.make_cells()]
-            reader = RecurrentBackbone(self.make_stack(layers), self.implementation)
+            backbone = RecurrentBackbone(self.make_stack(layers), self.implementation)
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Regularizers)}
         values |= {name: self.dropout or 0.0 for name, value in values.items() if value is None}
         return LanguageModel(
             vocab_size,
             self.embedding_size,
-            reader,
+            backbone,
             tie_output=self.tie_output,
             has_mask_token=masked,
             regularizers=Regularizers(**values),

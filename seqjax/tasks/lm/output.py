@@ -25,12 +25,14 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictionConfig(Settings):
     blank: str = setting(
-        MASK_TOKEN, "What marks a token for a masked language model to fill in.", required=True
+        MASK_TOKEN, "The mask token in the input, which a masked language model fills in.", required=True
     )
-    candidates: int = setting(5, "A language model's guesses for each token, in jsonl.", at_least=1)
+    candidates: int = setting(
+        5, "Top-k tokens that a language model lists for each prediction, in jsonl.", at_least=1
+    )
     states: str | None = setting(
         None,
-        "Write a language model's state at each token to this .npz file, and guess nothing.",
+        "Write a language model's hidden state at each token to this .npz file, in place of predictions.",
         is_path=True,
     )
 
@@ -49,7 +51,7 @@ def write_predictions(
     if unknown:
         _log.warning("%s of the input's tokens are not in the vocabulary.", f"{unknown:,}")
     if not guessed and model.config.objective == "masked":
-        _log.warning("No line holds %s. If the blanks are marked otherwise, give --blank.", config.blank)
+        _log.warning("No line holds %s. If the mask token is another, give --blank.", config.blank)
 
 
 def write_states(

@@ -76,7 +76,7 @@ class TrainedModel:
         """Samples, each of which starts with `prompt`."""
         tokenizer = self.tokenizer
         if self._is_masked:
-            raise UsageError("a masked language model does not continue a text; predict fills in its blanks")
+            raise UsageError("a masked language model does not continue a text; predict fills in its masks")
         try:
             prompt.encode()
         except UnicodeEncodeError as error:
@@ -107,7 +107,7 @@ class TrainedModel:
             return fill_mask.fill(line, mask_token, self.tokenizer, self._probabilities, candidates)
         if mask_token in line:
             raise UsageError(
-                f"{mask_token} stands in the input, and only an --objective=masked run fills in blanks"
+                f"{mask_token} is in the input, and only an --objective=masked run fills in masks"
             )
         return fill_mask.extend(line, self.tokenizer, self._probabilities, candidates)
 
@@ -151,16 +151,16 @@ class TrainedModel:
 
     def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The recurrent layers, on the embeddings of `text`."""
-        if not isinstance(reader := self._neural().reader, RecurrentBackbone):
+        if not isinstance(backbone := self._neural().reader, RecurrentBackbone):
             raise UsageError(f"the run has --model={self.config.model}, and so no recurrent layers")
         if text is None:
-            raise UsageError("give the run something to read, with --text or --input")
+            raise UsageError("give the text to analyse, with --text or --input")
         ids = self.tokenizer.encode(with_lf_line_ends(text))
         xs, labels = (
             np.asarray(self.params["embedding"])[ids],
             [*map(self.tokenizer.decode_token, ids.tolist())],
         )
-        return ProbeInputs(reader.stack, reader.weights(self.params["reader"]), xs[None], labels)
+        return ProbeInputs(backbone.stack, backbone.weights(self.params["reader"]), xs[None], labels)
 
     @property
     def _is_masked(self) -> bool:
@@ -196,7 +196,7 @@ class TrainedModel:
             return np.stack([self.model.distribution(ids[: place + 1]) for place in places])
         if len(places) > 1:
             size = 8 * len(places) * self.tokenizer.vocab_size  # The rows, and then their stack.
-            memory.check_fits(size, f"a line with {len(places):,} blanks", "their number")
+            memory.check_fits(size, f"a line with {len(places):,} masks", "their number")
         states = self._read(ids)[np.add(places, self._is_masked)]
         return np.stack([_softmax(self.model, self.params, state) for state in states])
 

@@ -1,4 +1,4 @@
-"""Handing a language model's recurrent layers to a model of another task."""
+"""Transfer learning: copying a language model's recurrent layers to a model of another task."""
 
 from collections.abc import Callable
 

@@ -22,9 +22,14 @@ _DEFAULT_STEPS = 4000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(TrainingConfig, RecurrentConfig):
-    dataset: str = setting("adding", "The problem. Every batch is newly drawn.", choices=tuple(PROBLEMS))
+    dataset: str = setting(
+        "adding", "The synthetic task. Every batch is newly drawn.", choices=tuple(PROBLEMS)
+    )
     length: int = setting(
-        100, "Steps in a sequence to add from, or steps to wait before copying.", at_least=2, at_most=100_000
+        100,
+        "The adding problem's sequence length, or the copying problem's delay.",
+        at_least=2,
+        at_most=100_000,
     )
     hidden_size: int = setting(32, "Units in each recurrent layer.", at_least=1, at_most=MAX_WIDTH)
     dropout: float = setting(0.0, "Dropout between the layers.", at_least=0, below=1)

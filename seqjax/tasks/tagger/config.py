@@ -42,11 +42,13 @@ class Config(TrainingConfig, RecurrentConfig):
         defines_result=False,
     )
 
-    vocab_size: int = setting(30_000, "The most words that get an embedding.", at_least=2, at_most=10**7)
-    embedding_size: int = setting(64, "Features in each word's embedding.", at_least=1, at_most=MAX_WIDTH)
+    vocab_size: int = setting(
+        30_000, "Maximum vocabulary size of the word embeddings.", at_least=2, at_most=10**7
+    )
+    embedding_size: int = setting(64, "Dimension of the word embeddings.", at_least=1, at_most=MAX_WIDTH)
     vectors: str | None = setting(
         None,
-        "Also read the word vectors in this GloVe or word2vec text file, in UTF-8.",
+        "Pretrained word embeddings, as further inputs: a GloVe or word2vec text file, in UTF-8.",
         is_path=True,
         defines_result=False,
     )
@@ -54,29 +56,35 @@ class Config(TrainingConfig, RecurrentConfig):
         48, "Units in each direction of the character encoder; 0 for none.", at_least=0, at_most=MAX_WIDTH
     )
     hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
-    bidirectional: bool = setting(True, "Read each sentence in both directions.")
+    bidirectional: bool = setting(True, "Use bidirectional layers.")
     crf: bool | None = setting(
-        None, "Score whole sequences of tags, with a conditional random field. Default: for IOB tags."
+        None,
+        "Add a linear-chain CRF (conditional random field), with Viterbi decoding. Default: for IOB tags.",
     )
     dropout: float = setting(0.3, "Dropout before and after the recurrent layers.", at_least=0, below=1)
     word_dropout: float = setting(
-        0.15, "The share of words whose own embedding training hides.", at_least=0, below=1
+        0.15,
+        "Word dropout: the probability that training replaces a word's learned embedding with the unknown "
+        "word's.",
+        at_least=0,
+        below=1,
     )
     max_length: int | None = setting(
         None,
-        "Training cuts longer sentences into pieces of this many words. Default: it reads them whole.",
+        "Training splits longer sentences into pieces of this many words. Default: it reads them whole.",
         at_least=1,
         at_most=MAX_WORDS,
     )
     word_length: int | None = setting(
         None,
-        "Cut or pad each word to this many characters, counted from either end. Default: read it whole.",
+        "Truncate or pad each word to this many characters, counted from either end. Default: read it whole.",
         at_least=1,
         at_most=1024,
     )
     select_by: str | None = setting(
         None,
-        "The validation metric that picks the best checkpoint. Default: span_f1 for IOB tags, or accuracy.",
+        "The validation metric for checkpoint selection and early stopping. Default: span_f1 for IOB tags, "
+        "or accuracy.",
         choices=("loss", "accuracy", "span_f1"),
     )
 

@@ -72,7 +72,7 @@ class Preprocessor:
             longest = shortened(" ".join(sentences[int(letters.argmax())]))
             raise UsageError(
                 f"the sentence {longest} is longer than the limit of {_MAX_SENTENCE_CHARACTERS:,} "
-                "characters. Split it up, or train with --word_length=N, which cuts words"
+                "characters. Split it up, or train with --word_length=N, which truncates words"
             )
         return Examples(
             rows,

@@ -105,7 +105,7 @@ class TrainedModel:
     def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The word layers, on `text`."""
         if text is None:
-            raise UsageError("give the run something to read, with --text or --input")
+            raise UsageError("give the text to analyse, with --text or --input")
         words = text.split()[:MAX_WORDS]
         xs = np.asarray(self.model.bind({"params": self.params}).features(self.encode([words])))
         return ProbeInputs(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)

@@ -19,13 +19,13 @@ _VOCAB_SIZES = {"bpe": 4_000, "word": 8_000, "char": 10_000}
 class SearchConfig(Settings):
     beam_size: int | None = setting(
         None,
-        "Hypotheses that a translator's search keeps; 1 is greedy. Default: the run's own, or 5.",
+        "Beam width of a translator's beam search; 1 is greedy decoding. Default: the run's own, or 5.",
         at_least=1,
         at_most=256,
     )
     length_penalty: float | None = setting(
         None,
-        "A hypothesis's log-probability is divided by its length to this power. "
+        "Length normalisation: a hypothesis's log-probability is divided by its length to this power. "
         "Default: the run's own, or 1.",
         at_least=0,
         at_most=10,
@@ -59,11 +59,11 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
     )
 
     tokenizer: str = setting(
-        "bpe", "Subwords, words between spaces, or characters.", choices=tuple(_VOCAB_SIZES)
+        "bpe", "BPE subwords, words between spaces, or characters.", choices=tuple(_VOCAB_SIZES)
     )
     vocab_size: int | None = setting(
         None,
-        "The most tokens on each side. Default: 4,000 subwords, 8,000 words or 10,000 characters.",
+        "Maximum vocabulary size on each side. Default: 4,000 subwords, 8,000 words or 10,000 characters.",
         at_least=3,
         at_most=10**6,
     )
@@ -75,22 +75,28 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
         at_most=MAX_LENGTH,
     )
 
-    attention: bool = setting(True, "The decoder looks back at the source, and not only at its summary.")
-    embedding_size: int = setting(256, "Features in each embedding.", at_least=1, at_most=MAX_WIDTH)
+    attention: bool = setting(
+        True, "Luong attention over the source. Without it, the decoder sees only the encoder's final state."
+    )
+    embedding_size: int = setting(256, "Dimension of the embeddings.", at_least=1, at_most=MAX_WIDTH)
     dropout: float = setting(0.25, "Dropout on embeddings and each layer's output.", at_least=0, below=1)
     label_smoothing: float = setting(
-        0.1, "The share of each target that is spread evenly.", at_least=0, below=1
+        0.1,
+        "Label smoothing: the probability mass that is spread uniformly over all labels.",
+        at_least=0,
+        below=1,
     )
-    batch_size: int = setting(64, "Pairs in each step.", at_least=1, at_most=2**20)
+    batch_size: int = setting(64, "Pairs in each batch.", at_least=1, at_most=2**20)
     select_by: str = setting(
         "loss",
-        "The validation metric that picks the best checkpoint. bleu and chrf are of a greedy search.",
+        "The validation metric for checkpoint selection and early stopping. bleu and chrf use greedy "
+        "decoding.",
         choices=("loss", "bleu", "chrf"),
     )
     bleu_tokenizer: str | None = setting(
         None,
-        "How sacrebleu finds words: none if the texts are tokenised. Default: by the references' script, "
-        "zh for Chinese, char for Japanese, Korean, Thai and the like, or else 13a.",
+        "sacrebleu's tokeniser: none if the texts are tokenised. Default: by the references' script, zh "
+        "for Chinese, char for Japanese, Korean, Thai and the like, or else 13a.",
         choices=("13a", "none", "intl", "zh", "char"),
     )
 

@@ -25,7 +25,7 @@ _SEARCH_BATCH_STEPS = 512
 
 
 def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics:
-    """Over the target tokens, each given the true ones before it."""
+    """Over the target tokens, under teacher forcing."""
     assert examples.targets
     lengths, nats = np.maximum(examples.sources.lengths, examples.targets.lengths), 0.0
     for rows, real, width in scoring_batches(lengths, MAX_LENGTH):

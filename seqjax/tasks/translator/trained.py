@@ -120,7 +120,7 @@ class TrainedModel:
     def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The encoder, on `text`."""
         if text is None:
-            raise UsageError("give the run something to read, with --text or --input")
+            raise UsageError("give the text to analyse, with --text or --input")
         tokens = self.preprocessor.encode("the text", [cleaned(text)]).sources[0]
         xs = np.asarray(self.model.bind({"params": self.params}).embed(tokens[None]))
         weights = self.params["recurrent_encoder"]["weights"]

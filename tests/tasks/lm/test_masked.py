@@ -112,7 +112,7 @@ def test_states_see_both_sides_and_no_padding(run):
 
 
 def test_what_needs_a_next_token_is_refused(run):
-    with pytest.raises(UsageError, match="predict fills in its blanks"):
+    with pytest.raises(UsageError, match="predict fills in its masks"):
         lm.load(run).generate()
     with pytest.raises(UsageError, match="needs --model=rnn"):
         lm.Config(objective="masked", model="feedforward")

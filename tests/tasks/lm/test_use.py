@@ -111,7 +111,7 @@ def test_states_replace_only_earlier_states(finished_run, cli, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--candidates=2", "only an --objective=masked run fills in blanks"),
+        ("--candidates=2", "only an --objective=masked run fills in masks"),
         ("--keep_columns=id", "these flags do not apply: --keep_columns=id"),
         ("--states=states.csv", "end in .npz"),
     ],
