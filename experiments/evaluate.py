@@ -4,7 +4,7 @@ import dataclasses
 import sys
 
 from seqjax.experiments.command import command
-from seqjax.experiments.reading import check_flags
+from seqjax.experiments.flag_checks import check_flags
 
 from seqjax.data.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
@@ -28,7 +28,7 @@ class Request(DeviceConfig):
         None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
     )
     dynamic: bool = setting(
-        False, "Also score a language model while it learns from the text that it has read."
+        False, "Dynamic evaluation: also score a language model while it adapts to the text that it has read."
     )
 
 

@@ -7,7 +7,7 @@ TensorStore's threads, and each prints a traceback. The command reports the firs
 import logging
 import sys
 
-from seqjax.errors import lack_of_room
+from seqjax.errors import disk_full_error
 
 _REPEATS = ("exception was never retrieved", "Failed to get metadata for checkpointable")
 
@@ -22,7 +22,7 @@ def install() -> None:
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     text = logging.Formatter().format(record)
-    return not any(repeat in text for repeat in _REPEATS) and lack_of_room(text) is None
+    return not any(repeat in text for repeat in _REPEATS) and disk_full_error(text) is None
 
 
 def _print_unless_repeated(unraisable: "sys.UnraisableHookArgs") -> None:

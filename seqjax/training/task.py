@@ -13,8 +13,8 @@ from seqjax.training.run_directory import RunDirectory
 Metrics: TypeAlias = dict[str, float]
 
 
-def badness_by(name: str, metrics: Metrics) -> float:
-    """By the loss, or by a metric that is better when higher. Those often tie, and the loss then decides."""
+def selection_metric_by(name: str, metrics: Metrics) -> float:
+    """The loss, or a negated metric that is better when higher. Those often tie, so the loss breaks ties."""
     return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
 
 
@@ -49,7 +49,7 @@ class Task(Data, Protocol):
     """Data, a model, a loss and metrics."""
 
     def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        """Fresh parameters, and whatever one step hands to the next for each row. Must be traceable."""
+        """Initial parameters, and each row's carry between steps (truncated BPTT). Must be traceable."""
 
     def batch(self, index: int, rows: np.ndarray) -> Any:
         """These rows of the batch that follows `index` others, which depends only on the seed and `index`.
@@ -72,8 +72,8 @@ class Task(Data, Protocol):
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss"."""
 
-    def badness(self, metrics: Metrics) -> float:
-        """The validation with the lowest marks the best checkpoint."""
+    def selection_metric(self, metrics: Metrics) -> float:
+        """What checkpoint selection and early stopping minimise."""
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         """The final figures for each held-out split. It may write reports in `run`."""

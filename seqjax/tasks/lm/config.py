@@ -13,10 +13,10 @@ from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_lm"
 
-_MOST_TOKENS_IN_A_STEP = 2**24
+_MAX_BATCH_TOKENS = 2**24
 _DEFAULT_STEPS = 2000
 _DEFAULT_EPOCH_LIMIT = 20
-_FEWEST_DEFAULT_STEPS = 100
+_MIN_DEFAULT_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,36 +46,42 @@ class Config(TrainingConfig, ModelConfig):
     encoding: str = setting("utf-8", "The encoding of the text files.", defines_result=False)
     tokenizer: str | None = setting(
         None,
-        "Characters, words or byte-level subwords. Default: char, or what is customary for --dataset.",
+        "Characters, words or byte-level BPE subwords. Default: char, or what is customary for --dataset.",
         choices=tuple(DEFAULT_VOCAB_SIZES),
     )
     vocab_size: int | None = setting(
         None,
-        "The most tokens in the vocabulary. Default: 10,000, or 2,000 for bpe.",
+        "Maximum vocabulary size. Default: 10,000, or 2,000 for bpe.",
         at_least=2,
         at_most=10**7,
     )
     sequence_length: int = setting(
-        64, "Tokens in each window, which is how far gradients reach back.", at_least=1, at_most=2**20
+        64,
+        "Truncated BPTT length: tokens in each window, which is how far gradients reach back.",
+        at_least=1,
+        at_most=2**20,
     )
     shift_windows: bool = setting(
-        True, "Start each epoch's windows at a random token of the text, and not at its first."
+        True, "Random offset: start each epoch's windows at a random token of the text, and not at its first."
     )
     mask_rate: float = setting(
-        0.15, "The share of tokens that --objective=masked asks for in training.", above=0, at_most=1
+        0.15,
+        "Masking rate: the fraction of tokens that --objective=masked predicts in training.",
+        above=0,
+        at_most=1,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.batch_size * self.sequence_length > _MOST_TOKENS_IN_A_STEP:
+        if self.batch_size * self.sequence_length > _MAX_BATCH_TOKENS:
             raise UsageError(
                 f"--batch_size={self.batch_size} times --sequence_length={self.sequence_length} "
-                f"is more than the limit of {_MOST_TOKENS_IN_A_STEP:,} tokens in a step"
+                f"is more than the limit of {_MAX_BATCH_TOKENS:,} tokens in a step"
             )
 
     def with_text_defaults(self) -> Self:
         """Fills in what must be known to read and tokenise the text."""
-        config = self._without_idle_settings()
+        config = self._without_unused_settings()
         config = config if config.train else config.or_else(dataset="python_docs")
         config = config.or_else(tokenizer=CORPORA[config.dataset].tokenizer if config.dataset else "char")
         assert config.tokenizer
@@ -85,9 +91,7 @@ class Config(TrainingConfig, ModelConfig):
         """Fills in the rest. docs/language-models.md gives the rules."""
         tokens_per_step = self.batch_size * self.sequence_length
         steps_per_epoch = max(1, train_tokens // tokens_per_step)
-        default_steps = min(
-            _DEFAULT_STEPS, max(_FEWEST_DEFAULT_STEPS, _DEFAULT_EPOCH_LIMIT * steps_per_epoch)
-        )
+        default_steps = min(_DEFAULT_STEPS, max(_MIN_DEFAULT_STEPS, _DEFAULT_EPOCH_LIMIT * steps_per_epoch))
         steps = self.planned_steps(steps_per_epoch, default_steps)
         # A large validation text is scored less often, so that scoring never outweighs training.
         validations = max(1, min(10, steps * self.accumulation_steps * tokens_per_step // valid_tokens))
@@ -95,7 +99,7 @@ class Config(TrainingConfig, ModelConfig):
         config = self.or_else(dropout=dropout)
         return config.with_defaults(steps, self._default_learning_rate(), validations, steps_per_epoch)
 
-    def _without_idle_settings(self) -> Self:
+    def _without_unused_settings(self) -> Self:
         counted = (
             "model",
             "order",

@@ -13,10 +13,10 @@ from seqjax.data.lines import display_name, read_lines
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Settings, setting
-from seqjax.tasks.lm.blanks import BLANK
+from seqjax.tasks.lm.fill_mask import MASK_TOKEN
 from seqjax.tasks.lm.trained import TrainedModel
 
-_MOST_CHARACTERS_IN_A_LINE = 2**18
+_MAX_LINE_CHARACTERS = 2**18
 _STATES_WRITER = "seqjax predict --states"
 
 _log = logging.getLogger(__name__)
@@ -24,11 +24,15 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictionConfig(Settings):
-    blank: str = setting(BLANK, "What marks a token for a masked language model to fill in.", required=True)
-    candidates: int = setting(5, "A language model's guesses for each token, in jsonl.", at_least=1)
+    blank: str = setting(
+        MASK_TOKEN, "The mask token in the input, which a masked language model fills in.", required=True
+    )
+    candidates: int = setting(
+        5, "Top-k tokens that a language model lists for each prediction, in jsonl.", at_least=1
+    )
     states: str | None = setting(
         None,
-        "Write a language model's state at each token to this .npz file, and guess nothing.",
+        "Write a language model's hidden state at each token to this .npz file, in place of predictions.",
         is_path=True,
     )
 
@@ -47,17 +51,17 @@ def write_predictions(
     if unknown:
         _log.warning("%s of the input's tokens are not in the vocabulary.", f"{unknown:,}")
     if not guessed and model.config.objective == "masked":
-        _log.warning("No line holds %s. If the blanks are marked otherwise, give --blank.", config.blank)
+        _log.warning("No line holds %s. If the mask token is another, give --blank.", config.blank)
 
 
 def write_states(
-    model: TrainedModel, path: str, encoding: str, destination: str, blank: str
+    model: TrainedModel, path: str, encoding: str, destination: str, mask_token: str
 ) -> dict[str, object]:
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
     check_output(destination, _STATES_WRITER, ".npz")
     tokens, lengths, states = [], [], [model.states("")[1]]
     for line in _lines(path, encoding):
-        line_tokens, line_states = model.states(line, blank)
+        line_tokens, line_states = model.states(line, mask_token)
         tokens += line_tokens
         lengths.append(len(line_tokens))
         states.append(line_states.copy())
@@ -80,9 +84,9 @@ def write_states(
 
 def _lines(path: str, encoding: str) -> Iterator[str]:
     for number, line in enumerate(read_lines(path, encoding), 1):
-        if len(line) > _MOST_CHARACTERS_IN_A_LINE:
+        if len(line) > _MAX_LINE_CHARACTERS:
             raise UsageError(
                 f"{display_name(path)}, line {number}: longer than the limit of "
-                f"{_MOST_CHARACTERS_IN_A_LINE:,} characters"
+                f"{_MAX_LINE_CHARACTERS:,} characters"
             )
         yield line.removesuffix("\n")

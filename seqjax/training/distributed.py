@@ -1,4 +1,4 @@
-"""Several processes in one run. The first keeps the run directory, and tells the others what it finds."""
+"""Multi-process training. Process 0 owns the run directory, and broadcasts its results to the others."""
 
 import contextlib
 import dataclasses
@@ -30,12 +30,18 @@ _KNOWN_TO_ALL = "Every process raised this."
 class ProcessConfig(Settings):
     coordinator: str | None = setting(
         None,
-        "For several processes, the host:port of process 0. auto lets JAX find all three, as on a TPU pod.",
+        "Distributed training: the host:port of process 0. auto lets JAX detect this, --num_processes and "
+        "--process_id, as on a TPU pod.",
     )
-    num_processes: int = setting(1, "Processes in the run, usually one for each machine.", at_least=1)
-    process_id: int | None = setting(None, "This process's number, from 0.", at_least=0)
+    num_processes: int = setting(
+        1, "World size: processes in the run, usually one for each machine.", at_least=1
+    )
+    process_id: int | None = setting(None, "This process's rank, from 0.", at_least=0)
     process_timeout: int = setting(
-        60, "A process that is silent for this many seconds counts as dead, and the others stop.", at_least=5
+        60,
+        "Heartbeat timeout: a process that is silent for this many seconds counts as dead, and the others "
+        "stop.",
+        at_least=5,
     )
 
     def __post_init__(self) -> None:
@@ -54,7 +60,7 @@ class ProcessConfig(Settings):
 
 
 @contextlib.contextmanager
-def joined(config: ProcessConfig) -> Iterator[None]:
+def init_distributed(config: ProcessConfig) -> Iterator[None]:
     """Connects to the other processes, if any. After an error of this one alone, it stays connected."""
     if config.coordinator is None:
         yield
@@ -62,7 +68,7 @@ def joined(config: ProcessConfig) -> Iterator[None]:
     _connect(config)
     try:
         # The first collective gives the others 30 seconds to arrive, and reading data may take longer.
-        highest_of_all(0)
+        all_reduce_max(0)
         yield
     except (Exception, Interrupted) as error:
         if isinstance(error, Interrupted | Diverged) or _KNOWN_TO_ALL in getattr(error, "__notes__", ()):
@@ -126,7 +132,7 @@ def on_first_process(action: Callable[..., _Result], *arguments: Any) -> _Result
     return result
 
 
-def highest_of_all(number: int) -> int:
+def all_reduce_max(number: int) -> int:
     return (
         int(multihost_utils.process_allgather(np.int32(number)).max()) if jax.process_count() > 1 else number
     )
@@ -136,7 +142,7 @@ def check_agreement(facts: Mapping[str, Any]) -> None:
     """Raises in every process unless all were given the same."""
     first = on_first_process(lambda: facts)
     differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
-    if culprit := highest_of_all(jax.process_index() if differing else 0):
+    if culprit := all_reduce_max(jax.process_index() if differing else 0):
         what = f" in {', '.join(differing)}" if differing else ""
         error = UsageError(
             f"process {jax.process_index() if differing else culprit} differs from process 0{what}. "
