@@ -125,7 +125,7 @@ def _incompatibility(name: str) -> str | None:
         def loss(params: Params, xs: jax.Array) -> jax.Array:
             return run(Elman(1), params, xs[0], Steps(xs), Options(run))[1].ys.sum()
 
-        one = np.ones((1, 1), np.float32)
+        one: Any = np.ones((1, 1), np.float32)
         traced = jax.jit(jax.vmap(jax.grad(loss), (None, 0))).trace(GateParams(one, one, one[0]), one[None])
         traced.lower(lowering_platforms=("cpu",))
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.interpreters.mlir import ir, ir_attribute
 
 from seqjax.kernels.fused import library
 from seqjax.kernels.fused.call import Call, Inputs
@@ -201,10 +202,8 @@ def _lower_custom_call(
 ) -> Any:
     extra = {}
     if partitioned:
-        extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": "1"})
-        extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(
-            _sharding_rule(context.avals_in, context.avals_out)
-        )
+        extra["mhlo.frontend_attributes"] = ir_attribute({"num_batch_dims": "1"})
+        extra["sdy.sharding_rule"] = ir.Attribute.parse(_sharding_rule(context.avals_in, context.avals_out))
     lower = jax.ffi.ffi_lowering(library.TARGET, extra_attributes=extra)
     return lower(context, *operands, sizes=np.array(sizes, np.int64), **attributes)
 
