@@ -7,6 +7,11 @@ from pathlib import Path
 from seqjax.errors import UsageError
 
 
+def github_url(repository: str, revision: str, path: str) -> str:
+    """The address of a file. Give a commit as the revision: on a branch, the file can change or move."""
+    return f"https://raw.githubusercontent.com/{repository}/{revision}/{path}"
+
+
 @dataclasses.dataclass(frozen=True)
 class RemoteFile:
     path: str  # below the data directory

@@ -2,9 +2,7 @@
 
 import dataclasses
 
-from seqjax.data.downloads import RemoteFile
-
-_GITHUB = "https://raw.githubusercontent.com"
+from seqjax.data.downloads import RemoteFile, github_url
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,29 +15,37 @@ class NamedSet:
         return {split: [str(file.fetch()) for file in files] for split, files in self.files.items()}
 
 
-def _files(folder: str, address: str, hashes: dict[str, str]) -> list[RemoteFile]:
-    return [
-        RemoteFile(f"{folder}/{name}", f"{_GITHUB}/{address}/{name}", sha) for name, sha in hashes.items()
-    ]
+def _file(folder: str, repository: str, revision: str, path: str, sha256: str) -> RemoteFile:
+    name = path.rpartition("/")[2]
+    return RemoteFile(f"{folder}/{name}", github_url(repository, revision, path), sha256)
 
 
 def _ewt(split: str, sha256: str) -> list[RemoteFile]:
-    return _files(
-        "ud_ewt", "UniversalDependencies/UD_English-EWT/r2.16", {f"en_ewt-ud-{split}.conllu": sha256}
-    )
+    commit = "4c89b5833a70aa5ed3a00bad2f23f57992cc7df8"  # release 2.16
+    path = f"en_ewt-ud-{split}.conllu"
+    return [_file("ud_ewt", "UniversalDependencies/UD_English-EWT", commit, path, sha256)]
 
 
 def _conll2000(split: str, sha256: str) -> list[RemoteFile]:
-    return _files("conll2000", "teropa/nlp/master/resources/corpora/conll2000", {f"{split}.txt": sha256})
+    return [_file("conll2000", "teropa/nlp", "master", f"resources/corpora/conll2000/{split}.txt", sha256)]
 
 
 def _multi30k(split: str, german: str, english: str) -> list[RemoteFile]:
-    hashes = {f"{split}.lc.norm.tok.de": german, f"{split}.lc.norm.tok.en": english}
-    return _files("multi30k", "multi30k/dataset/master/data/task1/tok", hashes)
+    commit = "7bee46bc74186b4b6254603143610f730d40bf66"
+    return [
+        _file("multi30k", "multi30k/dataset", commit, f"data/task1/tok/{split}.lc.norm.tok.{language}", sha)
+        for language, sha in (("de", german), ("en", english))
+    ]
+
+
+def _ett(name: str, sha256: str) -> list[RemoteFile]:
+    commit = "1d16c8f4f943005d613b5bc962e9eeb06058cf07"
+    return [_file("ett", "zhouhaoyi/ETDataset", commit, f"ETT-small/{name}", sha256)]
 
 
 def _series(folder: str, name: str, sha256: str) -> NamedSet:
-    return NamedSet({"train": _files(folder, "jbrownlee/Datasets/master", {name: sha256})})
+    commit = "d20fcb6402ae34e653d4513b00f39257bb37ed7f"
+    return NamedSet({"train": [_file(folder, "jbrownlee/Datasets", commit, name, sha256)]})
 
 
 TAGGED_SETS = {
@@ -60,13 +66,7 @@ TAGGED_SETS = {
 
 SERIES_SETS = {
     "etth1": NamedSet(
-        {
-            "train": _files(
-                "ett",
-                "zhouhaoyi/ETDataset/main/ETT-small",
-                {"ETTh1.csv": "f18de3ad269cef59bb07b5438d79bb3042d3be49bdeecf01c1cd6d29695ee066"},
-            )
-        },
+        {"train": _ett("ETTh1.csv", "f18de3ad269cef59bb07b5438d79bb3042d3be49bdeecf01c1cd6d29695ee066")},
         {"split": (8640, 2880, 2880)},
     ),
     "airline": _series(
