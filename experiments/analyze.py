@@ -10,7 +10,7 @@ from seqjax.analysis import VectorSpace, layers
 from seqjax.errors import UsageError
 from seqjax.models.config import RecurrentConfig
 from seqjax.outputs import check_output
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 from seqjax.strict_json import to_json
 from seqjax.training.devices import DeviceConfig, on_device
 
@@ -28,7 +28,9 @@ class Subject(DeviceConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WordQuestions(Settings):
-    neighbours: tuple[str, ...] = setting((), "Words whose nearest neighbours to list, with commas between.")
+    neighbours: tuple[str, ...] = setting(
+        (), "Words whose nearest neighbours to list, with commas between.", section=Section.WORDS
+    )
     analogy: tuple[str, ...] = setting((), "Three words A,B,C. A is to B as C is to what?")
     analogies: str | None = setting(None, "A file of `a b c d` questions to score.", is_path=True)
     count: int = setting(10, "Words in each answer.", at_least=1)

@@ -17,7 +17,7 @@ from seqjax.training.devices import processor_fingerprint
 
 _MAX_BYTES = 2**28
 # Quicker programs are many, and JAX lists all entries whenever it adds one.
-_MIN_COMPILE_SECONDS = 0.05
+_MIN_COMPILE_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
 

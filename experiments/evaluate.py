@@ -9,7 +9,7 @@ from seqjax.experiments.flag_checks import check_flags
 from seqjax.data.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output
-from seqjax.settings import setting
+from seqjax.settings import Section, setting
 from seqjax.strict_json import to_json
 from seqjax.tasks import classifier, forecaster, lm, load_run, tagger, translator
 from seqjax.training.devices import DeviceConfig, on_device
@@ -28,7 +28,9 @@ class Request(DeviceConfig):
         None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
     )
     dynamic: bool = setting(
-        False, "Dynamic evaluation: also score a language model while it adapts to the text that it has read."
+        False,
+        "Dynamic evaluation: also score a language model while it adapts to the text that it has read.",
+        section=Section.DYNAMIC,
     )
 
 

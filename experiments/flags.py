@@ -13,7 +13,7 @@ from typing import Any
 from absl import flags
 
 from seqjax.errors import UsageError
-from seqjax.settings import Declaration, Settings, as_flag
+from seqjax.settings import Declaration, Section, Settings, Spec, as_flag
 
 _KIND_NAMES = {int: "a whole number", float: "a number"}
 _QUOTED = re.compile(r"\A(--\w+):=")
@@ -45,26 +45,39 @@ def given(
 
 
 def describe(groups: Sequence[type[Settings]]) -> str:
-    """The flags as --help shows them."""
-    entries = []
-    for item in (item for group in groups for item in _own_first(group)):
-        choices = ", ".join(each if each[0].isalnum() else repr(each) for each in item.spec.choices or ())
-        text = item.spec.help + (f" One of: {choices}." if choices else "")
-        default = None if item.default == "" else item.default
-        flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, default)
-        entries.append((flag, text))
-    entries.append(("--flagfile=", "A file of flags, one a line. The command line overrides it."))
-    indent = " " * 6
-    return "\n".join(
-        f"  {flag}\n" + textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
-        for flag, text in entries
+    """The flags as --help shows them, by subject."""
+    entries: dict[Section, list[str]] = {section: [] for section in Section}
+    for group in groups:
+        declared = {item.name: item for item in group.declarations()}
+        for name, section in _sections(group).items():
+            entries[section].append(_describe(declared[name]))
+    entries[Section.GENERAL].append(
+        _entry("--flagfile=", "A file of flags, one a line. The command line overrides it.")
     )
+    return "\n\n".join("\n".join([f"{section}:", *lines]) for section, lines in entries.items() if lines)
 
 
-def _own_first(group: type[Settings]) -> list[Declaration]:
-    """A command's own flags, and then those that it inherits."""
-    names = [name for base in group.__mro__ for name in inspect.get_annotations(base)]
-    return sorted(group.declarations(), key=lambda item: names.index(item.name))
+def _sections(group: type[Settings]) -> dict[str, Section]:
+    """A command's own settings come first. One that is declared again stays in its first section."""
+    sections = {}
+    for base in group.__mro__:
+        section = Section.GENERAL
+        for name in inspect.get_annotations(base):
+            if spec := base.__dataclass_fields__[name].metadata.get(Spec):  # type: ignore[attr-defined]
+                sections[name] = section = spec.section or section
+    return sections
+
+
+def _describe(item: Declaration) -> str:
+    choices = ", ".join(each if each[0].isalnum() else repr(each) for each in item.spec.choices or ())
+    default = None if item.default == "" else item.default
+    flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, default)
+    return _entry(flag, item.spec.help + (f" One of: {choices}." if choices else ""))
+
+
+def _entry(flag: str, text: str) -> str:
+    indent = " " * 6
+    return f"  {flag}\n" + textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
 
 
 def _given(

@@ -14,6 +14,8 @@ from seqjax.settings import setting
 from seqjax.strict_json import to_json
 from seqjax.training.distributed import ProcessConfig, init_distributed
 
+_TENSORBOARD_EXTRAS = ("torch", "google.cloud.storage", "boto3", "comet_ml")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Launch(ProcessConfig):
@@ -26,9 +28,21 @@ def launch_run(launch: Launch, train: Callable[..., dict[str, Any]], config: Any
     with _output_to_the_log() if launch.coordinator else contextlib.nullcontext(), init_distributed(launch):
         if not (is_first := launch.coordinator is None or jax.process_index() == 0):
             logging.getLogger("seqjax").setLevel(logging.ERROR)
+        _import_tensorboard_alone()
         result = train(config, launch.workdir)
     if is_first:
         sys.stdout.write(to_json(result))
+
+
+def _import_tensorboard_alone() -> None:
+    """tensorboardX imports these wherever they are installed, which takes seconds. A run needs none."""
+    unwanted = [name for name in _TENSORBOARD_EXTRAS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(unwanted))  # type: ignore[arg-type]
+    try:
+        import tensorboardX  # noqa: F401
+    finally:
+        for name in unwanted:
+            del sys.modules[name]
 
 
 @contextlib.contextmanager

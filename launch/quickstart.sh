@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains a character-level LSTM on Python's reference manual, then prints a sample of its writing.
+# Trains a character-level LSTM on the prose of Python's manual and docstrings, then prints a sample of its writing.
 # Further arguments go to train_lm: launch/quickstart.sh --train=my_book.txt
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
@@ -21,4 +21,5 @@ done
 "$seqjax" train_lm --flagfile="$root/launch/recipes/quickstart.cfg" --workdir="$workdir" "$@"
 echo
 "$seqjax" generate --workdir="$workdir" --prompt="The "
-printf '\nFor more: %q generate --workdir=%q --seed=1\n' "$seqjax" "$workdir" >&2
+printf '\nIts curves are in %q\n' "$workdir/curves.png" >&2
+printf 'Next, try: %q generate --workdir=%q --prompt="If the" --temperature=0.5\n' "$seqjax" "$workdir" >&2

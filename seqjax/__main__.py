@@ -1,5 +1,6 @@
 """`seqjax COMMAND --flag=value ...`"""
 
+import gc
 import importlib
 import sys
 
@@ -39,5 +40,14 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
+def program() -> None:
+    """`main`, in a process of its own."""
+    # Imports and tracing make millions of lasting objects, which Python would keep searching for cycles.
+    gc.set_threshold(50_000)
+    status = main()
+    gc.freeze()  # And once more at the exit.
+    sys.exit(status)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

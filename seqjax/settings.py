@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import enum
 import io
 import json
 import logging
@@ -20,11 +21,38 @@ MAX_SEED = 2**32 - 1
 _log = logging.getLogger(__name__)
 
 
+class Section(enum.StrEnum):
+    """The headings of --help, in their order."""
+
+    GENERAL = "General"
+    SEARCH = "Hyperparameter search"
+    DATA = "Data"
+    FILES = "File format"
+    TOKENS = "Tokenisation"
+    FORECAST = "Forecast"
+    MODEL = "Model"
+    EMBEDDINGS = "Embeddings"
+    LOSS = "Loss and regularisation"
+    TRAINING = "Batches and length of training"
+    OPTIMIZER = "Optimiser"
+    SCHEDULE = "Learning-rate schedule"
+    AVERAGING = "Weight averaging"
+    VALIDATION = "Validation, checkpoints and logging"
+    DECODING = "Decoding"
+    DYNAMIC = "Dynamic evaluation"
+    WORDS = "Word embeddings"
+    DYNAMICS = "Gradient flow and gates"
+    DEVICES = "Devices and precision"
+    PROCESSES = "Distributed training"
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """What is known about a setting besides its name, type and default."""
 
     help: str
+    # Starts a section of --help, which the class's next settings join.
+    section: Section | None = None
     required: bool = False
     choices: Sequence[str] | None = None
     at_least: float | None = None

@@ -10,6 +10,7 @@ import pytest
 from seqjax.experiments import allocator, compilation_cache
 
 from seqjax.kernels.fused import library
+from seqjax.tasks import TRAINING_COMMANDS
 from tests.training.small import flags
 
 
@@ -19,6 +20,32 @@ def test_an_answer_that_needs_no_jax_does_not_import_it(arguments, status):
     done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status and "seqjax" in imported and not {"jax", "numpy"} & imported
+
+
+MISTAKES = {
+    "--platform=tpu": "JAX finds no such device",
+    "--implementation=associative": "has no method linear_form",
+    "--implementation=fused --cell=min_gru": "only Elman, GRU and LSTM",
+    "--residual --num_layers=2 --hidden_size=4 --last_hidden_size=3": "--residual",
+    "--workdir=unreadable/run": "cannot write there",
+    "--workdir=.": "is not a run directory",
+    "--init_from=absent": "absent holds no run",
+    "--valid=absent": "absent: No such file",
+    "--test=absent": "absent: No such file",
+    "--encoding=klingon": "no such text encoding",
+    "--learning_rate=0": "expected above 0",
+    "": "unreadable",
+}
+
+
+@pytest.mark.parametrize("command", [name for name in TRAINING_COMMANDS if name != "train_memory"])
+def test_a_mistake_in_a_flag_is_reported_before_the_data_is_read(cli, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "unreadable").write_bytes(b"\xff\0")
+    for mistake, message in MISTAKES.items():
+        status, _, log = cli(command, "--train=unreadable", *mistake.split())
+        assert status == 2 and message in log and ("unreadable, line 1" in log) == (not mistake), mistake
+    assert [path.name for path in tmp_path.iterdir()] == ["unreadable"]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from seqjax.memory import check_fits, tree_bytes
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.probe import ProbeInputs
 from seqjax.pictures import save_png
-from seqjax.settings import MAX_SEED, Settings, setting
+from seqjax.settings import MAX_SEED, Section, Settings, setting
 from seqjax.tasks import load_run
 
 _log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Questions(Settings):
         None,
         "Plot gradient norm against distance in time (vanishing and exploding gradients) in this .png file.",
         is_path=True,
+        section=Section.DYNAMICS,
     )
     gates: str | None = setting(
         None, "Plot each gate's activations over time in this .png file.", is_path=True

@@ -8,37 +8,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax import plan
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.runner import Runner, Unavailable, jax_layers, jax_steps
+from seqjax.cells.base import Params
 from seqjax.data.windows import TrainingBatch
-from seqjax.plan import which_implementation
+from seqjax.errors import UsageError
 from seqjax.scan import unroll
 from seqjax.tasks.lm.causal import window_loss
 from seqjax.training.step import initial_state, make_train_step
 
 
 def build(case: Case, implementation: str) -> Runner:
-    params, model = jax.tree.map(jnp.array, case.params()), case.model(implementation)
-    options: dict[str, Any] = {"time_major": case.time_major, "implementation": implementation}
+    params = jax.tree.map(jnp.array, case.params())
     try:
-        if case.kind == "step":
-            evaluator = model.evaluator(params, case.shape.batch, case.shape.steps)
-        else:
-            evaluator = which_implementation(case.stack, params, case.sequences().xs, **options)
-    except ValueError as error:
+        with plan.recording() as plans:
+            runner = (_training_steps if case.kind == "step" else _layers)(case, params, implementation)
+    except UsageError as error:
         raise Unavailable(str(error)) from error
+    return dataclasses.replace(runner, implementation=plan.describe(plans))
 
-    if case.kind == "step":
-        state = initial_state(
-            lambda key: (params, model.initial_carry(params, case.shape.batch)), case.update()
-        )
-        step = make_train_step(functools.partial(window_loss, model), case.update())
-        batch = TrainingBatch(*case.tokens(), np.True_)
-        runner = jax_steps(step, state, batch, lambda state: state.train_metrics.loss)
-    else:
 
-        def apply(params: Any, xs: jax.Array, lengths: Any, resets: Any) -> jax.Array:
-            return unroll(case.stack, params, xs, lengths=lengths, resets=resets, **options)[1]
+def _training_steps(case: Case, params: Params, implementation: str) -> Runner:
+    model = case.model(implementation)
+    state = initial_state(lambda key: (params, model.initial_carry(params, case.shape.batch)), case.update())
+    loss, batch = functools.partial(window_loss, model), TrainingBatch(*case.tokens(), np.True_)
+    jax.eval_shape(loss, params, state.carry, batch, jax.random.key(0))  # Makes the plan.
+    return jax_steps(
+        make_train_step(loss, case.update()), state, batch, lambda state: state.train_metrics.loss
+    )
 
-        runner = jax_layers(case, apply, params)
-    return dataclasses.replace(runner, implementation=evaluator)
+
+def _layers(case: Case, params: Params, implementation: str) -> Runner:
+    options: dict[str, Any] = {"time_major": case.time_major, "implementation": implementation}
+
+    def apply(params: Any, xs: jax.Array, lengths: Any = None, resets: Any = None) -> jax.Array:
+        return unroll(case.stack, params, xs, lengths=lengths, resets=resets, **options)[1]
+
+    jax.eval_shape(apply, params, case.sequences().xs)  # Makes the plan.
+    return jax_layers(case, apply, params)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 
 
 # Rows are compared by content on a resume, so what only describes a file may change.
@@ -10,7 +10,9 @@ from seqjax.settings import Settings, setting
 class TableFormat(Settings):
     """What may differ from one table to the next."""
 
-    encoding: str = setting("utf-8", "The encoding of the files.", defines_result=False)
+    encoding: str = setting(
+        "utf-8", "The encoding of the files.", defines_result=False, section=Section.FILES
+    )
     header: bool | None = setting(
         None,
         "Whether a table names its columns. With --noheader they are named 0, 1, and so on.",
@@ -33,6 +35,7 @@ class FileFormat(TableFormat):
         "Separated fields, JSON Lines, `label text` lines or one text a line. Default: seen from the file.",
         choices=("table", "jsonl", "labelled_lines", "lines"),
         defines_result=False,
+        section=Section.FILES,
     )
     text_column: str | None = setting(
         None,
@@ -53,7 +56,7 @@ class RowSettings(FileFormat):
     """A file's format, and what a model takes from each row."""
 
     numeric_columns: tuple[str, ...] = setting(
-        (), "Columns of numeric features that the model sees beside the text."
+        (), "Columns of numeric features that the model sees beside the text.", section=Section.DATA
     )
     category_columns: tuple[str, ...] = setting(
         (), "Columns of categorical features that the model sees beside the text."

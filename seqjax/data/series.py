@@ -17,7 +17,7 @@ from seqjax.data.time_columns import CLOCK, NO_TIMES, SURE_NAMES
 from seqjax.data.timeline import Timeline, fit_timeline
 from seqjax.data.units import Unit
 from seqjax.errors import UsageError, listed, shortened
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 
 MAX_CELLS = 50_000_000
 
@@ -34,6 +34,7 @@ class TimeFormat(Settings):
         f"A series' column of dates or step numbers; several, as in Date,Time; or {NO_TIMES}. "
         "Default: the first that holds dates, or one with a name such as year or step.",
         defines_result=False,
+        section=Section.FILES,
     )
     date_format: str | None = setting(
         None,

@@ -86,11 +86,6 @@ class RecurrentBackbone(nn.Module):
     def initial_carry(self, params: Any, batch_size: int, features: int) -> Carry:
         return self.stack.initial_carry(self.weights(params), (batch_size,))
 
-    @nn.nowrap
-    def evaluator(self, params: Any, shape: tuple[int, ...]) -> str | None:
-        xs: Any = jax.ShapeDtypeStruct(shape, jnp.float32)
-        return which_implementation(self.stack, self.weights(params), xs, implementation=self.implementation)
-
 
 class FeedForwardBackbone(nn.Module):
     """The network of Bengio et al. (2003): the last `context` embeddings side by side, through tanh layers.
@@ -132,7 +127,3 @@ class FeedForwardBackbone(nn.Module):
     @nn.nowrap
     def initial_carry(self, params: Any, batch_size: int, features: int) -> Carry:
         return jnp.zeros((batch_size, self.context - 1, features), jnp.float32)
-
-    @nn.nowrap
-    def evaluator(self, params: Any, shape: tuple[int, ...]) -> str | None:
-        return None

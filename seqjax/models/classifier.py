@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from seqjax.cells.lookup import Lookup, take_rows
 from seqjax.interop.linen import Recurrent
-from seqjax.layers import Bidirectional, Stack, input_size_of
+from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling
 from seqjax.models.feedforward import FeedForward
-from seqjax.plan import which_implementation
 
 _EMBEDDING_STD = 0.1
 # An n-gram's weight moves only when a row holds it, so it gets a larger effective learning rate.
@@ -72,18 +71,6 @@ class Classifier(nn.Module):
             heads.append(self._score_ngrams(*inputs.ngrams))
         self.param("blend", nn.initializers.constant(1 / len(heads)), (len(heads),))
         return jnp.stack(heads, 1)
-
-    @nn.nowrap
-    def evaluator(self, params: Any, batch_size: int, length: int) -> str | None:
-        """The evaluator that the recurrent layers get on batches of this shape."""
-        if self.stack is None:
-            return None
-        weights = params["recurrent"]["weights"]
-        features, dtype = (
-            (1, jnp.int32) if self._looks_up else (input_size_of(self.stack, weights), jnp.float32)
-        )
-        xs: Any = jax.ShapeDtypeStruct((batch_size, length, features), dtype)
-        return which_implementation(self.stack, weights, xs, implementation=self.implementation)
 
     @property
     def _looks_up(self) -> bool:

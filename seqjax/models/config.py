@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import jax
+
 from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.layers import Layer, Stack
 from seqjax.models import named_cells, trust
 from seqjax.models.cell_outputs import Outputs, agree, cell_outputs
-from seqjax.settings import Settings, setting
+from seqjax.plan import which_implementation
+from seqjax.settings import Section, Settings, setting
 
 MAX_WIDTH = 16_384
 CELL_HELP = f"The recurrent cell: {', '.join(BY_NAME)}, or your own as module:Class."
@@ -19,7 +22,7 @@ LAYER_SETTINGS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "nu
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecurrentConfig(Settings):
-    cell: str = setting("lstm", CELL_HELP)
+    cell: str = setting("lstm", CELL_HELP, section=Section.MODEL)
     cell_folder: str | None = setting(
         None,
         "Where to look first for the module of --cell. Default: the current directory, then Python's path.",
@@ -40,6 +43,7 @@ class RecurrentConfig(Settings):
         "Mixed precision: the dtype of the operands of the cells' matmuls. Parameters, carry and loss stay "
         "float32.",
         choices=("float32", "bfloat16"),
+        section=Section.DEVICES,
     )
     implementation: str = setting(
         "auto", "The implementation of the recurrent layers.", choices=IMPLEMENTATIONS
@@ -84,6 +88,15 @@ class RecurrentConfig(Settings):
                 f"the run in {run} was trained: it gives other outputs, so the weights no longer mean what "
                 "they did. Restore the code, or train afresh in a new --workdir"
             )
+
+    def check_layers(self) -> None:
+        """Refuses layers that cannot be stacked, and an implementation that cannot run them."""
+        stack = self.make_stack(self.make_cells())
+        if self.implementation != "auto":
+            size = stack.layers[0].output_size
+            params = jax.eval_shape(lambda: stack.init(jax.random.key(0), size))
+            xs = jax.ShapeDtypeStruct((1, 1, size), "float32")
+            which_implementation(stack, params, xs, implementation=self.implementation)
 
     def hidden_sizes(self) -> tuple[int, ...]:
         return (*[self.hidden_size] * (self.num_layers - 1), self.last_hidden_size or self.hidden_size)

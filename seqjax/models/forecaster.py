@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from seqjax.cells.base import Carry
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
-from seqjax.plan import which_implementation
 
 _MAX_CATEGORY_FEATURES = 8
 # In the training split's standard deviations.
@@ -115,19 +114,6 @@ class Forecaster(nn.Module):
         shift = shifts[self.normalization]
         scale = std if self.rescale else 1.0
         return (known - shift) / scale, shift, scale
-
-    @nn.nowrap
-    def evaluator(self, params: Any, batch_size: int, lookback: int) -> str:
-        shape = (
-            batch_size,
-            len(params["identities"]),
-            -(-lookback // self.patch_length),
-            self.embedding_size,
-        )
-        xs: Any = jax.ShapeDtypeStruct(shape, jnp.float32)
-        return which_implementation(
-            self.stack, params["recurrent"]["weights"], xs, implementation=self.implementation
-        )
 
     def _patches(self, steps: jax.Array) -> jax.Array:
         """From `[..., T, F]` to `[..., patches, patch_length * F]`. The last patch ends on the last step."""

@@ -124,11 +124,6 @@ class LanguageModel(nn.Module):
         return self.init(key, jnp.zeros((1, 1), jnp.int32))["params"]
 
     @nn.nowrap
-    def evaluator(self, params: Any, batch_size: int, length: int) -> str | None:
-        """The evaluator that any recurrent layers get on batches of this shape."""
-        return self.reader.evaluator(params["reader"], (batch_size, length, self.embedding_size))
-
-    @nn.nowrap
     def initial_carry(self, params: Any, batch_size: int) -> Carry:
         return self.reader.initial_carry(params["reader"], batch_size, self.embedding_size)
 

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 
 from seqjax.cells.base import Carry
 from seqjax.models.language_model import LanguageModel
-from seqjax.settings import MAX_SEED, Settings, setting
+from seqjax.settings import MAX_SEED, Section, Settings, setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Settings):
-    length: int = setting(500, "Tokens to generate after the prompt.", at_least=1, at_most=1_000_000)
+    length: int = setting(
+        500, "Tokens to generate after the prompt.", at_least=1, at_most=1_000_000, section=Section.DECODING
+    )
     num_samples: int = setting(1, "Samples to generate.", at_least=1, at_most=10_000)
     temperature: float = setting(
         0.8, "Softmax temperature, which divides the logits; 0 is greedy decoding.", at_least=0, at_most=10**6

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from seqjax.cells.base import Cell
 from seqjax.cells.lookup import take_rows
 from seqjax.interop.linen import Recurrent
-from seqjax.layers import Stack, input_size_of
+from seqjax.layers import Stack
 from seqjax.models.crf import LinearChainCRF
-from seqjax.plan import which_implementation
 
 _CHARACTER_FEATURES = 32
 _IMPOSSIBLE = -1e9
@@ -95,7 +94,8 @@ class Tagger(nn.Module):
         if not self.crf:
             return jnp.sum(jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(given, -1), 1, where=mask)
         chain = LinearChainCRF(*self.crf_params)
-        return chain.log_partition(logits, mask) - chain.log_partition(given, mask)
+        every, true = jax.vmap(chain.log_partition, (0, None))(jnp.stack([logits, given]), mask)
+        return every - true
 
     def best_tags(self, logits: jax.Array, lengths: jax.Array) -> jax.Array:
         return (
@@ -103,12 +103,6 @@ class Tagger(nn.Module):
             if self.crf
             else logits.argmax(-1)
         )
-
-    @nn.nowrap
-    def evaluator(self, params: Any, batch_size: int, length: int) -> str:
-        weights = params["recurrent"]["weights"]
-        xs: Any = jax.ShapeDtypeStruct((batch_size, length, input_size_of(self.stack, weights)), jnp.float32)
-        return which_implementation(self.stack, weights, xs, implementation=self.implementation)
 
 
 def _mask(logits: jax.Array, lengths: jax.Array) -> jax.Array:

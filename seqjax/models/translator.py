@@ -12,7 +12,6 @@ from seqjax.cells.lookup import take_rows
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling, softmax
-from seqjax.plan import which_implementation
 
 # The scale of the skip connection from the attention context to the layer's output.
 _CONTEXT_SKIP_SCALE = 0.25
@@ -117,12 +116,6 @@ class Translator(nn.Module):
             xs, _ = self._after_layer(index, xs, ys, memory, True)
             carries.append(after)
         return tuple(carries), self.output().logits(xs)
-
-    @nn.nowrap
-    def evaluator(self, params: Any, batch_size: int, length: int) -> str:
-        xs: Any = jax.ShapeDtypeStruct((batch_size, length, self.embedding_size), jnp.float32)
-        weights = params["recurrent_decoder_0"]["weights"]
-        return which_implementation(self.cells[0], weights, xs, implementation=self.implementation)
 
     def _decoder_weights(self) -> list[Any]:
         return [recurrent.get_variable("params", "weights") for recurrent in self.recurrent_decoder]

@@ -8,7 +8,7 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.models.named_cells import find_class
-from seqjax.settings import MAX_SEED, Settings, setting
+from seqjax.settings import MAX_SEED, Section, Settings, setting
 from seqjax.studies.space import Space
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 
@@ -25,6 +25,7 @@ class SweepConfig(Settings):
         "Grid search, random search, or Optuna's TPE (Bayesian optimisation). Default: grid, or tpe for a "
         "range or --trials.",
         choices=("grid", "random", "tpe"),
+        section=Section.SEARCH,
     )
     trials: int | None = setting(
         None,

@@ -36,7 +36,7 @@ def has_started(run: RunDirectory, command: str) -> bool:
 
 def source_run(config: TrainingConfig, run: RunDirectory, command: str) -> RunDirectory | None:
     """The run that --init_from names. One that has started needs it no longer, and stands in for it."""
-    started = has_started(run, command)  # This also refuses a stranger's directory before a long read.
+    started = has_started(run, command)
     return None if config.init_from is None else run if started else RunDirectory(config.init_from)
 
 

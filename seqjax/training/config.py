@@ -6,7 +6,7 @@ import math
 from typing import Self
 
 from seqjax.errors import UsageError
-from seqjax.settings import MAX_SEED, setting
+from seqjax.settings import MAX_SEED, Section, setting
 from seqjax.training.devices import DeviceConfig
 
 MAX_STEPS = 10**9
@@ -21,7 +21,9 @@ class TrainingConfig(DeviceConfig):
     seed: int = setting(
         0, "The random seed for initialisation, batch order and dropout.", at_least=0, at_most=MAX_SEED
     )
-    batch_size: int = setting(32, "Sequences in each batch.", at_least=1, at_most=2**20)
+    batch_size: int = setting(
+        32, "Sequences in each batch.", at_least=1, at_most=2**20, section=Section.TRAINING
+    )
     steps: int | None = setting(
         None,
         "Steps to train for. Default: chosen from the size of the data.",
@@ -42,6 +44,7 @@ class TrainingConfig(DeviceConfig):
         "adamw",
         "The optimiser. muon applies to the hidden layers' matrices, with adamw for the rest.",
         choices=("adamw", "sgd", "muon"),
+        section=Section.OPTIMIZER,
     )
     learning_rate: float | None = setting(
         None, "The peak learning rate. Default: chosen for the optimiser and the model.", above=0
@@ -50,6 +53,7 @@ class TrainingConfig(DeviceConfig):
         "cosine",
         "The learning-rate schedule after warm-up. step is step decay, and plateau is reduce-on-plateau.",
         choices=("cosine", "linear", "constant", "step", "plateau"),
+        section=Section.SCHEDULE,
     )
     decay_factor: float = setting(
         0.5, "Learning-rate decay factor (gamma) of --schedule=step and plateau.", above=0, below=1
@@ -70,7 +74,10 @@ class TrainingConfig(DeviceConfig):
         at_most=MAX_STEPS,
     )
     weight_decay: float | None = setting(
-        None, "Decoupled weight decay on matrices. Default: 0.1, or 0 with sgd.", at_least=0
+        None,
+        "Decoupled weight decay on matrices. Default: 0.1, or 0 with sgd.",
+        at_least=0,
+        section=Section.OPTIMIZER,
     )
     momentum: float = setting(
         0.9, "Momentum for sgd and muon, and beta1 for adamw (beta2 is 0.99).", at_least=0, below=1
@@ -81,6 +88,7 @@ class TrainingConfig(DeviceConfig):
         "Weight averaging (Polyak, ASGD): validate and keep the mean of the weights. tail starts at "
         "--average_start; nonmonotone is NT-ASGD, which starts once validation stops improving.",
         choices=("none", "tail", "nonmonotone"),
+        section=Section.AVERAGING,
     )
     average_start: int | None = setting(
         None,
@@ -98,6 +106,7 @@ class TrainingConfig(DeviceConfig):
         0,
         "Early stopping: stop after this many validations in a row without improvement; 0 for never.",
         at_least=0,
+        section=Section.VALIDATION,
     )
     init_from: str | None = setting(
         None,
@@ -105,18 +114,21 @@ class TrainingConfig(DeviceConfig):
         "same task or, for train_classifier and train_tagger, a language model.",
         is_path=True,
         defines_result=False,
+        section=Section.GENERAL,
     )
     deterministic: bool = setting(
         False,
         "On a GPU, use only deterministic operations, so that runs reproduce bit for bit. Other devices "
         "always do.",
         defines_result=False,
+        section=Section.DEVICES,
     )
     eval_every: int | None = setting(
         None,
         "Steps between validations. Default: chosen from the length of the run.",
         at_least=1,
         defines_result=False,
+        section=Section.VALIDATION,
     )
     checkpoint_every: int | None = setting(
         None,

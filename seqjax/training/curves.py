@@ -19,7 +19,9 @@ def draw_curves(rows: Sequence[dict[str, Any]], best_step: int | None) -> bytes:
         axes.plot([row["step"] for row in present], values, **style)
         return values
 
-    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    figure = Figure(figsize=(10, 4.5))
+    # Fixed margins, since an automatic layout draws everything twice.
+    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.11, top=0.95, wspace=0.27, hspace=0.15)
     panels = figure.subplot_mosaic([["loss", "rate"], ["loss", "norm"]], width_ratios=[3, 2], sharex=True)
     training = plot(panels["loss"], "loss", label="training")
     validation = plot(panels["loss"], "valid_loss", label="validation", marker="o", markersize=4)

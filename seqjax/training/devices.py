@@ -14,7 +14,7 @@ import jax
 
 from seqjax import __version__
 from seqjax.errors import UsageError
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
@@ -26,6 +26,7 @@ class DeviceConfig(Settings):
         "The kind of device to run on. Default: an accelerator if JAX finds one.",
         choices=("cpu", "gpu", "tpu"),
         defines_result=False,
+        section=Section.DEVICES,
     )
     matmul_precision: str = setting(
         "default",
@@ -35,11 +36,10 @@ class DeviceConfig(Settings):
     )
 
 
-@contextlib.contextmanager
-def on_device(config: DeviceConfig) -> Iterator[Any]:
-    """Makes the chosen device and precision JAX's defaults for a while, and yields the first such device."""
+def find_device(config: DeviceConfig) -> Any:
+    """This process's first device of the chosen kind."""
     try:
-        device = jax.local_devices(backend=config.platform)[0]
+        return jax.local_devices(backend=config.platform)[0]
     except RuntimeError as error:
         if config.platform is None:
             raise
@@ -47,6 +47,12 @@ def on_device(config: DeviceConfig) -> Iterator[Any]:
             f"--platform={config.platform}: JAX finds no such device here, only {jax.default_backend()}. "
             "Accelerators need seqjax's cuda or tpu extra"
         ) from error
+
+
+@contextlib.contextmanager
+def on_device(config: DeviceConfig) -> Iterator[Any]:
+    """Makes the chosen device and precision JAX's defaults for a while, and yields the device."""
+    device = find_device(config)
     with jax.default_device(device), jax.default_matmul_precision(config.matmul_precision):
         yield device
 

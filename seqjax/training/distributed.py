@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class ProcessConfig(Settings):
         None,
         "Distributed training: the host:port of process 0. auto lets JAX detect this, --num_processes and "
         "--process_id, as on a TPU pod.",
+        section=Section.PROCESSES,
     )
     num_processes: int = setting(
         1, "World size: processes in the run, usually one for each machine.", at_least=1

@@ -11,6 +11,7 @@ from typing import Any
 _log = logging.getLogger(__name__)
 
 _SHOWN = ("loss", "accuracy", "span_f1", "bleu")
+_SECONDS_BETWEEN_LINES = 30
 
 
 @contextlib.contextmanager
@@ -27,9 +28,10 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
     line = bar.add_task("compiling", total=steps, completed=first_step)
     # The pace is taken from the first row on, which leaves compiling out.
     first_row: tuple[int, float] | None = None
+    last_line = time.monotonic()
 
     def show(row: dict[str, Any]) -> None:
-        nonlocal first_row
+        nonlocal first_row, last_line
         step, now = row["step"], time.monotonic()
         figures = f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
         if first_row is None:
@@ -40,9 +42,11 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
         bar.update(line, completed=step, description=figures)
         if "valid_loss" in row:
             scores = (f"{name} {row[f'valid_{name}']:.4f}" for name in _SHOWN if f"valid_{name}" in row)
-            _log.info("step %d/%d  %s  validation %s", step, steps, figures, ", ".join(scores))
-        elif not on_terminal:
-            _log.info("step %d/%d  %s", step, steps, figures)
+            figures += f"  validation {', '.join(scores)}"
+        elif on_terminal or now - last_line < _SECONDS_BETWEEN_LINES:
+            return
+        _log.info("step %d/%d  %s", step, steps, figures)
+        last_line = now
 
     with bar if on_terminal else contextlib.nullcontext():
         yield show

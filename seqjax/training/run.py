@@ -34,7 +34,7 @@ from seqjax.training.run_directory import RunDirectory
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
 from seqjax.training.source import describe_source
-from seqjax.training.step import TrainState, initial_state
+from seqjax.training.step import TrainState, compiler_options, initial_state
 from seqjax.training.stepper import Stepper
 from seqjax.training.task import Data, Metrics, Task
 
@@ -63,7 +63,7 @@ def train(
             _log.info("Resuming the run in %s from step %d.", run.path, progress.step)
             return progress, jax.tree.leaves(checkpoints.restore(progress.step, abstract_state))
         _log.info("Starting a run in %s.", run.path)
-        state = jax.jit(init_state)()
+        state = jax.jit(init_state, compiler_options=compiler_options(config))()
         state = state if starting_params is None else state.starting_from(starting_params(state.params))
         return progress, jax.tree.leaves(state)
 
@@ -90,16 +90,15 @@ def train(
         )
         check_fits(size, what, "--hidden_size, --num_layers or --embedding_size", device)
         with deferred_signals() as signals:
-            record = on_first_process(_announce, task, config, run, abstract_state.params, devices)
             progress, leaves = on_first_process(start)
             state = jax.tree.unflatten(jax.tree.structure(abstract_state), leaves)
             parallel = DataParallel(devices, config.batch_size)
-            stepper = Stepper(task, config, parallel)
+            stepper, schedule = Stepper(task, config, parallel), schedule_state(config, progress.history)
+            implementation = stepper.implementation(parallel.shard_state(state), schedule)
+            record = on_first_process(_announce, task, config, run, state.params, devices, implementation)
             # Before anything is written, so that smaller sizes can be tried in the same directory.
             if not has_ended(config, progress):
-                stepper.check(
-                    parallel.shard_state(state), progress.step + 1, schedule_state(config, progress.history)
-                )
+                stepper.check(parallel.shard_state(state), progress.step + 1, schedule)
             on_first_process(_set_up, task, config, run, record)
             with _reporting(config, run, progress, on_log) as report:
                 if on_first_process(needs_step_0):
@@ -179,15 +178,21 @@ def _remember_cell(config: TrainingConfig) -> None:
 
 
 def _announce(
-    task: Task, config: TrainingConfig, run: RunDirectory, params: Params, devices: list[Any]
+    task: Task,
+    config: TrainingConfig,
+    run: RunDirectory,
+    params: Params,
+    devices: list[Any],
+    implementation: str | None,
 ) -> dict[str, Any]:
     """Says what is about to run, and returns its record."""
-    record = make_record(task, config, devices, evaluator := task.evaluator(params))
+    record = make_record(task, config, devices, implementation)
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     where = (
         devices[0].device_kind if len(devices) == 1 else f"{len(devices)} {devices[0].device_kind} devices"
     )
-    _log.info(f"{size:,} parameters, on {where}{f' with the {evaluator} evaluator' if evaluator else ''}.")
+    how = f" with the {implementation} implementation" if implementation else ""
+    _log.info(f"{size:,} parameters, on {where}{how}.")
     if spare := -config.batch_size % len(devices):
         _log.info(
             "--batch_size=%d is padded with %d unused rows, to shard it evenly.", config.batch_size, spare

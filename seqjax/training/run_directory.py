@@ -99,6 +99,13 @@ class RunDirectory:
             )
         return record
 
+    def check_writable(self) -> None:
+        """Whether `claim` could create the directory."""
+        path = self.path.absolute()
+        nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UsageError(f"--workdir={self.path}: cannot write there: {nearest} is no writable directory")
+
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Creates the directory and keeps other runs out. The lock never outlives the process."""

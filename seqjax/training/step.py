@@ -1,5 +1,6 @@
 """The state of training, and the compiled step that advances it."""
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,12 +9,15 @@ import jax.numpy as jnp
 import optax
 
 from seqjax.cells.base import Carry, Params
+from seqjax.kernels.tuning import default_platform
 from seqjax.training.config import TrainingConfig
 from seqjax.training.optimizers import make_optimizer
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 
 Loss: TypeAlias = Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]]
 Sums: TypeAlias = tuple[jax.Array, Params]  # of losses, and of gradients
+
+_LLVM_LEVEL = "xla_backend_optimization_level"
 
 
 class MetricAccumulator(NamedTuple):
@@ -51,6 +55,14 @@ def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: Tra
     return TrainState(
         params, make_optimizer(config).init(params), carry, MetricAccumulator.empty(), raw_params
     )
+
+
+def compiler_options(config: TrainingConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+    # LLVM's third level takes up to twice as long to compile, for a step that is no faster.
+    if default_platform() == "cpu" and _LLVM_LEVEL not in os.environ.get("XLA_FLAGS", ""):
+        options[_LLVM_LEVEL] = 2
+    return options
 
 
 def make_accumulator(
@@ -111,8 +123,8 @@ def make_train_step(
 def _compiled(
     function: Callable[..., Any], config: TrainingConfig, donated: tuple[int, ...], shardings: Any
 ) -> Callable[..., Any]:
-    flags = {"xla_gpu_deterministic_ops": True} if config.deterministic else None
-    return jax.jit(function, donate_argnums=donated, out_shardings=shardings, compiler_options=flags)
+    options = compiler_options(config)
+    return jax.jit(function, donate_argnums=donated, out_shardings=shardings, compiler_options=options)
 
 
 def _add_gradients(

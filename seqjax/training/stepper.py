@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from seqjax import plan
 from seqjax.memory import check_program
 from seqjax.training.config import TrainingConfig
 from seqjax.training.parallel import DataParallel
@@ -21,6 +22,13 @@ class Stepper:
         self._train_step = make_train_step(task.loss, config, parallel.shardings)
         self._accumulate = make_accumulator(task.loss, config, parallel.shardings)
         self._checked: set[Any] = set()
+
+    def implementation(self, state: TrainState, schedule: ScheduleState) -> str | None:
+        """What any recurrent layers get on the run's first batch. Only a first tracing shows it."""
+        function, arguments = self._call(state, 0, schedule, None)
+        with self._parallel.scope(), plan.recording() as plans:
+            function.trace(*arguments)
+        return plan.describe(plans) or None
 
     def check(self, state: TrainState, step: int, schedule: ScheduleState) -> None:
         """Compiles the start of that step, and raises if it cannot fit."""
@@ -41,14 +49,18 @@ class Stepper:
     def _prepare(
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
     ) -> tuple[Any, Any]:
-        batch = self._parallel.shard_rows(self._task.batch(index, self._parallel.rows))
-        function: Any = self._accumulate
-        arguments: tuple[Any, ...] = state, batch, index, sums
-        if (index + 1) % self._batches == 0:
-            function, arguments = self._train_step, (state, batch, index // self._batches, schedule, sums)
-        if (kind := (function, *map(np.shape, jax.tree.leaves(batch)))) not in self._checked:
+        function, arguments = self._call(state, index, schedule, sums)
+        if (kind := (function, *map(np.shape, jax.tree.leaves(arguments[1])))) not in self._checked:
             with self._parallel.scope():
                 program = function.lower(*arguments).compile()
             check_program(program, "a training step", "--batch_size, the rows' length or the model's size")
             self._checked.add(kind)
         return function, arguments
+
+    def _call(
+        self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
+    ) -> tuple[Any, Any]:
+        batch = self._parallel.shard_rows(self._task.batch(index, self._parallel.rows))
+        if (index + 1) % self._batches:
+            return self._accumulate, (state, batch, index, sums)
+        return self._train_step, (state, batch, index // self._batches, schedule, sums)

@@ -66,9 +66,6 @@ class Task(Data, Protocol):
         Rows past `batch_size` are padding, and must not count.
         """
 
-    def evaluator(self, params: Params) -> str | None:
-        """The name of the evaluator that the recurrent layers, if there are any, get in training."""
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss"."""
 

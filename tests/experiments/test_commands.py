@@ -45,7 +45,7 @@ def test_evaluate_agrees_with_the_result(cli, finished_run, tmp_path):
     assert status == 0 and result["valid"].items() <= json.loads(output).items()
 
 
-def test_an_evaluator_that_cannot_run_ends_in_a_message(cli, text_file, tmp_path):
+def test_an_implementation_that_cannot_run_ends_in_a_message(cli, text_file, tmp_path):
     arguments = flags(train=text_file, workdir=tmp_path, implementation="fused", dtype="bfloat16")
     status, _, log = cli("train_lm", *arguments)
     assert status == 2 and "only in float32" in log.splitlines()[-1]
@@ -77,7 +77,7 @@ MISTAKES = [
     (["--train=short.txt", "--encoding=klingon"], "--encoding=klingon"),
     (["--train=short.txt", "--dataset=ptb"], "give only one"),
     (["--valid=empty.txt"], "empty.txt is empty"),
-    (["--dataset=wiki"], "one of python_docs, tinyshakespeare, timemachine, ptb"),
+    (["--dataset=wiki"], "one of python_docs, python_prose, tinyshakespeare, timemachine, ptb"),
     (["--cell=lsmt"], "--cell=lsmt: expected one of elman, gru, lstm"),
     (["--cell_options=peepholes=1"], "expected one of forget_bias"),
     (["--cell_options=forget_bias=nan"], "forget_bias"),

@@ -11,7 +11,7 @@ from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
 from seqjax.settings import as_flag
-from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
+from seqjax.tasks import TRAINING_COMMANDS, classifier, forecaster, lm, memory, tagger, task_of, translator
 from seqjax.training.run_directory import RunDirectory
 from tests.texts import write
 
@@ -149,4 +149,18 @@ def test_a_recipe_suits_the_command_that_it_opens_with(recipe):
 
 
 def test_help_starts_with_the_commands_own_flags(cli):
-    assert re.findall(r"^  --(\w+)", cli("train_tagger", "--help")[1], re.M)[:3] == ["train", "valid", "test"]
+    assert _sections(cli("train_tagger", "--help")[1])["Data"][:3] == ["train", "valid", "test"]
+
+
+@pytest.mark.parametrize("command", TRAINING_COMMANDS)
+def test_help_groups_every_flag_by_subject(cli, command):
+    sections = _sections(cli(command, "--help")[1])
+    shown = [flag for flags in sections.values() for flag in flags]
+    assert len(shown) == len(set(shown)) and set(shown) > task_of(command).Config().as_dict().keys()
+    assert max(map(len, sections.values())) <= 20 and len(sections["General"]) == 5
+    assert {"cell", "hidden_size"} <= {*sections["Model"]} and "learning_rate" in sections["Optimiser"]
+
+
+def _sections(text):
+    found = re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.M)
+    return {title: re.findall(r"^  --(?:\[no\])?(\w+)", body, re.M) for title, body in found}

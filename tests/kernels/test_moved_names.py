@@ -75,7 +75,7 @@ def test_only_that_implementation_is_lost(lost, caplog, request):
 def test_a_model_trains_with_none_of_the_unstable_names(text_file, tmp_path):
     program = """
 import sys
-import flax.linen, jax.extend.core, optax, orbax.checkpoint.v1
+import flax.linen, jax.extend.core, optax, orbax.checkpoint
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 for module in (jax.extend.core, ad, batching, mlir, partial_eval):

@@ -1,5 +1,6 @@
 """The settings of a classifier's run, and the defaults that are chosen from the data."""
 
+import contextlib
 import dataclasses
 import math
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Self
 from seqjax.data.labelled_sets import LABELLED_SETS
 from seqjax.data.row_settings import RowSettings
 from seqjax.data.row_tokenizer import DEFAULT_VOCAB_SIZES
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, shortened
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.feedforward import ACTIVATIONS
-from seqjax.settings import as_flag, setting
+from seqjax.settings import Section, as_flag, setting
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_classifier"
@@ -28,6 +29,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
+        section=Section.DATA,
     )
     valid: tuple[str, ...] = setting(
         (),
@@ -50,6 +52,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         "spaces.",
         choices=tuple(DEFAULT_VOCAB_SIZES),
         excludes=("hub_model",),
+        section=Section.TOKENS,
     )
     kmer_size: int = setting(3, "The k of --tokenizer=kmer.", at_least=1, at_most=32)
     lowercase: bool = setting(True, "Ignore case. A --hub_model or a language model has its own rule.")
@@ -68,7 +71,10 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
     )
 
     model: str = setting(
-        "rnn", "An RNN, a multilayer perceptron, or logistic regression.", choices=("rnn", "mlp", "linear")
+        "rnn",
+        "An RNN, a multilayer perceptron, or logistic regression.",
+        choices=("rnn", "mlp", "linear"),
+        section=Section.MODEL,
     )
     hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
     num_layers: int = setting(1, "Recurrent layers, or an mlp's hidden layers.", at_least=1, at_most=64)
@@ -88,7 +94,9 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         at_most=8,
     )
 
-    embedding_size: int = setting(128, "Dimension of the learned embeddings.", at_least=1, at_most=MAX_WIDTH)
+    embedding_size: int = setting(
+        128, "Dimension of the learned embeddings.", at_least=1, at_most=MAX_WIDTH, section=Section.EMBEDDINGS
+    )
     one_hot: bool = setting(
         False, "Use one-hot vectors, and no embedding.", excludes=("vectors", "hub_model")
     )
@@ -112,6 +120,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         "Dropout on embeddings and hidden layers. Default: 0.3 on words, 0.5 if pretrained, or else 0.1.",
         at_least=0,
         below=1,
+        section=Section.LOSS,
     )
     word_dropout: float | None = setting(
         None,
@@ -141,6 +150,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         "loss",
         "The validation metric for checkpoint selection and early stopping.",
         choices=("loss", "accuracy", "macro_f1"),
+        section=Section.VALIDATION,
     )
     patience: int = setting(
         6,
@@ -160,6 +170,11 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
             raise UsageError("--adversarial perturbs embeddings, and --one_hot has none")
         if self.freeze_embeddings and not self._is_pretrained:
             raise UsageError("--freeze_embeddings needs pretrained ones: give --vectors or --hub_model")
+        self.weights_by_label()
+
+    def weights_by_label(self) -> list[tuple[str | None, float]]:
+        """The items of --class_weights, with None for the label of "balanced"."""
+        return [(None, 1.0) if item == "balanced" else _weighted(item) for item in self.class_weights]
 
     @property
     def longest_row(self) -> int:
@@ -215,3 +230,13 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
         rate = 0.003 if gentle else 0.006
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
         return float(f"{rate * min(1, 256 / self.hidden_size):.2g}")
+
+
+def _weighted(item: str) -> tuple[str, float]:
+    label, equals, value = (part.strip() for part in item.rpartition("="))
+    if not equals:
+        raise UsageError(f"--class_weights: {shortened(item)} is neither balanced nor label=weight")
+    with contextlib.suppress(ValueError):
+        if 0 < float(value) < 1e30:
+            return label, float(value)
+    raise UsageError(f"--class_weights: {shortened(item)}; expected a weight that is above 0")

@@ -23,6 +23,7 @@ from seqjax.tasks.classifier.model import init_params, make_model
 from seqjax.tasks.classifier.preparation import Data, prepare
 from seqjax.tasks.classifier.preprocessor import Preprocessor
 from seqjax.tasks.classifier.scoring import Scores, fit_blend, head_logits, log_probabilities
+from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source, selection_metric_by
@@ -80,9 +81,6 @@ class ClassifierTask:
         losses = row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
         return mean_of_rows(weights * losses, self.buckets.sizes[batch.inputs.width]), carry
 
-    def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.buckets.batch_size, self.buckets.peak_width)
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         preprocessor, examples = self.data.preprocessor, self.data.splits["valid"]
         assert examples.labels is not None
@@ -121,7 +119,7 @@ def train(
     config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
 ) -> dict[str, Any]:
     """Trains a classifier in `workdir`, or resumes the run there, and returns its result."""
-    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    run = open_run(config, workdir, COMMAND)
     data, config = prepare(config, run)
     lengths = data.splits["train"].sequences.lengths
     fixed_width = data.preprocessor.max_length if config.pooling == "concat" else None
@@ -146,21 +144,12 @@ def train(
 def class_weights(config: Config, preprocessor: Preprocessor) -> np.ndarray:
     """A weight for each class, with a mean of 1 over the training rows."""
     weights, counts = np.ones(len(preprocessor.labels)), preprocessor.label_counts
-    for item in config.class_weights:
-        label, _, value = (part.strip() for part in item.rpartition("="))
-        if item == "balanced":
+    for label, weight in config.weights_by_label():
+        if label is None:
             weights /= counts
-            continue
-        if label not in preprocessor.labels:
-            raise UsageError(
-                f"--class_weights: {shortened(item)} is neither balanced nor label=weight; "
-                f"the labels are {listed(preprocessor.labels)}"
-            )
-        try:
-            weight = float(value)
-        except ValueError:
-            weight = math.nan
-        if not 0 < weight < 1e30:
-            raise UsageError(f"--class_weights: {shortened(item)}; expected a weight that is above 0")
-        weights[preprocessor.labels.index(label)] *= weight
+        elif label in preprocessor.labels:
+            weights[preprocessor.labels.index(label)] *= weight
+        else:
+            known = listed(preprocessor.labels)
+            raise UsageError(f"--class_weights: {shortened(label)} is no label; the labels are {known}")
     return (weights / np.average(weights, weights=counts)).astype(np.float32)

@@ -9,7 +9,7 @@ from seqjax.data.sequence_sets import SERIES_SETS
 from seqjax.data.series import TimeFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import CELL_HELP, MAX_WIDTH, RecurrentConfig
-from seqjax.settings import as_flag, setting
+from seqjax.settings import Section, as_flag, setting
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_forecaster"
@@ -33,6 +33,7 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
+        section=Section.DATA,
     )
     valid: tuple[str, ...] = setting(
         (), "A table to validate on. Default: as --split says.", is_path=True, defines_result=False
@@ -61,7 +62,11 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     )
 
     horizon: int | None = setting(
-        None, "Forecast horizon, in steps. Default: a season, or else 12.", at_least=1, at_most=_MAX_STEPS
+        None,
+        "Forecast horizon, in steps. Default: a season, or else 12.",
+        at_least=1,
+        at_most=_MAX_STEPS,
+        section=Section.FORECAST,
     )
     lookback: int | None = setting(
         None,
@@ -85,6 +90,7 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         "An RNN, AR(p), simple exponential smoothing, or a linear Gaussian state-space model with a Kalman "
         "filter.",
         choices=("rnn", "ar", "ses", "kalman"),
+        section=Section.MODEL,
     )
     order: int | None = setting(None, "The p of --model=ar. Default: --lookback.", at_least=1, at_most=4096)
     cell: str = setting("gru", CELL_HELP)
@@ -123,7 +129,9 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         "Channel mixing: each target's forecast also sees the other targets. Otherwise the model is "
         "channel-independent.",
     )
-    dropout: float = setting(0.3, "Dropout after each recurrent layer.", at_least=0, below=1)
+    dropout: float = setting(
+        0.3, "Dropout after each recurrent layer.", at_least=0, below=1, section=Section.LOSS
+    )
     loss: str = setting(
         "mse", "The training loss: mean squared or mean absolute error.", choices=("mse", "mae")
     )

@@ -23,6 +23,7 @@ from seqjax.tasks.forecaster.model import Classic, check_states, init_params, ma
 from seqjax.tasks.forecaster.preparation import Data, prepare
 from seqjax.tasks.forecaster.preprocessor import windows
 from seqjax.tasks.forecaster.scoring import Scorer
+from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
@@ -80,9 +81,6 @@ class ForecasterTask:
             losses = jnp.abs(errors) + jax.lax.stop_gradient(losses - jnp.abs(errors))
         return mean_of_rows(losses, rows) / mean_of_rows(known.astype(losses.dtype), rows), carry
 
-    def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.config.batch_size, self.config.window[0])
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         scorer, splits = Scorer(self.config, self.data.preprocessor, self.model), self.data.splits
         params = params | {
@@ -113,7 +111,7 @@ def train(
     config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
 ) -> dict[str, Any]:
     """Trains a forecaster in `workdir`, or resumes the run there, and returns its result."""
-    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    run = open_run(config, workdir, COMMAND)
     data, config = prepare(config, run)
     model = make_model(config, data.preprocessor)
     if not isinstance(model, Forecaster):

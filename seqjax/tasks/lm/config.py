@@ -7,7 +7,7 @@ from typing import Self
 from seqjax.data.corpora import CORPORA
 from seqjax.data.tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.errors import UsageError
-from seqjax.settings import setting
+from seqjax.settings import Section, setting
 from seqjax.tasks.lm.model import ModelConfig
 from seqjax.training.config import TrainingConfig
 
@@ -28,6 +28,7 @@ class Config(TrainingConfig, ModelConfig):
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
+        section=Section.DATA,
     )
     valid: tuple[str, ...] = setting(
         (),
@@ -48,6 +49,7 @@ class Config(TrainingConfig, ModelConfig):
         None,
         "Characters, words or byte-level BPE subwords. Default: char, or what is customary for --dataset.",
         choices=tuple(DEFAULT_VOCAB_SIZES),
+        section=Section.TOKENS,
     )
     vocab_size: int | None = setting(
         None,
@@ -60,6 +62,7 @@ class Config(TrainingConfig, ModelConfig):
         "Truncated BPTT length: tokens in each window, which is how far gradients reach back.",
         at_least=1,
         at_most=2**20,
+        section=Section.TRAINING,
     )
     shift_windows: bool = setting(
         True, "Random offset: start each epoch's windows at a random token of the text, and not at its first."
@@ -69,6 +72,7 @@ class Config(TrainingConfig, ModelConfig):
         "Masking rate: the fraction of tokens that --objective=masked predicts in training.",
         above=0,
         at_most=1,
+        section=Section.LOSS,
     )
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from seqjax.data.tokenizer import TokenizedText
 from seqjax.data.windows import ScoringBatch, scoring_windows
 from seqjax.errors import Diverged
 from seqjax.models.language_model import LanguageModel
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 from seqjax.tasks.lm.causal import score_window
 from seqjax.tasks.lm.scoring import metrics
 from seqjax.training.task import Metrics
@@ -27,7 +27,11 @@ _RMSPROP = optax.scale_by_rms(decay=0.999, eps=1e-4, eps_in_sqrt=False, bias_cor
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DynamicConfig(Settings):
     dynamic_length: int = setting(
-        32, "Segment length of dynamic evaluation: tokens between updates.", at_least=1, at_most=2**16
+        32,
+        "Segment length of dynamic evaluation: tokens between updates.",
+        at_least=1,
+        at_most=2**16,
+        section=Section.DYNAMIC,
     )
     dynamic_learning_rate: float = setting(1e-3, "RMSProp's learning rate in dynamic evaluation.", at_least=0)
     dynamic_decay: float = setting(

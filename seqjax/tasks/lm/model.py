@@ -13,7 +13,7 @@ from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.regularizers import Regularizers
-from seqjax.settings import setting
+from seqjax.settings import Section, setting
 
 _UNIFORM_TABLE_SCALE = 0.1
 
@@ -28,6 +28,7 @@ class ModelConfig(RecurrentConfig):
         "rnn",
         "An RNN, a feed-forward network, or an n-gram model with Kneser-Ney smoothing.",
         choices=("rnn", "feedforward", "ngram"),
+        section=Section.MODEL,
     )
     objective: str = setting(
         "causal",
@@ -56,6 +57,7 @@ class ModelConfig(RecurrentConfig):
         "Sampled softmax: train against the batch's own tokens and this many random negatives; 0 for the "
         "full softmax. Scores are always exact.",
         at_least=0,
+        section=Section.LOSS,
     )
 
     dropout: float | None = _rate(

@@ -12,7 +12,7 @@ from seqjax import memory
 from seqjax.data.lines import display_name, read_lines
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 from seqjax.tasks.lm.fill_mask import MASK_TOKEN
 from seqjax.tasks.lm.trained import TrainedModel
 
@@ -25,7 +25,10 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictionConfig(Settings):
     blank: str = setting(
-        MASK_TOKEN, "The mask token in the input, which a masked language model fills in.", required=True
+        MASK_TOKEN,
+        "The mask token in the input, which a masked language model fills in.",
+        required=True,
+        section=Section.DECODING,
     )
     candidates: int = setting(
         5, "Top-k tokens that a language model lists for each prediction, in jsonl.", at_least=1

@@ -17,6 +17,7 @@ from seqjax.tasks.lm import causal, masked, ngram, trained
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.corpus import Corpus, prepare
 from seqjax.tasks.lm.scoring import from_loss
+from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
@@ -63,9 +64,6 @@ class CausalTask:
     def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
         return causal.window_loss(self.model, params, carry, batch, key, self.config.batch_size)
 
-    def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.windows.batch_size, self.windows.length)
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         text = self.corpus.texts["valid"].head(_MAX_VALIDATION_TOKENS)
         streams = min(_MAX_VALIDATION_STREAMS, len(text.tokens) // _MIN_VALIDATION_STREAM_LENGTH)
@@ -102,7 +100,7 @@ def train(
     config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
 ) -> dict[str, Any]:
     """Trains a language model in `workdir`, or resumes the run there, and returns its result."""
-    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    run = open_run(config, workdir, COMMAND)
     corpus, config = prepare(config, run)
     result = _fit(corpus, config, run, on_log)
     if not charges_for_unknown(result["valid"]):

@@ -11,7 +11,7 @@ from seqjax.data.memory_problems import PROBLEMS, Examples, Problem
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.recall import Recall
-from seqjax.settings import setting
+from seqjax.settings import Section, setting
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_memory"
@@ -23,7 +23,10 @@ _DEFAULT_STEPS = 4000
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(TrainingConfig, RecurrentConfig):
     dataset: str = setting(
-        "adding", "The synthetic task. Every batch is newly drawn.", choices=tuple(PROBLEMS)
+        "adding",
+        "The synthetic task. Every batch is newly drawn.",
+        choices=tuple(PROBLEMS),
+        section=Section.DATA,
     )
     length: int = setting(
         100,
@@ -32,7 +35,7 @@ class Config(TrainingConfig, RecurrentConfig):
         at_most=100_000,
     )
     hidden_size: int = setting(32, "Units in each recurrent layer.", at_least=1, at_most=MAX_WIDTH)
-    dropout: float = setting(0.0, "Dropout between the layers.", at_least=0, below=1)
+    dropout: float = setting(0.0, "Dropout between the layers.", at_least=0, below=1, section=Section.LOSS)
     weight_decay: float | None = setting(0.0, "Decoupled weight decay on matrices.", at_least=0)
 
     def __post_init__(self) -> None:

@@ -13,10 +13,10 @@ from seqjax.memory import check_fits
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
-from seqjax.plan import which_implementation
 from seqjax.tasks import stored
 from seqjax.tasks.memory import scoring, trained
 from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config
+from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
@@ -57,12 +57,6 @@ class MemoryTask:
         losses = scoring.losses(bound(batch.inputs, deterministic=False), batch.targets)
         return mean_of_rows(losses, self.config.batch_size), carry
 
-    def evaluator(self, params: Params) -> str | None:
-        weights, inputs = params["recurrent"]["weights"], self.config.training_examples(0).inputs
-        return which_implementation(
-            self.model.stack, weights, inputs, implementation=self.model.implementation
-        )
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
 
@@ -80,7 +74,7 @@ def train(
     config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
 ) -> dict[str, Any]:
     """Trains on a memory problem in `workdir`, or resumes the run there, and returns its result."""
-    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    run = open_run(config, workdir, COMMAND)
     if source := stored.source_run(config, run, COMMAND):
         config = stored.inheriting(config, source, COMMAND, ("dataset", *LAYER_SETTINGS))
     config = config.with_training_defaults()

@@ -7,7 +7,7 @@ from seqjax.data.conll import MAX_WORDS
 from seqjax.data.sequence_sets import TAGGED_SETS
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
-from seqjax.settings import setting
+from seqjax.settings import Section, setting
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_tagger"
@@ -21,6 +21,7 @@ class Config(TrainingConfig, RecurrentConfig):
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
+        section=Section.DATA,
     )
     valid: tuple[str, ...] = setting(
         (), "Validation sentences. Default: a tenth of the training ones.", is_path=True, defines_result=False
@@ -35,7 +36,9 @@ class Config(TrainingConfig, RecurrentConfig):
         excludes=("train",),
         defines_result=False,
     )
-    encoding: str = setting("utf-8", "The encoding of the files.", defines_result=False)
+    encoding: str = setting(
+        "utf-8", "The encoding of the files.", defines_result=False, section=Section.FILES
+    )
     label_column: str | None = setting(
         None,
         "The tags' column: a name in CoNLL-U, such as xpos, or a place from 0. Default: upos, or the last.",
@@ -43,7 +46,11 @@ class Config(TrainingConfig, RecurrentConfig):
     )
 
     vocab_size: int = setting(
-        30_000, "Maximum vocabulary size of the word embeddings.", at_least=2, at_most=10**7
+        30_000,
+        "Maximum vocabulary size of the word embeddings.",
+        at_least=2,
+        at_most=10**7,
+        section=Section.EMBEDDINGS,
     )
     embedding_size: int = setting(64, "Dimension of the word embeddings.", at_least=1, at_most=MAX_WIDTH)
     vectors: str | None = setting(
@@ -53,7 +60,11 @@ class Config(TrainingConfig, RecurrentConfig):
         defines_result=False,
     )
     character_size: int = setting(
-        48, "Units in each direction of the character encoder; 0 for none.", at_least=0, at_most=MAX_WIDTH
+        48,
+        "Units in each direction of the character encoder; 0 for none.",
+        at_least=0,
+        at_most=MAX_WIDTH,
+        section=Section.MODEL,
     )
     hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
     bidirectional: bool = setting(True, "Use bidirectional layers.")
@@ -61,7 +72,9 @@ class Config(TrainingConfig, RecurrentConfig):
         None,
         "Add a linear-chain CRF (conditional random field), with Viterbi decoding. Default: for IOB tags.",
     )
-    dropout: float = setting(0.3, "Dropout before and after the recurrent layers.", at_least=0, below=1)
+    dropout: float = setting(
+        0.3, "Dropout before and after the recurrent layers.", at_least=0, below=1, section=Section.LOSS
+    )
     word_dropout: float = setting(
         0.15,
         "Word dropout: the probability that training replaces a word's learned embedding with the unknown "
@@ -74,6 +87,7 @@ class Config(TrainingConfig, RecurrentConfig):
         "Training splits longer sentences into pieces of this many words. Default: it reads them whole.",
         at_least=1,
         at_most=MAX_WORDS,
+        section=Section.DATA,
     )
     word_length: int | None = setting(
         None,
@@ -86,6 +100,7 @@ class Config(TrainingConfig, RecurrentConfig):
         "The validation metric for checkpoint selection and early stopping. Default: span_f1 for IOB tags, "
         "or accuracy.",
         choices=("loss", "accuracy", "span_f1"),
+        section=Section.VALIDATION,
     )
 
     def with_tag_defaults(self, has_spans: bool) -> Self:

@@ -19,6 +19,9 @@ from seqjax.training.task import Metrics
 
 _log = logging.getLogger(__name__)
 
+# Nearly all sentences are padded to one of two widths, since each width takes a second to compile.
+_SHORT, _USUAL = 32, 128
+
 
 def tag(
     model: Tagger, params: Params, preprocessor: Preprocessor, examples: Examples
@@ -26,7 +29,8 @@ def tag(
     """Each sentence's best tags, and the summed loss of its true ones, if it has any."""
     lengths, names = examples.forms.lengths, np.array(preprocessor.tags, object)
     found, nats = dict[int, list[str]](), 0.0
-    for rows, real, width in scoring_batches(examples.widths, MAX_WIDTH):
+    widths = np.maximum(examples.widths, np.where(examples.widths > _SHORT, _USUAL, _SHORT))
+    for rows, real, width in scoring_batches(widths, MAX_WIDTH):
         true = examples.tags.padded(rows, width) if examples.tags else None
         best, losses = jax.device_get(_apply(model, params, preprocessor.inputs(examples, rows, width), true))
         found |= {row: names[best[index, : lengths[row]]].tolist() for index, row in enumerate(rows[:real])}

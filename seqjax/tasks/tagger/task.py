@@ -15,6 +15,7 @@ from seqjax.models.padding import mean_of_rows
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.batching import check_batch, own_rows
 from seqjax.tasks.lm import transfer
+from seqjax.tasks.preflight import open_run
 from seqjax.tasks.tagger import pretrained, scoring, trained
 from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.preparation import Data, prepare
@@ -75,9 +76,6 @@ class TaggerTask:
         rows = self.buckets.sizes[batch.tags.shape[1]]
         return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
 
-    def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.config.batch_size, self.buckets.peak_width)
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
 
@@ -98,7 +96,7 @@ def train(
     config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
 ) -> dict[str, Any]:
     """Trains a tagger in `workdir`, or resumes the run there, and returns its result."""
-    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    run = open_run(config, workdir, COMMAND)
     data, config = prepare(config, run)
     widths, usual_width = data.splits["train"].widths, config.max_length or _USUAL_WIDTH
     buckets = TrainingBuckets(widths, config.batch_size, config.seed, usual_width=usual_width)

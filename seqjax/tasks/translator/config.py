@@ -6,7 +6,7 @@ from typing import Self
 from seqjax.data.row_settings import FileFormat
 from seqjax.data.sequence_sets import PARALLEL_SETS
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
-from seqjax.settings import Settings, setting
+from seqjax.settings import Section, Settings, setting
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_translator"
@@ -22,6 +22,7 @@ class SearchConfig(Settings):
         "Beam width of a translator's beam search; 1 is greedy decoding. Default: the run's own, or 5.",
         at_least=1,
         at_most=256,
+        section=Section.DECODING,
     )
     length_penalty: float | None = setting(
         None,
@@ -40,6 +41,7 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
+        section=Section.DATA,
     )
     valid: tuple[str, ...] = setting(
         (),
@@ -59,7 +61,10 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
     )
 
     tokenizer: str = setting(
-        "bpe", "BPE subwords, words between spaces, or characters.", choices=tuple(_VOCAB_SIZES)
+        "bpe",
+        "BPE subwords, words between spaces, or characters.",
+        choices=tuple(_VOCAB_SIZES),
+        section=Section.TOKENS,
     )
     vocab_size: int | None = setting(
         None,
@@ -76,10 +81,14 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
     )
 
     attention: bool = setting(
-        True, "Luong attention over the source. Without it, the decoder sees only the encoder's final state."
+        True,
+        "Luong attention over the source. Without it, the decoder sees only the encoder's final state.",
+        section=Section.MODEL,
     )
     embedding_size: int = setting(256, "Dimension of the embeddings.", at_least=1, at_most=MAX_WIDTH)
-    dropout: float = setting(0.25, "Dropout on embeddings and each layer's output.", at_least=0, below=1)
+    dropout: float = setting(
+        0.25, "Dropout on embeddings and each layer's output.", at_least=0, below=1, section=Section.LOSS
+    )
     label_smoothing: float = setting(
         0.1,
         "Label smoothing: the probability mass that is spread uniformly over all labels.",
@@ -92,6 +101,7 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
         "The validation metric for checkpoint selection and early stopping. bleu and chrf use greedy "
         "decoding.",
         choices=("loss", "bleu", "chrf"),
+        section=Section.VALIDATION,
     )
     bleu_tokenizer: str | None = setting(
         None,

@@ -17,6 +17,7 @@ from seqjax.models import softmax
 from seqjax.models.padding import token_loss_weights
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.batching import check_batch, own_rows
+from seqjax.tasks.preflight import open_run
 from seqjax.tasks.translator import scoring, trained
 from seqjax.tasks.translator.bleu import NO_SACREBLEU
 from seqjax.tasks.translator.config import COMMAND, Config
@@ -96,9 +97,6 @@ class TranslatorTask:
         smoothing = jnp.sum(weights * softmax.smoothing_term(output, states, batch.target))
         return loss + self.config.label_smoothing * (smoothing - jax.lax.stop_gradient(smoothing)), carry
 
-    def evaluator(self, params: Params) -> str | None:
-        return self.model.evaluator(params, self.config.batch_size, self.batches.buckets.peak_width)
-
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         if self.config.select_by == "loss":
             return params, scoring.likelihood(self.model, params, self.data.splits["valid"])
@@ -128,7 +126,7 @@ def train(
         if config.select_by != "loss":
             raise UsageError(f"--select_by={config.select_by}: {NO_SACREBLEU}")
         _log.warning("%s. Without it, the run is scored by its loss alone.", NO_SACREBLEU)
-    run = RunDirectory.named_by_time(COMMAND) if workdir is None else RunDirectory(workdir)
+    run = open_run(config, workdir, COMMAND)
     data, config = prepare(config, run)
     batches = PairBuckets(data, config)
     steps = data.splits["train"].sources.values

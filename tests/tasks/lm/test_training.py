@@ -14,7 +14,7 @@ from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import score, window_loss
 from seqjax.tasks.lm.task import CausalTask
 from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.schedule_state import control
+from seqjax.training.schedule_state import schedule_state
 from tests import reference
 from tests.arrays import assert_close
 from tests.texts import config, logged, outcome, sentences, write
@@ -215,7 +215,7 @@ def test_a_run_resumes_bit_for_bit(settings, tmp_path):
     with pytest.raises(Interrupted, match="Saved step 19 "):
         lm.train(config(**texts, **settings), tmp_path / "resumed", on_log=interrupt)
     if settings is EVERYTHING:
-        schedule = control(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
+        schedule = schedule_state(config(**settings), Checkpoints(tmp_path / "resumed").latest().history)
         assert schedule.average_start < 18 and schedule.lr_scale < 0.5
         assert logged(tmp_path / "whole")[19]["learning_rate"] == pytest.approx(0.1 * schedule.lr_scale)
         with pytest.raises(UsageError, match="--eval_every=2, not --eval_every=3"):

@@ -1,0 +1,38 @@
+"""The checks of a run's settings that need no data. They come first, since reading may take long."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from seqjax.errors import UsageError
+from seqjax.training.devices import find_device
+from seqjax.training.run_directory import RunDirectory
+
+
+def open_run(config: Any, workdir: str | os.PathLike[str] | None, command: str) -> RunDirectory:
+    """The run's directory, unless the run could not start. Nothing is written."""
+    run = RunDirectory.named_by_time(command) if workdir is None else RunDirectory(workdir)
+    with jax.default_device(find_device(config)):
+        # --init_from may bring other layers, and a model that is no RNN has none.
+        if not config.init_from and getattr(config, "model", "rnn") == "rnn":
+            config.check_layers()
+    is_new = run.record() is None
+    if jax.process_index() == 0:
+        run.check_writable()
+    settings = config.as_dict()
+    paths = [path for split in ("train", "valid", "test") for path in settings.get(split, ())]
+    # A run that has started keeps its own copy of the vectors.
+    for path in filter(None, [*paths, is_new and settings.get("vectors")]):
+        _check_exists(path)
+    return run
+
+
+def _check_exists(path: str) -> None:
+    try:
+        if glob.escape(path) == path:
+            Path(path).stat()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
