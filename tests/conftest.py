@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -18,7 +19,8 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     COMPILED = tempfile.TemporaryDirectory(prefix="seqjax-compiled-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
+gc.set_threshold(50_000)  # As the seqjax command does.
 
 import jax  # noqa: E402
 
@@ -37,9 +39,24 @@ def empty_cache(tmp_path_factory):
     os.environ["SEQJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_runs():
+    """Curves are laid out but not rendered, and commands leave the allocator of this process alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("seqjax.training.curves.to_png", lambda figure: b"\x89PNG, left out")
+        patch.setattr("seqjax.experiments.allocator.keep_freed_memory", lambda: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="session")
+def nnx():
+    """Flax's NNX fails to import on some releases of JAX."""
+    return pytest.importorskip("seqjax.interop.nnx", exc_type=ImportError).nnx
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,7 @@ def start(tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_a_job_on_two_nodes_saves_and_is_requeued_before_its_time_limit(start, tmp_path, text_file):
     def submit():
         job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "node[1-2]"}

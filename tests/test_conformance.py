@@ -60,24 +60,17 @@ def runner(implementation):
     return checked
 
 
-def cases(pairs, is_quick):
-    return pytest.mark.parametrize(
-        ("cell", "unroll"),
-        [
-            pytest.param(
-                CELLS[name],
-                runner(how),
-                id=f"{name}-{how}",
-                marks=[pytest.mark.slow] * (not is_quick(name, how)),
-            )
-            for name, how in pairs
-        ],
-    )
+def cases(pairs, quick):
+    def case(name, how):
+        marks = () if name in quick else pytest.mark.slow
+        return pytest.param(CELLS[name], runner(how), id=f"{name}-{how}", marks=marks)
+
+    return pytest.mark.parametrize(("cell", "unroll"), [case(*pair) for pair in pairs])
 
 
 # Values are cheap, so the quick tests check them all. Other properties they check on the LSTM.
-values = cases(dict.fromkeys([*CASES, *((name, "reference") for name in CELLS)]), lambda name, how: True)
-properties = cases(CASES, lambda name, how: name == "lstm")
+values = cases(dict.fromkeys([*CASES, *((name, "reference") for name in CELLS)]), quick=CELLS)
+properties = cases(CASES, quick=["lstm"])
 
 
 def test_every_public_cell_has_a_row():

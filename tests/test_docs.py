@@ -4,6 +4,7 @@ tests/released holds the examples of the latest release, which must still run.
 """
 
 import collections
+import contextlib
 import gzip
 import importlib
 import re
@@ -30,6 +31,14 @@ SMALL = {
     "generate": ["--length=5"],
     "benchmark": ["--shapes=3x2x4", "--cell=elman", "--repeats=1", "--peers=", "--implementation=auto"],
 }
+
+# By a word that shows an example to need them.
+OPTIONAL = {"import torch": "torch", "nnx": "seqjax.interop.nnx"}
+
+
+def can_import(module):
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(module)
 
 
 def examples(page, language):
@@ -68,18 +77,18 @@ def users_files(tmp_path, monkeypatch, page):
     sys.modules.pop("my_cell", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python_examples(page, users_files):
     namespace = {"__name__": "__main__"}
     for example in examples(page, "python"):
-        if "import torch" in example:
-            try:
-                import torch  # noqa: F401
-            except ImportError:
-                continue
+        needed = [module for word, module in OPTIONAL.items() if word in example]
+        if not all(map(can_import, needed)):
+            continue
         exec(compile(example, page.name, "exec"), namespace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", pages_with("bash"))
 def test_commands(page, users_files, cli):
     for line in filter(None, "".join(examples(page, "bash")).replace("\\\n", "").splitlines()):
@@ -120,6 +129,8 @@ def test_the_api_page_lists_every_public_name():
     )
     modules += [f".tasks.{path.parent.name}" for path in ROOT.glob("seqjax/tasks/*/__init__.py")]
     for module in (f"seqjax{name}" for name in modules):
+        if module in OPTIONAL.values() and not can_import(module):
+            continue
         names = importlib.import_module(module).__all__
         assert [name for name in names if not re.search(rf"`{name}[`(]", sections[module])] == []
 

@@ -15,6 +15,7 @@ def check_accelerator(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_accelerator_check_leaves_one_file(tmp_path):
     narrow = "--parts=elman|training", "--steps=2", "--shapes=3x2x4"
     done = check_accelerator("--allow_cpu", f"--output={tmp_path}/a.json", *narrow)

@@ -2,6 +2,7 @@ import functools
 import hashlib
 import http.server
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 
 from seqjax.data.corpora import CORPORA, read_corpus
 from seqjax.data.downloads import RemoteFile
+from seqjax.data.python_prose import plain_sentences
 from seqjax.data.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from tests.texts import content, write
@@ -53,6 +55,29 @@ def test_a_changed_file_is_refused_and_kept(server, tmp_path):
 def test_python_docs_repeat_no_paragraph():
     paragraphs = content(read_corpus("python_docs")["train"]).split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 1000
+
+
+def test_python_prose_is_sentences_of_which_none_recurs():
+    text = content(read_corpus("python_prose")["train"])
+    lines = text.splitlines()
+    assert len(text) > 300_000 and re.fullmatch(r"[A-Za-z0-9 ,;.'\n-]+", text)
+    assert all(line[0].isupper() and line.endswith(".") for line in lines) and len(set(lines)) == len(lines)
+
+
+@pytest.mark.parametrize(
+    ("paragraph", "expected"),
+    [
+        (
+            'Return the *value* of "name" (if any)\nas len() would. Too short.',
+            ["Return the value of name as len would."],
+        ),
+        ("The total is then given by x + y in each case.", []),
+        ("Here is a list of the cases.\n    The first case is like this.", []),
+        ("+-----+------+\n| The cell of a table. |", []),
+    ],
+)
+def test_only_plain_sentences_are_kept(paragraph, expected):
+    assert plain_sentences(paragraph) == expected
 
 
 def test_penn_treebank_has_the_literatures_counts():

@@ -1,7 +1,10 @@
+import importlib
+import sys
+
 import jax
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import seqjax
 from seqjax.interop import from_flax, to_linen, to_nnx
@@ -37,7 +40,7 @@ def test_linen_cells_in_both_directions(name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), KINDS)
-def test_nnx_cells_in_both_directions(name, options):
+def test_nnx_cells_in_both_directions(nnx, name, options):
     graph, state = nnx.split(nnx.eval_shape(lambda: getattr(nnx, name)(3, 5, rngs=nnx.Rngs(0), **options)))
     theirs = nnx.merge(graph, random_like(state, 0))
     cell, params = from_flax(theirs)
@@ -46,7 +49,7 @@ def test_nnx_cells_in_both_directions(name, options):
     assert_close(to_nnx(cell, params)(*arguments)[1], expected)
 
 
-def test_what_would_change_the_function_is_refused():
+def test_what_would_change_the_function_is_refused(nnx):
     before, after = seqjax.GRU(5), seqjax.GRU(5, reset_after=True)
     for convert in (to_linen, to_nnx):
         with pytest.raises(ValueError, match="before the recurrent product"):
@@ -57,3 +60,16 @@ def test_what_would_change_the_function_is_refused():
         from_flax(linen.GRUCell(5, gate_fn=linen.hard_sigmoid), {})
     with pytest.raises(TypeError, match="is a MGUCell"):
         from_flax(linen.MGUCell(5), {})
+
+
+def test_an_nnx_that_cannot_be_imported_is_explained_and_costs_nothing_else(monkeypatch):
+    monkeypatch.delitem(sys.modules, "seqjax.interop.nnx", raising=False)
+    monkeypatch.delattr("flax.nnx", raising=False)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    message = rf"cannot import NNX on JAX {jax.__version__} .* install an earlier JAX"
+    with pytest.raises(ImportError, match=message):
+        importlib.import_module("seqjax.interop.nnx")
+    cell = seqjax.LSTM(5)
+    with pytest.raises(ImportError, match=message):
+        to_nnx(cell, problem(cell).params)
+    assert from_flax(*to_linen(cell, problem(cell).params))[0].hidden_size == 5

@@ -3,14 +3,14 @@ import numpy as np
 import optax
 import orbax.checkpoint as orbax
 import pytest
-from flax import nnx
 
 import seqjax
-from seqjax.interop.nnx import Recurrent, RNNCell
 from tests import reference
 from tests.arrays import assert_close, problem
 from tests.own_cells import Leaky
 
+bridge = pytest.importorskip("seqjax.interop.nnx", exc_type=ImportError)
+nnx, Recurrent, RNNCell = bridge.nnx, bridge.Recurrent, bridge.RNNCell
 STACK = seqjax.Stack([Leaky(4), seqjax.GRU(5)])
 
 

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import seqjax
+from seqjax import scan
 from seqjax.cells.lookup import Lookup
 from seqjax.cells.lstm import LSTMCarry
 from seqjax.kernels.fused import library
 from tests import reference
 from tests.arrays import assert_close, assert_equal, inner, problem, random_like
+from tests.marks import slow_but
 
 if sanitized := os.environ.get("SEQJAX_TEST_KERNEL"):
     library.locate = lambda: sanitized
@@ -43,13 +45,14 @@ SHAPES = {
 }
 
 
-@pytest.fixture(params=BUILDS, autouse=True, scope="module")
+# The quick tests run the build that this processor would choose.
+@pytest.fixture(params=slow_but(BUILDS, BUILDS[0]), autouse=True, scope="module")
 def build(request):
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.setenv("SEQJAX_INSTRUCTIONS", request.param)
-        jax.clear_caches()
+        scan._unroll.clear_cache()
         yield request.param
-    jax.clear_caches()
+    scan._unroll.clear_cache()
 
 
 def fused(*arguments, **options):
@@ -77,7 +80,7 @@ def assert_matches(ours, oracle, inputs):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", slow_but(CELLS, "gru", "lstm"))
 def test_any_sizes(name, shape):
     cell, p = sized(name, SHAPES[shape])
     assert_matches(lambda x: fused(cell, *x), lambda x: reference.unroll(cell, *x)[:2], p.inputs)

@@ -1,7 +1,8 @@
-"""The kernel's tests again, on a kernel built with AddressSanitizer."""
+"""The kernel's tests again under AddressSanitizer, and its threads under ThreadSanitizer."""
 
 import concurrent.futures
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -13,6 +14,11 @@ import jaxlib
 import pytest
 
 from seqjax.kernels.fused import library
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
+]
 
 FILES = sorted(Path(library.__file__).parent.glob("csrc/*.[ch]*"))
 # Every cell, shape and option. The tests of values reach no other memory.
@@ -56,7 +62,7 @@ def build(directory):
     return directory / "kernel.so"
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
+@pytest.mark.timeout(600)
 def test_the_kernel_stays_within_its_buffers(tmp_path):
     if not Path(runtime("libasan.so")).is_absolute():
         pytest.skip("g++ has no AddressSanitizer")
@@ -76,3 +82,34 @@ def test_the_kernel_stays_within_its_buffers(tmp_path):
         "-m", "pytest", "-q", "-x", "-s", "-k", SELECTION, *Path(__file__).parent.glob("test_fused*.py")
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+
+
+@pytest.fixture(scope="module")
+def drive(tmp_path_factory):
+    """Runs thread_driver.cc, which explains the wrappers and what it prints."""
+    if not Path(runtime("libtsan.so")).is_absolute():
+        pytest.skip("g++ has no ThreadSanitizer")
+    program, sources = tmp_path_factory.mktemp("threads") / "driver", FILES[0].parent
+    wrapped = "atomic32_compare_exchange_strong", "atomic64_fetch_add", "write_range"
+    options = ["-std=c++17", "-O1", "-fsanitize=thread", "-pthread", "-Wno-psabi", f"-I{sources}"]
+    options += [f"-Wl,--wrap=__tsan_{name}" for name in wrapped]
+    units = Path(__file__).with_name("thread_driver.cc"), sources / "generic.cc"
+    subprocess.run(["g++", *options, *units, "-o", program], check=True)
+    # The sanitizer of older compilers cannot start where addresses are widely randomised.
+    fixed = ["setarch", "--addr-no-randomize"]
+    prefix = fixed if shutil.which("setarch") and not subprocess.call([*fixed, "true"]) else []
+    return lambda *arguments: subprocess.run([*prefix, program, *arguments], capture_output=True, text=True)
+
+
+def test_the_kernels_threads_do_not_race(drive):
+    assert "ThreadSanitizer: data race" in drive("race").stderr
+    done = drive()
+    assert done.returncode == 0 and not done.stderr, done.stderr[-6000:]
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {row["mode"] for row in rows} == {"groups", "rows", "units", "serial steps", "softmax"}
+    assert all(row["same"] for row in rows)
+    # Threads really shared the work, and the caller really stole some back.
+    prompt, late = ([row for row in rows if row["start"] == start] for start in ("prompt", "late"))
+    assert all(row["tasks"] and not row["steals"] for row in prompt if row["mode"] != "serial steps")
+    assert all(row["writers"] > 1 for row in prompt if row["steps"] and row["mode"] != "serial steps")
+    assert any(row["steals"] and row["tasks"] for row in late)

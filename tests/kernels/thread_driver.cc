@@ -1,6 +1,6 @@
-// Runs one build of the kernel on std::threads, for ThreadSanitizer, which cannot see into XLA's own pool.
+// Runs the kernel on std::threads, for ThreadSanitizer, which cannot see into XLA's own pool.
 //
-// Usage: thread_driver BUILD [race]. Prints a line of JSON for each pass of each case under each executor.
+// Usage: thread_driver [race]. Prints a line of JSON for each pass of each case under each executor.
 //
 // On a busy machine the caller would steal every task back, and leave no concurrency to check. So the linker's
 // --wrap routes three of the sanitizer's entry points through this file, to steer the threads and to record
@@ -11,7 +11,6 @@
 #include <cstring>
 #include <deque>
 #include <functional>
-#include <map>
 #include <string>
 
 #include "problem.h"
@@ -245,13 +244,9 @@ void run_softmax(const Kernel& kernel, const SoftmaxSizes& s) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  std::map<std::string, const Kernel*> kernels{{"generic", &kGenericKernel}};
-#if defined(__x86_64__)
-  kernels.insert({{"avx2", &kAvx2Kernel}, {"avx512", &kAvx512Kernel}});
-#endif
-  const Kernel& kernel = *kernels.at(argv[1]);
-  const bool race = argc > 2;
+int main(int argc, char**) {
+  const Kernel& kernel = kGenericKernel;  // The builds differ only in their vectors.
+  const bool race = argc > 1;
   run_cell_groups(kernel, race);
   if (race) return 0;
   for (int64_t cell = 0; cell < static_cast<int64_t>(CellKind::kCount); ++cell) {

@@ -14,6 +14,8 @@ from seqjax.tasks import lm
 from seqjax.training.checkpoints import Checkpoints
 from tests.texts import config, flags, outcome
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"steps": 600, "eval_every": 100, "checkpoint_every": 35, "log_every": 8, "num_layers": 2}
 
 

@@ -57,11 +57,14 @@ def assert_alike(run, other):
     assert results[0]["loss"] == pytest.approx(results[1]["loss"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_every_task_trains_alike_on_one_device_four_and_two_processes(tmp_path):
     write_data(tmp_path)
     driver = ["tests.training.parallel_cases", tmp_path]
     dump = f"--xla_dump_to={tmp_path}/hlo --xla_dump_hlo_module_re=train_step|accumulate"
-    with running([[*driver, tmp_path / "four"]], devices=4, XLA_FLAGS=dump) as processes:
+    # A program that is loaded from the cache is not dumped.
+    environment = {"XLA_FLAGS": f"{os.environ['XLA_FLAGS']} {dump}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    with running([[*driver, tmp_path / "four"]], devices=4, **environment) as processes:
         train_all(tmp_path, tmp_path / "one")
         finish(processes)
     for name in cases(tmp_path):
@@ -106,6 +109,7 @@ def pair(text_file):
     return commands
 
 
+@pytest.mark.slow
 def test_when_one_process_stops_all_do_and_a_restart_resumes(pair, tmp_path):
     def wait_for_a_new_checkpoint(processes):
         before, deadline = checkpoints.steps(), time.monotonic() + 300
@@ -133,6 +137,7 @@ def test_when_one_process_stops_all_do_and_a_restart_resumes(pair, tmp_path):
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_processes_with_different_flags_are_refused(pair, tmp_path):
     with pair(tmp_path / "run", "--seed=1") as processes:
         assert "process 1 differs from process 0 in --seed" in finish(processes, 2)[1][1]

@@ -1,6 +1,7 @@
 """The run directory, and what may and may not resume it."""
 
 import hashlib
+import io
 import json
 import re
 import shutil
@@ -8,11 +9,14 @@ import struct
 from pathlib import Path
 
 import jax
+import matplotlib.image
 import numpy as np
 import pytest
 
 from seqjax.errors import Diverged, UsageError
+from seqjax.pictures import to_png
 from seqjax.tasks import lm
+from seqjax.training import curves
 from seqjax.training.checkpoints import Checkpoints
 from tests.texts import config, logged, outcome, sentences, snapshot, write
 
@@ -33,6 +37,16 @@ def test_the_directory_holds_what_it_should(finished_run, text_file):
     best = min((row for row in rows if "valid_loss" in row), key=lambda row: row["valid_loss"])
     assert (result["step"], result["valid"]["loss"]) == (best["step"], best["valid_loss"])
     assert (finished_run / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_curves_are_a_picture_with_every_label_inside_it(finished_run, monkeypatch):
+    figures = []
+    monkeypatch.setattr(curves, "to_png", lambda figure: figures.append(figure) or to_png(figure))
+    rows = [row | {"learning_rate": 0.00012, "grad_norm": 123456} for row in logged(finished_run)]
+    assert matplotlib.image.imread(io.BytesIO(curves.draw_curves(rows, 12))).std() > 0.05
+    loss, rate, norm = (axes.get_tightbbox() for axes in figures[0].axes)
+    assert all(figures[0].bbox.contains(*corner) for box in (loss, rate, norm) for corner in box.corners())
+    assert not loss.overlaps(rate) and not loss.overlaps(norm)
 
 
 def test_tensorboard_events_mirror_the_log(finished_run):

@@ -91,30 +91,6 @@ Problem checked_problem(BufferReader buffers, const Sizes& s, const BufferSizes&
   return p;
 }
 
-void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, ThreadPool&),
-                int64_t gates, ffi::ThreadPool& xla_pool) {
-  const Problem& p = problems[0];
-  const int64_t groups = problems.size();
-  const double work = double(groups) * std::max<int64_t>(p.rows() * p.steps, 8) * gates * p.hidden *
-                      (p.features + p.hidden + 32);
-  const FlushSubnormals flush;
-  ThreadPool pool(xla_pool, thread_count(work, xla_pool));
-  if (groups < 4 * pool.size() && groups % pool.size()) {
-    for (const Problem& problem : problems) pass(problem, pool);
-    return;
-  }
-  std::atomic<bool> out_of_memory{false};
-  pool.parallel_for(groups, 1, pool.size(), [&](Range range) {
-    ThreadPool serial;
-    try {
-      for (int64_t group = range.begin; group < range.end; ++group) pass(problems[group], serial);
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-    }
-  });
-  if (out_of_memory) throw std::bad_alloc();
-}
-
 void unroll(const Kernel& kernel, const Sizes& sizes, const std::vector<Buffer>& buffers, bool reverse,
             bool backward, ffi::ThreadPool& xla_pool) {
   const int64_t groups = buffers[0].dimensions()[0];
@@ -123,7 +99,11 @@ void unroll(const Kernel& kernel, const Sizes& sizes, const std::vector<Buffer>&
   for (int64_t group = 0; group < groups; ++group) {
     problems.push_back(checked_problem({buffers, groups, group}, sizes, buffer_sizes, reverse, backward));
   }
-  if (groups) run_groups(problems, backward ? kernel.backward : kernel.forward, buffer_sizes.gates, xla_pool);
+  const double work = double(groups) * std::max<int64_t>(sizes.rows() * sizes.steps, 8) * buffer_sizes.gates *
+                      sizes.hidden * (sizes.features + sizes.hidden + 32);
+  const FlushSubnormals flush;
+  ThreadPool pool(xla_pool, thread_count(work, xla_pool));
+  run_groups(problems, backward ? kernel.backward : kernel.forward, pool);
 }
 
 void softmax(const Kernel& kernel, const SoftmaxSizes& s, BufferReader buffers, ffi::ThreadPool& xla_pool) {

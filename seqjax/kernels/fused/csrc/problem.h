@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
+#include <vector>
 
 #include "thread_pool.h"
 
@@ -76,5 +78,25 @@ struct Kernel {
 };
 
 extern const Kernel kGenericKernel, kAvx2Kernel, kAvx512Kernel;
+
+// Gives each thread whole problems, unless they are too few to share evenly.
+inline void run_groups(const std::vector<Problem>& problems, void (*pass)(const Problem&, ThreadPool&),
+                       ThreadPool& pool) {
+  const int64_t groups = problems.size();
+  if (groups < 4 * pool.size() && groups % pool.size()) {
+    for (const Problem& problem : problems) pass(problem, pool);
+    return;
+  }
+  std::atomic<bool> out_of_memory{false};
+  pool.parallel_for(groups, 1, pool.size(), [&](Range range) {
+    ThreadPool serial;
+    try {
+      for (int64_t group = range.begin; group < range.end; ++group) pass(problems[group], serial);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+}
 
 }  // namespace seqjax
