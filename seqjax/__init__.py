@@ -1,4 +1,4 @@
-"""Recurrent networks in JAX: pure-function cells, a tuned scan and a fused CPU kernel.
+"""Recurrent networks in JAX: pure-function cells, a fast scan and a fused CPU kernel.
 
 Shapes, throughout: `B` batch, `T` time, `D` input features, `H` hidden units, `V` vocabulary.
 """

@@ -109,7 +109,7 @@ def train(
         return on_first_process(finish)
 
 
-def fit_at_once(
+def fit_closed_form(
     data: Data,
     config: TrainingConfig,
     run: RunDirectory,

@@ -63,7 +63,7 @@ def test_flax_is_given_resets_and_a_missing_peer_is_noted(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["wrong", "memory", "error"])
-def test_a_contender_that_fails_is_noted_and_not_timed(monkeypatch, fault):
+def test_a_peer_that_fails_is_noted_and_not_timed(monkeypatch, fault):
     build = with_flax.build
 
     def faulty(case):

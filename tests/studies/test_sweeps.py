@@ -74,7 +74,7 @@ def test_a_small_space_is_not_repeated_and_trials_can_be_raised(trained, tmp_pat
     assert sorted(size for size, *_ in trained) == [1, 2, 3, 4, 5]
 
 
-def test_hopeless_trials_are_pruned(trained, tmp_path):
+def test_unpromising_trials_are_pruned(trained, tmp_path):
     vary = {"learning_rate": [0.02, 0.03, 0.04, 1.0, 0.01]}
     result = sweep("train_memory", {}, vary, SweepConfig(prune=True), tmp_path)
     assert [entry["outcome"] for entry in read(tmp_path / "trials.json")][3:] == ["pruned", "finished"]

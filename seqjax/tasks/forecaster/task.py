@@ -117,7 +117,7 @@ def train(
     if not isinstance(model, Forecaster):
         for split in data.splits.values():
             check_states(model, split.steps)
-        return runs.fit_at_once(data, config, run, functools.partial(_fit, model, data, config))
+        return runs.fit_closed_form(data, config, run, functools.partial(_fit, model, data, config))
     if config.linear_path:
         check_size(*config.window)
     config.check_batch(sum(config.window) * len(data.preprocessor.columns))

@@ -111,7 +111,7 @@ def train(
 def _fit(corpus: Corpus, config: Config, run: RunDirectory, on_log: runs.OnLog) -> dict[str, Any]:
     if config.model == "ngram":
         ngram.check_size(corpus, config.order)
-        return runs.fit_at_once(corpus, config, run, functools.partial(ngram.fit, corpus, config.order))
+        return runs.fit_closed_form(corpus, config, run, functools.partial(ngram.fit, corpus, config.order))
 
     vocab_size, tokens = corpus.tokenizer.vocab_size, corpus.texts["train"].tokens
     shapes = jax.eval_shape(config.make_model(vocab_size).init_params, jax.random.key(0))
