@@ -3,11 +3,8 @@
 import pytest
 
 
-def case(*values, slow, **options):
-    return pytest.param(*values, marks=[pytest.mark.slow] * slow, **options)
-
-
 def slow_but(cases, *quick):
-    """For a property that many cases share: the quick tests check it on those named."""
-    assert set(quick) <= set(cases)
-    return [case(each, slow=each not in quick) for each in cases]
+    """For a property that many cases share: the quick tests check it on those named, or else on the first."""
+    quick = quick or list(cases)[:1]
+    assert all(each in cases for each in quick)
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in cases]

@@ -51,6 +51,7 @@ def test_a_classifier_as_a_function(classifier_run):
     assert_close(jax.nn.softmax(logits), function.trained.predict(texts).probabilities)
 
 
+@pytest.mark.slow
 def test_a_masked_models_logits_do_not_depend_on_the_other_texts(text_file, tmp_path):
     settings = {"objective": "masked", "cell": "layer_norm_lstm", "init": "uniform", "learning_rate": 1e-6}
     lm.train(config(train=text_file, steps=1, **settings), tmp_path)

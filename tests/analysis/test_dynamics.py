@@ -9,6 +9,7 @@ from seqjax.analysis import gate_activity, gradient_norms
 from seqjax.tasks import classifier, lm, memory
 from tests import labelled
 from tests.arrays import assert_close
+from tests.marks import slow_but
 
 XS = np.random.default_rng(0).standard_normal((9, 3)).astype(np.float32)
 
@@ -72,6 +73,7 @@ def test_a_stacks_layer_reads_the_ones_below():
     assert_close(gate_activity(stack, params, XS, 0)["h"], below[:, :2])
 
 
+@pytest.mark.slow
 def test_a_language_models_reading_gives_its_states(finished_run):
     model = lm.load(finished_run)
     stack, params, xs, labels = model.probe_inputs("\nthe cat")
@@ -80,7 +82,9 @@ def test_a_language_models_reading_gives_its_states(finished_run):
     assert labels[1:] == tokens
 
 
-@pytest.mark.parametrize("subject", ["fresh", "lm", "classifier", "one_hot", "memory"])
+@pytest.mark.parametrize(
+    "subject", slow_but(["fresh", "lm", "classifier", "one_hot", "memory"], "fresh", "lm")
+)
 def test_the_command_draws_both(subject, cli, tmp_path, finished_run, classifier_run, table_file):
     workdir = {"lm": finished_run, "classifier": classifier_run}.get(subject, tmp_path / "run")
     flags = [f"--workdir={workdir}", "--text=the $big$ old cat sees a spy _ \\ one"]

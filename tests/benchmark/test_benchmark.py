@@ -10,6 +10,7 @@ from seqjax import benchmark
 from seqjax.benchmark import timing, with_cudnn, with_flax
 from seqjax.benchmark.cases import Case, Shape
 from tests.arrays import assert_close
+from tests.marks import slow_but
 
 SMALL = {"shapes": ["6x3x8x5"], "repeats": 2, "implementation": ["scan"]}
 
@@ -39,12 +40,26 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"cell": ["lstm"], "passes": ["training"], "bidirectional": True, "padding": 0.3, "num_layers": 2},
-        {"cell": ["gru"], "cell_options": ["reset_after=false"], "passes": ["step"], "vocab_size": 7},
-        {"cell": ["elman"], "passes": ["training"], "time_major": True, "padding": 0.3, "dtype": "bfloat16"},
-        {"cell": ["layer_norm_lstm"], "passes": ["training"], "num_layers": 2},
-    ],
+    slow_but(
+        [
+            {
+                "cell": ["lstm"],
+                "passes": ["training"],
+                "bidirectional": True,
+                "padding": 0.3,
+                "num_layers": 2,
+            },
+            {"cell": ["gru"], "cell_options": ["reset_after=false"], "passes": ["step"], "vocab_size": 7},
+            {
+                "cell": ["elman"],
+                "passes": ["training"],
+                "time_major": True,
+                "padding": 0.3,
+                "dtype": "bfloat16",
+            },
+            {"cell": ["layer_norm_lstm"], "passes": ["training"], "num_layers": 2},
+        ]
+    ),
     ids=str,
 )
 def test_the_peers_compute_the_same_function(torch, settings):

@@ -89,6 +89,7 @@ def tokens_of(path):
     return [tokenizer.tokenize(text).tokens for text in (train, valid)]
 
 
+@pytest.mark.slow
 def test_a_long_text_is_never_held_and_a_second_start_only_glances_at_it(tmp_path, monkeypatch):
     lines = sentences(1000).replace(" ", " " * 100)  # Few words, since tracing makes each one slow.
     path = write(tmp_path / "long.txt", lines * 130)

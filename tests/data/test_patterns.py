@@ -110,6 +110,7 @@ def test_the_latest_opening_hours_go_on(read):
     assert ahead(read(times[:560]), 50) == times[560:610].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["2021-03-14", "2021-11-07"])
 @pytest.mark.parametrize("since", ["2020-09-01", "2021-02-01"])
 @pytest.mark.parametrize(("days", "minutes"), [(5, 60), (7, 60), (5, 15)])
@@ -142,6 +143,7 @@ def test_step_numbers_have_patterns_too(read):
     assert read(seconds[:240]).timeline.format(np.arange(1, 10)) == list(map(str, seconds[240:249]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["s", "ms"])
 def test_unix_times_match_only_dates_of_the_same_steps(read, unit):
     kinds = [HOURS[:240], MARKET[:240], DAYS[:90], every("B"), every("W"), every("MS")]
@@ -151,6 +153,7 @@ def test_unix_times_match_only_dates_of_the_same_steps(read, unit):
             assert unix.matches(dates) == dates.matches(unix) == (ours == theirs), (unix, dates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [HOURS[:60], HOURS[:500], DAYS[:30], DAYS[:100], every("MS")], ids=len)
 def test_rows_that_are_lost_by_chance_make_no_pattern(read, times):
     for seed in range(10):

@@ -51,6 +51,7 @@ def test_an_implementation_that_cannot_run_ends_in_a_message(cli, text_file, tmp
     assert status == 2 and "only in float32" in log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_script_shows_a_bar_on_a_terminal(text_file, tmp_path):
     script = Path(__file__).parents[2] / "experiments/train_lm.py"
     ours, theirs = pty.openpty()

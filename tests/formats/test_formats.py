@@ -15,6 +15,7 @@ from seqjax import interop
 from seqjax.tasks import TRAINING_COMMANDS
 from tests.arrays import assert_equal
 from tests.formats.make import INPUTS, KINDS, LAYER
+from tests.marks import slow_but
 from tests.texts import logged, snapshot
 
 HERE = Path(__file__).parent
@@ -32,7 +33,9 @@ CORRECTED_RESULTS = {"forecaster": {"linear_start_mse": 0.1505936, "linear_start
 
 @pytest.fixture
 def run(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / request.param.parent, tmp_path / "copy"))
+    name = request.param.name
+    others = shutil.ignore_patterns(*(other for other in KINDS if other not in f"{name} {KINDS[name]}"))
+    monkeypatch.chdir(shutil.copytree(HERE / request.param.parent, tmp_path / "copy", ignore=others))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield Path(request.param.name)
     sys.modules.pop("stored_cell", None)
@@ -94,11 +97,12 @@ def assert_resumes(run, cli, *arguments):
     assert figures(json.loads(output)["valid"]) == corrected(result["valid"], changes)
 
 
-@pytest.mark.parametrize("run", RUNS, indirect=True, ids=str)
+@pytest.mark.parametrize("run", slow_but(RUNS, Path("1/lm"), Path("1/continued")), indirect=True, ids=str)
 def test_a_stored_run_resumes_from_its_flags(run, cli):
     assert_resumes(run, cli, command_of(run), f"--flagfile={run}/flags.cfg", *trust(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run", [Path("1", kind) for kind in ("classifier", "continued", "translator")], indirect=True, ids=str
 )

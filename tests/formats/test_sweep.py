@@ -60,6 +60,7 @@ def test_it_grows(cli, folder):
     assert [row["run"] for row in rows] == order
 
 
+@pytest.mark.slow
 def test_new_trials_keep_the_defaults_and_the_split_that_their_sweep_began_with(cli, tmp_path):
     # The stored classifier, as the first trial of a sweep.
     first = shutil.copytree(STORED / "classifier", tmp_path / "old/trial-001-seed-0")
@@ -93,6 +94,7 @@ def test_a_finished_run_repeats_as_a_sweep_needs_it_to(cli, tmp_path, monkeypatc
     assert json.loads(output) == expected and contents(Path(kind), "**/[!.]*") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outcome", ["finished", "unfinished"])
 @pytest.mark.parametrize(("kind", "metric"), [("lm", "bits_per_character"), ("translator", "chrf")])
 def test_a_corrected_metric_ranks_earlier_trials_beside_new_ones(cli, tmp_path, kind, metric, outcome):

@@ -46,7 +46,7 @@ SHAPES = {
 
 
 # The quick tests run the build that this processor would choose.
-@pytest.fixture(params=slow_but(BUILDS, BUILDS[0]), autouse=True, scope="module")
+@pytest.fixture(params=slow_but(BUILDS), autouse=True, scope="module")
 def build(request):
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.setenv("SEQJAX_INSTRUCTIONS", request.param)

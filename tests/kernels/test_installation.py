@@ -45,6 +45,7 @@ def assert_scan_is_used(directory, reason):
     assert f'"fused" cannot run this call: {reason}' in done.stderr
 
 
+@pytest.mark.slow
 def test_without_a_compiler(checkout):
     absent = dict.fromkeys(("CC", "CXX"), str(checkout / "no-compiler"))
     command = [sys.executable, "setup.py", "build_ext", "--inplace"]
@@ -53,6 +54,7 @@ def test_without_a_compiler(checkout):
     assert_scan_is_used(checkout, "the kernel was not built")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not library.locate(), reason="the kernel was not built")
 def test_a_stale_kernel_is_not_used(checkout):
     package = checkout / "seqjax/kernels/fused"

@@ -55,6 +55,7 @@ def test_auto_follows_the_nearest_measured_shape(card, batch, steps, expected):
         assert seqjax.which_implementation(cell, problem(cell).params, xs) == chosen
 
 
+@pytest.mark.slow
 def test_the_tuner_adds_its_device_and_keeps_the_others(tmp_path):
     (table := tmp_path / "table.json").write_text(json.dumps({"another card": ENTRY}))
     script = Path(__file__).parents[2] / "launch/tune_accelerator.py"

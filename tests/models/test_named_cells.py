@@ -20,6 +20,7 @@ def folder(tmp_path, monkeypatch):
     sys.modules.pop("my_cell", None)
 
 
+@pytest.mark.slow
 def test_a_run_finds_its_cell_again_and_says_so(cli, folder, text_file, table_file, tmp_path, monkeypatch):
     options = {
         "cell": "my_cell:Leaky",
@@ -48,6 +49,7 @@ def test_a_run_finds_its_cell_again_and_says_so(cli, folder, text_file, table_fi
     assert status == 2 and f"no module my_cell in {folder}" in log and "Install" in log
 
 
+@pytest.mark.slow
 def test_a_classifier_gives_a_cell_one_hot_vectors(cli, table_file):
     flags = labelled.flags(train=table_file, cell="my_cell:Leaky", one_hot=True, ngrams=0, learning_rate=0.05)
     status, result, _ = cli("train_classifier", *flags)

@@ -168,6 +168,7 @@ class Gated(seqjax.Cell):
         return h, h[..., ::-1] if self.edit == "order" else h
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", ["start", "clip", "transpose", "leak", "order"])
 def test_small_edits_show(edit):
     assert not agree(cell_outputs(Gated(64), False), cell_outputs(Gated(64, edit), False))

@@ -37,6 +37,7 @@ def assert_refused(message, *arguments):
     assert snapshot(Path("sweep")) == before
 
 
+@pytest.mark.slow
 def test_other_starting_weights(monkeypatch):
     for seed, name in enumerate(["base", "other"]):
         memory.train(memory.Config(**TINY, seed=seed), name)
@@ -55,6 +56,7 @@ def test_other_starting_weights(monkeypatch):
     assert_refused("base holds others", *arguments)
 
 
+@pytest.mark.slow
 def test_edited_code():
     write(Path("swept.py"), code := Path(own_cells.__file__).read_text())
     grid(*(arguments := ("train_memory", TINY | {"cell": "swept:Leaky"}, RATES)), 1)

@@ -187,6 +187,7 @@ def test_a_half_trained_seed_has_its_own_line(tmp_path, outcome):
     }
 
 
+@pytest.mark.slow
 def test_a_sweep_over_horizons_names_no_winner(tmp_path):
     settings = {"train": STORED / "series.csv", "model": "ar", "split": [40, 20], "lookback": 4}
     result = sweep(

@@ -51,6 +51,7 @@ def test_a_full_disk_or_a_signal_fails_no_trial(trained, tmp_path):
     assert sweep(*SIZES, tmp_path)["best"]["settings"] == {"hidden_size": 9}
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_killed_is_recorded_and_the_rest_go_on(tmp_path, cli, monkeypatch):
     (tmp_path / "greedy.py").write_text(
         "import os, signal, seqjax\n"

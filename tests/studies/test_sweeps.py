@@ -103,6 +103,7 @@ def test_tpe_learns_from_the_scores(trained, tmp_path):
     assert sum(1e-3 <= rate <= 1e-1 for _, rate, _ in trained[10:]) > 10
 
 
+@pytest.mark.slow
 def test_vocabularies_are_ranked_by_bits_per_character_and_not_by_loss(tmp_path, text_file):
     arguments = "train_lm", {"train": text_file, "model": "ngram", "tokenizer": "word", "order": 2}
     vary = {"vocab_size": [3, 500, 600]}  # The last two both hold every word.
@@ -171,6 +172,7 @@ def test_data_that_is_missing_or_changes_stops_the_sweep(cli, tmp_path):
     assert read(tmp_path / "sweep/result.json") == result
 
 
+@pytest.mark.slow
 def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):
     flags = ["--length=4", "--hidden_size=4", "--steps=40", "--eval_every=20", "--checkpoint_every=10"]
     arguments = ["sweep", "train_memory", *flags, "--vary_cell=elman,gru,lstm", f"--workdir={tmp_path}"]

@@ -190,6 +190,7 @@ def test_independent_draws_share_no_more_than_chance_explains(possible):
         assert not SplitKeys.of(trained).are_reused_by(later)
 
 
+@pytest.mark.slow
 @each_task
 def test_rows_that_a_run_has_seen_score_neither_it_nor_its_successor(task, cli):
     rows, later = made(task, 60), made(task, 9, 60)
@@ -264,6 +265,7 @@ def test_a_stored_run_whose_rows_are_lost_needs_validation_rows(task):
     assert split(task, train=path, valid=saved(task, valid, "valid"), init_from=source)[1] == texts(valid)
 
 
+@pytest.mark.slow
 def test_a_run_passes_on_the_rows_that_its_own_source_trained_on():
     first, second, third = (made("classifier", 60, start) for start in (0, 60, 120))
     valid = saved("classifier", made("classifier", 4, 500), "valid")
@@ -276,6 +278,7 @@ def test_a_run_passes_on_the_rows_that_its_own_source_trained_on():
     assert held and set(held) <= set(texts(third))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*TASKS, "continued"])
 def test_the_command_that_made_a_stored_run_resumes_it(kind, cli):
     run = Path(stored(kind))

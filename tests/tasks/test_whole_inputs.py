@@ -58,6 +58,7 @@ def test_one_very_long_row_is_trained_on_whole_and_alone(name, package, length, 
     assert shapes == {(1, length), (len(rows), "short")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "package"), [("classifier", classifier), ("tagger", tagger), ("translator", translator)]
 )
@@ -88,6 +89,7 @@ def test_sizes_that_cannot_fit_together_are_refused_at_once(tmp_path, monkeypatc
         task_of(classifier, labelled.config(train=tmp_path / "a.npz", batch_size=200), tmp_path, monkeypatch)
 
 
+@pytest.mark.slow
 def test_a_classifier_reads_a_text_to_its_end(classifier_run, tmp_path):
     model, filler = classifier.load(classifier_run), "the old one " * 700
     assert model.encode([filler + "spy"]).lengths == [2101]
@@ -127,6 +129,7 @@ def test_a_stored_classifier_keeps_its_cut_and_passes_on_only_its_blend(tmp_path
     )
 
 
+@pytest.mark.slow
 def test_a_tagger_spells_each_word_whole_and_by_itself(tmp_path, monkeypatch):
     task = task_of(tagger, long_row_config("tagger", tmp_path, 3), tmp_path, monkeypatch)
     params, preprocessor = task.init(jax.random.key(0))[0], task.data.preprocessor
@@ -170,6 +173,7 @@ def test_a_translation_may_be_as_long_as_those_of_training(tmp_path):
     assert data.preprocessor.limits(np.array([2]), config.max_length) > 700
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "rows"),
     [
@@ -187,6 +191,7 @@ def test_a_loaded_function_gives_each_row_its_own_result(kind, rows):
         np.testing.assert_allclose(alone[:steps], beside[:steps], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_recurrent_classifier_is_the_network_alone_unless_asked(classifier_run, table_file, tmp_path):
     assert json.loads((classifier_run / "run.json").read_text())["settings"]["ngrams"] == 0
     assert set(classifier.load(classifier_run).params) == {"embedding", "recurrent", "network", "blend"}

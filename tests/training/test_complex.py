@@ -58,6 +58,7 @@ def test_a_complex_cell_has_the_gradients_of_single_steps():
     check_cell(own_cells.Rotating(5))
 
 
+@pytest.mark.slow
 def test_a_complex_cell_learns_resumes_and_loads(tmp_path, text_file):
     settings = {"train": text_file, "cell": "tests.own_cells:Rotating", "schedule": "constant"}
     settings |= {"averaging": "tail", "average_start": 10, "eval_every": 20, "checkpoint_every": 20}
@@ -70,6 +71,7 @@ def test_a_complex_cell_learns_resumes_and_loads(tmp_path, text_file):
     assert sum(map(jnp.iscomplexobj, jax.tree.leaves(seqjax.load(tmp_path / "whole")[1]))) == 2
 
 
+@pytest.mark.slow
 def test_dynamic_evaluation_moves_complex_parameters_downhill(text_file):
     settings, text = (
         texts.config(cell="tests.own_cells:Rotating").with_text_defaults(),

@@ -42,6 +42,7 @@ def repeat(action, folder):
     gc.collect()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "cause"),
     [("save_without_room", "File too large"), ("read_a_truncated_checkpoint", "cannot read the checkpoint")],

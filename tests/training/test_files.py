@@ -98,6 +98,7 @@ def test_a_failure_to_read_is_not_damage(tmp_path, monkeypatch, error, has_list)
         Checkpoints(run).newest_is_damaged()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_list", [True, False])
 def test_harm_to_any_file_is_found_or_harmless(tmp_path, has_list):
     whole = save_two(tmp_path / "whole")
@@ -123,6 +124,7 @@ def empty(path):
     path.write_text("{}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "harm"),
     [

@@ -9,6 +9,7 @@ from tests.texts import logged
 from tests.training.parallel_cases import cases, write_data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["words", "classifier", "memory"])
 def test_bfloat16_rounds_the_products_and_nothing_that_is_kept(name, tmp_path):
     write_data(tmp_path)

@@ -7,6 +7,7 @@ import pytest
 
 from seqjax.tasks import TRAINING_COMMANDS
 from seqjax.training.checkpoints import Checkpoints
+from tests.marks import slow_but
 from tests.texts import logged
 from tests.training.parallel_cases import cases, write_data
 
@@ -24,7 +25,7 @@ def test_every_task_has_a_case(tmp_path):
     assert tasks == set(TRAINING_COMMANDS)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_but(NAMES, "words", "memory"))
 def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
     write_data(tmp_path)
     task, config = cases(tmp_path)[name]

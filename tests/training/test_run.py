@@ -94,6 +94,7 @@ def test_a_different_run_cannot_resume(copied_run, text_file, tmp_path, monkeypa
     assert snapshot(copied_run) == before
 
 
+@pytest.mark.slow
 def test_a_constant_rate_lets_a_run_go_on(text_file, tmp_path):
     settings = {
         "train": text_file,

@@ -27,6 +27,7 @@ def test_what_cannot_fit_is_refused_and_leaves_no_run(cli, tmp_path, monkeypatch
     assert not [*tmp_path.glob("[!.]*")]
 
 
+@pytest.mark.slow
 def test_a_gradient_flow_that_cannot_fit_is_refused(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 2**30)
     flags = "--cell=lstm", "--num_layers=16", "--distance=10000", f"--gradient_flow={tmp_path / 'a.png'}"

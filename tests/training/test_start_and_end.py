@@ -31,6 +31,7 @@ def here(sources, tmp_path, monkeypatch):
     return tmp_path / "here"
 
 
+@pytest.mark.slow
 def test_starting_weights_that_no_step_beats_are_kept(here):
     # This decay wipes the weights out at every step.
     result = train("tuned", init_from="a", learning_rate=1e-3, weight_decay=1000, steps=20, patience=2)
@@ -78,6 +79,7 @@ def test_a_run_that_stands_in_for_its_source_is_mended(here):
     assert train("tuned", init_from="a", steps=2) == result and result["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_source_that_trains_on_costs_no_work_and_gives_no_old_result(here):
     whole = train("whole", init_from="a")
     with pytest.raises(Stop):
@@ -88,6 +90,7 @@ def test_a_source_that_trains_on_costs_no_work_and_gives_no_old_result(here):
         train("whole", init_from="a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lm", "classifier", "tagger", "translator", "forecaster", "memory"])
 def test_a_finite_blow_up_fails_every_time(cli, tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)
@@ -100,6 +103,7 @@ def test_a_finite_blow_up_fails_every_time(cli, tmp_path, monkeypatch, kind):
     assert "diverged at step 4 of 4" in cli("report", "run")[1]
 
 
+@pytest.mark.slow
 def test_a_sweep_records_a_blow_up(cli, tmp_path):
     assert cli("sweep", "train_memory", *flags(workdir=tmp_path), "--vary_learning_rate=0.01,1e5")[0] == 0
     outcomes = {trial["outcome"] for trial in json.loads((tmp_path / "trials.json").read_text())}

@@ -40,6 +40,7 @@ def hub_folder(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("flag", ["vectors", "hub_model"])
 def test_words_unseen_in_training_keep_their_vectors(tmp_path, reviews, hub_folder, flag, frozen):

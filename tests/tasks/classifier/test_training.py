@@ -102,6 +102,7 @@ def interrupt_at(monkeypatch, step):
     )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one(classifier_run, table_file, tmp_path, monkeypatch):
     interrupt_at(monkeypatch, 22)
     with pytest.raises(Interrupted, match="Saved step 23"):
@@ -113,6 +114,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(classifier_run, table_file, t
         classifier.train(config(train=write(tmp_path / "b.csv", as_csv(rows(120, seed=1)))), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_early_stopping_survives_a_resume(table_file, tmp_path, monkeypatch):
     # The labels contradict training's, so validation soon stops improving.
     contrary = write(tmp_path / "valid.csv", as_csv([("spy", "NA"), ("tea", "007"), ("null", "=sum")]))
@@ -146,6 +148,7 @@ def test_rows_of_every_length_cost_few_compiles_and_long_ones_are_cut(tmp_path, 
     assert sum(read_json(tmp_path / "run/run.json")["cut_examples"].values()) == longer > 0
 
 
+@pytest.mark.slow
 def test_class_weights_move_the_answer_to_an_even_case(tmp_path):
     table = write(tmp_path / "a.csv", as_csv([("same words", "common")] * 90 + [("same words", "rare")] * 10))
     for weights, expected in (((), 0.1), (("balanced",), 0.5), (("balanced", "rare=4"), 0.8)):
@@ -157,6 +160,7 @@ def test_class_weights_move_the_answer_to_an_even_case(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_learns_order_from_numeric_sequences(tmp_path):
     rng = np.random.default_rng(0)
     x, lengths = rng.normal(1000, 50, (400, 6, 2)), rng.integers(2, 7, 400)
@@ -194,6 +198,7 @@ def test_further_columns_are_used_and_scaled_on_the_training_split(tmp_path):
     assert (scale.mean, scale.std) == (2e6, 1e6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

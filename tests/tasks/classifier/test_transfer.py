@@ -11,6 +11,7 @@ from tests import texts
 from tests.arrays import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "bidirectional"),
     [

@@ -67,6 +67,7 @@ def test_the_test_scores_are_those_of_a_loop_over_predict(run):
     assert result["test"]["mse"] < result["test"][beaten]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coverage", [0.5, 0.9])
 def test_intervals_cover_new_values_as_they_should(tmp_path, coverage):
     path = save(tmp_path / "a.csv", series(20_000))
@@ -114,6 +115,7 @@ def test_the_network_starts_as_a_ridge_regression(tmp_path):
     np.testing.assert_allclose(found, ridge.predict((values[-14:] - values[-1]).T).T + values[-1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_later_rows_change_nothing_that_is_fitted(run, tmp_path):
     table = holed()
     table.loc[400:, ["wave", "drift"]] *= -7
@@ -163,6 +165,7 @@ def test_training_reads_no_validation_row(tmp_path):
     assert (record["examples"], record["windows"]) == ({"train": 60, "valid": 20}, {"train": 42, "valid": 16})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [["y"], ["y", "x"]], ids=["covariates", "mixed targets"])
 def test_other_columns_that_lead_the_target_are_used(tmp_path, columns):
     rng = np.random.default_rng(0)
@@ -187,6 +190,7 @@ def test_other_columns_that_lead_the_target_are_used(tmp_path, columns):
     assert np.mean((found - table["y"][590:]) ** 2) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -86,6 +86,7 @@ def test_a_file_with_too_little_that_is_new_is_refused(run, cli, table, message)
     assert (status, output) == (2, "") and message in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["ar", "ses"])
 def test_an_updated_test_file_scores_as_its_new_rows_do(model):
     train = save(TABLE[:200], "a.csv")
@@ -109,6 +110,7 @@ def test_each_file_starts_after_what_came_before(table):
         origins(train=table, split=(150, 0, 50), valid=table)
 
 
+@pytest.mark.slow
 def test_the_rows_of_the_run_that_it_starts_from_are_history_too(run):
     start = {"init_from": str(run), "train": TABLE}
     assert origins(**start, split=(100, 90, 70)) == {"valid": [180, 185], "test": [200, 255]}
@@ -145,6 +147,7 @@ def test_years_are_a_unit_though_they_are_numbers(run):
         forecaster.load(run).predict_file(save(TABLE[COLUMNS].assign(year=range(1700, 1960))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["s", "ms", "ns"])
 def test_unix_times_are_compared_with_dates(run, unit):
     def stamped(frequency, unit=unit):

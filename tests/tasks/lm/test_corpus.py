@@ -252,6 +252,7 @@ def test_a_header_that_all_documents_have_is_no_sign_of_the_training_text(seed):
     assert scored(trained, other) == other == scored(trained, trained + other)
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_split_and_remembers_its_sources(source, tmp_path):
     run, text, trained = source
     settings = {

@@ -65,6 +65,7 @@ def test_the_state_is_carried_between_windows(finished_run):
     assert_close(loss(carry, 8, False)[0], reference_losses(trained, tokens[8:17]).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -122,6 +123,7 @@ def test_a_flag_at_its_default_does_not_give_way_to_the_source(finished_run, cli
     assert status == 2 and "To match it, give --hidden_size=16" in log
 
 
+@pytest.mark.slow
 def test_a_model_with_an_empty_carry_resumes(text_file, tmp_path):
     settings = {
         "train": text_file,
@@ -187,6 +189,7 @@ EVERYTHING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -64,6 +64,7 @@ def test_a_longer_problem_can_start_from_a_shorter_one(adder, tmp_path):
     assert logged(tmp_path)[0]["loss"] < 0.03 and memory.load(tmp_path).config.cell == "gru"
 
 
+@pytest.mark.slow
 def test_copying_is_scored_on_the_recalled_symbols(tmp_path):
     config = memory.Config(dataset="copying", length=2, steps=30)
     result, (inputs, targets) = memory.train(config, tmp_path / "run"), config.held_out_examples("test")

@@ -75,6 +75,7 @@ def test_another_tagger_is_a_start_until_the_run_has_its_own(run, files, tmp_pat
     assert result["valid"]["accuracy"] > 0.95 and tagger.train(config, tmp_path / "run") == result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["word", "bpe"])
 def test_a_language_model_gives_its_vectors_and_layers(tmp_path, text_file, tokenizer):
     lm.train(texts.config(train=text_file, tokenizer=tokenizer, steps=2), tmp_path / "lm")

@@ -55,6 +55,7 @@ def test_the_metrics_are_those_of_the_logits_and_the_printed_translations(run, c
     assert scores["loss"] == pytest.approx(-log_p[real].mean(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_source_is_scored_against_all_its_references(run, tmp_path):
     sources, right = map(list, zip(*dict(TEST).items(), strict=True))
     others = [f"{target} four five" if index % 3 else None for index, target in enumerate(right)]
@@ -86,6 +87,7 @@ def test_predict_keeps_the_lines_and_draws_the_attention(run, cli, tmp_path):
     assert (tmp_path / "a.png").read_bytes() == alignment.draw()
 
 
+@pytest.mark.slow
 def test_no_validation_source_is_trained_on(tmp_path):
     rows = [(f"s{index // 3}", f"t{index}") for index in range(90)]
     translator.train(
@@ -95,6 +97,7 @@ def test_no_validation_source_is_trained_on(tmp_path):
     assert translator.load(tmp_path / "run").preprocessor.source.vocab_size == 28 + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frames", [False, True], ids=["vectors", "frames"])
 def test_sources_of_numbers(tmp_path, frames):
     """A vector says two words at once, and a frame says one."""
