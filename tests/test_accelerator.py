@@ -35,6 +35,7 @@ def values_and_gradients(unroll, cell, p, inputs):
     return jax.tree.leaves(jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(inputs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["highest"] if jax.default_backend() == "cpu" else TOLERANCES)
 @pytest.mark.parametrize(
     ("name", "implementation"), [*((name, "auto") for name in BY_NAME), ("min_gru", "associative")]

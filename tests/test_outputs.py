@@ -96,6 +96,7 @@ COMMANDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_replaces_its_own_output_and_no_other(cli, tmp_path, monkeypatch, command):
     monkeypatch.chdir(STORED)

@@ -86,6 +86,7 @@ def test_one_hot_integers_are_inputs_too():
     assert_close(grad(p.params, xs), grad(p.params, xs.astype(np.float32)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [jax.disable_jit, jax.debug_nans])
 def test_debugging_modes(mode, implementation):
     p = problem(CELL, steps=3)

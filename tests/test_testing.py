@@ -70,6 +70,7 @@ def test_every_check_has_a_planted_fault():
     assert {check for check, _ in FAULTS} == _CHECKS.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [Leaky(5), seqjax.GRU(2, dtype=jnp.bfloat16)], ids=str)
 def test_a_sound_cell_passes(cell):
     check_cell(cell)

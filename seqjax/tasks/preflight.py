@@ -24,8 +24,9 @@ def open_run(config: Any, workdir: str | os.PathLike[str] | None, command: str) 
         run.check_writable()
     settings = config.as_dict()
     paths = [path for split in ("train", "valid", "test") for path in settings.get(split, ())]
-    # A run that has started keeps its own copy of the vectors.
-    for path in filter(None, [*paths, is_new and settings.get("vectors")]):
+    if is_new and settings.get("vectors"):  # A run that has started keeps its own copy.
+        paths.append(settings["vectors"])
+    for path in paths:
         _check_exists(path)
     return run
 

@@ -61,6 +61,7 @@ def test_runs_of_both_tasks_have_neighbours(cli, classifier_run, finished_run):
     )
 
 
+@pytest.mark.slow
 def test_glove_knows_the_capital_of_china():
     space = VectorSpace.from_file(local("glove/glove.6B.50d.top30k.txt"))
     assert list(space.analogy("australia", "canberra", "china", 1)) == ["beijing"]

@@ -44,7 +44,7 @@ CALENDARS = {
     "first working days": (every("BMS"), 12),
     "last working days of quarters": (every("BQE"), 4),
     "third Fridays": (every("WOM-3FRI"), 12),
-    "last Thursdays": (every("LWOM-THU"), 12),
+    "last Thursdays": (every(pd.offsets.LastWeekOfMonth(weekday=3)), 12),
     "the 30th": (pd.DatetimeIndex([month.replace(day=min(30, month.day)) for month in every("ME")]), 12),
     "the 1st and the 15th": (every("SMS"), 24),
     "the 15th and the last": (every("SME"), 24),

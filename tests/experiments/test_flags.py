@@ -78,6 +78,7 @@ def values_of(item):
     return st.lists(one, max_size=3) if item.is_list else st.none() | one if item.is_optional else one
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 @settings(max_examples=40)
 @given(data=st.data())

@@ -40,6 +40,7 @@ def test_the_carry_of_an_empty_row_reaches_no_gradient(implementation):
     assert_an_unread_carry_does_not_matter(functools.partial(unroll, implementation=implementation), CELL)
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_steps_are_stable_and_have_no_loop():
     p = problem(CELL, batch=1, steps=100_000)
     # From gates that forget at once to ones that hold on for tens of thousands of steps.

@@ -87,6 +87,7 @@ def test_any_sizes(name, shape):
     assert_equal(fused(cell, *p.inputs), jax.vjp(lambda x: fused(cell, *x), p.inputs)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["odd", "wide", "many rows", "several blocks"])
 @pytest.mark.parametrize(
     ("name", "reverse", "time_major", "chunk_size"),

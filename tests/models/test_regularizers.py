@@ -51,6 +51,7 @@ def factors(place, seed=0, **settings):
     return np.where(reached != 0, 4 / 3, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locked", [False, True])
 @pytest.mark.parametrize("place", PLACES)
 def test_locked_dropout_keeps_one_mask_along_a_sequence(place, locked):
@@ -127,6 +128,7 @@ def test_a_last_layer_as_wide_as_the_embedding_is_tied_directly():
     assert [len(layer["weights"].w_hidden) for layer in params["reader"].values()] == [SIZE, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scale", "bounds"), [(0.3, [0.3] * 9), (None, [0.1, 0, 0.1, *[1 / 8] * 3, *[1 / 4] * 3])]
 )

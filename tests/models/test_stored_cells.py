@@ -134,6 +134,7 @@ def test_edited_code_is_refused(cli, trained, here, use):
     assert texts.snapshot(here / "run") == before
 
 
+@pytest.mark.slow
 def test_a_comment_and_other_rounding_pass(cli, trained, here):
     code = CODE.replace("jnp.tanh(", "(lambda x: 2 * jax.nn.sigmoid(2 * x) - 1)(")
     texts.write(trained / "code/own.py", f"# A comment.\n{code}")

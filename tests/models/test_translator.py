@@ -13,6 +13,7 @@ INPUTS = Inputs(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "options"),
     [

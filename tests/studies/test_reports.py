@@ -25,6 +25,7 @@ def runs(finished_run, tmp_path):
     return tmp_path / "runs"
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_and_unfinished_runs_are_kept_apart(runs, cli, finished_run):
     status, output, _ = cli("report", runs, "--output_format=csv", "--metrics=loss", f"--plot={runs}/a.png")
     own, seeds, later = csv.DictReader(io.StringIO(output))

@@ -59,6 +59,7 @@ def test_a_changed_digit_does_not_choose_other_weights(tmp_path):
         Checkpoints(tmp_path / "run").best_params(None)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_an_odd_current_directory(tmp_path, monkeypatch):
     (odd := tmp_path / "a[1] \\é*?{}#%").mkdir()
     monkeypatch.chdir(odd)

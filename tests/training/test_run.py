@@ -166,6 +166,7 @@ def test_other_peoples_files_are_left_alone(text_file, tmp_path, name):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": 1}'}
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_worse_ones(tmp_path):
     # Learning one text makes the model worse at the other.
     train, valid = write(tmp_path / "t.txt", "abc" * 300), write(tmp_path / "v.txt", "cba" * 30)

@@ -40,6 +40,7 @@ def test_starting_weights_that_no_step_beats_are_kept(here):
     assert [row["step"] for row in logged(here / "tuned") if "valid_loss" in row] == [0, 2, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_run_resumes_around_step_0(here, step):
     with pytest.raises(Stop):

@@ -54,6 +54,7 @@ def test_a_cut_scales_the_step():
     assert_close(cut[0] - 1, (trajectory()[0][0] - 1) / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patience", [1, 3])
 def test_plateau_cuts_are_pytorchs(torch, patience):
     history = (np.random.default_rng(1).random(40) - np.arange(40) / 50).round(1).tolist()

@@ -29,6 +29,7 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+@pytest.mark.slow
 def test_a_moved_run_predicts_and_reports(classifier_run, tmp_path):
     moved = shutil.copytree(classifier_run, tmp_path / "moved")
     model, (texts, labels) = classifier.load(moved), zip(*rows(30, seed=1), strict=True)
@@ -137,6 +138,7 @@ def test_early_stopping_survives_a_resume(table_file, tmp_path, monkeypatch):
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_rows_of_every_length_cost_few_compiles_and_long_ones_are_cut(tmp_path, caplog):
     made = rows(1500, longest=120)
     settings = config(train=write(tmp_path / "a.csv", as_csv(made)), max_length=100, steps=80, **LINEAR)

@@ -102,6 +102,7 @@ def test_no_checkpoint_is_kept_that_is_worse_than_the_linear_start(tmp_path):
         assert scores["linear_start_mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_network_starts_as_a_ridge_regression(tmp_path):
     table = series(200)[["wave", "drift"]]
     config = forecasting(train=save(tmp_path / "a.csv", table), steps=1, learning_rate=1e-12)
@@ -153,6 +154,7 @@ def test_the_run_as_a_function(run):
     np.testing.assert_allclose(found, function.trained.predict(history).values, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_training_reads_no_validation_row(tmp_path):
     table = series(100)
     for name in "ab":

@@ -124,6 +124,7 @@ def test_a_periodic_text_and_a_quotation_stay_in_training(folder):
     assert splits(train=quoting, valid="corpus/valid.txt")["train"] == BOOK + VALID[:250] + MORE
 
 
+@pytest.mark.slow
 def test_a_file_that_init_from_trained_on_is_not_held_out(folder):
     lm.train(config(train="corpus", steps=1), "first")
     with pytest.raises(UsageError, match=r"has trained on the end of .*Give --valid"):

@@ -98,6 +98,7 @@ def test_unknown_tokens_flatter_no_bits_per_character(text_file, tmp_path, token
     assert scores["bits_per_character"] > math.log2(27)
 
 
+@pytest.mark.slow
 def test_penn_treebank_gives_the_published_perplexity(tmp_path):
     if not all(
         (Path(os.environ.get("SEQJAX_DATA", "")) / file.path).exists()

@@ -119,6 +119,7 @@ def test_sources_of_numbers(tmp_path, frames):
         model.predict(["eins"])
 
 
+@pytest.mark.slow
 def test_another_run_is_a_start_and_bleu_can_select(run, tmp_path):
     train = write(tmp_path / "a.tsv", as_tsv([*pairs(99, 2), ("eins " * 300, "one"), ("", "one")]))
     config = translator.Config(
