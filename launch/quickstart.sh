@@ -20,6 +20,6 @@ done
 
 "$seqjax" train_lm --flagfile="$root/launch/recipes/quickstart.cfg" --workdir="$workdir" "$@"
 echo
-"$seqjax" generate --workdir="$workdir" --prompt="The "
+"$seqjax" generate --workdir="$workdir" --prompt="The " --temperature=0.5
 printf '\nIts curves are in %q\n' "$workdir/curves.png" >&2
 printf 'Next, try: %q generate --workdir=%q --prompt="If the" --temperature=0.5\n' "$seqjax" "$workdir" >&2
