@@ -216,7 +216,7 @@ class Checkpoints:
                     f"{self._root / str(step)} holds another model, with no {_name(key_path)} of shape "
                     f"{expected.shape}"
                 )
-            return jnp.array(array, expected.dtype)
+            return jax.device_put(np.array(array, expected.dtype))  # jnp.array compiles for each shape.
 
         return stored if abstract is None else jax.tree.map_with_path(take, abstract)
 
