@@ -198,4 +198,7 @@ def _months(times: np.ndarray) -> np.ndarray:
 
 def _rolled(months: np.ndarray, days: np.ndarray, weekmask: str, roll: Any) -> np.ndarray:
     first, following = ((months + count).astype("datetime64[M]").astype("datetime64[D]") for count in (0, 1))
-    return np.busday_offset(np.minimum(first + days, following) - 1, 0, roll, weekmask).astype(np.int64)
+    day = np.timedelta64(1, "D")
+    return np.busday_offset(np.minimum(first + days * day, following) - day, 0, roll, weekmask).astype(
+        np.int64
+    )

@@ -59,7 +59,7 @@ def search(
     lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
     for rows, real, width in scoring_batches(lengths, MAX_LENGTH, steps=_SEARCH_BATCH_STEPS):
         inputs = examples.inputs(rows, _source_width(examples, width))
-        limits = preprocessor.limits(np.append(lengths[rows], width), config.max_length)
+        limits = preprocessor.limits(np.append(lengths[rows], [width]), config.max_length)
         options = config.beam_size, int(limits[-1]), config.length_penalty
         tokens, counts, _ = jax.device_get(_search(model, params, inputs, limits[:-1], *options))
         found |= {row: tokens[index, : counts[index] - 1] for index, row in enumerate(rows[:real])}

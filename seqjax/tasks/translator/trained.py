@@ -86,7 +86,7 @@ class TrainedModel:
         (written,) = scoring.search(
             self.model, self.params, self.preprocessor, examples, self._searching(search)
         )
-        steps, target = examples.sources[0], np.append(written, end)
+        steps, target = examples.sources[0], np.append(written, [end])
         inputs = Examples(examples.sources, Ragged.of([target])).inputs(
             np.zeros(1, int), len(steps), len(target)
         )
