@@ -34,7 +34,7 @@ class Output(Settings):
 def main(arguments: Sequence[str]) -> int:
     if asks_for_help(arguments):
         named = [task_of(arguments[0]).Config] if arguments[0] in TRAINING_COMMANDS else []
-        print(_HELP, flags.describe([Output, SweepConfig, *named, trusting.Trust]), sep="\n")
+        print(_HELP, flags.describe([Output, SweepConfig, *named, trusting.Trust]), sep="\n\n")
         return 0
     return run(arguments, lambda rest: _sweep(*rest))
 

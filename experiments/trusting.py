@@ -15,7 +15,7 @@ from seqjax.training.run_directory import SWEEP_FILE
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trust(Settings):
     trust_code: bool = setting(
-        False, "Import the module that a stored run names as its cell. It cannot stand in a flagfile."
+        False, "Import the module that a stored run names as its cell. It is not allowed in a flagfile."
     )
 
 

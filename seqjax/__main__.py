@@ -1,5 +1,6 @@
 """`seqjax COMMAND --flag=value ...`"""
 
+import difflib
 import gc
 import importlib
 import sys
@@ -35,7 +36,9 @@ def main(argv: list[str] | None = None) -> int:
             print(f"  {command:<18}{purpose}")
         print("\nseqjax COMMAND --help lists a command's flags.")
     else:
-        print(f"error: {name!r} is not a command; expected one of {', '.join(COMMANDS)}", file=sys.stderr)
+        close = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"Expected one of {', '.join(COMMANDS)}"
+        print(f"error: {name!r} is not a command. {advice}", file=sys.stderr)
         return 2
     return 0
 

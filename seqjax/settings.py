@@ -26,6 +26,7 @@ class Section(enum.StrEnum):
 
     GENERAL = "General"
     SEARCH = "Hyperparameter search"
+    BENCHMARK = "What to time"
     DATA = "Data"
     FILES = "File format"
     TOKENS = "Tokenisation"

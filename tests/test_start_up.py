@@ -9,7 +9,10 @@ import jax
 import pytest
 from seqjax.experiments import allocator, compilation_cache
 
+import seqjax
+from seqjax.errors import UsageError
 from seqjax.kernels.fused import library
+from seqjax.models.config import RecurrentConfig
 from seqjax.tasks import TRAINING_COMMANDS
 from tests.training.small import flags
 
@@ -46,6 +49,34 @@ def test_a_mistake_in_a_flag_is_reported_before_the_data_is_read(cli, command, t
         status, _, log = cli(command, "--train=unreadable", *mistake.split())
         assert status == 2 and message in log and ("unreadable, line 1" in log) == (not mistake), mistake
     assert [path.name for path in tmp_path.iterdir()] == ["unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tokenizer=bpe --vocab_size=5", "at least 256"),
+        ("--cell=min_gru --weight_dropout=0.5", "--weight_dropout needs recurrent weights"),
+        ("--workdir={other}", "made by train_classifier"),
+    ],
+)
+def test_a_language_models_mistakes_come_first_too(cli, classifier_run, tmp_path, flags, message):
+    (tmp_path / "unreadable").write_bytes(b"\xff\0")
+    flags = flags.format(other=classifier_run).split()
+    assert (
+        message in cli("train_lm", f"--train={tmp_path}/unreadable", f"--workdir={tmp_path}/run", *flags)[2]
+    )
+
+
+def test_naming_an_implementation_does_not_initialise_the_cell(monkeypatch):
+    """Only the data tells its input size, and a cell may refuse others."""
+    monkeypatch.setattr(seqjax.MinGRU, "init", None)
+    RecurrentConfig(cell="min_gru", implementation="associative").check_layers()
+    with pytest.raises(UsageError, match="not MinGRU"):
+        RecurrentConfig(cell="min_gru", implementation="fused").check_layers()
+
+
+def test_a_mistyped_command_gets_a_suggestion(cli):
+    assert "Did you mean train_lm?" in cli("trian_lm")[2]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
-from seqjax.settings import setting
+from seqjax.settings import Section, setting
 from seqjax.training.devices import DeviceConfig
 
 PEERS = ("flax", "torch", "cudnn")
@@ -37,7 +37,10 @@ _MAX_ELEMENTS = 2**32
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(DeviceConfig):
     preset: str = setting(
-        "standard", "Gives the cells, shapes and passes that are not set.", choices=tuple(PRESETS)
+        "standard",
+        "Gives the cells, shapes and passes that are not set.",
+        choices=tuple(PRESETS),
+        section=Section.BENCHMARK,
     )
     shapes: tuple[str, ...] = setting(
         (), "Shapes as TxBxH or TxBxHxD: steps, batch, hidden units, and input features if they are not H."
@@ -57,7 +60,12 @@ class Config(DeviceConfig):
     peers: tuple[str, ...] = setting(
         PEERS, "Baselines to compare with; cudnn is tried on NVIDIA devices only.", choices=PEERS
     )
-    dtype: str = setting("float32", "The dtype of the matmuls' operands.", choices=("float32", "bfloat16"))
+    dtype: str = setting(
+        "float32",
+        "The dtype of the matmuls' operands.",
+        choices=("float32", "bfloat16"),
+        section=Section.MODEL,
+    )
     num_layers: int | None = setting(None, "Recurrent layers.", at_least=1, at_most=64)
     bidirectional: bool = setting(False, "Run each layer in both directions.")
     time_major: bool = setting(False, "Put time before the batch axis.")
@@ -66,7 +74,11 @@ class Config(DeviceConfig):
     vocab_size: int | None = setting(None, "Vocabulary size for --passes=step.", at_least=2, at_most=10**7)
     optimizer: str | None = setting(None, "The optimiser for --passes=step.", choices=("adamw", "sgd"))
     repeats: int = setting(
-        9, "Rounds, in each of which every method is timed once.", at_least=1, at_most=10_000
+        9,
+        "Rounds, in each of which every method is timed once.",
+        at_least=1,
+        at_most=10_000,
+        section=Section.BENCHMARK,
     )
     profile: str | None = setting(None, "A directory for a profiler trace of seqjax's calls.", is_path=True)
 

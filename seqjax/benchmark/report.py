@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from seqjax.benchmark.config import PEERS
+from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.pictures import save_png, to_png
 
 _Row = dict[str, Any]
@@ -59,7 +60,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
 
     panels = _panels(results)
     names = list(dict.fromkeys(row["method"] for row in results["rows"] if "seconds" in row))
-    colours = {"auto": "C0", "fused": "C4", "scan": "C9", "flax": "C7", "torch": "C1", "cudnn": "C2"}
+    colours = {name: f"C{index}" for index, name in enumerate([*IMPLEMENTATIONS, *PEERS])}
     columns = len({kind for _, kind in panels})
     lines = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(6.5 * columns, 0.8 + 2.6 * lines), layout="constrained")

@@ -22,10 +22,16 @@ _MAX_COUNTED_WORDS = 2**21
 _MAX_CHARACTERS_FOR_SUBWORDS = 2**25
 
 
+def check_vocab_size(kind: str | None, max_size: int | None) -> None:
+    if kind == "bpe" and max_size is not None and max_size < 256:
+        raise UsageError(f"--vocab_size={max_size}: --tokenizer=bpe needs at least 256, one a byte")
+
+
 def train_backend(kind: str, text: Text, max_size: int) -> Any:
     """A tokeniser of the `tokenizers` library, with the at most `max_size` most frequent tokens."""
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+    check_vocab_size(kind, max_size)
     if kind == "bpe":
         return _train_subwords(text, max_size)
     counts = _count_characters(text) if kind == "char" else _count_words(text, max_size)
@@ -90,10 +96,6 @@ def _train_subwords(text: Text, max_size: int) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if max_size < len(alphabet):
-        raise UsageError(
-            f"--vocab_size={max_size}: --tokenizer=bpe needs at least {len(alphabet)}, one a byte"
-        )
     backend = Tokenizer(models.BPE())
     # The length cap keeps training fast on text without spaces, such as DNA or Chinese.
     backend.pre_tokenizer = pre_tokenizers.Sequence(

@@ -79,15 +79,21 @@ class RNNCell(nn.RNNCellBase):
         return 1
 
 
+def recurrent_weights(params: Params, option: str = "weight_dropout") -> list[bool]:
+    """Whether DropConnect applies to each leaf. It is an error if it applies to none."""
+    names = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in jax.tree.leaves_with_path(params)]
+    if "w_hidden" not in names:
+        raise UsageError(f"{option} needs recurrent weights, and the layer has none named w_hidden")
+    return [name == "w_hidden" for name in names]
+
+
 def _drop_connections(key: jax.Array, params: Params, rate: float) -> Params:
-    leaves, structure = jax.tree.flatten_with_path(params)
-    recurrent = [jax.tree_util.keystr(path[-1:], simple=True) == "w_hidden" for path, _ in leaves]
-    if not any(recurrent):
-        raise UsageError("weight_dropout needs recurrent weights, and the layer has none named w_hidden")
+    leaves, structure = jax.tree.flatten(params)
+    recurrent = recurrent_weights(params)
     return jax.tree.unflatten(
         structure,
         [
             dropout(jax.random.fold_in(key, index), leaf, rate) if recurrent[index] else leaf
-            for index, (_, leaf) in enumerate(leaves)
+            for index, leaf in enumerate(leaves)
         ],
     )

@@ -4,11 +4,12 @@ An implementation is imported when it is first wanted. Some use parts of JAX tha
 of JAX moves one, "auto" loses that implementation and nothing else.
 """
 
-import concurrent.futures
+import contextlib
 import functools
 import importlib
 import logging
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,20 +121,29 @@ def _warn_once(name: str, error: str) -> None:
 @functools.cache
 def _incompatibility(name: str) -> str | None:
     """An import misses the names that are looked up while tracing, so a tiny gradient is lowered as well."""
+    errors: list[Exception] = []
 
-    def lower(run: Run) -> None:
-        def loss(params: Params, xs: jax.Array) -> jax.Array:
-            return run(Elman(1), params, xs[0], Steps(xs), Options(run))[1].ys.sum()
+    def loss(params: Params, xs: jax.Array) -> jax.Array:
+        return load(name)(Elman(1), params, xs[0], Steps(xs), Options(load(name)))[1].ys.sum()
 
+    def lower() -> None:
         one: Any = np.ones((1, 1), np.float32)
-        traced = jax.jit(jax.vmap(jax.grad(loss), (None, 0))).trace(GateParams(one, one, one[0]), one[None])
-        traced.lower(lowering_platforms=("cpu",))
+        try:
+            gradients = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
+            gradients.trace(GateParams(one, one, one[0]), one[None]).lower(lowering_platforms=("cpu",))
+        except Exception as error:
+            errors.append(error)
 
     try:
-        # A new thread is outside the caller's trace, mesh and modes.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(lower, load(name)).result()
+        load(name)
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        return f"it does not work with JAX {jax.__version__} ({cause}); upgrade seqjax, or use an earlier JAX"
-    return None
+        errors.append(error)
+    else:
+        # A new thread is outside the caller's trace, mesh and modes. None may start while Python exits.
+        with contextlib.suppress(RuntimeError):
+            (thread := threading.Thread(target=lower)).start()
+            thread.join()
+    if not errors:
+        return None
+    cause = f"{type(errors[0]).__name__}: {errors[0]}".splitlines()[0]
+    return f"it does not work with JAX {jax.__version__} ({cause}); upgrade seqjax, or use an earlier JAX"

@@ -4,15 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import jax
-
 from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
 from seqjax.errors import UsageError
-from seqjax.kernels.dispatch import IMPLEMENTATIONS
+from seqjax.kernels.dispatch import IMPLEMENTATIONS, Request, choose
 from seqjax.layers import Layer, Stack
 from seqjax.models import named_cells, trust
 from seqjax.models.cell_outputs import Outputs, agree, cell_outputs
-from seqjax.plan import which_implementation
 from seqjax.settings import Section, Settings, setting
 
 MAX_WIDTH = 16_384
@@ -91,12 +88,9 @@ class RecurrentConfig(Settings):
 
     def check_layers(self) -> None:
         """Refuses layers that cannot be stacked, and an implementation that cannot run them."""
-        stack = self.make_stack(self.make_cells())
-        if self.implementation != "auto":
-            size = stack.layers[0].output_size
-            params = jax.eval_shape(lambda: stack.init(jax.random.key(0), size))
-            xs = jax.ShapeDtypeStruct((1, 1, size), "float32")
-            which_implementation(stack, params, xs, implementation=self.implementation)
+        self.make_stack(self.make_cells())
+        if self.implementation != "auto":  # The data gives the parameters' sizes, so there are none yet.
+            choose(Request(self.make_cell(), params=(), shape=()), self.implementation)
 
     def hidden_sizes(self) -> tuple[int, ...]:
         return (*[self.hidden_size] * (self.num_layers - 1), self.last_hidden_size or self.hidden_size)

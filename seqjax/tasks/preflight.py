@@ -19,12 +19,16 @@ def open_run(config: Any, workdir: str | os.PathLike[str] | None, command: str) 
         # --init_from may bring other layers, and a model that is no RNN has none.
         if not config.init_from and getattr(config, "model", "rnn") == "rnn":
             config.check_layers()
-    is_new = run.record() is None
+    if (record := run.record()) and record["command"] != command:
+        raise UsageError(
+            f"cannot resume the run in {run.path}: it was made by {record['command']}, not {command}. "
+            "Give a new --workdir"
+        )
     if jax.process_index() == 0:
         run.check_writable()
     settings = config.as_dict()
     paths = [path for split in ("train", "valid", "test") for path in settings.get(split, ())]
-    if is_new and settings.get("vectors"):  # A run that has started keeps its own copy.
+    if not record and settings.get("vectors"):  # A run that has started keeps its own copy.
         paths.append(settings["vectors"])
     for path in paths:
         _check_exists(path)

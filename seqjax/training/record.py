@@ -68,7 +68,8 @@ def config_fingerprint(task: Data, config: TrainingConfig) -> dict[str, Any]:
 
 def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) -> None:
     for name in ("implementation", "device_count"):
-        if earlier[name] != record[name]:
+        # "fused" beside "fused+scan" is a record of fewer layers.
+        if not set(str(earlier[name]).split("+")) <= set(str(record[name]).split("+")):
             _log.warning(
                 "The run's %s was %s, so results will differ by rounding.",
                 name.replace("_", " "),
@@ -79,9 +80,7 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
 def check_resumable(path: Path, record: dict[str, Any], task: Data, config: TrainingConfig) -> None:
     """Raises unless going on from `record` gives what a fresh run would give."""
     steps, cell = Checkpoints(path).steps(), getattr(config, "cell", None)
-    if record["command"] != task.command:
-        differences = [f"it was made by {record['command']}, not {task.command}"]
-    elif (stored_cell := record["settings"].get("cell", cell)) != cell:  # This needs no import of that one.
+    if (stored_cell := record["settings"].get("cell", cell)) != cell:  # This needs no import of that one.
         differences = [f"it has {as_flag('cell', stored_cell)}, not {as_flag('cell', cell)}"]
     else:
         stored, steps_taken = stored_settings(path, record, type(config)), max(steps, default=0)

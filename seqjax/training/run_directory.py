@@ -104,7 +104,7 @@ class RunDirectory:
         path = self.path.absolute()
         nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            raise UsageError(f"--workdir={self.path}: cannot write there: {nearest} is no writable directory")
+            raise UsageError(f"--workdir={self.path}: cannot write there: {nearest} is not a writable folder")
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:

@@ -9,6 +9,9 @@ import seqjax
 from seqjax import benchmark
 from seqjax.benchmark import timing, with_cudnn, with_flax
 from seqjax.benchmark.cases import Case, Shape
+from seqjax.benchmark.config import PEERS
+from seqjax.benchmark.report import save_plot
+from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from tests.arrays import assert_close
 from tests.marks import slow_but
 
@@ -36,6 +39,9 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
     assert f"{speedup:.2f}x" in table
     assert rows["scan"]["gflops"] * rows["scan"]["seconds"] == pytest.approx(2 * 6 * 3 * (8 + 5) * 32 / 1e9)
     assert (tmp_path / "b.png").exists() and list((tmp_path / "trace").rglob("*.xplane.pb"))
+    every = [rows["scan"] | {"method": name} for name in (*IMPLEMENTATIONS, *PEERS)]
+    save_plot(results | {"rows": every}, tmp_path / "every.png")
+    assert (tmp_path / "every.png").exists()
 
 
 @pytest.mark.parametrize(

@@ -86,3 +86,20 @@ sys.exit(main(sys.argv[1:]))
     flags = f"--train={text_file}", f"--workdir={tmp_path}", "--steps=2", "--hidden_size=4"
     done = subprocess.run([sys.executable, "-c", program, "train_lm", *flags], capture_output=True, text=True)
     assert done.returncode == 0 and "with the reference implementation" in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_loses_nothing():
+    program = """
+import threading, jax, seqjax
+
+def work():
+    threading.main_thread().join()
+    cell = seqjax.MinGRU(4)
+    print(seqjax.which_implementation(cell, cell.init(jax.random.key(0), 3), jax.numpy.ones((2, 5, 3))))
+
+seqjax.which_implementation
+threading.Thread(target=work).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "scan\n" and "slower" not in done.stderr, done.stderr

@@ -7,6 +7,7 @@ import pytest
 
 from seqjax.tasks import TRAINING_COMMANDS
 from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.record import warn_if_not_reproducible
 from tests.marks import slow_but
 from tests.texts import logged
 from tests.training.parallel_cases import cases, write_data
@@ -40,3 +41,10 @@ def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
         task.train(config, tmp_path / "resumed")
     assert "from step 3" in caplog.text
     assert everything(tmp_path / "resumed") == everything(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(("earlier", "warns"), [("reference", True), ("fused", False), ("fused+scan", False)])
+def test_another_implementation_is_a_warning(earlier, warns, caplog):
+    now = {"implementation": "fused+scan", "device_count": 1}
+    warn_if_not_reproducible(now | {"implementation": earlier}, now)
+    assert ("will differ by rounding" in caplog.text) == warns

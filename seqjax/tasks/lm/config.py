@@ -6,6 +6,7 @@ from typing import Self
 
 from seqjax.data.corpora import CORPORA
 from seqjax.data.tokenizer import DEFAULT_VOCAB_SIZES
+from seqjax.data.vocabulary import check_vocab_size
 from seqjax.errors import UsageError
 from seqjax.settings import Section, setting
 from seqjax.tasks.lm.model import ModelConfig
@@ -77,6 +78,7 @@ class Config(TrainingConfig, ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_vocab_size(self.tokenizer, self.vocab_size)
         if self.batch_size * self.sequence_length > _MAX_BATCH_TOKENS:
             raise UsageError(
                 f"--batch_size={self.batch_size} times --sequence_length={self.sequence_length} "

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError
+from seqjax.interop.linen import recurrent_weights
 from seqjax.layers import Bidirectional
 from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
@@ -97,6 +98,12 @@ class ModelConfig(RecurrentConfig):
             raise UsageError(f"--objective=masked needs --model=rnn, and not --model={self.model}")
         if self.model == "feedforward" and self.order < 2:
             raise UsageError(f"--order={self.order}: --model=feedforward needs at least 2")
+
+    def check_layers(self) -> None:
+        super().check_layers()
+        if self.weight_dropout:
+            params = jax.eval_shape(lambda: self.make_cell().init(jax.random.key(0), self.embedding_size))
+            recurrent_weights(params, "--weight_dropout")
 
     def make_model(self, vocab_size: int) -> LanguageModel:
         masked = self.objective == "masked"

@@ -50,9 +50,11 @@ class Config(TrainingConfig, RecurrentConfig):
         "Maximum vocabulary size of the word embeddings.",
         at_least=2,
         at_most=10**7,
-        section=Section.EMBEDDINGS,
+        section=Section.TOKENS,
     )
-    embedding_size: int = setting(64, "Dimension of the word embeddings.", at_least=1, at_most=MAX_WIDTH)
+    embedding_size: int = setting(
+        64, "Dimension of the word embeddings.", at_least=1, at_most=MAX_WIDTH, section=Section.EMBEDDINGS
+    )
     vectors: str | None = setting(
         None,
         "Pretrained word embeddings, as further inputs: a GloVe or word2vec text file, in UTF-8.",

@@ -5,6 +5,7 @@ from typing import Self
 
 from seqjax.data.row_settings import FileFormat
 from seqjax.data.sequence_sets import PARALLEL_SETS
+from seqjax.data.vocabulary import check_vocab_size
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.settings import Section, Settings, setting
 from seqjax.training.config import TrainingConfig
@@ -109,6 +110,11 @@ class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
         "for Chinese, char for Japanese, Korean, Thai and the like, or else 13a.",
         choices=("13a", "none", "intl", "zh", "char"),
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.init_from:  # That may bring another tokeniser.
+            check_vocab_size(self.tokenizer, self.vocab_size)
 
     def with_text_defaults(self) -> Self:
         config = self.or_else(**PARALLEL_SETS[self.dataset].settings) if self.dataset else self
