@@ -22,14 +22,19 @@ kernel_is_missing() {
 
 # Usage: install_seqjax [EXTRAS]. Installs again if the dependencies or the kernel's sources have changed.
 install_seqjax() {
-  local extras=${1:-} stamp fingerprint packages
+  local extras=${1:-} stamp fingerprint packages project
   [[ -x $root/.venv/bin/pip ]] || create_environment
   stamp=$root/.venv/installed
   fingerprint=$(cd "$root" && { pwd; cat setup.cfg setup.py pyproject.toml seqjax/kernels/fused/csrc/*; } | cksum)
   if ! grep -qs "^$fingerprint .*$extras" "$stamp" || kernel_is_missing; then
     echo "Installing seqjax in $root/.venv" >&2
-    "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-      --editable "$root${extras:+[$extras]}" >&2
+    project=(--editable "$root${extras:+[$extras]}")
+    # If only extras are missing, the kernel need not be built again.
+    if grep -qs "^$fingerprint " "$stamp" && ! kernel_is_missing &&
+      compgen -G "$root/.venv/lib/python*/site-packages/seqjax-*.dist-info" >/dev/null; then
+      project=("seqjax[$extras]")
+    fi
+    "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check "${project[@]}" >&2
     # Without this, Python run beside a clone named seqjax imports that folder as an empty package.
     for packages in "$root"/.venv/lib/python*/site-packages; do
       echo "$root" >"$packages/seqjax-checkout.pth"

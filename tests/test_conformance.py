@@ -23,6 +23,7 @@ from tests.arrays import (
     problem,
     random_like,
 )
+from tests.marks import slow_but
 
 IN_THE_KERNEL = {
     "elman-tanh": seqjax.Elman(5),
@@ -123,7 +124,7 @@ def test_sequences_match_the_equations(cell, unroll):
 
 
 @values
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", slow_but([False, True]))
 def test_masks_resets_and_carries_match_the_equations(cell, unroll, reverse):
     p = problem(cell)
     final, ys, carries = reference.unroll(cell, *p.inputs, p.mask, p.resets, reverse)
@@ -228,6 +229,7 @@ def test_gradient_checkpointing_changes_no_gradient(cell, unroll):
     assert_close(gradient(jax.checkpoint(ours)), gradient(ours))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", IN_THE_KERNEL.values(), ids=IN_THE_KERNEL)
 def test_bfloat16_keeps_parameters_and_carry_in_float32(cell):
     rounding = dataclasses.replace(cell, dtype=jnp.bfloat16)

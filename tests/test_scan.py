@@ -35,6 +35,7 @@ def test_nested_layers_match_the_equations(reverse, chunk_size):
     assert_close(seqjax.unroll(NESTED, *p.inputs, **options, return_carries=True), (carries, ys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize("batch_shape", [(), (6,), (2, 3)])
 def test_any_batch_axes_in_either_order(batch_shape, time_major, implementation):

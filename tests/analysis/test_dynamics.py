@@ -82,9 +82,7 @@ def test_a_language_models_reading_gives_its_states(finished_run):
     assert labels[1:] == tokens
 
 
-@pytest.mark.parametrize(
-    "subject", slow_but(["fresh", "lm", "classifier", "one_hot", "memory"], "fresh", "lm")
-)
+@pytest.mark.parametrize("subject", slow_but(["fresh", "lm", "classifier", "one_hot", "memory"], "lm"))
 def test_the_command_draws_both(subject, cli, tmp_path, finished_run, classifier_run, table_file):
     workdir = {"lm": finished_run, "classifier": classifier_run}.get(subject, tmp_path / "run")
     flags = [f"--workdir={workdir}", "--text=the $big$ old cat sees a spy _ \\ one"]

@@ -6,6 +6,7 @@ import pytest
 
 from seqjax.data.series import TimeFormat, read_series
 from seqjax.data.timeline import fit_timeline
+from tests.marks import slow_but
 from tests.texts import write
 
 HOURS = pd.date_range("2021-03-01", periods=24 * 7 * 20, freq="h")
@@ -68,7 +69,7 @@ def ahead(series, count):
     return series.timeline.times(1 + np.arange(count))
 
 
-@pytest.mark.parametrize("name", CALENDARS)
+@pytest.mark.parametrize("name", slow_but(CALENDARS, *list(CALENDARS)[::3]))
 def test_the_pattern_goes_on(read, caplog, name):
     times, season = CALENDARS[name]
     for rows in (50, 51, 62) if len(times) < 100 or "month" in name else (240, 243):

@@ -29,6 +29,7 @@ def subwords():
     return trained("bpe", sentences(200), max_size=280)
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_subwords_spell_any_text(subwords, text):
     assert subwords.continuation("", subwords.encode(text).tolist()) == text

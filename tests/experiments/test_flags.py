@@ -89,6 +89,7 @@ def test_any_value_of_any_setting_survives_a_flagfile(task, data, tmp_path):
     assert flags.given([f"--flagfile={tmp_path}/flags.cfg"], declared) == values
 
 
+@pytest.mark.slow
 def test_a_run_with_awkward_names_repeats_from_its_flags(cli, tmp_path):
     sys.stderr.reconfigure(errors="backslashreplace")  # As Python sets it, and pytest does not.
     rows = "".join(f"tea {i},{'ab'[i % 2]} {i % 3},{i}\n" for i in range(20))

@@ -40,6 +40,7 @@ def test_it_resumes_without_training(cli, folder, monkeypatch, lost):
     assert (folder / "best.cfg").read_text() == (STORED / "sweep/best.cfg").read_text()
 
 
+@pytest.mark.slow
 def test_it_grows(cli, folder):
     # As if it had been given a third cell, and stopped after two trials.
     definition = json.loads((folder / "sweep.json").read_text())

@@ -18,6 +18,7 @@ def value_and_gradient(scan, cell, p):
     return jax.jit(lambda *inputs: (loss(*inputs), jax.grad(loss, (0, 1, 2))(*inputs)))(*p.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hoist", "flatten"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("cell", [seqjax.LSTM(4), seqjax.GRU(4)], ids=str)
 def test_every_tuning_equals_a_plain_scan(cell, hoist, flatten):

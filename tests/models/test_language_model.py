@@ -15,6 +15,7 @@ def random_params(model):
     return random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [[seqjax.LSTM(9)], [seqjax.GRU(9, reset_after=True), seqjax.Elman(6)]])
 def test_a_folded_embedding_changes_no_loss_or_gradient(layers):
     model, plain = (
@@ -49,6 +50,7 @@ def test_a_feed_forward_model_reads_the_last_embeddings_side_by_side():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3], ids=["embedded", "folded"])
 @pytest.mark.parametrize("implementation", ["auto", "scan"])
 @pytest.mark.parametrize(

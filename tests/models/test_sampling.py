@@ -36,6 +36,7 @@ def test_tokens_are_drawn_in_the_right_proportions(settings, weights):
     assert not shares[expected == 0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [[3], [3, 1, 4]])
 def test_greedy_samples_are_what_the_model_predicts(prompt):
     model = LanguageModel(9, 4, RecurrentBackbone(seqjax.Stack([seqjax.LSTM(32)] * 2)))

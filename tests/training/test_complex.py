@@ -54,6 +54,7 @@ def test_every_optimiser_nears_the_minimum_in_both_parts(optimizer):
     assert np.abs(state.params["recurrent"] - TARGET).max() < 0.1 < np.abs((START - TARGET).imag).mean()
 
 
+@pytest.mark.slow
 def test_a_complex_cell_has_the_gradients_of_single_steps():
     check_cell(own_cells.Rotating(5))
 

@@ -127,6 +127,7 @@ def flip_a_weight(folder):
         path.write_bytes(path.read_bytes().replace(weights, bytes([weights[0] ^ 1]) + weights[1:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [truncate, lambda folder: truncate(folder / "params"), flip_a_weight])
 def test_a_damaged_newest_checkpoint_is_made_again(copied_run, finished_run, text_file, harm):
     harm(copied_run / "checkpoints/12")

@@ -7,6 +7,7 @@ from seqjax import memory
 from tests.training.small import flags
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "what"),
     [

@@ -50,6 +50,7 @@ def test_a_run_resumes_around_step_0(here, step):
     assert logged(here / "run") == logged(here / "a") and logged(here / "a")[0]["step"] == 0
 
 
+@pytest.mark.slow
 def test_step_0_has_every_figure_that_later_rows_have(tmp_path):
     rows = []
     train(tmp_path / "rarely", rows.append, log_every=2)
@@ -58,6 +59,7 @@ def test_step_0_has_every_figure_that_later_rows_have(tmp_path):
     assert rows[0]["loss"] == logged(tmp_path / "often")[1]["loss"]
 
 
+@pytest.mark.slow
 def test_other_starting_weights_are_refused_and_moved_ones_are_not(here):
     result, before = train("tuned", init_from="a"), snapshot(here / "tuned")
     for other, message in [("b", "--init_from=.*b holds others"), ("typo", "typo holds no weights")]:

@@ -56,6 +56,7 @@ def test_words_unseen_in_training_keep_their_vectors(tmp_path, reviews, hub_fold
     assert np.allclose(vectors["good"] / unit, VECTORS["good"], atol=1e-3) == frozen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "frozen"), [("vectors", True), ("hub_model", False)])
 def test_a_run_that_starts_from_another_takes_its_vectors(tmp_path, reviews, hub_folder, flag, frozen):
     source = write(tmp_path / "glove.txt", GLOVE) if flag == "vectors" else hub_folder

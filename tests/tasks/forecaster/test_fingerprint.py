@@ -29,6 +29,7 @@ def repeated(seen, values, times, season=7):
     return fingerprint.repeated_in(values[:, None], times)[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_times", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_repeats_are_found_and_nothing_else(kind, has_times):

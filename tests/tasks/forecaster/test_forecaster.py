@@ -81,6 +81,7 @@ def test_coverage_is_given_only_for_rows_that_did_not_fit_the_intervals(run):
     assert "valid_mse" in logged(run)[-1] and "coverage" not in (run / "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_no_checkpoint_is_kept_that_is_worse_than_the_linear_start(tmp_path):
     table = series(200)[["wave", "drift"]]
     path = save(tmp_path / "a.csv", table)

@@ -88,6 +88,7 @@ def test_models_come_close_to_the_texts_entropy(settings, text_file, tmp_path):
     assert set(text.splitlines()[:-1]) <= set(sentences(2000).splitlines()) and text.count("\n") > 1
 
 
+@pytest.mark.slow
 def test_the_vocabulary_comes_from_the_training_split_alone(tmp_path):
     lm.train(config(train=write(tmp_path / "a.txt", "ab" * 45 + "z" * 10), steps=1), tmp_path / "run")
     assert lm.load(tmp_path / "run").tokenizer.encode("abz").tolist() == [1, 2, 0]
@@ -106,6 +107,7 @@ def test_a_moved_run_generates_from_any_prompt(finished_run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_can_start_from_another(finished_run, tmp_path):
     other = write(tmp_path / "other.txt", sentences(100, seed=2) + "NEW")
     # The model's sizes come with it.

@@ -45,6 +45,7 @@ def adder(tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_a_gru_learns_to_add(adder, cli, tmp_path):
     assert json.loads((adder / "result.json").read_text())["test"]["mse"] < 0.01
     inputs, targets = adding(np.random.default_rng(5), 9, 14)

@@ -44,6 +44,7 @@ def test_references_are_grouped_by_source():
     assert grouped(["a", "b", "a"], "xyx") == {0: ["x"], 1: ["y"], 2: ["x"]}
 
 
+@pytest.mark.slow
 def test_an_unknown_word_is_charged_for_its_spelling(tmp_path):
     model = translator.load(STORED)
     short, long = (
