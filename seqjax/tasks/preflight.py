@@ -9,6 +9,7 @@ import jax
 
 from seqjax.errors import UsageError
 from seqjax.training.devices import find_device
+from seqjax.training.record import check_command
 from seqjax.training.run_directory import RunDirectory
 
 
@@ -19,11 +20,8 @@ def open_run(config: Any, workdir: str | os.PathLike[str] | None, command: str) 
         # --init_from may bring other layers, and a model that is no RNN has none.
         if not config.init_from and getattr(config, "model", "rnn") == "rnn":
             config.check_layers()
-    if (record := run.record()) and record["command"] != command:
-        raise UsageError(
-            f"cannot resume the run in {run.path}: it was made by {record['command']}, not {command}. "
-            "Give a new --workdir"
-        )
+    if record := run.record():
+        check_command(run.path, record, command)
     if jax.process_index() == 0:
         run.check_writable()
     settings = config.as_dict()

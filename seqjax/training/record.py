@@ -77,8 +77,17 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
             )
 
 
+def check_command(path: Path, record: dict[str, Any], command: str) -> None:
+    if record["command"] != command:
+        raise UsageError(
+            f"cannot resume the run in {path}: it was made by {record['command']}, not {command}. "
+            "Give a new --workdir"
+        )
+
+
 def check_resumable(path: Path, record: dict[str, Any], task: Data, config: TrainingConfig) -> None:
     """Raises unless going on from `record` gives what a fresh run would give."""
+    check_command(path, record, task.command)
     steps, cell = Checkpoints(path).steps(), getattr(config, "cell", None)
     if (stored_cell := record["settings"].get("cell", cell)) != cell:  # This needs no import of that one.
         differences = [f"it has {as_flag('cell', stored_cell)}, not {as_flag('cell', cell)}"]

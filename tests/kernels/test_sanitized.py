@@ -1,7 +1,6 @@
 """The kernel's tests again under AddressSanitizer, and its threads under ThreadSanitizer."""
 
 import concurrent.futures
-import hashlib
 import json
 import os
 import shutil
@@ -41,7 +40,6 @@ def runtime(name):
 
 
 def build(directory):
-    sha256 = hashlib.sha256(b"".join(map(Path.read_bytes, FILES))).hexdigest()
     compiler = [
         "g++",
         "-std=c++17",
@@ -51,7 +49,7 @@ def build(directory):
         "-fvisibility=hidden",
         "-Wno-psabi",
     ]
-    compiler += ["-isystem", jax.ffi.include_dir(), f"-DSEQJAX_SOURCES_SHA256={sha256}"]
+    compiler += ["-isystem", jax.ffi.include_dir(), f"-DSEQJAX_SOURCES_SHA256={library.sources_sha256()}"]
     compiler += [f"-DSEQJAX_JAXLIB_VERSION={jaxlib.__version__}"]
     if "avx512" not in library.runnable_instruction_sets():
         compiler.append("-DSEQJAX_EMULATE_AVX512")
