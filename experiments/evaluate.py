@@ -6,7 +6,7 @@ import sys
 from seqjax.experiments.command import command
 from seqjax.experiments.flag_checks import check_flags
 
-from seqjax.data.row_settings import FileFormat, TableFormat
+from seqjax.data.io.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output
 from seqjax.settings import Section, setting

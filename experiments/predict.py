@@ -8,8 +8,8 @@ import sys
 from seqjax.experiments.command import command
 from seqjax.experiments.flag_checks import check_flags
 
-from seqjax.data.lines import STANDARD_INPUT
-from seqjax.data.row_settings import FileFormat, TableFormat
+from seqjax.data.io.lines import STANDARD_INPUT
+from seqjax.data.io.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output
 from seqjax.pictures import save_png

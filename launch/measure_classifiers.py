@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from seqjax.data.labelled_sets import LABELLED_SETS
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 
 RECIPES = Path(__file__).parent / "recipes"
 SEEDS = (0, 1, 2)

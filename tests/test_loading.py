@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.data.text import Text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.tasks import lm
 from tests.arrays import assert_close, random_like
 from tests.texts import config, sentences, write

@@ -10,7 +10,7 @@ import numpy as np
 
 from seqjax.analysis.dynamics import gate_activity, gradient_norms
 from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
-from seqjax.data.text import read_text
+from seqjax.data.text.corpus import read_text
 from seqjax.errors import UsageError
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models.config import RecurrentConfig

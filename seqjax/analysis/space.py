@@ -10,7 +10,7 @@ import numpy as np
 
 from seqjax.analysis.analogies import read_analogies
 from seqjax.analysis.plot import draw_words
-from seqjax.data.vectors import read_vectors
+from seqjax.data.io.vectors import read_vectors
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.pictures import save_png
 from seqjax.tasks import load_run

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seqjax.cells import BY_NAME
-from seqjax.data.cache import cache_folder
+from seqjax.data.text.cache import cache_folder
 from seqjax.errors import UsageError
 from seqjax.models import named_cells
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from seqjax.data.sequence_sets import NamedSet
+from seqjax.data.datasets.sequence_sets import NamedSet
 from seqjax.errors import UsageError
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from seqjax.data.hashes import content_hash
+from seqjax.data.io.hashes import content_hash
 from seqjax.data.overlaps import held_out_files, repeated_files, was_taken_from
 from seqjax.data.splits import Rows, SplitKeys, held_out_tenth
 from seqjax.errors import UsageError

@@ -1,9 +1,9 @@
 import re
 from urllib.parse import urlsplit
 
-from seqjax.data.corpora import CORPORA
-from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.sequence_sets import PARALLEL_SETS, SERIES_SETS, TAGGED_SETS
+from seqjax.data.datasets.corpora import CORPORA
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.datasets.sequence_sets import PARALLEL_SETS, SERIES_SETS, TAGGED_SETS
 
 FILES = [file for corpus in CORPORA.values() for file in corpus.files.values()] + [
     file

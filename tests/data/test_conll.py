@@ -1,6 +1,6 @@
 import pytest
 
-from seqjax.data.conll import TaggedFile
+from seqjax.data.io.conll import TaggedFile
 from seqjax.errors import UsageError
 from tests.texts import write
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from seqjax.data.corpora import CORPORA, read_corpus
-from seqjax.data.downloads import RemoteFile
-from seqjax.data.python_prose import plain_sentences
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.datasets.corpora import CORPORA, read_corpus
+from seqjax.data.datasets.downloads import RemoteFile
+from seqjax.data.datasets.python_prose import plain_sentences
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from tests.texts import content, write
 

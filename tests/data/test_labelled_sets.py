@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.row_settings import RowSettings
-from seqjax.data.rows import read_labelled
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.io.rows import read_labelled
 
 
 def local(path):

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from seqjax.data.pairs import read_pairs, read_sources
-from seqjax.data.row_settings import FileFormat
+from seqjax.data.io.pairs import read_pairs, read_sources
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.errors import UsageError
 from tests.labelled import as_csv
 from tests.sequences import as_tsv

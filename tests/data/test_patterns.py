@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqjax.data.series import TimeFormat, read_series
-from seqjax.data.timeline import fit_timeline
+from seqjax.data.series.reader import TimeFormat, read_series
+from seqjax.data.series.timeline import fit_timeline
 from tests.marks import slow_but
 from tests.texts import write
 

@@ -1,6 +1,6 @@
 import pytest
 
-from seqjax.data.row_tokenizer import RowTokenizer, suitable_kind
+from seqjax.data.text.row_tokenizer import RowTokenizer, suitable_kind
 
 
 def pieces(kind, text, max_length=20, lowercase=True):

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.data import arrays, lines
-from seqjax.data.row_settings import FileFormat, RowSettings
-from seqjax.data.rows import RowReader, read_labelled
+from seqjax.data.io import lines
+from seqjax.data.io import npz as arrays
+from seqjax.data.io.row_settings import FileFormat, RowSettings
+from seqjax.data.io.rows import RowReader, read_labelled
 from seqjax.errors import UsageError
 from tests.labelled import as_csv
 from tests.texts import write

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqjax.data.series import TimeFormat, read_series
+from seqjax.data.series.reader import TimeFormat, read_series
 from seqjax.errors import UsageError
 from tests.texts import write
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.data.spelling import WordSpelling
-from seqjax.data.text import Text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.spelling import WordSpelling
+from seqjax.data.text.tokenizer import Tokenizer
 
 BLANKS = [chr(code) for code in range(0x110000) if chr(code).isspace() and chr(code) != "\n"]
 PARTS = ["ab", "c", "é", "<unk>", "<eos>", " ", " ", " ", "\n", "\t", "\u3000", "\u3001"]

@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from seqjax.data import text, text_files
+from seqjax.data.io import text_files
+from seqjax.data.text import corpus as text
 from seqjax.errors import UsageError
 from tests.texts import content, write
 

@@ -3,9 +3,9 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.data import vocabulary
-from seqjax.data.text import Text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text import vocabulary
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.tokenizer import Tokenizer
 from tests.texts import sentences, write
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from seqjax.data.labelled_sets import LABELLED_SETS
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.splits import SplitKeys
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier, tagger, translator

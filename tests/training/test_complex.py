@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.data.text import read_text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.corpus import read_text
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.data.windows import scoring_windows
 from seqjax.tasks import lm
 from seqjax.tasks.lm import dynamic

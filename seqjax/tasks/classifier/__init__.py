@@ -1,6 +1,6 @@
 """Sequence classification: `train` a model on labelled rows, then `load` it to score or label others."""
 
-from seqjax.data.row_settings import FileFormat
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.task import train
 from seqjax.tasks.classifier.trained import TrainedModel, load

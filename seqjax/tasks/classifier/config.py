@@ -6,9 +6,9 @@ import math
 from pathlib import Path
 from typing import Self
 
-from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.row_settings import RowSettings
-from seqjax.data.row_tokenizer import DEFAULT_VOCAB_SIZES
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.text.row_tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.errors import UsageError, shortened
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.feedforward import ACTIVATIONS

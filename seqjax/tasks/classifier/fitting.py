@@ -8,11 +8,11 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from seqjax.data.hub import read_token_table
-from seqjax.data.numbers import Standardiser
-from seqjax.data.row_tokenizer import RowTokenizer
-from seqjax.data.tfidf import TfidfNgrams
-from seqjax.data.vectors import COMMON_WORDS, read_vectors, scaled
+from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
+from seqjax.data.series.numbers import Standardiser
+from seqjax.data.text.hub import read_token_table
+from seqjax.data.text.row_tokenizer import RowTokenizer
+from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.preprocessor import (

@@ -4,9 +4,9 @@ import dataclasses
 import logging
 from typing import Any
 
-from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.row_tokenizer import suitable_kind
-from seqjax.data.rows import LabelledRows
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.io.rows import LabelledRows
+from seqjax.data.text.row_tokenizer import suitable_kind
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.classifier import transfer

@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from seqjax.data.numbers import Standardiser
+from seqjax.data.io.rows import place
 from seqjax.data.ragged import Ragged
-from seqjax.data.row_tokenizer import RowTokenizer
-from seqjax.data.rows import place
-from seqjax.data.tfidf import TfidfNgrams
+from seqjax.data.series.numbers import Standardiser
+from seqjax.data.text.row_tokenizer import RowTokenizer
+from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Inputs
 from seqjax.tasks.classifier.config import Config

@@ -8,8 +8,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from seqjax.data.labelled_sets import LABELLED_SETS
-from seqjax.data.rows import LabelledRows, place, read_labelled
+from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.io.rows import LabelledRows, place, read_labelled
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.splitting import Split, split_rows

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from seqjax.cells.base import Params
-from seqjax.data.row_settings import FileFormat
-from seqjax.data.rows import LabelledRows, RowReader
+from seqjax.data.io.row_settings import FileFormat
+from seqjax.data.io.rows import LabelledRows, RowReader
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.probe import ProbeInputs

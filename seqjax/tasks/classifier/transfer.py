@@ -3,7 +3,7 @@
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.row_tokenizer import RowTokenizer
+from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.language_model import LanguageModel

@@ -1,7 +1,7 @@
 """Time series: `train` a forecaster, then `load` it to continue a series and to score."""
 
-from seqjax.data.row_settings import TableFormat
-from seqjax.data.series import TimeFormat
+from seqjax.data.io.row_settings import TableFormat
+from seqjax.data.series.reader import TimeFormat
 from seqjax.tasks.forecaster.config import Config
 from seqjax.tasks.forecaster.task import train
 from seqjax.tasks.forecaster.trained import TrainedModel, load

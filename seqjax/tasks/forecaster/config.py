@@ -4,9 +4,9 @@ import dataclasses
 from typing import Self
 
 from seqjax.cells import Cell
-from seqjax.data.row_settings import TableFormat
-from seqjax.data.sequence_sets import SERIES_SETS
-from seqjax.data.series import TimeFormat
+from seqjax.data.datasets.sequence_sets import SERIES_SETS
+from seqjax.data.io.row_settings import TableFormat
+from seqjax.data.series.reader import TimeFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import CELL_HELP, MAX_WIDTH, RecurrentConfig
 from seqjax.settings import Section, as_flag, setting

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from seqjax.data.patterns import Cycle
-from seqjax.data.timeline import Timeline
+from seqjax.data.series.patterns import Cycle
+from seqjax.data.series.timeline import Timeline
 from seqjax.pictures import as_label, to_png
 from seqjax.spreadsheets import as_text
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
-from seqjax.data.hashes import file_hashes
-from seqjax.data.sequence_sets import SERIES_SETS
-from seqjax.data.series import Series
+from seqjax.data.datasets.sequence_sets import SERIES_SETS
+from seqjax.data.io.hashes import file_hashes
+from seqjax.data.series.reader import Series
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.forecaster import Inputs

@@ -10,14 +10,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from seqjax.data.hashes import content_hash
-from seqjax.data.numbers import Standardiser
-from seqjax.data.patterns import pattern_from
-from seqjax.data.records import column_key
-from seqjax.data.row_settings import TableFormat
-from seqjax.data.series import Series, TimeFormat, read_series
-from seqjax.data.time_columns import NO_TIMES
-from seqjax.data.units import Unit
+from seqjax.data.io.hashes import content_hash
+from seqjax.data.io.records import column_key
+from seqjax.data.io.row_settings import TableFormat
+from seqjax.data.series.numbers import Standardiser
+from seqjax.data.series.patterns import pattern_from
+from seqjax.data.series.reader import Series, TimeFormat, read_series
+from seqjax.data.series.time_columns import NO_TIMES
+from seqjax.data.series.units import Unit
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
 from seqjax.tasks.forecaster.config import Config

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from seqjax.data.series import Series
+from seqjax.data.series.reader import Series
 from seqjax.errors import UsageError
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.fingerprint import Fingerprint

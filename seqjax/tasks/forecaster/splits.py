@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from seqjax.data.series import Series
+from seqjax.data.series.reader import Series
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
 from seqjax.tasks.forecaster.config import Config

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqjax.cells.base import Params
-from seqjax.data.hashes import file_hashes
-from seqjax.data.row_settings import TableFormat
-from seqjax.data.series import Series, TimeFormat
-from seqjax.data.timeline import Timeline
+from seqjax.data.io.hashes import file_hashes
+from seqjax.data.io.row_settings import TableFormat
+from seqjax.data.series.reader import Series, TimeFormat
+from seqjax.data.series.timeline import Timeline
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.models.probe import ProbeInputs

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import Self
 
-from seqjax.data.corpora import CORPORA
-from seqjax.data.tokenizer import DEFAULT_VOCAB_SIZES
-from seqjax.data.vocabulary import check_vocab_size
+from seqjax.data.datasets.corpora import CORPORA
+from seqjax.data.text.tokenizer import DEFAULT_VOCAB_SIZES
+from seqjax.data.text.vocabulary import check_vocab_size
 from seqjax.errors import UsageError
 from seqjax.settings import Section, setting
 from seqjax.tasks.lm.model import ModelConfig

@@ -4,12 +4,12 @@ import dataclasses
 import logging
 from typing import Any
 
-from seqjax.data.corpora import read_corpus
-from seqjax.data.endings import Ending, endings_of
-from seqjax.data.passages import without_copies
-from seqjax.data.text import Text, clipped, read_text
-from seqjax.data.text_splits import hold_out_unseen, shared_passages, without_shared_files
-from seqjax.data.tokenizer import TokenizedText, Tokenizer
+from seqjax.data.datasets.corpora import read_corpus
+from seqjax.data.text.corpus import Text, clipped, read_text
+from seqjax.data.text.endings import Ending, endings_of
+from seqjax.data.text.passages import without_copies
+from seqjax.data.text.text_splits import hold_out_unseen, shared_passages, without_shared_files
+from seqjax.data.text.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.lm import stored

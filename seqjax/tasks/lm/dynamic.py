@@ -11,7 +11,7 @@ import optax
 
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
-from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.data.windows import ScoringBatch, scoring_windows
 from seqjax.errors import Diverged
 from seqjax.models.language_model import LanguageModel

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.tokenizer import Tokenizer
 
 MASK_TOKEN = "<mask>"
 

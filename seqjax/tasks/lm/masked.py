@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
 from seqjax.training.task import Metrics

@@ -8,7 +8,7 @@ import numpy as np
 
 from seqjax import memory
 from seqjax.cells.base import Params
-from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.errors import UsageError
 from seqjax.models.ngram import KneserNey
 from seqjax.models.sampling import SamplingConfig, choose_token

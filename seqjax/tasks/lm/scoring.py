@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.training.task import Metrics
 
 SCORING_BATCH_TOKENS = 2048

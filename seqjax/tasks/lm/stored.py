@@ -1,6 +1,6 @@
 """A language model's settings and tokeniser, as its run directory holds them."""
 
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.stored import stored_config

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.tokenizer import TokenizedText
+from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.data.windows import TrainingBatch, TrainingWindows
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm import causal, masked, ngram, trained

@@ -13,9 +13,9 @@ import numpy as np
 
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
-from seqjax.data.text import read_text, with_lf_line_ends
-from seqjax.data.text_splits import new_text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.corpus import read_text, with_lf_line_ends
+from seqjax.data.text.text_splits import new_text
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel

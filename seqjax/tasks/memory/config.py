@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.memory_problems import PROBLEMS, Examples, Problem
+from seqjax.data.datasets.memory_problems import PROBLEMS, Examples, Problem
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.recall import Recall

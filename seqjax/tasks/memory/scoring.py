@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Params
-from seqjax.data.memory_problems import Examples
+from seqjax.data.datasets.memory_problems import Examples
 from seqjax.models.recall import Recall
 from seqjax.training.task import Metrics
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.memory_problems import Examples
+from seqjax.data.datasets.memory_problems import Examples
 from seqjax.memory import check_fits
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.padding import mean_of_rows

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqjax.cells.base import Params
-from seqjax.data.arrays import Archive
-from seqjax.data.memory_problems import Examples
+from seqjax.data.datasets.memory_problems import Examples
+from seqjax.data.io.npz import Archive
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recall import Recall

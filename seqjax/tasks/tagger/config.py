@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Self
 
-from seqjax.data.conll import MAX_WORDS
-from seqjax.data.sequence_sets import TAGGED_SETS
+from seqjax.data.datasets.sequence_sets import TAGGED_SETS
+from seqjax.data.io.conll import MAX_WORDS
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.settings import Section, setting

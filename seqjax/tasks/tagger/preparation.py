@@ -5,9 +5,9 @@ import itertools
 import logging
 from typing import Any
 
-from seqjax.data.conll import MAX_WORDS
-from seqjax.data.hashes import content_hash
-from seqjax.data.sequence_sets import TAGGED_SETS
+from seqjax.data.datasets.sequence_sets import TAGGED_SETS
+from seqjax.data.io.conll import MAX_WORDS
+from seqjax.data.io.hashes import content_hash
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks import lm, stored

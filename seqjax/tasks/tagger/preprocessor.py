@@ -12,7 +12,7 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.data.ragged import Ragged
-from seqjax.data.word_list import WordList
+from seqjax.data.text.word_list import WordList
 from seqjax.errors import UsageError, shortened
 from seqjax.layers import Bidirectional
 from seqjax.models.tagger import Inputs, Tagger

@@ -5,8 +5,8 @@ import logging
 
 import numpy as np
 
-from seqjax.data.vectors import COMMON_WORDS, read_vectors, scaled
-from seqjax.data.word_list import WordList
+from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
+from seqjax.data.text.word_list import WordList
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.language_model import LanguageModel

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from seqjax.data.conll import TaggedFile
-from seqjax.data.hashes import content_hash, file_hashes
+from seqjax.data.io.conll import TaggedFile
+from seqjax.data.io.hashes import content_hash, file_hashes
 from seqjax.data.splits import row_keys
 from seqjax.errors import UsageError
 from seqjax.training.task import Source

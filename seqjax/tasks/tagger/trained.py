@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.conll import MAX_WORDS, TaggedFile
+from seqjax.data.io.conll import MAX_WORDS, TaggedFile
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.tagger import Inputs, Tagger

@@ -1,6 +1,6 @@
 """Sequence to sequence: `train` a translator, then `load` it to translate and to score."""
 
-from seqjax.data.row_settings import FileFormat
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.tasks.translator.config import Config, SearchConfig
 from seqjax.tasks.translator.task import train
 from seqjax.tasks.translator.trained import TrainedModel, load

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Self
 
-from seqjax.data.row_settings import FileFormat
-from seqjax.data.sequence_sets import PARALLEL_SETS
-from seqjax.data.vocabulary import check_vocab_size
+from seqjax.data.datasets.sequence_sets import PARALLEL_SETS
+from seqjax.data.io.row_settings import FileFormat
+from seqjax.data.text.vocabulary import check_vocab_size
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.settings import Section, Settings, setting
 from seqjax.training.config import TrainingConfig

@@ -4,7 +4,7 @@ import json
 import logging
 from typing import TextIO
 
-from seqjax.data.row_settings import FileFormat
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.pictures import save_png
 from seqjax.tasks.translator.config import SearchConfig
 from seqjax.tasks.translator.trained import TrainedModel

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.data.pairs import Pairs, read_pairs
-from seqjax.data.row_settings import FileFormat
-from seqjax.data.sequence_sets import PARALLEL_SETS
+from seqjax.data.datasets.sequence_sets import PARALLEL_SETS
+from seqjax.data.io.pairs import Pairs, read_pairs
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks import stored

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.numbers import Standardiser
-from seqjax.data.pairs import Pairs, cleaned
+from seqjax.data.io.pairs import Pairs, cleaned
 from seqjax.data.ragged import Ragged
-from seqjax.data.spelling import Spelling
-from seqjax.data.text import Text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.series.numbers import Standardiser
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.spelling import Spelling
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError, shortened
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.translator.config import MAX_LENGTH, Config

@@ -10,7 +10,7 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.data.buckets import scoring_batches, scoring_width
-from seqjax.data.pairs import Pairs
+from seqjax.data.io.pairs import Pairs
 from seqjax.data.ragged import Ragged
 from seqjax.memory import check_fits
 from seqjax.models import softmax

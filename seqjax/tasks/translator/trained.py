@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.lines import display_name
-from seqjax.data.pairs import cleaned, read_pairs, read_sources
+from seqjax.data.io.lines import display_name
+from seqjax.data.io.pairs import cleaned, read_pairs, read_sources
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.ragged import Ragged
-from seqjax.data.row_settings import FileFormat
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.translator import Inputs, Translator

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from seqjax.data.row_settings import RowSettings
+from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.splits import SplitKeys
 from seqjax.errors import UsageError
 from seqjax.settings import Settings

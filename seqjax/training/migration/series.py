@@ -11,7 +11,7 @@ import numpy as np
 from seqjax.errors import UsageError, listed
 
 if TYPE_CHECKING:
-    from seqjax.data.series import Series
+    from seqjax.data.series.reader import Series
     from seqjax.tasks.forecaster.config import Config
     from seqjax.tasks.forecaster.preprocessor import Preprocessor
     from seqjax.training.run_directory import RunDirectory

@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 
-from seqjax.data import text_files
-from seqjax.data.endings import endings_of
-from seqjax.data.text import Text
-from seqjax.data.text_splits import new_text
+from seqjax.data.io import text_files
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.endings import endings_of
+from seqjax.data.text.text_splits import new_text
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm.corpus import prepare

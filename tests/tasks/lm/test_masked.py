@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from seqjax.data.text import Text
-from seqjax.data.tokenizer import Tokenizer
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm import fill_mask, masked

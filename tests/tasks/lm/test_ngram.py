@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from seqjax.data.corpora import CORPORA
+from seqjax.data.datasets.corpora import CORPORA
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm import ngram

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from seqjax.data.text import Text
+from seqjax.data.text.corpus import Text
 from seqjax.data.windows import TrainingBatch
 from seqjax.errors import Interrupted, UsageError
 from seqjax.tasks import lm

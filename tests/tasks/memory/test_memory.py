@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.data.memory_problems import adding, copying
+from seqjax.data.datasets.memory_problems import adding, copying
 from seqjax.errors import UsageError
 from seqjax.tasks import memory
 from tests.texts import logged

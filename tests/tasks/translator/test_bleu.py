@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from seqjax.data.pairs import Pairs
+from seqjax.data.io.pairs import Pairs
 from seqjax.tasks import translator
 from seqjax.tasks.translator.bleu import bleu_and_chrf, references_by_source
 from seqjax.tasks.translator.preprocessor import Preprocessor

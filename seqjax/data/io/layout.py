@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from seqjax.data.records import column_key
+from seqjax.data.io.records import column_key
 
 # Where two fit equally, the first wins: a text is likelier to hold a comma than a tab.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}

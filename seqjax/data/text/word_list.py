@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from seqjax.data.tokenizer import load_backend
-from seqjax.data.vocabulary import UNKNOWN
+from seqjax.data.text.tokenizer import load_backend
+from seqjax.data.text.vocabulary import UNKNOWN
 
 
 class WordList:

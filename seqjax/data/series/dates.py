@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from seqjax.data.numbers import are_mostly_numbers
+from seqjax.data.series.numbers import are_mostly_numbers
 from seqjax.errors import UsageError, shortened
 
 _ISO = "ISO8601"

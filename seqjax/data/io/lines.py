@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from seqjax.data.decoding import check_is_text, decoding
+from seqjax.data.io.decoding import check_is_text, decoding
 from seqjax.errors import UsageError
 
 STANDARD_INPUT = "-"

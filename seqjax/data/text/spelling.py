@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from seqjax.data.vocabulary import END_OF_LINE, UNKNOWN, code_points
+from seqjax.data.text.vocabulary import END_OF_LINE, UNKNOWN, code_points
 
 # By code point. The last entry stands for all higher ones, of which none is white space.
 _IS_BLANK = np.array([chr(code).isspace() and chr(code) != "\n" for code in range(0x3002)])

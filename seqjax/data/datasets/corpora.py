@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from seqjax.data.downloads import RemoteFile, github_url
-from seqjax.data.python_prose import python_prose
-from seqjax.data.text import Text, read_text
+from seqjax.data.datasets.downloads import RemoteFile, github_url
+from seqjax.data.datasets.python_prose import python_prose
+from seqjax.data.text.corpus import Text, read_text
 
 
 @dataclasses.dataclass(frozen=True)

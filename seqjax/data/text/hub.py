@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqjax.data.row_tokenizer import RowTokenizer
+from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.errors import UsageError
 
 _WEIGHTS = "model.safetensors"

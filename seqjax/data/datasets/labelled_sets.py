@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from seqjax.data.downloads import RemoteFile, github_url
-from seqjax.data.row_settings import RowSettings
-from seqjax.data.rows import LabelledRows, RowReader, read_labelled
+from seqjax.data.datasets.downloads import RemoteFile, github_url
+from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.io.rows import LabelledRows, RowReader, read_labelled
 
 
 def _read_as_labelled(files: list[RemoteFile], settings: RowSettings) -> LabelledRows:

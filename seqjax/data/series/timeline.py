@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from seqjax.data import patterns
-from seqjax.data.dates import format_dates
-from seqjax.data.patterns import DAY, MINUTE, WEEK, Cycle, MonthDays, Pattern
-from seqjax.data.units import WORKING_DAY, Unit, name_of, unix_unit
+from seqjax.data.series import patterns
+from seqjax.data.series.dates import format_dates
+from seqjax.data.series.patterns import DAY, MINUTE, WEEK, Cycle, MonthDays, Pattern
+from seqjax.data.series.units import WORKING_DAY, Unit, name_of, unix_unit
 
 _log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqjax.data.arrays import Archive
-from seqjax.data.hashes import content_hash, file_hashes
-from seqjax.data.lines import display_name, read_lines
-from seqjax.data.records import column_key
-from seqjax.data.row_settings import FileFormat
+from seqjax.data.io.hashes import content_hash, file_hashes
+from seqjax.data.io.lines import display_name, read_lines
+from seqjax.data.io.npz import Archive
+from seqjax.data.io.records import column_key
+from seqjax.data.io.row_settings import FileFormat
+from seqjax.data.io.tables import Table, format_by_name, open_table
 from seqjax.data.splits import row_keys
-from seqjax.data.tables import Table, format_by_name, open_table
 from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)

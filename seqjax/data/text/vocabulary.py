@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.data.text import Text
+from seqjax.data.text.corpus import Text
 from seqjax.errors import UsageError
 
 UNKNOWN = "<unk>"

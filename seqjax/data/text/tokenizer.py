@@ -12,11 +12,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqjax.data import vocabulary
-from seqjax.data.cache import cached_bytes, cached_json
-from seqjax.data.spelling import CharacterSpelling, Spelling, WordSpelling
-from seqjax.data.text import Text
-from seqjax.data.vocabulary import END_OF_LINE, UNKNOWN
+from seqjax.data.text import vocabulary
+from seqjax.data.text.cache import cached_bytes, cached_json
+from seqjax.data.text.corpus import Text
+from seqjax.data.text.spelling import CharacterSpelling, Spelling, WordSpelling
+from seqjax.data.text.vocabulary import END_OF_LINE, UNKNOWN
 from seqjax.errors import UsageError
 
 DEFAULT_VOCAB_SIZES = {"char": 10_000, "word": 10_000, "bpe": 2_000}

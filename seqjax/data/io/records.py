@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from seqjax.data.lines import MAX_LINE_LENGTH
+from seqjax.data.io.lines import MAX_LINE_LENGTH
 from seqjax.errors import UsageError
 
 # An empty line has no fields.

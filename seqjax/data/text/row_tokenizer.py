@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from seqjax.data.ragged import Ragged
-from seqjax.data.tokenizer import load_backend
-from seqjax.data.vocabulary import UNKNOWN
+from seqjax.data.text.tokenizer import load_backend
+from seqjax.data.text.vocabulary import UNKNOWN
 from seqjax.errors import UsageError
 
 DEFAULT_VOCAB_SIZES = {"word": 100_000, "char": 10_000, "bpe": 8_000, "kmer": 100_000}

@@ -6,9 +6,9 @@ import re
 
 import pandas as pd
 
-from seqjax.data import numbers
-from seqjax.data.dates import format_of_digits, looks_like_dates, parse_dates
-from seqjax.data.records import column_key
+from seqjax.data.io.records import column_key
+from seqjax.data.series import numbers
+from seqjax.data.series.dates import format_of_digits, looks_like_dates, parse_dates
 from seqjax.errors import UsageError, listed
 
 # Names that leave no doubt.

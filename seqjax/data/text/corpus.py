@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
-from seqjax.data.cache import cached_json
-from seqjax.data.text_files import TextFile, find_files
+from seqjax.data.io.text_files import TextFile, find_files
+from seqjax.data.text.cache import cached_json
 from seqjax.errors import UsageError
 
 # The start and the stop of each, in characters.

@@ -5,7 +5,7 @@ import re
 
 import pandas as pd
 
-from seqjax.data.patterns import DAY, MONTH, WEEK, Cycle, Pattern
+from seqjax.data.series.patterns import DAY, MONTH, WEEK, Cycle, Pattern
 
 WORKING_DAY = "1 working day"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from seqjax.data import layout, records
-from seqjax.data.lines import display_name, read_lines
-from seqjax.data.records import Record, column_key
+from seqjax.data.io import layout, records
+from seqjax.data.io.lines import display_name, read_lines
+from seqjax.data.io.records import Record, column_key
 from seqjax.errors import UsageError, listed, shortened
 
 _log = logging.getLogger(__name__)

@@ -15,13 +15,13 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from seqjax.data.arrays import Archive
-from seqjax.data.hashes import content_hash, file_hashes
-from seqjax.data.numbers import parse_numbers
-from seqjax.data.records import labelled_lines
-from seqjax.data.row_settings import FileFormat, RowSettings
+from seqjax.data.io.hashes import content_hash, file_hashes
+from seqjax.data.io.npz import Archive
+from seqjax.data.io.records import labelled_lines
+from seqjax.data.io.row_settings import FileFormat, RowSettings
+from seqjax.data.io.tables import Table, open_table
+from seqjax.data.series.numbers import parse_numbers
 from seqjax.data.splits import folded, row_keys
-from seqjax.data.tables import Table, open_table
 from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)

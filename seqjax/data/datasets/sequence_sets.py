@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from seqjax.data.downloads import RemoteFile, github_url
+from seqjax.data.datasets.downloads import RemoteFile, github_url
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from seqjax.data.decoding import check_is_text, decoding
+from seqjax.data.io.decoding import check_is_text, decoding
 from seqjax.errors import UsageError
 
 MAX_FILE_BYTES = 2**36  # after any decompression

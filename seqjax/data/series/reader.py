@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from seqjax.data import numbers, time_columns
-from seqjax.data.dates import looks_like_dates, on_the_clock
-from seqjax.data.records import column_key
-from seqjax.data.tables import Table, open_table
-from seqjax.data.time_columns import CLOCK, NO_TIMES, SURE_NAMES
-from seqjax.data.timeline import Timeline, fit_timeline
-from seqjax.data.units import Unit
+from seqjax.data.io.records import column_key
+from seqjax.data.io.tables import Table, open_table
+from seqjax.data.series import numbers, time_columns
+from seqjax.data.series.dates import looks_like_dates, on_the_clock
+from seqjax.data.series.time_columns import CLOCK, NO_TIMES, SURE_NAMES
+from seqjax.data.series.timeline import Timeline, fit_timeline
+from seqjax.data.series.units import Unit
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.settings import Section, Settings, setting
 

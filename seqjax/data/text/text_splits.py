@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from seqjax.data.endings import Ending, find_fingerprint
-from seqjax.data.passages import find_copies, merged
-from seqjax.data.text import Spans, Text
+from seqjax.data.text.corpus import Spans, Text
+from seqjax.data.text.endings import Ending, find_fingerprint
+from seqjax.data.text.passages import find_copies, merged
 from seqjax.errors import UsageError
 
 _MAX_DROPPED_FRACTION = 0.9  # of the training text, to a held-out split

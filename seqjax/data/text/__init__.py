@@ -1,0 +1,1 @@
+"""Tokenisers, vocabularies and corpora."""
