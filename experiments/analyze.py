@@ -4,10 +4,9 @@ import dataclasses
 import sys
 from typing import Any
 
-from seqjax.experiments.command import command
-
 from seqjax.analysis import VectorSpace, layers
 from seqjax.errors import UsageError
+from seqjax.experiments.command import command
 from seqjax.models.config import RecurrentConfig
 from seqjax.outputs import check_output
 from seqjax.settings import Section, Settings, setting

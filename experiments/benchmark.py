@@ -5,11 +5,10 @@ import logging
 import sys
 from pathlib import Path
 
-from seqjax.experiments.command import command
-
 from seqjax import benchmark
 from seqjax.benchmark import report
 from seqjax.errors import UsageError
+from seqjax.experiments.command import command
 from seqjax.outputs import check_output, save_json
 from seqjax.settings import Settings, setting
 from seqjax.training.run_directory import RunDirectory

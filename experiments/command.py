@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-from seqjax.experiments import allocator, compilation_cache, flags, log_filters, trusting
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
+from seqjax.experiments import allocator, compilation_cache, flags, log_filters, trusting
 from seqjax.models import named_cells, trust
 
 

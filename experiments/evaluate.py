@@ -3,11 +3,10 @@
 import dataclasses
 import sys
 
-from seqjax.experiments.command import command
-from seqjax.experiments.flag_checks import check_flags
-
 from seqjax.data.io.row_settings import FileFormat, TableFormat
 from seqjax.errors import UsageError
+from seqjax.experiments.command import command
+from seqjax.experiments.flag_checks import check_flags
 from seqjax.outputs import check_output
 from seqjax.settings import Section, setting
 from seqjax.strict_json import to_json

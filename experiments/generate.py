@@ -4,7 +4,6 @@ import dataclasses
 import sys
 
 from seqjax.experiments.command import command
-
 from seqjax.settings import setting
 from seqjax.tasks import lm
 from seqjax.training.devices import DeviceConfig, on_device

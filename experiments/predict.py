@@ -5,12 +5,11 @@ import io
 import os
 import sys
 
+from seqjax.data.io.row_settings import FileFormat, TableFormat
+from seqjax.data.io.text import STANDARD_INPUT
+from seqjax.errors import UsageError
 from seqjax.experiments.command import command
 from seqjax.experiments.flag_checks import check_flags
-
-from seqjax.data.io.lines import STANDARD_INPUT
-from seqjax.data.io.row_settings import FileFormat, TableFormat
-from seqjax.errors import UsageError
 from seqjax.outputs import check_output
 from seqjax.pictures import save_png
 from seqjax.settings import setting

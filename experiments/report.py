@@ -4,7 +4,6 @@ import io
 import sys
 
 from seqjax.experiments.command import command
-
 from seqjax.studies import ReportConfig, report
 
 

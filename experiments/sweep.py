@@ -6,10 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, keep_to_platform, run
-
-from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Settings, Spec, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, sweep

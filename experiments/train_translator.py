@@ -4,7 +4,6 @@ import sys
 
 from seqjax.experiments.command import command
 from seqjax.experiments.training import Launch, launch_run
-
 from seqjax.tasks import translator
 
 

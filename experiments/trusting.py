@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from seqjax.experiments import flags
-
 from seqjax.models import named_cells, trust
 from seqjax.settings import Declaration, Settings, setting
 from seqjax.training.run_directory import SWEEP_FILE

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.tasks.classifier.rows import read_named_set
 
 RECIPES = Path(__file__).parent / "recipes"
 SEEDS = (0, 1, 2)
@@ -48,8 +48,7 @@ def svm_accuracy(name: str) -> float:
     from sklearn.pipeline import make_pipeline
     from sklearn.svm import LinearSVC
 
-    dataset = LABELLED_SETS[name]
-    splits = dataset.read(dataset.settings.label_delimiter)
+    splits = read_named_set(name)
     training, test = splits["train"].frame, splits["test"].frame
     svm = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LinearSVC(random_state=0))
     return svm.fit(training["sequence"], training["label"]).score(test["sequence"], test["label"])

@@ -17,7 +17,6 @@ from unittest import mock
 import jax
 import numpy as np
 from flax import nnx
-from seqjax.experiments import allocator, flags
 
 import seqjax
 from seqjax import benchmark
@@ -25,6 +24,7 @@ from seqjax.benchmark import timing, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.runner import Runner, jax_layers, jax_steps
 from seqjax.data.windows import TrainingBatch
+from seqjax.experiments import allocator, flags
 from seqjax.interop import linen
 from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from seqjax.experiments import allocator
 
 from seqjax.analysis import gate_activity, gradient_norms
 from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
 from seqjax.errors import Diverged
+from seqjax.experiments import allocator
 from seqjax.pictures import to_png
 from seqjax.tasks import memory
 

@@ -7,10 +7,10 @@ import sys
 
 import jax
 import pytest
-from seqjax.experiments import allocator, compilation_cache
 
 import seqjax
 from seqjax.errors import UsageError
+from seqjax.experiments import allocator, compilation_cache
 from seqjax.kernels.fused import library
 from seqjax.models.config import RecurrentConfig
 from seqjax.tasks import TRAINING_COMMANDS

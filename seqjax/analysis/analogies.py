@@ -1,6 +1,6 @@
 """Files of analogy questions."""
 
-from seqjax.data.io.lines import read_lines
+from seqjax.data.io.text import read_lines
 from seqjax.errors import UsageError, shortened
 
 

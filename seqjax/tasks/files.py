@@ -2,10 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
-from seqjax.data.datasets.sequence_sets import NamedSet
+import pandas as pd
+
+from seqjax.data.datasets.downloads import NamedSet
+from seqjax.data.io.tables import TableSource
 from seqjax.errors import UsageError
+
+File: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+Files: TypeAlias = File | Sequence[File]
 
 
 class _DataFlags(Protocol):
@@ -17,6 +23,12 @@ class _DataFlags(Protocol):
     def test(self) -> Sequence[str]: ...
     @property
     def dataset(self) -> str | None: ...
+
+
+def as_sources(files: Files) -> list[TableSource]:
+    """From one file or DataFrame, or several."""
+    each = [files] if isinstance(files, str | os.PathLike | pd.DataFrame) else files
+    return [file if isinstance(file, pd.DataFrame) else os.fspath(file) for file in each]
 
 
 def as_paths(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
+from seqjax.data.io.schema import Schema
 from seqjax.errors import UsageError
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
@@ -24,6 +25,11 @@ def stored_config(run: RunDirectory, kind: type[_Config], command: str) -> _Conf
                 "make it again"
             )
     return stored_settings(run.path, record, kind)
+
+
+def stored_schema(run: RunDirectory) -> Schema:
+    """How the run's training file was read."""
+    return Schema(**run.existing_record()["schema"])
 
 
 def has_started(run: RunDirectory, command: str) -> bool:

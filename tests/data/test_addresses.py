@@ -5,9 +5,9 @@ from seqjax.data.datasets.corpora import CORPORA
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.datasets.sequence_sets import PARALLEL_SETS, SERIES_SETS, TAGGED_SETS
 
-FILES = [file for corpus in CORPORA.values() for file in corpus.files.values()] + [
+FILES = [
     file
-    for sets in (LABELLED_SETS, TAGGED_SETS, SERIES_SETS, PARALLEL_SETS)
+    for sets in (CORPORA, LABELLED_SETS, TAGGED_SETS, SERIES_SETS, PARALLEL_SETS)
     for named in sets.values()
     for files in named.files.values()
     for file in files

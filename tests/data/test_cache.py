@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from seqjax.data.io.text_files import TextFile
+from seqjax.data.io.text import TextFile
 from seqjax.data.text.cache import cached_bytes
 from seqjax.data.text.corpus import read_text
 from seqjax.data.text.tokenizer import Tokenizer

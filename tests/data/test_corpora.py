@@ -82,7 +82,7 @@ def test_only_plain_sentences_are_kept(paragraph, expected):
 
 def test_penn_treebank_has_the_literatures_counts():
     root = Path(os.environ.get("SEQJAX_DATA", ""))
-    if not all((root / file.path).exists() for file in CORPORA["ptb"].files.values()):
+    if not all((root / file.path).exists() for (file,) in CORPORA["ptb"].files.values()):
         pytest.skip("SEQJAX_DATA does not hold Penn Treebank")
     texts = read_corpus("ptb")
     tokenizer = Tokenizer.train("word", texts["train"], 10_000)

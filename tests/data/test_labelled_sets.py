@@ -5,7 +5,7 @@ import pytest
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
-from seqjax.data.io.rows import read_labelled
+from seqjax.tasks.classifier.rows import read_labelled, read_named_set
 
 
 def local(path):
@@ -29,7 +29,7 @@ def local(path):
 def test_named_sets_have_their_published_sizes(name, classes, sizes):
     dataset = LABELLED_SETS[name]
     local(dataset.files["train"][0].path)
-    frames = {split: rows.frame for split, rows in dataset.read(dataset.settings.label_delimiter).items()}
+    frames = {split: rows.frame for split, rows in read_named_set(name).items()}
     assert frames["train"]["label"].nunique() == classes
     if isinstance(sizes, dict):
         assert {split: len(frame) for split, frame in frames.items()} == sizes
@@ -42,4 +42,4 @@ def test_a_real_spreadsheet_export_loses_no_row(caplog):
     settings = RowSettings(encoding="latin-1", label_column="v1")
     rows, found = read_labelled([local("sms_spam/spam.csv")], settings)
     assert rows.frame["label"].value_counts().to_dict() == {"ham": 4825, "spam": 747}
-    assert found["text_column"] == "v2" and "50 rows" in caplog.text
+    assert found.text_column == "v2" and "50 rows" in caplog.text

@@ -3,9 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from seqjax.data.io.pairs import read_pairs, read_sources
+from seqjax.data.io.pairs import read_sources
 from seqjax.data.io.row_settings import FileFormat
+from seqjax.data.io.schema import Schema
 from seqjax.errors import UsageError
+from seqjax.tasks.translator.pairs import read_pairs
 from tests.labelled import as_csv
 from tests.sequences import as_tsv
 from tests.texts import write
@@ -40,15 +42,15 @@ SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
 )
 def test_files_as_people_save_them(tmp_path, files):
     paths = [str(write(tmp_path / name, text)) for name, text in files.items()]
-    pairs, columns = read_pairs(paths, FileFormat())
+    pairs, schema = read_pairs(paths, FileFormat())
     assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
-    found = list(read_sources(paths[0], FileFormat(), FileFormat(**columns)))
+    found = list(read_sources(paths[0], FileFormat(), schema))
     assert found == SOURCES[: 2 if "b.tsv" in files else None]
 
 
 @pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
 def test_a_later_table_may_lack_the_ids_or_the_targets(tmp_path, name):
-    trained_on, path = FileFormat(text_column="1", label_column="2"), tmp_path / name
+    trained_on, path = Schema(header=False, text_column="1", label_column="2"), tmp_path / name
     pairs, _ = read_pairs([str(write(path, as_tsv(PAIRS[:3])))], FileFormat(), trained_on)
     assert (pairs.sources, pairs.targets) == (SOURCES[:3], TARGETS[:3])
     for rows in (PAIRS[:3], zip("123", SOURCES, strict=False)):
@@ -58,7 +60,7 @@ def test_a_later_table_may_lack_the_ids_or_the_targets(tmp_path, name):
 def test_ids_where_the_training_table_had_sources_are_refused(tmp_path):
     path = str(write(tmp_path / "a.tsv", as_tsv((str(i), *pair) for i, pair in enumerate(PAIRS))))
     with pytest.raises(UsageError, match="may have ids where the training table had texts"):
-        read_pairs([path], FileFormat(), FileFormat(text_column="0", label_column="1"))
+        read_pairs([path], FileFormat(), Schema(header=False, text_column="0", label_column="1"))
 
 
 def test_vectors_and_frames(tmp_path):

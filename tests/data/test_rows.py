@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.data.io import lines
-from seqjax.data.io import npz as arrays
-from seqjax.data.io.row_settings import FileFormat, RowSettings
-from seqjax.data.io.rows import RowReader, read_labelled
+from seqjax.data.io import npz
+from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.io.rows import RowReader
+from seqjax.data.io.schema import Schema
 from seqjax.errors import UsageError
+from seqjax.tasks.classifier.rows import read_labelled
 from tests.labelled import as_csv
 from tests.texts import write
 
@@ -128,7 +129,7 @@ def test_label_text_lines_may_all_hold_a_comma(tmp_path):
         ("a.txt", "My export\nid;text\n1;a\n", ["a"]),
         ("a.txt", "Text, or call me\nfine, thanks\n", ["Text, or call me", "fine, thanks"]),
         ("a.txt", "won 1,000 now\nlost 2,000\n", ["won 1,000 now", "lost 2,000"]),
-        ("a.txt", "x one\ny two\nx\n", ["one", "two", ""]),
+        ("a.txt", "__label__x one\ntwo __label__y __label__x\n", ["one", "two"]),
         ("a.txt", "x one\nz two\nx three\n", ["x one", "z two", "x three"]),
     ],
 )
@@ -140,11 +141,11 @@ def test_rows_to_predict_need_no_labels(tmp_path, name, content, texts):
 @pytest.mark.parametrize(
     ("trained_on", "content", "texts"),
     [
-        (FileFormat(header=False, text_column="1", label_column="0"), "a, b\nc, d\n", ["a, b", "c, d"]),
-        (FileFormat(header=False, text_column="1", label_column="0"), "x,a\ny,b\n", ["a", "b"]),
-        (FileFormat(header=False, text_column="1", label_column="0"), "id,text\n1,a\n2,b\n", ["a", "b"]),
-        (FileFormat(text_column="review"), "id,text,n\n1,a,2\n", ["a"]),
-        (FileFormat(text_column="review"), "text,review\na,b\n", ["b"]),
+        (Schema(header=False, text_column="1", label_column="0"), "a, b\nc, d\n", ["a, b", "c, d"]),
+        (Schema(header=False, text_column="1", label_column="0"), "x,a\ny,b\n", ["a", "b"]),
+        (Schema(header=False, text_column="1", label_column="0"), "id,text\n1,a\n2,b\n", ["a", "b"]),
+        (Schema(text_column="review"), "id,text,n\n1,a,2\n", ["a"]),
+        (Schema(text_column="review"), "text,review\na,b\n", ["b"]),
     ],
 )
 def test_the_runs_columns_are_tried_before_the_usual_ones(tmp_path, trained_on, content, texts):
@@ -156,7 +157,7 @@ def test_the_runs_columns_are_tried_before_the_usual_ones(tmp_path, trained_on, 
 
 @pytest.mark.parametrize(
     ("settings", "trained_on"),
-    [(RowSettings(), FileFormat(text_column="review")), (RowSettings(text_column="review"), None)],
+    [(RowSettings(), Schema(text_column="review")), (RowSettings(text_column="review"), None)],
 )
 def test_a_table_without_the_texts_column_does_not_pass_for_lines(tmp_path, settings, trained_on):
     path = str(write(tmp_path / "a.txt", "id,comment\n1,a\n2,b\n"))
@@ -237,7 +238,7 @@ def test_the_label_cannot_be_an_input(tmp_path):
 def test_a_long_text_is_read_and_an_endless_line_refused(tmp_path, monkeypatch):
     content = as_csv([("a, " * 100_000 + "b", "x")])
     assert len(pairs(read(tmp_path, content))[0][0]) == 300_001
-    monkeypatch.setattr(lines, "MAX_LINE_LENGTH", 1000)
+    monkeypatch.setattr("seqjax.data.io.text.MAX_LINE_LENGTH", 1000)
     with pytest.raises(UsageError, match="line 2: longer than the limit"):
         read(tmp_path, content)
 
@@ -300,6 +301,6 @@ def test_a_faulty_archive_gets_a_message(tmp_path, contents, message):
 
 
 def test_a_huge_archive_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "MAX_ARCHIVE_BYTES", 100)
+    monkeypatch.setattr(npz, "MAX_ARCHIVE_BYTES", 100)
     with pytest.raises(UsageError, match="more than the limit"):
         read_arrays(tmp_path, x=np.ones((2, 3, 1)), y=[0, 1])

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
+from seqjax.experiments import flags
 from seqjax.settings import as_flag
 from seqjax.tasks import TRAINING_COMMANDS, classifier, forecaster, lm, memory, tagger, task_of, translator
 from seqjax.training.run_directory import RunDirectory

@@ -8,9 +8,9 @@ import sys
 import time
 
 import pytest
-from seqjax.experiments import flags
 
 from seqjax.errors import UsageError
+from seqjax.experiments import flags
 from seqjax.studies import Range, SweepConfig, sweep
 from seqjax.tasks import memory
 from tests.texts import logged, sentences, write

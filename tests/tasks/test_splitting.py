@@ -55,7 +55,7 @@ def split(task, **settings):
     config, run = TASKS[task].Config(**settings), RunDirectory("unused")
     if task == "classifier":
         source = config.init_from and RunDirectory(config.init_from)
-        rows = splits.make_split(*splits.read_given(config), run, source).rows
+        rows = splits.make_split(splits.read_given(config)[0], config, run, source).rows
         return [rows[name].frame["sequence"].tolist() for name in ("train", "valid")]
     if task == "tagger":
         rows = tagger_preparation.prepare(config, run)[0].sentences.rows

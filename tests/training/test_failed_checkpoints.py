@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from seqjax.experiments import command
 
+from seqjax.experiments import command
 from seqjax.training.checkpoints import Checkpoints, Progress
 from seqjax.training.step import TrainState
 

@@ -43,3 +43,13 @@ class RemoteFile:
                 f"Move it away, or replace it with {self.url}"
             )
         return local.absolute()
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedSet:
+    files: dict[str, list[RemoteFile]]
+    settings: dict[str, object] = dataclasses.field(default_factory=dict)  # that are customary with it
+
+    def fetch(self) -> dict[str, list[str]]:
+        """The local paths, by split."""
+        return {split: [str(file.fetch()) for file in files] for split, files in self.files.items()}

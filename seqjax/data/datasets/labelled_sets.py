@@ -1,50 +1,6 @@
 """Named data sets for classification."""
 
-import dataclasses
-import hashlib
-from collections.abc import Callable
-
-import numpy as np
-import pandas as pd
-
-from seqjax.data.datasets.downloads import RemoteFile, github_url
-from seqjax.data.io.row_settings import RowSettings
-from seqjax.data.io.rows import LabelledRows, RowReader, read_labelled
-
-
-def _read_as_labelled(files: list[RemoteFile], settings: RowSettings) -> LabelledRows:
-    return read_labelled([str(file.fetch()) for file in files], settings)[0]
-
-
-def _read_a_file_a_class(files: list[RemoteFile], settings: RowSettings) -> LabelledRows:
-    paths = {file.fetch(): file.sha256 for file in files}
-    frames = [
-        frame.assign(label=path.suffix[1:])
-        for path in paths
-        for frame in RowReader(str(path), settings, labelled=False)
-    ]
-    hashes = {str(path): sha256 for path, sha256 in paths.items()}
-    return LabelledRows(", ".join(hashes), pd.concat(frames, ignore_index=True), hashes)
-
-
-@dataclasses.dataclass(frozen=True)
-class LabelledSet:
-    files: dict[str, list[RemoteFile]]
-    settings: RowSettings
-    tokenizer: str = "word"
-    reader: Callable[[list[RemoteFile], RowSettings], LabelledRows] = _read_as_labelled
-
-    def read(self, label_delimiter: str | None) -> dict[str, LabelledRows]:
-        """The official splits. A set that has none gets a fixed test split, of about a fifth."""
-        settings = dataclasses.replace(self.settings, label_delimiter=label_delimiter)
-        splits = {split: self.reader(files, settings) for split, files in self.files.items()}
-        if "test" in splits:
-            return splits
-        # Chosen by text, so that no copy of a test text is left to train on.
-        rows = splits["train"]
-        digests = (hashlib.sha256(text.encode()).digest() for text in rows.frame["sequence"])
-        tested = np.array([int.from_bytes(digest) % 5 == 0 for digest in digests])
-        return {"train": rows.take(~tested), "test": rows.take(tested, f"a fixed fifth of {rows.name}")}
+from seqjax.data.datasets.downloads import NamedSet, RemoteFile, github_url
 
 
 def _sst2(split: str, sha256: str) -> list[RemoteFile]:
@@ -81,30 +37,28 @@ _SPLICE = RemoteFile(
 )
 
 LABELLED_SETS = {
-    "sst2": LabelledSet(
+    "sst2": NamedSet(
         {
             "train": _sst2("train", "71c04bcc41291fa47454dd670df701b14ee9249156babeaac404cfe2c8d74338"),
             "valid": _sst2("dev", "02fedc82855dbdcabe82c65ed1af6c6570788eaac51073cdb35ee8c7784426d1"),
             "test": _sst2("test", "6a80dc9b9a0db2d3b37f2f809304febad31c90ab67a5b4157b7d9f881c53ef5b"),
         },
-        RowSettings(format="labelled_lines"),
+        {"format": "labelled_lines"},
     ),
-    "trec": LabelledSet(_TREC, RowSettings(format="labelled_lines", encoding="latin-1", label_delimiter=":")),
-    "trec_fine": LabelledSet(_TREC, RowSettings(format="labelled_lines", encoding="latin-1")),
-    "mr": LabelledSet(
+    "trec": NamedSet(_TREC, {"format": "labelled_lines", "encoding": "latin-1", "label_delimiter": ":"}),
+    "trec_fine": NamedSet(_TREC, {"format": "labelled_lines", "encoding": "latin-1"}),
+    "mr": NamedSet(
         {
             "train": [
                 _movie_reviews("pos", "2da124ec187a9d5a29c9f04e91c540e02baed5af8868f550a26bd6fd4dbf8bf0"),
                 _movie_reviews("neg", "4ace77d558c3714723843f1d65b60c01e3417b208180f0728808d76ad0eeeaca"),
             ]
         },
-        RowSettings(format="lines", encoding="cp1252"),
-        reader=_read_a_file_a_class,
+        {"format": "lines", "encoding": "cp1252"},  # Each file's suffix is its label.
     ),
-    "sms_spam": LabelledSet({"train": [_SMS]}, RowSettings(header=False, label_column="0", text_column="1")),
-    "dna_splice": LabelledSet(
+    "sms_spam": NamedSet({"train": [_SMS]}, {"header": False, "label_column": "0", "text_column": "1"}),
+    "dna_splice": NamedSet(
         {"train": [_SPLICE]},
-        RowSettings(format="table", header=False, label_column="0", text_column="2"),
-        tokenizer="char",
+        {"format": "table", "header": False, "label_column": "0", "text_column": "2", "tokenizer": "char"},
     ),
 }

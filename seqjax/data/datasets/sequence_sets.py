@@ -1,18 +1,6 @@
 """Named data sets for tagging, forecasting and translation."""
 
-import dataclasses
-
-from seqjax.data.datasets.downloads import RemoteFile, github_url
-
-
-@dataclasses.dataclass(frozen=True)
-class NamedSet:
-    files: dict[str, list[RemoteFile]]
-    settings: dict[str, object] = dataclasses.field(default_factory=dict)  # that are customary with it
-
-    def fetch(self) -> dict[str, list[str]]:
-        """The local paths, by split."""
-        return {split: [str(file.fetch()) for file in files] for split, files in self.files.items()}
+from seqjax.data.datasets.downloads import NamedSet, RemoteFile, github_url
 
 
 def _file(folder: str, repository: str, revision: str, path: str, sha256: str) -> RemoteFile:

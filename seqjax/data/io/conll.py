@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 
-from seqjax.data.io.lines import display_name, read_lines
+from seqjax.data.io.text import display_name, read_lines
 from seqjax.errors import UsageError, shortened
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 
-def file_hashes(paths: Iterable[str]) -> dict[str, str]:
-    """The sha256 of each file. A pipe, which cannot be read again, is left out."""
+def file_hashes(paths: Iterable[object]) -> dict[str, str]:
+    """The sha256 of each file. Pipes, which cannot be read again, and DataFrames are left out."""
     hashes = {}
     for path in paths:
-        if Path(path).is_file():
+        if isinstance(path, str) and Path(path).is_file():
             with Path(path).open("rb") as file:
                 hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes

@@ -1,245 +1,252 @@
-"""Sources and their target texts, from parallel files, tables and `.npz` files."""
+"""Sources and their target texts, from parallel files and tables."""
 
-import dataclasses
 import itertools
 import logging
-import os
+import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
-
-from seqjax.data.io.hashes import content_hash, file_hashes
-from seqjax.data.io.lines import display_name, read_lines
-from seqjax.data.io.npz import Archive
+from seqjax.data.io.layout import MAX_TITLE_ROWS
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import FileFormat
-from seqjax.data.io.tables import Table, format_by_name, open_table
-from seqjax.data.splits import row_keys
+from seqjax.data.io.schema import Schema, are_numbers, is_id_name
+from seqjax.data.io.tables import Table, TableSource, format_by_name, name_of, open_table
+from seqjax.data.io.text import read_lines
 from seqjax.errors import UsageError, listed
 
 _log = logging.getLogger(__name__)
 
 _SOURCE_NAMES = (
-    "source",
-    "src",
-    "source_text",
-    "input_text",
-    "text",
-    "input",
-    "question",
-    "prompt",
-    "article",
+    *("source", "src", "source_text", "input_text", "text", "input", "question", "prompt", "article"),
+    *("instruction", "context", "document"),
 )
 _TARGET_NAMES = (
-    *("target", "targets", "tgt", "target_text", "output", "translation"),
-    *("caption", "captions", "answer", "response", "summary", "label", "labels"),
+    *("target", "targets", "tgt", "target_text", "output", "translation", "caption", "captions"),
+    *("answer", "response", "summary", "label", "labels"),
 )
-# A first row with two of these is a header too.
+# These codes are common words too, so two of them may be a pair.
+_WORDS_OR_LANGUAGES = "ca da de el es et he hi it ja ta vi"
 _LANGUAGES = (
-    "ar bg bn ca cs da de el en es et fa fi fr he hi hu it ja ko nl pl pt ro ru sv ta th tr uk ur vi zh "
+    f"{_WORDS_OR_LANGUAGES} ar bg bn cs en fa fi fr hu ko nl pl pt ro ru sv th tr uk ur zh "
     "deu eng fra spa arabic chinese czech danish dutch greek hebrew hungarian norwegian persian romanian "
     "english finnish french german hindi italian japanese korean polish portuguese russian spanish swedish "
     "turkish ukrainian vietnamese"
 )
+_CLEAR_NAMES = {*_SOURCE_NAMES, *_TARGET_NAMES, *_LANGUAGES.split()} - {*_WORDS_OR_LANGUAGES.split()}
+_LICENCE = re.compile("CC[- ]BY|CC0")
+_NAME_THE_COLUMNS = "Name the sources with --text_column, and the targets with --label_column"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pairs:
-    name: str
-    sources: list[Any]  # texts, or arrays [S, D]
-    targets: list[str]
-    files: dict[str, str]  # the sha256 of each file's bytes
-    origins: np.ndarray  # the number of each pair's file
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def keys(self) -> np.ndarray:
-        """Of the sources, since one with several translations would otherwise be on both sides."""
-        return row_keys(self.sources)
-
-    def answers(self) -> list[str]:
-        return self.targets
-
-    def classes(self) -> list[tuple[bool, ...]]:
-        """Training needs a pair with both its sides."""
-        return [(True,) if whole else () for whole in self.have_both_sides()]
-
-    def have_both_sides(self) -> np.ndarray:
-        return np.array([bool(len(s) and t) for s, t in zip(self.sources, self.targets, strict=True)])
-
-    def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
-        rows = np.flatnonzero(chosen)
-        sources, targets = [self.sources[row] for row in rows], [self.targets[row] for row in rows]
-        return dataclasses.replace(
-            self, name=name or self.name, sources=sources, targets=targets, origins=self.origins[rows]
-        )
-
-    def sha256(self) -> str:
-        return content_hash([*self.sources, *self.targets])
+def are_parallel(files: Sequence[TableSource], settings: FileFormat) -> bool:
+    return len(files) == 2 and not _holds_columns(files[1], settings)
 
 
-def read_pairs(
-    paths: Sequence[str], settings: FileFormat, trained_on: FileFormat | None = None
-) -> tuple[Pairs, dict[str, str]]:
-    """The pairs of two parallel files, or of files that hold both sides, and the columns that were taken."""
-    sources, targets, found = list[Any](), list[str](), dict[str, str]()
-    starts = []
-    if len(paths) == 2 and not _holds_columns(paths[1], settings) and not _is_archive(paths[1]):
-        if _holds_columns(paths[0], settings):
-            raise UsageError(f"{paths[0]} is a table, and {paths[1]} is not. Give parallel files, or tables")
-        sources, targets = _read_parallel(paths, settings)
-    else:
-        for path in paths:
-            starts.append(len(targets))
-            if _is_archive(path):
-                archive = Archive(path, settings.text_column, vectors=True)
-                sources += archive.sequences()
-                targets += map(cleaned, archive.labels(settings.label_column, _TARGET_NAMES))
-                continue
-            table, columns = _open(path, settings, trained_on or FileFormat(), both=True)
-            found = found or dict(zip(("text_column", "label_column"), columns, strict=True))
-            flags = zip(columns, ("text_column", "label_column"), strict=True)
-            for frame in table.frames([table.position(*flag) for flag in flags]):
-                sources += map(cleaned, frame[0])
-                targets += map(cleaned, frame[1])
-    origins = np.searchsorted(starts, np.arange(len(targets)), "right")
-    pairs = Pairs(", ".join(paths), sources, targets, file_hashes(paths), origins)
-    pairs = pairs.take(np.array([len(s) or len(t) for s, t in zip(sources, targets, strict=True)]))
-    if not len(pairs):
-        raise UsageError(f"{pairs.name} holds no pairs")
-    return pairs, found
-
-
-def read_sources(path: str, settings: FileFormat, trained_on: FileFormat | None = None) -> Iterator[Any]:
-    """One for each line or row. If the run was trained on a table, a tab ends a line's source."""
-    trained_on = trained_on or FileFormat()
-    if _is_archive(path):
-        usual = None if (trained_on.text_column or "").isdecimal() else trained_on.text_column
-        yield from Archive(path, settings.text_column or usual, vectors=True).sequences()
-    elif _holds_columns(path, settings):
-        table, (column, *_) = _open(path, settings, trained_on, both=False)
-        for frame in table.frames([table.position(column, "text_column")], blank_rows=True):
-            yield from map(cleaned, frame[0])
-    elif trained_on.text_column and settings.format is None:
-        positions = _positions(trained_on) or [0]
-        for line in read_lines(path, settings.encoding):
-            if len(fields := line.split("\t")) > max(positions):
-                yield cleaned(fields[positions[0]])
-            else:
-                yield cleaned(next(itertools.filterfalse(_is_id, fields), fields[0]))
-    else:
-        yield from map(cleaned, read_lines(path, settings.encoding))
-
-
-def cleaned(text: str) -> str:
-    """On one line, trimmed, and in Unicode's NFC."""
-    return unicodedata.normalize("NFC", " ".join(text.splitlines()).replace("\t", " ").strip())
-
-
-def _is_archive(path: str) -> bool:
-    return os.fspath(path).lower().endswith(".npz")
-
-
-def _holds_columns(path: str, settings: FileFormat) -> bool:
-    if _is_archive(path) or settings.format == "lines":
-        return False
-    return bool(settings.format or format_by_name(path) or settings.header)
-
-
-def _read_parallel(paths: Sequence[str], settings: FileFormat) -> tuple[list[Any], list[str]]:
+def read_parallel(files: Sequence[TableSource], settings: FileFormat) -> tuple[list[Any], list[str]]:
     """Empty lines at the end of the longer file are dropped."""
-    lines = [list(read_lines(path, settings.encoding)) for path in paths if not _is_archive(path)]
+    first, second = map(name_of, files)
+    is_archive = format_by_name(files[0]) == "npz"
+    if _holds_columns(files[0], settings) and not is_archive:
+        raise UsageError(f"{first} is a table, and {second} is not. Give parallel files, or tables")
+    lines = [list(read_lines(path, settings.encoding)) for path in files[is_archive:]]
     tabbed = [bool(side) and all("\t" in line.strip() for line in side[:9]) for side in lines]
     if settings.format is None and tabbed == [True, True]:
         raise UsageError(
-            f"{paths[0]} and {paths[1]} both hold columns. If they are tables, give --format=table; "
+            f"{first} and {second} both hold columns. If they are tables, give --format=table; "
             "if they are parallel files, give --format=lines"
         )
+    _log.info("%s and %s are read as parallel files, of sources and of targets.", first, second)
     targets = list(map(cleaned, lines.pop()))
-    sources = list(map(cleaned, lines[0]) if lines else read_sources(paths[0], settings))
+    sources = list(map(cleaned, lines[0]) if lines else read_sources(files[0], settings, Schema()))
     for longer, shorter in ((sources, targets), (targets, sources)):
         while len(longer) > len(shorter) and not len(longer[-1]):
             longer.pop()
     if len(sources) != len(targets):
         raise UsageError(
-            f"{paths[0]} has {len(sources):,} {'rows' if _is_archive(paths[0]) else 'lines'}, and {paths[1]} "
+            f"{first} has {len(sources):,} {'rows' if is_archive else 'lines'}, and {second} "
             f"has {len(targets):,} lines. Parallel files must be of equal length, with a pair on each line"
         )
     return sources, targets
 
 
-def _open(path: str, settings: FileFormat, trained_on: FileFormat, both: bool) -> tuple[Table, list[str]]:
-    """A table, and the names of its source and target columns."""
-    if settings.format in ("lines", "labelled_lines"):
+def read_columns(
+    file: TableSource, settings: FileFormat, trained_on: Schema, both: bool = True
+) -> tuple[Schema, Iterator[tuple[Any, ...]]]:
+    """Each row's source and, if `both`, its target."""
+    if settings.format in ("lines", "labelled_lines") and format_by_name(file) != "npz":
         raise UsageError(
-            f"--format={settings.format}: {path} alone holds no pairs. Give a table, or two files"
+            f"--format={settings.format}: {name_of(file)} alone holds no pairs. Give a table, or two files"
         )
-    given = [settings.text_column, settings.label_column]
-    learned = [trained_on.text_column, trained_on.label_column]
-    wanted = [
-        [name] if name else [*filter(None, [old]), *usual]
-        for name, old, usual in zip(given, learned, (_SOURCE_NAMES, _TARGET_NAMES), strict=True)
-    ]
-    header = settings.header
-    if header is None and any(name and not name.isdecimal() for name in given):
-        header = True
-    names = [name for options in wanted for name in options if not name.isdecimal()]
+    given, unclear = _names(settings), ["id", *_WORDS_OR_LANGUAGES.split()] * (trained_on.header is not False)
     table = open_table(
-        path,
-        names,
+        file,
+        [*_CLEAR_NAMES, *unclear, *given, *_names(trained_on)],
         encoding=settings.encoding,
         format=settings.format,
-        header=header,
-        surely_columns=any(given),
+        header=True if given and settings.header is None else settings.header,
+        surely_columns=bool(settings.text_column or settings.label_column),
         labelled=False,
+        vectors=True,
+        min_names=1 if given or settings.header else 2,
     )
-    first, *below = table.preview() or [[]]
-    numbered = [i for i in range(len(table.columns)) if below and all(_is_id(row[i]) for row in below)]
-    numbered = numbered if len(table.columns) - len(numbered) > both else []
-    is_header = len(set(_languages(first))) >= 2 or not all(_is_id(first[i]) for i in numbered)
-    if header is None and not table.has_header and is_header and table.format == "table":
-        table.columns, table.has_header = [cell.strip() for cell in next(table.records)[1]], True
-    named = [column for index, column in enumerate(table.columns) if column and index not in numbered]
-    if both and len(named) < 2:
-        raise UsageError(
-            f"{display_name(path)} is not a table of two columns. Give sources and targets with a tab "
-            "between them, or two parallel files with a comma between their names"
+    if (
+        table.format == "table"
+        and settings.header is None
+        and not given
+        and _starts_with_header(table, table.preview(), trained_on)
+    ):
+        table.columns, table.has_header = (
+            [cell.strip() for cell in next(fields for _, fields in table.records if fields)],
+            True,
         )
-    if table.format == "table" and not table.has_header and (positions := _positions(trained_on)):
-        if max(positions) >= len(table.columns):  # This table lacks some of the training table's columns.
-            wanted = [[name] if name else [] for name in given]
-        elif not any(given) and len(named) > 1 and set(positions) & set(numbered):
+    schema = infer_schema(table, table.preview(), settings, trained_on, both)
+    positions = [table.position(str(schema.text_column), "text_column")]
+    positions += [table.position(str(schema.label_column), "label_column")] if both else []
+    if len(set(positions)) < len(positions):
+        raise UsageError(
+            f"{table.name}: the targets' column {schema.label_column!r} cannot also be the sources'"
+        )
+    roles = f"sources are in {schema.text_column!r}" + f", targets in {schema.label_column!r}" * both
+    _log.info("%s is read as %s; %s.", table.name, table.describe(), roles)
+    frames = table.frames(positions, blank_rows=not both, arrays=True)
+    return schema, (tuple(map(cleaned, row)) for frame in frames for row in frame.to_numpy().tolist())
+
+
+def read_sources(file: TableSource, settings: FileFormat, trained_on: Schema) -> Iterator[Any]:
+    """One for each line or row. If the run was trained on a table, a tab ends a line's source."""
+    if _holds_columns(file, settings):
+        yield from (source for (source,) in read_columns(file, settings, trained_on, both=False)[1])
+        return
+    positions = _positions(trained_on)
+    for line in read_lines(file, settings.encoding):
+        fields = line.split("\t") if trained_on.text_column and settings.format is None else [line]
+        if positions and len(fields) > max(positions):
+            yield cleaned(fields[positions[0]])
+        else:
+            yield cleaned(next((field for field in fields[:-1] if not are_numbers([field])), fields[-1]))
+
+
+def cleaned(source: Any) -> Any:
+    """A text on one line, trimmed, and in Unicode's NFC. An array stays as it is."""
+    if not isinstance(source, str):
+        return source
+    return unicodedata.normalize("NFC", " ".join(source.splitlines()).replace("\t", " ").strip())
+
+
+def infer_schema(
+    table: Table, rows: Sequence[Sequence[Any]], settings: FileFormat, trained_on: Schema, both: bool
+) -> Schema:
+    """From a table's names and first rows. Raises where they leave more than one reading."""
+    cells = {name: [row[index] for row in rows] for index, name in enumerate(table.columns) if name}
+    if both and len(cells) < 2:
+        raise UsageError(
+            f"{table.name} is not a table of two columns. Give sources and targets with a tab between them, "
+            "or two parallel files with a comma between their names"
+        )
+    has_names = table.has_header or table.format != "table"
+    texts = [name for name in cells if not (is_id_name(name) or are_numbers(cells[name]))]
+    if (
+        len(texts) < 1 + both
+        and len(cells) == 1 + both
+        and not (both and _are_ids(*next(iter(cells.items()))))
+    ):
+        texts = list(cells)  # Numbers may be translated too.
+    chosen = [settings.text_column, settings.label_column]
+    learned = [trained_on.text_column, trained_on.label_column]
+    if has_names or max(_positions(trained_on), default=0) < len(cells):
+        if not (has_names or any(chosen)) and len(texts) > 1 and set(learned) & (cells.keys() - texts):
             raise UsageError(
-                f"{table.name} may have ids where the training table had texts. Give the position of the "
-                "sources with --text_column" + ", and of the targets with --label_column" * both
+                f"{table.name} may have ids where the training table had texts. {_NAME_THE_COLUMNS}"
             )
-    columns = [next(filter(table.has, options), name) for options, name in zip(wanted, given, strict=True)]
-    others = [name for name in named if column_key(name) not in [column_key(c or "") for c in columns]]
-    if len(named) > 2 and (table.has_header or table.format == "jsonl"):
-        others = _languages(others) if len(_languages(named)) == 2 else []
-    chosen = [column or (others.pop(0) if others else "") for column in columns][: 1 + both]
-    if not all(chosen):
+        chosen = [
+            name or (old if old and table.has(old) else None)
+            for name, old in zip(chosen, learned, strict=True)
+        ]
+
+    arrays = [name for name in cells if rows and getattr(cells[name][0], "ndim", 0) == 2]
+    for role, usual in list(enumerate((_SOURCE_NAMES, _TARGET_NAMES)))[: 1 + both]:
+        named = [name for name in _others(cells, chosen) if column_key(name) in usual]
+        named = arrays if arrays and not role else [name for name in named if name in texts] or named
+        if len(named) > 1 and not chosen[role]:
+            raise UsageError(
+                f"{table.name}: the {('sources', 'targets')[role]} may be in any of {listed(named)}. "
+                f"Name one with --{('text', 'label')[role]}_column, or join them in one column"
+            )
+        chosen[role] = chosen[role] or next(iter(named), None)
+    # Tatoeba's files give each pair's licence in a third column.
+    texts = texts[:2] + [name for name in texts[2:] if not all(map(_LICENCE.match, map(str, cells[name])))]
+    if len(texts) > 2:
+        languages = [name for name in texts if _language(name) in _LANGUAGES.split()]
+        texts = languages if len(languages) == 2 and not _others(filter(None, chosen), languages) else []
+    others = iter(_others(texts, chosen))
+    source, target = (name or next(others, None) for name in chosen)
+    if not source or (both and not target):
+        first = listed(map(str, rows[0] if rows else ()))
         raise UsageError(
-            f"{table.name} has the columns {listed(named)}. Name the sources with --text_column"
-            + ", and the targets with --label_column" * both
+            f"{table.name} has the columns {listed(cells)}, which start with {first}, and nothing shows "
+            f"which hold the pairs. {_NAME_THE_COLUMNS}"
         )
-    taken = f"sources are in {chosen[0]!r}" + (f", targets in {chosen[-1]!r}" if both else "")
-    _log.info("%s is read as %s; %s.", table.name, table.describe(), taken)
-    return table, chosen
+    return Schema(table.format, table.separator, has_names, source, target)
 
 
-def _positions(trained_on: FileFormat) -> list[int]:
+def _starts_with_header(table: Table, rows: Sequence[Sequence[str]], trained_on: Schema) -> bool:
+    """Whether the first row is a header that its names did not give away. Raises if that is in doubt."""
+    top = table.columns if table.has_header else next(iter(rows), [])
+    first, below = list(map(column_key, top)), rows[1:]
+    is_the_runs = bool(set(map(column_key, _names(trained_on))).intersection(first))
+    has_name = any(_CLEAR_NAMES.intersection([cell, *cell.split("_")]) for cell in first)
+    if table.has_header and (has_name or is_the_runs):
+        return False
+    above_numbers = len(first) > 2 and any(
+        are_numbers(row[index] for row in below) and not are_numbers([cell]) and (cell or not index)
+        for index, cell in enumerate(first)
+    )
+    if not table.has_header and (above_numbers or is_the_runs):
+        return True
+    if table.has_header or (has_name and trained_on.header is not False):
+        line = table.skipped.total() + 1
+        raise UsageError(
+            f"{table.name}, line {line}: {listed(top)} may be a header or a pair. Give --header or --noheader"
+        )
+    for row in below[:MAX_TITLE_ROWS] if trained_on.header is not False else ():
+        if len(_CLEAR_NAMES.intersection(map(column_key, row))) > 1:
+            raise UsageError(
+                f"{table.name}: line 1 may be a pair, or a title above the header {listed(row)}. "
+                "Give --header or --noheader"
+            )
+    return False
+
+
+def _are_ids(name: str, cells: Sequence[Any]) -> bool:
+    """Of a column of numbers, whether it counts the rows or holds scores."""
+    numbers = [str(cell).strip() for cell in cells]
+    if is_id_name(name) or not are_numbers(numbers):
+        return is_id_name(name)
+    return not all(map(str.isdecimal, numbers)) or (
+        len(numbers) > 2 and all(int(a) < int(b) for a, b in itertools.pairwise(numbers))
+    )
+
+
+def _others(columns: Iterable[str], taken: Sequence[str | None]) -> list[str]:
+    return [name for name in columns if column_key(name) not in [column_key(each or "") for each in taken]]
+
+
+def _language(column: str) -> str:
+    """As in "translation.en" and "text_en"."""
+    return re.split("[._]", column_key(column))[-1]
+
+
+def _holds_columns(file: TableSource, settings: FileFormat) -> bool:
+    if (format := format_by_name(file)) in ("npz", "parquet", "dataframe"):
+        return True
+    return settings.format != "lines" and bool(settings.format or format or settings.header)
+
+
+def _names(schema: Schema | FileFormat) -> list[str]:
+    return [name for name in (schema.text_column, schema.label_column) if name and not name.isdecimal()]
+
+
+def _positions(trained_on: Schema) -> list[int]:
     """Of the sources and the targets, in a training table that had no header."""
     columns = (trained_on.text_column, trained_on.label_column)
     return [int(column) for column in columns if column and column.isdecimal()]
-
-
-def _is_id(cell: Any) -> bool:
-    return str(cell).strip().isdecimal()
-
-
-def _languages(cells: Sequence[Any]) -> list[str]:
-    return [cell for cell in cells if column_key(str(cell)) in _LANGUAGES.split()]

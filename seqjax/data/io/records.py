@@ -1,4 +1,4 @@
-"""Splitting lines into fields. Each reader yields a record with the number of the line that it starts on."""
+"""Splitting each format into records: some fields, with the number of the line that they start on."""
 
 import collections
 import contextlib
@@ -8,18 +8,24 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeAlias
 
-from seqjax.data.io.lines import MAX_LINE_LENGTH
+import numpy as np
+import pandas as pd
+
+from seqjax.data.io.text import MAX_LINE_LENGTH
 from seqjax.errors import UsageError
 
 # An empty line has no fields.
 Record: TypeAlias = tuple[int, Sequence[Any]]
 
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+ ?")
+
 _log = logging.getLogger(__name__)
 
 _HALF_A_SURROGATE_PAIR = re.compile("[\ud800-\udfff]")
+_ROWS_AT_ONCE = 4096
 
 
 def column_key(name: str) -> str:
@@ -74,13 +80,18 @@ def _unquote(
     line: str, following: Callable[[], Iterator[str]], separator: str
 ) -> tuple[list[str] | None, int]:
     """The fields by CSV's rules, or `None` if it breaks them, and the number of lines that were read."""
-    without_padding = functools.partial(re.sub, f'" +(?=[{separator}\n]|$)', '"')
-    for repair in (str, without_padding):
+
+    def unpadded(text: str) -> str:
+        return re.sub(f'" +(?=[{separator}\n]|$)', '"', text.replace("\r", " "))
+
+    for repair in (lambda text: text.replace("\r", "\n"), unpadded):
         # The empty last line makes a quotation that is still open at the end of the file span two.
         source = map(repair, itertools.chain([line], following(), [""]))
         reader = csv.reader(source, delimiter=separator, strict=True, skipinitialspace=True)
-        with contextlib.suppress(csv.Error):
+        try:
             return next(reader), reader.line_num
+        except csv.Error:
+            continue
     return None, reader.line_num
 
 
@@ -91,33 +102,93 @@ def labelled_lines(lines: Iterable[str]) -> Iterator[Record]:
             yield number, [*line.split(maxsplit=1), ""][:2] if line.strip() else []
 
 
+def fasttext_lines(lines: Iterable[str]) -> Iterator[Record]:
+    """The words that are marked as labels, wherever they stand, and the rest of the line."""
+    for number, line in enumerate(lines, 1):
+        labels = dict.fromkeys(map(str.strip, FASTTEXT_LABEL.findall(line)))
+        yield number, [" ".join(labels), FASTTEXT_LABEL.sub("", line)] if line.strip() else []
+
+
 def json_objects(lines: Iterable[str], name: str) -> Iterator[dict[str, Any] | None]:
     """An object for each line, or `None` for an empty one. Plain values become text, as they were written."""
+    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str).decode
     for number, line in enumerate(lines, 1):
         try:
-            value = (
-                json.loads(line, parse_int=str, parse_float=str, parse_constant=str) if line.strip() else None
-            )
+            value = decode(line) if line.strip() else None
+            flat = dict(_flattened(value)) if isinstance(value, dict) else None
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "it nests too deeply")
             raise UsageError(
                 f"{name}, line {number}: not valid JSON ({cause}). JSON Lines has a whole object on a line"
             ) from error
-        if line.strip() and not isinstance(value, dict):
+        if flat is None and line.strip():
             raise UsageError(f"{name}, line {number}: not an object. JSON Lines has one object on each line")
-        yield value if value is None else {key: _as_text(item) for key, item in value.items()}
+        yield flat
 
 
 def json_records(lines: Iterable[str], columns: Sequence[str], name: str) -> Iterator[Record]:
     """The values of `columns`, with `None` for a key that an object lacks."""
-    keys = [column_key(column) for column in columns]
+    keys, key_of = list(map(column_key, columns)), functools.lru_cache(1024)(column_key)
     for number, value in enumerate(json_objects(lines, name), 1):
-        by_key = {column_key(key): item for key, item in (value or {}).items()}
-        yield number, [] if value is None else [by_key.get(key) for key in keys]
+        by_key = {key_of(key): item for key, item in (value or {}).items()}
+        yield number, [] if value is None else list(map(by_key.get, keys))
+
+
+def _flattened(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, item in value.items():
+        if isinstance(item, dict):
+            yield from _flattened(item, f"{prefix}{key}.")
+        else:
+            yield prefix + key, _as_text(item)
 
 
 def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
     if isinstance(value, str):
         # What is left of an emoji in a text that was cut short. No encoding can write it.
-        return _HALF_A_SURROGATE_PAIR.sub("\ufffd", value)
+        return value if value.isascii() else _HALF_A_SURROGATE_PAIR.sub("\ufffd", value)
     return "" if value is None else json.dumps(value) if isinstance(value, bool) else value
+
+
+def ts_records(lines: Iterable[str], name: str) -> Iterator[Record]:
+    """The cases of a UEA or UCR `.ts` file: an array `[T, D]`, and its label if the header promises one."""
+    has_labels, channels = False, 0
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line.startswith(("@", "#", "%")) or not line:
+            tag = column_key(line)
+            if tag.startswith(("@timestamps true", "@targetlabel true")):
+                raise UsageError(f"{name}, line {number}: time stamps and regression targets are not read")
+            has_labels = has_labels or tag.startswith("@classlabel true")
+            continue
+        parts = line.split(":")
+        label = parts.pop() if has_labels else ""
+        channels = channels or max(1, len(parts))
+        with contextlib.suppress(ValueError):
+            steps = np.array([part.split(",") for part in parts], float).T
+            if len(parts) == channels and np.isfinite(steps).all():
+                yield number, [steps, label]
+                continue
+        raise UsageError(
+            f"{name}, line {number}: expected {channels} channels of equal length, with no value missing"
+            + ", and then a label" * has_labels
+        )
+
+
+def frame_records(frame: pd.DataFrame, show_progress: Callable[[int], None]) -> Iterator[Record]:
+    """The rows, numbered from 0, with their plain values as a CSV file would spell them."""
+    columns = [column for _, column in frame.items()]
+    # Whether a date is written with its time depends on the whole column.
+    columns = [each.astype(str).mask(each.isna()) if each.dtype.kind == "M" else each for each in columns]
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        show_progress(start)
+        cells = (_as_cells(column.iloc[start : start + _ROWS_AT_ONCE]) for column in columns)
+        yield from enumerate(zip(*cells, strict=True), start)
+
+
+def _as_cells(column: pd.Series) -> list[Any]:
+    if column.dtype.kind == "f":
+        cells = [text.removesuffix(".0") for text in column.to_numpy().astype(str).tolist()]
+    else:
+        cells = [cell if isinstance(cell, Sized) else str(cell) for cell in column.tolist()]
+    return ["" if missing else cell for cell, missing in zip(cells, column.isna().tolist(), strict=True)]

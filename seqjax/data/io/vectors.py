@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from seqjax.data.io.lines import read_lines
+from seqjax.data.io.text import read_lines
 from seqjax.errors import UsageError, shortened
 
 # Words from the start of a vector file are kept even if no training row has them: later rows may.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
-from seqjax.data.io.text_files import TextFile, find_files
+from seqjax.data.io.text import TextFile, find_files
 from seqjax.data.text.cache import cached_json
 from seqjax.errors import UsageError
 
@@ -151,7 +151,7 @@ def _joined(name: str, files: Sequence[tuple[TextFile, str]]) -> Text:
             raise UsageError(f"{name} is empty" + (", but for white space" if characters else ""))
         return characters, digest.hexdigest(), [*zip((each.value for each in contents), ends, strict=True)]
 
-    key = [(sha256, file.is_compressed, file.encoding) for file, sha256 in files]
+    key = [(sha256, file.path.suffix.lower(), file.encoding) for file, sha256 in files]
     characters, sha256, contents = cached_json(["survey of files", key], survey)
     sources = tuple(SourceFile(*pair, *found) for pair, found in zip(files, contents, strict=True))
     return Text(name, lambda: (piece for _, piece in numbered()), characters, sha256, sources)

@@ -25,7 +25,7 @@ _VALIDATIONS = 10
 class Config(TrainingConfig, RecurrentConfig, RowSettings):
     train: tuple[str, ...] = setting(
         (),
-        "Labelled files, with commas between: CSV, TSV, JSON Lines, `label text` lines or .npz.",
+        "Labelled files, with commas between: tables, JSON Lines, Parquet, `label text` lines, .npz or .ts.",
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
@@ -183,7 +183,7 @@ class Config(TrainingConfig, RecurrentConfig, RowSettings):
 
     def row_settings(self) -> RowSettings:
         """How this run reads files. Labels are cut as its data set's are, unless a delimiter is given."""
-        delimiter = LABELLED_SETS[self.dataset].settings.label_delimiter if self.dataset else None
+        delimiter = LABELLED_SETS[self.dataset].settings.get("label_delimiter") if self.dataset else None
         return RowSettings.from_stored(self.as_dict()).or_else(label_delimiter=delimiter)
 
     def with_text_defaults(self, suitable_tokenizer: str) -> Self:

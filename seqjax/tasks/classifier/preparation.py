@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
-from seqjax.data.io.rows import LabelledRows
 from seqjax.data.text.row_tokenizer import suitable_kind
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
@@ -13,6 +12,7 @@ from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_preprocessor, pretrained_source
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor, feature_count, stored_tokenizer
+from seqjax.tasks.classifier.rows import LabelledRows
 from seqjax.tasks.classifier.splits import find_labels, make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.tasks.stored import has_started, source_run, stored_config
@@ -52,8 +52,12 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         language_model = lm.load(source.path)
         source = None
         config = transfer.adopt_settings(config, language_model)
-    given, config = read_given(config)
-    labels = () if source else find_labels(given["train"])
+    given, schema = read_given(config)
+    labels = (
+        ()
+        if source
+        else find_labels(given["train"], guessed=schema.format == "labelled_lines" and not config.format)
+    )
     check_for_tokens(given["train"].frame["sequence"].map(len).to_numpy(), given["train"].frame, config)
     split = make_split(given, config, run, source)
     rows, frame = split.rows, split.rows["train"].frame
@@ -76,7 +80,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         preprocessor = preprocessor.limited_to(max(1, longest), truncates=False)
     sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
     sources |= pretrained_source(preprocessor, config)
-    counts = split.describe() | _count(rows, splits, preprocessor)
+    counts = split.describe() | _count(rows, splits, preprocessor) | {"schema": dataclasses.asdict(schema)}
     return Data(preprocessor, splits, sources, counts, split.files, language_model), config
 
 
@@ -88,7 +92,7 @@ def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
             raise UsageError(f"--init_from={config.init_from} reads text, and {rows.name} holds numbers")
         return config.with_numeric_defaults()
     if config.dataset:
-        return config.with_text_defaults(LABELLED_SETS[config.dataset].tokenizer)
+        return config.with_text_defaults(str(LABELLED_SETS[config.dataset].settings.get("tokenizer", "word")))
     return config.with_text_defaults(suitable_kind([text for text in sequences if isinstance(text, str)]))
 
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from seqjax.data.io.rows import place
+from seqjax.data.io.tables import place
 from seqjax.data.ragged import Ragged
 from seqjax.data.series.numbers import Standardiser
 from seqjax.data.text.row_tokenizer import RowTokenizer

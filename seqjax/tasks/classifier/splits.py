@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
-from seqjax.data.io.rows import LabelledRows, place, read_labelled
+from seqjax.data.io.schema import Schema
+from seqjax.data.io.tables import place
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.tasks.classifier.config import Config
+from seqjax.tasks.classifier.rows import LabelledRows, read_labelled, read_named_set
 from seqjax.tasks.splitting import Split, split_rows
 from seqjax.training.run_directory import RunDirectory
 
@@ -20,25 +22,25 @@ MAX_CLASSES = 10_000
 _log = logging.getLogger(__name__)
 
 
-def read_given(config: Config) -> tuple[dict[str, LabelledRows], Config]:
-    """The rows by flag, and `config` with the columns that were found."""
-    given, settings = {}, config.row_settings()
+def read_given(config: Config) -> tuple[dict[str, LabelledRows], Schema]:
+    """The rows by flag, and the schema of --train."""
+    given, settings, schema = {}, config.row_settings(), Schema()
     if config.dataset:
         if config.numeric_columns or config.category_columns:
             raise UsageError(f"--dataset={config.dataset} has no columns but its text and label")
-        given = LABELLED_SETS[config.dataset].read(settings.label_delimiter)
-    elif not config.train:
+        given = read_named_set(config.dataset, config.label_delimiter)
+    elif config.train:
+        given["train"], schema = read_labelled(config.train, settings)
+    else:
         raise UsageError(f"give --train=FILE, or --dataset with one of {', '.join(LABELLED_SETS)}")
-    columns: dict[str, str] = {}
-    for split, paths in (("train", config.train), ("valid", config.valid), ("test", config.test)):
+    for split, paths in (("valid", config.valid), ("test", config.test)):
         if paths:
-            given[split], found = read_labelled(paths, settings)
-            columns = columns or found
-    return given, config.or_else(header=True, **columns)
+            given[split], _ = read_labelled(paths, settings, schema)
+    return given, schema
 
 
-def find_labels(rows: LabelledRows) -> tuple[str, ...]:
-    """The classes, in natural order. Warns of those that look like typos."""
+def find_labels(rows: LabelledRows, guessed: bool) -> tuple[str, ...]:
+    """The classes, in natural order. `guessed` is whether each line's first word was taken for one."""
     counts = rows.frame["label"].value_counts()
     labels = tuple(sorted(counts.index, key=_natural_order))
     if len(labels) == 1:
@@ -50,6 +52,11 @@ def find_labels(rows: LabelledRows) -> tuple[str, ...]:
             "a different label in every row" if counts.max() == 1 else f"more than {MAX_CLASSES:,} classes"
         )
         raise UsageError(f"{rows.name} has {cause} ({listed(labels, 3)}). Check --label_column and --format")
+    if guessed and len(labels) > 10 and 2 * (counts == 1).sum() > len(labels):
+        raise UsageError(
+            f"{rows.name} may have no labels: most of its {len(labels):,} first words occur only once. "
+            "If those are the labels, give --format=labelled_lines"
+        )
     if len(lone := rows.frame[rows.frame["label"].isin(counts.index[counts == 1])]):
         first = lone.iloc[0]
         _log.warning(

@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 
 from seqjax.cells.base import Params
+from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import FileFormat
-from seqjax.data.io.rows import LabelledRows, RowReader
+from seqjax.data.io.rows import RowReader
+from seqjax.data.io.tables import TableSource, format_by_name, name_of
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.probe import ProbeInputs
@@ -22,6 +24,7 @@ from seqjax.tasks.classifier import report
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.model import init_params, make_model, make_stack
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
+from seqjax.tasks.classifier.rows import LabelledRows
 from seqjax.tasks.classifier.scoring import (
     Scores,
     accuracy_and_macro_f1,
@@ -29,9 +32,9 @@ from seqjax.tasks.classifier.scoring import (
     log_probabilities,
     majority_confusion,
 )
-from seqjax.tasks.files import as_paths
+from seqjax.tasks.files import File, Files, as_sources
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
-from seqjax.tasks.stored import stored_config
+from seqjax.tasks.stored import stored_config, stored_schema
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
@@ -60,18 +63,14 @@ class TrainedModel:
 
     def evaluate(
         self,
-        files: str | os.PathLike[str] | Sequence[str],
+        files: Files,
         file_format: FileFormat | None = None,
         *,
         confusion: str | os.PathLike[str] | None = None,
     ) -> Metrics:
         """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
-        split_keys, keys, truncated, paths = (
-            stored_split_keys(self.run),
-            list[np.ndarray](),
-            0,
-            as_paths(files),
-        )
+        split_keys, paths = stored_split_keys(self.run), as_sources(files)
+        keys, truncated = list[np.ndarray](), 0
         # The rows are read once, and only the last of them settles which are to be scored.
         whole, new = Scores.empty(len(self.labels)), Scores.empty(len(self.labels))
         for path in paths:
@@ -86,7 +85,8 @@ class TrainedModel:
                 new.add(log_p[is_new], examples.labels[is_new])
             if whole.confusion.sum() == before:
                 raise UsageError(f"{reader.name} has no rows")
-        scores = whole if rows_to_score(split_keys, np.concatenate(keys), ", ".join(paths)).all() else new
+        name = ", ".join(map(name_of, paths))
+        scores = whole if rows_to_score(split_keys, np.concatenate(keys), name).all() else new
         _log.info("%s", report.class_table(scores.confusion, self.preprocessor))
         if confusion is not None:
             save_png(confusion, report.draw_confusion(scores.confusion, self.preprocessor))
@@ -120,11 +120,11 @@ class TrainedModel:
         return self.preprocessor.inputs(examples, np.arange(len(examples)), width)
 
     def predict_file(
-        self, path: str | os.PathLike[str], file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
+        self, path: File, file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
     ) -> Iterator[Predictions]:
         """Labels a file's rows in order, a few thousand at a time. The path "-" is standard input."""
         truncated = 0
-        for frame in self._open(path, file_format, labelled=False, keep=keep):
+        for frame in self._open(as_sources(path)[0], file_format, labelled=False, keep=keep):
             examples = self.preprocessor.encode(frame)
             truncated += examples.truncated
             yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
@@ -192,7 +192,7 @@ class TrainedModel:
 
     def _open(
         self,
-        path: str | os.PathLike[str],
+        source: TableSource,
         file_format: FileFormat | None,
         labelled: bool,
         keep: Sequence[str] = (),
@@ -200,8 +200,14 @@ class TrainedModel:
         run = self.config.row_settings()
         given = (file_format or FileFormat()).or_else(decimal=run.decimal)
         settings = dataclasses.replace(run, **given.as_dict())
+        schema = stored_schema(self.run)
+        if schema.format == "labelled_lines" and not labelled:
+            # The run's own files are known to start each line with a label.
+            own = self.run.existing_record()["data_files"].values()
+            if set(own).intersection(file_hashes([source]).values()) and not format_by_name(source):
+                settings = settings.or_else(format=schema.format)
         return RowReader(
-            os.fspath(path), settings, labelled=labelled, trained_on=run, known_labels=self.labels, keep=keep
+            source, settings, labelled=labelled, trained_on=schema, known_labels=self.labels, keep=keep
         )
 
 

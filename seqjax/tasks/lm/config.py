@@ -89,7 +89,9 @@ class Config(TrainingConfig, ModelConfig):
         """Fills in what must be known to read and tokenise the text."""
         config = self._without_unused_settings()
         config = config if config.train else config.or_else(dataset="python_docs")
-        config = config.or_else(tokenizer=CORPORA[config.dataset].tokenizer if config.dataset else "char")
+        config = config.or_else(
+            tokenizer=CORPORA[config.dataset].settings["tokenizer"] if config.dataset else "char"
+        )
         assert config.tokenizer
         return config.or_else(vocab_size=DEFAULT_VOCAB_SIZES[config.tokenizer])
 

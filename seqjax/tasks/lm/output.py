@@ -9,7 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from seqjax import memory
-from seqjax.data.io.lines import display_name, read_lines
+from seqjax.data.io.text import display_name, read_lines
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Section, Settings, setting

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from seqjax.cells.base import Params
 from seqjax.data.datasets.memory_problems import Examples
-from seqjax.data.io.npz import Archive
+from seqjax.data.io.npz import read_archive
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recall import Recall
@@ -45,7 +45,7 @@ class TrainedModel:
         return outputs.argmax(-1) if self.config.problem.classes else outputs[..., 0]
 
     def predict_file(self, path: str | os.PathLike[str]) -> np.ndarray:
-        return self.predict(self._inputs(Archive(os.fspath(path), None, renaming=False)))
+        return self.predict(self._inputs(os.fspath(path), read_archive(os.fspath(path))))
 
     def as_function(self) -> Callable[[Params, jax.Array], Any]:
         """`(params, sequences [B, T, D]) -> sums or logits [B, answers, outputs]`"""
@@ -75,15 +75,22 @@ class TrainedModel:
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         raise UsageError("this run has no embeddings: its inputs are numbers or one-hot vectors")
 
-    def _inputs(self, archive: Archive) -> np.ndarray:
-        rows = archive.sequences()
+    def _inputs(self, path: str, arrays: dict[str, Any]) -> np.ndarray:
+        rows, *others = (each for each in arrays.values() if isinstance(each, list))
+        if others:
+            raise UsageError(f"{path} should hold one array of shape [N, T, D], and holds {1 + len(others)}")
         if len(set(map(len, rows))) > 1:
-            raise UsageError(f"{archive.path} has sequences of several lengths; give a file for each length")
-        return self.encode(np.stack(rows), archive.path)
+            raise UsageError(f"{path} has sequences of several lengths; give a file for each length")
+        return self.encode(np.stack(rows), path)
 
     def _examples(self, path: str) -> Examples:
-        archive, problem = Archive(path, None, renaming=False), self.config.problem
-        inputs, targets = self._inputs(archive), archive.numbers("targets", problem.answers)
+        arrays = {name.casefold(): each for name, each in read_archive(path).items()}
+        inputs, problem = self._inputs(path, arrays), self.config.problem
+        shape, targets = (len(inputs), problem.answers), np.asarray(arrays.get("targets", ()))
+        fits = targets.shape == (shape if problem.answers > 1 else shape[:1])
+        if not (fits and targets.dtype.kind in "biuf" and np.isfinite(targets).all()):
+            raise UsageError(f"{path} has no array 'targets' of finite numbers, of shape {shape}")
+        targets = targets.reshape(shape).astype(np.float32)
         if problem.classes and not np.isin(targets, range(problem.classes)).all():
             raise UsageError(f"{path}: 'targets' should hold whole numbers from 0 to {problem.classes - 1}")
         return Examples(inputs, targets)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from seqjax.data.datasets.sequence_sets import PARALLEL_SETS
-from seqjax.data.io.pairs import Pairs, read_pairs
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
@@ -15,6 +14,7 @@ from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
 from seqjax.tasks.splitting import Split, split_rows
 from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
+from seqjax.tasks.translator.pairs import Pairs, read_pairs
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
@@ -39,10 +39,11 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     config = migration.as_started(config, COMMAND, run.record())
     if source := stored.source_run(config, run, COMMAND):
         config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
-    settings, given = FileFormat.from_stored(config.as_dict()), {}
-    for split, paths in files_by_split(config, PARALLEL_SETS).items():
-        given[split], columns = read_pairs(paths, settings, config if split != "train" else None)
-        config = config.or_else(**columns) if split == "train" else config
+    settings, files = FileFormat.from_stored(config.as_dict()), files_by_split(config, PARALLEL_SETS)
+    training, schema = read_pairs(files.pop("train"), settings)
+    given = {"train": training} | {
+        name: read_pairs(each, settings, schema)[0] for name, each in files.items()
+    }
     chosen = split_rows(given, run, source, _read_training, noun="sources")
     config, pairs = config.with_text_defaults(), chosen.rows
 
@@ -62,7 +63,10 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     preprocessor = preprocessor.with_length_ratio(train.sources.lengths[rows], train.targets.lengths[rows])
     for split, each in pairs.items():
         _log.info(f"{split}: {len(each):,} pairs, from {each.name}")
-    counts = chosen.describe() | {"left_out_pairs": len(pairs["train"]) - len(rows)}
+    counts = chosen.describe() | {
+        "left_out_pairs": len(pairs["train"]) - len(rows),
+        "schema": dataclasses.asdict(schema),
+    }
     sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
     return Data(preprocessor, splits, rows, chosen, sources, counts), config
 

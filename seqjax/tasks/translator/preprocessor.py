@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.io.pairs import Pairs, cleaned
+from seqjax.data.io.pairs import cleaned
 from seqjax.data.ragged import Ragged
 from seqjax.data.series.numbers import Standardiser
 from seqjax.data.text.corpus import Text
@@ -18,6 +18,7 @@ from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError, shortened
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
+from seqjax.tasks.translator.pairs import Pairs
 from seqjax.training.migration.names import migrated_translator_facts
 from seqjax.training.run_directory import RunDirectory
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.data.buckets import scoring_batches, scoring_width
-from seqjax.data.io.pairs import Pairs
 from seqjax.data.ragged import Ragged
 from seqjax.memory import check_fits
 from seqjax.models import softmax
@@ -18,6 +17,7 @@ from seqjax.models.beam_search import SearchResult, beam_search
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.translator.bleu import bleu_and_chrf, has_sacrebleu, references_by_source
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
+from seqjax.tasks.translator.pairs import Pairs
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.task import Metrics
 

@@ -4,28 +4,29 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.io.lines import display_name
-from seqjax.data.io.pairs import cleaned, read_pairs, read_sources
+from seqjax.data.io.pairs import cleaned, read_sources
 from seqjax.data.io.row_settings import FileFormat
+from seqjax.data.io.tables import name_of
 from seqjax.data.ragged import Ragged
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.translator import Inputs, Translator
-from seqjax.tasks.files import as_paths
+from seqjax.tasks.files import File, Files, as_sources
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
-from seqjax.tasks.stored import stored_config
+from seqjax.tasks.stored import stored_config, stored_schema
 from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
 from seqjax.tasks.translator.bleu import NO_SACREBLEU
 from seqjax.tasks.translator.config import COMMAND, Config, SearchConfig
+from seqjax.tasks.translator.pairs import read_pairs
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
@@ -46,14 +47,13 @@ class TrainedModel:
 
     def evaluate(
         self,
-        files: str | os.PathLike[str] | Sequence[str],
+        files: Files,
         file_format: FileFormat | None = None,
         *,
         search: SearchConfig | None = None,
     ) -> dict[str, Any]:
         """Scores two parallel files, or tables."""
-        paths = as_paths(files)
-        pairs, _ = read_pairs(paths, file_format or FileFormat(), self.config)
+        pairs, _ = read_pairs(as_sources(files), file_format or FileFormat(), stored_schema(self.run))
         pairs = pairs.take(rows_to_score(stored_split_keys(self.run), pairs.keys(), pairs.name))
         examples = self.preprocessor.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
@@ -64,25 +64,26 @@ class TrainedModel:
 
     def predict(self, sources: Iterable[Any], *, search: SearchConfig | None = None) -> list[str]:
         """Translates texts, vectors `[D]` or frames `[S, D]`. An empty source gives an empty text."""
-        return self._translate("the input", _as_sources(sources), search)
+        return self._translate("the input", _checked_sources(sources), search)
 
     def predict_file(
         self,
-        path: str | os.PathLike[str],
+        path: File,
         file_format: FileFormat | None = None,
         *,
         search: SearchConfig | None = None,
     ) -> Iterator[tuple[Any, str]]:
         """Each line's or row's source and its translation, in order. The path "-" is standard input."""
-        sources = read_sources(os.fspath(path), file_format or FileFormat(), self.config)
+        (file,) = as_sources(path)
+        sources = read_sources(file, file_format or FileFormat(), stored_schema(self.run))
         while group := list(itertools.islice(sources, _PREDICT_BATCH_SIZE)):
-            yield from zip(group, self._translate(display_name(os.fspath(path)), group, search), strict=True)
+            yield from zip(group, self._translate(name_of(file), group, search), strict=True)
 
     def alignment(self, source: Any, *, search: SearchConfig | None = None) -> Alignment:
         """Where the top layer attends while it writes each token of its translation."""
         if not self.model.attention:
             raise UsageError("the run has no attention: it was trained with --noattention")
-        examples, end = self.preprocessor.encode("the input", _as_sources([source])), self.model.end_id
+        examples, end = self.preprocessor.encode("the input", _checked_sources([source])), self.model.end_id
         (written,) = scoring.search(
             self.model, self.params, self.preprocessor, examples, self._searching(search)
         )
@@ -108,7 +109,9 @@ class TrainedModel:
         if not (rows := list(pairs)) or any(isinstance(row, str) or len(row) != 2 for row in rows):
             raise ValueError("expected one or more pairs of a source and a target")
         sources, targets = zip(*rows, strict=True)
-        examples = self.preprocessor.encode("the input", _as_sources(sources), list(map(cleaned, targets)))
+        examples = self.preprocessor.encode(
+            "the input", _checked_sources(sources), list(map(cleaned, targets))
+        )
         assert examples.targets
         widths = max(1, examples.sources.lengths.max()), examples.targets.lengths.max()
         return examples.inputs(np.arange(len(rows)), *widths)
@@ -156,7 +159,7 @@ def _token_labels(tokenizer: Tokenizer, ids: np.ndarray) -> list[str]:
     ]
 
 
-def _as_sources(sources: Iterable[Any]) -> list[Any]:
+def _checked_sources(sources: Iterable[Any]) -> list[Any]:
     if isinstance(sources, str):
         raise TypeError("sources is one text; expected a list of them")
     rows = [

@@ -32,6 +32,14 @@ def from_format_1(record: dict[str, Any]) -> None:
     settings = record["settings"] = dict(record["settings"])
     if command == "train_tagger":
         settings["word_length"] = 8
+    # The columns that were found went into the settings.
+    columns = {name: settings.get(name) for name in ("text_column", "label_column")}
+    by_position = (columns["text_column"] or "").isdecimal()
+    is_lines = command == "train_classifier" and not columns["text_column"]
+    record["schema"] = columns | {
+        "format": "labelled_lines" if is_lines else None,
+        "header": False if by_position else None,
+    }
     defaults = {name: settings[name] for name in _FORMER_DEFAULTS[command]}
     record["pinned"] |= {"permuted_split": True, "former_defaults": defaults}
     if command == "train_classifier":

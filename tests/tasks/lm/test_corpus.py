@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 
-from seqjax.data.io import text_files
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.endings import endings_of
 from seqjax.data.text.text_splits import new_text
@@ -38,7 +37,7 @@ def splits(workdir="run", **settings):
 
 @pytest.mark.parametrize("train", ["corpus", "corpus/*", ["corpus/book.txt", "corpus", "corpus/test.txt"]])
 def test_held_out_and_repeated_files_are_left_out(folder, train, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK", 97)
+    monkeypatch.setattr("seqjax.data.io.text._BLOCK", 97)
     write(folder / "book (1).txt", BOOK)
     write(folder / "windows.txt", VALID.replace("\n", "\r\n").encode("utf-8-sig"))
     write(folder / "zipped.txt.gz", gzip.compress(TEST.encode()))
@@ -57,7 +56,7 @@ def test_the_last_tenth_is_cut_from_what_remains(folder):
 
 @pytest.mark.parametrize("block", [97, 10**6])
 def test_held_out_text_inside_another_file_is_left_out(folder, monkeypatch, block):
-    monkeypatch.setattr(text_files, "_BLOCK", block)
+    monkeypatch.setattr("seqjax.data.io.text._BLOCK", block)
     unsplit = write(folder / "all.txt", BOOK + VALID + MORE + TEST + f"{block}\n")
     found = splits(train=unsplit, valid="corpus/valid.txt", test="corpus/test.txt")
     assert found == {"train": BOOK + MORE + f"{block}\n", "valid": VALID, "test": TEST}
@@ -76,7 +75,7 @@ def numbered(numbers):
 
 @pytest.mark.parametrize("block", [97, 10**6])
 def test_the_lines_of_a_shuffled_split_are_left_out_of_the_file_that_it_came_from(folder, monkeypatch, block):
-    monkeypatch.setattr(text_files, "_BLOCK", block)
+    monkeypatch.setattr("seqjax.data.io.text._BLOCK", block)
     held = [*random.Random(block).sample(range(299), 30), 299]
     whole, valid = (
         write(folder / "all.txt", numbered(range(300))[:-1]),
@@ -186,7 +185,7 @@ def source(finished_run, text_file):
 def test_a_grown_text_holds_out_nothing_that_init_from_trained_on(
     source, tmp_path, before, after, monkeypatch
 ):
-    monkeypatch.setattr(text_files, "_BLOCK", 97)
+    monkeypatch.setattr("seqjax.data.io.text._BLOCK", 97)
     run, text, trained = source
     grown = before + text + after
     found = splits(train=write(tmp_path / "grown.txt", grown), init_from=run)

@@ -102,7 +102,7 @@ def test_unknown_tokens_flatter_no_bits_per_character(text_file, tmp_path, token
 def test_penn_treebank_gives_the_published_perplexity(tmp_path):
     if not all(
         (Path(os.environ.get("SEQJAX_DATA", "")) / file.path).exists()
-        for file in CORPORA["ptb"].files.values()
+        for (file,) in CORPORA["ptb"].files.values()
     ):
         pytest.skip("SEQJAX_DATA does not hold Penn Treebank")
     assert 138 < lm.train(lm.Config(dataset="ptb", model="ngram"), tmp_path)["test"]["perplexity"] < 146

@@ -1,0 +1,29 @@
+"""How a file of inputs and their answers is read. A run stores that of its training file."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from seqjax.data.io.records import column_key
+
+_ID_NAME = re.compile(r"(.*[_ .-])?(id|idx|index|uu?id|key|no|nr|file|filename|path|url)|unnamed: \d+|#")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    format: str | None = None
+    separator: str = ""
+    header: bool | None = None  # whether the columns have names, and not only positions
+    text_column: str | None = None
+    label_column: str | None = None
+
+
+def is_id_name(column: str) -> bool:
+    return bool(_ID_NAME.fullmatch(column_key(re.sub("(?<=[a-z])(?=I[Dd]$)", " ", column))))
+
+
+def are_numbers(cells: Iterable[object]) -> bool:
+    """Whether all that are filled are, and some are filled."""
+    filled = [text for cell in cells if cell is not None and (text := str(cell).strip())]
+    return bool(filled) and all(map(_NUMBER.fullmatch, filled))
