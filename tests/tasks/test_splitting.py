@@ -117,7 +117,7 @@ def test_every_tag_stays_in_training():
 
 def test_a_named_set_trains_on_no_copy_of_a_held_out_row():
     local(LABELLED_SETS["sms_spam"].files["train"][0].path)
-    given, config = splits.read_given(classifier.Config(dataset="sms_spam"))
+    given, _ = splits.read_given(config := classifier.Config(dataset="sms_spam"))
     rows = splits.make_split(given, config, RunDirectory("unused"), None).rows
     train, valid, test = (
         {"".join(text.lower().split()) for text in each.frame["sequence"]} for each in rows.values()
@@ -220,7 +220,9 @@ def test_runs_that_read_other_columns_of_the_same_rows_compare():
     rows = [(f"a review that is number {index}", index, index % 3) for index in range(100)]
     path = write(Path("a.csv"), labelled.as_csv(rows, ("text", "price", "label")))
     configs = (classifier.Config(train=path, numeric_columns=columns) for columns in ((), "price"))
-    first, second = (splits.make_split(*splits.read_given(c), RunDirectory("unused"), None) for c in configs)
+    first, second = (
+        splits.make_split(splits.read_given(c)[0], c, RunDirectory("unused"), None) for c in configs
+    )
     assert first.describe() == second.describe()
 
 
