@@ -61,10 +61,9 @@ def main(
                 takes("a classifier", "confusion", *files.as_dict())
                 metrics = model.evaluate(request.test, files, confusion=request.confusion)
             case tagger.TrainedModel():
-                takes("a tagger", "encoding", "label_column")
-                metrics = model.evaluate(
-                    request.test, encoding=files.encoding, label_column=files.label_column
-                )
+                given = {name: getattr(files, name) for name in tagger.trained.FILE_KEYWORDS}
+                takes("a tagger", *given)
+                metrics = model.evaluate(request.test, **given)
             case forecaster.TrainedModel():
                 takes("a forecaster", *TableFormat().as_dict(), *times.as_dict())
                 metrics = model.evaluate(request.test, files, times)

@@ -86,15 +86,12 @@ def main(
                 else:
                     write_csv(parts, model.labels, request.keep_columns, sys.stdout)
             case tagger.TrainedModel():
-                takes("a tagger", ("text",), "encoding", "label_column", "format")
+                given = {name: getattr(files, name) for name in tagger.trained.FILE_KEYWORDS}
+                takes("a tagger", ("text",), "format", *given)
                 if files.format not in (None, "lines", "table"):
                     raise UsageError(f"--format={files.format}: a tagger reads lines or a table")
                 as_lines = None if files.format is None else files.format == "lines"
-                sys.stdout.writelines(
-                    model.predict_file(
-                        path, encoding=files.encoding, label_column=files.label_column, as_lines=as_lines
-                    )
-                )
+                sys.stdout.writelines(model.predict_file(path, as_lines=as_lines, **given))
             case forecaster.TrainedModel():
                 takes("a forecaster", ("csv", "jsonl"), "plot", *TableFormat().as_dict(), *times.as_dict())
                 forecast = model.predict_file(path, files, times)

@@ -1,7 +1,14 @@
+import csv
+import gzip
+import json
+
+import pandas as pd
 import pytest
 
 from seqjax.data.io.conll import TaggedFile
+from seqjax.data.io.row_settings import TagFormat
 from seqjax.errors import UsageError
+from tests.labelled import as_csv
 from tests.texts import write
 
 CONLLU = """\
@@ -24,9 +31,11 @@ COLUMNS = "# x B-NP\n5 x I-NP\n\nNA x O\n"
 
 @pytest.fixture
 def file(tmp_path):
-    return lambda text, *arguments, **options: TaggedFile(
-        str(write(tmp_path / "a.txt", text)), "utf-8", *arguments, **options
-    )
+    def make(text, label_column=None, name="a.txt", trained_on=None, known_tags=None, **settings):
+        path, given = str(write(tmp_path / name, text)), TagFormat(label_column=label_column, **settings)
+        return TaggedFile(path, given, trained_on, known_tags)
+
+    return make
 
 
 def content(file):
@@ -103,10 +112,10 @@ def test_tags_are_written_in_the_format_of_the_input(file, text, expected):
     ("text", "column", "message"),
     [
         ("a x O\nb x\n", None, "line 2: expected 3 fields"),
-        ("a,O\nb,O\n", None, "line 1: expected a token and its tag"),
-        (NUMBERED, "1", "a position after the token, which is 1"),
-        (COLUMNS, "3", "a tag in column 3"),
-        (CONLLU, "pos", "--label_column=pos: .* has lemma, upos"),
+        ("a\nb\n", None, "line 1: expected a token and its tag"),
+        (NUMBERED, "1", "column 1 cannot hold both"),
+        (COLUMNS, "3", "has no header, and the columns 0 to 2"),
+        (CONLLU, "pos", "--label_column=pos: .* 'lemma', 'upos'"),
         (CONLLU.replace("PRON", "_"), None, "line 4: 'nos' has no upos tag"),
         (CONLLU.replace("\tobj", ""), None, "line 4: expected a number and 9 more fields"),
         (CONLLU.replace("\n\n", "\n"), None, "line 9: a sentence starts here"),
@@ -117,3 +126,128 @@ def test_tags_are_written_in_the_format_of_the_input(file, text, expected):
 def test_a_fault_is_named(file, text, column, message):
     with pytest.raises(UsageError, match=message):
         content(file(text, column))
+
+
+SENTENCES = [
+    (["#tbt", "Ada", "said", '"', "hi", ",", "twice"], ["O", "B-PER", "O", "O", "O", "O", "O"]),
+    (["#", "1", "is", "Lima"], ["O", "O", "O", "B-LOC"]),
+    (["word", "tag", "NA"], ["O", "B-LOC", "I-LOC"]),
+]
+WORDS = [(number, *word) for number, each in enumerate(SENTENCES, 1) for word in zip(*each, strict=True)]
+
+
+def as_columns(row, top="", before=""):
+    """`row` and `before` are templates for a word's line and for what precedes its sentence."""
+    blocks = [
+        before.format(n=n)
+        + "".join(f"{row.format(n=n, word=word, tag=tag)}\n" for m, word, tag in WORDS if m == n)
+        for n in (1, 2, 3)
+    ]
+    return top + "\n".join(blocks)
+
+
+def quoted(delimiter, quoting=csv.QUOTE_ALL, header=None):
+    blocks = [
+        as_csv(zip(*each, strict=True), None, delimiter=delimiter, quoting=quoting) for each in SENTENCES
+    ]
+    return as_csv([], header, delimiter=delimiter, quoting=quoting) + "\n".join(blocks)
+
+
+def with_sentence_column(every_row, **dialect):
+    starts = [not index or WORDS[index - 1][0] != word[0] for index, word in enumerate(WORDS)]
+    rows = [
+        (f"Sentence: {n}" * (every_row or start), word, "X", tag)
+        for (n, word, tag), start in zip(WORDS, starts, strict=True)
+    ]
+    return as_csv(rows, ("Sentence #", "Word", "POS", "Tag"), **dialect)
+
+
+LAYOUTS = {
+    "tags between.txt": as_columns("{word} {tag} X", "word tag pos\n"),
+    "tags first.txt": as_columns("{tag}\t{word}", "tag\ttoken\n"),
+    "last of two.txt": as_columns("{word} X {tag}", "word upos ner\n"),
+    "title.txt": as_columns("{word} {tag}", "Our own corpus, 2020\n\nWORD Label\n"),
+    "short title.txt": as_columns("{word} {tag}", "Our corpus\n\nword label\n"),
+    "unnamed index.tsv": as_columns("{n}\t{word}\t{tag}", "\tword\ttag\n"),
+    "joined.txt": as_columns("{word} {tag}", before="word tag\n"),
+    "settings.txt": as_columns("{word} {tag}", before="# id={n}\n"),
+    "spaced settings.txt": as_columns("{word} X X {tag}", before="# sent_id = {n}\n"),
+    "prose comments.txt": as_columns("{word}\t{tag}", before="# the next one, {n}\n#id={n}\n"),
+    "quoted.txt": quoted("\t"),
+    "quoted with spaces.txt": quoted(" ", header=("word", "tag")),
+    "quoted where needed.tsv": quoted("\t", csv.QUOTE_MINIMAL),
+    "commas.txt": quoted(",", csv.QUOTE_MINIMAL),
+    "semicolons.csv": quoted(";", header=("Token", "NER")).replace("\n\n", "\n;\n"),
+    "first word has the sentence.csv": with_sentence_column(False),
+    "first word has the sentence.tsv": with_sentence_column(False, delimiter="\t"),
+    "padded title.csv": "Export,,,\n,,,\n" + with_sentence_column(True),
+    "packed.csv.gz": gzip.compress(with_sentence_column(True).encode()),
+    "lists.jsonl": "\n".join(
+        json.dumps({"id": 1, "tokens": w, "x": [], "ner_tags": t}) for w, t in SENTENCES
+    ),
+    "words.jsonl": "\n".join(json.dumps({"sentence_id": n, "word": w, "tag": t}) for n, w, t in WORDS),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_layout_gives_the_same_sentences(file, name):
+    trained = file(LAYOUTS[name], name=name)
+    assert content(trained) == SENTENCES
+    if name != "commas.txt":  # Without a header or a suffix, that is a file of one column.
+        later = file(LAYOUTS[name], name=name, trained_on=trained.schema, known_tags={"O"})
+        assert content(later) == [(words, []) for words, _ in SENTENCES]
+
+
+def test_a_dataframe_or_parquet_may_hold_a_sentence_in_each_row(tmp_path):
+    frame = pd.DataFrame(SENTENCES, columns=["tokens", "tags"])
+    frame.to_parquet(tmp_path / "a.parquet")
+    for source in (frame, str(tmp_path / "a.parquet")):
+        assert content(TaggedFile(source, TagFormat())) == SENTENCES
+
+
+def test_a_table_is_written_back_with_a_named_column(file):
+    tagged = file('sentence,word\n1,"a,b"\n1,c\n2,d\n', name="a.csv", known_tags={"O"})
+    written = "".join(tagged.with_tags(each, [",", "=O"][: len(each.words)]) for each in tagged)
+    assert written == 'sentence,word,predicted\n1,"a,b",","\n1,c,\'=O\n2,d,","\n'
+
+
+@pytest.mark.parametrize("text", ["a\tX\n \tO\nb\tX\n", "a X\n  O\nb X\n", "1\ta\tX\n2\t \tO\n3\tb\tX\n"])
+def test_a_token_may_be_a_space(file, text):
+    assert content(file(text)) == [(["a", " ", "b"], list("XOX"))]
+
+
+DOUBTS = [
+    (as_columns("{n} {word} {tag}"), "look like ids.*--text_column", {"text_column": "1"}),
+    (as_columns("s{n}\t{word}\t{tag}"), "look like ids.*--text_column", {"text_column": "1"}),
+    (as_columns("{tag} {word}"), "look like tags.*--label_column", {"label_column": "0"}),
+    (as_columns("{word} {tag} X", "word ner pos\n"), "--label_column", {"label_column": "NER"}),
+    (as_columns("{word} {tag} x", "word upos lemma\n"), "--label_column", {"label_column": "upos"}),
+    (as_columns("{word} {tag}", "word class\n"), "may be a header or a word", {"header": True}),
+]
+
+
+@pytest.mark.parametrize(("text", "message", "flags"), DOUBTS, ids=lambda value: str(value)[:20])
+def test_a_doubt_names_the_flag_that_settles_it(file, text, message, flags):
+    with pytest.raises(UsageError, match=message):
+        content(file(text))
+    trained = file(text, **flags)
+    assert content(trained) == SENTENCES == content(file(text, trained_on=trained.schema))
+
+
+def test_a_comment_that_could_be_a_word_needs_the_flag(file):
+    text = "a X\n\n# newdoc\nb Y\n"
+    with pytest.raises(UsageError, match=r"line 3: this may be a comment.*--comments"):
+        content(file(text))
+    assert content(file(text, comments=True))[1] == (["b"], ["Y"])
+    assert content(file(text, comments=False))[1] == (["#", "b"], ["newdoc", "Y"])
+
+
+def test_a_word_with_features_is_no_comment(file):
+    assert content(file("# Num=Sym X\ndogs Num=Plur Y\n")) == [(["#", "dogs"], ["X", "Y"])]
+
+
+def test_the_flag_beats_the_last_column(file):
+    text = as_columns("{word} {tag} X", "word upos ner\n")
+    assert content(file(text, "upos")) == SENTENCES
+    with pytest.raises(UsageError, match=r"--label_column=upos: .* has no header"):
+        file(text.partition("\n")[2], "upos")

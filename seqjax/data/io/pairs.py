@@ -10,7 +10,7 @@ from typing import Any
 from seqjax.data.io.layout import MAX_TITLE_ROWS
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import FileFormat
-from seqjax.data.io.schema import Schema, are_numbers, is_id_name
+from seqjax.data.io.schema import Schema, are_numbers, is_id_name, named_columns
 from seqjax.data.io.tables import Table, TableSource, format_by_name, name_of, open_table
 from seqjax.data.io.text import read_lines
 from seqjax.errors import UsageError, listed
@@ -77,10 +77,13 @@ def read_columns(
         raise UsageError(
             f"--format={settings.format}: {name_of(file)} alone holds no pairs. Give a table, or two files"
         )
-    given, unclear = _names(settings), ["id", *_WORDS_OR_LANGUAGES.split()] * (trained_on.header is not False)
+    given, unclear = (
+        named_columns(settings),
+        ["id", *_WORDS_OR_LANGUAGES.split()] * (trained_on.header is not False),
+    )
     table = open_table(
         file,
-        [*_CLEAR_NAMES, *unclear, *given, *_names(trained_on)],
+        [*_CLEAR_NAMES, *unclear, *given, *named_columns(trained_on)],
         encoding=settings.encoding,
         format=settings.format,
         header=True if given and settings.header is None else settings.header,
@@ -138,7 +141,7 @@ def infer_schema(
 ) -> Schema:
     """From a table's names and first rows. Raises where they leave more than one reading."""
     cells = {name: [row[index] for row in rows] for index, name in enumerate(table.columns) if name}
-    if both and len(cells) < 2:
+    if both and (len(cells) < 2 or table.format == "fasttext"):
         raise UsageError(
             f"{table.name} is not a table of two columns. Give sources and targets with a tab between them, "
             "or two parallel files with a comma between their names"
@@ -154,7 +157,8 @@ def infer_schema(
     chosen = [settings.text_column, settings.label_column]
     learned = [trained_on.text_column, trained_on.label_column]
     if has_names or max(_positions(trained_on), default=0) < len(cells):
-        if not (has_names or any(chosen)) and len(texts) > 1 and set(learned) & (cells.keys() - texts):
+        is_alike = has_names or len(cells) == trained_on.width
+        if not (is_alike or any(chosen)) and len(texts) > 1 and set(learned) & (cells.keys() - texts):
             raise UsageError(
                 f"{table.name} may have ids where the training table had texts. {_NAME_THE_COLUMNS}"
             )
@@ -186,14 +190,14 @@ def infer_schema(
             f"{table.name} has the columns {listed(cells)}, which start with {first}, and nothing shows "
             f"which hold the pairs. {_NAME_THE_COLUMNS}"
         )
-    return Schema(table.format, table.separator, has_names, source, target)
+    return Schema(table.format, table.separator, has_names, source, target, len(table.columns))
 
 
 def _starts_with_header(table: Table, rows: Sequence[Sequence[str]], trained_on: Schema) -> bool:
     """Whether the first row is a header that its names did not give away. Raises if that is in doubt."""
     top = table.columns if table.has_header else next(iter(rows), [])
     first, below = list(map(column_key, top)), rows[1:]
-    is_the_runs = bool(set(map(column_key, _names(trained_on))).intersection(first))
+    is_the_runs = bool(set(map(column_key, named_columns(trained_on))).intersection(first))
     has_name = any(_CLEAR_NAMES.intersection([cell, *cell.split("_")]) for cell in first)
     if table.has_header and (has_name or is_the_runs):
         return False
@@ -240,10 +244,6 @@ def _holds_columns(file: TableSource, settings: FileFormat) -> bool:
     if (format := format_by_name(file)) in ("npz", "parquet", "dataframe"):
         return True
     return settings.format != "lines" and bool(settings.format or format or settings.header)
-
-
-def _names(schema: Schema | FileFormat) -> list[str]:
-    return [name for name in (schema.text_column, schema.label_column) if name and not name.isdecimal()]
 
 
 def _positions(trained_on: Schema) -> list[int]:

@@ -7,9 +7,7 @@ from seqjax.settings import Section, Settings, setting
 
 # Rows are compared by content on a resume, so what only describes a file may change.
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TableFormat(Settings):
-    """What may differ from one table to the next."""
-
+class _TextTable(Settings):
     encoding: str = setting(
         "utf-8", "The encoding of the files.", defines_result=False, section=Section.FILES
     )
@@ -18,11 +16,18 @@ class TableFormat(Settings):
         "Whether a table names its columns. With --noheader they are named 0, 1, and so on.",
         defines_result=False,
     )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableFormat(_TextTable):
+    """What may differ from one table to the next."""
+
     decimal: str | None = setting(
         None,
         "The decimal separator. Default: either, wherever that is unambiguous.",
         choices=(".", ","),
         defines_result=False,
+        section=Section.FILES,
     )
 
 
@@ -47,6 +52,29 @@ class FileFormat(TableFormat):
         None,
         "The column that holds the labels, tags or translations. "
         "Default: the run's own, or one named label or target, or the other of two.",
+        defines_result=False,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TagFormat(_TextTable):
+    """What may differ from one file of tagged sentences to the next."""
+
+    text_column: str | None = setting(
+        None,
+        "The tokens' column: a name, or a position from 0. Default: one named word or token, or the first.",
+        defines_result=False,
+        section=Section.FILES,
+    )
+    label_column: str | None = setting(
+        None,
+        "The tags' column: a name, such as CoNLL-U's xpos, or a position from 0. "
+        "Default: upos, one named tag or label, or the last.",
+        defines_result=False,
+    )
+    comments: bool | None = setting(
+        None,
+        "Whether lines that start with # above a sentence are comments. Default: those that cannot be words.",
         defines_result=False,
     )
 

@@ -127,7 +127,7 @@ def infer_schema(
             label = _other_column(table, text, cells, "label")
         elif table.has(label) and not (table.has(text) or settings.text_column):
             text = _other_column(table, label, cells, "text")
-    return Schema(table.format, table.separator, has_names, text, label)
+    return Schema(table.format, table.separator, has_names, text, label, len(table.columns))
 
 
 def _candidates(settings: RowSettings, trained_on: Schema, format: str | None) -> tuple[list[str], list[str]]:

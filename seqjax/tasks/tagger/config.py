@@ -5,6 +5,7 @@ from typing import Self
 
 from seqjax.data.datasets.sequence_sets import TAGGED_SETS
 from seqjax.data.io.conll import MAX_WORDS
+from seqjax.data.io.row_settings import TagFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.settings import Section, setting
@@ -14,10 +15,10 @@ COMMAND = "train_tagger"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, RecurrentConfig):
+class Config(TrainingConfig, RecurrentConfig, TagFormat):
     train: tuple[str, ...] = setting(
         (),
-        "Tagged files, with commas between: CoNLL-U, or columns with the token first and the tag last.",
+        "Tagged files, with commas between: CoNLL-U, tables, or columns with the token first.",
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
@@ -34,14 +35,6 @@ class Config(TrainingConfig, RecurrentConfig):
         "A named data set, in place of --train.",
         choices=tuple(TAGGED_SETS),
         excludes=("train",),
-        defines_result=False,
-    )
-    encoding: str = setting(
-        "utf-8", "The encoding of the files.", defines_result=False, section=Section.FILES
-    )
-    label_column: str | None = setting(
-        None,
-        "The tags' column: a name in CoNLL-U, such as xpos, or a place from 0. Default: upos, or the last.",
         defines_result=False,
     )
 

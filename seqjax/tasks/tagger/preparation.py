@@ -53,9 +53,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
         config = config.or_else(label_column=stored.stored_config(source, Config, COMMAND).label_column)
     files = files_by_split(config, TAGGED_SETS)
-    given = {
-        split: Sentences.read(paths, config.encoding, config.label_column) for split, paths in files.items()
-    }
+    given = {"train": Sentences.read(files.pop("train"), config)}
+    given |= {split: Sentences.read(paths, config, given["train"].schema) for split, paths in files.items()}
     advice = "End each with an empty line, or give --valid"
     chosen = split_rows(given, run, source, _read_training, noun="sentences", advice=advice)
     sentences = chosen.rows
@@ -108,4 +107,4 @@ def _check_tags(train: Sentences, preprocessor: Preprocessor, config: Config) ->
 
 def _read_training(settings: dict[str, Any]) -> Sentences:
     config = Config.from_stored(settings)
-    return Sentences.read(files_by_split(config, TAGGED_SETS)["train"], config.encoding, config.label_column)
+    return Sentences.read(files_by_split(config, TAGGED_SETS)["train"], config)

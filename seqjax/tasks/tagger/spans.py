@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from seqjax.training.task import Metrics
 
-# Besides IOB1 and IOB2, there are IOBES and its other spelling, BILOU.
-_SPAN_TAG = re.compile(r"O|[BIESLU]([-_].+)?")
-_OPENS, _CLOSES = "BSU", "ESLU"
+# Besides IOB1 and IOB2, there are IOBES and its other spellings: BILOU, BMES and BMEWO.
+_SPAN_TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")
+_OPENS, _CLOSES = "BSUW", "ESLUW"
 
 
 def are_span_tags(tags: Iterable[str]) -> bool:

@@ -48,7 +48,7 @@ class TaggerTask:
     def describe_data(self) -> dict[str, Any]:
         split = self.data.sentences
         words = {name: sum(map(len, each.words)) for name, each in split.rows.items()}
-        return split.describe() | {"words": words}
+        return split.describe() | {"words": words, "schema": dataclasses.asdict(split.rows["train"].schema)}
 
     def assets(self) -> dict[str, str | bytes]:
         return self.data.preprocessor.files() | self.data.sentences.files

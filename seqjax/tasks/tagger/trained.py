@@ -12,12 +12,13 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.data.io.conll import MAX_WORDS, TaggedFile
+from seqjax.data.io.row_settings import TagFormat
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.tagger import Inputs, Tagger
-from seqjax.tasks.files import as_paths
+from seqjax.tasks.files import File, Files, as_sources
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
-from seqjax.tasks.stored import stored_config
+from seqjax.tasks.stored import stored_config, stored_schema
 from seqjax.tasks.tagger import scoring
 from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.preprocessor import Preprocessor
@@ -25,6 +26,9 @@ from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
+
+# What `evaluate` and `predict_file` can be told about a file.
+FILE_KEYWORDS = ("encoding", "label_column", "text_column", "header")
 
 _PREDICT_BATCH_SIZE = 2048
 
@@ -44,14 +48,18 @@ class TrainedModel:
 
     def evaluate(
         self,
-        files: str | os.PathLike[str] | Sequence[str],
+        files: Files,
         *,
         encoding: str = "utf-8",
         label_column: str | None = None,
+        text_column: str | None = None,
+        header: bool | None = None,
     ) -> Metrics:
         """Scores tagged files."""
-        paths = as_paths(files)
-        sentences = Sentences.read(paths, encoding, label_column or self.config.label_column)
+        settings = self._format(
+            encoding=encoding, label_column=label_column, text_column=text_column, header=header
+        )
+        sentences = Sentences.read(as_sources(files), settings, stored_schema(self.run))
         sentences = sentences.take(
             rows_to_score(stored_split_keys(self.run), sentences.keys(), sentences.name)
         )
@@ -68,18 +76,22 @@ class TrainedModel:
 
     def predict_file(
         self,
-        path: str | os.PathLike[str],
+        path: File,
         *,
         encoding: str = "utf-8",
         label_column: str | None = None,
+        text_column: str | None = None,
+        header: bool | None = None,
         as_lines: bool | None = None,
     ) -> Iterator[str]:
         """The file's text with the tags put in, a part at a time. The path "-" is standard input.
 
         `as_lines` says whether it has a sentence on each line. By default its content decides.
         """
-        column = label_column or self.config.label_column
-        file = TaggedFile(os.fspath(path), encoding, column, self.labels, as_lines)
+        settings = self._format(
+            encoding=encoding, label_column=label_column, text_column=text_column, header=header
+        )
+        file = TaggedFile(as_sources(path)[0], settings, stored_schema(self.run), self.labels, as_lines)
         sentences = iter(file)
         while group := list(itertools.islice(sentences, _PREDICT_BATCH_SIZE)):
             yield "".join(map(file.with_tags, group, self.predict(each.words for each in group)))
@@ -109,6 +121,9 @@ class TrainedModel:
         words = text.split()[:MAX_WORDS]
         xs = np.asarray(self.model.bind({"params": self.params}).features(self.encode([words])))
         return ProbeInputs(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)
+
+    def _format(self, **given: Any) -> TagFormat:
+        return TagFormat(comments=self.config.comments, **given)
 
 
 def _words(sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:

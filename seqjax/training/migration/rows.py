@@ -20,7 +20,7 @@ _Config = TypeVar("_Config", bound=Settings)
 # What a command that left them open got, and now would not.
 _FORMER_DEFAULTS = {
     "train_classifier": ("ngrams", "max_length"),
-    "train_tagger": ("max_length", "word_length"),
+    "train_tagger": ("max_length", "word_length", "crf", "select_by"),
     "train_translator": ("max_length",),
 }
 

@@ -11,6 +11,7 @@ from seqjax.tasks.tagger.spans import are_span_tags, find_spans, span_scores
         ("B-NP I-NP O B-VP", {(0, 2, "NP"), (3, 4, "VP")}),
         ("I-NP I-NP B-NP I-VP O I-NP", {(0, 2, "NP"), (2, 3, "NP"), (3, 4, "VP"), (5, 6, "NP")}),
         ("S-A B-A E-A I-A U-A B-A L-A", {(0, 1, "A"), (1, 3, "A"), (3, 4, "A"), (4, 5, "A"), (5, 7, "A")}),
+        ("B-A M-A E-A S-A W-A O B-A M-A M-A E-A", {(0, 3, "A"), (3, 4, "A"), (4, 5, "A"), (6, 10, "A")}),
         ("B I O I", {(0, 2, ""), (3, 4, "")}),
         ("B-creative-work I-creative-work I-creative", {(0, 2, "creative-work"), (2, 3, "creative")}),
         ("O O", set()),
@@ -42,5 +43,5 @@ def test_scores_pool_spans_and_none_crosses_a_sentence():
 
 
 def test_parts_of_speech_are_no_span_tags():
-    assert are_span_tags(["O", "B-NP"]) and are_span_tags(["B", "I"])
+    assert are_span_tags(["O", "B-NP"]) and are_span_tags(["B", "I"]) and are_span_tags("BMES")
     assert not any(map(are_span_tags, (["IN", "O"], ["S", "O"], ["B-NP", "NOUN"])))
