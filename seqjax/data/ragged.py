@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+_VALUES_AT_ONCE = 2**20
+
 
 class Ragged:
     def __init__(self, values: np.ndarray, lengths: Sequence[int] | np.ndarray) -> None:
@@ -33,6 +35,20 @@ class Ragged:
         lengths = self.lengths[rows]
         shifts = self._starts[rows] - (np.cumsum(lengths) - lengths)
         return self.values[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
+
+    def expanded(self, table: "Ragged") -> "Ragged":
+        """With that row of `table` in place of each value."""
+        blocks = np.array_split(self.values, 1 + len(self.values) // _VALUES_AT_ONCE)
+        ends = np.append(0, np.cumsum(table.lengths[self.values]))
+        lengths = ends[self._starts + self.lengths] - ends[self._starts]
+        return Ragged(np.concatenate(list(map(table.joined, blocks))), lengths)
+
+    def truncated(self, length: int) -> "Ragged":
+        return (
+            self
+            if (self.lengths <= length).all()
+            else Ragged.of([self[row][:length] for row in range(len(self))])
+        )
 
     def padded(self, rows: np.ndarray, width: int) -> np.ndarray:
         """These rows as `[len(rows), width, ...]`, with zeros after each one's end."""

@@ -12,6 +12,7 @@ _TENTH = np.uint64(2**64 // 10)
 _MIN_SHARED = 10
 # Accents, and characters that do not print.
 _IGNORED_CATEGORIES = ("Mn", "Cc", "Cf")
+_IGNORED_ASCII = bytes([*range(33), 127])
 
 
 class Rows(Protocol):
@@ -62,9 +63,9 @@ class SplitKeys:
         return cls() | cls(keys[~held], keys[held], _share_of_copies(keys), _counted(keys[~held]))
 
     def __or__(self, other: "SplitKeys") -> "SplitKeys":
-        trained = np.union1d(self.trained, other.trained)
-        held_out = np.setdiff1d(np.union1d(self.held_out, other.held_out), trained)
-        counted = np.union1d(self.counted, other.counted)
+        trained = _distinct(self.trained, other.trained)
+        held_out = np.setdiff1d(_distinct(self.held_out, other.held_out), trained, assume_unique=True)
+        counted = _distinct(self.counted, other.counted)
         return SplitKeys(trained, held_out, max(self.copies, other.copies), counted, other.unscored)
 
     def are_new(self, keys: np.ndarray) -> np.ndarray:
@@ -72,7 +73,7 @@ class SplitKeys:
 
     def are_reused_by(self, keys: np.ndarray) -> bool:
         """Whether more of these rows were trained on than in another sample of the same data."""
-        distinct = np.unique(keys)
+        distinct = _distinct(keys)
         shared, copies = np.isin(distinct, self.trained).sum(), max(self.copies, _share_of_copies(keys))
         fewest = min(len(distinct), len(self.trained))
         # Copies explain any share of inputs, but not that each has as many copies on both sides.
@@ -90,6 +91,11 @@ def is_beyond_chance(shared: int, distinct: int, copies: float) -> bool:
     return shared >= _MIN_SHARED and shared > (0.1 + 2 * copies) * distinct + 1.5 * distinct**0.5
 
 
+def _distinct(*keys: np.ndarray) -> np.ndarray:
+    """In order. Asked for counts, NumPy sorts, which for hashes is far quicker than its hash table."""
+    return np.unique(np.concatenate(keys), return_counts=True)[0]
+
+
 def _counted(keys: np.ndarray) -> np.ndarray:
     """A hash of each distinct key together with its count."""
     distinct, counts = np.unique(keys, return_counts=True)
@@ -97,7 +103,7 @@ def _counted(keys: np.ndarray) -> np.ndarray:
 
 
 def _share_of_copies(keys: np.ndarray) -> float:
-    return 1 - len(np.unique(keys)) / max(1, len(keys))
+    return 1 - len(_distinct(keys)) / max(1, len(keys))
 
 
 class _Folding(dict[int, str | None]):
@@ -121,6 +127,8 @@ def row_keys(inputs: Iterable[str | np.ndarray]) -> np.ndarray:
     """A 64-bit hash of each text or array, which its copies share. Runs store these, so it cannot change."""
 
     def content(value: str | np.ndarray) -> bytes:
+        if isinstance(value, str) and value.isascii():  # The same as below, and several times as fast.
+            return value.encode().lower().translate(None, _IGNORED_ASCII)
         if isinstance(value, str):
             return folded(value).encode(errors="surrogatepass")
         # Models read single precision, and adding zero makes -0.0 into 0.0.

@@ -1,9 +1,13 @@
 """The linear-chain conditional random field of Lafferty, McCallum and Pereira (2001)."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+_MAX_DENSE_TAGS = 64
+_SOURCES_AT_ONCE = 8
 
 
 class LinearChainCRF(NamedTuple):
@@ -28,20 +32,53 @@ class LinearChainCRF(NamedTuple):
         scores, _ = jax.lax.scan(step, self.first[None] + logits[:, 0], _after_the_first(logits, mask))
         return jax.nn.logsumexp(scores + self.last[None], 1)
 
+    def score(self, logits: jax.Array, mask: jax.Array, tags: jax.Array) -> jax.Array:
+        """`[B]`: of these tags. As in `log_partition`, the first step always counts."""
+        own = jnp.take_along_axis(logits, tags[..., None], -1)[..., 0]
+        moves = jnp.asarray(self.transitions)[tags[:, :-1], tags[:, 1:]]
+        final = jnp.take_along_axis(tags, mask[:, 1:].sum(1, keepdims=True), 1)[:, 0]
+        ends = jnp.take(self.first, tags[:, 0]) + jnp.take(self.last, final)
+        return ends + own[:, 0] + jnp.sum(own[:, 1:] + moves, 1, where=mask[:, 1:])
+
     def best_tags(self, logits: jax.Array, mask: jax.Array) -> jax.Array:
         """`[B, T]`: the sequence with the highest score, by Viterbi's algorithm."""
+        into = jnp.asarray(self.transitions).T
 
         def step(scores: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            paths, is_real = scores[..., None] + self.transitions[None], inputs[1][:, None]
-            sources = jnp.where(is_real, paths.argmax(1), jnp.arange(len(self.first))[None])
-            return jnp.where(is_real, paths.max(1) + inputs[0], scores), sources
+            is_real = inputs[1][:, None]
+            return jnp.where(is_real, self._best_moves(scores, is_real) + inputs[0], scores), scores
 
-        def back(tags: jax.Array, sources: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return jnp.take_along_axis(sources, tags[:, None], 1)[:, 0], tags
+        # Only the best path's sources are needed, so they are found on the way back.
+        def back(tags: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            return jnp.where(inputs[1], jnp.argmax(inputs[0] + into[tags], 1), tags), tags
 
-        scores, sources = jax.lax.scan(step, self.first[None] + logits[:, 0], _after_the_first(logits, mask))
-        first, others = jax.lax.scan(back, jnp.argmax(scores + self.last[None], 1), sources, reverse=True)
+        steps = _after_the_first(logits, mask)
+        scores, earlier = jax.lax.scan(step, self.first[None] + logits[:, 0], steps)
+        final = jnp.argmax(scores + self.last[None], 1)
+        first, others = jax.lax.scan(back, final, (earlier, steps[1]), reverse=True)
         return jnp.concatenate([first[None], others]).T
+
+    def _best_moves(self, scores: jax.Array, is_real: jax.Array) -> jax.Array:
+        """`[B, K]`: the most that a path can score on reaching each tag.
+
+        With many tags, sources are tried from the best down, until no other could improve on any.
+        """
+        if len(self.first) <= _MAX_DENSE_TAGS:
+            return (scores[..., None] + self.transitions[None]).max(1)
+        transitions, rows = jnp.asarray(self.transitions), jnp.arange(len(scores))[:, None]
+        highest = transitions.max(0, keepdims=True)
+
+        def could_improve(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+            untried, best = state
+            return jnp.any(is_real & (untried.max(1, keepdims=True) + highest > best))
+
+        def try_more(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            untried, best = state
+            top, sources = jax.lax.top_k(untried, _SOURCES_AT_ONCE)
+            moves = (top[:, i, None] + transitions[sources[:, i]] for i in range(_SOURCES_AT_ONCE))
+            return untried.at[rows, sources].set(-jnp.inf), functools.reduce(jnp.maximum, moves, best)
+
+        return jax.lax.while_loop(could_improve, try_more, (scores, jnp.full_like(scores, -jnp.inf)))[1]
 
 
 def _after_the_first(logits: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -86,14 +86,18 @@ class Tagger(nn.Module):
                 parts.append(jnp.take_along_axis(states, inputs.word_ends[..., None], 1))
         return jnp.concatenate(parts, -1)
 
-    def losses(self, logits: jax.Array, lengths: jax.Array, tags: jax.Array) -> jax.Array:
-        """`[B]`: each sentence's loss in nats. A tag of -1 stands for any."""
+    def losses(
+        self, logits: jax.Array, lengths: jax.Array, tags: jax.Array, all_known: bool = False
+    ) -> jax.Array:
+        """`[B]`: each sentence's loss in nats. A tag of -1 stands for any, unless they are `all_known`."""
         mask = _mask(logits, lengths)
         allowed = (tags[..., None] == jnp.arange(self.tags)[None, None]) | (tags[..., None] < 0)
         given = jnp.where(allowed, logits, _IMPOSSIBLE)
         if not self.crf:
             return jnp.sum(jax.nn.logsumexp(logits, -1) - jax.nn.logsumexp(given, -1), 1, where=mask)
         chain = LinearChainCRF(*self.crf_params)
+        if all_known:
+            return chain.log_partition(logits, mask) - chain.score(logits, mask, tags)
         every, true = jax.vmap(chain.log_partition, (0, None))(jnp.stack([logits, given]), mask)
         return every - true
 

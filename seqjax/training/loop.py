@@ -36,7 +36,7 @@ def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> t
 
     Its row is reported after step 1, which finds the loss and gradient of those weights.
     """
-    fitted, metrics = on_first_process(_validate, task, state.params)
+    fitted, metrics = on_first_process(_validate, task, state.params, True)
     row = {f"valid_{name}": value for name, value in metrics.items()}
     if not math.isfinite(metrics["loss"]):  # Initial weights may overflow on a long text, and yet train.
         return state, Progress(last_row=to_json(row))
@@ -145,9 +145,9 @@ def check_ending(config: TrainingConfig, progress: Progress) -> None:
         )
 
 
-def _validate(task: Task, params: Params) -> tuple[Params | None, Metrics]:
+def _validate(task: Task, params: Params, at_start: bool = False) -> tuple[Params | None, Metrics]:
     """Parameters that are unchanged need not travel."""
-    fitted, metrics = task.validate(params)
+    fitted, metrics = (getattr(task, "validate_start", task.validate) if at_start else task.validate)(params)
     return None if fitted is params else fitted, metrics
 
 

@@ -67,7 +67,10 @@ class Task(Data, Protocol):
         """
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
-        """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss"."""
+        """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss".
+
+        A task may also have a quicker `validate_start`, which is then called for step 0.
+        """
 
     def selection_metric(self, metrics: Metrics) -> float:
         """What checkpoint selection and early stopping minimise."""

@@ -1,4 +1,9 @@
+import itertools
+
 import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from seqjax.data.text.row_tokenizer import RowTokenizer, suitable_kind
 
@@ -38,3 +43,26 @@ def test_only_a_longer_text_is_cut(kind, text):
 def test_unbroken_strings_are_read_as_characters():
     assert suitable_kind(["ACGT", "", "Smith"]) == "char"
     assert suitable_kind(["a b", "", "ok"]) == "word"
+
+
+TEXTS = st.lists(
+    st.lists(st.sampled_from([*"aB ,'\n\x1c\u0301\ufb01\u00a0好Σ", "<unk>"])).map("".join), min_size=1
+)
+
+
+@given(TEXTS, st.sampled_from(["word", "char", "kmer", "bpe"]))
+def test_the_library_gives_the_same_vocabulary_and_tokens_for_whole_texts(texts, kind):
+    tokenizer = RowTokenizer.train(kind, texts, max_size=9, max_length=999, lowercase=True, kmer_size=2)
+    if kind == "kmer":
+        texts, whole = [" ".join(map("".join, itertools.pairwise("".join(t.split())))) for t in texts], texts
+    ids, _ = tokenizer.encode(whole if kind == "kmer" else texts)
+    assert [ids[row].tolist() for row in range(len(texts))] == [
+        tokenizer.backend.encode(t).ids for t in texts
+    ]
+    if kind != "bpe":
+        library = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+        trainer = tokenizers.trainers.WordLevelTrainer(
+            vocab_size=9, special_tokens=["<unk>"], show_progress=False
+        )
+        library.train_from_iterator([text.replace("<unk>", " ") for text in texts], trainer)
+        assert library.to_str() == tokenizer.backend.to_str()

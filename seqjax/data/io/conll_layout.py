@@ -101,7 +101,7 @@ def split(line: str, separator: str = "", width: int = 0) -> list[str]:
     elif "\t" in line.strip(" \t") or line.count("\t") == width - 1 > 0:
         fields = line.split("\t") if line.count("\t") == width - 1 else line.strip(" \t").split("\t")
     else:
-        fields = re.split(" +", line.strip(" \t"))
+        fields = list(filter(None, line.strip(" \t").split(" "))) or [""]
         fields = [" ", *fields] if line.startswith("  ") and len(fields) == width - 1 else fields
     return [field.strip(" ") or field[:1] for field in fields]
 

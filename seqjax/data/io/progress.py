@@ -2,11 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
 
 _log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 3
+
+_Item = TypeVar("_Item")
 
 
 def progress(work: str, total: int) -> Callable[[int], None]:
@@ -20,3 +23,11 @@ def progress(work: str, total: int) -> Callable[[int], None]:
             last_line = time.monotonic()
 
     return show
+
+
+def tracked(items: Collection[_Item], work: str) -> Iterator[_Item]:
+    show = progress(work, len(items))
+    for done, item in enumerate(items):
+        if not done % 1024:
+            show(done)
+        yield item

@@ -40,6 +40,7 @@ def delimited(lines: Iterator[str], number: int, separator: str, width: int, nam
     other merges or tears rows without an error, so each record is judged by itself.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
+    dialect = csv.reader((), delimiter=separator, strict=True, skipinitialspace=True).dialect
     ahead: collections.deque[str] = collections.deque()
 
     def look_ahead() -> Iterator[str]:
@@ -51,7 +52,7 @@ def delimited(lines: Iterator[str], number: int, separator: str, width: int, nam
     while line := ahead.popleft() if ahead else next(lines, ""):
         fields, used = line.removesuffix("\n").split(separator) if line.strip() else [], 1
         if '"' in line:
-            quoted, spanned = _unquote(line, look_ahead, separator)
+            quoted, spanned = _unquote(line, look_ahead, dialect)
             whole_as_it_is = len(fields) == width
             if separator == "\t" and whole_as_it_is:
                 if quoted is None or len(quoted) != width:
@@ -76,18 +77,20 @@ def delimited(lines: Iterator[str], number: int, separator: str, width: int, nam
         number += used
 
 
-def _unquote(
-    line: str, following: Callable[[], Iterator[str]], separator: str
-) -> tuple[list[str] | None, int]:
+def _unquote(line: str, following: Callable[[], Iterator[str]], dialect: Any) -> tuple[list[str] | None, int]:
     """The fields by CSV's rules, or `None` if it breaks them, and the number of lines that were read."""
+    try:
+        return next(csv.reader([line.replace("\r", "\n")], dialect)), 1
+    except csv.Error:
+        pass
 
     def unpadded(text: str) -> str:
-        return re.sub(f'" +(?=[{separator}\n]|$)', '"', text.replace("\r", " "))
+        return re.sub(f'" +(?=[{dialect.delimiter}\n]|$)', '"', text.replace("\r", " "))
 
     for repair in (lambda text: text.replace("\r", "\n"), unpadded):
         # The empty last line makes a quotation that is still open at the end of the file span two.
         source = map(repair, itertools.chain([line], following(), [""]))
-        reader = csv.reader(source, delimiter=separator, strict=True, skipinitialspace=True)
+        reader = csv.reader(source, dialect)
         try:
             return next(reader), reader.line_num
         except csv.Error:

@@ -29,7 +29,7 @@ def check_vocab_size(kind: str | None, max_size: int | None) -> None:
 
 def train_backend(kind: str, text: Text, max_size: int) -> Any:
     """A tokeniser of the `tokenizers` library, with the at most `max_size` most frequent tokens."""
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
     check_vocab_size(kind, max_size)
     if kind == "bpe":
@@ -37,8 +37,7 @@ def train_backend(kind: str, text: Text, max_size: int) -> Any:
     counts = _count_characters(text) if kind == "char" else _count_words(text, max_size)
     if not counts:
         raise UsageError(f"the training text holds nothing but {UNKNOWN} and white space")
-    tokens = [UNKNOWN, *sorted(counts, key=lambda token: (-counts[token], token))][:max_size]
-    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, UNKNOWN))
+    backend = Tokenizer(most_frequent(counts, max_size))
     if kind == "char":
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
         backend.decoder = decoders.Fuse()
@@ -49,6 +48,17 @@ def train_backend(kind: str, text: Text, max_size: int) -> Any:
         )
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return backend
+
+
+def word_level(tokens: Iterable[str]) -> Any:
+    """The library's model that looks these tokens up. The unknown token is first."""
+    from tokenizers import models
+
+    return models.WordLevel({token: i for i, token in enumerate(dict.fromkeys([UNKNOWN, *tokens]))}, UNKNOWN)
+
+
+def most_frequent(counts: Mapping[str, int], max_size: int) -> Any:
+    return word_level(sorted(counts, key=lambda token: (-counts[token], token))[: max_size - 1])
 
 
 def cut_between_words(pieces: Iterable[str]) -> Iterator[str]:

@@ -56,8 +56,8 @@ class LabelledRows:
 
     def sha256(self) -> str:
         """Identifies what was read, however the file was laid out."""
-        rows = self.frame.drop(columns=["file", "line"]).itertuples(index=False)
-        return content_hash(value for row in rows for value in row)
+        rows = self.frame.drop(columns=["file", "line"]).to_numpy(object)
+        return content_hash(rows.ravel().tolist())
 
 
 def read_labelled(

@@ -81,7 +81,11 @@ class ClassifierTask:
         losses = row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
         return mean_of_rows(weights * losses, self.buckets.sizes[batch.inputs.width]), carry
 
-    def validate(self, params: Params) -> tuple[Params, Metrics]:
+    def validate_start(self, params: Params) -> tuple[Params, Metrics]:
+        """Random weights score alike on any rows, so a sample will do."""
+        return self.validate(params, whole=bool(self.config.init_from))
+
+    def validate(self, params: Params, whole: bool = True) -> tuple[Params, Metrics]:
         preprocessor, examples = self.data.preprocessor, self.data.splits["valid"]
         assert examples.labels is not None
         sample = np.arange(0, len(examples), math.ceil(len(examples) / _MAX_BLEND_ROWS))
@@ -90,7 +94,7 @@ class ClassifierTask:
         labels = examples.labels[sample[order]]
         params = params | {"blend": jnp.asarray(fit_blend(logits, labels, self.class_weights[labels]))}
         scores = Scores.empty(self.model.classes)
-        if len(sample) == len(examples):
+        if len(sample) == len(examples) or not whole:
             scores.add(log_probabilities(logits, params["blend"]), labels)
         else:
             scores.add_examples(self.model, params, preprocessor, examples)

@@ -68,6 +68,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     assert config.tokenizer and config.vocab_size
     given = _read_texts(config, as_given)
     texts, trained = _split(given, config, endings, [] if as_given else files, as_given)
+    if not texts["train"].characters:
+        raise UsageError(f"{given['train'].name} is too short: it leaves no text to train on")
     ending, fingerprint = endings_of(trained)
     whole = {each.sha256 for each in given["train"].sources if each.end <= trained.characters}
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.

@@ -1,6 +1,7 @@
 """What turns sentences into a tagger's inputs, and how a run directory stores it."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -56,7 +57,7 @@ class Preprocessor:
         words = list(itertools.chain.from_iterable(sentences))
         return cls(
             tuple(sorted(set(itertools.chain.from_iterable(tags)))),
-            WordList.most_common(map(_plain, words), config.vocab_size),
+            WordList.most_common(map(functools.cache(_plain), words), config.vocab_size),
             WordList.most_common(itertools.chain.from_iterable(words), _MAX_CHARACTERS),
             _word_length(config),
         )

@@ -30,9 +30,11 @@ def tag(
     lengths, names = examples.forms.lengths, np.array(preprocessor.tags, object)
     found, nats = dict[int, list[str]](), 0.0
     widths = np.maximum(examples.widths, np.where(examples.widths > _SHORT, _USUAL, _SHORT))
+    all_known = examples.tags is None or bool((examples.tags.values >= 0).all())
     for rows, real, width in scoring_batches(widths, MAX_WIDTH):
         true = examples.tags.padded(rows, width) if examples.tags else None
-        best, losses = jax.device_get(_apply(model, params, preprocessor.inputs(examples, rows, width), true))
+        inputs = preprocessor.inputs(examples, rows, width)
+        best, losses = jax.device_get(_apply(model, params, inputs, true, all_known))
         found |= {row: names[best[index, : lengths[row]]].tolist() for index, row in enumerate(rows[:real])}
         nats += 0.0 if losses is None else float(losses[:real].sum(dtype=np.float64))
     return [found[row] for row in range(len(lengths))], nats
@@ -64,11 +66,11 @@ def warn_of_new_tags(sentences: Sentences, preprocessor: Preprocessor) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@functools.partial(jax.jit, static_argnames=("model", "all_known"))
 def _apply(
-    model: Tagger, params: Params, inputs: Inputs, tags: jax.Array | None
+    model: Tagger, params: Params, inputs: Inputs, tags: jax.Array | None, all_known: bool
 ) -> tuple[jax.Array, jax.Array | None]:
     bound = model.bind({"params": params})
     logits = bound(inputs)
-    losses = None if tags is None else bound.losses(logits, inputs.lengths, tags)
+    losses = None if tags is None else bound.losses(logits, inputs.lengths, tags, all_known)
     return bound.best_tags(logits, inputs.lengths), losses

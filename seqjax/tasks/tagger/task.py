@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from seqjax.training.task import Metrics, Source, selection_metric_by
 _log = logging.getLogger(__name__)
 
 _USUAL_WIDTH = 256
+_MAX_STARTING_SENTENCES = 256
 
 
 class Batch(NamedTuple):
@@ -72,9 +74,16 @@ class TaggerTask:
 
     def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
         bound, lengths = self.model.bind({"params": params}, rngs={"dropout": key}), batch.inputs.lengths
-        losses = bound.losses(bound(batch.inputs, deterministic=False), lengths, batch.tags)
+        losses = bound.losses(bound(batch.inputs, deterministic=False), lengths, batch.tags, all_known=True)
         rows = self.buckets.sizes[batch.tags.shape[1]]
         return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
+
+    def validate_start(self, params: Params) -> tuple[Params, Metrics]:
+        """Random weights score alike on any sentences, so a sample will do."""
+        preprocessor, valid = self.data.preprocessor, self.data.sentences.rows["valid"]
+        stride = 1 if self.config.init_from else math.ceil(len(valid.words) / _MAX_STARTING_SENTENCES)
+        words, tags = valid.words[::stride], valid.tags[::stride]
+        return params, scoring.score(self.model, params, preprocessor, preprocessor.encode(words, tags), tags)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
