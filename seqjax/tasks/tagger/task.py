@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 from typing import Any, NamedTuple
 
@@ -79,11 +78,14 @@ class TaggerTask:
         return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
 
     def validate_start(self, params: Params) -> tuple[Params, Metrics]:
-        """Random weights score alike on any sentences, so a sample will do."""
+        """Random weights score alike on any sentences, so the shortest of many will do."""
+        if self.config.init_from:
+            return self.validate(params)
+        shortest = np.argsort(self.data.splits["valid"].widths, kind="stable")[:_MAX_STARTING_SENTENCES]
         preprocessor, valid = self.data.preprocessor, self.data.sentences.rows["valid"]
-        stride = 1 if self.config.init_from else math.ceil(len(valid.words) / _MAX_STARTING_SENTENCES)
-        words, tags = valid.words[::stride], valid.tags[::stride]
-        return params, scoring.score(self.model, params, preprocessor, preprocessor.encode(words, tags), tags)
+        sample = valid.take(np.isin(np.arange(len(valid.words)), shortest))
+        examples = preprocessor.encode(sample.words, sample.tags)
+        return params, scoring.score(self.model, params, preprocessor, examples, sample.tags)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")
