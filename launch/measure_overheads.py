@@ -23,13 +23,13 @@ from seqjax import benchmark
 from seqjax.benchmark import timing, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.runner import Runner, jax_layers, jax_steps
-from seqjax.data.windows import TrainingBatch
 from seqjax.experiments import allocator, flags
 from seqjax.interop import linen
 from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers
 from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import window_loss
+from seqjax.tasks.lm.windows import TrainingBatch
 from seqjax.training import loop
 from seqjax.training.metrics_log import MetricsLog
 from seqjax.training.step import initial_state, make_train_step

@@ -13,7 +13,7 @@ from seqjax.settings import as_flag
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
-from seqjax.training.migration import FORMAT_VERSION
+from seqjax.training.migration import FORMAT_VERSION, misreading
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.source import source_difference
@@ -110,6 +110,8 @@ def _data_differences(record: dict[str, Any], task: Data) -> list[str]:
     for name, source in task.sources.items():
         if name not in stored:
             differences.append(f"it has no --{name} data")
+        elif cause := misreading(record, name, source):
+            differences.append(f"the --{name} data, {source.name}, was misread: {cause}")
         elif source.sha256 != stored[name]:
             differences.append(f"the --{name} data, {source.name}, differs from what the run was given")
     return differences + [f"its --{name} data is missing" for name in stored if name not in task.sources]

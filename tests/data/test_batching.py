@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from seqjax.data.buckets import MAX_BUCKETS, TrainingBuckets, scoring_batches
-from seqjax.data.ragged import Ragged
+from seqjax.data.batching import MAX_BUCKETS, Ragged, TrainingBuckets, scoring_batches
 from seqjax.data.series.numbers import Standardiser
-from seqjax.data.text.tfidf import TfidfNgrams
+from seqjax.tasks.classifier.tfidf import TfidfNgrams
 from seqjax.training.migration.rows import _stratified_tenth
 
 LENGTHS = np.sort(np.random.default_rng(0).lognormal(3, 0.6, 5000).astype(int))

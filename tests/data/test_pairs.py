@@ -1,6 +1,8 @@
+import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from seqjax.data.io.pairs import read_sources
@@ -37,6 +39,20 @@ SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
         {"a.tsv": as_tsv((str(i), a, str(9 + i), b) for i, (a, b) in enumerate(PAIRS))},
         {"a.csv": as_csv(PAIRS, ("question", "answer"))},
         {"a.jsonl": "\n".join(json.dumps({"en": a, "fr": b}) for a, b in PAIRS)},
+        {"a.jsonl": "\n".join(json.dumps({"id": "x", "translation": {"en": a, "fr": b}}) for a, b in PAIRS)},
+        {"a.tsv": as_tsv((f"-0.{i}5", *pair) for i, pair in enumerate(PAIRS))},
+        {
+            "a.csv": as_csv(
+                [(f"s{i}", 0.5, *pair) for i, pair in enumerate(PAIRS)], ("pairId", "score", "a", "b")
+            )
+        },
+        {"a.csv": "Our corpus\n" + as_csv(PAIRS, ("de", "fr"))},
+        {"a.csv": "Exported,2020\n\n" + as_csv([pair[::-1] for pair in PAIRS], ("Target", "Source"))},
+        {"a.tsv.gz": gzip.compress(as_tsv(PAIRS).encode())},
+        {
+            "a.en": "\n".join(SOURCES).replace(" he", "\rhe"),
+            "a.fr": "\n".join(TARGETS).replace(" dit", "\rdit"),
+        },
         {"a.tsv": as_tsv(PAIRS[:2]), "b.tsv": as_tsv(PAIRS[2:])},
     ],
 )
@@ -87,3 +103,70 @@ def test_vectors_and_frames(tmp_path):
 def test_a_fault_is_named(tmp_path, files, message):
     with pytest.raises(UsageError, match=message):
         read_pairs([str(write(tmp_path / name, text)) for name, text in files.items()], FileFormat())
+
+
+def read(tmp_path, content, name="a.tsv", **flags):
+    pairs, schema = read_pairs([str(write(tmp_path / name, content))], FileFormat(**flags))
+    return list(zip(pairs.sources, pairs.targets, strict=True)), schema
+
+
+@pytest.mark.parametrize(
+    "first", [("Artikel", "article"), ("it", "es"), ("question", "Frage"), ("x", "src_a")]
+)
+def test_a_first_pair_that_could_be_a_header_needs_the_flag(tmp_path, first):
+    content = as_tsv([first, *PAIRS])
+    with pytest.raises(
+        UsageError, match=r"line 1: .* may be a header or a pair. Give --header or --noheader"
+    ):
+        read(tmp_path, content)
+    pairs, schema = read(tmp_path, content, header=False)
+    assert pairs == [first, *PAIRS] and len(read(tmp_path, content, header=True)[0]) == len(PAIRS)
+    assert list(read_sources(str(tmp_path / "a.tsv"), FileFormat(), schema)) == [first[0], *SOURCES]
+
+
+def test_names_among_the_pairs_drop_none_above_them(tmp_path):
+    pairs = [*((f"word {n}", f"Wort {n}") for n in range(20)), ("text", "summary"), ("hi", "salut")]
+    assert (
+        read(tmp_path, as_tsv(pairs))[0] == pairs and read(tmp_path, as_tsv(pairs[::-1][:1]))[0] == pairs[-1:]
+    )
+    with pytest.raises(UsageError, match="a pair, or a title above the header"):
+        read(tmp_path, as_tsv(pairs[19:]))
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        (as_tsv(("news", *pair) for pair in PAIRS), ("1", "2")),
+        (as_tsv((f"s{i}", *pair) for i, pair in enumerate(PAIRS)), ("1", "2")),
+        (
+            as_tsv([("instruction", "input", "output"), *(("Translate", *p) for p in PAIRS)]),
+            ("input", "output"),
+        ),
+        (as_tsv([("source", "en", "fr"), *(("news", *pair) for pair in PAIRS)]), ("en", "fr")),
+    ],
+)
+def test_a_third_column_of_text_needs_the_flags(tmp_path, content, columns):
+    with pytest.raises(UsageError, match="--text_column"):
+        read(tmp_path, content)
+    pairs, schema = read(tmp_path, content, text_column=columns[0], label_column=columns[1])
+    assert pairs == PAIRS and list(read_sources(str(tmp_path / "a.tsv"), FileFormat(), schema)) == SOURCES
+
+
+@pytest.mark.parametrize("template", ["{}", "doc-{}", "0.{}"])
+def test_ids_or_scores_are_not_sources_even_of_two_columns(tmp_path, template):
+    rows = [(template.format(index), text) for index, text in enumerate(TARGETS)]
+    with pytest.raises(UsageError, match="--text_column"):
+        read(tmp_path, as_tsv(rows))
+    assert read(tmp_path, as_tsv(rows), text_column="0", label_column="1")[0] == rows
+
+
+def test_numbers_may_be_translated(tmp_path):
+    rows = [("7", "sept"), ("12", "douze"), ("3", "trois")]
+    assert read(tmp_path, as_tsv(rows))[0] == rows
+
+
+def test_a_dataframe_stands_in_for_parquet(tmp_path):
+    pd.DataFrame({"translation": [{"en": a, "fr": b} for a, b in PAIRS]}).to_parquet(tmp_path / "a.parquet")
+    for source in (str(tmp_path / "a.parquet"), pd.DataFrame(PAIRS, columns=["en", "fr"])):
+        pairs, _ = read_pairs([source], FileFormat())
+        assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)

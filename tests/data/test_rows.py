@@ -1,8 +1,12 @@
+import bz2
 import csv
+import gzip
 import json
+import lzma
 import unicodedata
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,6 +61,9 @@ SAVED = {
     "other order": as_csv([(label, 1, text) for text, label in ROWS], ("label", "id", "text")),
     "two files joined": as_csv(ROWS[:2]) + "\ufeff" + as_csv(ROWS[2:]),
     "joined with another header": as_csv(ROWS[:2]) + as_csv(ROWS[2:], ("Text ", " LABEL")),
+    "doubled returns": CLEAN.replace("\n", "\r\r\n"),
+    "settings above": f"Exported,2020-01-01\n{CLEAN}",
+    "footer": f"{CLEAN}\nSource: our survey\n\nAll rights reserved\n",
     "the other of two": as_csv(ROWS, ("review", "label")),
 }
 
@@ -221,6 +228,20 @@ LONG = "text,label\n" + "a,x\n" * 5000
         ("a.jsonl", '{"text": "a", "label": "x"}\n[1]\n', "line 2: not an object"),
         ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b"}\n', "line 2: the field 'label' is missing"),
         ("a.jsonl", '{"text": "a", "label": ["x"]}\n', "line 1: the field 'label' is.*expected text"),
+        ("a.parquet", "text", "not a whole Parquet file"),
+        ("a.csv.xz", "text", "not a whole .xz file"),
+        ("a.csv", "id,label\n1,x\n2,y\n", "'id' looks like a column of ids.*--text_column=id"),
+        ("a.csv", "doc,label\nd01,x\nd02,x\nd03,y\n", "'doc' looks like a column of ids"),
+        ("a.csv", "text,reviewID\na,r\nb,s\n", "'reviewID' looks like a column of ids.*--label_column"),
+        ("a.csv", "a,x\nb,y\ntext,label\nc,x\n", "its columns are 'a', 'x'"),
+        ("a.csv", "text,label\na,x\n\nb\nc,y\n", "line 4: expected 2 fields"),
+        ("a.txt", "__label__x a\n__label__x __label__y b\n", "line 2: the row has several labels"),
+        ("a.txt", "a __label__x\nb __label__y\nc d\n", "line 3: the row has no label"),
+        ("a.txt", "".join(f"w{n} is {n % 2}\n" for n in range(9)), "may be the lines' last words"),
+        ("a.ts", "@classLabel true a\n@data\n1,2:3,4:a\n1,2:3:a\n", "line 4: expected 2 channels of equal"),
+        ("a.ts", "@classLabel true a\n@data\n1,?:a\n", "line 3: .*no value missing"),
+        ("a.ts", "@timeStamps true\n@data\n(0,1):a\n", "line 1: time stamps"),
+        ("a.ts", "@classLabel false\n@data\n1,2\n", "line 3: the row has no label"),
         ("a.npz", "text", "not a whole .npz"),
     ],
     ids=lambda value: str(value)[:30],
@@ -304,3 +325,72 @@ def test_a_huge_archive_is_refused_before_it_is_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(npz, "MAX_ARCHIVE_BYTES", 100)
     with pytest.raises(UsageError, match="more than the limit"):
         read_arrays(tmp_path, x=np.ones((2, 3, 1)), y=[0, 1])
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("BZ2", bz2), ("xz", lzma)])
+def test_a_compressed_table_is_known_by_its_suffixes(tmp_path, suffix, library):
+    content = library.compress(as_csv(ROWS, ("review", "label")).encode("utf-16"))
+    assert pairs(read(tmp_path, content, f"a.csv.{suffix}", encoding="utf-16")) == ROWS
+
+
+def test_parquet_and_a_dataframe_give_the_rows_of_their_csv(tmp_path):
+    frame = pd.DataFrame(
+        {"text": ["a ", None, "é"], "label": [7, 8, 7], "n": [0.1, np.nan, 2], "c": [1, None, 1]}
+    )
+    frame = frame.astype({"n": "float32", "c": "Int64"}).set_index("label")
+    frame.to_parquet(tmp_path / "a.parquet")
+    settings = RowSettings(numeric_columns="n", category_columns="c")
+    sources = (str(write(tmp_path / "a.csv", frame.to_csv())), str(tmp_path / "a.parquet"), frame)
+    found = [read_labelled([source], settings)[0] for source in sources]
+    assert (
+        pairs(found[2]) == [("a", "7"), ("", "8"), ("é", "7")] and len({each.sha256() for each in found}) == 1
+    )
+    with pytest.raises(UsageError, match="the DataFrame, row 1: the row has no label"):
+        read_labelled([frame], RowSettings(label_column="c"))
+
+
+def test_nested_objects_give_dotted_columns(tmp_path):
+    content = "".join(json.dumps({"a": {"b": {"body": text}, "y": label}}) + "\n" for text, label in ROWS)
+    assert pairs(read(tmp_path, content, "a.jsonl", text_column="a.b.body", label_column="A.y")) == ROWS
+
+
+def test_a_ts_file_gives_each_cases_steps(tmp_path):
+    content = "# By: us\n@classLabel true up down\n@DATA\n1,2,3:4,5,6:up\r\n\n-1.5:2e1:down\n"
+    found = [(steps.tolist(), label) for steps, label in pairs(read(tmp_path, content, "a.ts"))]
+    assert found == [([[1, 4], [2, 5], [3, 6]], "up"), ([[-1.5, 20]], "down")]
+
+
+def test_fasttext_labels_may_stand_anywhere(tmp_path):
+    content = "the soup __label__food\n__label__tech a  chip\n\nnew __label__tech robot\n"
+    labels = ["__label__food", "__label__tech", "__label__tech"]
+    assert pairs(read(tmp_path, content, "a.txt")) == list(
+        zip(["the soup", "a  chip", "new robot"], labels, strict=True)
+    )
+
+
+def test_ids_are_inputs_only_by_the_flag(tmp_path):
+    content = "1,x\n2,x\n3,y\n"
+    with pytest.raises(UsageError, match="--text_column=0"):
+        read(tmp_path, content, header=False)
+    assert pairs(read(tmp_path, content, header=False, text_column="0"))[2] == ("3", "y")
+
+
+def test_a_first_word_is_dropped_only_by_the_flag(tmp_path):
+    lines = ["play some jazz", "stop the music", "book a table"]
+    path, labels = str(write(tmp_path / "a.txt", "\n".join(lines))), ("play", "stop", "book")
+
+    def texts(format):
+        (frame,) = RowReader(path, RowSettings(format=format), labelled=False, known_labels=labels)
+        return frame["sequence"].tolist()
+
+    with pytest.raises(UsageError, match=r"--format=labelled_lines to leave.*--format=lines"):
+        texts(None)
+    assert texts("lines") == lines and texts("labelled_lines") == ["some jazz", "the music", "a table"]
+
+
+def test_long_reading_shows_its_progress(tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "seqjax")
+    monkeypatch.setattr("seqjax.data.io.progress._SECONDS_BETWEEN_LINES", 0)
+    read(tmp_path, gzip.compress(LONG.encode() * 20, 0), "a.csv.gz")
+    shares = [int(line.split()[-1][:-1]) for line in caplog.messages if line.startswith("Reading")]
+    assert shares == sorted(shares) and 0 < shares[0] < 50 < shares[-1] < 100

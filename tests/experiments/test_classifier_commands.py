@@ -4,6 +4,7 @@ import json
 import sys
 
 import jax
+import pandas as pd
 import pytest
 
 from seqjax.tasks import classifier
@@ -72,6 +73,7 @@ MISTAKES = [
     (["--train=a.csv", "--encoding=klingon"], "--encoding=klingon"),
     (["--train=single.csv"], "a single class, 'x'"),
     (["--train=ids.csv"], "a different label in every row"),
+    (["--train=prose.txt"], "may have no labels"),
     (["--train=two.csv"], "too few rows"),
     (["--train=copies.csv"], "too few rows that differ to spare any for validation. Give --valid"),
     (["--train=blank.csv"], "gives a single token"),
@@ -102,6 +104,7 @@ def test_a_mistake_ends_in_a_message_before_any_compiling(
     }
     for name, table in tables.items():
         write(tmp_path / name, as_csv(table))
+    write(tmp_path / "prose.txt", "".join(f"w{min(n, 20)} and {n}\n" for n in range(30)))
     write(tmp_path / "other.txt", "chat 1 2\n")
     with jax.log_compiles():
         status, output, log = cli("train_classifier", *arguments)
@@ -119,3 +122,20 @@ def test_a_command_refuses_a_run_of_the_wrong_task(cli, classifier_run, finished
     assert (
         "made by train_lm" in cli("train_classifier", f"--workdir={finished_run}", f"--train={table_file}")[2]
     )
+
+
+def test_predict_knows_the_labels_of_the_runs_own_lines_and_takes_a_dataframe(cli, tmp_path):
+    lines = [f"{label} {text}\n" for text, label in rows(30)]
+    own, other = (
+        write(tmp_path / "own.txt", "".join(lines)),
+        write(tmp_path / "other.txt", "".join(lines[1:])),
+    )
+    assert (
+        cli("train_classifier", *flags(train=own, model="linear", steps=2), f"--workdir={tmp_path}/a")[0] == 0
+    )
+    model, texts = classifier.load(tmp_path / "a"), [text for text, _ in rows(30)]
+    for source in (own, pd.DataFrame({"text": texts})):
+        (found,) = model.predict_file(source)
+        assert found.probabilities.tolist() == model.predict(texts).probabilities.tolist()
+    status, _, log = cli("predict", f"--workdir={tmp_path}/a", f"--input={other}")
+    assert status == 2 and "--format=labelled_lines" in log

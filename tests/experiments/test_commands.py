@@ -74,6 +74,7 @@ MISTAKES = [
     (["--train=*.none"], "matches no files"),
     (["--train=empty.txt"], "empty.txt is empty"),
     (["--train=short.txt"], "short.txt is too short"),
+    (["--train=letter.txt"], "letter.txt is too short"),
     (["--train=latin.txt"], "--encoding"),
     (["--train=short.txt", "--encoding=klingon"], "--encoding=klingon"),
     (["--train=short.txt", "--dataset=ptb"], "give only one"),
@@ -106,7 +107,12 @@ def test_a_mistake_ends_in_a_message_before_any_compiling(
     cli, tmp_path, monkeypatch, caplog, arguments, message
 ):
     monkeypatch.chdir(tmp_path)
-    for name, content in {"empty.txt": "", "short.txt": "abc", "latin.txt": b"caf\xe9 " * 99}.items():
+    for name, content in {
+        "empty.txt": "",
+        "letter.txt": "a",
+        "short.txt": "abc",
+        "latin.txt": b"caf\xe9 " * 99,
+    }.items():
         write(tmp_path / name, content)
     with jax.log_compiles():
         status, output, log = cli("train_lm", *arguments)

@@ -12,7 +12,7 @@ import pytest
 
 import seqjax
 from seqjax import interop
-from seqjax.tasks import TRAINING_COMMANDS
+from seqjax.tasks import TRAINING_COMMANDS, classifier
 from tests.arrays import assert_equal
 from tests.formats.make import INPUTS, KINDS, LAYER
 from tests.marks import slow_but
@@ -140,3 +140,17 @@ def test_a_newer_format_is_refused_by_name(run, cli, command):
     (run / "run.json").write_text('{"format_version": 99}')
     status, _, log = cli(*command.split())
     assert status == 2 and re.search("lm has format version 99.*Upgrade seqjax", log)
+
+
+@pytest.mark.parametrize("run", [Path("1/classifier")], indirect=True, ids=str)
+@pytest.mark.parametrize("fault", ["other rows", "ids"])
+def test_a_run_whose_file_was_misread_predicts_and_does_not_resume(run, cli, fault):
+    record = json.loads((run / "run.json").read_text())
+    if fault == "ids":
+        record["settings"]["text_column"] = "id"
+    else:  # The same bytes gave it something else.
+        record["data_sha256"]["train"] = "0" * 64
+    (run / "run.json").write_text(json.dumps(record))
+    assert len(classifier.load(run).predict(["the spy"]).labels) == 1
+    status, _, log = cli("train_classifier", f"--flagfile={run}/flags.cfg", f"--workdir={run}")
+    assert status == 2 and re.search("cannot resume.*rows.csv, was misread: .*an earlier seqjax", log)

@@ -138,7 +138,7 @@ def test_a_tagger_spells_each_word_whole_and_by_itself(tmp_path, monkeypatch):
     features = task.model.bind({"params": params}).features(model.encode([words, ["met"]]))
     assert features.shape[:2] == (2, 3)
     for word, found in zip(words, features[0, :, -16:], strict=True):
-        ids = np.array([preprocessor.characters.ids[letter] + 1 for letter in word])
+        ids = np.array([preprocessor.characters[letter] + 1 for letter in word])
         expected = [
             seqjax.unroll(
                 task.model.character_cell,

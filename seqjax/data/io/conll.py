@@ -10,14 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from seqjax.data.io.conll_layout import (
-    CONLLU_ID,
-    DOCUMENT_START,
-    TagLayout,
-    infer_layout,
-    is_role_name,
-    split,
-)
+from seqjax.data.io.conll_layout import CONLLU_ID, DOCUMENT_START, TagLayout, infer_layout, is_role, split
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import TagFormat
 from seqjax.data.io.schema import Schema, named_columns
@@ -59,36 +52,27 @@ class TaggedFile:
         as_lines: bool | None = None,
     ) -> None:
         self.name, self._labelled = name_of(source), known_tags is None
-        self._is_first, trained_on, format = (
-            trained_on is None,
-            trained_on or Schema(),
-            format_by_name(source),
-        )
+        format, own = format_by_name(source), trained_on or Schema()
         rest: Iterator[tuple[int, str]]
         if format in (None, "table"):
             rest = enumerate((line.removesuffix("\n") for line in read_lines(source, settings.encoding)), 1)
         else:
-            rest, settings = (
-                _lines_of_table(source, settings, trained_on),
-                dataclasses.replace(settings, header=True, comments=False),
-            )
+            rest = _lines_of_table(source, settings, own)
+            settings = dataclasses.replace(settings, header=True, comments=False)
         self._comments, first = settings.comments, list(itertools.islice(rest, _HEAD_LINES))
+        self._doubts_comments = self._labelled and trained_on is None and settings.comments is None
         self._lines, head = itertools.chain(first, rest), [line for _, line in first]
-        is_table = bool(format) or as_lines is False
-        self._layout = layout = (
-            TagLayout("lines")
-            if as_lines
-            else infer_layout(self.name, head, settings, trained_on, known_tags, is_table)
-        )
+        layout, is_table = TagLayout("lines"), bool(format) or as_lines is False
+        if not as_lines:
+            layout = infer_layout(self.name, head, settings, own, known_tags, is_table)
+        self._layout = layout
         columns = dict(enumerate(layout.names))
         token, tag = (columns.get(index, str(index)) for index in (layout.token, layout.tag))
         # A position that was not asked for says nothing about a file of another width.
         kept = (token, tag) if layout.names else (settings.text_column, settings.label_column)
         self.schema = Schema(layout.format, layout.separator, layout.header >= 0, *kept, layout.width)
         roles = f"; tokens are in {token!r}" + f", tags in {tag!r}" * self._labelled
-        _log.info(
-            "%s is read as %s%s.", self.name, _DESCRIPTIONS[layout.format], roles * (layout.format != "lines")
-        )
+        _log.info("%s is read as %s%s.", self.name, _DESCRIPTIONS[layout.format], roles * bool(layout.width))
 
     def __iter__(self) -> Iterator[Sentence]:
         """Every line is in one of the sentences, of which some may have no words."""
@@ -101,7 +85,7 @@ class TaggedFile:
             if layout.format == "lines":
                 sentence.words = [_normalized(word) for word in line.split()]
             elif not is_end and index > layout.header and (word := read(line, fields, number, sentence)):
-                if layout.sentence is not None and fields[layout.sentence] not in ("", sentence_id):
+                if layout.sentence is not None and fields[layout.sentence] not in ("", " ", sentence_id):
                     yield sentence
                     sentence, sentence_id = Sentence(), fields[layout.sentence]
                 sentence.places.append(len(sentence.lines))
@@ -123,10 +107,8 @@ class TaggedFile:
                 sentence = Sentence()
         if sentence.lines:
             yield sentence
-        for tag, number in (
-            marked_tags.items() if self._is_first and self._labelled and self._comments is None else ()
-        ):
-            if not (tag in word_tags or tag.isupper() or tag == "#"):
+        for tag, number in marked_tags.items():
+            if self._doubts_comments and not (tag in word_tags or tag.isupper() or tag == "#"):
                 raise UsageError(
                     f"{self.name}, line {number}: this may be a comment, since only lines that start with # "
                     f"have the tag {shortened(tag)}. Give --comments or --nocomments"
@@ -173,11 +155,8 @@ class TaggedFile:
 
     def _read_columns(self, line: str, fields: list[str], number: int, sentence: Sentence) -> list[str]:
         layout = self._layout
-        if (
-            fields[0] == DOCUMENT_START
-            or tuple(fields) == layout.names
-            or self._is_comment(line, fields, sentence)
-        ):
+        is_mark = fields[0] == DOCUMENT_START or tuple(fields) == layout.names
+        if is_mark or self._is_comment(line, fields, sentence):
             return []
         if len(fields) != layout.width and (self._labelled or layout.names):
             raise UsageError(
@@ -209,7 +188,7 @@ def _lines_of_table(
     """As CSV. A row that holds lists is a sentence, and gives a line for each word."""
     table = open_table(source, (), encoding=settings.encoding)
     asked = set(map(column_key, [*named_columns(settings), *named_columns(trained_on)]))
-    kept = [i for i, name in enumerate(table.columns) if is_role_name(name) or column_key(name) in asked]
+    kept = [i for i, name in enumerate(table.columns) if is_role(name) or column_key(name) in asked]
     if not kept:
         raise UsageError(
             f"{table.name} has the columns {listed(table.columns)}. Name those of the tokens and the tags "
@@ -218,13 +197,11 @@ def _lines_of_table(
     yield 0, _csv_line(table.columns[i] for i in kept)
     for number, row in table.records:
         cells = [row[i] for i in kept] if row else []
-        count = max((len(cell) for cell in cells if isinstance(cell, list | np.ndarray)), default=None)
-        columns = [
-            cell if isinstance(cell, list | np.ndarray) else [cell] * (1 if count is None else count)
-            for cell in cells
-        ]
+        lists = [cell for cell in cells if isinstance(cell, list | np.ndarray)]
+        count = max(map(len, lists), default=1)
+        columns = [cell if isinstance(cell, list | np.ndarray) else [cell] * count for cell in cells]
         yield from ((number, _csv_line(word)) for word in itertools.zip_longest(*columns))
-        if count is not None:
+        if lists:
             yield number, ""
 
 

@@ -95,9 +95,9 @@ def infer_layout(
 def split(line: str, separator: str = "", width: int = 0) -> list[str]:
     """Where there are tabs, only they separate. A no-break space never does, and a token may be a space."""
     if separator:
-        fields = next(
-            csv.reader([line.replace("\r", " ").strip(" ")], delimiter=separator, skipinitialspace=True), []
-        )
+        is_padded = separator == " " or ' "' in line
+        line = line.replace("\r", " ").strip(" " * is_padded)
+        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=is_padded), [])
     elif "\t" in line.strip(" \t") or line.count("\t") == width - 1 > 0:
         fields = line.split("\t") if line.count("\t") == width - 1 else line.strip(" \t").split("\t")
     else:
@@ -106,7 +106,7 @@ def split(line: str, separator: str = "", width: int = 0) -> list[str]:
     return [field.strip(" ") or field[:1] for field in fields]
 
 
-def is_role_name(column: str) -> bool:
+def is_role(column: str) -> bool:
     key = column_key(column)
     return key in _TOKEN_NAMES or bool(_TAG_NAME.fullmatch(key) or _SENTENCE_NAME.fullmatch(key))
 
@@ -146,7 +146,7 @@ def _find_header(
     known = {*flagged, *map(column_key, named_columns(trained_on))}
     for count, names in enumerate(rows[: MAX_TITLE_LINES + 1]):
         keys = list(map(column_key, names))
-        roles = [key for key in keys if key in known or is_role_name(key)]
+        roles = [key for key in keys if key in known or is_role(key)]
         if any(row[-1:] == names[-1:] and row != names for row in rows) and _TAG_NAME.fullmatch(keys[-1]):
             roles.pop()  # It is a tag, since other words have it too.
         has_token = any(key in _TOKEN_NAMES or key in known for key in roles)
@@ -219,7 +219,7 @@ def _with_named_roles(name: str, layout: TagLayout, token: int | None, tag: int 
 
 def _check_for_header(name: str, blocks: list[_Block]) -> None:
     first, *below = [row for block in blocks for row in block] or [[]]
-    has_name = any(column_key(cell) in _TOKEN_NAMES for cell in first) or any(map(is_role_name, first[1:]))
+    has_name = any(column_key(cell) in _TOKEN_NAMES for cell in first) or any(map(is_role, first[1:]))
     if has_name and below and all(row[-1] != first[-1] for row in below):
         raise UsageError(
             f"{name}: its first line, {listed(first)}, may be a header or a word. Give --header or --noheader"

@@ -35,6 +35,8 @@ _LANGUAGES = (
 )
 _CLEAR_NAMES = {*_SOURCE_NAMES, *_TARGET_NAMES, *_LANGUAGES.split()} - {*_WORDS_OR_LANGUAGES.split()}
 _LICENCE = re.compile("CC[- ]BY|CC0")
+_COUNT = re.compile(r"[^\d\s]*(\d{1,30})")
+_ROLES = (("sources", "text_column", _SOURCE_NAMES), ("targets", "label_column", _TARGET_NAMES))
 _NAME_THE_COLUMNS = "Name the sources with --text_column, and the targets with --label_column"
 
 
@@ -77,10 +79,8 @@ def read_columns(
         raise UsageError(
             f"--format={settings.format}: {name_of(file)} alone holds no pairs. Give a table, or two files"
         )
-    given, unclear = (
-        named_columns(settings),
-        ["id", *_WORDS_OR_LANGUAGES.split()] * (trained_on.header is not False),
-    )
+    given = named_columns(settings)
+    unclear = [] if trained_on.header is False else ["id", *_WORDS_OR_LANGUAGES.split()]
     table = open_table(
         file,
         [*_CLEAR_NAMES, *unclear, *given, *named_columns(trained_on)],
@@ -92,16 +92,10 @@ def read_columns(
         vectors=True,
         min_names=1 if given or settings.header else 2,
     )
-    if (
-        table.format == "table"
-        and settings.header is None
-        and not given
-        and _starts_with_header(table, table.preview(), trained_on)
-    ):
-        table.columns, table.has_header = (
-            [cell.strip() for cell in next(fields for _, fields in table.records if fields)],
-            True,
-        )
+    is_open = table.format == "table" and settings.header is None and not given
+    if is_open and _starts_with_header(table, table.preview(), trained_on):
+        names = next(fields for _, fields in table.records if "".join(fields).strip())
+        table.columns, table.has_header = list(map(str.strip, names)), True
     schema = infer_schema(table, table.preview(), settings, trained_on, both)
     positions = [table.position(str(schema.text_column), "text_column")]
     positions += [table.position(str(schema.label_column), "label_column")] if both else []
@@ -147,40 +141,33 @@ def infer_schema(
             "or two parallel files with a comma between their names"
         )
     has_names = table.has_header or table.format != "table"
-    texts = [name for name in cells if not (is_id_name(name) or are_numbers(cells[name]))]
-    if (
-        len(texts) < 1 + both
-        and len(cells) == 1 + both
-        and not (both and _are_ids(*next(iter(cells.items()))))
-    ):
-        texts = list(cells)  # Numbers may be translated too.
+    texts = _text_columns(cells, both)
     chosen = [settings.text_column, settings.label_column]
-    learned = [trained_on.text_column, trained_on.label_column]
+    learned = [
+        name if name and table.has(name) else None
+        for name in (trained_on.text_column, trained_on.label_column)
+    ]
     if has_names or max(_positions(trained_on), default=0) < len(cells):
         is_alike = has_names or len(cells) == trained_on.width
         if not (is_alike or any(chosen)) and len(texts) > 1 and set(learned) & (cells.keys() - texts):
             raise UsageError(
                 f"{table.name} may have ids where the training table had texts. {_NAME_THE_COLUMNS}"
             )
-        chosen = [
-            name or (old if old and table.has(old) else None)
-            for name, old in zip(chosen, learned, strict=True)
-        ]
+        chosen = [name or old for name, old in zip(chosen, learned, strict=True)]
 
     arrays = [name for name in cells if rows and getattr(cells[name][0], "ndim", 0) == 2]
-    for role, usual in list(enumerate((_SOURCE_NAMES, _TARGET_NAMES)))[: 1 + both]:
+    for role, (noun, flag, usual) in enumerate(_ROLES[: 1 + both]):
         named = [name for name in _others(cells, chosen) if column_key(name) in usual]
         named = arrays if arrays and not role else [name for name in named if name in texts] or named
         if len(named) > 1 and not chosen[role]:
             raise UsageError(
-                f"{table.name}: the {('sources', 'targets')[role]} may be in any of {listed(named)}. "
-                f"Name one with --{('text', 'label')[role]}_column, or join them in one column"
+                f"{table.name}: the {noun} may be in any of {listed(named)}. Name one with --{flag}, or join "
+                "them in one column"
             )
         chosen[role] = chosen[role] or next(iter(named), None)
-    # Tatoeba's files give each pair's licence in a third column.
-    texts = texts[:2] + [name for name in texts[2:] if not all(map(_LICENCE.match, map(str, cells[name])))]
     if len(texts) > 2:
-        languages = [name for name in texts if _language(name) in _LANGUAGES.split()]
+        # As in "en", "translation.en" and "text_en".
+        languages = [name for name in texts if re.split("[._]", column_key(name))[-1] in _LANGUAGES.split()]
         texts = languages if len(languages) == 2 and not _others(filter(None, chosen), languages) else []
     others = iter(_others(texts, chosen))
     source, target = (name or next(others, None) for name in chosen)
@@ -221,23 +208,22 @@ def _starts_with_header(table: Table, rows: Sequence[Sequence[str]], trained_on:
     return False
 
 
-def _are_ids(name: str, cells: Sequence[Any]) -> bool:
-    """Of a column of numbers, whether it counts the rows or holds scores."""
-    numbers = [str(cell).strip() for cell in cells]
-    if is_id_name(name) or not are_numbers(numbers):
-        return is_id_name(name)
-    return not all(map(str.isdecimal, numbers)) or (
-        len(numbers) > 2 and all(int(a) < int(b) for a, b in itertools.pairwise(numbers))
-    )
+def _text_columns(cells: dict[str, list[Any]], both: bool) -> list[str]:
+    """Without those of ids, scores and, as in Tatoeba's files, licences."""
+    if len(cells) > 1 + both:
+        texts = [name for name in cells if not (is_id_name(name) or are_numbers(cells[name]))]
+        return texts[:2] + [name for name in texts[2:] if not all(map(_LICENCE.match, map(str, cells[name])))]
+    # With no column to spare, numbers are there to be translated, unless they count the rows or are scores.
+    first = [str(cell).strip() for cell in next(iter(cells.values()), [])]
+    counts = [int(found[1]) for cell in first if (found := _COUNT.fullmatch(cell))]
+    are_counts = len(counts) == len(first) > 2 and all(a < b for a, b in itertools.pairwise(counts))
+    are_scores = are_numbers(first) and any("." in cell or "," in cell for cell in first)
+    texts = list(cells)[both and (are_counts or are_scores) :]
+    return [name for name in texts if not (is_id_name(name) and re.search(r"\d", str(cells[name][:1])))]
 
 
 def _others(columns: Iterable[str], taken: Sequence[str | None]) -> list[str]:
     return [name for name in columns if column_key(name) not in [column_key(each or "") for each in taken]]
-
-
-def _language(column: str) -> str:
-    """As in "translation.en" and "text_en"."""
-    return re.split("[._]", column_key(column))[-1]
 
 
 def _holds_columns(file: TableSource, settings: FileFormat) -> bool:

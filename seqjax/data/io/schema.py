@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import FileFormat, TagFormat
 
-_ID_NAME = re.compile(r"(.*[_ .-])?(id|idx|index|uu?id|key|no|nr|file|filename|path|url)|unnamed: \d+|#")
+_ID_NAME = re.compile(r"(.*[_ .-])?(id|idx|index|uu?id|key|no|nr|file|filename|path)|unnamed: \d+|#")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?", re.IGNORECASE)
 
 

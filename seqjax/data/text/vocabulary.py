@@ -50,11 +50,16 @@ def train_backend(kind: str, text: Text, max_size: int) -> Any:
     return backend
 
 
+def numbered(tokens: Iterable[str]) -> dict[str, int]:
+    """Each token's id. The unknown token is first."""
+    return {token: index for index, token in enumerate(dict.fromkeys([UNKNOWN, *tokens]))}
+
+
 def word_level(tokens: Iterable[str]) -> Any:
-    """The library's model that looks these tokens up. The unknown token is first."""
+    """The library's model that looks these tokens up."""
     from tokenizers import models
 
-    return models.WordLevel({token: i for i, token in enumerate(dict.fromkeys([UNKNOWN, *tokens]))}, UNKNOWN)
+    return models.WordLevel(numbered(tokens), UNKNOWN)
 
 
 def most_frequent(counts: Mapping[str, int], max_size: int) -> Any:

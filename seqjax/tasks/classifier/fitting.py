@@ -10,11 +10,9 @@ import pandas as pd
 
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
 from seqjax.data.series.numbers import Standardiser
-from seqjax.data.text.hub import read_token_table
-from seqjax.data.text.row_tokenizer import RowTokenizer
-from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
+from seqjax.tasks.classifier.hub import read_token_table
 from seqjax.tasks.classifier.preprocessor import (
     Examples,
     Preprocessor,
@@ -22,6 +20,8 @@ from seqjax.tasks.classifier.preprocessor import (
     feature_count,
     numbers_of,
 )
+from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
+from seqjax.tasks.classifier.tfidf import TfidfNgrams
 from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)

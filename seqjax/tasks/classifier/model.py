@@ -5,7 +5,7 @@ import numpy as np
 
 from seqjax.cells.base import Cell, Params
 from seqjax.cells.lookup import Lookup
-from seqjax.data.ragged import Ragged
+from seqjax.data.batching import Ragged
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models.classifier import Classifier
 from seqjax.tasks.classifier.config import Config

@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from seqjax.data.batching import Ragged
 from seqjax.data.io.tables import place
-from seqjax.data.ragged import Ragged
 from seqjax.data.series.numbers import Standardiser
-from seqjax.data.text.row_tokenizer import RowTokenizer
-from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Inputs
 from seqjax.tasks.classifier.config import Config
+from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
+from seqjax.tasks.classifier.tfidf import TfidfNgrams
 from seqjax.training.run_directory import RunDirectory, as_archive
 
 TOKENIZER_FILE = "tokenizer.json"

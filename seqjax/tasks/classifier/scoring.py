@@ -10,7 +10,7 @@ import numpy as np
 from scipy import optimize, special
 
 from seqjax.cells.base import Params
-from seqjax.data.buckets import scoring_batches
+from seqjax.data.batching import scoring_batches
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
 from seqjax.training.task import Metrics

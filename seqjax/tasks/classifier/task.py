@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.buckets import TrainingBuckets
+from seqjax.data.batching import TrainingBuckets
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.padding import mean_of_rows

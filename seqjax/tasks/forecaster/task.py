@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.buckets import TrainingBuckets
+from seqjax.data.batching import TrainingBuckets
 from seqjax.errors import Diverged
 from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.models.padding import mean_of_rows

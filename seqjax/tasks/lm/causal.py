@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text.tokenizer import TokenizedText
-from seqjax.data.windows import ScoringBatch, TrainingBatch, scoring_windows
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
+from seqjax.tasks.lm.windows import ScoringBatch, TrainingBatch, scoring_windows
 from seqjax.training.task import Metrics
 
 

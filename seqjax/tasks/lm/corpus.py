@@ -6,14 +6,14 @@ from typing import Any
 
 from seqjax.data.datasets.corpora import read_corpus
 from seqjax.data.text.corpus import Text, clipped, read_text
-from seqjax.data.text.endings import Ending, endings_of
-from seqjax.data.text.passages import without_copies
-from seqjax.data.text.text_splits import hold_out_unseen, shared_passages, without_shared_files
 from seqjax.data.text.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.lm import stored
 from seqjax.tasks.lm.config import COMMAND, Config
+from seqjax.tasks.lm.endings import Ending, endings_of
+from seqjax.tasks.lm.passages import without_copies
+from seqjax.tasks.lm.text_splits import hold_out_unseen, shared_passages, without_shared_files
 from seqjax.tasks.stored import has_started
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory

@@ -11,12 +11,12 @@ import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text.tokenizer import TokenizedText
-from seqjax.data.windows import TrainingBatch, TrainingWindows
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm import causal, masked, ngram, trained
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.corpus import Corpus, prepare
 from seqjax.tasks.lm.scoring import from_loss
+from seqjax.tasks.lm.windows import TrainingBatch, TrainingWindows
 from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.migration.text import charges_for_unknown

@@ -14,7 +14,6 @@ import numpy as np
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text.corpus import read_text, with_lf_line_ends
-from seqjax.data.text.text_splits import new_text
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.backbones import RecurrentBackbone
@@ -26,6 +25,7 @@ from seqjax.tasks.files import as_paths
 from seqjax.tasks.lm import causal, fill_mask, masked, ngram, stored
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
 from seqjax.tasks.lm.config import Config
+from seqjax.tasks.lm.text_splits import new_text
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.datasets.memory_problems import PROBLEMS, Examples, Problem
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH, RecurrentConfig
 from seqjax.models.recall import Recall
 from seqjax.settings import Section, setting
+from seqjax.tasks.memory.problems import PROBLEMS, Examples, Problem
 from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_memory"

@@ -9,8 +9,8 @@ import optax
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Params
-from seqjax.data.datasets.memory_problems import Examples
 from seqjax.models.recall import Recall
+from seqjax.tasks.memory.problems import Examples
 from seqjax.training.task import Metrics
 
 _BATCH_STEPS = 2**16

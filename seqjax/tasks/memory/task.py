@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.datasets.memory_problems import Examples
 from seqjax.memory import check_fits
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.padding import mean_of_rows
@@ -16,6 +15,7 @@ from seqjax.models.recall import Recall
 from seqjax.tasks import stored
 from seqjax.tasks.memory import scoring, trained
 from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config
+from seqjax.tasks.memory.problems import Examples
 from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqjax.cells.base import Params
-from seqjax.data.datasets.memory_problems import Examples
 from seqjax.data.io.npz import read_archive
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
@@ -18,6 +17,7 @@ from seqjax.models.recall import Recall
 from seqjax.tasks.files import as_paths
 from seqjax.tasks.memory import scoring
 from seqjax.tasks.memory.config import COMMAND, Config
+from seqjax.tasks.memory.problems import Examples
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory

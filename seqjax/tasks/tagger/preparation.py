@@ -74,7 +74,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     sources = {split: each.source() for split, each in given.items()}
     if config.vectors and preprocessor.vector_words:
         sources["vectors"] = Source(
-            config.vectors, content_hash([preprocessor.vector_words.words, preprocessor.vectors]), {}
+            config.vectors, content_hash([list(preprocessor.vector_words), preprocessor.vectors]), {}
         )
     config = config.with_tag_defaults(are_span_tags(preprocessor.tags))
     return Data(preprocessor, chosen, splits, sources, language_model), config

@@ -1,19 +1,21 @@
 """What turns sentences into a tagger's inputs, and how a run directory stores it."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.ragged import Ragged
-from seqjax.data.text.word_list import WordList
+from seqjax.data.batching import Ragged
+from seqjax.data.text.tokenizer import load_backend
+from seqjax.data.text.vocabulary import numbered, word_level
 from seqjax.errors import UsageError, shortened
 from seqjax.layers import Bidirectional
 from seqjax.models.tagger import Inputs, Tagger
@@ -43,13 +45,13 @@ class Examples:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessor:
-    """Everything here is fitted on the training split."""
+    """Everything here is fitted on the training split. In each vocabulary, id 0 is the unknown token."""
 
     tags: tuple[str, ...]
-    words: WordList  # in lower case, and with 0 for each digit
-    characters: WordList
+    words: dict[str, int]  # in lower case, and with 0 for each digit
+    characters: dict[str, int]
     word_length: int | None  # `None` to read whole words
-    vector_words: WordList | None = None
+    vector_words: dict[str, int] | None = None
     vectors: np.ndarray | None = None
 
     @classmethod
@@ -57,8 +59,8 @@ class Preprocessor:
         words = list(itertools.chain.from_iterable(sentences))
         return cls(
             tuple(sorted(set(itertools.chain.from_iterable(tags)))),
-            WordList.most_common(map(functools.cache(_plain), words), config.vocab_size),
-            WordList.most_common(itertools.chain.from_iterable(words), _MAX_CHARACTERS),
+            _most_common(map(functools.cache(_plain), words), config.vocab_size),
+            _most_common(itertools.chain.from_iterable(words), _MAX_CHARACTERS),
             _word_length(config),
         )
 
@@ -77,7 +79,7 @@ class Preprocessor:
             )
         return Examples(
             rows,
-            np.array([self.words.ids.get(_plain(form), 0) for form in forms], np.int32),
+            np.array([self.words.get(_plain(form), 0) for form in forms], np.int32),
             Ragged(np.stack([forwards.values, backwards.values], 1), forwards.lengths),
             None if self.vectors is None else np.array(list(map(self.vector_row, forms))),
             None if tags is None else Ragged.of([[tag_ids.get(tag, -1) for tag in each] for each in tags]),
@@ -86,7 +88,7 @@ class Preprocessor:
 
     def vector_row(self, word: str) -> int:
         assert self.vector_words
-        return self.vector_words.ids.get(word) or self.vector_words.ids.get(word.lower(), 0)
+        return self.vector_words.get(word) or self.vector_words.get(word.lower(), 0)
 
     def inputs(self, examples: Examples, rows: np.ndarray, width: int) -> Inputs:
         forms, vectors = examples.forms.padded(rows, width), None
@@ -120,27 +122,45 @@ class Preprocessor:
     def files(self) -> dict[str, str | bytes]:
         files: dict[str, str | bytes] = {
             _LABELS_FILE: json.dumps(self.tags, ensure_ascii=False),
-            _WORDS_FILE: self.words.to_json(),
-            _CHARACTERS_FILE: self.characters.to_json(),
+            _WORDS_FILE: _as_json(self.words),
+            _CHARACTERS_FILE: _as_json(self.characters),
         }
         if self.vector_words:
-            files[_VECTOR_WORDS_FILE] = self.vector_words.to_json()
+            files[_VECTOR_WORDS_FILE] = _as_json(self.vector_words)
             files[_VECTORS_FILE] = as_archive({"vectors": self.vectors})
         return files
 
     @classmethod
     def load(cls, run: RunDirectory, config: Config) -> Self:
-        words, characters = (WordList.load(run.path / name) for name in (_WORDS_FILE, _CHARACTERS_FILE))
+        words, characters = (_load_ids(run, name) for name in (_WORDS_FILE, _CHARACTERS_FILE))
         preprocessor = cls(tuple(run.read_json(_LABELS_FILE)), words, characters, _word_length(config))
         if not (run.path / _VECTOR_WORDS_FILE).exists():
             return preprocessor
-        vector_words, vectors = WordList.load(run.path / _VECTOR_WORDS_FILE), run.read_arrays(_VECTORS_FILE)
+        vector_words, vectors = _load_ids(run, _VECTOR_WORDS_FILE), run.read_arrays(_VECTORS_FILE)
         return dataclasses.replace(preprocessor, vector_words=vector_words, vectors=vectors["vectors"])
 
     def _letters(self, word: str) -> list[int]:
         count = self.word_length or max(1, len(word))
-        ids = [self.characters.ids.get(letter, 0) + 1 for letter in word[-count:]]
+        ids = [self.characters.get(letter, 0) + 1 for letter in word[-count:]]
         return [0] * (count - len(ids)) + ids
+
+
+def _most_common(words: Iterable[str], limit: int) -> dict[str, int]:
+    """Unless the text is tiny, words that occur only once are left out, so that training sees <unk>."""
+    counts = collections.Counter(words)
+    min_count = 2 if counts.total() > 1000 else 1
+    return numbered(word for word, count in counts.most_common(limit - 1) if count >= min_count)
+
+
+def _as_json(ids: dict[str, int]) -> str:
+    from tokenizers import Tokenizer
+
+    return Tokenizer(word_level(ids)).to_str()
+
+
+def _load_ids(run: RunDirectory, name: str) -> dict[str, int]:
+    ids = load_backend(run.path / name).get_vocab()
+    return numbered(sorted(ids, key=ids.get))
 
 
 def _word_length(config: Config) -> int | None:

@@ -6,7 +6,7 @@ import logging
 import numpy as np
 
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
-from seqjax.data.text.word_list import WordList
+from seqjax.data.text.vocabulary import numbered
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.language_model import LanguageModel
@@ -63,10 +63,10 @@ def _with_vectors(
     preprocessor: Preprocessor, words: list[str], vectors: np.ndarray, seen: set[str], name: str
 ) -> tuple[Preprocessor, list[int]]:
     """Also returns the rows that the training words use."""
-    listed = WordList(words)
-    table = np.zeros((len(listed), vectors.shape[1]), np.float32)
-    table[[listed.ids[word] for word in words]] = vectors
-    preprocessor = dataclasses.replace(preprocessor, vector_words=listed, vectors=table)
+    ids = numbered(words)
+    table = np.zeros((len(ids), vectors.shape[1]), np.float32)
+    table[[ids[word] for word in words]] = vectors
+    preprocessor = dataclasses.replace(preprocessor, vector_words=ids, vectors=table)
     used = sorted(filter(None, map(preprocessor.vector_row, seen)))
     if not table[used].any():
         raise UsageError(f"{name} has a vector for no word of the training sentences")

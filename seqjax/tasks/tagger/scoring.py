@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.buckets import scoring_batches
+from seqjax.data.batching import scoring_batches
 from seqjax.errors import listed
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.tagger.preprocessor import MAX_WIDTH, Examples, Preprocessor

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.buckets import TrainingBuckets
+from seqjax.data.batching import TrainingBuckets
 from seqjax.models.padding import mean_of_rows
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.batching import check_batch, own_rows

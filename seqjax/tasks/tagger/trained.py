@@ -112,7 +112,7 @@ class TrainedModel:
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """The embeddings that the run has learned."""
-        return self.preprocessor.words.words[1:], np.asarray(self.params["embedding"])[1:]
+        return list(self.preprocessor.words)[1:], np.asarray(self.params["embedding"])[1:]
 
     def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The word layers, on `text`."""

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.data.batching import Ragged
 from seqjax.data.io.pairs import cleaned
-from seqjax.data.ragged import Ragged
 from seqjax.data.series.numbers import Standardiser
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.spelling import Spelling

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Params
-from seqjax.data.buckets import scoring_batches, scoring_width
-from seqjax.data.ragged import Ragged
+from seqjax.data.batching import Ragged, scoring_batches, scoring_width
 from seqjax.memory import check_fits
 from seqjax.models import softmax
 from seqjax.models.beam_search import SearchResult, beam_search

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
-from seqjax.data.buckets import TrainingBuckets
+from seqjax.data.batching import TrainingBuckets
 from seqjax.errors import UsageError
 from seqjax.models import softmax
 from seqjax.models.padding import token_loss_weights

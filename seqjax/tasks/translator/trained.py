@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.data.batching import Ragged
 from seqjax.data.io.pairs import cleaned, read_sources
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.tables import name_of
-from seqjax.data.ragged import Ragged
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs

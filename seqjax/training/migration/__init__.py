@@ -4,10 +4,13 @@ It pins what the run used under the record's key "pinned", which stays with the 
 """
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seqjax.errors import UsageError
 from seqjax.training.migration import rows, series, studies, text
+
+if TYPE_CHECKING:
+    from seqjax.training.task import Source
 
 FORMAT_VERSION = 2
 
@@ -23,13 +26,31 @@ def check_format(path: Path, stored: dict[str, Any]) -> None:
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """The contents of a run.json in today's format."""
     if record["format_version"] == 1:
-        record = record | {"format_version": 2, "assets": {}, "pinned": {"validates_step_0": False}}
+        record = record | {
+            "format_version": 2,
+            "assets": {},
+            "pinned": {"validates_step_0": False, "former_readers": True},
+        }
         record["implementation"] = record.pop("evaluator", None)
         for part in (rows, series, text, studies):
             part.from_format_1(record)
     if record.get("pinned", {}).get("every_file") and studies.read_a_file_twice(record):
         record["pinned"]["repeats_text"] = True
     return record
+
+
+def misreading(record: dict[str, Any], split: str, source: "Source") -> str | None:
+    """How the run's reader got these files wrong, if they are the very ones that it was given."""
+    pinned, hashes = record["pinned"], list(source.files.values())
+    if not (pinned.get("former_readers") and hashes):
+        return None
+    if hashes != [record["data_files"].get(path) for path in record["settings"].get(split, ())]:
+        return None
+    if source.sha256 == record["data_sha256"][split]:
+        return pinned.get("misreading")
+    return (
+        "it has not changed, but an earlier seqjax read it differently, unless a flag for its format differs"
+    )
 
 
 def migrate_result(result: dict[str, Any], pinned: dict[str, Any]) -> dict[str, Any]:

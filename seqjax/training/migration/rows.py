@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.io.schema import is_id_name
 from seqjax.data.splits import SplitKeys
 from seqjax.errors import UsageError
 from seqjax.settings import Settings
@@ -40,6 +41,8 @@ def from_format_1(record: dict[str, Any]) -> None:
         "format": "labelled_lines" if is_lines else None,
         "header": False if by_position else None,
     }
+    if is_id_name(column := columns["text_column"] or ""):
+        record["pinned"]["misreading"] = f"an earlier seqjax took the ids in {column!r} for the inputs"
     defaults = {name: settings[name] for name in _FORMER_DEFAULTS[command]}
     record["pinned"] |= {"permuted_split": True, "former_defaults": defaults}
     if command == "train_classifier":

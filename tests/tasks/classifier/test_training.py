@@ -8,7 +8,7 @@ import pytest
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from seqjax.data.buckets import MAX_BUCKETS
+from seqjax.data.batching import MAX_BUCKETS
 from seqjax.errors import Diverged, Interrupted, UsageError
 from seqjax.tasks import classifier
 from seqjax.tasks.classifier import scoring

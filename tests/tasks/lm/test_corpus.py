@@ -10,11 +10,11 @@ from unittest import mock
 import pytest
 
 from seqjax.data.text.corpus import Text
-from seqjax.data.text.endings import endings_of
-from seqjax.data.text.text_splits import new_text
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm.corpus import prepare
+from seqjax.tasks.lm.endings import endings_of
+from seqjax.tasks.lm.text_splits import new_text
 from seqjax.training.run_directory import RunDirectory
 from tests.texts import config, sentences, write
 

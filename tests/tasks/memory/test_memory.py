@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.data.datasets.memory_problems import adding, copying
 from seqjax.errors import UsageError
 from seqjax.tasks import memory
+from seqjax.tasks.memory.problems import adding, copying
 from tests.texts import logged
 
 

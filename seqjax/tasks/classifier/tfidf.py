@@ -5,8 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from seqjax.data.buckets import scoring_batches
-from seqjax.data.ragged import Ragged
+from seqjax.data.batching import Ragged, scoring_batches
 
 _MAX_TOKENS_COUNTED = 2**22
 # An n-gram's key is a polynomial in this odd number, modulo 2**64. Zero is kept for "none".

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqjax.data.batching import Ragged
 from seqjax.data.io.progress import tracked
-from seqjax.data.ragged import Ragged
 from seqjax.data.text.tokenizer import load_backend
 from seqjax.data.text.vocabulary import UNKNOWN, most_frequent, word_level
 from seqjax.errors import UsageError

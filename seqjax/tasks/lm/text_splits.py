@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from seqjax.data.text.corpus import Spans, Text
-from seqjax.data.text.endings import Ending, find_fingerprint
-from seqjax.data.text.passages import find_copies, merged
 from seqjax.errors import UsageError
+from seqjax.tasks.lm.endings import Ending, find_fingerprint
+from seqjax.tasks.lm.passages import find_copies, merged
 
 _MAX_DROPPED_FRACTION = 0.9  # of the training text, to a held-out split
 
