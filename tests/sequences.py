@@ -5,6 +5,8 @@ import random
 import numpy as np
 import pandas as pd
 
+from seqjax.data.series.reader import read_series
+from seqjax.data.series.schema import Schema
 from seqjax.tasks import forecaster, tagger, translator
 
 TINY = {"hidden_size": 16, "embedding_size": 16, "batch_size": 16, "learning_rate": 0.02}
@@ -21,6 +23,13 @@ def series(count, seed=0):
         drift[step] = 0.7 * drift[step - 1] + noise
     days = pd.date_range("2020-01-01", periods=count).strftime("%Y-%m-%d")
     return pd.DataFrame({"date": days, "wave": wave.round(3), "drift": (500 + drift).round(3)})
+
+
+def read_table(source, usual=None, **flags):
+    config = forecaster.Config(**flags)
+    return read_series(
+        source if isinstance(source, pd.DataFrame) else str(source), config, config, usual or Schema()
+    )
 
 
 def tagged(count, seed=0):

@@ -12,6 +12,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests import labelled, sequences, texts
@@ -69,6 +70,11 @@ def users_files(tmp_path, monkeypatch, page):
     for seed, (series, tagged) in enumerate([("sales.csv", "tagged.txt"), ("later.csv", "more_tagged.txt")]):
         texts.write(tmp_path / series, sequences.series(100, seed).to_csv(index=False))
         texts.write(tmp_path / tagged, sequences.as_columns(sequences.tagged(20, seed)))
+    shops = pd.concat(
+        sequences.series(100 + 9 * n, n).assign(shop=n, holiday=lambda t: t.index % 9 == 0) for n in (0, 1)
+    )
+    shops.loc[shops.groupby("shop").cumcount(ascending=False) < 7, ["wave", "drift"]] = None
+    texts.write(tmp_path / "shops.csv", shops.to_csv(index=False))
     texts.write(tmp_path / "words.txt", "Ada met Bea .\n")
     texts.write(tmp_path / "pairs.tsv", sequences.as_tsv(pairs := sequences.pairs(30)))
     for name, side in zip(("train.de", "train.en"), zip(*pairs, strict=True), strict=True):

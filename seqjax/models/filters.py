@@ -1,7 +1,8 @@
-"""Forecasts by exponential smoothing and by the Kalman filter, each fitted to every series by itself."""
+"""Forecasts by exponential smoothing and by the Kalman filter, each fitted to every target by itself."""
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -15,6 +16,8 @@ from seqjax.cells.smoothing import ExponentialSmoothing, SmoothingParams
 from seqjax.scan import unroll
 
 MAX_LIKELIHOOD_STEPS = 4096
+# Of many series, so many fit the few parameters that they share.
+MAX_FITTED_SERIES = 32
 
 _log = logging.getLogger(__name__)
 
@@ -30,17 +33,18 @@ class Smoothing:
     horizon: int
     memory: ClassVar[int] = 1
 
-    def fit(self, values: np.ndarray) -> dict[str, np.ndarray]:
+    def fit(self, series: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The alphas of least squared error a step ahead. It can have several dips, so grids close in."""
 
         @jax.jit
         def errors(alphas: jax.Array, xs: jax.Array) -> jax.Array:
             def error(alpha: jax.Array) -> jax.Array:
-                return jnp.nansum((xs[1:] - self.states({"alpha": alpha}, xs[None])[0, :-1]) ** 2, 0)
+                return jnp.nansum((xs[:, 1:] - self.states({"alpha": alpha}, xs)[:, :-1]) ** 2, (0, 1))
 
             return jax.lax.map(error, alphas)
 
-        best, columns = np.full(values.shape[1], 0.5), np.arange(values.shape[1])
+        values = _batch(series)
+        best, columns = np.full(values.shape[-1], 0.5), np.arange(values.shape[-1])
         for reach in (0.5, 0.05, 0.005, 0.0005):
             grid = np.clip(best + np.linspace(-reach, reach, 21)[:, None], 0, 1)
             best = grid[np.argmin(errors(grid, values), 0), columns]
@@ -66,20 +70,25 @@ class StateSpace:
     season: int = 1
     memory: ClassVar[int] = 1
 
-    def fit(self, values: np.ndarray) -> dict[str, np.ndarray]:
+    def fit(self, series: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         @jax.jit
         @jax.value_and_grad
         def loss(free: jax.Array, xs: jax.Array) -> jax.Array:
-            return -unroll(KalmanFilter(self.size), self._matrices(free), xs[:, None])[0].log_likelihood
+            cell, matrices = KalmanFilter(self.size), self._matrices(free)
+            return -jax.lax.map(lambda x: unroll(cell, matrices, x[:, None])[0].log_likelihood, xs).mean()
 
         found, bounds = [], np.repeat([(-12, 14), (-18, 6), (0, np.pi * _ANGLE_GAIN)], self.size + 1, 0)
-        for index, column in enumerate(values.T):
-            seen = np.flatnonzero(~np.isnan(column))
-            xs = column[max(0, seen[-1] + 1 - MAX_LIKELIHOOD_STEPS) : seen[-1] + 1]
-            _log.info("Fitting series %d of %d.", index + 1, values.shape[1])
+        for index in range(series[0].shape[1]):
+            columns = [
+                each[: seen[-1] + 1, index]
+                for each in series
+                if len(seen := np.flatnonzero(~np.isnan(each[:, index])))
+            ]
+            xs = _batch([each[-MAX_LIKELIHOOD_STEPS:] for each in columns])
+            _log.info("Fitting target %d of %d.", index + 1, series[0].shape[1])
             free = optimize.minimize(
                 lambda free, xs=xs: jax.device_get(loss(free, xs)),
-                self._starting_point(xs).ravel(),
+                self._starting_point(max(columns, key=len)[-MAX_LIKELIHOOD_STEPS:]).ravel(),
                 jac=True,
                 method="L-BFGS-B",
                 bounds=bounds,
@@ -149,3 +158,12 @@ class StateSpace:
         if self.size > 2 and self.size % 2:
             start[:2, -2] = 0.5, change - 1.5
         return start
+
+
+def _batch(series: Sequence[np.ndarray]) -> np.ndarray:
+    """Some evenly spaced series, padded at their ends with missing values."""
+    chosen = series[:: -(-len(series) // MAX_FITTED_SERIES)]
+    batch = np.full((len(chosen), max(map(len, chosen)), *chosen[0].shape[1:]), np.nan)
+    for row, each in zip(batch, chosen, strict=True):
+        row[: len(each)] = each
+    return batch

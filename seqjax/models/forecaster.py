@@ -1,5 +1,6 @@
 """A recurrent network that continues series."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -23,6 +24,18 @@ class Inputs(NamedTuple):
     targets: Any  # NaN where missing
     covariates: Any  # likewise
     categories: Any  # 0 where missing or unknown
+    # Those that are known in advance, which go on over the horizon: [B, T + horizon, columns].
+    future_covariates: Any
+    future_categories: Any
+
+
+def features(numbers: jax.Array, codes: jax.Array, tables: Sequence[jax.Array]) -> jax.Array:
+    """Each step's covariates, whether they are missing, and its categories' embeddings."""
+    parts = [jnp.nan_to_num(numbers), jnp.isnan(numbers).astype(numbers.dtype)]
+    for index, table in enumerate(tables):
+        code = codes[..., index]
+        parts.append(jnp.where(code[..., None] > 0, jnp.take(table, code - 1, axis=0), 0))
+    return jnp.concatenate(parts, -1)
 
 
 def window_statistics(values: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -51,6 +64,9 @@ class Forecaster(nn.Module):
 
     That follows SegRNN (Lin et al., 2023). Covariates join every target's patches. The network's output is
     added to a linear map of the window.
+
+    The linear effects of future covariates are taken from the window, and added to the forecast. A small
+    decoder adds what depends on the series, at each step of the horizon, as in TiDE (Das et al., 2023).
     """
 
     stack: Stack
@@ -63,13 +79,22 @@ class Forecaster(nn.Module):
     linear_path: bool = True
     mix_targets: bool = False
     category_counts: tuple[int, ...] = ()
+    future_category_counts: tuple[int, ...] = ()
     dropout: float = 0.0
     implementation: str = "auto"
 
     @nn.compact
     def __call__(self, inputs: Inputs, deterministic: bool = True) -> jax.Array:
         """`[B, horizon, targets]`"""
-        values, shift, scale = self.normalised(inputs.targets)
+        _, lookback, count = inputs.targets.shape
+        tables = self._tables("future_category", self.future_category_counts)
+        known, targets = features(inputs.future_covariates, inputs.future_categories, tables), inputs.targets
+        if known.shape[-1]:
+            effects = nn.Dense(count, use_bias=False, kernel_init=nn.initializers.zeros, name="effects")(
+                known
+            )
+            targets -= effects[:, :lookback]
+        values, shift, scale = self.normalised(targets)
         # From here on, each target is a row of its own: [B, C, T].
         values, missing = values.swapaxes(1, 2), jnp.isnan(inputs.targets).swapaxes(1, 2)
 
@@ -82,7 +107,7 @@ class Forecaster(nn.Module):
         gaps = nn.Dense(size, use_bias=False, kernel_init=nn.initializers.zeros, name="gaps")
         xs = self._patches(values[..., None]) @ embedding + identities[:, :, None]
         xs += gaps(self._patches(missing[..., None].astype(xs.dtype)))
-        xs = nn.relu(xs + self._context(inputs, (inputs.targets - shift) / scale))
+        xs = nn.relu(xs + self._context(inputs, (targets - shift) / scale, known[:, :lookback]))
         self.sow("intermediates", "recurrent_inputs", xs)
         recurrent = Recurrent(self.stack, name="recurrent")
         carry, ys = recurrent(xs, deterministic=deterministic, implementation=self.implementation)
@@ -103,6 +128,9 @@ class Forecaster(nn.Module):
         if self.linear_path:
             linear = nn.Dense(self.horizon, kernel_init=nn.initializers.zeros, name="linear")
             outputs += linear(values) * linear_gain(values.shape[-1])
+        if known.shape[-1]:
+            outputs += self._decoded(kept * ys[..., -1, :], known[:, lookback:])
+            shift += effects[:, lookback:]
         return outputs.swapaxes(1, 2) * scale + shift
 
     @nn.nowrap
@@ -120,14 +148,24 @@ class Forecaster(nn.Module):
         padding = [(0, 0)] * (steps.ndim - 2) + [(-steps.shape[-2] % self.patch_length, 0), (0, 0)]
         return jnp.pad(steps, padding).reshape(*steps.shape[:-2], -1, self.patch_length * steps.shape[-1])
 
-    def _context(self, inputs: Inputs, targets: jax.Array) -> jax.Array | float:
+    def _tables(self, name: str, counts: Sequence[int]) -> list[jax.Array]:
+        shapes = [(count, min(count, _MAX_CATEGORY_FEATURES)) for count in counts]
+        return [
+            self.param(f"{name}_{i}", nn.initializers.normal(1.0), shape) for i, shape in enumerate(shapes)
+        ]
+
+    def _decoded(self, state: jax.Array, ahead: jax.Array) -> jax.Array:
+        """From the state `[B, C, H]` and the features `[B, horizon, F]` to `[B, C, horizon]`."""
+        hidden = nn.Dense(self.embedding_size, name="decoder_state")(state)[:, :, None]
+        hidden += nn.Dense(self.embedding_size, use_bias=False, name="decoder_steps")(ahead)[:, None]
+        return nn.relu(hidden) @ self.param(
+            "decoder_head", nn.initializers.normal(0.01), (self.embedding_size,)
+        )
+
+    def _context(self, inputs: Inputs, targets: jax.Array, known: jax.Array) -> jax.Array | float:
         """What the other columns add to each patch's embedding."""
         numbers = jnp.concatenate([inputs.covariates, targets], -1) if self.mix_targets else inputs.covariates
-        parts = [jnp.nan_to_num(numbers), jnp.isnan(numbers).astype(numbers.dtype)]
-        for index, count in enumerate(self.category_counts):
-            shape, codes = (count, min(count, _MAX_CATEGORY_FEATURES)), inputs.categories[..., index]
-            table = self.param(f"category_{index}", nn.initializers.normal(1.0), shape)
-            parts.append(jnp.where(codes[..., None] > 0, jnp.take(table, codes - 1, axis=0), 0))
-        if not (steps := jnp.concatenate(parts, -1)).shape[-1]:
+        past = features(numbers, inputs.categories, self._tables("category", self.category_counts))
+        if not (steps := jnp.concatenate([past, known], -1)).shape[-1]:
             return 0.0
         return nn.Dense(self.embedding_size, use_bias=False, name="context")(self._patches(steps))[:, None]

@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqjax.data.series.reader import TimeFormat, read_series
-from seqjax.data.series.timeline import fit_timeline
+from seqjax.data.series.schema import Schema
+from seqjax.data.series.stamps import Stamps
+from seqjax.data.series.timeline import Timeline, fit_steps
+from seqjax.tasks.forecaster.season import by_calendar
 from tests.marks import slow_but
+from tests.sequences import read_table
 from tests.texts import write
 
 HOURS = pd.date_range("2021-03-01", periods=24 * 7 * 20, freq="h")
@@ -58,15 +61,23 @@ CALENDARS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(times, **options):
+    def read(times, usual_unit=None):
         text = "timestamp,x\n" + "".join(f"{time},1\n" for time in times)
-        return read_series(str(write(tmp_path / "a.csv", text)), TimeFormat(), **options)
+        return read_table(write(tmp_path / "a.csv", text), Schema(unit=usual_unit))
 
     return read
 
 
 def ahead(series, count):
-    return series.timeline.times(1 + np.arange(count))
+    return list(map(pd.Timestamp, series.timeline(-1).format(1 + np.arange(count))))
+
+
+def unit_of(times, usual=None):
+    return fit_steps(stamps(times), np.array([0, len(times)]), "a.csv", usual)[0]
+
+
+def stamps(times):
+    return Stamps(*[np.asarray(times, "M8[us]").astype(np.int64)] * 2, digits=None)
 
 
 @pytest.mark.parametrize("name", slow_but(CALENDARS, *list(CALENDARS)[::3]))
@@ -75,10 +86,10 @@ def test_the_pattern_goes_on(read, caplog, name):
     for rows in (50, 51, 62) if len(times) < 100 or "month" in name else (240, 243):
         series = read(times[:rows])
         assert ahead(series, 20) == times[rows : rows + 20].tolist()
-        assert series.positions.tolist() == list(range(rows)) and series.timeline.season == season
+        assert series.positions.tolist() == list(range(rows)) and by_calendar(series.schema) == season
         # Too short a file to show the pattern, or its step.
         for few in (1, 3):
-            short = read(times[rows - few : rows], usual_unit=series.timeline.unit)
+            short = read(times[rows - few : rows], usual_unit=series.schema.unit)
             assert ahead(short, 20) == ahead(series, 20)
     assert "WARNING" not in caplog.text
 
@@ -121,10 +132,10 @@ def test_opening_hours_in_utc_follow_a_change_of_the_clocks(change, since, days,
     times = pd.Series(local.tz_convert(None))
     first = times.searchsorted(pd.Timestamp(change))
     for rows in first + np.arange(23) * 8 * 60 // minutes:
-        timeline, _ = fit_timeline(times[:rows], times[:rows], "ISO8601", "a.csv", None, True)
+        timeline = Timeline(unit_of(times[:rows]).pattern, stamps(times[rows - 1 : rows]))
         # Before the change, nothing shows it.
         expected = times[rows : rows + 20] - (rows == first) * (local[first - 1].dst() - local[first].dst())
-        assert timeline.times(1 + np.arange(20)) == expected.tolist(), rows - first
+        assert timeline.format(1 + np.arange(20)) == expected.astype(str).tolist(), rows - first
 
 
 @pytest.mark.parametrize("minutes", [5, 30, 60])
@@ -141,7 +152,7 @@ def test_a_late_start_or_overtime_on_the_last_day_is_no_change_of_the_clocks(rea
 
 def test_step_numbers_have_patterns_too(read):
     seconds = MARKET.as_unit("s").asi8
-    assert read(seconds[:240]).timeline.format(np.arange(1, 10)) == list(map(str, seconds[240:249]))
+    assert read(seconds[:240]).timeline(-1).format(np.arange(1, 10)) == list(map(str, seconds[240:249]))
 
 
 @pytest.mark.slow
@@ -149,8 +160,8 @@ def test_step_numbers_have_patterns_too(read):
 def test_unix_times_match_only_dates_of_the_same_steps(read, unit):
     kinds = [HOURS[:240], MARKET[:240], DAYS[:90], every("B"), every("W"), every("MS")]
     for ours, times in enumerate(kinds):
-        unix = read(times.as_unit(unit).asi8).timeline.unit
-        for theirs, dates in enumerate(read(each).timeline.unit for each in kinds):
+        unix = read(times.as_unit(unit).asi8).schema.unit
+        for theirs, dates in enumerate(read(each).schema.unit for each in kinds):
             assert unix.matches(dates) == dates.matches(unix) == (ours == theirs), (unix, dates)
 
 
@@ -166,9 +177,6 @@ def test_rows_that_are_lost_by_chance_make_no_pattern(read, times):
 
 
 def test_only_the_same_unit_matches():
-    def unit_of(times, usual=None):
-        return fit_timeline(pd.Series(times), pd.Series(times), "ISO8601", "a.csv", usual, True)[0].unit
-
     kinds = [
         [HOURS[:99], HOURS[HOURS.day_of_week < 5][:400]],
         [HALVES[:99]],
@@ -192,8 +200,8 @@ def test_a_logger_that_is_minutes_off_keeps_its_hours(read, times, seconds):
     offsets[-1] = seconds[0]
     logged = times[:240] + pd.to_timedelta(offsets, "s")
     series = read(logged)
-    assert series.positions.tolist() == list(range(240)) and series.timeline.season == 8
-    short = read(logged[-3:], usual_unit=series.timeline.unit)
+    assert series.positions.tolist() == list(range(240)) and by_calendar(series.schema) == 8
+    short = read(logged[-3:], usual_unit=series.schema.unit)
     assert ahead(series, 50) == ahead(short, 50) == times[240:290].tolist()
 
 
@@ -206,8 +214,8 @@ def test_exact_times_are_not_rounded(read):
 def test_a_file_that_lacks_most_days_goes_on_in_the_runs_days(read, rows):
     days, unit = (
         DAYS[np.sort(np.random.default_rng(0).choice(300, rows, False))],
-        read(DAYS[:99]).timeline.unit,
+        read(DAYS[:99]).schema.unit,
     )
     series = read(days, usual_unit=unit)
     assert ahead(series, 5) == pd.date_range(days[-1], periods=6)[1:].tolist()
-    assert series.timeline.unit.matches(unit)
+    assert series.schema.unit.matches(unit)

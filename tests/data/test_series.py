@@ -2,8 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqjax.data.series.reader import TimeFormat, read_series
+from seqjax.data.series.schema import Schema
 from seqjax.errors import UsageError
+from seqjax.tasks.forecaster.season import by_calendar
+from tests.sequences import read_table
 from tests.texts import write
 
 VALUES = [round(1.125 * index + 0.5, 3) for index in range(40)]
@@ -12,8 +14,7 @@ VALUES = [round(1.125 * index + 0.5, 3) for index in range(40)]
 @pytest.fixture
 def read(tmp_path):
     def read(text, **options):
-        times = TimeFormat(**{name: options.pop(name, None) for name in TimeFormat().as_dict()})
-        return read_series(str(write(tmp_path / "a.csv", text)), times, **options)
+        return read_table(write(tmp_path / "a.csv", text), **options)
 
     return read
 
@@ -59,8 +60,8 @@ def table(times, values=VALUES, between=",", header=("when", "x")):
 def test_times_are_continued_as_they_are_spelled(read, caplog, start, step, spelling, season):
     times = pd.date_range(start, periods=43, freq=step).strftime(spelling).tolist()
     series = read(table(times[:40], header=("date", "x")))
-    assert series.numbers(["x"])[:, 0].tolist() == VALUES and series.timeline.season == season
-    spelled = [text.replace("+00:00", "Z") for text in series.timeline.format(np.arange(1, 4))]
+    assert series.numbers(["x"])[:, 0].tolist() == VALUES and by_calendar(series.schema) == season
+    spelled = [text.replace("+00:00", "Z") for text in series.timeline(-1).format(np.arange(1, 4))]
     assert spelled == times[40:] and not [
         record for record in caplog.records if record.levelname == "WARNING"
     ]
@@ -68,7 +69,7 @@ def test_times_are_continued_as_they_are_spelled(read, caplog, start, step, spel
 
 def test_quarters(read):
     series = read(table(f"{year}-Q{quarter}" for year in range(2000, 2010) for quarter in (1, 2, 3, 4)))
-    assert series.timeline.format(np.array([1, 2])) == ["2010-Q1", "2010-Q2"]
+    assert series.timeline(-1).format(np.array([1, 2])) == ["2010-Q1", "2010-Q2"]
 
 
 @pytest.mark.parametrize("step", ["h", "D"])
@@ -78,7 +79,8 @@ def test_a_change_of_the_clocks_is_no_gap(read, step):
     ]
     series = read(table(times))
     assert (
-        series.positions.tolist() == list(range(40)) and series.timeline.format(np.array([1])) == times[40:]
+        series.positions.tolist() == list(range(40))
+        and series.timeline(-1).format(np.array([1])) == times[40:]
     )
 
 
@@ -140,46 +142,50 @@ def test_a_time_in_several_columns(read, step, columns, following):
     }
     series = read(pd.DataFrame(cells | {"x": VALUES})[::-1].to_csv(index=False))
     assert series.numbers(list(series.cells)).tolist() == [[value] for value in VALUES]
-    assert series.timeline.format(np.array([1])) == [following]
+    assert series.timeline(-1).format(np.array([1])) == [following]
 
 
 def test_a_month_that_holds_its_year_is_the_time(read):
     months = pd.date_range("2019-01-01", periods=40, freq="MS")
     text = pd.DataFrame({"year": months.year, "month": months.strftime("%Y-%m"), "x": VALUES}).to_csv()
-    assert read(text).time_column == "month"
+    assert read(text).schema.time_column == "month"
 
 
 @pytest.mark.parametrize("date_format", ["%d/%m/%Y", "%d/%m/%Y %H:%M"])
 def test_a_date_format_may_leave_out_a_column_of_clock_times(read, date_format):
     times = pd.date_range("2021-03-01", periods=40, freq="h").strftime("%d/%m/%Y,%H:%M")
     series = read("Date,Time,x\n" + "".join(f"{time},1\n" for time in times), date_format=date_format)
-    assert series.timeline.times(np.array([1])) == [pd.Timestamp("2021-03-02 16:00")]
+    assert series.timeline(-1).format(np.array([1])) == ["02/03/2021 16:00"]
 
 
 def test_a_measurement_with_the_name_of_a_time_is_a_series(read):
     shuffled = np.random.default_rng(0).permutation(40)
-    assert read(pd.DataFrame({"step": range(40), "T": shuffled}).to_csv(index=False)).time_column == "step"
-    assert read(table(shuffled**2, header=("time", "x"))).time_column is None
-    assert read(table(shuffled, header=("step", "x"))).time_column == "step"
+    assert (
+        read(pd.DataFrame({"step": range(40), "T": shuffled}).to_csv(index=False)).schema.time_column
+        == "step"
+    )
+    assert read(table(shuffled**2, header=("time", "x"))).schema.time_column is None
+    assert read(table(shuffled, header=("step", "x"))).schema.time_column == "step"
 
 
 @pytest.mark.parametrize("rows", [1, 10])
 def test_a_short_file_takes_its_step_from_the_one_that_it_continues(read, rows):
     days = pd.bdate_range("2021-03-01", periods=40 + rows).strftime("%Y-%m-%d")
     earlier = read(table(days[:40]))
-    later = read(table(days[40:]), earlier=earlier)
-    assert later.continues(earlier) and later.positions.tolist() == list(range(rows))
+    later = read(table(days[40:]), usual=earlier.schema)
+    assert later.schema.unit == earlier.schema.unit and later.positions.tolist() == list(range(rows))
 
 
 def test_an_offset_of_whole_hours(read):
     series = read(table(f"2021-01-01 {hour:02}:00:00+02" for hour in range(7)))
-    assert series.timeline.format(np.array([1])) == ["2021-01-01 07:00:00+02:00"]
+    assert series.timeline(-1).format(np.array([1])) == ["2021-01-01 07:00:00+02:00"]
 
 
-def test_a_date_format_finds_its_column(read, caplog):
+def test_a_date_format_finds_its_column(read):
     text = table(pd.to_datetime(DAYS[::-1]).strftime("%Y年%m月%d日"), VALUES[::-1])
     assert read(text, date_format="%Y年%m月%d日").numbers(["x"])[:, 0].tolist() == VALUES
-    assert read(text).time_column is None and "'when' holds no times" in caplog.text
+    with pytest.raises(UsageError, match=r"'when' may hold the times.*--date_format"):
+        read(text)
 
 
 def test_times_that_are_none(read):
@@ -191,7 +197,8 @@ THOUSANDS = table(DAYS, ["998", "1.001", "1.247"], ";")
 
 
 @pytest.mark.parametrize(
-    ("text", "options"), [(THOUSANDS, {"usual_decimal": ","}), (THOUSANDS.replace("998", "998,0"), {})]
+    ("text", "options"),
+    [(THOUSANDS, {"usual": Schema(decimal=",")}), (THOUSANDS.replace("998", "998,0"), {})],
 )
 def test_points_between_thousands(read, text, options):
     assert read(text, **options).numbers(["x"])[:, 0].tolist() == [998, 1001, 1247]
@@ -199,7 +206,8 @@ def test_points_between_thousands(read, text, options):
 
 def test_gaps_are_reported_and_count_as_missing(read, caplog):
     series = read(table(DAYS[:3] + DAYS[5:], [1, "NA", "", 4, 5, 6]))
-    np.testing.assert_array_equal(series.numbers(["x"])[:, 0], [1, *[np.nan] * 4, 4, 5, 6])
+    np.testing.assert_array_equal(series.numbers(["x"])[:, 0], [1, np.nan, np.nan, 4, 5, 6])
+    assert series.positions.tolist() == [0, 1, 2, 5, 6, 7]
     assert "Steps with no row: 2, the first at 2020-01-04" in caplog.text
 
 
@@ -217,8 +225,8 @@ AMBIGUOUS = table(f"01/{month:02}/{year}" for year in (2020, 2021) for month in 
 
 
 def test_a_date_format_settles_the_order(read):
-    assert read(AMBIGUOUS, date_format="%d/%m/%Y").timeline.format(np.array([1])) == ["01/01/2022"]
-    assert read(AMBIGUOUS, trained_on=TimeFormat(date_format="%d/%m/%Y")).timeline.season == 12
+    assert read(AMBIGUOUS, date_format="%d/%m/%Y").timeline(-1).format(np.array([1])) == ["01/01/2022"]
+    assert by_calendar(read(AMBIGUOUS, usual=Schema(date_format="%d/%m/%Y")).schema) == 12
 
 
 @pytest.mark.parametrize(
@@ -231,9 +239,13 @@ def test_a_date_format_settles_the_order(read):
         (table(DAYS), {"time_column": "day"}, "no column 'day'; its columns are 'when', 'x'"),
         (table(DAYS), {"date_format": "%Q"}, "--date_format=%Q"),
         ("x\n1,5\n2,5\n3,5\n", {}, "one column with decimal commas"),
-        (table(DAYS, ["5.123", "6.250"]), {"usual_decimal": ","}, "whether '5.123' has thousands"),
-        (table(DAYS, ["5,123", "6,250"], ";"), {"usual_decimal": "."}, "whether '5,123' has thousands"),
-        (THOUSANDS, {}, "'1.001' the point may mark thousands"),
+        (table(DAYS, ["5.123", "6.250"]), {"usual": Schema(decimal=",")}, "whether '5.123' has thousands"),
+        (
+            table(DAYS, ["5,123", "6,250"], ";"),
+            {"usual": Schema(decimal=".")},
+            "whether '5,123' has thousands",
+        ),
+        (THOUSANDS, {}, "whether '1.001' has thousands"),
         ("year,land,x\n2001,A,1\n2002,A,2\n2001,B,3\n", {}, "line 4: the time stamp '2001' is repeated"),
         (table(DAYS), {"date_format": "%d/%m/%Y"}, "no column of times like"),
         ("date,x\n", {}, "has no rows"),
@@ -242,3 +254,31 @@ def test_a_date_format_settles_the_order(read):
 def test_a_fault_is_named(read, text, options, message):
     with pytest.raises(UsageError, match=message):
         read(text, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(DAYS),
+        table(DAYS, header=None) + "\n\n",
+        "\ufeffSales\r\n\r\n" + table(DAYS, between=" ; ").replace("\n", "\r\n"),
+        table(DAYS).replace("2020-", '"2020-').replace(",", '",').replace('when"', "when"),
+        table(DAYS[:9]) + table(DAYS[9:]),
+        table(DAYS).replace("\n", "\n\n", 5) + "\nA note\n",
+        table(DAYS, [f"{value}\u00a0€\u00a0" for value in VALUES]),
+        "x\n1\n\n3\n",
+        "x,y\n1,1\n\n,\n3,3\n",
+    ],
+)
+def test_a_large_table_is_read_as_a_small_one_is(read, monkeypatch, text):
+    by_line = read(text)
+    monkeypatch.setattr("seqjax.data.io.bulk.MIN_BYTES", 0)
+    pd.testing.assert_frame_equal(read(text).cells, by_line.cells)
+
+
+def test_a_plain_large_table_is_not_read_by_line(read, monkeypatch):
+    monkeypatch.setattr("seqjax.data.io.tables.Table.frames", None)
+    times = pd.date_range("2021-03-01", periods=60_000, freq="min")
+    series = read(table(times.strftime("%d.%m.%Y %H:%M"), [f"{n},5" for n in range(60_000)], ";"))
+    assert np.array_equal(series.times.clock.astype("M8[us]"), times)
+    assert np.array_equal(series.numbers(["x"])[:, 0], np.arange(60_000) + 0.5)

@@ -48,7 +48,7 @@ def smoothed(params, xs):
 
 def test_autoregression(values):
     model = Autoregression(order=4, horizon=6)
-    params = model.fit(values + 3)
+    params = model.fit([values + 3])
     for column in range(2):
         theirs = AutoReg(values[:, column] + 3, 4).fit()
         np.testing.assert_allclose(
@@ -63,12 +63,12 @@ def test_autoregression_leaves_out_runs_with_a_hole(values):
     values[100] = np.nan
     rows = np.array([values[t - 2 : t + 1, 1] for t in range(2, 300) if not 100 <= t <= 102])
     expected = np.linalg.lstsq(np.column_stack([np.ones(len(rows)), rows[:, 1], rows[:, 0]]), rows[:, 2])[0]
-    np.testing.assert_allclose(Autoregression(2, 1).fit(values)["weights"][1], expected[1:], atol=1e-9)
+    np.testing.assert_allclose(Autoregression(2, 1).fit([values])["weights"][1], expected[1:], atol=1e-9)
 
 
 def test_smoothing(values):
     values[:, 0] = np.cumsum(values[:, 1]) / 20 + np.random.default_rng(1).normal(size=300)
-    params = Smoothing(3).fit(values)
+    params = Smoothing(3).fit([values])
     for column, xs in enumerate(values.T):
         theirs = SimpleExpSmoothing(xs, initialization_method="known", initial_level=xs[0]).fit()
         assert params["alpha"][column] == pytest.approx(theirs.params["smoothing_level"], abs=2e-4)
@@ -96,7 +96,7 @@ def test_the_kalman_filter_with_any_matrices_and_missing_values(values):
 
 def test_one_state_has_the_likeliest_parameters(values):
     xs = values[:, 1] + np.random.default_rng(1).normal(0, 0.7, 300)
-    params = StateSpace(1, 4).fit(xs[:, None])
+    params = StateSpace(1, 4).fit([xs[:, None]])
     theirs = SARIMAX(xs, order=(1, 0, 0), measurement_error=True)
     theirs.ssm.initialize_known([0], [[10]])
     theirs = theirs.fit(disp=False, pgtol=1e-9, factr=10)
@@ -109,7 +109,7 @@ def test_one_state_has_the_likeliest_parameters(values):
 
 def test_a_state_space_model_finds_a_cycle_unaided(values):
     model, xs = StateSpace(5, 7), values[:, :1]
-    params = model.fit(xs[:-7])
+    params = model.fit([xs[:-7]])
     found = forecast(model, params, xs[:-7])
     matrices = KalmanParams(*(params[name][0] for name in KalmanParams._fields))
     np.testing.assert_allclose(found[:, 0], smoothed(matrices, xs[:-7]).forecast(7), atol=1e-6)

@@ -79,6 +79,8 @@ def _is_header(
     is_set_apart = not head[index - 1].strip() and bool("".join(head[index + 1 : index + 2]).strip())
     if len(header) == 1:
         return not above or (sure and (is_set_apart or len(above) <= MAX_TITLE_ROWS))
+    if len(header) > 2 and not any(header[1:]) and any(all(row[1:]) and row[2:] for row in above):
+        return False  # As pandas names its index, below the columns.
     if full := [row for row in above if len(row) == len(header) and all(row)]:
         # Lines such as "Exported,2020" are a title only if nothing suggests that they are rows.
         cells = {cell for row in below for cell in enumerate(row)}

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import logging
+import re
 import sys
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
@@ -143,7 +144,7 @@ class Table:
             elif self.has_header and width > 1 and len(fields) >= named and all(map(_is_named, fields, keys)):
                 self.skipped["repeated_header"] += 1
                 continue
-            elif len(fields) < named and self.has_header and last_empty == line - 1 and self._ends(named):
+            elif len(fields) < named and self._is_footer(fields, named, last_empty == line - 1, blank_rows):
                 break
             else:
                 usual_width = usual_width or len(fields)
@@ -163,8 +164,10 @@ class Table:
                 "that have no name. Those columns are not read."
             )
 
-    def _ends(self, width: int) -> bool:
-        """Whether the few lines that are left are too short to be rows. They then count as a footer."""
+    def _is_footer(self, first: Sequence[str], width: int, is_set_apart: bool, of_numbers: bool) -> bool:
+        """Whether a short line starts a few last ones. Below numbers, prose needs no empty line above it."""
+        if not (self.has_header and (is_set_apart or (of_numbers and re.match(r"\D{3}.* ", first[0])))):
+            return False
         rest = [fields for _, fields in itertools.islice(self.records, MAX_TITLE_LINES) if fields]
         if is_footer := all(len(fields) < width for fields in rest) and next(self.records, None) is None:
             self.skipped["footer"] += 1 + len(rest)

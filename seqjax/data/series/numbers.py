@@ -1,23 +1,21 @@
 """Numbers in tables: reading them, and standardising them."""
 
 import dataclasses
-import logging
 import re
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from seqjax.data.io.tables import place
 from seqjax.errors import UsageError, shortened
 
-_log = logging.getLogger(__name__)
-
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?"
-_AMBIGUOUS = r"[+-]?[1-9]\d{0,2},\d{3}"
-_AMBIGUOUS_POINT = r"[+-]?[1-9]\d{0,2}\.\d{3}"
+_CODES = "USD|EUR|GBP|JPY|CHF|CNY|CAD|AUD|NZD|INR|BRL|MXN|RUB|KRW|SEK|NOK|DKK|PLN|CZK|HUF|TRY|ZAR|SGD|HKD"
+_UNIT = re.compile(rf"\s*(%|[A-Z]{{0,2}}\$|[¢-¥\u20a0-\u20c0฿￥円元]|{_CODES}|kr\.?|zł|Kč|Ft|Rs\.?)\s*")
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:(?:[{group}]\d{{3}})+|(?:,\d\d)+,\d{{3}})(?:[{decimal}]\d*)?"
+_DOUBTFUL = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _GIVE_DECIMAL = "Give --decimal=',' for a decimal comma, or --decimal='.' for a decimal point"
-_GROUPING_SPACES = " \u00a0\u202f'"
 # Standardised values are clipped to this.
 _MAX_Z_SCORE = 100.0
 
@@ -26,84 +24,81 @@ def are_missing(cells: pd.Series) -> pd.Series:
     return cells.str.lower().isin(_MISSING)
 
 
+def to_numbers(cells: pd.Series, decimal: str | None = None) -> pd.Series:
+    """NaN for what is no number. With no `decimal`, a point or a comma may mark the fraction."""
+    codes, distinct = pd.factorize(cells)
+    texts = pd.Series(distinct)
+    # Most numbers are plain, or but for a decimal comma, and skip the slow path.
+    plain = texts.where(texts.str.fullmatch(r"-?\d+,?\d*")).str.replace(",", ".") if decimal == "," else texts
+    values = pd.to_numeric(plain.astype(object), errors="coerce").astype(float)
+    written = [_plain(cell, decimal) for cell in texts[values.isna()]]
+    values[values.isna()] = pd.to_numeric(np.array(written, object), errors="coerce")
+    return pd.Series(values.to_numpy()[codes], cells.index)
+
+
 def are_mostly_numbers(cells: pd.Series) -> bool:
     """Whether the column is meant to hold numbers, so that anything else in it is a typo."""
     present = cells[~are_missing(cells)]
-    sample = present.iloc[:: max(1, len(present) // 200)]
-    return bool(
-        pd.to_numeric(sample.map(lambda cell: _plain(cell, None)), errors="coerce").notna().mean() > 0.5
-    )
+    return bool(to_numbers(present.iloc[:: max(1, len(present) // 200)]).notna().mean() > 0.5)
 
 
 def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: str) -> str | None:
-    """A comma, if some cells can only have a decimal comma and none can only have a decimal point.
-
-    If no cell tells, it is the `usual` mark, unless the file's separator speaks against that.
-    """
-    cells = pd.Series(table.iloc[:: max(1, table.size // 20_000)].to_numpy().ravel(), dtype=object)
-    doubtful_commas = cells.str.fullmatch(_AMBIGUOUS)
-    commas = cells.str.fullmatch(r"[+-]?[\d.]+,\d+") & ~doubtful_commas
-    doubtful = cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool)
-    if (cells.str.fullmatch(r"[+-]?[\d,]+\.\d+") & ~doubtful).any():
-        return "." if usual == "." else None
-    if commas.any():
-        return ","
-    if usual:
-        _check_usual_mark(cells[doubtful | doubtful_commas], file, usual, separator)
-        return usual
-    if doubtful.any() and (separator == ";" or (table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any())):
-        raise UsageError(
-            f"{file}: in {shortened(cells[doubtful].iloc[0])} the point may mark thousands or a fraction. "
-            + _GIVE_DECIMAL
-        )
-    return None
-
-
-def _check_usual_mark(ambiguous: pd.Series, file: str, usual: str, separator: str) -> None:
-    if ambiguous.empty:
-        return
-    doubt = f"{file}: no cell shows whether {shortened(ambiguous.iloc[0])} has thousands or a fraction"
-    if (usual, separator) in ((",", ","), (".", ";")):
-        raise UsageError(f"{doubt}. {_GIVE_DECIMAL}")
-    _log.info(f"{doubt}. It is read as the training file was, with --decimal='{usual}'.")
+    """The mark that some cells can only have, or else the `usual` one, unless the separator is against it."""
+    sample = table.iloc[:: max(1, table.size // 20_000)].to_numpy().ravel()
+    cells = pd.Series([_bare(cell) for cell in sample], dtype=object)
+    doubtful = cells.str.fullmatch(_DOUBTFUL).astype(bool)
+    shown = [
+        mark
+        for mark, other in (".,", ",.")
+        if cells[~doubtful]
+        .str.fullmatch(rf"[+-]?([\d{other} ']+[{mark}]\d+|\d+([{other}]\d{{3}}){{2,}})")
+        .any()
+    ]
+    if shown:
+        return shown[0] if len(shown) == 1 else None
+    is_lone = table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any()
+    asks = (usual, separator) in ((",", ","), (".", ";")) if usual else separator == ";" or is_lone
+    if asks and len(doubts := cells[doubtful & (cells.str.contains(".", regex=False) | bool(usual))]):
+        cell = shortened(doubts.iloc[0])
+        raise UsageError(f"{file}: no cell shows whether {cell} has thousands or a fraction. {_GIVE_DECIMAL}")
+    return usual
 
 
 def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:
-    """Numbers from text that is indexed by line, with NaN for those that are missing.
-
-    With no `decimal`, a point or a comma may mark the fraction, but 1,234 is refused: it could be either.
-    """
+    """Numbers from text that is indexed by line, with NaN for those that are missing."""
 
     def refuse(bad: pd.Series, cause: str) -> None:
         if bad.any():
             line = bad.idxmax()
-            raise UsageError(f"{file}, line {line}: {column!r} is {shortened(cells[line])}, {cause}")
+            raise UsageError(f"{place(file, line)}: {column!r} is {shortened(cells[line])}, {cause}")
 
-    if decimal is None:
-        refuse(
-            cells.str.fullmatch(_AMBIGUOUS).astype(bool),
-            f"where the comma may mark thousands or a fraction. {_GIVE_DECIMAL}",
-        )
-        if cells.str.fullmatch(r"[+-]?[\d.]+,\d+").any():
-            refuse(
-                cells.str.fullmatch(_AMBIGUOUS_POINT).astype(bool),
-                "and other rows have a decimal comma. Give --decimal=',' if the point marks thousands",
-            )
-    missing = are_missing(cells)
-    values = pd.to_numeric(cells.map(lambda cell: _plain(cell, decimal)), errors="coerce").astype(float)
+    missing, values = are_missing(cells), to_numbers(cells, decimal)
     refuse(~missing & ~(values.abs() < 1e150), "which is not a plain, finite number. Empty means missing")
+    if decimal is None and (commas := cells.str.contains(",")).any():
+        doubtful = cells.map(_bare).str.fullmatch(_DOUBTFUL)
+        refuse(doubtful & commas, f"where the comma may mark thousands or a fraction. {_GIVE_DECIMAL}")
+        if cells.map(_bare).str.fullmatch(r"[+-]?[\d.]+,\d+").any():
+            refuse(doubtful, "and other rows have a decimal comma. Give --decimal=',' if it marks thousands")
+    if (~missing & cells.str.contains(r"[^\d.,eE+-]")).any():
+        units = cells[values.abs() > 0].astype(object).str.extract(_UNIT)[0]
+        # A sheet may show a currency in its first row only, but 0.035 beside 3.5% is on another scale.
+        units = units.fillna("") if (units == "%").any() else units.dropna()
+        refuse(units != units.iloc[:1].sum(), "in another unit than the rows above it. Convert them to one")
     return values.mask(missing).to_numpy()
 
 
+def _bare(cell: str) -> str:
+    """Without a currency or a per cent sign, and with a minus for an accountant's brackets."""
+    cell = re.sub("[\u00a0\u202f]", " ", _UNIT.sub("", cell, count=1)).replace("−", "-").replace("’", "'")
+    return f"-{cell[1:-1]}" if cell[:1] + cell[-1:] == "()" else cell
+
+
 def _plain(cell: str, decimal: str | None) -> str:
-    if decimal != "," and cell.lstrip("-").replace(".", "", 1).isdecimal():
-        return cell
-    cell = cell.replace("−", "-")
-    for mark in decimal or ".,":
-        group = ".,".replace(mark, "") + _GROUPING_SPACES
-        # Unless the user says otherwise, 1.234 is a fraction.
-        is_fraction = decimal is None and re.fullmatch(r"[+-]?\d+\.\d+", cell)
-        if not is_fraction and re.fullmatch(_GROUPED.format(group=group, decimal=mark), cell):
+    cell = _bare(cell)
+    # Unless the user says otherwise, 1.234 is a fraction.
+    for mark in decimal or ("" if re.fullmatch(r"[+-]?\d+\.\d+", cell) else ".,"):
+        group = ".,".replace(mark, "") + " '"
+        if re.fullmatch(_GROUPED.format(group=group, decimal=mark), cell):
             return re.sub(f"[{group}]", "", cell).replace(mark, ".")
     return cell if decimal == "." else cell.replace(",", ".")
 

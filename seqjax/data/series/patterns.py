@@ -1,6 +1,7 @@
 """Times that repeat a pattern, such as opening hours or the last working day of each month.
 
-Times here are integers: microseconds on the local clock, or step numbers.
+Times here are integers: microseconds on the local clock, or step numbers. Each pattern gives the `spaces`
+between times, in steps, and the times some steps `after` one.
 """
 
 import dataclasses
@@ -16,16 +17,30 @@ DAY = 24 * HOUR
 WEEK = 7 * DAY
 MONTH = 2_629_746_000_000
 
-_EVERY_DAY, _WORKING_DAYS = "1111111", "1111100"
 _ROLLS = ("modifiedpreceding", "modifiedfollowing")
-_WEEKMASKS = (_EVERY_DAY, _WORKING_DAYS, *("0" * day + "1" + "0" * (6 - day) for day in range(7)))
+_WEEKMASKS = ("1111111", "1111100", *("0" * day + "1" + "0" * (6 - day) for day in range(7)))
 # Where several days of the month fit, the first of these is meant.
 _DAYS_OF_A_MONTH = tuple(dict.fromkeys([31, 1, 15, 8, 22, *range(2, 31)]))
-_RECENT_MONTHS = 60
+_RECENT_WEEKS, _RECENT_MONTHS = 3, 60
 _MAX_CYCLE_LENGTH = 400
 _MAX_BREAKS = 8
 # After so many cycles, a time that never has a row is no accident.
 _MANY_CYCLES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Even:
+    mean_space: float
+
+    @property
+    def usual_space(self) -> float:
+        return self.mean_space
+
+    def spaces(self, times: np.ndarray) -> np.ndarray:
+        return np.diff(times) / self.mean_space
+
+    def after(self, last: int, steps: np.ndarray) -> np.ndarray:
+        return last + np.round(steps * self.mean_space).astype(np.int64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +69,17 @@ class Cycle:
     def times(self, steps: np.ndarray) -> np.ndarray:
         return steps // len(self.slots) * self.length + np.array(self.slots)[steps % len(self.slots)]
 
-    def snapped(self, times: np.ndarray) -> np.ndarray:
-        """With those that are a little early or late moved to their steps."""
-        threshold = min(np.diff([*self.slots, self.slots[0] + self.length]).min(), HOUR) // 6
-        nearest = self.times(self.steps(times + threshold))
-        return np.where(times - nearest <= threshold, nearest, times)
+    def spaces(self, times: np.ndarray) -> np.ndarray:
+        """NaN beside a time that is more than a little early or late."""
+        steps = self.steps(times + self._slack)
+        return np.diff(np.where(times - self.times(steps) <= self._slack, steps, np.nan))
+
+    def after(self, last: int, steps: np.ndarray) -> np.ndarray:
+        return self.times(self.steps(np.array(last + self._slack)) + steps)
+
+    @property
+    def _slack(self) -> int:
+        return min(np.diff([*self.slots, self.slots[0] + self.length]).min(), HOUR) // 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,17 +96,31 @@ class MonthDays:
     def mean_space(self) -> float:
         return MONTH * self.months.mean_space / len(self.days)
 
+    @property
+    def usual_space(self) -> float:
+        return MONTH * self.months.usual_space / len(self.days)
+
     def steps(self, times: np.ndarray) -> np.ndarray:
         """The nearest step in each time's month, since a holiday moves a day either way."""
-        steps = self.months.steps(_months(times))[:, None] * len(self.days) + np.arange(len(self.days))
+        steps = self.months.steps(months_of(times))[:, None] * len(self.days) + np.arange(len(self.days))
         return steps[:, 0] + np.abs(self.times(steps) - times[:, None]).argmin(1)
 
     def times(self, steps: np.ndarray) -> np.ndarray:
         months, days = self.months.times(steps // len(self.days)), np.array(self.days)[steps % len(self.days)]
         return _rolled(months, days, self.weekmask, self.roll) * DAY + self.time_of_day
 
+    def spaces(self, times: np.ndarray) -> np.ndarray:
+        is_even = len(self.days) == len(self.months.slots) == 1
+        return np.diff(months_of(times) / self.months.length if is_even else self.steps(times))
 
-Pattern: TypeAlias = Cycle | MonthDays
+    def after(self, last: int, steps: np.ndarray) -> np.ndarray:
+        # Among many series, one may have another day, or another end to its year.
+        is_own = abs(self.times(self.steps(np.array([last])))[0] - last) < WEEK
+        rule = self if is_own else every_months(self.months.usual_space, last)
+        return rule.times(rule.steps(np.array([last])) + steps)
+
+
+Pattern: TypeAlias = Even | Cycle | MonthDays
 
 
 def pattern_from(facts: dict[str, Any]) -> Pattern:
@@ -93,7 +128,14 @@ def pattern_from(facts: dict[str, Any]) -> Pattern:
     if "months" in facts:
         facts = facts | {"months": pattern_from(facts["months"]), "days": tuple(facts["days"])}
         return MonthDays(**facts)
-    return Cycle(facts["length"], tuple(facts["slots"]))
+    return Cycle(facts["length"], tuple(facts["slots"])) if "slots" in facts else Even(**facts)
+
+
+def every_months(count: int, last: int) -> MonthDays:
+    """On the day of `last`, or at the end of each month if that is one."""
+    month, next_day = months_of(np.array([last, last + DAY])).tolist()
+    day = 31 if next_day > month else last // DAY + 1 - int(_first_days(np.array(month)).astype(np.int64))
+    return MonthDays(Cycle(count, (month % count,)), (day,), _WEEKMASKS[0], _ROLLS[0], last % DAY)
 
 
 def working_days(times_of_day: tuple[int, ...]) -> Cycle:
@@ -101,10 +143,10 @@ def working_days(times_of_day: tuple[int, ...]) -> Cycle:
     return Cycle(WEEK, tuple(day * DAY + time for day in days for time in times_of_day))
 
 
-def misses(pattern: Pattern, times: np.ndarray) -> tuple[int, int]:
+def misses(cycle: Cycle, times: np.ndarray) -> tuple[int, int]:
     """The steps that have no row, and the rows that have no step."""
-    steps = pattern.steps(times)
-    taken = len(np.unique(steps if isinstance(pattern, MonthDays) else steps[pattern.times(steps) == times]))
+    steps = cycle.steps(times)
+    taken = len(np.unique(steps[cycle.times(steps) == times]))
     return int(steps[-1] - steps[0] + 1 - taken), len(times) - taken
 
 
@@ -129,7 +171,14 @@ def find_cycle(times: np.ndarray, lengths: tuple[int, ...], to_beat: int) -> Cyc
     return best
 
 
-def after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
+def latest_cycle(cycle: Cycle, times: np.ndarray) -> Cycle:
+    """Where the pattern changes, as opening hours do, the last weeks give the one that goes on."""
+    recent = times[times > times[-1] - _RECENT_WEEKS * WEEK]
+    latest = len(recent) < len(times) and find_cycle(recent, (DAY, WEEK), sum(misses(cycle, recent)))
+    return _after_clock_change(latest if latest and latest.length == cycle.length else cycle, recent)
+
+
+def _after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
     """The cycle of the last times, if at some break all moved by an hour, as local hours do in UTC."""
 
     def cost(cycle: Cycle, times: np.ndarray) -> int:
@@ -162,14 +211,14 @@ def after_clock_change(cycle: Cycle, times: np.ndarray) -> Cycle:
 
 def find_month_days(times: np.ndarray) -> MonthDays | None:
     """The simplest rule that gives the most of the recent times, if it gives three in four."""
-    months = np.unique(_months(times))
+    months = np.unique(months_of(times))
     if len(months) < 2:
         return None
     space = int(np.quantile(np.diff(months), 0.5, method="lower"))
     cycle = Cycle(space, (int(months[-1] % space),))
     cycle = find_cycle(months, (12,), sum(misses(cycle, months))) or cycle
     recent = months[-_RECENT_MONTHS:]
-    dates = times[_months(times) >= recent[0]] // DAY
+    dates = times[months_of(times) >= recent[0]] // DAY
     best, threshold = None, 0.75 * len(dates) - 0.5
     for weekmask, roll in itertools.product(_WEEKMASKS, _ROLLS):
         given = _rolled(recent, np.array(_DAYS_OF_A_MONTH)[:, None], weekmask, roll)
@@ -192,13 +241,15 @@ def _exact_length(times: np.ndarray) -> Iterator[int]:
             return
 
 
-def _months(times: np.ndarray) -> np.ndarray:
+def months_of(times: np.ndarray) -> np.ndarray:
     return times.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
 
 
+def _first_days(months: np.ndarray) -> np.ndarray:
+    return months.astype("datetime64[M]").astype("datetime64[D]")
+
+
 def _rolled(months: np.ndarray, days: np.ndarray, weekmask: str, roll: Any) -> np.ndarray:
-    first, following = ((months + count).astype("datetime64[M]").astype("datetime64[D]") for count in (0, 1))
     day = np.timedelta64(1, "D")
-    return np.busday_offset(np.minimum(first + days * day, following) - day, 0, roll, weekmask).astype(
-        np.int64
-    )
+    held = np.minimum(_first_days(months) + days * day, _first_days(months + 1)) - day
+    return np.busday_offset(held, 0, roll, weekmask).astype(np.int64)

@@ -1,23 +1,25 @@
-"""A table of time series, put in order on regular steps."""
+"""A table of time series, each put in order on regular steps."""
 
 import dataclasses
 import itertools
 import logging
 import re
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from seqjax.data.io.bulk import read_in_bulk
 from seqjax.data.io.records import column_key
-from seqjax.data.io.tables import Table, open_table
-from seqjax.data.series import numbers, time_columns
-from seqjax.data.series.dates import looks_like_dates, on_the_clock
-from seqjax.data.series.time_columns import CLOCK, NO_TIMES, SURE_NAMES
-from seqjax.data.series.timeline import Timeline, fit_timeline
-from seqjax.data.series.units import Unit
+from seqjax.data.io.row_settings import TableFormat
+from seqjax.data.io.tables import Table, TableSource, open_table, place
+from seqjax.data.series import margins
+from seqjax.data.series.numbers import are_missing, parse_numbers
+from seqjax.data.series.schema import NONE, SURE_NAMES, Schema, TimeFormat, find_columns, infer_schema, joined
+from seqjax.data.series.stamps import Stamps, parse_stamps
+from seqjax.data.series.timeline import Timeline, fit_steps, series_off_steps
 from seqjax.errors import UsageError, listed, shortened
-from seqjax.settings import Section, Settings, setting
 
 MAX_CELLS = 50_000_000
 
@@ -27,176 +29,127 @@ _INDEX = "time"  # for a first column without a name, as pandas and R save their
 _UNNAMED = re.compile(r"(Unnamed: 0(\.\d+)?)?")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TimeFormat(Settings):
-    time_column: str | None = setting(
-        None,
-        f"A series' column of dates or step numbers; several, as in Date,Time; or {NO_TIMES}. "
-        "Default: the first that holds dates, or one with a name such as year or step.",
-        defines_result=False,
-        section=Section.FILES,
-    )
-    date_format: str | None = setting(
-        None,
-        "The strptime format of a series' dates, as in %d/%m/%Y. Default: inferred from the file.",
-        defines_result=False,
-    )
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Series:
+class SeriesTable:
+    """Series end to end, each oldest row first. A table without ids is one series, whose id is ()."""
+
     name: str
-    cells: pd.DataFrame  # text, oldest row first, indexed by line; without the times
-    positions: np.ndarray  # each row's step, from 0
-    timeline: Timeline
-    time_column: str | None
-    decimal: str | None
-    times: pd.Series | None = None  # each row's
+    schema: Schema
+    cells: pd.DataFrame  # text, indexed by line; without the ids and the times
+    ids: list[tuple[str, ...]]
+    starts: np.ndarray  # each series' first row, and then the number of rows
+    positions: np.ndarray  # each row's step in its series, from 0
+    times: Stamps  # without a column of them, each series' rows count from 1
+    has_times: bool
+    parsed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # a cache of `numbers`
 
     def column(self, name: str, flag: str = "") -> str:
         """As this file spells it."""
-        found = [column for column in self.cells if column_key(column) == column_key(name)]
-        if not found:
-            is_time = column_key(name) == column_key(self.time_column or "")
-            cause = f"holds its times in {name!r}" if is_time else f"has no column {name!r}"
+        if not (found := [column for column in self.cells if column_key(column) == column_key(name)]):
             advice = f". Check --{flag}" if flag else ""
-            raise UsageError(f"{self.name} {cause}; its series are {listed(self.cells)}{advice}")
+            raise UsageError(
+                f"{self.name} has no column {name!r}; its series are {listed(self.cells)}{advice}"
+            )
         return found[0]
 
-    def rows(self, first: int, stop: int) -> "Series":
-        cells, positions = self.cells.iloc[first:stop], self.positions[first:stop] - self.positions[first]
-        times = None if self.times is None else self.times.iloc[first:stop]
-        timeline = dataclasses.replace(self.timeline, last=len(cells) if times is None else times.iloc[-1])
-        return dataclasses.replace(self, cells=cells, positions=positions, timeline=timeline, times=times)
-
-    def head(self, rows: int) -> "Series":
-        return self.rows(0, rows)
-
-    def continues(self, earlier: "Series") -> bool:
-        """Whether its first time is the step after that one's last."""
-        if (
-            self.times is None
-            or earlier.times is None
-            or not self.timeline.unit.matches(earlier.timeline.unit)
-        ):
-            return False
-        return [self.times.iloc[0]] == earlier.timeline.times(np.array([1]))
-
-    def instants(self) -> np.ndarray:
-        """Each row's time as a number, by which the rows of two files can be paired. NaN without times."""
-        if self.times is None:
-            return np.full(len(self.cells), np.nan)
-        if not self.timeline.date_format:
-            return self.times.to_numpy(float)
-        return self.times.to_numpy("datetime64[us]").astype(float)
-
-    def holds_numbers(self, name: str) -> bool:
-        return numbers.are_mostly_numbers(self.cells[self.column(name)])
-
     def numbers(self, names: Sequence[str]) -> np.ndarray:
-        """`[steps, columns]`, with NaN for what is missing."""
-        values = np.full((self.positions[-1] + 1, len(names)), np.nan)
-        for index, name in enumerate(map(self.column, names)):
-            values[self.positions, index] = numbers.parse_numbers(
-                self.cells[name], self.decimal, self.name, name
+        """`[rows, columns]`, with NaN for what is missing."""
+        for name in (name for name in names if name not in self.parsed):
+            self.parsed[name] = parse_numbers(
+                self.cells[self.column(name)], self.schema.decimal, self.name, name
             )
-        return values
+        return np.column_stack([self.parsed[name] for name in names])
 
     def texts(self, name: str) -> np.ndarray:
-        """`[steps]`, with "" for what is missing."""
-        values, cells = np.full(self.positions[-1] + 1, "", object), self.cells[self.column(name)]
-        values[self.positions] = cells.mask(numbers.are_missing(cells), "")
-        return values
+        """`[rows]`, with "" for what is missing."""
+        cells = self.cells[self.column(name)]
+        return cells.mask(are_missing(cells), "").to_numpy(object)
+
+    def timeline(self, row: int) -> Timeline:
+        assert self.schema.unit
+        return Timeline(self.schema.unit.pattern, self.times.rows([row]))
+
+    def take(self, kept: np.ndarray) -> Self:
+        """The rows that this mask marks. A series that has none is left out."""
+        counts = np.add.reduceat(kept, self.starts[:-1], dtype=int)
+        starts, positions = np.append(0, counts[counts > 0].cumsum()), self.positions[kept]
+        positions -= np.repeat(positions[starts[:-1]], np.diff(starts))
+        parsed = {name: values[kept] for name, values in self.parsed.items()}
+        ids, times = list(itertools.compress(self.ids, counts)), self.times.rows(kept)
+        return dataclasses.replace(
+            self,
+            cells=self.cells[kept],
+            ids=ids,
+            starts=starts,
+            positions=positions,
+            times=times,
+            parsed=parsed,
+        )
 
 
-def read_series(
-    path: str,
-    times: TimeFormat,
-    *,
-    trained_on: TimeFormat | None = None,
-    columns: Sequence[str] = (),
-    encoding: str = "utf-8",
-    header: bool | None = None,
-    decimal: str | None = None,
-    usual_decimal: str | None = None,
-    usual_unit: Unit | None = None,
-    earlier: Series | None = None,
-    skips: bool = True,
-) -> Series:
-    """`columns` are names that its header is likely to hold.
-
-    `trained_on`, what is `usual` and the `earlier` file serve where the flags and the file leave a doubt.
-    `skips` is as in `Unit`.
-    """
-    trained_on = trained_on or TimeFormat()
-    known = [*columns, *filter(None, [times.time_column, trained_on.time_column])]
-    names = [*(name for name in known if not name.isdecimal()), "time", *SURE_NAMES]
-    table = open_table(path, names, encoding=encoding, header=header is not False, surely_columns=True)
-    if header is None and table.has_header:
-        _take_back_header(table)
-    cells = _read_cells(table)
-    usual = trained_on.time_column if table.has_header or trained_on.time_column == NO_TIMES else None
-    filled = (cells != "").any(axis=1)
-    parts = time_columns.find_time_columns(
-        cells[filled], table.name, times.time_column, usual, times.date_format
+def read_series(source: TableSource, layout: TableFormat, flags: TimeFormat, usual: Schema) -> SeriesTable:
+    """The flags win over the file, and the file over what is `usual`."""
+    named = [*usual.columns, flags.time_column, usual.time_column, flags.id_column or usual.id_column]
+    names = [*(name for name in named if name and not name.isdecimal()), "time", *SURE_NAMES]
+    table = open_table(
+        source, names, encoding=layout.encoding, header=layout.header is not False, surely_columns=True
     )
-    if _index_position(table) is not None and parts != [_INDEX] and cells.shape[1] > 1:
-        cells = cells.drop(columns=_INDEX)
+    if layout.header is None and table.has_header:
+        _settle_header(table, usual)
+    cells, file = _read_cells(table, read_in_bulk(table, source, layout.encoding)), table.name
+    filled = cells[(cells != "").any(axis=1)]
     separator = table.separator if len(table.columns) > 1 else ""
-    decimal = decimal or numbers.decimal_mark(cells.drop(columns=parts), table.name, usual_decimal, separator)
-    time = ",".join(parts)
-    order = f"times are in {time!r}" if time else "each row is a step"
-    _log.info("%s is read as %s; %s.", table.name, table.describe(), order)
-    if not time:
-        return Series(table.name, cells, np.arange(len(cells)), Timeline(len(cells)), None, decimal)
+    schema = infer_schema(filled, file, flags, layout.decimal, separator, usual)
+    id_names, time_names = (find_columns(cells, each) for each in (schema.id_column, schema.time_column))
+    if not (time_names or id_names or schema.time_column):
+        margins.check_no_total(cells, file, schema.decimal)
 
-    cells = cells[filled]
-    time_texts = time_columns.joined(cells[parts])
-    given = time_columns.with_clock(times.date_format, cells[parts])
-    stamps, date_format = time_columns.parse_times(
-        time_texts, table.name, given, trained_on.date_format, decimal
-    )
-    if (repeated := stamps.duplicated()).any():
-        line = repeated.idxmax()
-        raise UsageError(
-            f"{table.name}, line {line}: the time stamp {shortened(time_texts[line])} is repeated from line "
-            f"{(stamps == stamps[line]).idxmax()}. Each time needs one row, with a column for each series. "
-            f"If the clocks went back, write offsets such as +01:00, or give --time_column={NO_TIMES}"
-        )
-    if not stamps.is_monotonic_increasing:
-        _log.info("%s: the rows are sorted by time, oldest first.", table.name)
-    stamps = stamps.sort_values()
-    if earlier and earlier.time_column and (timeline := earlier.timeline.continued_by(stamps)):
-        positions = np.arange(len(stamps))
+    cells = filled if id_names or time_names else cells
+    ids, series = _series_of_rows(cells[id_names], file)
+    starts = np.append(0, np.bincount(series).cumsum())
+    if time_names:
+        texts = joined(cells[time_names], schema.date_format)
+        times = parse_stamps(texts, schema.date_format, schema.decimal, file)
+        order = np.lexsort([times.instants, series])
+        times = times.rows(order)
+        _check_distinct(texts.iloc[order], times, starts, file)
     else:
-        clock = on_the_clock(stamps, time_texts[stamps.index]) if date_format else stamps
-        timeline, positions = fit_timeline(stamps, clock, date_format, table.name, usual_unit, skips)
-    cells = cells.loc[stamps.index].drop(columns=parts)
-    return Series(table.name, cells, positions, timeline, time, decimal, stamps)
-
-
-def _take_back_header(table: Table) -> None:
-    """A first row is data, unless it has a word above numbers or dates, or is pandas' 0, 1, 2."""
-    positions, below = [str(index) for index in range(len(table.columns))], table.preview()
-    names = [name for name in table.columns if name]
-    if len(names) > 1 and names == positions[: len(names)]:
-        return
-    for index, name in enumerate(table.columns):
-        has_digits = any(re.search(r"\d", str(row[index])) for row in below)
-        cell = pd.Series([name], dtype=object)
-        is_time = re.fullmatch(CLOCK, name) or looks_like_dates(cell)
-        is_value = is_time or numbers.are_missing(cell).all() or numbers.are_mostly_numbers(cell)
-        if not below or (has_digits and not is_value):
-            return
-    if not any(re.search(r"\d", name) for name in names):
-        return
-    if table.separator == "," and len(names) == 2 and table.skipped["above_header"] and names[1].isdecimal():
+        order, steps = series.argsort(stable=True), 1 + np.arange(len(cells))
+        times = Stamps(*[steps - np.repeat(starts[:-1], np.diff(starts))] * 2)
+    unit, positions = fit_steps(times, starts, file, usual.unit if time_names else None, usual.skips)
+    for index in series_off_steps(times, starts, unit) if id_names else ():
         raise UsageError(
-            f"{table.name} may be one column with decimal commas, or two. "
-            "Write decimal points, or name both columns"
+            f"{file}: the series {', '.join(ids[index])!r} has other steps than {unit}, which others have. "
+            "Resample it, or train a model for each kind"
         )
-    table.records = itertools.chain([(table.skipped.total() + 1, table.columns)], table.records)
-    table.columns, table.has_header = positions, False
+    schema = dataclasses.replace(schema, header=table.has_header or table.format != "table", unit=unit)
+    facts = [f"{len(ids):,} series by {listed(id_names)}"] * bool(id_names)
+    spelling = f" as {schema.date_format}" * bool(schema.date_format)
+    facts += [f"times in {listed(time_names)}{spelling}, {unit} apart" if time_names else "a step a row"]
+    facts += [f"decimal mark {schema.decimal!r}"] * bool(schema.decimal)
+    _log.info("%s is read as %s: %s.", file, table.describe(), "; ".join(facts))
+    index = [_INDEX] * (_index_position(table) is not None and cells.shape[1] > 1)
+    cells = cells.iloc[order].drop(columns=[*id_names, *time_names, *index], errors="ignore")
+    return SeriesTable(file, schema, cells, ids, starts, positions, times, bool(time_names))
+
+
+def _settle_header(table: Table, usual: Schema) -> None:
+    """A first row that is data is put back."""
+    line, width = table.skipped.total() + 1, len(table.columns)
+    first = pd.Series(table.columns, name=line, dtype=object)
+    below = pd.DataFrame([row[:width] for row in table.preview()], columns=first.index, dtype=object)
+    if usual.header and {*usual.columns} <= {*table.columns}:
+        return
+    # A run whose file had no header takes a row of numbers for data.
+    is_data = usual.header is False and first.str.fullmatch(r"[\d.]+").all()
+    if is_data or not margins.is_header(first, below.map(str.strip), table.name):
+        if table.separator == "," and width == 2 and table.skipped["above_header"] and first[1].isdecimal():
+            raise UsageError(
+                f"{table.name} may be one column with decimal commas, or two. "
+                "Write decimal points, or name both columns"
+            )
+        table.records = itertools.chain([(line, table.columns)], table.records)
+        table.columns, table.has_header = list(map(str, range(width))), False
 
 
 def _index_position(table: Table) -> int | None:
@@ -205,18 +158,65 @@ def _index_position(table: Table) -> int | None:
     return count - 1 if count and not table.has(_INDEX) else None
 
 
-def _read_cells(table: Table) -> pd.DataFrame:
+def _read_cells(table: Table, bulk: pd.DataFrame | None) -> pd.DataFrame:
     """Rows of empty cells are kept, except at the ends: with no times, they are steps that are missing."""
-    names = {table.position(name): name for name in table.columns if not _UNNAMED.fullmatch(name)}
+    names = {at: name for at, name in enumerate(table.columns) if not _UNNAMED.fullmatch(name)}
     if (index := _index_position(table)) is not None:
         names = {index: _INDEX} | names
     parts, count = [], 0
-    for frame in table.frames([], list(names), blank_rows=True):
-        parts.append(frame.set_axis(list(names.values()), axis="columns"))
+    for frame in (
+        table.frames([], list(names), blank_rows=True) if bulk is None else [bulk.iloc[:, list(names)]]
+    ):
+        parts.append(frame.astype("string[pyarrow]"))
         if (count := count + frame.size) > MAX_CELLS:
             raise UsageError(f"{table.name} has more than the limit of {MAX_CELLS:,} cells")
     cells = pd.concat(parts) if parts else pd.DataFrame()
     if not len(filled := np.flatnonzero((cells != "").any(axis=1))):
         raise UsageError(f"{table.name} has no rows")
     is_double_spaced = len(filled) > 2 and (np.diff(filled) == 2).all()
-    return cells.iloc[filled[0] : filled[-1] + 1 : 1 + is_double_spaced]
+    cells = cells.iloc[filled[0] : filled[-1] + 1 : 1 + is_double_spaced]
+    top, bottom = margins.header_rows(cells) * table.has_header, len(cells) - margins.footer_rows(cells)
+    if len(lines := [*cells.index[:top], *cells.index[bottom:]]):
+        _log.info(
+            "%s: headings, totals or notes, and no observations: lines %s.",
+            table.name,
+            ", ".join(map(str, lines)),
+        )
+    labels = pd.Series(list(names.values()))
+    if top:  # A further row tells like names apart, as tickers do, or names the index and nothing else.
+        labels = labels.mask(labels.duplicated(keep=False), labels + " " + cells.iloc[0].to_numpy(object))
+        labels[0] = (
+            cells.iloc[top - 1, 0]
+            if (cells.iloc[top - 1, 1:] == "").all() and cells.iloc[top - 1, 0]
+            else labels[0]
+        )
+    if (twice := labels.map(column_key).duplicated()).any():
+        raise UsageError(
+            f"{table.name} has several columns named {labels[twice].iloc[0]!r}. Rename all but one"
+        )
+    return cells.iloc[top:bottom].set_axis(labels, axis="columns")
+
+
+def _series_of_rows(columns: pd.DataFrame, file: str) -> tuple[list[tuple[str, ...]], np.ndarray]:
+    """The ids, in an order that the file's own does not change, and each row's place among them."""
+    if not columns.shape[1]:
+        return [()], np.zeros(len(columns), int)
+    if (missing := (columns == "").any(axis=1)).any():
+        raise UsageError(f"{place(file, missing.idxmax())}: the row has no id in {listed(columns)}")
+    codes, ids = pd.MultiIndex.from_frame(columns).factorize()
+    padded = [
+        ([re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in each], each) for each in ids
+    ]
+    order = sorted(range(len(ids)), key=padded.__getitem__)
+    return ids[order].tolist(), np.argsort(order)[codes]
+
+
+def _check_distinct(texts: pd.Series, times: Stamps, starts: np.ndarray, file: str) -> None:
+    if len(repeats := np.setdiff1d(1 + np.flatnonzero(np.diff(times.instants) == 0), starts)):
+        row = repeats[texts.index[repeats].argmin()]
+        raise UsageError(
+            f"{place(file, texts.index[row])}: the time stamp {shortened(texts.iloc[row])} is repeated from "
+            f"line {texts.index[row - 1]}. If the table holds many series, name the columns that tell them "
+            f"apart with --id_column. If the clocks went back, write offsets such as +01:00, or give "
+            f"--time_column={NONE}"
+        )

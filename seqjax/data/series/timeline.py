@@ -1,249 +1,189 @@
-"""The steps that a column of times lies on: even ones, or those of a pattern."""
+"""The steps that times lie on: their unit, which a model is bound to, and each row's place."""
 
 import dataclasses
 import logging
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from seqjax.data.series import patterns
-from seqjax.data.series.dates import format_dates
-from seqjax.data.series.patterns import DAY, MINUTE, WEEK, Cycle, MonthDays, Pattern
-from seqjax.data.series.units import WORKING_DAY, Unit, name_of, unix_unit
+from seqjax.data.series.patterns import DAY, HOUR, MINUTE, MONTH, WEEK, Cycle, Even, MonthDays, Pattern
+from seqjax.data.series.stamps import Stamps
 
 _log = logging.getLogger(__name__)
 
-_DAY, _MONTH = pd.Timedelta(days=1), pd.Timedelta(days=30.44)
 # How far from its step a time may lie, in steps.
 _MAX_JITTER = 0.25
-# So few times may not show their step, as when working days span one weekend.
-_FEW_TIMES = 100
-# Where the pattern changes, as opening hours do, these last weeks give the one that goes on.
-_RECENT_WEEKS = 3
+# How far apart two measurements of one unit may be, as a ratio: months differ, and uneven times differ more.
+_EVEN_RATIO, _UNEVEN_RATIO = 1.1, 2.5
 # The minutes to which the times of a logger that is early or late may be rounded.
 _ROUNDINGS = (1, 5, 10, 15, 30, 60)
-# A day and a week, for numbers that count seconds or milliseconds.
-_EPOCH_CYCLES = (86_400, 604_800, 86_400_000, 604_800_000)
 
 
 @dataclasses.dataclass(frozen=True)
-class Timeline:
-    """Steps that are counted from the last row, which is step 0."""
+class Unit:
+    pattern: Pattern
+    digits: int | None  # as in `Stamps`
+    is_even: bool = True
 
-    last: Any  # a Timestamp, or a number
-    step: Any = 1  # a Timedelta, a pandas offset, or a number
-    date_format: str | None = None
-    season: int | None = None  # the steps in the calendar's next larger unit
-    unit: Unit = dataclasses.field(default_factory=lambda: Unit("1"))
-    pattern: Pattern | None = None  # which gives the times, in place of `step`
+    def matches(self, run: "Unit") -> bool:
+        """Step numbers say nothing about dates, so those two always match."""
+        if (self.digits is None) != (run.digits is None):
+            return True
+        ratios = self._spaces() / run._spaces()
+        limit = _EVEN_RATIO if self.is_even and run.is_even else _UNEVEN_RATIO
+        return bool(np.maximum(ratios, 1 / ratios).max() <= limit)
 
-    def continued_by(self, times: pd.Series) -> Self | None:
-        """This timeline moved on, if a few times are just its next steps."""
-        if len(times) > _FEW_TIMES or times.tolist() != self.times(1 + np.arange(len(times))):
-            return None
-        return dataclasses.replace(self, last=times.iloc[-1])
+    def __str__(self) -> str:
+        pattern, usual = self.pattern, self._spaces()[0]
+        if self.digits is not None or isinstance(pattern, MonthDays):
+            name = f"{usual:g}" if self.digits is not None else f"{usual / MONTH:.3g} months"
+        else:
+            name = str(pd.Timedelta(microseconds=usual)).removeprefix("0 days ").removesuffix(" 00:00:00")
+        name = {"1 days": "1 day", "1 months": "1 month"}.get(name, name)
+        if not isinstance(pattern, Cycle):
+            return name
+        cycle = {DAY: "a day", WEEK: "a week"}.get(pattern.length, "a cycle")
+        return f"{name} ({len(pattern.slots)} {cycle})"
 
-    def times(self, steps: np.ndarray) -> list[Any]:
-        if not self.pattern:
-            return [self.last + self.step * count if count else self.last for count in steps.tolist()]
-        last = _as_integers(pd.Series([self.last]))
-        last = self.pattern.snapped(last) if isinstance(self.pattern, Cycle) else last
-        times = self.pattern.times(self.pattern.steps(last) + steps)
-        found = pd.to_datetime(times, unit="us").tz_localize(self.last.tz) if self.date_format else times
-        return [time if count else self.last for time, count in zip(found.tolist(), steps, strict=True)]
+    def _spaces(self) -> np.ndarray:
+        """The usual one and the mean. Closed days count only where a day is a step."""
+        pattern, mean = self.pattern, self.pattern.mean_space
+        if isinstance(pattern, Cycle) and pattern.length == WEEK and pattern.usual_space < DAY:
+            mean *= len({slot // DAY for slot in pattern.slots}) / 7
+        return np.array([pattern.usual_space, mean]) / 10 ** (self.digits or 0)
+
+
+class Timeline(NamedTuple):
+    """The steps of one series, counted from a row, which is step 0."""
+
+    pattern: Pattern
+    row: Stamps
+
+    def times(self, steps: np.ndarray) -> Stamps:
+        clock = np.where(steps, self.pattern.after(int(self.row.clock[0]), steps), self.row.clock)
+        return self.row._replace(instants=clock + (self.row.instants - self.row.clock), clock=clock)
 
     def format(self, steps: np.ndarray) -> list[str]:
-        times = self.times(steps)
-        return (
-            format_dates(times, self.date_format) if self.date_format else [f"{time:.15g}" for time in times]
-        )
+        return self.times(steps).spelled()
 
 
 class _Fit(NamedTuple):
-    timeline: Timeline
-    positions: np.ndarray | None  # None if some rows lie between steps
-    misses: int  # steps without a row, and rows without a step
+    pattern: Pattern
+    spaces: np.ndarray  # in steps, before each row. 0 at the start of a series, and NaN between steps
+    gaps: int
+    strays: int
+
+    @property
+    def misses(self) -> int:
+        return self.gaps + self.strays
 
 
-def fit_timeline(
-    times: pd.Series, clock: pd.Series, date_format: str | None, file: str, usual: Unit | None, skips: bool
-) -> tuple[Timeline, np.ndarray]:
-    """From distinct times in order, and the same on their local `clock`. A run's `usual` unit is preferred.
+def fit_steps(
+    times: Stamps, starts: np.ndarray, file: str, usual: Unit | None = None, skips: bool = True
+) -> tuple[Unit, np.ndarray]:
+    """The unit of the series that begin at the rows `starts`, and each row's step in its series.
 
-    Also returns each row's position, which skips any gaps.
+    A run's `usual` unit is preferred. Unless it `skips`, closed hours are steps with missing values.
     """
-    rows, fit = np.arange(len(times)), _even(times, date_format)
-    if date_format or ((times % 1 == 0) & (times.abs() < 2**53)).all():
-        ticks = _as_integers(clock)
-        found = _with_pattern(fit, ticks)
-        if skips:
-            fit = found or fit
-        elif found and (not _counts_gaps(fit, len(rows)) or found.misses == fit.misses):
-            fit = fit._replace(timeline=dataclasses.replace(fit.timeline, pattern=found.timeline.pattern))
-        if usual and usual.is_number == (not date_format):
-            fit = _in_unit(usual, fit, times, ticks) or fit
-    timeline, positions, _ = fit
-    if not date_format:
-        unit = dataclasses.replace(timeline.unit, unix=unix_unit(timeline.last))
-        timeline = dataclasses.replace(timeline, unit=unit)
-    if positions is None:
-        _log.warning(f"{file}: the times are not evenly spaced. Each row is a step of {timeline.unit}.")
-        return timeline, rows
-    if len(gaps := np.flatnonzero(np.diff(positions) > 1)):
-        before = dataclasses.replace(timeline, last=times.iloc[gaps[0]], pattern=timeline.unit.pattern)
-        outcome = (
-            "They count as missing values"
-            if _counts_gaps(fit, len(rows))
-            else "That is most of them, so each row counts as one step"
-        )
+    lengths = np.diff(starts)
+    samples = [times.rows(slice(*starts[lengths.argmax() :][:2]))]
+    if len(lengths) > 1:  # Together they may show steps that the longest lacks.
+        samples.append(times.rows(np.unique(times.instants, return_index=True)[1]))
+    found = map(find_pattern if skips else _plain, samples)
+    fit = min((_fit(pattern, times, starts) for pattern in found), key=lambda f: (f.strays, f.gaps))
+    if usual and usual.digits == times.digits and _fills(on_usual := _fit(usual.pattern, times, starts), fit):
+        last, pattern = times.clock[-1:], usual.pattern
+        if not isinstance(pattern, MonthDays) or pattern.times(pattern.steps(last)) == last:
+            fit = on_usual
+    unit, rows = Unit(fit.pattern, times.digits, not fit.strays), len(fit.spaces)
+    if fit.strays:
+        _log.warning(f"{file}: the times are not evenly spaced. Each row is a step of {unit}.")
+    spaces = np.where(np.repeat(np.isnan(np.add.reduceat(fit.spaces, starts[:-1])), lengths), 1, fit.spaces)
+    if gaps := int(np.maximum(spaces - 1, 0).sum()):
+        first = Timeline(fit.pattern, times.rows([np.argmax(spaces > 1) - 1])).format(np.array([1]))[0]
+        outcome = "That is most, so each row counts as one step" if gaps > rows else "They count as missing"
         _log.warning(
-            f"{file}: the times have gaps. Steps with no row: {fit.misses:,}, "
-            f"the first at {before.format(np.array([1]))[0]}. {outcome}."
+            f"{file}: the times have gaps. Steps with no row: {gaps:,}, the first at {first}. {outcome}."
         )
-    return timeline, positions if fit.misses <= len(rows) else rows
+    steps = np.arange(rows) if gaps > rows else spaces.astype(np.int64).cumsum()
+    return unit, steps - np.repeat(steps[starts[:-1]], lengths)
 
 
-def _counts_gaps(fit: _Fit, rows: int) -> bool:
-    """Whether there are steps without a row, which are kept."""
-    return fit.positions is not None and 0 < fit.misses <= rows
+def _fit(pattern: Pattern, times: Stamps, starts: np.ndarray | None = None) -> _Fit:
+    """Days and patterns keep to the local clock, when that changes."""
+    by_clock = not isinstance(pattern, Even) or pattern.mean_space >= DAY
+    exact = pattern.spaces(times.clock if by_clock else times.instants)
+    whole = np.round(exact)
+    spaces = np.append(0, np.where((np.abs(exact - whole) <= _MAX_JITTER) & (whole > 0), whole, np.nan))
+    spaces[0 if starts is None else starts[:-1]] = 0
+    return _Fit(pattern, spaces, int(np.nansum(np.maximum(spaces - 1, 0))), int(np.isnan(spaces).sum()))
 
 
-def _even(times: pd.Series, date_format: str | None) -> _Fit:
-    if len(times) < 2:
-        step, name = (_DAY, "1 days") if date_format else (1, "1")
-        return _Fit(Timeline(times.iloc[0], step, date_format, unit=Unit(name)), np.arange(1), 0)
-    return _rounded(*(_of_dates(times, date_format) if date_format else _of_numbers(times)))
+def _fills(usual: _Fit, own: _Fit) -> bool:
+    """Whether a file lies on a run's steps. It may be too short, or lack too many, to show them by itself."""
+    rows = len(usual.spaces)
+    is_sparse = own.strays and 10 * (usual.spaces == 1).sum() >= rows
+    return not usual.strays and bool(is_sparse or usual.gaps <= min(rows, max(own.misses, rows // 4)))
 
 
-def _rounded(timeline: Timeline, exact: np.ndarray) -> _Fit:
-    positions = np.round(exact).astype(np.int64)
-    if np.abs(exact - positions).max() > _MAX_JITTER or not np.diff(positions).all():
-        unit = dataclasses.replace(timeline.unit, is_even=False)
-        return _Fit(dataclasses.replace(timeline, unit=unit), None, len(exact))
-    return _Fit(timeline, positions, int(positions[-1]) + 1 - len(exact))
+def series_off_steps(times: Stamps, starts: np.ndarray, unit: Unit) -> np.ndarray:
+    """The series whose times are regular, but by a step that is not the unit's."""
+    spaces = np.append(0, np.diff(times.instants)) / unit.pattern.usual_space
+    spaces[starts[:-1]] = np.nan
+    least, most = (each.reduceat(spaces, starts[:-1]) for each in (np.fmin, np.fmax))
+    return np.flatnonzero((np.diff(starts) > 5) & (most < 1.15 * least) & ((least > 1.5) | (most < 1 / 1.5)))
 
 
-def _with_pattern(even: _Fit, ticks: np.ndarray) -> _Fit | None:
-    """If a pattern gives the times better than even steps do."""
-    timeline, spaces = even.timeline, np.diff(ticks)
-    if len(ticks) < 2 or spaces.min() <= 0:
-        return None
-    pattern: Pattern | None = None
-    if not timeline.date_format:
-        pattern = patterns.find_cycle(ticks, _EPOCH_CYCLES, even.misses) if even.misses else None
-    elif "month" in timeline.unit.name or (timeline.unit.length > WEEK and (spaces % spaces.min()).any()):
-        pattern = patterns.find_month_days(ticks)
-        if not pattern and (spaces == spaces[0]).all():  # As in every 30 days.
-            pattern = Cycle(int(spaces[0]), (int(ticks[0] % spaces[0]),))
-    if timeline.date_format and even.misses and not pattern:
-        pattern, ticks = _clock_cycle(ticks, timeline.unit.length, even.misses)
-        recent = ticks[ticks > ticks[-1] - _RECENT_WEEKS * WEEK]
-        if pattern and len(recent) < len(ticks):
-            latest = patterns.find_cycle(recent, (DAY, WEEK), sum(patterns.misses(pattern, recent)))
-            pattern = latest if latest and latest.length == pattern.length else pattern
-        pattern = pattern and patterns.after_clock_change(pattern, recent)
-    return _on(pattern, timeline, ticks) if pattern else None
+def find_pattern(times: Stamps) -> Pattern:
+    """Of distinct times in order."""
+    plain, clock, spaces = _plain(times), times.clock, np.diff(times.clock)
+    fit = _fit(plain, times)
+    misses = len(clock) if fit.strays else fit.gaps
+    if not len(spaces) or spaces.min() <= 0:
+        return plain
+    if times.digits is not None:
+        return (misses and patterns.find_cycle(clock, (), misses)) or plain
+    if isinstance(plain, MonthDays) or (plain.mean_space > WEEK and (spaces % spaces.min()).any()):
+        if found := patterns.find_month_days(clock):
+            return found
+        if (spaces == spaces[0]).all():  # As in every 30 days.
+            return Even(float(spaces[0]))
+    return (misses and _clock_cycle(clock, plain.usual_space, misses)) or plain
 
 
-def _clock_cycle(ticks: np.ndarray, space: float, to_beat: int) -> tuple[Cycle | None, np.ndarray]:
-    """A cycle, and the times in the finest rounding that lets it fit them best."""
-    best: tuple[Cycle | None, np.ndarray] = None, ticks
-    fewest, tried = np.inf, None
+def _plain(times: Stamps) -> Pattern:
+    """Months, working days or even steps."""
+    clock, are_dates = times.clock, times.digits is None
+    if len(clock) < 2:
+        return Even(DAY if are_dates else 1)
+    spaces = np.diff(times.instants)
+    spaces = np.diff(clock) if np.median(spaces) >= DAY - HOUR else spaces
+    usual, last = int(np.quantile(spaces, 0.5, method="lower")), int(clock[-1])
+    if are_dates and usual >= 28 * DAY and np.diff(patterns.months_of(clock)).all() and (spaces % WEEK).any():
+        return patterns.every_months(round(usual / MONTH), last)
+    week = patterns.working_days((last % DAY,))
+    if are_dates and usual == DAY and last - clock[0] > 2 * WEEK and not _fit(week, times).strays:
+        return week
+    # Stamps are rounded or a little off, so the step is the simplest that adds up to their span.
+    steps = np.round(spaces / usual).sum()
+    mean, doubt = spaces.sum() / steps, np.abs(spaces - usual * np.round(spaces / usual)).max() / steps
+    grids = (DAY, MINUTE, 1e6, 1e3, 1) if are_dates else [10.0**power for power in range(18, -1, -1)]
+    simple = (step for grid in grids if (step := round(mean / grid) * grid) and abs(step - mean) <= doubt)
+    return Even(usual if are_dates and _fit(Even(usual), times).strays else float(next(simple, mean)))
+
+
+def _clock_cycle(clock: np.ndarray, space: float, to_beat: int) -> Cycle | None:
+    """The one that fits best, in the finest rounding of the times that lets it."""
+    best, fewest, times, tried = None, np.inf, clock, None
     grids = [count * MINUTE for count in _ROUNDINGS if count * MINUTE < 1.1 * space]
     for grid in grids if space > 4 * MINUTE else [1, *grids]:
-        rounded = (ticks + grid // 2) // grid * grid
-        rounded = np.where(np.abs(rounded - ticks) <= _MAX_JITTER * space, rounded, ticks)
+        rounded = (clock + grid // 2) // grid * grid
+        rounded = np.where(np.abs(rounded - clock) <= _MAX_JITTER * space, rounded, clock)
         if not fewest or (tried is not None and np.array_equal(rounded, tried)):
             continue
         cycle, tried = patterns.find_cycle(rounded, (DAY, WEEK), to_beat), rounded
         if cycle and (misses := sum(patterns.misses(cycle, rounded))) < fewest:
-            best, fewest = (cycle, rounded), misses
-    return best
-
-
-def _on(pattern: Pattern, timeline: Timeline, ticks: np.ndarray) -> _Fit:
-    missing, stray = patterns.misses(pattern, ticks)
-    if isinstance(pattern, MonthDays):
-        months = pattern.months.usual_space / len(pattern.days)
-        name = "1 month" if months == 1 else f"{months:.3g} months"
-        season = None if 12 % pattern.months.length else round(12 * patterns.MONTH / pattern.mean_space)
-    elif timeline.date_format:
-        name = name_of(pd.Timedelta(microseconds=pattern.usual_space))
-        by_day = np.unique(np.array(pattern.slots) // DAY, return_counts=True)[1]
-        is_daily = pattern.length == WEEK and by_day.min() == by_day.max() > 1
-        season = int(by_day[0]) if is_daily else len(pattern.slots)
-    else:
-        name, season = f"{pattern.usual_space:g}", len(pattern.slots)
-    steps, season = pattern.steps(ticks), None if season == 1 else season
-    timeline = dataclasses.replace(timeline, season=season, unit=Unit(name, pattern), pattern=pattern)
-    return _Fit(timeline, None if stray else steps - steps[0], missing + stray)
-
-
-def _in_unit(usual: Unit, own: _Fit, times: pd.Series, ticks: np.ndarray) -> _Fit | None:
-    """The times on a run's steps, if they fill them. A short file may not show those by itself."""
-    timeline, pattern = own.timeline, usual.pattern
-    if usual.name == WORKING_DAY:
-        pattern = patterns.working_days((int(ticks[-1] % DAY),))
-    if pattern:
-        ticks = pattern.snapped(ticks) if isinstance(pattern, Cycle) and usual.pattern else ticks
-        fit = _on(pattern, timeline, ticks)
-        if not np.array_equal(pattern.times(pattern.steps(ticks)), ticks):
-            return None
-    elif "month" in usual.name or not usual.is_even or timeline.unit.name == usual.name:
-        return None
-    else:
-        step = pd.Timedelta(usual.name) if timeline.date_format else usual.length
-        exact = ((times - times.iloc[0]) / step).to_numpy(float)
-        fit = _rounded(Timeline(timeline.last, step, timeline.date_format), exact)
-    if fit.positions is None:
-        return None
-    # Times that are uneven only for their many gaps, and often enough a step apart.
-    is_sparse = own.positions is None and 10 * (np.diff(fit.positions) == 1).sum() >= len(times)
-    if not is_sparse and fit.misses > min(len(times), max(own.misses, len(times) // 4)):
-        return None
-    return fit._replace(timeline=dataclasses.replace(fit.timeline, unit=usual))
-
-
-def _as_integers(times: pd.Series) -> np.ndarray:
-    if pd.api.types.is_numeric_dtype(times):
-        return times.to_numpy(np.int64)
-    return times.dt.tz_localize(None).to_numpy("datetime64[us]").astype(np.int64)
-
-
-def _of_numbers(times: pd.Series) -> tuple[Timeline, np.ndarray]:
-    values = times.to_numpy(float)
-    counts = _counted(np.diff(values))
-    step = float(f"{(values[-1] - values[0]) / np.round(counts[-1]):.9g}")
-    return Timeline(float(values[-1]), step, unit=Unit(f"{step:g}")), counts
-
-
-def _of_dates(times: pd.Series, date_format: str | None) -> tuple[Timeline, np.ndarray]:
-    last, spaces = times.iloc[-1], times.diff().iloc[1:]
-    usual = spaces.quantile(0.5, interpolation="lower").round("ms")
-    months = (12 * times.dt.year + times.dt.month).to_numpy()
-    if usual >= 28 * _DAY and np.diff(months).all() and (spaces % (7 * _DAY) > 0 * _DAY).any():
-        count = round(usual / _MONTH)
-        step = pd.offsets.MonthEnd(count) if times.dt.is_month_end.all() else pd.DateOffset(months=count)
-        season = 12 // count if 12 % count == 0 else None
-        unit = Unit("1 month" if count == 1 else f"{count} months")
-        return Timeline(last, step, date_format, season, unit), (months - months[0]) / count
-    if usual == _DAY and times.dt.day_of_week.max() < 5 and last - times.iloc[0] > 14 * _DAY:
-        days = times.dt.tz_localize(None).to_numpy("datetime64[D]")
-        return Timeline(last, pd.offsets.BDay(), date_format, 5, Unit(WORKING_DAY)), np.busday_count(
-            days[0], days
-        )
-    seasons = (period / usual for period in (pd.Timedelta(minutes=1), _DAY / 24, _DAY, 7 * _DAY, 364 * _DAY))
-    whole = [round(steps) for steps in seasons if steps > 1 and steps == round(steps)]
-    # A day's cycle is the strongest, unless it is very many steps.
-    season = (
-        round(_DAY / usual) if _DAY / 288 <= usual < _DAY and not _DAY % usual else next(iter(whole), None)
-    )
-    unit = Unit(name_of(usual))
-    return Timeline(last, usual, date_format, season, unit), _counted(spaces.dt.total_seconds().to_numpy())
-
-
-def _counted(spaces: np.ndarray) -> np.ndarray:
-    """Each row's distance from the first, in usual spaces. Only its own space's rounding shows in each."""
-    steps = spaces / np.quantile(spaces, 0.5, method="lower")
-    return np.append(0, np.cumsum(np.round(steps)) + steps - np.round(steps))
+            best, fewest, times = cycle, misses, rounded
+    return best and patterns.latest_cycle(best, times)

@@ -6,7 +6,7 @@ from typing import Self
 from seqjax.cells import Cell
 from seqjax.data.datasets.sequence_sets import SERIES_SETS
 from seqjax.data.io.row_settings import TableFormat
-from seqjax.data.series.reader import TimeFormat
+from seqjax.data.series.schema import TimeFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import CELL_HELP, MAX_WIDTH, RecurrentConfig
 from seqjax.settings import Section, as_flag, setting
@@ -18,9 +18,10 @@ _MAX_STEPS = 100_000
 _MAX_STATES = 64
 _MAX_DEFAULT_LOOKBACK = 512
 _MAX_DEFAULT_PATCHES = 24
+_MANY_WINDOWS, _RATE_OF_LARGE_BATCHES = 10_000, 0.003
 _RNN_SETTINGS = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
-    *("cell", "cell_options", "num_layers", "dropout", "loss"),
+    *("cell", "cell_options", "num_layers", "dropout", "loss", "future_covariates"),
     *("steps", "epochs", "learning_rate", "init_from"),
 )
 
@@ -29,7 +30,7 @@ _RNN_SETTINGS = (
 class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     train: tuple[str, ...] = setting(
         (),
-        "A table with a row for each time, and a column for each series.",
+        "A table with a row for each time and a column for each series, or many series by --id_column.",
         is_path=True,
         excludes=("dataset",),
         defines_result=False,
@@ -60,6 +61,16 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     category_columns: tuple[str, ...] = setting(
         (), "Covariates to treat as categorical, though they hold numbers."
     )
+    future_covariates: tuple[str, ...] = setting(
+        (),
+        "Covariates that are known in advance, such as holidays and prices. The model sees them over the "
+        "horizon too.",
+    )
+    log_transform: bool | None = setting(
+        None,
+        "Model the logarithm of each target that is positive in training. Default: with --id_column, "
+        "if that makes their changes more alike.",
+    )
 
     horizon: int | None = setting(
         None,
@@ -83,6 +94,14 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     )
     coverage: float = setting(
         0.9, "Nominal coverage of the conformal prediction intervals.", above=0, below=1
+    )
+
+    batch_size: int | None = setting(  # type: ignore[assignment]
+        None,
+        "Windows in each batch. Default: 32, or 128 if --id_column gives many windows.",
+        at_least=1,
+        at_most=2**20,
+        section=Section.TRAINING,
     )
 
     model: str = setting(
@@ -132,8 +151,10 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
     dropout: float = setting(
         0.3, "Dropout after each recurrent layer.", at_least=0, below=1, section=Section.LOSS
     )
-    loss: str = setting(
-        "mse", "The training loss: mean squared or mean absolute error.", choices=("mse", "mae")
+    loss: str | None = setting(
+        None,
+        "The training loss: mean squared or mean absolute error. Default: mse, or mae with --id_column.",
+        choices=("mse", "mae"),
     )
 
     def __post_init__(self) -> None:
@@ -170,8 +191,15 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         return self.lookback, self.horizon
 
     def without_unused_settings(self) -> Self:
-        config = self.only_with("model", ("rnn",), *_RNN_SETTINGS).only_with("model", ("ar",), "order")
+        # A classic model's stored settings name the loss that it is fitted by.
+        config = dataclasses.replace(self, loss=None) if self.model != "rnn" and self.loss == "mse" else self
+        config = config.only_with("model", ("rnn",), *_RNN_SETTINGS).only_with("model", ("ar",), "order")
         return config.only_with("model", ("rnn", "kalman"), "hidden_size")
+
+    def with_series_defaults(self, has_ids: bool, takes_logs: bool) -> Self:
+        """Among many series, a few with large errors would outweigh the rest in a squared loss."""
+        loss = "mae" if has_ids and self.model == "rnn" else "mse"
+        return self.or_else(loss=loss, log_transform=takes_logs if has_ids else None)
 
     def with_window_defaults(self, season: int, training_steps: int, held_out_steps: int) -> Self:
         """docs/forecasting.md gives the rules."""
@@ -191,11 +219,18 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         states = 5 + 2 * min(season // 2, 5) if self.model == "kalman" else None
         return config.or_else(hidden_size=states, order=min(lookback, 4096) if self.model == "ar" else None)
 
-    def with_training_defaults(self, batches_per_epoch: int, targets: int) -> Self:
+    def with_batch_defaults(self, has_ids: bool, windows: int) -> Self:
+        """Batches that mix many series are noisy. Larger ones allow a higher rate."""
+        is_large = has_ids and self.model == "rnn" and windows >= _MANY_WINDOWS
+        rate = _RATE_OF_LARGE_BATCHES if is_large and self.optimizer != "sgd" else None
+        return self.or_else(batch_size=128 if is_large else 32, learning_rate=rate)
+
+    def with_training_defaults(self, batches_per_epoch: int, targets: int, has_ids: bool) -> Self:
         assert self.lookback and self.patch_length
         width = targets * -(-self.lookback // self.patch_length)
+        passes = 3 if has_ids else 1  # Many series take longer to overfit.
         batches = self.default_batches(
-            batches_per_epoch, width, epochs=4, min_batches=1000, tokens=12_000_000
+            batches_per_epoch, width, epochs=4 * passes, min_batches=1000, tokens=12_000_000 * passes
         )
         rate = 0.1 if self.optimizer == "sgd" else 0.001
         return self.with_defaults(self.planned_steps(batches_per_epoch, batches), rate, 20, batches_per_epoch)

@@ -158,6 +158,8 @@ def _hashes(values: np.ndarray) -> np.ndarray:
 
 
 def _filled(values: np.ndarray) -> np.ndarray:
+    if not np.isnan(values).any():  # pandas is slow for each of thousands of short series.
+        return values
     return pd.DataFrame(values).ffill().bfill().fillna(0).to_numpy()
 
 

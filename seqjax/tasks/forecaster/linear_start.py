@@ -5,14 +5,14 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.memory import check_fits
-from seqjax.models.forecaster import Forecaster, forward_fill, linear_gain
-from seqjax.tasks.forecaster.preprocessor import windows
+from seqjax.models.forecaster import Forecaster, Inputs, features, forward_fill, linear_gain
+from seqjax.tasks.forecaster.config import Config
 from seqjax.tasks.forecaster.splits import Split
 
 _MAX_LAGS = 1024
-_MAX_VALUES = 2**24
+_MAX_VALUES, _MAX_WINDOWS = 2**24, 2**14
 # As a share of an input's mean square.
-_RIDGE_PENALTY = 0.1
+_RIDGE_PENALTY, _EFFECTS_PENALTY = 0.1, 0.001
 
 
 def check_size(lookback: int, horizon: int) -> None:
@@ -20,12 +20,23 @@ def check_size(lookback: int, horizon: int) -> None:
     check_fits(16 * lookback * horizon, "the linear path", "--lookback or --horizon, or give --nolinear_path")
 
 
-def with_ridge_regression(params: Params, model: Forecaster, train: Split, lookback: int) -> Params:
+def with_ridge_regression(params: Params, model: Forecaster, train: Split, config: Config) -> Params:
     """`params`, with the linear path fitted to the training split, and a network that adds nothing yet."""
-    limit = max(1, _MAX_VALUES // ((lookback + model.horizon) * sum(each.shape[1] for each in train.steps)))
-    origins = train.spread_origins(limit)
-    values, shift, scale = jax.jit(model.normalised)(windows(train.steps, origins, lookback).targets)
-    wanted = forward_fill((train.future_targets(origins, model.horizon) - shift) / scale, values[:, -1:])
+    lookback, columns = config.window[0], sum(each.shape[1] for each in train.steps.inputs)
+    limit = max(1, _MAX_VALUES // ((lookback + model.horizon) * columns))
+    origins = train.thinned(min(limit, _MAX_WINDOWS)).origins
+    inputs, future = train.steps.windows(origins, config), train.future_targets(origins, model.horizon)
+    past = inputs.targets
+    if config.future_covariates:
+        kernel, effects = _effects(params, inputs, future, min(config.season or 1, lookback))
+        params = {
+            **params,
+            "effects": {"kernel": kernel},
+            "decoder_head": np.zeros_like(params["decoder_head"]),
+        }
+        past, future = past - effects[:, :lookback], future - effects[:, lookback:]
+    values, shift, scale = jax.jit(model.normalised)(past)
+    wanted = forward_fill((future - shift) / scale, values[:, -1:])
     xs, ys = (
         np.asarray(each, np.float64).swapaxes(1, 2).reshape(-1, each.shape[1])
         for each in (values[:, -_MAX_LAGS:], wanted)
@@ -38,3 +49,18 @@ def with_ridge_regression(params: Params, model: Forecaster, train: Split, lookb
     linear = {"kernel": kernel, "bias": (ys.mean(0) - centre @ weights) / linear_gain(lookback)}
     silent = {name: np.zeros_like(params[name]) for name in ("head", "head_bias")}
     return {**params, **silent, "linear": jax.tree.map(lambda each: each.astype(np.float32), linear)}
+
+
+def _effects(params: Params, inputs: Inputs, future: np.ndarray, lag: int) -> tuple[np.ndarray, np.ndarray]:
+    """The future covariates' weights and effects. Changes over a season cancel that and the level."""
+    tables = [params[f"future_category_{index}"] for index in range(inputs.future_categories.shape[-1])]
+    known = np.asarray(features(inputs.future_covariates, inputs.future_categories, tables))
+    xs, ys = (each[:, lag:] - each[:, :-lag] for each in (known, np.concatenate([inputs.targets, future], 1)))
+    weights = []
+    for changes in np.moveaxis(ys, -1, 0):
+        rows = xs[usable := ~np.isnan(changes)].astype(np.float64)
+        rows -= rows.sum(0) / max(1, len(rows))
+        products = rows.T @ rows + (_EFFECTS_PENALTY * len(rows) + 1) * np.eye(rows.shape[1])
+        weights.append(np.linalg.solve(products, rows.T @ changes[usable]))
+    kernel = np.stack(weights, 1).astype(np.float32)
+    return kernel, known @ kernel

@@ -14,7 +14,8 @@ from seqjax.models.autoregression import Autoregression
 from seqjax.models.filters import Smoothing, StateSpace
 from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.preprocessor import Preprocessor, windows
+from seqjax.tasks.forecaster.preprocessor import Preprocessor
+from seqjax.tasks.forecaster.windows import Steps
 
 Classic: TypeAlias = Autoregression | Smoothing | StateSpace
 Model: TypeAlias = Forecaster | Classic
@@ -34,6 +35,7 @@ def make_model(config: Config, preprocessor: Preprocessor) -> Model:
         assert config.hidden_size
         return StateSpace(config.hidden_size, config.horizon, config.season)
     assert config.patch_length
+    counts = {name: len(known) for name, known in preprocessor.categories.items()}
     return Forecaster(
         stack=config.make_stack(config.make_cells(), config.dropout),
         horizon=config.horizon,
@@ -44,25 +46,32 @@ def make_model(config: Config, preprocessor: Preprocessor) -> Model:
         stepwise=config.decoding == "stepwise",
         linear_path=config.linear_path,
         mix_targets=config.mix_targets,
-        category_counts=tuple(map(len, preprocessor.categories.values())),
+        category_counts=tuple(counts[name] for name in counts if name not in preprocessor.future),
+        future_category_counts=tuple(counts[name] for name in counts if name in preprocessor.future),
         dropout=config.dropout,
         implementation=config.implementation,
     )
 
 
-def check_states(model: Model, steps: Inputs) -> None:
+def check_states(model: Model, steps: Steps) -> None:
     """The Kalman filter keeps its states for every step of every series."""
     if isinstance(model, StateSpace):
-        what = f"the states of {steps.targets.shape[1]:,} series over {len(steps.targets):,} steps"
-        size = 8 * model.size * 2 ** len(steps.targets).bit_length() * steps.targets.shape[1]
+        count, targets = steps.inputs.targets.shape
+        size = 8 * model.size * 2 ** count.bit_length() * targets
+        what = f"the states of {targets:,} series over {count:,} steps"
         check_fits(size, what, "--hidden_size, or give fewer rows or --target_columns")
 
 
 def init_params(model: Forecaster, preprocessor: Preprocessor, config: Config, key: jax.Array) -> Params:
     """The network's, and "interval_widths", which validation calibrates. Flat, they get no weight decay."""
-    (lookback, horizon), counts = config.window, map(len, (preprocessor.targets, preprocessor.covariates))
-    targets, covariates = (jnp.zeros((1, lookback, count), jnp.float32) for count in counts)
-    inputs = Inputs(targets, covariates, jnp.zeros((1, lookback, len(preprocessor.categories)), jnp.int32))
+    (lookback, horizon), known = config.window, len({*preprocessor.covariates} & {*preprocessor.future})
+    inputs = Inputs(
+        jnp.zeros((1, lookback, len(preprocessor.targets)), jnp.float32),
+        jnp.zeros((1, lookback, len(preprocessor.covariates) - known), jnp.float32),
+        jnp.zeros((1, lookback, len(model.category_counts)), jnp.int32),
+        jnp.zeros((1, lookback + horizon, known), jnp.float32),
+        jnp.zeros((1, lookback + horizon, len(model.future_category_counts)), jnp.int32),
+    )
     widths = jnp.full(horizon * len(preprocessor.targets), 2.0, jnp.float32)
     return {**model.init(key, inputs)["params"], "interval_widths": widths}
 
@@ -76,27 +85,32 @@ def apply(model: Model, params: Params, inputs: Inputs) -> jax.Array:
 
 
 def forecasts(
-    model: Model, params: Params, steps: Inputs, origins: np.ndarray, config: Config
+    model: Model, params: Params, steps: Steps, origins: np.ndarray, config: Config
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Some of the origins at a time, with their forecasts. A filter remembers the series from its start."""
-    size = max(1, _BATCH_ELEMENTS // (sum(config.window) * sum(array.shape[1] for array in steps)))
+    size = max(1, _BATCH_ELEMENTS // (sum(config.window) * sum(array.shape[1] for array in steps.inputs)))
     size = min(size, _MAX_BATCH_SIZE, len(origins))
     if not isinstance(model, Forecaster):
         check_states(model, steps)
-        past = steps.targets[: origins.max()]
-        # To a power of two, so that few lengths are compiled.
-        past = np.pad(past, [(0, 2 ** len(past).bit_length() - len(past)), (0, 0)], constant_values=np.nan)
-        with jax.enable_x64():
-            states = np.asarray(_states(model, params, past[None]))[0]
+        states = np.concatenate([_filtered(model, params, each) for each in steps.targets_by_series()])
     for start in range(0, len(origins), size):
         part = origins[start : start + size]
         padded = np.resize(part, size)
         if isinstance(model, Forecaster):
-            found = _apply(model, params, windows(steps, padded, config.window[0]))
+            found = _apply(model, params, steps.windows(padded, config))
         else:
             with jax.enable_x64():
-                found = _forecast(model, params, states[padded[:, None] + np.arange(-model.memory, 0)])
+                found = _forecast(model, params, states[steps.history(padded, model.memory, config.season)])
         yield part, np.asarray(found, np.float64)[: len(part)]
+
+
+def _filtered(model: Classic, params: Params, values: np.ndarray) -> np.ndarray:
+    # To a power of two, so that few lengths are compiled.
+    padded = np.pad(
+        values, [(0, 2 ** len(values).bit_length() - len(values)), (0, 0)], constant_values=np.nan
+    )
+    with jax.enable_x64():
+        return np.asarray(_states(model, params, padded[None]))[0, : len(values)]
 
 
 _apply = jax.jit(apply, static_argnames="model")

@@ -1,25 +1,26 @@
 """From a run's settings to the windows of its splits."""
 
 import dataclasses
-import itertools
 import logging
 from typing import Any
 
 import numpy as np
-from scipy import signal
 
 from seqjax.data.datasets.sequence_sets import SERIES_SETS
 from seqjax.data.io.hashes import file_hashes
-from seqjax.data.series.reader import Series
+from seqjax.data.series.reader import SeriesTable, read_series
+from seqjax.data.series.schema import Schema
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.models.forecaster import Inputs
 from seqjax.tasks import stored
 from seqjax.tasks.files import files_by_split
+from seqjax.tasks.forecaster import season as seasons
 from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.preprocessor import Preprocessor, read_table
-from seqjax.tasks.forecaster.seen import Rows, Seen, seen_by
-from seqjax.tasks.forecaster.splits import Part, Split, cut
+from seqjax.tasks.forecaster.parts import Part, cut, observed
+from seqjax.tasks.forecaster.preprocessor import History, Id, Preprocessor
+from seqjax.tasks.forecaster.roles import roles_of
+from seqjax.tasks.forecaster.seen import Seen, seen_by
+from seqjax.tasks.forecaster.splits import Split
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
@@ -29,8 +30,8 @@ _MODEL_SETTINGS = (
     *LAYER_SETTINGS,
     *("model", "lookback", "horizon", "patch_length", "embedding_size", "normalization", "decoding"),
     *("rescale", "linear_path", "mix_targets", "target_columns", "category_columns"),
+    *("future_covariates", "log_transform"),
 )
-_MIN_SEASONAL_AUTOCORRELATION = 0.3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,82 +79,62 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         _log.info("--valid holds the same rows as --train, so it is left out.")
         others = {split: path for split, path in paths.items() if split != "valid"}
         preprocessor, files, parts = _read(others, dataclasses.replace(config, valid=()), pinned)
-    inherited = Seen()
+    config, inherited = config.with_series_defaults(preprocessor.has_ids, preprocessor.takes_logs), Seen()
     if source:
         preprocessor, inherited = _inherit(preprocessor, files["train"], source, run, config)
-    steps = {split: preprocessor.encode(series) for split, series in files.items()}
-    training_steps = parts["train"].steps[1]
-    season = (
-        config.season or files["train"].timeline.season or _season(steps["train"].targets[:training_steps])
+    histories = {split: preprocessor.histories(table) for split, table in files.items()}
+    training = preprocessor.histories(files["train"].take(parts["train"].rows))
+    season = config.season or seasons.by_calendar(preprocessor.schema)
+    season = season or seasons.by_autocorrelation(
+        [
+            preprocessor.encode(key, each, len(each.codes), files["train"].name)[0].targets
+            for key, each in training.items()
+        ]
     )
     own = _seen(files, parts, preprocessor, season)
     for split in ("valid", "test") if skips_repeats else ():
         if split in parts:
             # Within one file, --split has already kept the rows apart.
             file = split if split in files else "train"
-            seen = inherited + Seen(tuple(rows for name, rows in own.items() if name != file))
+            seen = sum((rows for name, rows in own.items() if name != file), inherited)
             parts[split] = parts[split].without(
                 seen.in_training() if split == "valid" else seen, preprocessor.targets
             )
             parts[split].require_new_rows(split)
 
-    alone = _join(files, parts, steps)
-    held_out = [
-        min(part.new_rows, len(part.series.cells) // 2) if split in alone else part.new_rows
-        for split, part in parts.items()
-        if split != "train"
-    ]
-    shortest_file = min([training_steps, *(2 * len(files[split].cells) for split in alone)])
-    config = config.with_window_defaults(season, shortest_file, min(held_out))
+    alone = _join(files, parts, histories)
+    config = config.with_window_defaults(season, *_room(training, parts, alone))
     splits = {
-        split: Split.of(part, steps.get(split, steps["train"]), config, split)
+        split: Split.of(part, histories.get(split, histories["train"]), preprocessor, config, split)
         for split, part in parts.items()
     }
+    config = config.with_batch_defaults(preprocessor.has_ids, len(splits["train"].origins))
     rows = {split: part.new_rows for split, part in parts.items()}
     for split, each in splits.items():
-        _log.info(f"{split}: {rows[split]:,} rows, {len(each.origins):,} windows, from {each.series.name}")
+        _log.info(f"{split}: {rows[split]:,} rows, {len(each.origins):,} windows, from {each.name}")
     _log.info(f"Forecasting {config.horizon:,} steps from {config.lookback:,}, with a season of {season:,}.")
-    return Data(preprocessor, splits, sources, rows, inherited + Seen(tuple(own.values()))), config
+    return Data(preprocessor, splits, sources, rows, sum(own.values(), inherited)), config
 
 
 def _read(
     paths: dict[str, str], config: Config, pinned: dict[str, Any]
-) -> tuple[Preprocessor, dict[str, Series], dict[str, Part]]:
+) -> tuple[Preprocessor, dict[str, SeriesTable], dict[str, Part]]:
     """The preprocessor, the files by flag, and the parts by split. Both of those are oldest first."""
-    skips = not pinned.get("even_steps")
-
-    def read(path: str, **known: Any) -> Series:
-        series = read_table(path, config, config, skips=skips, **known)
-        return (
-            series
-            if skips
-            else dataclasses.replace(series, timeline=dataclasses.replace(series.timeline, pattern=None))
-        )
-
-    train = read(paths["train"], columns=config.target_columns)
-    parts = cut(train, config)
-    files = {"train": train.head(max(part.stop for part in parts.values()))}
-    parts = {split: part._replace(series=files["train"]) for split, part in parts.items()}
-    preprocessor = Preprocessor.fit(files["train"], parts["train"].steps[1], config)
-    for earlier, split in itertools.pairwise(name for name in ("train", "valid", "test") if name in paths):
-        known = (
-            preprocessor.reading_hints()
-            | {"earlier": files[earlier]}
-            | ({} if skips else {"usual_unit": None})
-        )
-        files[split] = read(paths[split], **known)
-        if skips:
-            preprocessor.check_unit(files[split])
-        parts[split] = Part(files[split], 0, len(files[split].cells))
-    return (
-        preprocessor,
-        files,
-        {split: parts[split] for split in ("train", "valid", "test") if split in parts},
-    )
+    named = [*config.target_columns, *config.category_columns, *config.future_covariates]
+    train = read_series(paths["train"], config, config, Schema(named, skips=not pinned.get("even_steps")))
+    roles = roles_of(train, config)
+    parts = cut(observed(train, roles.targets) if roles.future else train, config)
+    preprocessor = Preprocessor.fit(parts["train"].table, parts["train"].rows, roles, config.log_transform)
+    files = {"train": parts["train"].table}
+    for split in (name for name in ("valid", "test") if name in paths):
+        table = preprocessor.read(paths[split], config, config, any_unit=not train.schema.skips)
+        files[split] = observed(table, roles.targets) if roles.future else table
+        parts[split] = Part.whole(files[split])
+    return preprocessor, files, {name: parts[name] for name in ("train", "valid", "test") if name in parts}
 
 
 def _inherit(
-    preprocessor: Preprocessor, train: Series, source: RunDirectory, run: RunDirectory, config: Config
+    preprocessor: Preprocessor, train: SeriesTable, source: RunDirectory, run: RunDirectory, config: Config
 ) -> tuple[Preprocessor, Seen]:
     """The new series' own scale with the source's columns, and the rows that the source has seen."""
     theirs = Preprocessor.load(source)
@@ -170,49 +151,71 @@ def _inherit(
 
 
 def _seen(
-    files: dict[str, Series], parts: dict[str, Part], preprocessor: Preprocessor, season: int
-) -> dict[str, Rows]:
+    files: dict[str, SeriesTable], parts: dict[str, Part], preprocessor: Preprocessor, season: int
+) -> dict[str, Seen]:
     """The training and validation rows, by the flag that gave them."""
-    trained = parts["train"].stop
-    if "valid" not in files:
-        return {
-            "train": Rows.of(files["train"].head(parts["valid"].stop), preprocessor.targets, trained, season)
-        }
-    return {
-        "train": Rows.of(files["train"].head(trained), preprocessor.targets, trained, season),
-        "valid": Rows.of(files["valid"], preprocessor.targets, 0, season),
-    }
+    trained, targets = parts["train"].rows, preprocessor.targets
+    kept = trained if "valid" in files else trained | parts["valid"].rows
+    seen = {"train": Seen.of(files["train"].take(kept), targets, trained[kept], season)}
+    if "valid" in files:
+        seen["valid"] = Seen.of(files["valid"], targets, ~parts["valid"].rows, season)
+    return seen
 
 
-def _join(files: dict[str, Series], parts: dict[str, Part], steps: dict[str, Inputs]) -> list[str]:
-    """Gives each file the one before it as history, if it goes on from there. Returns those that do not."""
+def _join(
+    files: dict[str, SeriesTable], parts: dict[str, Part], histories: dict[str, dict[Id, History]]
+) -> list[str]:
+    """Gives each series its history from the last file that had it. Returns the files where one has none."""
+    latest: dict[Id, tuple[str, range]] = {}
     alone = []
-    for earlier, split in itertools.pairwise(files):
-        part, before = parts[split], files[earlier]
-        (same_time,) = np.nonzero(before.instants() == part.series.instants()[0])
-        if part.series.continues(before):
-            history = len(steps[earlier].targets)
-        elif len(same_time) and part.repeated is not None and part.repeated[0].all():
-            history = parts[earlier].history + int(before.positions[same_time[0]])
-        else:
+    for split, table in files.items():
+        are_new, joined = parts[split].are_new, 0
+        for key, rows in zip(table.ids, map(range, table.starts[:-1], table.starts[1:]), strict=True):
+            earlier, theirs = latest.get(key, (None, range(0)))
+            latest[key] = split, rows
+            end = (
+                _end_of_history(files[earlier], theirs, table, rows[0], are_new[rows[0]]) if earlier else None
+            )
+            if earlier and end is not None:
+                before = histories[earlier][key]
+                pairs = zip(before.head(len(before.codes) + end), histories[split][key], strict=True)
+                histories[split][key], joined = History(*map(np.concatenate, pairs)), joined + 1
+        if split != "train" and joined < len(table.ids):
+            which = f"In {len(table.ids) - joined:,} series, " * bool(table.ids[0])
             _log.info(
-                f"{part.series.name} does not continue the times before it, so its first rows are only input."
+                f"{which}{table.name} does not continue the times before it, "
+                "so its first rows are only input."
             )
             alone.append(split)
-            continue
-        parts[split] = part._replace(history=history)
-        pairs = zip(steps[earlier], steps[split], strict=True)
-        steps[split] = Inputs(*(np.concatenate([first[:history], second]) for first, second in pairs))
     return alone
 
 
-def _season(values: np.ndarray) -> int:
-    """The lag at which the series' changes resemble themselves most, if they do so clearly; or else 1."""
-    changes = np.nan_to_num(np.diff(values[-(2**15) :, :32], axis=0))
-    if len(changes) < 12 or not changes.any():
-        return 1
-    changes -= changes.mean(0)
-    sums = signal.fftconvolve(changes, changes[::-1], axes=0)[len(changes) - 1 :].sum(1)
-    similarity = sums[: len(changes) // 3] / max(sums[0], 1e-300)
-    peaks, _ = signal.find_peaks(similarity, height=_MIN_SEASONAL_AUTOCORRELATION)
-    return int(next((peak for peak in peaks if similarity[peak] > 0.9 * similarity[peaks].max()), 1))
+def _end_of_history(
+    earlier: SeriesTable, rows: range, table: SeriesTable, row: int, is_new: bool
+) -> int | None:
+    """Where `row` comes in the series of these `earlier` rows: 0 for its next step, or less for a repeat."""
+    assert earlier.schema.unit and table.schema.unit
+    if not (earlier.has_times and table.has_times and table.schema.unit.matches(earlier.schema.unit)):
+        return None
+    ours, theirs = (10 ** (each.times.digits or 0) for each in (table, earlier))
+    time, following = table.times.rows(row), earlier.timeline(rows[-1]).times(np.array([1])).rows(0)
+    if time.instants / ours == following.instants / theirs or time.clock / ours == following.clock / theirs:
+        return 0
+    same = np.flatnonzero(earlier.times.instants[rows.start : rows.stop] / theirs == time.instants / ours)
+    if is_new or not len(same):
+        return None
+    return int(earlier.positions[rows[same[0]]] - earlier.positions[rows[-1]]) - 1
+
+
+def _room(training: dict[Id, History], parts: dict[str, Part], alone: list[str]) -> tuple[int, int]:
+    """The steps that a usual series has to train on, and to be scored on, which bound the default window."""
+    steps, held_out = int(np.median([len(each.codes) for each in training.values()])), []
+    # Many series give enough windows, though each is short.
+    steps *= 1 if () in training else 2
+    for split, part in parts.items():
+        counts = np.add.reduceat(part.are_new, part.table.starts[:-1], dtype=int)
+        rows, whole = int(np.median(counts[counts > 0])), int(np.median(np.diff(part.table.starts)))
+        if split != "train":
+            held_out.append(min(rows, whole // 2) if split in alone else rows)
+        steps = min(steps, 2 * whole) if split in alone and () in training else steps
+    return steps, min(held_out)

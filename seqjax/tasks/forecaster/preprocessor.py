@@ -1,34 +1,47 @@
 """What turns a table into a forecaster's inputs, and how a run directory stores it."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import logging
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from seqjax.data.io.hashes import content_hash
-from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import TableFormat
-from seqjax.data.series.numbers import Standardiser
+from seqjax.data.io.tables import TableSource
 from seqjax.data.series.patterns import pattern_from
-from seqjax.data.series.reader import Series, TimeFormat, read_series
-from seqjax.data.series.time_columns import NO_TIMES
-from seqjax.data.series.units import Unit
+from seqjax.data.series.reader import SeriesTable, read_series
+from seqjax.data.series.schema import NONE, Schema, TimeFormat
+from seqjax.data.series.timeline import Unit
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
-from seqjax.tasks.forecaster.config import Config
+from seqjax.tasks.forecaster.roles import Roles
+from seqjax.tasks.forecaster.scaling import MIN_VALUES, Scale, logs_fit_better
 from seqjax.training.migration.series import migrated_columns
 from seqjax.training.run_directory import RunDirectory
+
+# A series' cells in the id columns, of which a single series has none.
+Id: TypeAlias = tuple[str, ...]
 
 _log = logging.getLogger(__name__)
 
 _FILE = "columns.json"
 _MAX_CATEGORIES = 1000
 _MAX_Z_SCORE = 1e12
+
+
+class History(NamedTuple):
+    """One series in the data's own units, as `[steps, columns]`."""
+
+    numbers: np.ndarray  # the targets and then the covariates, with NaN for what is missing
+    codes: np.ndarray  # of the categories, with 0 for what is missing or unknown
+
+    def head(self, steps: int) -> "History":
+        return History(self.numbers[:steps], self.codes[:steps])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,159 +51,143 @@ class Preprocessor:
     targets: list[str]
     covariates: list[str]
     categories: dict[str, list[str]]
-    scale: Standardiser  # of the targets, and then the covariates
-    times: TimeFormat
-    unit: Unit
-    decimal: str | None
+    future: list[str]  # the covariates and categories that are known in advance
+    takes_logs: bool
+    scale: Scale  # of the targets and then the covariates, over all series
+    series_scales: dict[Id, Scale]
+    schema: Schema
 
     @classmethod
-    def fit(cls, series: Series, steps: int, config: Config) -> Self:
-        """On the first `steps` steps."""
-        targets, covariates, categories = _roles(series, config)
-        values = series.numbers([*targets, *covariates])[:steps]
+    def fit(cls, table: SeriesTable, rows: np.ndarray, roles: Roles, takes_logs: bool | None) -> Self:
+        """On the `rows` that this mask marks."""
+        targets, covariates, categories, future = roles
+        table.numbers([*targets, *covariates])  # Once, for all splits.
+        table = table.take(rows)
+        values = table.numbers([*targets, *covariates])
+        series = dict(zip(table.ids, np.split(values, table.starts[1:-1]), strict=True))
+        if takes_logs is None:
+            takes_logs = logs_fit_better(each[:, : len(targets)] for key, each in series.items() if key)
         if empty := [name for name, column in zip(targets, values.T, strict=False) if np.isnan(column).all()]:
             raise UsageError(
-                f"{series.name}: the training rows have no value for {listed(empty)}. Check --target_columns"
+                f"{table.name}: the training rows have no value for {listed(empty)}. Check --target_columns"
             )
-        known = {name: _common_values(series.texts(name)[:steps]) for name in categories}
-        times = TimeFormat(
-            time_column=series.time_column or config.time_column, date_format=series.timeline.date_format
-        )
-        return cls(
-            targets,
-            covariates,
-            {name: each for name, each in known.items() if each},
-            Standardiser.fit(values),
-            times,
-            series.timeline.unit,
-            series.decimal,
-        )
+        known = {name: found for name in categories if (found := _common_values(table.texts(name)))}
+        if idle := [name for name in future if name not in (*covariates, *known)]:
+            raise UsageError(f"{table.name}: in the training rows, no value of {listed(idle)} occurs twice")
+        scale = Scale.fit(values, logged := len(targets) * takes_logs)
+        own = {
+            key: scale.of_one_series(each, len(targets), logged)
+            for key, each in series.items()
+            if key and np.sum(~np.isnan(each[:, : len(targets)]), 0).max() >= MIN_VALUES
+        }
+        unit = table.schema.unit if table.has_times else None
+        schema = dataclasses.replace(table.schema, columns=[*targets, *covariates, *known], unit=unit)
+        return cls(targets, covariates, known, future, takes_logs, scale, own, schema)
 
     @property
     def columns(self) -> list[str]:
         return [*self.targets, *self.covariates, *self.categories]
 
     @property
-    def target_scale(self) -> Standardiser:
-        return Standardiser(self.scale.mean[: len(self.targets)], self.scale.std[: len(self.targets)])
+    def target_scale(self) -> Scale:
+        return self.scale.columns(len(self.targets))
 
     @property
-    def has_times(self) -> bool:
-        return self.times.time_column not in (None, NO_TIMES)
+    def has_ids(self) -> bool:
+        return self.schema.id_column not in (None, NONE)
 
-    def reading_hints(self) -> dict[str, Any]:
-        """For `read_series`, so that a later file is read as the training file was."""
-        return {
-            "trained_on": self.times,
-            "columns": self.columns,
-            "usual_decimal": self.decimal,
-            "usual_unit": self.unit if self.has_times else None,
-        }
-
-    def read(self, path: str, table: TableFormat, times: TimeFormat) -> Series:
-        series = read_table(path, table, times, skips=self.unit.skips, **self.reading_hints())
-        self.check_unit(series)
-        return series
-
-    def check_unit(self, series: Series, whose: str = "the run") -> None:
-        if not (self.has_times and series.time_column and len(series.cells) > 1):
-            return
-        theirs, ours = (
-            unit.in_years() if column_key(column or "") == "year" else unit
-            for unit, column in (
-                (series.timeline.unit, series.time_column),
-                (self.unit, self.times.time_column),
+    def read(
+        self, source: TableSource, layout: TableFormat, flags: TimeFormat, any_unit: bool = False
+    ) -> SeriesTable:
+        """As the training file was read, unless the flags or the file say otherwise."""
+        table = read_series(source, layout, flags, self.schema)
+        if self.has_ids != bool(table.ids[0]):
+            trained = f"many series, by {self.schema.id_column!r}" if self.has_ids else "a single series"
+            raise UsageError(f"--id_column={flags.id_column}: the run was trained on {trained}")
+        if new := [", ".join(key) for key in table.ids if key and key not in self.series_scales]:
+            _log.info(
+                f"{table.name}: these series are new, and scaled by their first steps: {listed(new, 5)}."
             )
-        )
-        if not theirs.matches(ours):
+        if not any_unit:
+            self.check_unit(table)
+        return table
+
+    def check_unit(self, table: SeriesTable, whose: str = "the run") -> None:
+        theirs, ours = table.schema.unit, self.schema.unit
+        shows_unit = table.has_times and len(table.cells) > len(table.ids)
+        if shows_unit and theirs and ours and not theirs.matches(ours):
             raise UsageError(
-                f"{series.name} has steps of {theirs}, and {whose} was trained on steps of {ours}. "
+                f"{table.name} has steps of {theirs}, and {whose} was trained on steps of {ours}. "
                 "Resample the file, or train a model on its own steps"
             )
 
-    def checksum(self, series: Series) -> str:
+    def checksum(self, table: SeriesTable) -> str:
         """Of the columns that the model reads."""
-        numbers, texts = series.numbers([*self.targets, *self.covariates]), map(series.texts, self.categories)
-        return content_hash([*self.columns, numbers, *itertools.chain(*texts)])
+        steps, starts = _steps_of_rows(table)
+        numbers = _placed(table.numbers([*self.targets, *self.covariates]), steps, np.nan)
+        texts = (_placed(table.texts(name), steps, "") for name in self.categories)
+        series = [table.ids, starts] if self.has_ids else []
+        return content_hash([*self.columns, numbers, *itertools.chain(*texts), *series])
 
-    def encode(self, series: Series) -> Inputs:
-        """The whole series, as `[steps, columns]`."""
-        return self.standardised(
-            series.numbers([*self.targets, *self.covariates]),
-            list(map(series.texts, self.categories)),
-            series.name,
-        )
+    def histories(self, table: SeriesTable) -> dict[Id, History]:
+        steps, starts = _steps_of_rows(table)
+        found = [
+            pd.Index(known).get_indexer(table.texts(name)) + 1 for name, known in self.categories.items()
+        ]
+        codes = _placed(np.array(found, np.int32).reshape(-1, len(steps)).T, steps, 0)
+        numbers = _placed(table.numbers([*self.targets, *self.covariates]), steps, np.nan)
+        spans = itertools.starmap(slice, itertools.pairwise(starts))
+        return {key: History(numbers[span], codes[span]) for key, span in zip(table.ids, spans, strict=True)}
 
-    def standardised(self, numbers: np.ndarray, texts: Sequence[np.ndarray], name: str) -> Inputs:
-        values, count = (numbers - self.scale.mean) / self.scale.std, len(self.targets)
-        if (far := np.abs(values) > _MAX_Z_SCORE).any():
+    def encode(self, key: Id, history: History, context: int, name: str) -> tuple[Inputs, Scale]:
+        """With the targets' scale. A series that training lacked is scaled by its first `context` steps."""
+        count, scale = len(self.targets), self.series_scales.get(key, self.scale)
+        if self.has_ids and key not in self.series_scales:
+            scale = scale.of_one_series(history.numbers[:context], count, count * self.takes_logs)
+        if (far := np.abs(history.numbers - scale.mean) > _MAX_Z_SCORE * scale.std).any():
             step, column = np.argwhere(far)[0]
             raise UsageError(
-                f"{name}: {self.columns[column]!r} holds {numbers[step, column]:g}, which is far from any "
-                "value in training. If it marks a missing value, leave the cell empty"
+                f"{name}: {self.columns[column]!r} holds {history.numbers[step, column]:g}, which is far "
+                "from any value in training. If it marks a missing value, leave the cell empty"
             )
-        codes = [
-            pd.Index(known).get_indexer(cells) + 1
-            for known, cells in zip(self.categories.values(), texts, strict=True)
-        ]
-        return Inputs(
-            values[:, :count], values[:, count:], np.array(codes, np.int32).reshape(-1, len(values)).T
-        )
+        (targets, numbers), codes = np.split(scale.encode(history.numbers), [count], 1), history.codes
+        known, coded = self._known_ahead
+        inputs = Inputs(targets, numbers[:, ~known], codes[:, ~coded], numbers[:, known], codes[:, coded])
+        return inputs, scale.columns(count)
+
+    @functools.cached_property
+    def _known_ahead(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.isin(self.covariates, self.future), np.isin(list(self.categories), self.future)
 
     def files(self) -> dict[str, str]:
-        scale = [self.scale.mean.tolist(), self.scale.std.tolist()]
-        facts = vars(self) | {"scale": scale, "times": self.times.as_dict()}
-        facts["unit"] = dataclasses.asdict(self.unit)
-        return {_FILE: json.dumps(facts, ensure_ascii=False)}
+        facts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        facts |= {
+            "series_scales": list(self.series_scales.items()),
+            "schema": dataclasses.asdict(self.schema),
+        }
+        return {_FILE: json.dumps(facts, ensure_ascii=False, default=np.ndarray.tolist)}
 
     @classmethod
     def load(cls, run: RunDirectory) -> Self:
-        facts = migrated_columns(run.read_json(_FILE), run.pinned())
-        pattern = facts["unit"]["pattern"]
-        unit = Unit(**facts["unit"] | {"pattern": pattern and pattern_from(pattern)})
-        scale, times = Standardiser(*np.array(facts["scale"])), TimeFormat(**facts["times"])
-        facts.update(scale=scale, times=times, unit=unit)
+        facts = migrated_columns(run.read_json(_FILE))
+        if unit := facts["schema"]["unit"]:
+            unit = Unit(**unit | {"pattern": pattern_from(unit["pattern"])})
+        facts["schema"] = Schema(**facts["schema"] | {"unit": unit})
+        facts["scale"] = Scale(*np.array(facts["scale"]))
+        facts["series_scales"] = {tuple(key): Scale(*np.array(each)) for key, each in facts["series_scales"]}
         return cls(**facts)
 
 
-def read_table(path: str, table: TableFormat, times: TimeFormat, **hints: Any) -> Series:
-    return read_series(
-        path, times, encoding=table.encoding, header=table.header, decimal=table.decimal, **hints
-    )
+def _steps_of_rows(table: SeriesTable) -> tuple[np.ndarray, np.ndarray]:
+    """With the series end to end: each row's step, and each series' first."""
+    starts = np.append(0, np.cumsum(table.positions[table.starts[1:] - 1] + 1))
+    return np.repeat(starts[:-1], np.diff(table.starts)) + table.positions, starts
 
 
-def windows(steps: Inputs, origins: np.ndarray, lookback: int) -> Inputs:
-    """The history before each origin, which is the first step to forecast."""
-    rows = origins[:, None] + np.arange(-lookback, 0)
-    return Inputs(
-        steps.targets[rows].astype(np.float32),
-        steps.covariates[rows].astype(np.float32),
-        steps.categories[rows],
-    )
-
-
-def _roles(series: Series, config: Config) -> tuple[list[str], list[str], list[str]]:
-    """The targets, the covariates that are numbers, and those that are categories."""
-    coded = [series.column(name, "category_columns") for name in config.category_columns]
-    numeric = [name for name in series.cells if name not in coded and series.holds_numbers(name)]
-    targets = (
-        list(dict.fromkeys(series.column(name, "target_columns") for name in config.target_columns))
-        or numeric
-    )
-    if not targets:
-        raise UsageError(
-            f"{series.name} has no column of numbers to forecast; "
-            f"besides any times, it has {listed(series.cells) or 'none'}"
-        )
-    others = [name for name in series.cells if name not in targets]
-    used = [name for name in others if config.model == "rnn" and (config.target_columns or name in coded)]
-    _log.info("Targets: %s.%s", listed(targets), f" Covariates: {listed(used)}." if used else "")
-    if unused := [name for name in others if name not in used]:
-        _log.info(
-            "Not used: %s. Targets are plain numbers, and covariates need --target_columns and --model=rnn.",
-            listed(unused),
-        )
-    return targets, [name for name in used if name in numeric], [name for name in used if name not in numeric]
+def _placed(rows: np.ndarray, steps: np.ndarray, missing: object) -> np.ndarray:
+    placed = np.full((steps[-1] + 1, *rows.shape[1:]), missing, rows.dtype)
+    placed[steps] = rows
+    return placed
 
 
 def _common_values(cells: np.ndarray) -> list[str]:

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from seqjax.cells.base import Params
-from seqjax.models.forecaster import Inputs, window_statistics
+from seqjax.models.forecaster import window_statistics
 from seqjax.tasks.forecaster.config import Config
 from seqjax.tasks.forecaster.model import Model, forecasts
-from seqjax.tasks.forecaster.preprocessor import Preprocessor, windows
+from seqjax.tasks.forecaster.preprocessor import Preprocessor
+from seqjax.tasks.forecaster.scaling import Scale
 from seqjax.tasks.forecaster.splits import Split
+from seqjax.tasks.forecaster.windows import Steps
 from seqjax.training.task import Metrics
 
 _MAX_CALIBRATION_ERRORS = 2**21
@@ -29,11 +31,12 @@ class Scorer:
     model: Model
 
     def forecasts(
-        self, params: Params, steps: Inputs, origins: np.ndarray
+        self, params: Params, steps: Steps, origins: np.ndarray
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """Some origins, their forecasts, and the scale of their history, which their intervals follow."""
         for part, found in forecasts(self.model, params, steps, origins, self.config):
-            _, scale = _statistics(windows(steps, part, self.config.window[0]).targets)
+            past = steps.inputs.targets[steps.history(part, self.config.window[0], self.config.season)]
+            _, scale = _statistics(past.astype(np.float32))
             yield part, found, np.hypot(scale, _MIN_SCALE)
 
     def widths(self, params: Params) -> np.ndarray:
@@ -65,38 +68,40 @@ class Scorer:
         `coverage` is no measurement on rows that fitted the intervals.
         """
         sums: dict[str, float] = collections.defaultdict(float)
-        std, widths, horizon, count = (
-            self.preprocessor.target_scale.std,
-            self.widths(params),
-            self.config.window[1],
-            0,
-        )
+        widths, horizon, count = self.widths(params), self.config.window[1], 0
         seasons = {"last_value": 1, "seasonal_naive": self.config.season or 1} if baselines else {}
-        repeated = {name: _latest_by_phase(split.steps.targets, season) for name, season in seasons.items()}
+        repeated = {name: _latest_by_phase(split.steps, season) for name, season in seasons.items()}
         for origins, found, scale in self.forecasts(params, split.steps, split.origins):
-            true = split.future_targets(origins, horizon)
-            errors, known = np.abs(found - true), ~np.isnan(true)
-            terms = {
-                "mse": errors**2,
-                "mae": errors,
-                "mse_original": (errors * std) ** 2,
-                "mae_original": errors * std,
-            }
+            true, units = split.future_targets(origins, horizon), split.steps.scale_at(origins)
+            terms, known, reach = self._errors(found, true, units), ~np.isnan(true), widths * scale
+            terms["mse_original"], terms["mae_original"] = (
+                terms["mse"] * units.std**2,
+                terms["mae"] * units.std,
+            )
             if coverage:
-                terms["coverage"] = errors <= widths * scale
-            terms["interval_width"] = 2 * widths * scale
+                terms["coverage"] = np.abs(found - true) <= reach
+            terms["interval_width"] = units.standardised(found + reach) - units.standardised(found - reach)
             for name, season in seasons.items():
                 guesses = repeated[name][origins[:, None] + np.arange(horizon) % season]
                 last = np.nan_to_num(repeated["last_value"][origins, None])
-                errors = np.abs(np.where(np.isnan(guesses), last, guesses) - true)
-                terms |= {f"{name}_mse": errors**2, f"{name}_mae": errors}
+                errors = self._errors(np.where(np.isnan(guesses), last, guesses), true, units)
+                terms |= {f"{name}_{metric}": term for metric, term in errors.items()}
             for name, term in terms.items():
                 sums[name] += float(np.sum(term, where=known))
             count += int(known.sum())
         return {name: total / count for name, total in {"loss": sums["mse"], **sums}.items()}
 
+    def _errors(self, found: np.ndarray, true: np.ndarray, units: Scale) -> dict[str, np.ndarray]:
+        errors = np.abs(units.standardised(found) - units.standardised(true))
+        terms = {"mse": errors**2, "mae": errors}
+        if self.preprocessor.has_ids:
+            # A forecast of 0 for a 0 is no error, whatever rounding has left of either.
+            sizes = (np.abs(units.decode(found)) + np.abs(units.decode(true))) / units.std
+            terms["smape"] = 200 * errors / np.maximum(sizes, 1e-9)
+        return terms
+
     def _scaled_errors(self, params: Params, split: Split, limit: int) -> np.ndarray:
-        parts = self.forecasts(params, split.steps, split.spread_origins(limit))
+        parts = self.forecasts(params, split.steps, split.thinned(limit).origins)
         horizon = self.config.window[1]
         return np.concatenate(
             [np.abs(found - split.future_targets(at, horizon)) / scale for at, found, scale in parts]
@@ -106,7 +111,8 @@ class Scorer:
 _statistics = jax.jit(window_statistics)
 
 
-def _latest_by_phase(values: np.ndarray, season: int) -> np.ndarray:
+def _latest_by_phase(steps: Steps, season: int) -> np.ndarray:
     """For each step, the latest value a whole number of seasons before it, if there is one."""
-    earlier = pd.DataFrame(values).shift(season)
-    return earlier.groupby(np.arange(len(values)) % season).ffill().to_numpy()
+    series = np.repeat(np.arange(len(steps.starts) - 1), np.diff(steps.starts))
+    phases = series * season + np.arange(len(series)) % season
+    return pd.DataFrame(steps.inputs.targets).groupby(phases).shift().groupby(phases).ffill().to_numpy()

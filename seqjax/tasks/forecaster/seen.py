@@ -1,16 +1,19 @@
 """Preventing leakage: the rows that a run has trained or validated on, which are never scored again."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+import itertools
+import json
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from seqjax.data.series.reader import Series
+from seqjax.data.series.reader import SeriesTable
 from seqjax.errors import UsageError
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.fingerprint import Fingerprint
-from seqjax.tasks.forecaster.preprocessor import Preprocessor
+from seqjax.tasks.forecaster.preprocessor import Id, Preprocessor
 from seqjax.tasks.stored import stored_config
 from seqjax.training.migration.series import recovered_rows
 from seqjax.training.run_directory import RunDirectory, as_archive
@@ -19,79 +22,96 @@ FILE = "seen_rows.npz"
 
 
 class Rows(NamedTuple):
-    """The first rows of one file."""
+    """The first rows of one series in one file."""
 
     fingerprint: Fingerprint
+    id: Id
     trained: int  # so many of them; the rest validated
     has_dates: bool  # and not step numbers
     inherited: bool = False  # from the run that --init_from named
 
-    @classmethod
-    def of(cls, series: Series, targets: Sequence[str], trained: int, season: int) -> Self:
-        fingerprint = Fingerprint.of(_values(series, targets), series.instants(), season)
-        return cls(fingerprint, trained, bool(series.timeline.date_format))
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Seen:
-    files: tuple[Rows, ...] = ()
+    series: tuple[Rows, ...] = ()
+
+    @classmethod
+    def of(cls, table: SeriesTable, targets: Sequence[str], trained: np.ndarray, season: int) -> Self:
+        """`trained` marks those of the table's rows that did not validate."""
+        counts, has_dates = (
+            np.add.reduceat(trained, table.starts[:-1], dtype=int).tolist(),
+            table.times.digits is None,
+        )
+        return cls(
+            tuple(
+                Rows(Fingerprint.of(values, times, season), key, count, has_dates)
+                for (key, values, times), count in zip(_by_series(table, targets), counts, strict=True)
+            )
+        )
 
     def __add__(self, other: "Seen") -> "Seen":
-        return Seen(self.files + other.files)
+        return Seen(self.series + other.series)
 
     def in_training(self) -> "Seen":
         return Seen(
-            tuple(rows._replace(fingerprint=rows.fingerprint.head(rows.trained)) for rows in self.files)
+            tuple(rows._replace(fingerprint=rows.fingerprint.head(rows.trained)) for rows in self.series)
         )
 
     def inherited(self) -> "Seen":
-        return Seen(tuple(rows for rows in self.files if rows.inherited))
+        return Seen(tuple(rows for rows in self.series if rows.inherited))
 
     def handed_on(self) -> "Seen":
-        return Seen(tuple(rows._replace(inherited=True) for rows in self.files))
+        return Seen(tuple(rows._replace(inherited=True) for rows in self.series))
 
-    def repeated_in(self, series: Series, targets: Sequence[str]) -> np.ndarray:
-        """`[rows, targets]`. Where most of a row's values are repeated, the rest count as revised."""
-        values, times = _values(series, targets), series.instants()
-        found = np.zeros(values.shape, bool)
-        for rows in self.files:
-            are_comparable = rows.has_dates == bool(series.timeline.date_format)
-            found |= rows.fingerprint.repeated_in(values, times if are_comparable else times * np.nan)
+    def repeated_in(self, table: SeriesTable, targets: Sequence[str]) -> np.ndarray:
+        """`[rows, targets]`. Where most of a row's values are repeated, the rest count as revised.
+
+        A series is compared with those of its id. One without an id may be any of them.
+        """
+        by_id, parts = collections.defaultdict(list), []
+        for rows in self.series:
+            by_id[rows.id].append(rows)
+        for key, values, times in _by_series(table, targets):
+            parts.append(np.zeros(values.shape, bool))
+            for rows in by_id[key] + by_id[()] if key else self.series:
+                are_comparable = rows.has_dates == (table.times.digits is None)
+                parts[-1] |= rows.fingerprint.repeated_in(values, times if are_comparable else times * np.nan)
+        found = np.concatenate(parts)
         return found | (found.mean(1, keepdims=True) > 0.5)
 
     def assets(self) -> dict[str, bytes]:
-        arrays = {
-            f"{index}/{name}": np.asarray(value)
-            for index, rows in enumerate(self.files)
-            for name, value in (vars(rows.fingerprint) | rows._asdict()).items()
-            if name != "fingerprint"
-        }
+        """The series' arrays are joined, since an archive with some for each of thousands is slow."""
+        arrays = {"roles": np.frombuffer(json.dumps([rows[1:] for rows in self.series]).encode(), np.uint8)}
+        for field in dataclasses.fields(Fingerprint):
+            parts = [getattr(rows.fingerprint, field.name) for rows in self.series]
+            arrays |= {field.name: np.concatenate(parts), f"{field.name}_ends": np.cumsum([*map(len, parts)])}
         return {FILE: as_archive(arrays)}
 
     @classmethod
     def load(cls, run: RunDirectory) -> Self:
         if not (run.path / FILE).exists():
             raise UsageError(f"{run.path / FILE} is missing, so the rows that the run has seen are not known")
-        files: dict[str, dict[str, np.ndarray]] = {}
-        for key, array in run.read_arrays(FILE).items():
-            index, name = key.split("/")
-            files.setdefault(index, {})[name] = array
-        roles = [[each.pop(name).item() for name in Rows._fields[1:]] for each in files.values()]
+        arrays, names = run.read_arrays(FILE), (field.name for field in dataclasses.fields(Fingerprint))
+        prints = map(Fingerprint, *(np.split(arrays[name], arrays[f"{name}_ends"][:-1]) for name in names))
+        roles = json.loads(arrays["roles"].tobytes())
         return cls(
-            tuple(Rows(Fingerprint(**each), *role) for each, role in zip(files.values(), roles, strict=True))
+            tuple(Rows(each, tuple(key), *rest) for each, (key, *rest) in zip(prints, roles, strict=True))
         )
 
 
-def seen_by(run: RunDirectory, given: Series) -> Seen:
+def seen_by(run: RunDirectory, given: SeriesTable) -> Seen:
     """`given` is the table that they are wanted for."""
     if not (run.path / FILE).exists():
         config, preprocessor = stored_config(run, Config, COMMAND), Preprocessor.load(run)
         if (found := recovered_rows(run, config, preprocessor, given)) is not None:
-            return Seen(
-                tuple(Rows.of(rows, preprocessor.targets, n, config.season or 1) for rows, n in found)
-            )
+            season = config.season or 1
+            return sum((Seen.of(table, preprocessor.targets, rows, season) for table, rows in found), Seen())
     return Seen.load(run)
 
 
-def _values(series: Series, targets: Sequence[str]) -> np.ndarray:
-    return series.numbers(targets)[series.positions]
+def _by_series(table: SeriesTable, targets: Sequence[str]) -> Iterator[tuple[Id, np.ndarray, np.ndarray]]:
+    """Each id with its rows' values and times, by which the rows of two files can be paired."""
+    values, times = table.numbers(targets), table.times.instants / 10 ** (table.times.digits or 0)
+    times = times if table.has_times else times * np.nan
+    for key, (first, stop) in zip(table.ids, itertools.pairwise(table.starts), strict=True):
+        yield key, values[first:stop], times[first:stop]

@@ -21,14 +21,17 @@ from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.linear_start import check_size, with_ridge_regression
 from seqjax.tasks.forecaster.model import Classic, check_states, init_params, make_model
 from seqjax.tasks.forecaster.preparation import Data, prepare
-from seqjax.tasks.forecaster.preprocessor import windows
 from seqjax.tasks.forecaster.scoring import Scorer
+from seqjax.tasks.forecaster.splits import Split
 from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
 
 _log = logging.getLogger(__name__)
+
+# More would make validation slower, and hardly surer.
+_MAX_VALIDATION_WINDOWS = 4096
 
 
 class Batch(NamedTuple):
@@ -42,6 +45,7 @@ class ForecasterTask:
     model: Forecaster
     data: Data
     order: TrainingBuckets
+    validation: Split  # the windows that select a checkpoint
     command: str = COMMAND
 
     @property
@@ -63,18 +67,19 @@ class ForecasterTask:
         return self._linear_start(initial) or initial
 
     def batch(self, index: int, rows: np.ndarray) -> Batch:
-        split, (lookback, horizon) = self.data.splits["train"], self.config.window
+        split, horizon = self.data.splits["train"], self.model.horizon
         origins = split.origins[self.order.batch(index)[0][rows]]
         return Batch(
-            windows(split.steps, origins, lookback), split.future_targets(origins, horizon).astype(np.float32)
+            split.steps.windows(origins, self.config),
+            split.future_targets(origins, horizon).astype(np.float32),
         )
 
     def count_tokens(self, index: int) -> int:
-        return self.config.batch_size * self.config.window[0]
+        return self.order.batch_size * self.config.window[0]
 
     def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
         found = self.model.bind({"params": params}, rngs={"dropout": key})(batch.inputs, deterministic=False)
-        known, rows = ~jnp.isnan(batch.future_targets), self.config.batch_size
+        known, rows = ~jnp.isnan(batch.future_targets), self.order.batch_size
         errors = jnp.where(known, found - jnp.nan_to_num(batch.future_targets), 0)
         losses = errors**2
         if self.config.loss == "mae":  # In the gradient alone, so that the value compares with validation's.
@@ -82,14 +87,14 @@ class ForecasterTask:
         return mean_of_rows(losses, rows) / mean_of_rows(known.astype(losses.dtype), rows), carry
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
-        scorer, splits = Scorer(self.config, self.data.preprocessor, self.model), self.data.splits
-        params = params | {
-            "interval_widths": jnp.asarray(scorer.fit_widths(params, splits["train"], splits["valid"]))
-        }
-        return params, scorer.score(params, splits["valid"], baselines=False, coverage=False)
+        scorer = Scorer(self.config, self.data.preprocessor, self.model)
+        widths = scorer.fit_widths(params, self.data.splits["train"], self.validation)
+        params = params | {"interval_widths": jnp.asarray(widths)}
+        return params, scorer.score(params, self.validation, baselines=False, coverage=False)
 
     def selection_metric(self, metrics: Metrics) -> float:
-        return metrics["loss"]
+        """Among many series, the few with the largest errors would decide the squared error."""
+        return metrics["mae" if self.data.preprocessor.has_ids and self.config.loss == "mae" else "loss"]
 
     def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
         scorer = Scorer(self.config, self.data.preprocessor, self.model)
@@ -104,7 +109,7 @@ class ForecasterTask:
     def _linear_start(self, params: Params) -> Params | None:
         if self.config.init_from or not self.config.linear_path:
             return None
-        return with_ridge_regression(params, self.model, self.data.splits["train"], self.config.window[0])
+        return with_ridge_regression(params, self.model, self.data.splits["train"], self.config)
 
 
 def train(
@@ -121,17 +126,22 @@ def train(
     if config.linear_path:
         check_size(*config.window)
     config.check_batch(sum(config.window) * len(data.preprocessor.columns))
+    assert config.batch_size
     order = TrainingBuckets(np.ones_like(data.splits["train"].origins), config.batch_size, config.seed)
-    config = config.with_training_defaults(order.steps_per_epoch, len(data.preprocessor.targets))
+    config = config.with_training_defaults(
+        order.steps_per_epoch, len(data.preprocessor.targets), data.preprocessor.has_ids
+    )
     _log.info(config.describe_length(order.steps_per_epoch))
-    task = ForecasterTask(config, model, data, order)
+    valid = data.splits["valid"]
+    valid = valid if run.pinned().get("validates_every_window") else valid.thinned(_MAX_VALIDATION_WINDOWS)
+    task = ForecasterTask(config, model, data, order, valid)
     return runs.train(task, config, run, task.starting_params, on_log)
 
 
 def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, Metrics]]:
     scorer, train = Scorer(config, data.preprocessor, model), data.splits["train"]
     with jax.enable_x64():  # The filter's covariances and the least squares both need it.
-        params = model.fit(train.steps.targets)
+        params = model.fit(train.steps.targets_by_series())
     with np.errstate(all="ignore"):
         params["interval_widths"] = scorer.fit_widths(params, train, data.splits["valid"])
         scores = {

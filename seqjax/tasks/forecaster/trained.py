@@ -14,21 +14,28 @@ from numpy.typing import ArrayLike
 from seqjax.cells.base import Params
 from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import TableFormat
-from seqjax.data.series.reader import Series, TimeFormat
+from seqjax.data.series.patterns import Even
+from seqjax.data.series.reader import SeriesTable
+from seqjax.data.series.schema import TimeFormat
+from seqjax.data.series.stamps import Stamps
 from seqjax.data.series.timeline import Timeline
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.models.probe import ProbeInputs
-from seqjax.tasks.files import as_paths
+from seqjax.tasks.files import File, Files, as_sources
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.model import Model, apply, init_params, make_model
-from seqjax.tasks.forecaster.output import Forecast
-from seqjax.tasks.forecaster.preprocessor import Preprocessor, windows
+from seqjax.tasks.forecaster.output import Forecast, SeriesForecast
+from seqjax.tasks.forecaster.parts import Part, observed
+from seqjax.tasks.forecaster.preprocessor import History, Id, Preprocessor
+from seqjax.tasks.forecaster.scaling import Scale
 from seqjax.tasks.forecaster.scoring import Scorer
 from seqjax.tasks.forecaster.seen import seen_by
-from seqjax.tasks.forecaster.splits import Part, Split
+from seqjax.tasks.forecaster.splits import Split
+from seqjax.tasks.forecaster.windows import Steps
 from seqjax.tasks.stored import stored_config
 from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.migration.series import with_calendar
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics
 
@@ -46,40 +53,61 @@ class TrainedModel:
 
     def evaluate(
         self,
-        files: str | os.PathLike[str] | Sequence[str],
+        files: Files,
         file_format: TableFormat | None = None,
         times: TimeFormat | None = None,
     ) -> Metrics:
         """Scores a table. Its first `lookback` steps, and rows that the run has seen, are history only."""
-        path, *others = as_paths(files)
+        path, *others = as_sources(files)
         if others:
             raise UsageError(f"--test names {1 + len(others)} files; expected one table")
-        series = self._read(path, file_format, times)
-        whole = Part(series, 0, len(series.cells))
-        part = whole.without(seen_by(self.run, series), self.preprocessor.targets)
-        if not part.new_rows and file_hashes([path]).get(path) in self.run.pinned().get("scored_whole", ()):
-            _log.warning(f"{series.name} is the run's own file, so these scores are not held out.")
-            part = whole
+        table, preprocessor = self._read(path, file_format, times), self.preprocessor
+        table = observed(table, preprocessor.targets) if preprocessor.future else table
+        part = Part.whole(table).without(seen_by(self.run, table), preprocessor.targets)
+        own_files = self.run.pinned().get("scored_whole", ())
+        if not part.new_rows and isinstance(path, str) and file_hashes([path]).get(path) in own_files:
+            _log.warning(f"{table.name} is the run's own file, so these scores are not held out.")
+            part = Part.whole(table)
         part.require_new_rows()
-        split = Split.of(part, self.preprocessor.encode(series), self.config)
+        split = Split.of(part, preprocessor.histories(table), preprocessor, self.config)
         scores = Scorer(self.config, self.preprocessor, self.model).score(self.params, split)
         return scores | {"examples": part.new_rows, "windows": len(split.origins)}
 
-    def predict(self, history: ArrayLike) -> Forecast:
-        """Continues `[steps, columns]`: the targets and then any covariates, with NaN for what is missing."""
-        steps = self._standardised(history)
-        return self._forecast(steps, Timeline(len(steps.targets)), "the history", "step")
+    def predict(self, history: ArrayLike, id: str | Sequence[str] = ()) -> Forecast:
+        """Continues `[steps, columns]`: the targets and then any covariates, with NaN for what is missing.
+
+        `id` names one of a run's many series. Without it, the history is that of a new one.
+        """
+        key = (id,) if isinstance(id, str) else tuple(id)
+        steps, origins = self._last_steps({key: self._history(history)}, "the history")
+        timeline = Timeline(Even(1), Stamps(origins, origins))
+        return Forecast(
+            self.preprocessor.targets, self._forecasts(steps, origins, {(): timeline}), self.config.coverage
+        )
 
     def predict_file(
         self,
-        path: str | os.PathLike[str],
+        path: File,
         file_format: TableFormat | None = None,
         times: TimeFormat | None = None,
     ) -> Forecast:
-        """Continues a table from its last row. The path "-" is standard input."""
-        series = self._read(path, file_format, times)
-        return self._forecast(
-            self.preprocessor.encode(series), series.timeline, series.name, series.time_column or "step"
+        """Continues each series of a table or a DataFrame. The path "-" is standard input."""
+        table = with_calendar(self._read(path, file_format, times))
+        steps, origins = self._last_steps(self.preprocessor.histories(table), table.name)
+        timelines = {
+            key: table.timeline(first + np.searchsorted(table.positions[first:stop], known - 1))
+            for key, first, stop, known in zip(
+                table.ids, table.starts, table.starts[1:], origins - steps.starts[:-1], strict=False
+            )
+        }
+        id_column, time_column = (
+            table.schema.id_column or "",
+            table.schema.time_column if table.has_times else None,
+        )
+        id_columns = id_column.split(",", len(table.ids[0]) - 1) if table.ids[0] else []
+        series = self._forecasts(steps, origins, timelines)
+        return Forecast(
+            self.preprocessor.targets, series, self.config.coverage, time_column or "step", id_columns
         )
 
     def as_function(self) -> Callable[[Params, Inputs], Any]:
@@ -88,8 +116,8 @@ class TrainedModel:
 
     def encode(self, histories: Iterable[ArrayLike]) -> Inputs:
         """The last window of each of the histories that `predict` takes, as one batch."""
-        lookback, parts = self.config.window[0], list(map(self._standardised, histories))
-        rows = [windows(steps, self._origin(steps, "a history"), lookback) for steps in parts]
+        parts = (self._last_steps({(): self._history(each)}, "a history") for each in histories)
+        rows = [steps.windows(origins, self.config) for steps, origins in parts]
         return Inputs(*map(np.concatenate, zip(*rows, strict=True)))
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
@@ -98,12 +126,10 @@ class TrainedModel:
     def probe_inputs(self, text: str | None) -> ProbeInputs:
         raise UsageError("--gates and --gradient_flow cannot look into a forecaster")
 
-    def _read(
-        self, path: str | os.PathLike[str], table: TableFormat | None, times: TimeFormat | None
-    ) -> Series:
-        return self.preprocessor.read(os.fspath(path), table or TableFormat(), times or TimeFormat())
+    def _read(self, source: File, layout: TableFormat | None, times: TimeFormat | None) -> SeriesTable:
+        return self.preprocessor.read(as_sources(source)[0], layout or TableFormat(), times or TimeFormat())
 
-    def _standardised(self, history: ArrayLike) -> Inputs:
+    def _history(self, history: ArrayLike) -> History:
         preprocessor, values = self.preprocessor, np.asarray(history, float)
         values = values[:, None] if values.ndim == 1 else values
         if preprocessor.categories:
@@ -115,34 +141,48 @@ class TrainedModel:
                 f"the history has shape {values.shape}; expected [steps, {len(preprocessor.columns)}], "
                 f"for {listed(preprocessor.columns)}"
             )
-        return preprocessor.standardised(values, [], "the history")
+        return History(values, np.zeros((len(values), 0), np.int32))
 
-    def _origin(self, steps: Inputs, name: str) -> np.ndarray:
-        if (count := len(steps.targets)) < (lookback := self.config.window[0]):
-            raise UsageError(
-                f"{name} is too short: it has {count:,} steps, and the run's --lookback is {lookback:,}"
-            )
-        return np.array([count])
-
-    def _forecast(self, steps: Inputs, timeline: Timeline, name: str, time_column: str) -> Forecast:
-        scorer, units = Scorer(self.config, self.preprocessor, self.model), self.preprocessor.target_scale
-        ((_, (found,), (scale,)),) = scorer.forecasts(self.params, steps, self._origin(steps, name))
-        if np.isnan(steps.targets[-1]).all():
+    def _last_steps(self, histories: dict[Id, History], name: str) -> tuple[Steps, np.ndarray]:
+        """The series, and the origin of each one's forecast."""
+        (lookback, horizon), preprocessor = self.config.window, self.preprocessor
+        encoded, ends, unfinished = [], [], False
+        for key, history in histories.items():
+            where, end = f"{name}, in the series {', '.join(key)!r}," if key else name, len(history.codes)
+            seen = np.flatnonzero(~np.isnan(history.numbers[:, : len(preprocessor.targets)]).all(1))
+            if not len(seen):
+                raise UsageError(f"{where} has no value for {listed(preprocessor.targets)}")
+            if preprocessor.future and (ahead := end - (end := int(seen[-1]) + 1)) < horizon:
+                raise UsageError(
+                    f"{where} has {ahead:,} steps after its last target's value. Add a row for each of "
+                    f"the next {horizon:,}, with {listed(preprocessor.future)} and with the targets empty"
+                )
+            if end < lookback and not preprocessor.has_ids:
+                raise UsageError(
+                    f"{name} is too short: it has {end:,} steps, and the run's --lookback is {lookback:,}"
+                )
+            unfinished |= seen[-1] + 1 < end
+            encoded.append(preprocessor.encode(key, history, min(lookback, end), name))
+            ends.append(end)
+        if unfinished:
             _log.warning("%s ends in rows without a target's value. The forecast starts after them.", name)
+        steps = Steps.of(encoded)
+        return steps, steps.starts[:-1] + ends
+
+    def _forecasts(
+        self, steps: Steps, origins: np.ndarray, timelines: dict[Id, Timeline]
+    ) -> list[SeriesForecast]:
+        scorer, units = Scorer(self.config, self.preprocessor, self.model), steps.scale_at(origins)
+        _, found, scale = map(
+            np.concatenate, zip(*scorer.forecasts(self.params, steps, origins), strict=True)
+        )
         reach = scorer.widths(self.params) * scale
-        values, lower, upper, history = (
-            units.mean + units.std * each for each in (found, found - reach, found + reach, steps.targets)
+        histories = (
+            Scale(*own).decode(steps.inputs.targets[first:origin])
+            for first, origin, *own in zip(steps.starts[:-1], origins, *steps.scales, strict=True)
         )
-        return Forecast(
-            self.preprocessor.targets,
-            values,
-            lower,
-            upper,
-            self.config.coverage,
-            history,
-            timeline,
-            time_column,
-        )
+        bounds = map(units.decode, (found, found - reach, found + reach))
+        return list(map(SeriesForecast, timelines, *bounds, histories, timelines.values()))
 
 
 def load(workdir: str | os.PathLike[str]) -> TrainedModel:

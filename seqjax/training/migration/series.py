@@ -1,7 +1,9 @@
 """What older runs of forecasters used."""
 
 import contextlib
+import dataclasses
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +13,7 @@ import numpy as np
 from seqjax.errors import UsageError, listed
 
 if TYPE_CHECKING:
-    from seqjax.data.series.reader import Series
+    from seqjax.data.series.reader import SeriesTable
     from seqjax.tasks.forecaster.config import Config
     from seqjax.tasks.forecaster.preprocessor import Preprocessor
     from seqjax.training.run_directory import RunDirectory
@@ -20,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 # In standard errors of the mean: room for a few revised values, and hardly for another series.
 _MAX_SHIFT = 0.02
+# So few rows show no pattern by themselves.
+_FEW_ROWS = 15
 
 
 def from_format_1(record: dict[str, Any]) -> None:
@@ -32,21 +36,67 @@ def from_format_1(record: dict[str, Any]) -> None:
             # --valid and --test were scored whole, and so is a file of the run's that holds nothing new.
             "scored_whole": sorted(record["data_files"].values()),
             "no_fingerprints": True,
+            "validates_every_window": True,
         }
 
 
-def migrated_columns(facts: dict[str, Any], pinned: dict[str, Any]) -> dict[str, Any]:
+def migrated_columns(facts: dict[str, Any]) -> dict[str, Any]:
     """The contents of a columns.json in today's format."""
-    unit = facts["unit"]
-    if isinstance(unit, str):
-        unit = {"name": unit, "pattern": None, "is_even": True}
-    return facts | {"unit": unit | {"skips": not pinned.get("even_steps")}}
+    if "schema" in facts:
+        return facts
+    times, columns = facts["times"], [*facts["targets"], *facts["covariates"], *facts["categories"]]
+    has_times = times["time_column"] not in (None, "none")
+    if (times["date_format"], facts["unit"]) == ("ISO8601", "1 month") and "," in times["time_column"]:
+        times = times | {"date_format": "%Y %m"}  # Any number beside a year was its month, a quarter too.
+    schema = times | {
+        "columns": columns,
+        "id_column": "none",
+        "header": not all(name.isdecimal() and int(name) <= len(columns) + 5 for name in columns),
+        "decimal": facts["decimal"],
+        "unit": _unit(facts["unit"]) if has_times else None,
+        "skips": False,
+    }
+    return {name: facts[name] for name in ("targets", "covariates", "categories")} | {
+        "future": [],
+        "takes_logs": False,
+        "scale": [*facts["scale"], [0.0] * len(facts["scale"][0])],
+        "series_scales": [],
+        "schema": schema,
+    }
+
+
+def with_calendar(table: "SeriesTable") -> "SeriesTable":
+    """If the run knew only even steps and each row is one, its forecast still goes on by their pattern."""
+    from seqjax.data.series.timeline import Unit, find_pattern
+
+    if table.schema.skips or not table.schema.unit or table.positions[-1] >= len(table.positions):
+        return table
+    pattern = find_pattern(table.times) if len(table.positions) > _FEW_ROWS else table.schema.unit.pattern
+    unit = Unit(pattern, table.times.digits)
+    return dataclasses.replace(table, schema=dataclasses.replace(table.schema, unit=unit))
+
+
+def _unit(name: str) -> dict[str, Any]:
+    """From a number, so many months, a working day, or a pandas Timedelta."""
+    import pandas as pd
+
+    from seqjax.data.series import patterns
+
+    if re.fullmatch(r"[-+.\de]+", name):
+        return {"pattern": {"mean_space": float(name)}, "digits": 0}
+    pattern: patterns.Pattern = patterns.working_days((0,))
+    if "month" in name:
+        pattern = patterns.every_months(int(name.split()[0]), 0)
+    elif "working" not in name:
+        pattern = patterns.Even(pd.Timedelta(name) / pd.Timedelta(microseconds=1))
+    # Steps were rounded to milliseconds.
+    return {"pattern": dataclasses.asdict(pattern), "digits": None, "is_even": pattern.mean_space > 10_000}
 
 
 def recovered_rows(
-    run: "RunDirectory", config: "Config", preprocessor: "Preprocessor", given: "Series"
-) -> list[tuple["Series", int]] | None:
-    """For a run that kept no record of them: its rows of each file, and how many of those it trained on.
+    run: "RunDirectory", config: "Config", preprocessor: "Preprocessor", given: "SeriesTable"
+) -> list[tuple["SeriesTable", np.ndarray]] | None:
+    """For a run that kept no record of them: its rows of each file, and a mask of those it trained on.
 
     Its counts, scaling and checksums find them in its files, or in `given`.
     """
@@ -57,9 +107,9 @@ def recovered_rows(
     tables, files = [*_stored_tables(record["data_files"], config, preprocessor), given], []
     if train := next((each for each in tables if _starts_as_trained(each, trained, preprocessor)), None):
         rows = min(len(train.cells), trained + (0 if config.valid else validated))
-        files.append((train.head(rows), trained))
+        files.append((_rows(train, 0, rows), np.arange(rows) < trained))
     parts = (
-        each.rows(first, first + validated)
+        _rows(each, first, first + validated)
         for each in tables
         for first in (0, trained)
         if config.valid and first + validated <= len(each.cells)
@@ -67,7 +117,7 @@ def recovered_rows(
     if valid := next(
         (each for each in parts if preprocessor.checksum(each) == record["data_sha256"]["valid"]), None
     ):
-        files.append((valid, 0))
+        files.append((valid, np.zeros(validated, bool)))
     if len(files) < 1 + bool(config.valid):
         _log.warning(
             f"{run.path} kept no record of its rows, and they are no longer in "
@@ -76,20 +126,25 @@ def recovered_rows(
     return files
 
 
+def _rows(table: "SeriesTable", first: int, stop: int) -> "SeriesTable":
+    rows = np.arange(len(table.cells))
+    return table.take((first <= rows) & (rows < stop))
+
+
 def _stored_tables(
     paths: dict[str, str], config: "Config", preprocessor: "Preprocessor"
-) -> Iterator["Series"]:
+) -> Iterator["SeriesTable"]:
     for path in paths:
         with contextlib.suppress(UsageError, OSError):  # It may hold anything by now.
             if Path(path).is_file():
-                preprocessor.encode(series := preprocessor.read(path, config, config))
+                preprocessor.histories(series := preprocessor.read(path, config, config))
                 yield series
 
 
-def _starts_as_trained(series: "Series", rows: int, preprocessor: "Preprocessor") -> bool:
+def _starts_as_trained(series: "SeriesTable", rows: int, preprocessor: "Preprocessor") -> bool:
     if len(series.cells) < rows:
         return False
     scale = preprocessor.target_scale
-    found = scale.fit(series.head(rows).numbers(preprocessor.targets))
+    found = scale.fit(_rows(series, 0, rows).numbers(preprocessor.targets), 0)
     shifts = np.maximum(np.abs(found.mean - scale.mean), np.abs(found.std - scale.std))
     return bool(np.median(shifts / scale.std) <= _MAX_SHIFT / np.sqrt(rows))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from seqjax.data.io.hashes import file_hashes
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
 from seqjax.tasks.forecaster.preparation import prepare
@@ -215,6 +216,26 @@ def test_a_run_of_format_1_keeps_its_steps_and_its_split(old):
         (8 * 24 - 6, 180, 24),
         (144, 36, 18),
     ]
+
+
+def test_a_run_of_format_1_that_forecast_its_years_predicts_but_does_not_resume(old, cli):
+    """Its files are those of a release that took `Jahr` for a series."""
+    save(
+        old[1][:75]
+        .drop(columns=["date", "kind"])
+        .assign(drift=range(2020, 1945, -1))
+        .rename(columns={"drift": "Jahr"}),
+        "series.csv",
+    )
+    facts, record = (json.loads(Path(f"old/{name}.json").read_text()) for name in ("columns", "run"))
+    facts |= {"targets": ["wave", "Jahr"], "times": {"time_column": None, "date_format": None}, "unit": "1"}
+    Path("old/columns.json").write_text(json.dumps(facts))
+    found = forecaster.load("old").predict_file("series.csv")
+    assert (found.columns, found.times) == (["wave", "Jahr"], ["76", "77"])
+    record["settings"]["train"] = [path := str(Path("series.csv").absolute())]
+    Path("old/run.json").write_text(json.dumps(record | {"data_files": file_hashes([path])}))
+    status, _, log = cli("train_forecaster", "--flagfile=old/flags.cfg", "--workdir=old")
+    assert status == 2 and "was misread" in log
 
 
 def test_dates_are_not_later_than_step_numbers():

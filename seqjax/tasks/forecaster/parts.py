@@ -1,0 +1,112 @@
+"""Which of a table's rows belong to each split."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from seqjax.data.series.numbers import are_missing
+from seqjax.data.series.reader import SeriesTable
+from seqjax.errors import UsageError, listed
+from seqjax.tasks.forecaster.config import Config
+from seqjax.tasks.forecaster.seen import Seen
+
+_log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """A stretch of rows from each of a file's series."""
+
+    table: SeriesTable
+    rows: np.ndarray  # a mask
+    repeated: np.ndarray | None = None  # [rows of the file, targets]: values that serve only as history
+
+    @classmethod
+    def whole(cls, table: SeriesTable) -> Self:
+        return cls(table, np.ones(len(table.cells), bool))
+
+    @property
+    def are_new(self) -> np.ndarray:
+        return self.rows if self.repeated is None else self.rows & ~self.repeated.all(1)
+
+    @property
+    def new_rows(self) -> int:
+        return int(self.are_new.sum())
+
+    def without(self, seen: Seen, targets: list[str]) -> Self:
+        """With the values that repeat what was `seen` as history only."""
+        part = self._replace(repeated=(repeated := seen.repeated_in(self.table, targets)))
+        if old := self.new_rows - part.new_rows:
+            _log.info(f"{self.table.name}: {old:,} rows repeat those of the run, and are history only.")
+        if names := list(itertools.compress(targets, np.any(repeated[part.are_new], 0))):
+            _log.warning(
+                f"{self.table.name}: the run has seen values of {listed(names)} in rows that are otherwise "
+                "new. Only the other targets are scored there."
+            )
+        return part
+
+    def require_new_rows(self, split: str | None = None) -> None:
+        if not self.new_rows:
+            where = f"the {split} split, from {self.table.name}," if split else self.table.name
+            raise UsageError(
+                f"{where} has nothing to score: all its {self.rows.sum():,} rows repeat "
+                f"{'training' if split == 'valid' else 'training or validation'} rows of the run"
+                f"{', or of any that it starts from' if split else ''}. "
+                "Give later rows, or hold some out with --split when training"
+            )
+
+
+def observed(table: SeriesTable, targets: Sequence[str]) -> SeriesTable:
+    """Without each series' last rows that have no target's value, and only give future covariates."""
+    has_value = ~table.cells[list(map(table.column, targets))].apply(are_missing).all(axis=1).to_numpy(bool)
+    if not has_value.any():
+        raise UsageError(f"{table.name} has no value for {listed(targets)}")
+    rows = np.arange(len(has_value))
+    lasts = np.maximum.reduceat(np.where(has_value, rows, -1), table.starts[:-1])
+    return table.take(rows <= np.repeat(lasts, np.diff(table.starts)))
+
+
+def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
+    """Each series gives up its own last rows, and any others that lie in the table's last times."""
+    lengths, shares = np.diff(table.starts), config.split or ((1.0, 0.0) if config.valid else (0.9, 0.1))
+    if not (config.split or config.valid):
+        _log.info("There is no --split or --valid, so the last tenth of the rows is held out.")
+    totals, longest = np.cumsum(shares), int(lengths.max())
+    if totals[-1] > max(longest, 1 + 1e-9):
+        raise UsageError(
+            f"{table.name} is too short: {config.split_flag} takes {totals[-1]:,.0f} rows, "
+            f"and {'its longest series' if table.ids[0] else 'it'} has {longest:,}"
+        )
+
+    def splits_of(index: np.ndarray, count: np.ndarray | int) -> np.ndarray:
+        """Row counts are those of the longest series, and a shorter one lacks the first rows."""
+        ends = [
+            count - longest + total if totals[-1] > 1 + 1e-9 else np.round(total * count) for total in totals
+        ]
+        if table.ids[0] and config.horizon and not (config.split or config.valid):
+            ends[0] = np.minimum(ends[0], count - config.horizon)
+        return np.sum([index >= end for end in ends], 0)
+
+    places = np.arange(len(table.cells)) - np.repeat(table.starts[:-1], lengths)
+    found = splits_of(places, np.repeat(lengths, lengths))
+    if table.has_times and len(lengths) > 1:
+        times, places = np.unique(table.times.instants, return_inverse=True)
+        found = np.maximum(found, splits_of(places, len(times)))
+    names = dict(enumerate(("train", "valid", "test")[: len(shares)]))
+    names = {index: split for index, split in names.items() if (found == index).any()}
+    for split in ("valid", "test"):
+        if split in names.values() and getattr(config, split):
+            raise UsageError(
+                f"--{split} and {config.split_flag} both give a {split} split. Give it 0 rows in --split"
+            )
+    if 0 not in names or not (1 in names or config.valid):
+        cause = f"{config.split_flag} leaves" if config.split else "it is too short, with"
+        raise UsageError(
+            f"{table.name} has {len(found):,} rows: {cause} none for training or none for validation"
+        )
+    if (beyond := found == len(shares)).any():
+        _log.info(f"The last {beyond.sum():,} rows are beyond --split, and are not used.")
+        table, found = table.take(~beyond), found[~beyond]
+    return {split: Part(table, found == index) for index, split in names.items()}

@@ -1,0 +1,59 @@
+"""Which of a table's columns are targets, and which are covariates."""
+
+import logging
+from typing import NamedTuple
+
+from seqjax.data.io.tables import place
+from seqjax.data.series.numbers import are_mostly_numbers
+from seqjax.data.series.reader import SeriesTable
+from seqjax.data.series.schema import is_identifier
+from seqjax.errors import UsageError, listed, shortened
+from seqjax.tasks.forecaster.config import Config
+
+_log = logging.getLogger(__name__)
+
+# As in 12.5 kg or 1.2M, but not 1st.
+_WITH_A_UNIT = r"[^\w\s]{0,2}\d[\d,]*(\.\d+ ?| )[^\d]{1,6}"
+
+
+class Roles(NamedTuple):
+    targets: list[str]
+    covariates: list[str]  # that are numbers
+    categories: list[str]
+    future: list[str]  # those of both kinds that are known in advance
+
+
+def roles_of(table: SeriesTable, config: Config) -> Roles:
+    named, coded, future = (
+        list(dict.fromkeys(table.column(name, flag) for name in getattr(config, flag)))
+        for flag in ("target_columns", "category_columns", "future_covariates")
+    )
+    if both := [name for name in named if name in future]:
+        raise UsageError(f"{listed(both)} is in both --target_columns and --future_covariates")
+    numeric = [name for name, cells in table.cells.items() if name not in coded and are_mostly_numbers(cells)]
+    labels = [name for name in numeric if name not in future and is_identifier(name, table.cells[name])]
+    targets = named or [name for name in numeric if name not in (*future, *labels)]
+    others = [name for name in table.cells if name not in targets]
+    for name in () if named else (name for name in others if name not in (*coded, *future, *numeric)):
+        if (found := table.cells[name].head(200).str.fullmatch(_WITH_A_UNIT)).mean() > 0.5:
+            cell = shortened(table.cells[name][line := found.idxmax()])
+            raise UsageError(
+                f"{place(table.name, line)}: {name!r} is {cell}, in a unit that seqjax does not know. "
+                "Write plain numbers, or give --target_columns"
+            )
+    if not targets:
+        raise UsageError(
+            f"{table.name} has no column of numbers to forecast; "
+            f"besides any times, it has {listed(table.cells) or 'none'}"
+        )
+    wanted = [name for name in others if name in (*coded, *future) or (named and name not in labels)]
+    used = wanted if config.model == "rnn" else []
+    _log.info("Targets: %s.%s", listed(targets), f" Covariates: {listed(used)}." if used else "")
+    if unused := [name for name in others if name not in used]:
+        _log.info(
+            "Not used: %s. Targets are numbers other than ids, and covariates need --target_columns and "
+            "--model=rnn.",
+            listed(unused),
+        )
+    covariates = [name for name in used if name in numeric]
+    return Roles(targets, covariates, [name for name in used if name not in numeric], future)

@@ -1,0 +1,252 @@
+"""Many series in one table, and covariates that are known in advance."""
+
+import io
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from seqjax.errors import UsageError
+from seqjax.tasks import forecaster
+from seqjax.tasks.forecaster.preparation import prepare
+from seqjax.training.run_directory import RunDirectory
+from tests.marks import slow_but
+from tests.sequences import forecasting, series
+from tests.texts import write
+
+# Each id's length, and its values from those of a wave around 10.
+SHOPS = {"007": (200, 1, 0), "=b": (150, 1000, 0), "$c$": (100, 0.01, 0), "d": (100, 1, -10)}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def shops(more=0):
+    parts = []
+    for seed, (key, (length, factor, shift)) in enumerate(SHOPS.items()):
+        own = series(400, seed)[: length + more]
+        parts.append(
+            pd.DataFrame({"shop": key, "date": own["date"], "y": (factor * own["wave"] + shift).round(5)})
+        )
+    return pd.concat(parts, ignore_index=True)
+
+
+def save(table, path="a.csv"):
+    return str(write(Path(path), table.to_csv(index=False)))
+
+
+def train(table, workdir, **settings):
+    config = forecasting(train=save(table, f"{workdir}.csv"), **{"id_column": "shop"} | settings)
+    return forecaster.train(config, workdir)
+
+
+def prepared(table, **settings):
+    return prepare(forecasting(train=save(table), **{"id_column": "shop"} | settings), RunDirectory("new"))[0]
+
+
+def settings_of(model):
+    return {"model": model, "split": (0.6, 0.2, 0.2), "log_transform": True} | (
+        {"hidden_size": 5} if model == "kalman" else {}
+    )
+
+
+@pytest.fixture(scope="module", params=slow_but(["rnn", "ar", "ses", "kalman"], "ar"))
+def run(request, tmp_path_factory):
+    train(shops(), path := tmp_path_factory.mktemp(request.param) / "run", **settings_of(request.param))
+    return path
+
+
+def test_the_test_scores_are_those_of_a_loop_over_predict(run):
+    model, terms = forecaster.load(run), []
+    for key, rows in shops().groupby("shop"):
+        values = rows["y"].to_numpy()
+        std = values[: round(0.6 * len(values))].std()
+        for origin in range(round(0.8 * len(values)), len(values) - 4):
+            found, true = model.predict(values[:origin], id=key), values[origin : origin + 5]
+            row = {"coverage": np.mean((found.lower[:, 0] <= true) & (true <= found.upper[:, 0]))}
+            row["interval_width"] = np.mean(found.upper - found.lower) / std
+            row["mae_original"] = np.abs(found.values[:, 0] - true).mean()
+            guesses = {"": found.values[:, 0], "seasonal_naive_": values[origin - 7 : origin - 2]}
+            for name, guess in (guesses | {"last_value_": values[origin - 1]}).items():
+                row[f"{name}mse"] = np.mean(((guess - true) / std) ** 2)
+                row[f"{name}smape"] = 200 * np.mean(np.abs(guess - true) / (np.abs(guess) + np.abs(true)))
+            terms.append(row)
+    expected, scores = pd.DataFrame(terms).mean().to_dict(), RunDirectory(run).result()["test"]
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert scores["mse"] <= scores["last_value_mse" if model.config.model == "ses" else "seasonal_naive_mse"]
+
+
+def test_later_rows_change_nothing_that_is_fitted(run):
+    table, model = shops(), forecaster.load(run)
+    groups = table.groupby("shop")
+    table.loc[groups.cumcount() >= 0.8 * groups["y"].transform("size"), "y"] *= -7
+    result = train(table.sample(frac=1, random_state=0), "other", **settings_of(model.config.model))
+    assert result["valid"] == RunDirectory(run).result()["valid"] and result["test"]["mse"] > 100
+    jax.tree.map(np.testing.assert_array_equal, model.params, forecaster.load("other").params)
+    assert Path("other/columns.json").read_bytes() == (run / "columns.json").read_bytes()
+
+
+def test_predict_gives_each_series_its_own_times_and_size(run, cli):
+    status, output, _ = cli("predict", f"--workdir={run}", f"--input={save(shops()[::-1])}", "--plot=a.png")
+    written, later = pd.read_csv(io.StringIO(output), dtype={"shop": str}), shops(5).groupby("shop").tail(5)
+    assert (
+        status == 0
+        and list(written) == ["shop", "date", "y", "y_lower", "y_upper"]
+        and Path("a.png").exists()
+    )
+    both = written.merge(later.replace({"=b": "'=b"}), on=["shop", "date"])
+    sizes = both["shop"].str.lstrip("'").map({key: factor for key, (_, factor, _) in SHOPS.items()})
+    limit = 7 if forecaster.load(run).config.model == "ses" else 1.5
+    assert len(both) == len(written) == 20 and (abs(both["y_x"] - both["y_y"]) / sizes).max() < limit
+    rows = cli("predict", f"--workdir={run}", "--input=a.csv", "--output_format=jsonl")[1].splitlines()
+    assert [json.loads(row)["id"] for row in rows[::5]] == [{"shop": key} for key in sorted(SHOPS)]
+
+
+def test_a_forecast_does_not_depend_on_the_other_series(run):
+    model, table = forecaster.load(run), shops()
+    table = table.drop(table.index[table["shop"] == "d"][:-9])  # Shorter than a window.
+    for together in model.predict_file(table).series:
+        alone = model.predict_file(table[table["shop"] == together.id[0]])
+        np.testing.assert_allclose(together.values, alone.values, rtol=1e-4)
+
+
+def test_a_new_series_is_scaled_by_its_own_first_steps(run):
+    model, new = forecaster.load(run), series(60, seed=9)[["date", "wave"]].rename(columns={"wave": "y"})
+    small, large = (model.predict_file(new.assign(shop="new", y=new["y"] * k)).values for k in (1, 1e6))
+    np.testing.assert_allclose(large, small * 1e6, rtol=1e-4)
+    errors = [model.predict(new["y"][:at]).values[:, 0] - new["y"][at : at + 5] for at in range(14, 56)]
+    assert model.evaluate(new.assign(shop="new"))["mae_original"] == pytest.approx(
+        np.abs(errors).mean(), rel=1e-4
+    )
+
+
+def test_evaluate_scores_only_the_rows_that_are_new_to_each_series(run):
+    model, result = forecaster.load(run), RunDirectory(run).result()
+    scores = model.evaluate(shops())
+    assert scores["examples"] == 110 and scores["mse"] == pytest.approx(result["test"]["mse"])
+    with pytest.raises(UsageError, match="has no column 'shop'"):
+        model.evaluate(shops()[:200].drop(columns="shop"))
+    with pytest.raises(UsageError, match="was trained on many series"):
+        model.evaluate(shops()[:200], times=forecaster.TimeFormat(id_column="none"))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_test_file_continues_each_series(whole):
+    test = shops(5) if whole else shops(5).groupby("shop").tail(5)
+    split = prepared(shops(), test=save(test, "b.csv")).splits["test"]
+    assert (split.origins - split.steps.starts[:-1]).tolist() == [SHOPS[key][0] for key in sorted(SHOPS)]
+
+
+@pytest.mark.parametrize("split", [(), (0.5, 0.25), (150, 30)], ids=str)
+def test_series_that_end_together_are_cut_at_one_time(split):
+    table = shops(100).groupby("shop").head(200).reset_index(drop=True)
+    table = table[(table["shop"] != "d") | (table["date"] >= "2020-03-21")]  # 80 days later
+    steps = prepared(table, split=split).splits["train"].steps
+    end = {(): 180, (0.5, 0.25): 100, (150, 30): 150}[split]
+    assert np.diff(steps.starts).tolist() == [end, end, end, end - 80]
+
+
+def test_short_series_each_hold_out_a_horizon():
+    data = prepared(shops().groupby("shop").head(20).drop(columns="date"))
+    assert data.rows == {"train": 60, "valid": 20} and len(data.splits["valid"].origins) == 4
+
+
+def test_an_id_of_several_columns():
+    table = pd.concat([shops().assign(item=item) for item in ("x", "y")])
+    train(table, "run", id_column="shop,item", model="ar")
+    forecaster.load("run").predict_file(table).write_csv(file := io.StringIO())
+    assert file.getvalue().startswith("shop,item,date,y,y_lower,y_upper\n$c$,x,2020-04-10,")
+
+
+def test_the_logarithm_follows_growth_and_survives_a_later_zero():
+    rates = {"a": 1.02, "b": 1.03, "c": 0.98}
+    table = pd.concat(pd.DataFrame({"shop": key, "y": rate ** np.arange(60)}) for key, rate in rates.items())
+    train(table, "run", model="ar", order=2)
+    model = forecaster.load("run")
+    expected = np.concatenate([rate ** np.arange(60, 65) for rate in rates.values()])
+    np.testing.assert_allclose(model.predict_file(table).values[:, 0], expected, rtol=1e-4)
+    assert np.isfinite(model.predict([1, 2, 0, -3], id="a").upper).all()
+
+
+@pytest.mark.parametrize("multiplies", [True, False])
+def test_the_logarithm_is_taken_where_noise_grows_with_the_level(multiplies):
+    level, noise = np.tile(np.linspace(10, 100, 200), 3), np.random.default_rng(0).normal(size=600)
+    table = pd.DataFrame(
+        {"shop": np.repeat([*"abc"], 200), "y": level + noise * (level / 50 if multiplies else 1)}
+    )
+    assert prepared(table).preprocessor.takes_logs == multiplies
+    assert prepared(table, log_transform=not multiplies).preprocessor.takes_logs != multiplies
+
+
+def promoted(seed, length=300):
+    """Sales follow the day's price and holiday, which nothing in the past foretells."""
+    rng = np.random.default_rng(seed)
+    price, holiday = rng.uniform(1, 2, length).round(2), rng.random(length) < 0.15
+    sales = series(length, seed)["wave"] + 20 - 8 * price + 6 * holiday
+    columns = {
+        "shop": f"s{seed}",
+        "t": range(length),
+        "price": price,
+        "holiday": np.where(holiday, "yes", "no"),
+    }
+    return pd.DataFrame(columns | {"sales": sales.round(3)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 3])
+def test_future_covariates_shape_the_forecast(count):
+    table = pd.concat(map(promoted, range(count)), ignore_index=True)
+    given = table.assign(sales=table["sales"].where(table["t"] < 295))
+    known = {
+        "future_covariates": ("price", "holiday"),
+        "id_column": "shop" if count > 1 else None,
+        "season": 7,
+    }
+    scores, model = train(given, "run", **known)["valid"], forecaster.load("run")
+    assert scores["mse"] < 0.1 * scores["seasonal_naive_mse"]
+    found = model.predict_file(given)
+    assert found.columns == ["sales"] and found.times == list(map(str, range(295, 300))) * count
+    assert np.abs(found.values[:, 0] - table["sales"][table["t"] >= 295]).mean() < 0.7
+    assert model.evaluate(table)["examples"] == 5 * count  # The rows without sales were not seen.
+    with pytest.raises(
+        UsageError, match=r"has 4 steps after its last target's value. Add a row for each of the next 5"
+    ):
+        model.predict_file(given[given["t"] < 299])
+
+
+def test_only_future_covariates_reach_into_the_horizon():
+    table = promoted(0, 60).assign(other=lambda each: each["price"] ** 2)
+    config = forecasting(train=save(table), target_columns="sales", future_covariates="price")
+    data, config = prepare(config, RunDirectory("new"))
+    window = data.splits["train"].steps.windows(np.array([20]), config)
+    scaled = (table[["price", "other"]] - table[:54].mean(numeric_only=True)) / table[:54].std(
+        ddof=0, numeric_only=True
+    )
+    np.testing.assert_allclose(window.future_covariates[0, :, 0], scaled["price"][6:25], atol=1e-5)
+    np.testing.assert_allclose(window.covariates[0, :, 0], scaled["other"][6:20], atol=1e-5)
+
+
+@pytest.mark.parametrize("start", [10**10, 1_700_000_000_000_000])
+def test_a_large_counter_keeps_its_digits(start):
+    table = series(100)[["date"]].assign(count=start + 3 * np.arange(100))
+    train(table, "run", id_column=None, model="ar", order=1)
+    forecaster.load("run").predict_file(table).write_csv(file := io.StringIO())
+    written = [line.split(",")[1] for line in file.getvalue().splitlines()[1:]]
+    assert [round(float(each)) - start for each in written] == [
+        300,
+        303,
+        306,
+        309,
+        312,
+    ] and "e" not in written[0]
+
+
+def test_a_plot_takes_dates_up_to_9999():
+    days = np.arange("9999-11-01", "9999-12-30", dtype="M8[D]").astype(str)
+    train(table := series(59).assign(date=days), "run", id_column=None, model="ar", order=1)
+    assert forecaster.load("run").predict_file(table).draw().startswith(b"\x89PNG")
