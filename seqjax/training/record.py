@@ -88,6 +88,12 @@ def check_command(path: Path, record: dict[str, Any], command: str) -> None:
 def check_resumable(path: Path, record: dict[str, Any], task: Data, config: TrainingConfig) -> None:
     """Raises unless going on from `record` gives what a fresh run would give."""
     check_command(path, record, task.command)
+    for name, source in task.sources.items():
+        if cause := misreading(record, name, source):
+            raise UsageError(
+                f"cannot resume the run in {path}: the --{name} data, {source.name}, was misread: {cause}. "
+                "Train again in a new --workdir"
+            )
     steps, cell = Checkpoints(path).steps(), getattr(config, "cell", None)
     if (stored_cell := record["settings"].get("cell", cell)) != cell:  # This needs no import of that one.
         differences = [f"it has {as_flag('cell', stored_cell)}, not {as_flag('cell', cell)}"]
@@ -110,8 +116,6 @@ def _data_differences(record: dict[str, Any], task: Data) -> list[str]:
     for name, source in task.sources.items():
         if name not in stored:
             differences.append(f"it has no --{name} data")
-        elif cause := misreading(record, name, source):
-            differences.append(f"the --{name} data, {source.name}, was misread: {cause}")
         elif source.sha256 != stored[name]:
             differences.append(f"the --{name} data, {source.name}, differs from what the run was given")
     return differences + [f"its --{name} data is missing" for name in stored if name not in task.sources]

@@ -180,10 +180,11 @@ LAYOUTS = {
     "semicolons.csv": quoted(";", header=("Token", "NER")).replace("\n\n", "\n;\n"),
     "first word has the sentence.csv": with_sentence_column(False),
     "first word has the sentence.tsv": with_sentence_column(False, delimiter="\t"),
+    "empty rows.csv": with_sentence_column(False).replace("\n,Ada", "\n,,,\n\n,Ada"),
     "padded title.csv": "Export,,,\n,,,\n" + with_sentence_column(True),
     "packed.csv.gz": gzip.compress(with_sentence_column(True).encode()),
     "lists.jsonl": "\n".join(
-        json.dumps({"id": 1, "tokens": w, "x": [], "ner_tags": t}) for w, t in SENTENCES
+        json.dumps({"sentence_id": 1, "tokens": w, "x": [], "ner_tags": t}) for w, t in SENTENCES
     ),
     "words.jsonl": "\n".join(json.dumps({"sentence_id": n, "word": w, "tag": t}) for n, w, t in WORDS),
 }
@@ -211,7 +212,9 @@ def test_a_table_is_written_back_with_a_named_column(file):
     assert written == 'sentence,word,predicted\n1,"a,b",","\n1,c,\'=O\n2,d,","\n'
 
 
-@pytest.mark.parametrize("text", ["a\tX\n \tO\nb\tX\n", "a X\n  O\nb X\n", "1\ta\tX\n2\t \tO\n3\tb\tX\n"])
+@pytest.mark.parametrize(
+    "text", ["a\tX\n \tO\nb\tX\n", "a,X\n ,O\nb,X\n", "a X\n  O\nb X\n", "1\ta\tX\n2\t \tO\n3\tb\tX\n"]
+)
 def test_a_token_may_be_a_space(file, text):
     assert content(file(text)) == [(["a", " ", "b"], list("XOX"))]
 

@@ -53,6 +53,11 @@ SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
             "a.en": "\n".join(SOURCES).replace(" he", "\rhe"),
             "a.fr": "\n".join(TARGETS).replace(" dit", "\rdit"),
         },
+        {"a.tsv": as_tsv((*pair, "") for pair in PAIRS)},
+        {
+            "a.tsv": as_tsv([("en", "fr"), *PAIRS[:2]]),
+            "b.tsv": as_tsv(p[::-1] for p in [("en", "fr"), *PAIRS[2:]]),
+        },
         {"a.tsv": as_tsv(PAIRS[:2]), "b.tsv": as_tsv(PAIRS[2:])},
     ],
 )

@@ -240,6 +240,7 @@ LONG = "text,label\n" + "a,x\n" * 5000
         ("a.txt", "".join(f"w{n} is {n % 2}\n" for n in range(9)), "may be the lines' last words"),
         ("a.ts", "@classLabel true a\n@data\n1,2:3,4:a\n1,2:3:a\n", "line 4: expected 2 channels of equal"),
         ("a.ts", "@classLabel true a\n@data\n1,?:a\n", "line 3: .*no value missing"),
+        ("a.txt", "x 1\nx 2\ny 3\n", "only a number, as an id is"),
         ("a.ts", "@timeStamps true\n@data\n(0,1):a\n", "line 1: time stamps"),
         ("a.ts", "@classLabel false\n@data\n1,2\n", "line 3: the row has no label"),
         ("a.npz", "text", "not a whole .npz"),

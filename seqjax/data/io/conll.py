@@ -10,7 +10,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from seqjax.data.io.conll_layout import CONLLU_ID, DOCUMENT_START, TagLayout, infer_layout, is_role, split
+from seqjax.data.io.conll_layout import (
+    CONLLU_ID,
+    DOCUMENT_START,
+    SENTENCE_NAME,
+    TagLayout,
+    infer_layout,
+    is_role,
+    split,
+)
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import TagFormat
 from seqjax.data.io.schema import Schema, named_columns
@@ -102,7 +110,7 @@ class TaggedFile:
                     f"{place(self.name, number)}: a sentence is longer than the limit of {MAX_WORDS:,} words"
                     + ". An empty line ends one" * (layout.format != "lines")
                 )
-            if is_end:
+            if is_end and layout.splits_at_empty_lines:
                 yield sentence
                 sentence = Sentence()
         if sentence.lines:
@@ -189,6 +197,8 @@ def _lines_of_table(
     table = open_table(source, (), encoding=settings.encoding)
     asked = set(map(column_key, [*named_columns(settings), *named_columns(trained_on)]))
     kept = [i for i, name in enumerate(table.columns) if is_role(name) or column_key(name) in asked]
+    if any(isinstance(row[i], list | np.ndarray) for row in table.preview()[:1] for i in kept):
+        kept = [i for i in kept if not SENTENCE_NAME.fullmatch(column_key(table.columns[i]))]
     if not kept:
         raise UsageError(
             f"{table.name} has the columns {listed(table.columns)}. Name those of the tokens and the tags "

@@ -18,10 +18,10 @@ from seqjax.errors import UsageError, listed
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
 DOCUMENT_START = "-DOCSTART-"
+SENTENCE_NAME = re.compile(r"sent(ence)?[ _.]?(#|id|idx|index|no|nr|num|number)?")
 
 _TOKEN_NAMES = ("word", "words", "token", "tokens", "form", "text")
 _TAG_NAME = re.compile(r".*(tag|label)s?|ner?|[ux]?pos|chunk|entity")
-_SENTENCE_NAME = re.compile(r"sent(ence)?[ _.]?(#|id|idx|index|no|nr|num|number)?")
 
 # Fewer rows show nothing about a column.
 _MIN_ROWS = 4
@@ -39,6 +39,7 @@ class TagLayout:
     token: int = 0
     tag: int = -1
     sentence: int | None = None  # a column whose value changes where a sentence starts
+    splits_at_empty_lines: bool = True
     has_features: bool = False  # whether words have fields such as Number=Sing, which look like comments
 
 
@@ -89,7 +90,8 @@ def infer_layout(
             f"{name}: column {layout.tag} cannot hold both tokens and tags. Check --label_column"
         )
     has_features = any("=" in "".join(row[layout.token + 1 :]) for block in blocks for row in block)
-    return dataclasses.replace(layout, has_features=has_features)
+    splits = layout.sentence is None or not (is_table or layout.separator)
+    return dataclasses.replace(layout, splits_at_empty_lines=splits, has_features=has_features)
 
 
 def split(line: str, separator: str = "", width: int = 0) -> list[str]:
@@ -108,7 +110,7 @@ def split(line: str, separator: str = "", width: int = 0) -> list[str]:
 
 def is_role(column: str) -> bool:
     key = column_key(column)
-    return key in _TOKEN_NAMES or bool(_TAG_NAME.fullmatch(key) or _SENTENCE_NAME.fullmatch(key))
+    return key in _TOKEN_NAMES or bool(_TAG_NAME.fullmatch(key) or SENTENCE_NAME.fullmatch(key))
 
 
 def _is_text(head: Sequence[str], known_tags: Collection[str]) -> bool:
@@ -195,7 +197,7 @@ def _position(name: str, layout: TagLayout, flag: str, settings: TagFormat, trai
 def _with_named_roles(name: str, layout: TagLayout, token: int | None, tag: int | None) -> TagLayout:
     """The tags are in the column named tag or label, or else in the last, unless its name is an input's."""
     keys = dict(enumerate(map(column_key, layout.names)))
-    sentence = next((i for i, key in keys.items() if _SENTENCE_NAME.fullmatch(key) and i != token), None)
+    sentence = next((i for i, key in keys.items() if SENTENCE_NAME.fullmatch(key) and i != token), None)
     free = {
         i: key for i, key in keys.items() if key and i not in (token, tag, sentence) and not is_id_name(key)
     }

@@ -209,9 +209,10 @@ def _starts_with_header(table: Table, rows: Sequence[Sequence[str]], trained_on:
 
 
 def _text_columns(cells: dict[str, list[Any]], both: bool) -> list[str]:
-    """Without those of ids, scores and, as in Tatoeba's files, licences."""
+    """Without those that are empty, or of ids, scores and, as in Tatoeba's files, licences."""
     if len(cells) > 1 + both:
-        texts = [name for name in cells if not (is_id_name(name) or are_numbers(cells[name]))]
+        filled = [name for name in cells if not cells[name] or any(str(cell).strip() for cell in cells[name])]
+        texts = [name for name in filled if not (is_id_name(name) or are_numbers(cells[name]))]
         return texts[:2] + [name for name in texts[2:] if not all(map(_LICENCE.match, map(str, cells[name])))]
     # With no column to spare, numbers are there to be translated, unless they count the rows or are scores.
     first = [str(cell).strip() for cell in next(iter(cells.values()), [])]

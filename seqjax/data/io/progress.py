@@ -1,5 +1,6 @@
 """Lines in the log that show how far long work on data has come."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -26,8 +27,7 @@ def progress(work: str, total: int) -> Callable[[int], None]:
 
 
 def tracked(items: Collection[_Item], work: str) -> Iterator[_Item]:
-    show = progress(work, len(items))
-    for done, item in enumerate(items):
-        if not done % 1024:
-            show(done)
-        yield item
+    show, rest = progress(work, len(items)), iter(items)
+    for done in range(0, len(items), 1024):
+        show(done)
+        yield from itertools.islice(rest, 1024)

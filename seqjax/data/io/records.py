@@ -50,7 +50,7 @@ def delimited(lines: Iterator[str], number: int, separator: str, width: int, nam
             yield line
 
     while line := ahead.popleft() if ahead else next(lines, ""):
-        fields, used = line.removesuffix("\n").split(separator) if line.strip() else [], 1
+        fields, used = [] if line.isspace() else line.removesuffix("\n").split(separator), 1
         if '"' in line:
             quoted, spanned = _unquote(line, look_ahead, dialect)
             whole_as_it_is = len(fields) == width
@@ -71,8 +71,8 @@ def delimited(lines: Iterator[str], number: int, separator: str, width: int, nam
                     f"{name}, line {number}: a field starts with a quotation mark and does not end with one. "
                     'Inside a quoted field, write " as ""'
                 )
-        for _ in range(used - 1):
-            ahead.popleft()
+            for _ in range(used - 1):
+                ahead.popleft()
         yield number, fields
         number += used
 

@@ -108,7 +108,7 @@ def infer_schema(
         elif (
             settings.format is None and table.format == "labelled_lines" and trained_on.format != table.format
         ):
-            _check_for_trailing_labels(table.name, rows)
+            _check_labelled_lines(table.name, rows)
         return Schema(table.format)
     text, label = (
         next(filter(table.has, names), names[0]) for names in _candidates(settings, trained_on, table.format)
@@ -170,8 +170,13 @@ def _check_for_leading_labels(
         )
 
 
-def _check_for_trailing_labels(name: str, rows: Sequence[Sequence[str]]) -> None:
-    """Labels take few values, where the first words of texts take many."""
+def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]]) -> None:
+    if len(rows) >= _MIN_LINES and are_numbers(text for _, text in rows):
+        raise UsageError(
+            f"{name}: each line's text is only a number, as an id is. If those are the texts, give "
+            "--format=labelled_lines"
+        )
+    # Labels take few values, where the first words of texts take many.
     firsts, lasts = {label for label, _ in rows}, {" ".join(row).split()[-1] for row in rows}
     if 1 < len(lasts) < len(firsts) / 2 and all(any(map(str.isalnum, last)) for last in lasts):
         raise UsageError(

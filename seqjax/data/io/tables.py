@@ -91,7 +91,8 @@ class Table:
         """The first rows, which stay to be read."""
         first = list(itertools.islice(self.records, _HEAD_LINES))
         self.records = itertools.chain(first, self.records)
-        return [row for _, row in first if len(row) >= len(self.columns) and not _is_empty(row)]
+        width = len(self.columns)
+        return [row[:width] for _, row in first if len(row) >= width and not _is_empty(row)]
 
     def frames(
         self,

@@ -152,7 +152,7 @@ class Preprocessor:
     def _encode_sequences(self, frame: pd.DataFrame) -> tuple[Ragged, np.ndarray]:
         check_sequences(frame, None if self.step_scale is None else len(self.step_scale.mean))
         if self.tokenizer is not None:
-            return self.tokenizer.encode(frame["sequence"])
+            return self.tokenizer.encode(frame["sequence"].tolist())
         assert self.step_scale
         rows = [row[: self.max_length] for row in frame["sequence"]]
         truncated = np.array([len(row) > self.max_length for row in frame["sequence"]])
@@ -177,8 +177,7 @@ def check_sequences(frame: pd.DataFrame, features: int | None) -> None:
     def describe(count: int | None) -> str:
         return "text" if count is None else f"numeric sequences [N, T, {count}]"
 
-    for _, row in frame.drop_duplicates("file").iterrows():
-        if (found := feature_count(row["sequence"])) != features:
-            raise UsageError(
-                f"{row['file']} holds {describe(found)}, and the model takes {describe(features)}"
-            )
+    for index, sequence in enumerate(frame["sequence"].tolist()):
+        if (found := feature_count(sequence)) != features:
+            file = frame["file"].iloc[index]
+            raise UsageError(f"{file} holds {describe(found)}, and the model takes {describe(features)}")

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import operator
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -56,20 +57,19 @@ class RowTokenizer:
         )
         backend.pre_tokenizer = _pre_tokenizers()[kind]
         tokenizer = cls(backend, max_length, kmer_size if kind == "kmer" else None)
+        prepared = tokenizer._prepared(texts, "Choosing a vocabulary")
         # The unknown token would get a second id if a text spelled it out.
-        prepared = (
-            tokenizer._prepare(text).replace(UNKNOWN, " ") for text in tracked(texts, "Choosing a vocabulary")
-        )
         if kind == "bpe":
             trainer = trainers.BpeTrainer(
                 vocab_size=max_size, min_frequency=2, special_tokens=[UNKNOWN], show_progress=False
             )
-            backend.train_from_iterator(prepared, trainer)
+            backend.train_from_iterator((text.replace(UNKNOWN, " ") for text in prepared), trainer)
             return tokenizer
         counts = collections.Counter[str]()
         rows, units = _distinct_units(prepared, kind)
         for unit, count in zip(units, np.bincount(rows.values).tolist(), strict=True):
-            for token, _ in backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(unit)):
+            normalized = backend.normalizer.normalize_str(unit.replace(UNKNOWN, " "))
+            for token, _ in backend.pre_tokenizer.pre_tokenize_str(normalized):
                 counts[token] += count
         backend.model = most_frequent(counts, max_size)
         backend.add_special_tokens([UNKNOWN])
@@ -97,13 +97,13 @@ class RowTokenizer:
 
     def encode(self, texts: Collection[str]) -> tuple[Ragged, np.ndarray]:
         """The first `max_length` tokens of each text, and whether it had more."""
-        prepared = map(self._prepare, tracked(texts, "Tokenising"))
+        prepared = self._prepared(texts, "Tokenising")
         if kind := self._own_kind():
             rows, units = _distinct_units(prepared, kind)
             tokens = rows.expanded(self._encode(units))
         else:
             tokens = self._encode(prepared)
-        overlong = np.array([len(text) for text in texts]) > self._max_characters
+        overlong = np.fromiter(map(len, texts), int) > self._max_characters
         return tokens.truncated(self.max_length), overlong | (tokens.lengths > self.max_length)
 
     def _encode(self, texts: Iterable[str]) -> Ragged:
@@ -127,11 +127,13 @@ class RowTokenizer:
     def _max_characters(self) -> int:
         return (self.max_length + 1) * _MAX_TOKEN_LENGTH
 
-    def _prepare(self, text: str) -> str:
+    def _prepared(self, texts: Collection[str], work: str) -> Iterator[str]:
         # What lies far beyond the cut would cost time and memory, and place words in the vocabulary.
-        text = text[: self._max_characters]
-        if self.kmer_size is None:
-            return text
+        cut = map(operator.itemgetter(slice(self._max_characters)), tracked(texts, work))
+        return cut if self.kmer_size is None else map(self._kmers, cut)
+
+    def _kmers(self, text: str) -> str:
+        assert self.kmer_size
         letters = "".join(text.split())[: self.max_length + self.kmer_size]
         return " ".join(letters[i : i + self.kmer_size] for i in range(len(letters) - self.kmer_size + 1))
 

@@ -58,8 +58,12 @@ def read_pairs(
     if are_parallel(files, settings):
         tables = [(Schema("lines"), list(zip(*read_parallel(files, settings), strict=True)))]
     else:
-        opened = (read_columns(file, settings, trained_on or Schema()) for file in files)
-        tables = [(schema, list(rows)) for schema, rows in opened]
+        tables = []
+        for file in files:
+            schema, pairs = read_columns(file, settings, trained_on or Schema())
+            tables.append((schema, list(pairs)))
+            # A later table may have the same languages in another order.
+            trained_on = trained_on or (schema if schema.header else None)
     name = ", ".join(map(name_of, files))
     rows = [(*row, number) for number, (_, each) in enumerate(tables) for row in each if any(map(len, row))]
     if not rows:

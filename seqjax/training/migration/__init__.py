@@ -46,10 +46,11 @@ def misreading(record: dict[str, Any], split: str, source: "Source") -> str | No
         return None
     if hashes != [record["data_files"].get(path) for path in record["settings"].get(split, ())]:
         return None
-    if source.sha256 == record["data_sha256"][split]:
+    if source.sha256 == record["data_sha256"].get(split):
         return pinned.get("misreading")
     return (
-        "it has not changed, but an earlier seqjax read it differently, unless a flag for its format differs"
+        "an earlier seqjax read the same bytes differently (or the run had other flags for their format, "
+        "which you can repeat)"
     )
 
 
