@@ -175,3 +175,9 @@ def test_a_dataframe_stands_in_for_parquet(tmp_path):
     for source in (str(tmp_path / "a.parquet"), pd.DataFrame(PAIRS, columns=["en", "fr"])):
         pairs, _ = read_pairs([source], FileFormat())
         assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
+
+
+def test_a_last_source_without_its_target_is_no_footer(tmp_path):
+    path = str(write(tmp_path / "a.csv", "source,target\none two,eins zwei\nthree four\n"))
+    with pytest.raises(UsageError, match="line 3: expected 2 fields"):
+        list(read_sources(path, FileFormat(), Schema()))

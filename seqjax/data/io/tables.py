@@ -107,7 +107,8 @@ class Table:
         With `blank_rows`, a line that has a table's fields is a row even if they are all empty. With
         `arrays`, the first column may hold numeric sequences `[T, D]`.
         """
-        positions, rows = [*required, *optional], self._rows(blank_rows)
+        # Where a column of text is required, a short line of prose may be a faulty row.
+        positions, rows = [*required, *optional], self._rows(blank_rows, of_numbers=not required)
         while batch := list(_batch(rows, positions[0])):
             columns = {
                 index: self._cells(batch, position, index < len(required), arrays and not index)
@@ -117,9 +118,9 @@ class Table:
         if counts := [f"{count:,} {_SKIPPED[reason]}" for reason, count in self.skipped.items()]:
             _log.info("%s: lines that are not rows: %s.", self.name, ", ".join(counts))
 
-    def _rows(self, blank_rows: bool) -> Iterator[Record]:
+    def _rows(self, blank_rows: bool, of_numbers: bool) -> Iterator[Record]:
         if self.format == "table":
-            yield from self._delimited_rows(blank_rows)
+            yield from self._delimited_rows(blank_rows, of_numbers)
             return
         keeps_blanks = blank_rows or len(self.columns) == 1 or self.format == "jsonl"
         for line, fields in self.records:
@@ -128,7 +129,7 @@ class Table:
             else:
                 self.skipped["empty"] += 1
 
-    def _delimited_rows(self, blank_rows: bool) -> Iterator[Record]:
+    def _delimited_rows(self, blank_rows: bool, of_numbers: bool) -> Iterator[Record]:
         width, keys = len(self.columns), list(map(column_key, self.columns))
         named = max((i + 1 for i, name in enumerate(self.columns) if name), default=0)
         spills, first_spill, usual_width, last_empty = 0, 0, 0, -1
@@ -145,7 +146,7 @@ class Table:
             elif self.has_header and width > 1 and len(fields) >= named and all(map(_is_named, fields, keys)):
                 self.skipped["repeated_header"] += 1
                 continue
-            elif len(fields) < named and self._is_footer(fields, named, last_empty == line - 1, blank_rows):
+            elif len(fields) < named and self._is_footer(fields, named, last_empty == line - 1, of_numbers):
                 break
             else:
                 usual_width = usual_width or len(fields)
