@@ -1,8 +1,6 @@
-"""Numbers in tables: reading them, and standardising them."""
+"""Numbers as tables spell them."""
 
-import dataclasses
 import re
-from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -16,8 +14,6 @@ _UNIT = re.compile(rf"\s*(%|[A-Z]{{0,2}}\$|[¢-¥\u20a0-\u20c0฿￥円元]|{_CO
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:(?:[{group}]\d{{3}})+|(?:,\d\d)+,\d{{3}})(?:[{decimal}]\d*)?"
 _DOUBTFUL = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _GIVE_DECIMAL = "Give --decimal=',' for a decimal comma, or --decimal='.' for a decimal point"
-# Standardised values are clipped to this.
-_MAX_Z_SCORE = 100.0
 
 
 def are_missing(cells: pd.Series) -> pd.Series:
@@ -101,24 +97,3 @@ def _plain(cell: str, decimal: str | None) -> str:
         if re.fullmatch(_GROUPED.format(group=group, decimal=mark), cell):
             return re.sub(f"[{group}]", "", cell).replace(mark, ".")
     return cell if decimal == "." else cell.replace(",", ".")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Standardiser:
-    """Shifts and scales each column. NaN is left out of the fit, and becomes the mean."""
-
-    mean: np.ndarray
-    std: np.ndarray
-
-    @classmethod
-    def fit(cls, values: np.ndarray) -> Self:
-        present = ~np.isnan(values)
-        count = np.maximum(present.sum(axis=0), 1)
-        mean = values.sum(axis=0, where=present, dtype=np.float64) / count
-        std = np.sqrt(np.square(values - mean).sum(axis=0, where=present) / count)
-        # In a constant column, the deviation is the mean's rounding error.
-        return cls(mean, np.where(std > 1e-12 * np.abs(mean), std, 1.0))
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        scaled = np.nan_to_num((values - self.mean) / self.std)
-        return scaled.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE).astype(np.float32)

@@ -1,6 +1,7 @@
 """What is guessed about a table of series: the columns of its ids and times, and how it spells values."""
 
 import dataclasses
+import enum
 import itertools
 import re
 from collections.abc import Sequence
@@ -37,6 +38,10 @@ _ENGLISH = {name: key for key, names in _TRANSLATIONS.items() for name in names.
 _NESTED_PARTS = {"month": "-", "day": "-", "hour": " ", "minute": ":", "second": ":"}
 _SINGLE_PARTS = {"doy": " day ", "week": "-W", "quarter": "-Q"}
 _HEAD_ROWS = 10_000
+
+
+# The evidence that a column of numbers holds the times, strongest first.
+_Kind = enum.IntEnum("_Kind", "SURE ORDERED SHUFFLED REPEATED CALENDAR DOUBTFUL COUNTER OTHER")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -159,32 +164,34 @@ def _time_columns(head: pd.DataFrame, file: str, form: str | None, is_alone: boo
 
 def _counting_column(head: pd.DataFrame, file: str) -> list[str]:
     """The column whose name or values show that it counts steps. Hours that come round again do not."""
-    sure, ordered, shuffled, unnamed, doubtful = [], [], [], [], []
-    for name, cells in head.items():
-        key, values = _english(name), to_numbers(cells).dropna()
-        changes = np.sign(values.diff().dropna())
-        is_calendar = ((values % 1 == 0) & values.between(1500, 2100)).all() or unix_format(values)
-        if key in SURE_NAMES:
-            sure.append(name)
-        elif key in _STEP_NAMES or (key in (*_NESTED_PARTS, *_SINGLE_PARTS) and cells.is_unique):
-            ordered += [name] * bool(abs(changes.sum()) >= 0.8 * changes.abs().sum())
-            shuffled += [name] * _counts(values.sort_values())
-        elif abs(changes.sum()) == changes.abs().sum() > 3:
-            # Rows that count down may be newest first, and uneven Unix times may be a meter's readings.
-            unnamed += [name] * (
-                _counts(values, None if is_calendar else 1) and not is_identifier(name, cells)
-            )
-            doubtful += [name] * bool(is_calendar or _counts(values, by=-1))
-        elif name == head.columns[0] and values.empty and cells.is_unique and cells.str.contains(r"\d").all():
-            doubtful.append(name)
-    found = [name for name in sure if head[name].is_unique][:1] or ordered or shuffled or sure[:1]
-    found = found or [name for name in unnamed if name in doubtful] or ([] if doubtful else unnamed)
-    if len(found) > 1 or (doubtful and not found):
+    kinds = {name: _kind_of(name, cells, name == head.columns[0]) for name, cells in head.items()}
+    best = min(kinds.values(), default=_Kind.OTHER)
+    found = [name for name, kind in kinds.items() if kind == best != _Kind.OTHER]
+    if best == _Kind.DOUBTFUL or (found[1:] and best != _Kind.SURE):
         raise UsageError(
-            f"{file}: {listed(found or doubtful)} may hold the times. Name their column with --time_column, "
+            f"{file}: {listed(found)} may hold the times. Name their column with --time_column, "
             f"and any format with --date_format, or give --time_column={NONE} to take the rows in order"
         )
-    return found
+    return found[:1]
+
+
+def _kind_of(name: str, cells: pd.Series, is_first: bool) -> _Kind:
+    key, values = _english(name), to_numbers(cells).dropna()
+    changes = np.sign(values.diff().dropna())
+    if key in SURE_NAMES:
+        return _Kind.SURE if cells.is_unique else _Kind.REPEATED
+    if key in _STEP_NAMES or (key in (*_NESTED_PARTS, *_SINGLE_PARTS) and cells.is_unique):
+        if abs(changes.sum()) >= 0.8 * changes.abs().sum():
+            return _Kind.ORDERED
+        return _Kind.SHUFFLED if _counts(values.sort_values()) else _Kind.OTHER
+    if not abs(changes.sum()) == changes.abs().sum() > 3:
+        is_label = is_first and values.empty and cells.is_unique and cells.str.contains(r"\d").all()
+        return _Kind.DOUBTFUL if is_label else _Kind.OTHER
+    if ((values % 1 == 0) & values.between(1500, 2100)).all() or unix_format(values):
+        return _Kind.CALENDAR if _counts(values) and not is_identifier(name, cells) else _Kind.DOUBTFUL
+    if _counts(values, by=-1):  # The newest row may be first, or this may be a countdown.
+        return _Kind.DOUBTFUL
+    return _Kind.COUNTER if _counts(values, by=1) and not is_identifier(name, cells) else _Kind.OTHER
 
 
 def _counts(values: pd.Series, by: int | None = None) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
-from seqjax.data.series.numbers import Standardiser
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.hub import read_token_table
@@ -22,6 +21,7 @@ from seqjax.tasks.classifier.preprocessor import (
 )
 from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
 from seqjax.tasks.classifier.tfidf import TfidfNgrams
+from seqjax.tasks.standardiser import Standardiser
 from seqjax.training.task import Source
 
 _log = logging.getLogger(__name__)

@@ -58,8 +58,10 @@ class Part(NamedTuple):
             )
 
 
-def observed(table: SeriesTable, targets: Sequence[str]) -> SeriesTable:
-    """Without each series' last rows that have no target's value, and only give future covariates."""
+def observed(table: SeriesTable, targets: Sequence[str], future: Sequence[str]) -> SeriesTable:
+    """Without last rows that have no target's value: they pad one of many series, or give the `future`."""
+    if not (future or table.ids[0]):
+        return table
     has_value = ~table.cells[list(map(table.column, targets))].apply(are_missing).all(axis=1).to_numpy(bool)
     if not has_value.any():
         raise UsageError(f"{table.name} has no value for {listed(targets)}")

@@ -123,12 +123,12 @@ def _read(
     named = [*config.target_columns, *config.category_columns, *config.future_covariates]
     train = read_series(paths["train"], config, config, Schema(named, skips=not pinned.get("even_steps")))
     roles = roles_of(train, config)
-    parts = cut(observed(train, roles.targets) if roles.future else train, config)
+    parts = cut(observed(train, roles.targets, roles.future), config)
     preprocessor = Preprocessor.fit(parts["train"].table, parts["train"].rows, roles, config.log_transform)
     files = {"train": parts["train"].table}
     for split in (name for name in ("valid", "test") if name in paths):
         table = preprocessor.read(paths[split], config, config, any_unit=not train.schema.skips)
-        files[split] = observed(table, roles.targets) if roles.future else table
+        files[split] = observed(table, roles.targets, roles.future)
         parts[split] = Part.whole(files[split])
     return preprocessor, files, {name: parts[name] for name in ("train", "valid", "test") if name in parts}
 

@@ -43,6 +43,10 @@ class History(NamedTuple):
     def head(self, steps: int) -> "History":
         return History(self.numbers[:steps], self.codes[:steps])
 
+    def observed(self, targets: int) -> np.ndarray:
+        """The steps at which any of so many targets has a value."""
+        return np.flatnonzero(~np.isnan(self.numbers[:, :targets]).all(1))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessor:

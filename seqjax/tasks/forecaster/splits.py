@@ -41,24 +41,26 @@ class Split:
                 table.positions[first:last] + len(histories[key].numbers) - table.positions[last - 1] - 1
             )
             start, stop = int(positions[own[0]]), int(positions[own[-1]]) + 1
-            # Among many series, one that is shorter than a window still counts.
-            context = max(1, min(lookback, stop // 2, stop - horizon)) if key else lookback
+            history, context = histories[key].head(stop), lookback
+            if key:  # Among many series, one that is shorter than a window still counts.
+                lead = int(next(iter(history.observed(len(preprocessor.targets))), stop))
+                context = lead + max(1, min(lookback, (stop - lead) // 2, stop - lead - horizon))
             if not len(origins := np.arange(max(start, context), stop - horizon + 1)):
                 short.append(", ".join(key))
                 shortfall = max(shortfall, (stop - start, max(0, context - start)))
                 continue
-            encoded.append(preprocessor.encode(key, histories[key].head(stop), context, table.name))
+            encoded.append(preprocessor.encode(key, history, context, table.name))
             repeats.append(np.zeros((stop, len(preprocessor.targets)), bool))
             if part.repeated is not None:
                 repeats[-1][positions[own]] = part.repeated[first + own]
             found.append(offset + origins)
             offset += stop
         if not found:
-            steps, history = shortfall
-            needed = f"--horizon={horizon}" + (f" and --lookback={lookback} need" if history else " needs")
+            steps, before = shortfall
+            needed = f"--horizon={horizon}" + (f" and --lookback={lookback} need" if before else " needs")
             raise UsageError(
                 f"{table.name} is too short: {name} has {steps:,} steps{' in a series' * bool(short[0])}, "
-                f"and {needed} {horizon + history:,}" + ". Ask for fewer, or change --split" * bool(split)
+                f"and {needed} {horizon + before:,}" + ". Ask for fewer, or change --split" * bool(split)
             )
         if short:
             _log.warning(

@@ -62,7 +62,7 @@ class TrainedModel:
         if others:
             raise UsageError(f"--test names {1 + len(others)} files; expected one table")
         table, preprocessor = self._read(path, file_format, times), self.preprocessor
-        table = observed(table, preprocessor.targets) if preprocessor.future else table
+        table = observed(table, preprocessor.targets, preprocessor.future)
         part = Part.whole(table).without(seen_by(self.run, table), preprocessor.targets)
         own_files = self.run.pinned().get("scored_whole", ())
         if not part.new_rows and isinstance(path, str) and file_hashes([path]).get(path) in own_files:
@@ -149,10 +149,10 @@ class TrainedModel:
         encoded, ends, unfinished = [], [], False
         for key, history in histories.items():
             where, end = f"{name}, in the series {', '.join(key)!r}," if key else name, len(history.codes)
-            seen = np.flatnonzero(~np.isnan(history.numbers[:, : len(preprocessor.targets)]).all(1))
-            if not len(seen):
+            if not len(seen := history.observed(len(preprocessor.targets))):
                 raise UsageError(f"{where} has no value for {listed(preprocessor.targets)}")
-            if preprocessor.future and (ahead := end - (end := int(seen[-1]) + 1)) < horizon:
+            end = int(seen[-1]) + 1 if preprocessor.future or preprocessor.has_ids else end
+            if preprocessor.future and (ahead := len(history.codes) - end) < horizon:
                 raise UsageError(
                     f"{where} has {ahead:,} steps after its last target's value. Add a row for each of "
                     f"the next {horizon:,}, with {listed(preprocessor.future)} and with the targets empty"
@@ -162,7 +162,7 @@ class TrainedModel:
                     f"{name} is too short: it has {end:,} steps, and the run's --lookback is {lookback:,}"
                 )
             unfinished |= seen[-1] + 1 < end
-            encoded.append(preprocessor.encode(key, history, min(lookback, end), name))
+            encoded.append(preprocessor.encode(key, history, min(seen[0] + lookback, end), name))
             ends.append(end)
         if unfinished:
             _log.warning("%s ends in rows without a target's value. The forecast starts after them.", name)

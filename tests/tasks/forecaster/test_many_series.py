@@ -156,6 +156,16 @@ def test_short_series_each_hold_out_a_horizon():
     assert data.rows == {"train": 60, "valid": 20} and len(data.splits["valid"].origins) == 4
 
 
+def test_empty_values_that_pad_a_series_change_nothing(run):
+    model, table = forecaster.load(run), shops()
+    late = series(60, seed=9).assign(shop="new", y=lambda each: 1e4 * each["wave"])[30:]
+    table = pd.concat([table, late[list(table)]])
+    padded = table.pivot(index="date", columns="shop", values="y").reset_index().melt("date", value_name="y")
+    np.testing.assert_allclose(model.predict_file(padded).values, model.predict_file(table).values, rtol=0.05)
+    assert model.predict_file(padded).times == model.predict_file(table).times
+    assert model.evaluate(padded)["windows"] == model.evaluate(table)["windows"]
+
+
 def test_an_id_of_several_columns():
     table = pd.concat([shops().assign(item=item) for item in ("x", "y")])
     train(table, "run", id_column="shop,item", model="ar")
