@@ -1,6 +1,9 @@
 """Marks for single cases of a test."""
 
+import pandas as pd
 import pytest
+
+needs_pandas_3 = pytest.mark.skipif(pd.__version__ < "3", reason="its dates end in 2262")
 
 
 def slow_but(cases, *quick):

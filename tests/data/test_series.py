@@ -184,7 +184,7 @@ def test_an_offset_of_whole_hours(read):
 def test_a_date_format_finds_its_column(read):
     text = table(pd.to_datetime(DAYS[::-1]).strftime("%Y年%m月%d日"), VALUES[::-1])
     assert read(text, date_format="%Y年%m月%d日").numbers(["x"])[:, 0].tolist() == VALUES
-    with pytest.raises(UsageError, match=r"'when' may hold the times.*--date_format"):
+    with pytest.raises(UsageError, match=r"'when'.* may hold the times.*--date_format"):
         read(text)
 
 

@@ -8,6 +8,7 @@ from seqjax.data.series.schema import Schema
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
 from seqjax.tasks.forecaster.roles import roles_of
+from tests.marks import needs_pandas_3
 from tests.sequences import read_table
 from tests.texts import write
 
@@ -41,6 +42,7 @@ def following(table, count=1):
     [
         ("Jahr", YEARS, "2014"),
         ("vuosi", YEARS, "2014"),
+        ("when", 2000 + np.arange(24) / 4, "2006"),
         ("year", range(901, 925), "925"),
         ("when", HOURLY, "1600086400"),
         ("ts", HOURLY * 1000, "1600086400000"),
@@ -76,7 +78,7 @@ def test_a_price_index_is_a_series(read, prices):
     assert targets(read(csv(index=prices, x=X))) == {"index": prices, "x": X}
 
 
-@pytest.mark.parametrize("name", ["id", "ID", "row_id", "index", "No."])
+@pytest.mark.parametrize("name", ["id", "ID", "row_id", "OrderID", "index", "No."])
 def test_a_row_number_is_no_series(read, name):
     for times in ({"date": ISO}, {}):
         table = read(csv(**{name: range(1, 25)}, **times, x=X))
@@ -200,6 +202,7 @@ def test_quarters_in_another_language(read, flags):
     assert following(table, 2) == ["2016-Q1", "2016-Q2"] and targets(table) == {"x": X}
 
 
+@needs_pandas_3
 def test_dates_up_to_9999(read):
     assert following(read("date,x\n9999-12-29,1\n9999-12-30,2\n"), 2) == ["9999-12-31", "10000-01-01"]
 
@@ -216,6 +219,10 @@ def test_dates_up_to_9999(read):
             csv(when=HOURLY + np.round(X) * 9, x=X, newest_first=True),
             "'when' may hold the times.*--time_column",
         ),
+        (csv(sec=np.arange(24) / 2, x=X, newest_first=True), "'sec' may hold the times"),
+        ("773869,64\n" + "".join(f"{x:.0f},{x:.0f}\n" for x in X), "may name the columns"),
+        ("400.5,410.5\n" + "".join(f"{x},{x}\n" for x in X), "may name the columns"),
+        (csv(date=ISO, x=X, y=[f"THB {x}" for x in X]), "'y' is 'THB 50.0', in a unit"),
         (csv(n=range(24), x=X, newest_first=True), "'n' may hold the times"),
         (csv(id=range(24), x=X, newest_first=True), "'id' may hold the times"),
         (csv(step=range(24), time=range(0, 48, 2), x=X), "'step', 'time' may hold the times"),

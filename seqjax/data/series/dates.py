@@ -92,7 +92,7 @@ def parse_dates(cells: pd.Series, form: str) -> pd.Series:
         )
         return days + (clocks - pd.Timestamp("1900-01-01", tz="UTC"))
     if "Q%m" in form:
-        cells = cells.str.replace(r"Q([1-4])", lambda found: f"Q{3 * int(found[1]) - 2:02}", regex=True)
+        cells = cells.map(lambda cell: re.sub("Q([1-4])", lambda found: f"Q{3 * int(found[1]) - 2:02}", cell))
     if "%V" in form and "%u" not in form:  # A week is read as its Monday.
         cells, form = cells + " 1", form + " %u"
     try:

@@ -106,14 +106,16 @@ def _is_header(first: pd.Series, below: pd.DataFrame, file: str) -> bool:
     names, has_digits = first[first != ""], below.apply(lambda cells: cells.str.contains(r"\d").any())
     if below.empty or (len(names) > 1 and names.tolist() == list(map(str, range(len(names))))):
         return True
-    is_index = not first.iloc[0] and len(first) > 1 and looks_like_dates(below.iloc[:, 0])
+    is_corner = re.fullmatch(r"\d?", first.iloc[0]) and len(first) > 1  # above an index of dates
+    is_index = is_corner and looks_like_dates(below.iloc[:, 0])
     if is_index or (has_digits & ~are_missing(first) & ~_are_values(first)).any():
         return True
-    if names.str.fullmatch(r"\d+").all() and names.is_unique and len(below) > 4:
-        ours, theirs = to_numbers(names), below[names.index].apply(to_numbers)
+    if (ours := to_numbers(names)).notna().all() and names.is_unique and len(below) > 4:
+        theirs, are_whole = below[names.index].apply(to_numbers), names.str.isdecimal().all()
         is_far = (ours - theirs.median()).abs() > 3 * (theirs.max() - theirs.min())
-        is_rounder = ((theirs % 1 > 0).mean() > 0.8) & (len(names) > 1)
-        if (is_far | is_rounder).all() or (len(names) > 2 and (ours.diff() == 1).iloc[1:].all()):
+        is_rounder = len(names) > 1 and ((theirs % 1 > 0).mean() > 0.8).all()
+        counts_up = len(names) > 2 and (ours.diff() == 1).iloc[1:].all()
+        if (is_far.any() or is_rounder or counts_up) if are_whole else is_far.sum() > max(1, len(names) / 2):
             raise UsageError(
                 f"{place(file, first.name)}: {shortened(','.join(names))} may name the columns, or be their "
                 "first values. Give --header or --noheader"

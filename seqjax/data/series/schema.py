@@ -23,7 +23,7 @@ NONE = "none"
 SURE_NAMES = ("date", "datetime", "timestamp", "ds", "year")
 
 _STEP_NAMES = ("time", "t", "step", "period", "time_idx")
-_ID = r"(.*[_ ])?id|index|idx|row|no\.?|nr\.?|#"
+_ID = r"(?i:(.*[_ ])?id|idx|row|no\.?|nr\.?|#)|.*[a-z]I[Dd]"
 _TRANSLATIONS = {
     "year": "jahr année annee año ano anno jaar rok år yr",
     "quarter": "quartal trimestre kwartaal kvartal qtr",
@@ -31,7 +31,7 @@ _TRANSLATIONS = {
     "week": "woche kw semaine semana settimana",
     "day": "tag jour día dia giorno dag",
     "doy": "dayofyear",
-    "hour": "stunde heure hora ora uur hr hour_ending",
+    "hour": "stunde heure hora ora uur hr he hour_ending",
 }
 _ENGLISH = {name: key for key, names in _TRANSLATIONS.items() for name in names.split()}
 # Columns that may follow a year, each with what stands before it in a time's spelling.
@@ -118,10 +118,9 @@ def find_columns(
 
 def is_identifier(name: str, cells: pd.Series) -> bool:
     """A label or a row number, and no measurement. An index may also be one of prices."""
-    is_index = column_key(name) == "index"
-    return bool(re.fullmatch(_ID, column_key(name))) and (
-        not is_index or _counts(to_numbers(cells).sort_values(), by=1)
-    )
+    if column_key(name) == "index":
+        return _counts(to_numbers(cells).sort_values(), by=1)
+    return bool(re.fullmatch(_ID, name))
 
 
 def joined(columns: pd.DataFrame, form: str | None) -> pd.Series:
@@ -187,17 +186,19 @@ def _kind_of(name: str, cells: pd.Series, is_first: bool) -> _Kind:
     if not abs(changes.sum()) == changes.abs().sum() > 3:
         is_label = is_first and values.empty and cells.is_unique and cells.str.contains(r"\d").all()
         return _Kind.DOUBTFUL if is_label else _Kind.OTHER
-    if ((values % 1 == 0) & values.between(1500, 2100)).all() or unix_format(values):
+    if values.between(1500, 2100).all() or unix_format(values):
         return _Kind.CALENDAR if _counts(values) and not is_identifier(name, cells) else _Kind.DOUBTFUL
-    if _counts(values, by=-1):  # The newest row may be first, or this may be a countdown.
+    if changes.sum() < 0 and _counts(values):  # The newest row may be first, or this may be a countdown.
         return _Kind.DOUBTFUL
     return _Kind.COUNTER if _counts(values, by=1) and not is_identifier(name, cells) else _Kind.OTHER
 
 
 def _counts(values: pd.Series, by: int | None = None) -> bool:
-    """Whether nearly all go on by one amount."""
-    spaces = values.diff().dropna().round(9)
-    return bool(((spaces == (by or spaces.median())) & (spaces != 0)).mean() > 0.8)
+    """Whether nearly all go on by one amount, but for rounding."""
+    spaces = values.diff().dropna()
+    return len(spaces) > 0 and bool(
+        (np.isclose(spaces, by or spaces.median(), 0.02, 0) & (spaces != 0)).mean() > 0.8
+    )
 
 
 def _check_is_one_series(cells: pd.DataFrame, file: str, has_times: bool) -> None:

@@ -12,8 +12,8 @@ from seqjax.tasks.forecaster.config import Config
 
 _log = logging.getLogger(__name__)
 
-# As in 12.5 kg or 1.2M, but not 1st.
-_WITH_A_UNIT = r"[^\w\s]{0,2}\d[\d,]*(\.\d+ ?| )[^\d]{1,6}"
+# As in 1.2M, 12 kg or RM4.50, but not labels such as 1st, 3A or E11.9.
+_WITH_A_UNIT = r"(?:[^\w\s]{0,2}\d[\d,]*(?:(?:\.\d+ ?| )\D{1,6}|[kKM]g?)|[A-Z]{2,3} ?\d[\d,]*\.\d+)"
 
 
 class Roles(NamedTuple):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
 from seqjax.tasks.forecaster.preparation import prepare
 from seqjax.training.run_directory import RunDirectory
-from tests.marks import slow_but
+from tests.marks import needs_pandas_3, slow_but
 from tests.sequences import forecasting, series
 from tests.texts import write
 
@@ -256,7 +257,25 @@ def test_a_large_counter_keeps_its_digits(start):
     ] and "e" not in written[0]
 
 
+@needs_pandas_3
 def test_a_plot_takes_dates_up_to_9999():
     days = np.arange("9999-11-01", "9999-12-30", dtype="M8[D]").astype(str)
     train(table := series(59).assign(date=days), "run", id_column=None, model="ar", order=1)
     assert forecaster.load("run").predict_file(table).draw().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_run_resumes_from_its_flags_and_can_be_fine_tuned(cli):
+    result = train(shops(), "run", steps=4, checkpoint_every=2, split=(0.6, 0.2, 0.2))
+    Path("run/result.json").unlink()
+    shutil.rmtree(max(Path("run/checkpoints").iterdir()))
+    status, output, log = cli("train_forecaster", "--flagfile=run/flags.cfg", "--workdir=run")
+    assert status == 0 and "from step 2" in log and json.loads(output) == result
+    save(shops().replace({"d": "e"}), "run.csv")
+    assert (
+        "differs from what the run was given"
+        in cli("train_forecaster", "--flagfile=run/flags.cfg", "--workdir=run")[2]
+    )
+    # The source has trained on six tenths of each series.
+    data = prepared(shops(), init_from="run", split=(0.5, 0.5))
+    assert data.rows["valid"] == 0.4 * len(shops())
