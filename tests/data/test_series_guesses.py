@@ -89,6 +89,11 @@ def test_a_row_number_is_no_series(read, name):
     assert list(targets(table, target_columns=name)) == [name]
 
 
+def test_a_row_number_that_restarts_in_each_series_is_no_series(read):
+    table = read(csv(shop=np.repeat(["a", "b"], 12), index=[*range(12)] * 2, x=X), id_column="shop")
+    assert targets(table) == {"x": X}
+
+
 def test_a_flag_settles_a_doubtful_column(read):
     meter = (10**10 - 10**6 + np.cumsum(np.round(X))).tolist()
     text = csv(meter=meter, x=X)

@@ -25,10 +25,10 @@ MAX_PIPE_BYTES = 2**30
 
 _BLOCK = 2**20
 _LINES_BETWEEN_REPORTS = 1024
-_DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ADVICE = (
     "Name the file's encoding with --encoding (for example cp1252, latin-1 or utf-16). "
-    f"The name of a compressed file ends in one of {', '.join(_DECOMPRESSORS)}"
+    f"The name of a compressed file ends in one of {', '.join(DECOMPRESSORS)}"
 )
 
 
@@ -39,7 +39,7 @@ def display_name(path: str) -> str:
 def suffix_of(path: str) -> str:
     """In lower case, and without that of any compression."""
     name = Path(path.lower())
-    return (name.with_suffix("") if name.suffix in _DECOMPRESSORS else name).suffix
+    return (name.with_suffix("") if name.suffix in DECOMPRESSORS else name).suffix
 
 
 def read_lines(path: str, encoding: str) -> Iterator[str]:
@@ -147,7 +147,7 @@ def _decoded(
     except LookupError as error:
         raise UsageError(f"--encoding={encoding}: no such text encoding. {_ADVICE}") from error
     size = Path(name).stat().st_size if Path(name).is_file() else 0
-    show, decompress = progress(f"Reading {name}", size), _DECOMPRESSORS.get(Path(name).suffix.lower())
+    show, decompress = progress(f"Reading {name}", size), DECOMPRESSORS.get(Path(name).suffix.lower())
     # A second buffer on a pipe would wait to be filled.
     is_pipe = not (decompress or raw.seekable())
     data = raw if is_pipe else io.BufferedReader(decompress(raw) if decompress else raw, 2**16)

@@ -119,7 +119,8 @@ def find_columns(
 def is_identifier(name: str, cells: pd.Series) -> bool:
     """A label or a row number, and no measurement. An index may also be one of prices."""
     if column_key(name) == "index":
-        return _counts(to_numbers(cells).sort_values(), by=1)
+        values = to_numbers(cells)
+        return _counts(values, by=1) or _counts(values.sort_values(), by=1)
     return bool(re.fullmatch(_ID, name))
 
 

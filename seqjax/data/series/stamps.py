@@ -16,7 +16,7 @@ from seqjax.errors import UsageError, shortened
 UNIX_FORMATS = {"unix s": 10**9, "unix ms": 10**6, "unix us": 10**3, "unix ns": 1}
 YEARS = "years"
 
-_OFFSET = r":\d\d(?:\.\d+)?\s?(Z|[+-]\d\d(?::?\d\d)?)$"
+_OFFSET = r"(Z|[+-]\d\d(:?\d\d)?)$"
 
 
 class Stamps(NamedTuple):
@@ -90,10 +90,14 @@ def _dates(cells: pd.Series, form: str, file: str) -> Stamps:
         earlier = times.mask(times.dt.year >= 2000, times - pd.DateOffset(years=100))
         times = earlier if earlier.max() - earlier.min() < (times.max() - times.min()) / 1.01 else times
     instants = clock = times.to_numpy("M8[us]").astype(np.int64)
-    if has_offsets := bool(re.search(_OFFSET, texts[0]) and texts.str.fullmatch(f".*{_OFFSET}").all()):
-        spelled = texts.str.replace(f".*{_OFFSET}", r"\1", regex=True)
-        known = {each: pd.Timestamp(f"2000-01-01 00:00{each}").utcoffset() for each in spelled.unique()}
-        clock = instants + spelled.map(known).to_numpy("m8[us]").astype(np.int64)
+    if has_offsets := bool(re.search(rf":\d\d(\.\d+)?\s?{_OFFSET}", texts[0])):
+        endings = texts.str[-6:]
+        known = {each: re.search(_OFFSET, each) for each in endings.unique()}
+        offsets = {
+            each: pd.Timestamp(f"2000-01-01 00:00{found[0] if found else 'Z'}").utcoffset()
+            for each, found in known.items()
+        }
+        clock = instants + endings.map(offsets).to_numpy("m8[us]").astype(np.int64)
     return Stamps(instants[codes], clock[codes], form, None, has_offsets)
 
 
