@@ -6,7 +6,12 @@ source "$(dirname "$0")/environment.sh"
 
 # Accelerator machines often come with a JAX that matches their drivers, and with no network.
 python=${PYTHON:-python3}
-if ! "$python" -c 'import flax, hypothesis, jax, pytest, xdist; assert jax.default_backend() != "cpu"' 2>/dev/null; then
+probe='import jax
+assert jax.default_backend() != "cpu", "JAX finds no accelerator"
+import filelock, flax, matplotlib, optax, orbax.checkpoint, pandas, psutil, rich, safetensors, tensorboardX, tokenizers
+import hypothesis, pytest, pytest_timeout, xdist'
+if ! lack=$("$python" -c "$probe" 2>&1); then
+  echo "Not using $python as it is (${lack##*$'\n'})" >&2
   if command -v nvidia-smi >/dev/null; then
     install_seqjax test,cuda
   elif compgen -G '/dev/accel*' >/dev/null || compgen -G '/dev/vfio/[0-9]*' >/dev/null; then

@@ -24,7 +24,7 @@ from seqjax.kernels import hoisted_scan, tuning
 
 SCAN_SHAPES = "128x64x256,1024x16x768,128x256x1024"
 LINEAR_SHAPES = "8x32x256,128x64x256,1024x16x768,128x256x1024,32x512x2048,8192x1x64"
-# Of the difference's norm, relative to that of the untuned scan's result. Products are rounded to TF32.
+# Of the difference's norm, relative to that of the reference's result. Products are rounded to TF32.
 TOLERANCE = 0.02
 # Unrolling costs compile time and the associative scan memory, so a smaller gain does not count.
 MARGIN = 1.05
@@ -62,7 +62,8 @@ def relative_errors(found: Any, expected: Any) -> Any:
 
 
 def measure(cases: list[Case], candidates: list[Candidate]) -> list[dict[Candidate, float]]:
-    """For each case, each candidate's seconds. All must agree with the first."""
+    """For each case, the seconds of the reference and of each candidate, which must agree with it."""
+    candidates = [Candidate("reference"), *candidates]
     inputs = [jax.device_put((case.params(), *case.sequences()[:2])) for case in cases]
     lowered = [
         lower(case, each, arguments)
@@ -102,14 +103,14 @@ def main() -> None:
 
     factors = map(int, options.unroll.split(","))
     variants = [Candidate("scan", *each) for each in itertools.product(factors, (False, True))]
-    print("Milliseconds for a training pass, by", *(each.settings() for each in variants))
+    print("Milliseconds for a training pass, by the reference and", *(each.settings() for each in variants))
     names_and_shapes = itertools.product(options.cell.split(","), options.shapes.split(","))
     times = measure([make_case(*each) for each in names_and_shapes], variants)
     means = {variant: statistics.geometric_mean(each[variant] for each in times) for variant in variants}
     good = [variant for variant in variants if means[variant] <= MARGIN * min(means.values())]
     scan = min(good, key=lambda variant: (variant.unroll, means[variant]))
 
-    print("By the tuned scan, and the associative scan")
+    print("By the reference, the tuned scan and the associative scan")
     shapes, associative = options.linear_shapes.split(","), Candidate("associative")
     times = measure([make_case("min_gru", shape) for shape in shapes], [scan, associative])
     table[jax.devices()[0].device_kind] = {

@@ -1,5 +1,6 @@
 import gc
 import importlib.metadata
+import importlib.util
 import os
 import tempfile
 
@@ -45,7 +46,8 @@ def quick_runs():
     """Curves are laid out but not rendered, and commands leave the allocator of this process alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("seqjax.training.curves.to_png", lambda figure: b"\x89PNG, left out")
-        patch.setattr("seqjax.experiments.allocator.keep_freed_memory", lambda: None)
+        if importlib.util.find_spec("seqjax.experiments"):  # check_accelerator.sh may install nothing.
+            patch.setattr("seqjax.experiments.allocator.keep_freed_memory", lambda: None)
         yield
 
 
