@@ -1,13 +1,11 @@
 """The linear-chain conditional random field of Lafferty, McCallum and Pereira (2001)."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 _MAX_DENSE_TAGS = 64
-_SOURCES_AT_ONCE = 8
 
 
 class LinearChainCRF(NamedTuple):
@@ -65,7 +63,7 @@ class LinearChainCRF(NamedTuple):
         """
         if len(self.first) <= _MAX_DENSE_TAGS:
             return (scores[..., None] + self.transitions[None]).max(1)
-        transitions, rows = jnp.asarray(self.transitions), jnp.arange(len(scores))[:, None]
+        transitions, rows = jnp.asarray(self.transitions), jnp.arange(len(scores))
         highest = transitions.max(0, keepdims=True)
 
         def could_improve(state: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -74,9 +72,9 @@ class LinearChainCRF(NamedTuple):
 
         def try_more(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             untried, best = state
-            top, sources = jax.lax.top_k(untried, _SOURCES_AT_ONCE)
-            moves = (top[:, i, None] + transitions[sources[:, i]] for i in range(_SOURCES_AT_ONCE))
-            return untried.at[rows, sources].set(-jnp.inf), functools.reduce(jnp.maximum, moves, best)
+            source = untried.argmax(1)
+            moves = untried[rows, source, None] + transitions[source]
+            return untried.at[rows, source].set(-jnp.inf), jnp.maximum(moves, best)
 
         return jax.lax.while_loop(could_improve, try_more, (scores, jnp.full_like(scores, -jnp.inf)))[1]
 
