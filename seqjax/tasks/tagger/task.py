@@ -26,7 +26,6 @@ from seqjax.training.task import Metrics, Source, selection_metric_by
 _log = logging.getLogger(__name__)
 
 _USUAL_WIDTH = 256
-_MAX_STARTING_SENTENCES = 256
 
 
 class Batch(NamedTuple):
@@ -76,16 +75,6 @@ class TaggerTask:
         losses = bound.losses(bound(batch.inputs, deterministic=False), lengths, batch.tags, all_known=True)
         rows = self.buckets.sizes[batch.tags.shape[1]]
         return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
-
-    def validate_start(self, params: Params) -> tuple[Params, Metrics]:
-        """Random weights score alike on any sentences, so the shortest of many will do."""
-        if self.config.init_from:
-            return self.validate(params)
-        shortest = np.argsort(self.data.splits["valid"].widths, kind="stable")[:_MAX_STARTING_SENTENCES]
-        preprocessor, valid = self.data.preprocessor, self.data.sentences.rows["valid"]
-        sample = valid.take(np.isin(np.arange(len(valid.words)), shortest))
-        examples = preprocessor.encode(sample.words, sample.tags)
-        return params, scoring.score(self.model, params, preprocessor, examples, sample.tags)
 
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         return params, self._score(params, "valid")

@@ -236,3 +236,16 @@ def test_divergence_is_reported(table_file, tmp_path):
     settings = config(train=table_file, model="mlp", optimizer="sgd", learning_rate=1e30, clip_norm=0)
     with pytest.raises(Diverged, match="not finite"):
         classifier.train(settings, tmp_path)
+
+
+def test_only_random_weights_are_validated_on_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("seqjax.tasks.classifier.task._MAX_BLEND_ROWS", 10)
+    scored, add = [], scoring.Scores.add
+    monkeypatch.setattr(scoring.Scores, "add", lambda *given: (scored.extend(given[2]), add(*given)))
+    files = {"train": rows(30), "valid": [(f"{text} {i}", y) for i, (text, y) in enumerate(rows(100, 1))]}
+    paths = {name: write(tmp_path / f"{name}.csv", as_csv(each)) for name, each in files.items()}
+    counts = []
+    classifier.train(
+        config(**paths, **LINEAR, steps=30), tmp_path / "run", on_log=lambda _: counts.append(len(scored))
+    )
+    assert [counts[0], counts[-1], len(scored)] == [10, 10 + 100, 10 + 100 + 100]
