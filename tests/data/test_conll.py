@@ -99,6 +99,7 @@ def test_column_files_as_people_save_them(file, text):
         ("The DT\ndog NN\n. .\n", "The DT T\ndog NN T\n. . T\n"),
         ("Ada works at IBM\nBob joined the UN\n", "Ada/T works/T at/T IBM/T\nBob/T joined/T the/T UN/T\n"),
         ("Hello NYC\n", "Hello/T NYC/T\n"),
+        ("#a b c\n#d e\n", "#a/T b/T c/T\n#d/T e/T\n"),
         ("the cat sat\n", "the/T cat/T sat/T\n"),
         ("a b\n\nc d e\n", "a/T b/T\n\nc/T d/T e/T\n"),
     ],
@@ -119,6 +120,8 @@ def test_tags_are_written_in_the_format_of_the_input(file, text, expected):
         (CONLLU.replace("PRON", "_"), None, "line 4: 'nos' has no upos tag"),
         (CONLLU.replace("\tobj", ""), None, "line 4: expected a number and 9 more fields"),
         (CONLLU.replace("\n\n", "\n"), None, "line 9: a sentence starts here"),
+        ("O see\nB-Actor meg\nI-Actor li\nO now\n", None, "look like tags"),
+        ("Wort Etikett\n" + "a O\nb B-X\n" * 3, None, "may be a header or a word"),
         ("a O\n" * 10_001, None, "longer than the limit of 10,000 words"),
     ],
     ids=lambda value: str(value)[:20],
@@ -186,6 +189,21 @@ LAYOUTS = {
     "lists.jsonl": "\n".join(
         json.dumps({"sentence_id": 1, "tokens": w, "x": [], "ner_tags": t}) for w, t in SENTENCES
     ),
+    "missing as R writes it.csv": with_sentence_column(False).replace("\n,", "\nNA,"),
+    "ids under any name.csv": as_csv([(f"s{n}", *word) for n, *word in WORDS], ("Satz", "word", "tag")),
+    "numbers outside quotes.tsv": as_csv(
+        [(*word, 1) for word in WORDS],
+        ("sentence", "word", "tag", "n"),
+        delimiter="\t",
+        quoting=csv.QUOTE_NONNUMERIC,
+    ),
+    "an intent too.jsonl": "\n".join(
+        json.dumps({"tokens": w, "ner_tags": t, "label": "x"}) for w, t in SENTENCES
+    ),
+    "a text.jsonl": "\n".join(json.dumps({"text": " ".join(w), "tags": t}) for w, t in SENTENCES),
+    "a list named sentence.jsonl": "\n".join(
+        json.dumps({"sentence": w, "ner_tags": t}) for w, t in SENTENCES
+    ),
     "words.jsonl": "\n".join(json.dumps({"sentence_id": n, "word": w, "tag": t}) for n, w, t in WORDS),
 }
 
@@ -223,6 +241,10 @@ DOUBTS = [
     (as_columns("{n} {word} {tag}"), "look like ids.*--text_column", {"text_column": "1"}),
     (as_columns("s{n}\t{word}\t{tag}"), "look like ids.*--text_column", {"text_column": "1"}),
     (as_columns("{tag} {word}"), "look like tags.*--label_column", {"label_column": "0"}),
+    (as_columns("{n}-1\t{word}\t{tag}"), "look like ids", {"text_column": "1"}),
+    (as_columns("news {word} {tag}"), "look like ids", {"text_column": "1"}),
+    (as_columns("{word} {tag} 0.{n}"), "look like scores.*--label_column", {"label_column": "1"}),
+    (as_columns("{word} {tag} X", "word iob pos\n"), "--label_column", {"label_column": "iob"}),
     (as_columns("{word} {tag} X", "word ner pos\n"), "--label_column", {"label_column": "NER"}),
     (as_columns("{word} {tag} x", "word upos lemma\n"), "--label_column", {"label_column": "upos"}),
     (as_columns("{word} {tag}", "word class\n"), "may be a header or a word", {"header": True}),
@@ -237,12 +259,33 @@ def test_a_doubt_names_the_flag_that_settles_it(file, text, message, flags):
     assert content(trained) == SENTENCES == content(file(text, trained_on=trained.schema))
 
 
-def test_a_comment_that_could_be_a_word_needs_the_flag(file):
-    text = "a X\n\n# newdoc\nb Y\n"
+@pytest.mark.parametrize("line", ["# newdoc", "# S1", "// s1", "<s id=1>"])
+def test_a_comment_that_could_be_a_word_needs_the_flag(file, line):
+    text, (mark, rest) = f"a X\n\n{line}\nb Y\n", line.split()
     with pytest.raises(UsageError, match=r"line 3: this may be a comment.*--comments"):
         content(file(text))
     assert content(file(text, comments=True))[1] == (["b"], ["Y"])
-    assert content(file(text, comments=False))[1] == (["#", "b"], ["newdoc", "Y"])
+    assert content(file(text, comments=False))[1] == ([mark, "b"], [rest, "Y"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,text\n1,Ada met Bea\n2,Dan left Oslo\n", "has sentences"),
+        ("a.csv", "text\nAda met Bea\nDan left Oslo today\n", "has sentences"),
+        ("a.jsonl", '{"text": "Ada met Bea"}', "has sentences"),
+        ("a.txt", "Ada met Bea\nBea saw Rome\n\nDan left Oslo\n", "--format=lines or --format=table"),
+    ],
+)
+def test_a_sentence_is_never_tagged_as_one_word(file, name, text, message):
+    with pytest.raises(UsageError, match=message):
+        file(text, name=name, known_tags={"O"})
+
+
+def test_the_tokens_position_is_not_used_in_a_file_of_another_width(file):
+    schema = file(as_columns("s{n} {word} {tag}"), text_column="1").schema
+    later = file(as_columns("{word} {tag}"), trained_on=schema, known_tags={"O"})
+    assert content(later) == [(words, []) for words, _ in SENTENCES]
 
 
 def test_a_word_with_features_is_no_comment(file):

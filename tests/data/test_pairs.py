@@ -29,6 +29,8 @@ SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
         {"a.txt": as_tsv((*pair, "CC-BY 2.0") for pair in PAIRS)},
         {"a.tsv": as_tsv([("English", "French"), *PAIRS])},
         {"a.csv": as_csv(PAIRS, None)},
+        {"a.csv": pd.DataFrame(PAIRS).to_csv(index=False)},
+        {"a.csv": as_csv([pair[::-1] for pair in PAIRS], ("Target text", "Source text"))},
         {
             "a.csv": as_csv(
                 [(i, b, a) for i, (a, b) in enumerate(PAIRS)], ("id", "target", "source"), delimiter=";"
@@ -100,6 +102,12 @@ def test_vectors_and_frames(tmp_path):
         ({"a.en": "a\nb\nc\n", "a.fr": "a\nb\n"}, "a.en has 3 lines, and .*a.fr has 2 lines"),
         ({"a.en": "a, b\nc\n"}, "not a table of two columns"),
         ({"a.txt": as_tsv(PAIRS), "b.txt": as_tsv(PAIRS)}, "both hold columns"),
+        ({"a.txt": "en,fr\na,b\n", "b.txt": "en,fr\nc,d\n"}, "both hold columns"),
+        ({"a.csv": "en,fr,label\na,b,1\n"}, "'label' holds '1', which may not be the targets"),
+        (
+            {"a.csv": "source,english,translation\n" + "".join(f"talks,a{n} b,c\n" for n in "abcdefghij")},
+            "'source' holds 'talks', which may not be the sources",
+        ),
         ({"a.en": "\n", "a.fr": "\n"}, "holds no pairs"),
         ({"a.tsv": "a\tb\n", "a.fr": "a\n"}, "a.tsv is a table, and"),
         ({"a.csv": "source,b,c\n1,2,3\n"}, "the targets with --label_column"),
@@ -116,7 +124,14 @@ def read(tmp_path, content, name="a.tsv", **flags):
 
 
 @pytest.mark.parametrize(
-    "first", [("Artikel", "article"), ("it", "es"), ("question", "Frage"), ("x", "src_a")]
+    "first",
+    [
+        ("Artikel", "article"),
+        ("it", "es"),
+        ("question", "Frage"),
+        ("x", "src_a"),
+        ("English words", "French words"),
+    ],
 )
 def test_a_first_pair_that_could_be_a_header_needs_the_flag(tmp_path, first):
     content = as_tsv([first, *PAIRS])
@@ -157,7 +172,7 @@ def test_a_third_column_of_text_needs_the_flags(tmp_path, content, columns):
     assert pairs == PAIRS and list(read_sources(str(tmp_path / "a.tsv"), FileFormat(), schema)) == SOURCES
 
 
-@pytest.mark.parametrize("template", ["{}", "doc-{}", "0.{}"])
+@pytest.mark.parametrize("template", ["{}", "doc-{}", "0.{}", "{}c08ac7f-60bf-44c9-b15d"])
 def test_ids_or_scores_are_not_sources_even_of_two_columns(tmp_path, template):
     rows = [(template.format(index), text) for index, text in enumerate(TARGETS)]
     with pytest.raises(UsageError, match="--text_column"):
@@ -181,3 +196,31 @@ def test_a_last_source_without_its_target_is_no_footer(tmp_path):
     path = str(write(tmp_path / "a.csv", "source,target\none two,eins zwei\nthree four\n"))
     with pytest.raises(UsageError, match="line 3: expected 2 fields"):
         list(read_sources(path, FileFormat(), Schema()))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", "\n".join(json.dumps({"translation": {"fr": b, "en": a}}) for a, b in PAIRS)),
+        ("a.csv", as_csv([pair[::-1] for pair in PAIRS], ("French", "English"))),
+        ("a.txt", as_tsv(pair[::-1] for pair in [("en", "fr"), *PAIRS])),
+    ],
+    ids=["nested", "names", "text file"],
+)
+def test_a_later_file_is_translated_in_the_runs_direction(tmp_path, name, content):
+    _, schema = read(tmp_path, as_tsv([("en", "fr"), *PAIRS]))
+    path = str(write(tmp_path / name, content))
+    pairs, _ = read_pairs([path], FileFormat(), schema)
+    assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
+    assert list(read_sources(path, FileFormat(), schema)) == SOURCES
+    with pytest.raises(UsageError, match="--text_column"):
+        read_pairs([str(write(tmp_path / "b.csv", as_csv(PAIRS, ("de", "fr"))))], FileFormat(), schema)
+
+
+@pytest.mark.parametrize("name", ["b.tsv", "b.txt"])
+def test_ids_are_not_translated_in_place_of_the_sources(tmp_path, name):
+    _, schema = read(tmp_path, as_tsv(PAIRS))
+    path = str(write(tmp_path / name, as_tsv((f"s{n}", text) for n, text in enumerate(SOURCES))))
+    with pytest.raises(UsageError, match=r"look like ids.*--text_column"):
+        list(read_sources(path, FileFormat(), schema))
+    assert list(read_sources(path, FileFormat(text_column="1"), schema)) == SOURCES

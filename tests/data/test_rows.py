@@ -132,6 +132,8 @@ def test_label_text_lines_may_all_hold_a_comma(tmp_path):
         ("a.txt", "one, two\n\ntext\n", ["one, two", "", "text"]),
         ("a.txt", "hello\ncall, text, or write\n", ["hello", "call, text, or write"]),
         ("a.csv", 'text\n"a, ""b"""\nc, d\n""\n', ['a, "b"', "c, d", ""]),
+        ("a.txt", "hello\ntext, please\n", ["hello", "text, please"]),
+        ("a.txt", "hi\ncall, text, mail\na, b, c\n", ["hi", "call, text, mail", "a, b, c"]),
         ("a.txt", "id;text\n1;a\n", ["a"]),
         ("a.txt", "My export\nid;text\n1;a\n", ["a"]),
         ("a.txt", "Text, or call me\nfine, thanks\n", ["Text, or call me", "fine, thanks"]),
@@ -232,6 +234,8 @@ LONG = "text,label\n" + "a,x\n" * 5000
         ("a.csv.xz", "text", "not a whole .xz file"),
         ("a.csv", "id,label\n1,x\n2,y\n", "'id' looks like a column of ids.*--text_column=id"),
         ("a.csv", "doc,label\nd01,x\nd02,x\nd03,y\n", "'doc' looks like a column of ids"),
+        ("a.csv", "name,label\nDoc 1,x\nDoc 20,x\nDoc 3,y\n", "'name' looks like a column of ids"),
+        ("a.txt", "x doc_1.txt\nx doc_2.txt\ny doc_3.txt\n", "only a number or a code"),
         ("a.csv", "text,reviewID\na,r\nb,s\n", "'reviewID' looks like a column of ids.*--label_column"),
         ("a.csv", "a,x\nb,y\ntext,label\nc,x\n", "its columns are 'a', 'x'"),
         ("a.csv", "text,label\na,x\n\nb\nc,y\n", "line 4: expected 2 fields"),
@@ -240,7 +244,7 @@ LONG = "text,label\n" + "a,x\n" * 5000
         ("a.txt", "".join(f"w{n} is {n % 2}\n" for n in range(9)), "may be the lines' last words"),
         ("a.ts", "@classLabel true a\n@data\n1,2:3,4:a\n1,2:3:a\n", "line 4: expected 2 channels of equal"),
         ("a.ts", "@classLabel true a\n@data\n1,?:a\n", "line 3: .*no value missing"),
-        ("a.txt", "x 1\nx 2\ny 3\n", "only a number, as an id is"),
+        ("a.txt", "x 1\nx 2\ny 3\n", "only a number or a code, as an id is"),
         ("a.ts", "@timeStamps true\n@data\n(0,1):a\n", "line 1: time stamps"),
         ("a.ts", "@classLabel false\n@data\n1,2\n", "line 3: the row has no label"),
         ("a.npz", "text", "not a whole .npz"),
@@ -395,3 +399,20 @@ def test_long_reading_shows_its_progress(tmp_path, monkeypatch, caplog):
     read(tmp_path, gzip.compress(LONG.encode() * 20, 0), "a.csv.gz")
     shares = [int(line.split()[-1][:-1]) for line in caplog.messages if line.startswith("Reading")]
     assert shares == sorted(shares) and 0 < shares[0] < 50 < shares[-1] < 100
+
+
+@pytest.mark.parametrize("template", ["{0}\t{1}", "{1}\t{0}", "{1}{0}", '"{0} {1}"'])
+def test_fasttext_lines_as_other_programs_write_them(tmp_path, template):
+    rows = [("the soup.", "__label__food"), ("a chip.", "__label__tech"), ("a robot.", "__label__tech")]
+    content = "".join(template.format(label, text) + "\n" for text, label in rows)
+    assert pairs(read(tmp_path, content, "a.txt")) == rows
+
+
+def test_ids_where_the_training_table_had_texts_are_refused(tmp_path):
+    trained = str(write(tmp_path / "a.csv", "good,x\nbad,y\nfine,x\n"))
+    schema = RowReader(trained, RowSettings(header=False), labelled=True).schema
+    later = str(write(tmp_path / "b.csv", "1,good\n2,bad\n3,fine\n"))
+    with pytest.raises(UsageError, match=r"column 0 .* look like ids.*--text_column"):
+        RowReader(later, RowSettings(), labelled=False, trained_on=schema)
+    (frame,) = RowReader(later, RowSettings(text_column="1"), labelled=False, trained_on=schema)
+    assert frame["sequence"].tolist() == ["good", "bad", "fine"]

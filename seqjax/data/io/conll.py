@@ -5,6 +5,7 @@ import dataclasses
 import io
 import itertools
 import logging
+import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -13,7 +14,7 @@ import numpy as np
 from seqjax.data.io.conll_layout import (
     CONLLU_ID,
     DOCUMENT_START,
-    SENTENCE_NAME,
+    TOKEN_NAMES,
     TagLayout,
     infer_layout,
     is_role,
@@ -32,6 +33,8 @@ MAX_WORDS = 10_000
 _log = logging.getLogger(__name__)
 
 _HEAD_LINES = 200
+_OTHER_MARK = re.compile(r"//|%|;|<\w")  # of a comment
+_MISSING = ("", " ", "NA", "NaN", "nan")
 _DESCRIPTIONS = {"conllu": "CoNLL-U", "columns": "a column file", "lines": "a sentence on each line"}
 
 
@@ -93,13 +96,15 @@ class TaggedFile:
             if layout.format == "lines":
                 sentence.words = [_normalized(word) for word in line.split()]
             elif not is_end and index > layout.header and (word := read(line, fields, number, sentence)):
-                if layout.sentence is not None and fields[layout.sentence] not in ("", " ", sentence_id):
+                if layout.sentence is not None and fields[layout.sentence] not in (*_MISSING, sentence_id):
                     yield sentence
                     sentence, sentence_id = Sentence(), fields[layout.sentence]
                 sentence.places.append(len(sentence.lines))
                 sentence.words.append(_normalized(word[0]))
                 sentence.tags += map(_normalized, word[1:])
-                if line[0] == "#":
+                if line[0] == "#" or (
+                    len(sentence.words) == 1 and _OTHER_MARK.match(line) and re.search(r"\d", word[-1])
+                ):
                     marked_tags.setdefault(word[-1], number)
                 else:
                     word_tags.add(word[-1])
@@ -116,10 +121,11 @@ class TaggedFile:
         if sentence.lines:
             yield sentence
         for tag, number in marked_tags.items():
-            if self._doubts_comments and not (tag in word_tags or tag.isupper() or tag == "#"):
+            is_tag = tag in word_tags or tag == "#" or (tag.isupper() and not re.search(r"\d", tag))
+            if self._doubts_comments and not is_tag:
                 raise UsageError(
-                    f"{self.name}, line {number}: this may be a comment, since only lines that start with # "
-                    f"have the tag {shortened(tag)}. Give --comments or --nocomments"
+                    f"{self.name}, line {number}: this may be a comment, since only lines that start as it "
+                    f"does have the tag {shortened(tag)}. Give --comments or --nocomments"
                 )
 
     def with_tags(self, sentence: Sentence, tags: Sequence[str]) -> str:
@@ -172,8 +178,10 @@ class TaggedFile:
                 f"{shortened(line)}. A token that holds a space needs tabs between the columns"
             )
         token = fields[min(layout.token, len(fields) - 1)]
-        # A program that quotes only where it must writes a quotation mark as four.
-        word = ['"' if token == '""""' else token, *fields[layout.tag : layout.tag + 1] * self._labelled]
+        # A program that quotes only where it must doubles a quotation mark, and quotes its token.
+        if not layout.separator and re.fullmatch(r'"([^"]*"")+[^"]*"', token):
+            token = token[1:-1].replace('""', '"')
+        word = [token, *fields[layout.tag : layout.tag + 1] * self._labelled]
         if len(word) < 1 + self._labelled or not all(word):
             raise UsageError(
                 f"{place(self.name, number)}: expected a token and its tag, with spaces or tabs between, "
@@ -184,7 +192,7 @@ class TaggedFile:
     def _is_comment(self, line: str, fields: list[str], sentence: Sentence) -> bool:
         """A word may start with # too, so without the flag only a line that cannot be a word's is one."""
         if line[0] != "#" or self._comments is False:
-            return False
+            return bool(self._comments and not sentence.words and _OTHER_MARK.match(line))
         is_setting = "=" in "".join(fields[1:]) and not self._layout.has_features
         is_misshapen = len(fields) != self._layout.width and (len(fields) > 1 or "=" in line)
         return is_setting or (not sentence.words and (is_misshapen or bool(self._comments)))
@@ -197,22 +205,36 @@ def _lines_of_table(
     table = open_table(source, (), encoding=settings.encoding)
     asked = set(map(column_key, [*named_columns(settings), *named_columns(trained_on)]))
     kept = [i for i, name in enumerate(table.columns) if is_role(name) or column_key(name) in asked]
-    if any(isinstance(row[i], list | np.ndarray) for row in table.preview()[:1] for i in kept):
-        kept = [i for i in kept if not SENTENCE_NAME.fullmatch(column_key(table.columns[i]))]
+    first = next(iter(table.preview()), [])
+    if lists := [i for i in kept if first and _is_list(first[i])]:
+        # Other cells are about the whole sentence, unless one is its text.
+        names = {*TOKEN_NAMES, "sentence", column_key(settings.text_column or trained_on.text_column or "")}
+        texts = [i for i in kept if column_key(table.columns[i]) in names]
+        kept = lists if set(lists) & set(texts) else [*texts[:1], *lists]
     if not kept:
         raise UsageError(
             f"{table.name} has the columns {listed(table.columns)}. Name those of the tokens and the tags "
             "with --text_column and --label_column"
         )
-    yield 0, _csv_line(table.columns[i] for i in kept)
+    header = [table.columns[i] for i in kept]
+    yield (
+        0,
+        _csv_line(
+            "tokens" if lists and column_key(name) in {"sentence"} - asked else name for name in header
+        ),
+    )
     for number, row in table.records:
         cells = [row[i] for i in kept] if row else []
-        lists = [cell for cell in cells if isinstance(cell, list | np.ndarray)]
-        count = max(map(len, lists), default=1)
-        columns = [cell if isinstance(cell, list | np.ndarray) else [cell] * count for cell in cells]
+        if not lists:
+            yield from [(number, _csv_line(cells))] * bool(cells)
+            continue
+        columns = [cell if _is_list(cell) else (cell or "").split() for cell in cells]
         yield from ((number, _csv_line(word)) for word in itertools.zip_longest(*columns))
-        if lists:
-            yield number, ""
+        yield number, ""
+
+
+def _is_list(cell: object) -> bool:
+    return isinstance(cell, list | np.ndarray)
 
 
 def _csv_line(fields: Iterable[object], separator: str = ",") -> str:

@@ -11,17 +11,19 @@ from collections.abc import Collection, Sequence
 from seqjax.data.io.layout import MAX_TITLE_LINES, SEPARATORS
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import TagFormat
-from seqjax.data.io.schema import Schema, are_numbers, is_id_name, named_columns
+from seqjax.data.io.schema import Schema, is_id_name, named_columns
 from seqjax.data.io.text import suffix_of
 from seqjax.errors import UsageError, listed
 
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
 DOCUMENT_START = "-DOCSTART-"
-SENTENCE_NAME = re.compile(r"sent(ence)?[ _.]?(#|id|idx|index|no|nr|num|number)?")
+_SENTENCE_NAME = re.compile(r"sent(ence)?[ _.-]?(#|id|idx|index|no|nr|num|number)?\.?")
 
-_TOKEN_NAMES = ("word", "words", "token", "tokens", "form", "text")
-_TAG_NAME = re.compile(r".*(tag|label)s?|ner?|[ux]?pos|chunk|entity")
+TOKEN_NAMES = ("word", "words", "token", "tokens", "form", "text")
+_TAG_NAME = re.compile(r".*(tag|label)s?|ner?|[ux]?pos|chunk|entity(.type)?|(bio|iob)(2|es)?")
+_SPAN_TAG = re.compile(r"O|[BIMESLU]-.+", re.IGNORECASE)
+_DIGIT = re.compile(r"\d")
 
 # Fewer rows show nothing about a column.
 _MIN_ROWS = 4
@@ -68,18 +70,24 @@ def infer_layout(
     may_be_text = not (
         is_table or settings.header or settings.text_column or (layout.names and layout.separator)
     )
-    if known_tags is not None and may_be_text and _is_text(head, known_tags):
+    if known_tags is not None and may_be_text and _is_text(name, head, known_tags, trained_on):
         return TagLayout("lines")
     blocks = _blocks(head[layout.header + 1 :], layout.separator, len(layout.names))
     widths = [len(row) for block in blocks for row in block] or [1 + labelled]
     layout = dataclasses.replace(layout, width=len(layout.names) or statistics.mode(widths))
     blocks = [[row for row in block if len(row) == layout.width] for block in blocks]
-    token = _position(name, layout, "text_column", settings, trained_on)
+    # A position says nothing about the tokens of a file of another width.
+    alike = trained_on if layout.names or layout.width == trained_on.width else Schema()
+    token = _position(name, layout, "text_column", settings, alike)
     tag = _position(name, layout, "label_column", settings, trained_on) if labelled else -1
     if layout.names:
         layout = _with_named_roles(name, layout, token, tag)
+        if token is None and not layout.token and not is_role(layout.names[0]):
+            layout = dataclasses.replace(
+                layout, token=_unnamed_token(name, blocks, layout.width - labelled, tag)
+            )
     else:
-        if labelled and settings.header is None:
+        if (labelled or is_table) and settings.header is None:
             _check_for_header(name, blocks)
         token = _unnamed_token(name, blocks, layout.width - labelled, tag) if token is None else token
         layout = dataclasses.replace(
@@ -89,7 +97,14 @@ def infer_layout(
         raise UsageError(
             f"{name}: column {layout.tag} cannot hold both tokens and tags. Check --label_column"
         )
-    has_features = any("=" in "".join(row[layout.token + 1 :]) for block in blocks for row in block)
+    rows = [row for block in blocks for row in block]
+    is_lone = is_table and bool(words) and column_key(words[0].strip('"')) in TOKEN_NAMES
+    _check_are_words(
+        name, words[1:] if is_lone else [row[layout.token] for row in rows if row[layout.token :]]
+    )
+    if layout.names and layout.sentence is None and len(blocks) == 1:
+        layout = dataclasses.replace(layout, sentence=_sentence_column(layout, rows))
+    has_features = any("=" in "".join(row[layout.token + 1 :]) for row in rows)
     splits = layout.sentence is None or not (is_table or layout.separator)
     return dataclasses.replace(layout, splits_at_empty_lines=splits, has_features=has_features)
 
@@ -110,12 +125,12 @@ def split(line: str, separator: str = "", width: int = 0) -> list[str]:
 
 def is_role(column: str) -> bool:
     key = column_key(column)
-    return key in _TOKEN_NAMES or bool(_TAG_NAME.fullmatch(key) or SENTENCE_NAME.fullmatch(key))
+    return key in TOKEN_NAMES or bool(_TAG_NAME.fullmatch(key) or _SENTENCE_NAME.fullmatch(key))
 
 
-def _is_text(head: Sequence[str], known_tags: Collection[str]) -> bool:
+def _is_text(name: str, head: Sequence[str], known_tags: Collection[str], trained_on: Schema) -> bool:
     """Whether each line is a sentence. Columns are regular, and have tabs, tags or empty lines."""
-    blocks = _blocks(head)
+    blocks = _blocks(head) or _blocks([line.lstrip("#") for line in head if line[1:2].strip()])
     rows = [row for block in blocks for row in block]
     widths = collections.Counter(map(len, rows))
     if set(widths) <= {1} or any("\t" in line.strip() for line in head):
@@ -124,10 +139,14 @@ def _is_text(head: Sequence[str], known_tags: Collection[str]) -> bool:
     is_tagged = sum(tag in known_tags and tag[:1].isalnum() for tag in tags) > len(rows) / 2
     if is_tagged or max(widths.values()) < 0.9 * len(rows):
         return not is_tagged
-    if len(blocks) > 1:
-        return all(len(block) == 1 for block in blocks)
     in_capitals = sum(" ".join(row[1:]).isupper() and not row[0].isupper() for row in rows)
-    return in_capitals <= max(1, len(rows) / 2)
+    if len(blocks) == 1 or all(len(block) == 1 for block in blocks):
+        return len(blocks) > 1 or in_capitals <= max(1, len(rows) / 2)
+    if 2 * in_capitals > len(rows) or statistics.mode(map(len, rows)) <= max(2, trained_on.width):
+        return False
+    raise UsageError(
+        f"each line of {name} may be a sentence or a word. Give --format=lines or --format=table"
+    )
 
 
 def _find_header(
@@ -151,10 +170,10 @@ def _find_header(
         roles = [key for key in keys if key in known or is_role(key)]
         if any(row[-1:] == names[-1:] and row != names for row in rows) and _TAG_NAME.fullmatch(keys[-1]):
             roles.pop()  # It is a tag, since other words have it too.
-        has_token = any(key in _TOKEN_NAMES or key in known for key in roles)
+        has_token = any(key in TOKEN_NAMES or key in known for key in roles)
         is_full = len(names) == width and all(names[1:])
         is_named = flagged.intersection(roles) or (
-            has_token and (len(roles) > 1 or (is_table and width == 1))
+            has_token and (len(roles) > 1 or (is_table and (width == 1 or any(map(is_id_name, keys)))))
         )
         if len(names) == width and (is_named or (settings.header and is_full)):
             return TagLayout("columns", separator, tuple(names), filled[count])
@@ -173,8 +192,8 @@ def _separator(lines: Sequence[str], is_table: bool, may_be_csv: bool = True) ->
             is_table or min(map(len, rows)) == 1 or all(row[0].endswith(mark) for row in rows)
         ):
             return mark
-    for end in (0, -1):
-        if rows and all(re.fullmatch('".+|.+"', row[end]) for row in rows):
+    for column in (*zip(*rows, strict=False), [row[-1] for row in rows]):
+        if rows and all(re.fullmatch('".+|.+"', cell) for cell in column):
             return "\t" if "\t" in lines[0] else " "
     return ""
 
@@ -197,13 +216,13 @@ def _position(name: str, layout: TagLayout, flag: str, settings: TagFormat, trai
 def _with_named_roles(name: str, layout: TagLayout, token: int | None, tag: int | None) -> TagLayout:
     """The tags are in the column named tag or label, or else in the last, unless its name is an input's."""
     keys = dict(enumerate(map(column_key, layout.names)))
-    sentence = next((i for i, key in keys.items() if SENTENCE_NAME.fullmatch(key) and i != token), None)
+    sentence = next((i for i, key in keys.items() if _SENTENCE_NAME.fullmatch(key) and i != token), None)
     free = {
         i: key for i, key in keys.items() if key and i not in (token, tag, sentence) and not is_id_name(key)
     }
     if token is None:
         token = next(
-            (i for usual in _TOKEN_NAMES for i, key in free.items() if key == usual), min(free, default=0)
+            (i for usual in TOKEN_NAMES for i, key in free.items() if key == usual), min(free, default=0)
         )
         free.pop(token, None)
     if tag is None:
@@ -221,8 +240,13 @@ def _with_named_roles(name: str, layout: TagLayout, token: int | None, tag: int 
 
 def _check_for_header(name: str, blocks: list[_Block]) -> None:
     first, *below = [row for block in blocks for row in block] or [[]]
-    has_name = any(column_key(cell) in _TOKEN_NAMES for cell in first) or any(map(is_role, first[1:]))
-    if has_name and below and all(row[-1] != first[-1] for row in below):
+    has_name = any(column_key(cell) in TOKEN_NAMES for cell in first) or any(map(is_role, first[1:]))
+    is_odd = len(below) > _MIN_ROWS and all(_SPAN_TAG.fullmatch(row[-1]) for row in below)
+    if (
+        (has_name or (is_odd and not _SPAN_TAG.fullmatch(first[-1])))
+        and below
+        and all(row[-1] != first[-1] for row in below)
+    ):
         raise UsageError(
             f"{name}: its first line, {listed(first)}, may be a header or a word. Give --header or --noheader"
         )
@@ -243,10 +267,10 @@ def _unnamed_token(name: str, blocks: list[_Block], inputs: int, tag: int | None
     if len(rows) < _MIN_ROWS or inputs < 1:
         return token
     firsts, lasts = [row[token] for row in rows], [row[-1] for row in rows]
-    repeats = sum(a == b for a, b in itertools.pairwise(firsts) if re.search(r"\d", a))
-    are_ids = inputs > 1 and (are_numbers(firsts) or 2 * repeats > len(rows))
+    are_ids = inputs > 1 and (all(map(_DIGIT.search, firsts)) or len(set(firsts)) == 1 < len(set(lasts)))
+    are_spans = all(map(_SPAN_TAG.fullmatch, firsts[1:]))
     in_capitals = all(map(str.isupper, firsts)) and not all(map(str.isupper, lasts))
-    are_tags = tag is None and in_capitals and len(set(firsts)) < len(set(lasts))
+    are_tags = tag is None and (are_spans or in_capitals) and len(set(firsts)) < len(set(lasts))
     if are_ids or are_tags:
         raise UsageError(
             f"{name}: column {token} holds {listed(dict.fromkeys(firsts), 3)}, which look like "
@@ -254,7 +278,31 @@ def _unnamed_token(name: str, blocks: list[_Block], inputs: int, tag: int | None
             + ", and the tags' with --label_column"
             * are_tags
         )
+    if tag is None and all(re.fullmatch(r"-?\d*\.\d+", cell) for cell in lasts):
+        raise UsageError(
+            f"{name}: its last column holds {listed(lasts, 3)}, which look like scores. Give the tags' "
+            "position, from 0, with --label_column"
+        )
     return token
+
+
+def _check_are_words(name: str, tokens: list[str]) -> None:
+    if 2 * sum(token.count(" ") > 1 for token in tokens) > len(tokens):
+        raise UsageError(
+            f"{name} has sentences, such as {listed(tokens[:1])}, in place of tokens. Give a word in each "
+            "row or lists of words, or to predict, a text file with a sentence on each line"
+        )
+
+
+def _sentence_column(layout: TagLayout, rows: _Block) -> int | None:
+    """The one with the most ids, of those in which each id has one run of rows, and most runs are long."""
+    counts = {}
+    for index, name in enumerate(layout.names):
+        runs = [cell for cell, _ in itertools.groupby(row[index] for row in rows)]
+        is_free = index not in (layout.token, layout.tag) and not is_role(name)
+        if is_free and 1 < len(runs) == len(set(runs)) <= len(rows) / 2 and all(map(_DIGIT.search, runs)):
+            counts[index] = len(runs)
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def _blocks(head: Sequence[str], separator: str = "", width: int = 0) -> list[_Block]:

@@ -39,15 +39,17 @@ def infer_layout(
     head, start = [line.replace("\r", " ") for line in head], "".join(head).lstrip()
     if format is None and start.startswith(('{"', '{ "')):
         return Layout("jsonl")
+    marked = [bool(FASTTEXT_LABEL.search(line)) for line in head if line.strip()]
+    is_marked = 2 * sum(marked) > len(marked)
     if start and format in (None, "table"):
         sure = surely_columns or format == "table"
         if header is not False and (found := _find_header(head, names, sure, bool(header), min_names)):
             return found
-        if found := _find_grid(head, sure, labelled):
+        found = _find_grid(head, sure, labelled)
+        if found and (sure or not is_marked or (found.separator, found.width) != ("\t", 2)):
             # With no header to mark the start, a line that does not fit is an error and not a title.
             return found if header else dataclasses.replace(found, header=None)
-    marked = [bool(FASTTEXT_LABEL.search(line)) for line in head if line.strip()]
-    if format in (None, "labelled_lines") and 2 * sum(marked) > len(marked):
+    if format in (None, "labelled_lines") and is_marked:
         return Layout("fasttext")
     if format in (None, "table"):
         return Layout("labelled_lines" if labelled else "lines")
@@ -86,9 +88,11 @@ def _is_header(
         cells = {cell for row in below for cell in enumerate(row)}
         recur = any(cell in cells for row in full for cell in enumerate(row))
         return names > 1 and (required or is_set_apart) and not recur
-    is_prose = f"{separator} " in head[index] and any(" " in cell for cell in header)
+    is_prose = f"{separator} " in head[index] and (bool(above) or any(" " in cell for cell in header))
     fitting = sum(len(row) >= len(header) for row in below)
-    return names > 1 or sure or (not is_prose and fitting >= _MAJORITY_FRACTION * len(below))
+    return (
+        names > 1 or sure or (not is_prose and fitting >= max(bool(above), _MAJORITY_FRACTION * len(below)))
+    )
 
 
 def _find_grid(head: Sequence[str], sure: bool, labelled: bool) -> Layout | None:

@@ -10,7 +10,14 @@ from typing import Any
 from seqjax.data.io.layout import MAX_TITLE_ROWS
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import FileFormat
-from seqjax.data.io.schema import Schema, are_numbers, is_id_name, named_columns
+from seqjax.data.io.schema import (
+    Schema,
+    are_codes,
+    are_numbers,
+    check_for_new_codes,
+    is_id_name,
+    named_columns,
+)
 from seqjax.data.io.tables import Table, TableSource, format_by_name, name_of, open_table
 from seqjax.data.io.text import read_lines
 from seqjax.errors import UsageError, listed
@@ -19,21 +26,23 @@ _log = logging.getLogger(__name__)
 
 _SOURCE_NAMES = (
     *("source", "src", "source_text", "input_text", "text", "input", "question", "prompt", "article"),
-    *("instruction", "context", "document"),
+    *("instruction", "context", "document", "source text", "input text"),
 )
 _TARGET_NAMES = (
     *("target", "targets", "tgt", "target_text", "output", "translation", "caption", "captions"),
-    *("answer", "response", "summary", "label", "labels"),
+    *("answer", "response", "summary", "label", "labels", "target text", "output text"),
 )
 # These codes are common words too, so two of them may be a pair.
 _WORDS_OR_LANGUAGES = "ca da de el es et he hi it ja ta vi"
-_LANGUAGES = (
-    f"{_WORDS_OR_LANGUAGES} ar bg bn cs en fa fi fr hu ko nl pl pt ro ru sv th tr uk ur zh "
-    "deu eng fra spa arabic chinese czech danish dutch greek hebrew hungarian norwegian persian romanian "
-    "english finnish french german hindi italian japanese korean polish portuguese russian spanish swedish "
-    "turkish ukrainian vietnamese"
+_SPELLINGS = (
+    "ar arabic|bg|bn|ca|cs czech|da danish|de deu german deutsch|el greek|en eng english englisch anglais|et|"
+    "es spa spanish español|fa persian|fi finnish|fr fra french français|he hebrew|hi hindi|hu hungarian|"
+    "it italian|ja japanese|ko korean|nl dutch|norwegian|pl polish|pt portuguese|ro romanian|ru russian|"
+    "sv swedish|ta|th|tr turkish|uk ukrainian|ur|vi vietnamese|zh chinese"
 )
-_CLEAR_NAMES = {*_SOURCE_NAMES, *_TARGET_NAMES, *_LANGUAGES.split()} - {*_WORDS_OR_LANGUAGES.split()}
+_LANGUAGES = {name: names for names in _SPELLINGS.split("|") for name in names.split()}
+_CLEAR_NAMES = {*_SOURCE_NAMES, *_TARGET_NAMES, *_LANGUAGES} - {*_WORDS_OR_LANGUAGES.split()}
+_HEAD_ROWS = 20
 _LICENCE = re.compile("CC[- ]BY|CC0")
 _COUNT = re.compile(r"[^\d\s]*(\d{1,30})")
 _ROLES = (("sources", "text_column", _SOURCE_NAMES), ("targets", "label_column", _TARGET_NAMES))
@@ -52,7 +61,8 @@ def read_parallel(files: Sequence[TableSource], settings: FileFormat) -> tuple[l
         raise UsageError(f"{first} is a table, and {second} is not. Give parallel files, or tables")
     lines = [list(read_lines(path, settings.encoding)) for path in files[is_archive:]]
     tabbed = [bool(side) and all("\t" in line.strip() for line in side[:9]) for side in lines]
-    if settings.format is None and tabbed == [True, True]:
+    headers = [side[0] for side in lines if side and re.fullmatch(r"[^ ]+[,;|][^ ]+", side[0])]
+    if settings.format is None and (tabbed == [True, True] or len(set(headers)) < len(headers)):
         raise UsageError(
             f"{first} and {second} both hold columns. If they are tables, give --format=table; "
             "if they are parallel files, give --format=lines"
@@ -111,16 +121,29 @@ def read_columns(
 
 def read_sources(file: TableSource, settings: FileFormat, trained_on: Schema) -> Iterator[Any]:
     """One for each line or row. If the run was trained on a table, a tab ends a line's source."""
-    if _holds_columns(file, settings):
+    if _holds_columns(file, settings) or (settings.text_column and settings.format != "lines"):
         yield from (source for (source,) in read_columns(file, settings, trained_on, both=False)[1])
         return
-    positions = _positions(trained_on)
-    for line in read_lines(file, settings.encoding):
-        fields = line.split("\t") if trained_on.text_column and settings.format is None else [line]
+    lines, name = read_lines(file, settings.encoding), name_of(file)
+    first = list(itertools.islice(lines, 1))
+    if not trained_on.text_column or settings.format:
+        yield from map(cleaned, itertools.chain(first, lines))
+        return
+    positions, cells = _positions(trained_on), "".join(first).split(trained_on.separator or "\t")
+    if not positions and cells[1:] and (header := _counterpart(trained_on.text_column, cells)):
+        if "\t" not in first[0]:
+            raise UsageError(f"{name} starts with a table's header. Give --format=table or --format=lines")
+        positions, first = [cells.index(header)], []
+
+    def source(fields: list[str]) -> str:
         if positions and len(fields) > max(positions):
-            yield cleaned(fields[positions[0]])
-        else:
-            yield cleaned(next((field for field in fields[:-1] if not are_numbers([field])), fields[-1]))
+            return fields[positions[0]]
+        return next((field for field in fields[:-1] if not are_numbers([field])), fields[-1])
+
+    sources = (cleaned(source(line.split("\t"))) for line in itertools.chain(first, lines))
+    head = list(itertools.islice(sources, _HEAD_ROWS * ("\t" in "".join(first))))
+    check_for_new_codes(name, str([*positions, 0][0]), head, trained_on)
+    yield from itertools.chain(head, sources)
 
 
 def cleaned(source: Any) -> Any:
@@ -144,8 +167,7 @@ def infer_schema(
     texts = _text_columns(cells, both)
     chosen = [settings.text_column, settings.label_column]
     learned = [
-        name if name and table.has(name) else None
-        for name in (trained_on.text_column, trained_on.label_column)
+        _counterpart(name, table.columns) for name in (trained_on.text_column, trained_on.label_column)
     ]
     if has_names or max(_positions(trained_on), default=0) < len(cells):
         is_alike = has_names or len(cells) == trained_on.width
@@ -164,10 +186,23 @@ def infer_schema(
                 f"{table.name}: the {noun} may be in any of {listed(named)}. Name one with --{flag}, or join "
                 "them in one column"
             )
+        # A column named source may say where a pair is from, and one named label how good it is.
+        if (
+            named
+            and not chosen[role]
+            and len(_others(texts, [*chosen, *named])) > both * (not chosen[1 - role])
+        ):
+            values = set(map(str, cells[named[0]]))
+            if not arrays and (named[0] not in texts or 10 * len(values) <= len(rows)):
+                raise UsageError(
+                    f"{table.name}: {named[0]!r} holds {listed(sorted(values), 3)}, which may not be the "
+                    f"{noun}. {_NAME_THE_COLUMNS}"
+                )
         chosen[role] = chosen[role] or next(iter(named), None)
-    if len(texts) > 2:
-        # As in "en", "translation.en" and "text_en".
-        languages = [name for name in texts if re.split("[._]", column_key(name))[-1] in _LANGUAGES.split()]
+    languages = list(filter(_language, texts))
+    if _language(trained_on.text_column or "") and languages and not chosen[0]:
+        texts = []  # They are not the run's.
+    elif len(texts) > 2:
         texts = languages if len(languages) == 2 and not _others(filter(None, chosen), languages) else []
     others = iter(_others(texts, chosen))
     source, target = (name or next(others, None) for name in chosen)
@@ -177,7 +212,24 @@ def infer_schema(
             f"{table.name} has the columns {listed(cells)}, which start with {first}, and nothing shows "
             f"which hold the pairs. {_NAME_THE_COLUMNS}"
         )
-    return Schema(table.format, table.separator, has_names, source, target, len(table.columns))
+    inputs = cells.get(source, [])
+    if len(cells) > 1 and not settings.text_column:
+        check_for_new_codes(table.name, source, inputs, trained_on)
+    return Schema(
+        table.format, table.separator, has_names, source, target, len(table.columns), are_codes(inputs)
+    )
+
+
+def _language(column: str) -> str | None:
+    """As in "en", "English", "translation.en" and "text_en"."""
+    return _LANGUAGES.get(re.split("[._]", column_key(column))[-1])
+
+
+def _counterpart(name: str | None, columns: Sequence[str]) -> str | None:
+    """The column of that name, or else the one of its language."""
+    same = [column for column in columns if name and column_key(column) == column_key(name)]
+    alike = [column for column in columns if name and _language(column) == (_language(name) or "")]
+    return same[0] if same else alike[0] if len(alike) == 1 else None
 
 
 def _starts_with_header(table: Table, rows: Sequence[Sequence[str]], trained_on: Schema) -> bool:
@@ -186,13 +238,19 @@ def _starts_with_header(table: Table, rows: Sequence[Sequence[str]], trained_on:
     first, below = list(map(column_key, top)), rows[1:]
     is_the_runs = bool(set(map(column_key, named_columns(trained_on))).intersection(first))
     has_name = any(_CLEAR_NAMES.intersection([cell, *cell.split("_")]) for cell in first)
+    has_name = has_name or (
+        bool(first) and all(_CLEAR_NAMES.intersection(re.split("[ /-]", cell)[:1]) for cell in first)
+    )
     if table.has_header and (has_name or is_the_runs):
         return False
     above_numbers = len(first) > 2 and any(
         are_numbers(row[index] for row in below) and not are_numbers([cell]) and (cell or not index)
         for index, cell in enumerate(first)
     )
-    if not table.has_header and (above_numbers or is_the_runs):
+    is_from_pandas = first == ["0", "1"] and not any(
+        are_numbers(column) for column in zip(*below, strict=True)
+    )
+    if not table.has_header and (above_numbers or is_the_runs or is_from_pandas):
         return True
     if table.has_header or (has_name and trained_on.header is not False):
         line = table.skipped.total() + 1
@@ -214,12 +272,13 @@ def _text_columns(cells: dict[str, list[Any]], both: bool) -> list[str]:
         filled = [name for name in cells if not cells[name] or any(str(cell).strip() for cell in cells[name])]
         texts = [name for name in filled if not (is_id_name(name) or are_numbers(cells[name]))]
         return texts[:2] + [name for name in texts[2:] if not all(map(_LICENCE.match, map(str, cells[name])))]
-    # With no column to spare, numbers are there to be translated, unless they count the rows or are scores.
+    # With no column to spare, numbers are there to be translated, unless they count rows or are scores.
     first = [str(cell).strip() for cell in next(iter(cells.values()), [])]
     counts = [int(found[1]) for cell in first if (found := _COUNT.fullmatch(cell))]
     are_counts = len(counts) == len(first) > 2 and all(a < b for a, b in itertools.pairwise(counts))
     are_scores = are_numbers(first) and any("." in cell or "," in cell for cell in first)
-    texts = list(cells)[both and (are_counts or are_scores) :]
+    are_names = are_codes(first) and any(map(str.isalpha, "".join(first)))
+    texts = list(cells)[both and (are_counts or are_scores or are_names) :]
     return [name for name in texts if not (is_id_name(name) and re.search(r"\d", str(cells[name][:1])))]
 
 

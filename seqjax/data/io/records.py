@@ -20,7 +20,7 @@ from seqjax.errors import UsageError
 # An empty line has no fields.
 Record: TypeAlias = tuple[int, Sequence[Any]]
 
-FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__\S+ ?")
+FASTTEXT_LABEL = re.compile(r"__label__\S+ ?")
 
 _log = logging.getLogger(__name__)
 
@@ -108,6 +108,8 @@ def labelled_lines(lines: Iterable[str]) -> Iterator[Record]:
 def fasttext_lines(lines: Iterable[str]) -> Iterator[Record]:
     """The words that are marked as labels, wherever they stand, and the rest of the line."""
     for number, line in enumerate(lines, 1):
+        if quoted := re.fullmatch(r'"((?:[^"]|"")*)"\s*', line):  # As a column of whole lines is saved.
+            line = quoted[1].replace('""', '"')
         labels = dict.fromkeys(map(str.strip, FASTTEXT_LABEL.findall(line)))
         yield number, [" ".join(labels), FASTTEXT_LABEL.sub("", line)] if line.strip() else []
 

@@ -74,7 +74,8 @@ class TagFormat(_TextTable):
     )
     comments: bool | None = setting(
         None,
-        "Whether lines that start with # above a sentence are comments. Default: those that cannot be words.",
+        "Whether lines above a sentence that start with #, //, %, ; or < are comments. "
+        "Default: those with # that cannot be words.",
         defines_result=False,
     )
 

@@ -13,7 +13,7 @@ import pandas as pd
 
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import RowSettings
-from seqjax.data.io.schema import Schema, are_numbers, is_id_name
+from seqjax.data.io.schema import Schema, are_codes, are_numbers, check_for_new_codes, is_id_name
 from seqjax.data.io.tables import Table, TableSource, format_by_name, open_table, place
 from seqjax.data.series.numbers import parse_numbers
 from seqjax.errors import UsageError, listed, shortened
@@ -127,7 +127,12 @@ def infer_schema(
             label = _other_column(table, text, cells, "label")
         elif table.has(label) and not (table.has(text) or settings.text_column):
             text = _other_column(table, label, cells, "text")
-    return Schema(table.format, table.separator, has_names, text, label, len(table.columns))
+    inputs = cells.get(text, [])
+    if len(cells) > 1 and not settings.text_column:
+        check_for_new_codes(table.name, text, inputs, trained_on)
+    return Schema(
+        table.format, table.separator, has_names, text, label, len(table.columns), are_codes(inputs)
+    )
 
 
 def _candidates(settings: RowSettings, trained_on: Schema, format: str | None) -> tuple[list[str], list[str]]:
@@ -147,10 +152,10 @@ def _other_column(table: Table, known: str, cells: dict[str, list[Any]], role: s
     """Of two columns, unless it holds ids. In sorted rows those predict the label, and teach nothing."""
     (other,) = (name for name in cells if table.position(name) != table.position(known))
     values = [str(cell).strip() for cell in cells[other]]
-    are_codes = len(values) >= _MIN_LINES and all(
+    have_digits = len(values) >= _MIN_LINES and all(
         re.fullmatch(r"(?=\S*\d)\S+( [\d:.]+)?", each) for each in values
     )
-    if is_id_name(other) or (role == "text" and (are_codes or are_numbers(values))):
+    if is_id_name(other) or (role == "text" and (have_digits or are_codes(values) or are_numbers(values))):
         raise UsageError(
             f"{table.name} has no column {role!r}, and {other!r} looks like a column of ids or numbers "
             f"({listed(values, 3)}). If it does hold the {role}s, give --{role}_column={other}"
@@ -171,11 +176,6 @@ def _check_for_leading_labels(
 
 
 def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]]) -> None:
-    if len(rows) >= _MIN_LINES and are_numbers(text for _, text in rows):
-        raise UsageError(
-            f"{name}: each line's text is only a number, as an id is. If those are the texts, give "
-            "--format=labelled_lines"
-        )
     # Labels take few values, where the first words of texts take many.
     firsts, lasts = {label for label, _ in rows}, {" ".join(row).split()[-1] for row in rows}
     if 1 < len(lasts) < len(firsts) / 2 and all(any(map(str.isalnum, last)) for last in lasts):
@@ -183,4 +183,9 @@ def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]]) -> None:
             f"{name}: the labels may be the lines' last words ({listed(sorted(lasts), 5)}). If so, save "
             "it as a table with the columns text and label. If they are the first words, give "
             "--format=labelled_lines"
+        )
+    if are_codes(text for _, text in rows):
+        raise UsageError(
+            f"{name}: each line's text is only a number or a code, as an id is. If those are the texts, "
+            "give --format=labelled_lines"
         )

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import FileFormat, TagFormat
+from seqjax.errors import UsageError, listed
 
 _ID_NAME = re.compile(r"(.*[_ .-])?(id|idx|index|uu?id|key|no|nr|file|filename|path)|unnamed: \d+|#")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?", re.IGNORECASE)
+_COUNT_OR_HASH = re.compile(r"(?=[a-f-]*\d)[\da-f-]{16,}|\d+", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Schema:
     text_column: str | None = None
     label_column: str | None = None
     width: int = 0  # the number of columns
+    has_codes: bool | None = None  # whether the inputs looked like ids
 
 
 def named_columns(schema: Schema | FileFormat | TagFormat) -> list[str]:
@@ -34,3 +37,19 @@ def are_numbers(cells: Iterable[object]) -> bool:
     """Whether all that are filled are, and some are filled."""
     filled = [text for cell in cells if cell is not None and (text := str(cell).strip())]
     return bool(filled) and all(map(_NUMBER.fullmatch, filled))
+
+
+def are_codes(cells: Iterable[object]) -> bool:
+    """Whether three or more cells are numbers, or a word or two that differ only in a number or a hash."""
+    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    shape, *others = {_COUNT_OR_HASH.sub("0", text) for text in texts} or [""]
+    return len(texts) > 2 and (are_numbers(texts) or (not others and "0" in shape and len(shape.split()) < 3))
+
+
+def check_for_new_codes(name: str, column: str, cells: list[object], trained_on: Schema) -> None:
+    """A position says nothing about a later file that has ids where the training file had its inputs."""
+    if trained_on.has_codes is False and column.isdecimal() and are_codes(cells):
+        raise UsageError(
+            f"{name}: column {column} holds {listed(map(str, cells), 3)}, which look like ids, where the "
+            "training table had texts. Give the texts' position, from 0, with --text_column"
+        )
