@@ -49,6 +49,8 @@ def following(table, count=1):
         ("stamp", HOURLY * 10**6 + 7, "1600086400000007"),
         ("stamp", HOURLY * 10**9, "1600086400000000000"),
         ("time", [f"{1_600_000_000 + step / 400:.4f}" for step in range(24)], "1600000000.06"),
+        ("Time (s)", np.arange(24) * 0.5, "12"),
+        ("Datum", range(43_800, 43_824), "43824"),
         ("step", 2**62 + np.arange(24), str(2**62 + 24)),
         ("t", np.arange(24) * 0.1, "2.4"),
         ("t", np.arange(24) * 0.0025, "0.06"),
@@ -151,6 +153,7 @@ def test_a_last_row_that_only_resembles_a_footer_stays(read):
     assert len(read(csv(rating=["good", "average"] * 12, x=X)).cells) == 24
     assert len(read(csv(date=ISO, x=[*X[:-1], ""])).cells) == 24
     assert len(read(csv(date=ISO, x=X, note=[""] * 23 + ["max for the year"])).cells) == 24
+    assert len(read(csv(by=["Ann"] * 23 + ["Max"], date=ISO, x=X)).cells) == 24
     assert len(read(csv(x=[*X, sum(X)]), time_column="none").cells) == 25
 
 
@@ -164,6 +167,9 @@ def test_a_last_row_that_only_resembles_a_footer_stays(read):
         (["₹1,20,000.50", "₹95"], [120_000.5, 95]),
         (["R$ 1.234,50", "R$ 7"], [1234.5, 7]),
         (["CHF 1'234.50", "CHF 7.00"], [1234.5, 7]),
+        (["R100.40", "R 1,007.00"], [100.4, 1007]),
+        (["Fr. 1'004.50", "Fr. 7,-"], [1004.5, 7]),
+        (["$ -", "$ 4.50", "$ \u20132.00"], [0, 4.5, -2]),
         (["12.5 USD", "7 USD"], [12.5, 7]),
         (["3.5%", "-0.25 %", "0", "(1.5%)"], [3.5, -0.25, 0, -1.5]),
         (["4.5", "(4.5)", "(1,204.5)"], [4.5, -4.5, -1204.5]),
@@ -227,7 +233,18 @@ def test_dates_up_to_9999(read):
         (csv(sec=np.arange(24) / 2, x=X, newest_first=True), "'sec' may hold the times"),
         ("773869,64\n" + "".join(f"{x:.0f},{x:.0f}\n" for x in X), "may name the columns"),
         ("400.5,410.5\n" + "".join(f"{x},{x}\n" for x in X), "may name the columns"),
-        (csv(date=ISO, x=X, y=[f"THB {x}" for x in X]), "'y' is 'THB 50.0', in a unit"),
+        (csv(date=ISO, x=X, y=[f"XAF {x}" for x in X]), "'y' is 'XAF 50.0', in a unit"),
+        (csv(date=ISO, x=X, y=[f"{x:.0f}°C" for x in X]), "'y' is '50°C', in a unit"),
+        (csv(date=ISO[:2], x=["648", "1.529"], y=[9, 7]), "no cell shows whether '1.529'"),
+        (csv(date=ISO[:2], x=["1.004 €", "1.529 €"]), "no cell shows whether '1.004'"),
+        (csv(x=X, when=[f"FY{year}" for year in YEARS], newest_first=True), "'when' may hold the times"),
+        (csv(when=43_800 + np.cumsum([30, 31, 28] * 8), x=X, newest_first=True), "'when' may hold"),
+        (csv(when=HOURLY[[1, 0, *range(2, 24)]], x=X, newest_first=True), "'when' may hold the times"),
+        (csv(visit=np.argsort(X), x=X), "'visit' may hold the times"),
+        (csv(games=range(1896, 1992, 4), time=sorted(X)[::-1]), "'games', 'time' may hold the times"),
+        (csv(x=[-9, *X, sum(X) - 9, 50]), "line 27: 'x' is the sum"),
+        (csv(store=np.repeat([1, 2], 12), week=[*range(12)] * 2, x=X), "'store' changes.*--id_column"),
+        ("1,2\n" + "".join(f"{x:.0f},{x:.0f}\n" for x in X), "may name the columns"),
         (csv(n=range(24), x=X, newest_first=True), "'n' may hold the times"),
         (csv(id=range(24), x=X, newest_first=True), "'id' may hold the times"),
         (csv(step=range(24), time=range(0, 48, 2), x=X), "'step', 'time' may hold the times"),

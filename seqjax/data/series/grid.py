@@ -61,11 +61,14 @@ def check_no_total(cells: pd.DataFrame, file: str, decimal: str | None) -> None:
         line = found.idxmax()
         raise UsageError(f"{place(file, line)}: {shortened(cells.iloc[:, 0][line])} is a total. {advice}")
     for name in filter(lambda name: are_mostly_numbers(cells[name]), cells):
-        above, (last,) = np.split(np.nan_to_num(to_numbers(cells[name], decimal)), [-1])
-        if np.count_nonzero(above) > 4 and above.min() >= 0 and np.isclose(above.sum(), last, rtol=1e-4):
-            raise UsageError(
-                f"{place(file, cells.index[-1])}: {name!r} is the sum of the rows above it. {advice}"
-            )
+        values = np.nan_to_num(to_numbers(cells[name], decimal))
+        for row in range(max(0, len(values) - 3), len(values)):  # A mean may follow it.
+            above = values[:row]
+            is_large = np.count_nonzero(above) > 4 and abs(values[row]) > np.abs(above).max()
+            if is_large and np.isclose(above.sum(), values[row], rtol=1e-4):
+                raise UsageError(
+                    f"{place(file, cells.index[row])}: {name!r} is the sum of the rows above it. {advice}"
+                )
 
 
 def _read_cells(table: Table, source: TableSource, encoding: str, positions: list[int]) -> pd.DataFrame:
@@ -114,7 +117,7 @@ def _is_header(first: pd.Series, below: pd.DataFrame, file: str) -> bool:
         theirs, are_whole = below[names.index].apply(to_numbers), names.str.isdecimal().all()
         is_far = (ours - theirs.median()).abs() > 3 * (theirs.max() - theirs.min())
         is_rounder = len(names) > 1 and ((theirs % 1 > 0).mean() > 0.8).all()
-        counts_up = len(names) > 2 and (ours.diff() == 1).iloc[1:].all()
+        counts_up = (ours.diff() == 1).sum() == len(names) - 1 >= 2 - (ours.max() < theirs.min(axis=None) / 2)
         if (is_far.any() or is_rounder or counts_up) if are_whole else is_far.sum() > max(1, len(names) / 2):
             raise UsageError(
                 f"{place(file, first.name)}: {shortened(','.join(names))} may name the columns, or be their "
@@ -137,7 +140,10 @@ def _footer_rows(cells: pd.DataFrame) -> int:
         row = cells.iloc[-1 - count]
         for name, label in row[row != ""].head(1).items():
             is_note = not (_are_values(row).any() or are_missing(row).all())
-            if not (is_note or re.fullmatch(_SUMMARY, label)) or (cells[name] == label).sum() > 1:
+            is_summary = re.fullmatch(_SUMMARY, label) and not any(
+                looks_like_dates(row[[at]]) for at in row.index
+            )
+            if not (is_note or is_summary) or (cells[name] == label).sum() > 1:
                 return count
     return 0
 

@@ -9,10 +9,15 @@ from seqjax.data.io.tables import place
 from seqjax.errors import UsageError, shortened
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
-_CODES = "USD|EUR|GBP|JPY|CHF|CNY|CAD|AUD|NZD|INR|BRL|MXN|RUB|KRW|SEK|NOK|DKK|PLN|CZK|HUF|TRY|ZAR|SGD|HKD"
-_UNIT = re.compile(rf"\s*(%|[A-Z]{{0,2}}\$|[¢-¥\u20a0-\u20c0฿￥円元]|{_CODES}|kr\.?|zł|Kč|Ft|Rs\.?)\s*")
+_CURRENCIES = (
+    r"USD EUR GBP JPY CHF CNY CAD AUD NZD INR BRL MXN RUB KRW SEK NOK DKK PLN CZK HUF TRY ZAR SGD HKD AED "
+    r"ARS IDR ILS MYR NGN PHP RON SAR THB TWD UAH VND kr\.? zł Kč Ft Rs\.? Fr\. Rp\.? RM S/\.? TL lei "
+    r"\u0440\u0443\u0431\.? R(?=\s?\d[\d,\s]*\.\d\d$) [A-Z]{0,2}\$ [¢-¥\u20a0-\u20c0฿￥円元]"
+)
+_UNIT = re.compile(rf"\s*(%|{'|'.join(_CURRENCIES.split())})\s*")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:(?:[{group}]\d{{3}})+|(?:,\d\d)+,\d{{3}})(?:[{decimal}]\d*)?"
 _DOUBTFUL = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_PLAIN_MARKS = str.maketrans("\u00a0\u202f−\u2013’", "  --'")
 _GIVE_DECIMAL = "Give --decimal=',' for a decimal comma, or --decimal='.' for a decimal point"
 
 
@@ -52,8 +57,16 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
     ]
     if shown:
         return shown[0] if len(shown) == 1 else None
-    is_lone = table.shape[1] == 1 and cells.str.fullmatch(r"\d{3}").any()
-    asks = (usual, separator) in ((",", ","), (".", ";")) if usual else separator == ";" or is_lone
+    # As in a column of 998 and 1.002.
+    shape = -1, table.shape[1] or 1
+    is_whole = cells.str.fullmatch(r"\d{3}").to_numpy(bool).reshape(shape)
+    is_mixed = (is_whole.any(0) & doubtful.to_numpy().reshape(shape).any(0)).any()
+    is_continental = any(str(cell).endswith("€") for cell in sample[doubtful])
+    asks = (
+        (usual, separator) in ((",", ","), (".", ";"))
+        if usual
+        else separator == ";" or is_mixed or is_continental
+    )
     if asks and len(doubts := cells[doubtful & (cells.str.contains(".", regex=False) | bool(usual))]):
         cell = shortened(doubts.iloc[0])
         raise UsageError(f"{file}: no cell shows whether {cell} has thousands or a fraction. {_GIVE_DECIMAL}")
@@ -84,8 +97,9 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
 
 
 def _bare(cell: str) -> str:
-    """Without a currency or a per cent sign, and with a minus for an accountant's brackets."""
-    cell = re.sub("[\u00a0\u202f]", " ", _UNIT.sub("", cell, count=1)).replace("−", "-").replace("’", "'")
+    """Without a currency or a per cent sign; with an accountant's brackets and dash as a minus and 0."""
+    cell, has_unit = _UNIT.subn("", cell, count=1)
+    cell = "0" if has_unit and cell == "-" else cell.translate(_PLAIN_MARKS).removesuffix(",-")
     return f"-{cell[1:-1]}" if cell[:1] + cell[-1:] == "()" else cell
 
 

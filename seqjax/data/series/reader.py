@@ -143,6 +143,7 @@ def _check_distinct(texts: pd.Series, times: Stamps, starts: np.ndarray, file: s
         raise UsageError(
             f"{place(file, texts.index[row])}: the time stamp {shortened(texts.iloc[row])} is repeated from "
             f"line {texts.index[row - 1]}. If the table holds many series, name the columns that tell them "
-            f"apart with --id_column. If the clocks went back, write offsets such as +01:00, or give "
+            f"apart with --id_column. If another column completes the time, name both, as in "
+            f"--time_column=Date,Hour. If the clocks went back, write offsets such as +01:00, or give "
             f"--time_column={NONE}"
         )

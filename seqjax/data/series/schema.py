@@ -27,11 +27,11 @@ _ID = r"(?i:(.*[_ ])?id|idx|row|no\.?|nr\.?|#)|.*[a-z]I[Dd]"
 _TRANSLATIONS = {
     "year": "jahr année annee año ano anno jaar rok år yr",
     "quarter": "quartal trimestre kwartaal kvartal qtr",
-    "month": "monat mois mes mês mese maand",
+    "month": "monat mois mes mês mese maand miesiąc",
     "week": "woche kw semaine semana settimana",
     "day": "tag jour día dia giorno dag",
     "doy": "dayofyear",
-    "hour": "stunde heure hora ora uur hr he hour_ending",
+    "hour": "stunde heure hora ora uur hr he hour_ending hourending",
 }
 _ENGLISH = {name: key for key, names in _TRANSLATIONS.items() for name in names.split()}
 # Columns that may follow a year, each with what stands before it in a time's spelling.
@@ -91,7 +91,7 @@ def infer_schema(
     wanted = flags.time_column or usual.time_column
     times = find_columns(cells, wanted, file, "time_column", required=bool(flags.time_column))
     if not times and column_key(wanted or "") != NONE:
-        times = _time_columns(head, file, flags.date_format, is_alone=cells.shape[1] == 1)
+        times = _time_columns(head, file, flags.date_format, list(cells))
     if not (flags.id_column or usual.id_column):
         _check_is_one_series(cells[[name for name in head if name not in times]], file, bool(times))
     decimal = decimal or decimal_mark(cells.drop(columns=[*ids, *times]), file, usual.decimal, separator)
@@ -137,12 +137,13 @@ def joined(columns: pd.DataFrame, form: str | None) -> pd.Series:
 
 
 def _english(name: str) -> str:
-    key = column_key(name).replace(" ", "_")
+    """Without a unit, as in "Time (s)"."""
+    key = column_key(name).partition(" (")[0].replace(" ", "_")
     return _ENGLISH.get(key, key)
 
 
-def _time_columns(head: pd.DataFrame, file: str, form: str | None, is_alone: bool) -> list[str]:
-    """One column, several that spell a time together, or none."""
+def _time_columns(head: pd.DataFrame, file: str, form: str | None, every: list[str]) -> list[str]:
+    """One column, several that spell a time together, or none. `head` may lack some of `every` column."""
     names = {_english(name): name for name in head}
     known = [key for key in (*_NESTED_PARTS, *_SINGLE_PARTS) if key in names and "year" in names]
     present = [key for key in known if not head[names[key]].str.contains(r"\d{4}").any()]  # as 2010-01 does
@@ -159,14 +160,16 @@ def _time_columns(head: pd.DataFrame, file: str, form: str | None, is_alone: boo
             return columns
     if form and not parts:
         raise UsageError(f"{file} has no column of times like --date_format={form}")
-    return parts or ([] if is_alone else _counting_column(head, file))
+    return parts or (_counting_column(head, file, every[0]) if every[1:] else [])
 
 
-def _counting_column(head: pd.DataFrame, file: str) -> list[str]:
+def _counting_column(head: pd.DataFrame, file: str, first: str) -> list[str]:
     """The column whose name or values show that it counts steps. Hours that come round again do not."""
-    kinds = {name: _kind_of(name, cells, name == head.columns[0]) for name, cells in head.items()}
+    kinds = {name: _kind_of(name, cells, name == first) for name, cells in head.items()}
     best = min(kinds.values(), default=_Kind.OTHER)
-    found = [name for name, kind in kinds.items() if kind == best != _Kind.OTHER]
+    # Beside years, a column named time may be a winner's.
+    rivals = (best, _Kind.CALENDAR) if best == _Kind.ORDERED else (best,)
+    found = [name for name, kind in kinds.items() if kind in rivals and kind != _Kind.OTHER]
     if best == _Kind.DOUBTFUL or (found[1:] and best != _Kind.SURE):
         raise UsageError(
             f"{file}: {listed(found)} may hold the times. Name their column with --time_column, "
@@ -184,12 +187,25 @@ def _kind_of(name: str, cells: pd.Series, is_first: bool) -> _Kind:
         if abs(changes.sum()) >= 0.8 * changes.abs().sum():
             return _Kind.ORDERED
         return _Kind.SHUFFLED if _counts(values.sort_values()) else _Kind.OTHER
-    if not abs(changes.sum()) == changes.abs().sum() > 3:
-        is_label = is_first and values.empty and cells.is_unique and cells.str.contains(r"\d").all()
-        return _Kind.DOUBTFUL if is_label else _Kind.OTHER
-    if values.between(1500, 2100).all() or unix_format(values):
+    if values.empty:
+        has_digits = cells.str.contains(r"\d" if is_first else r"(?:19|20)\d\d|\d:\d\d").all()
+        return _Kind.DOUBTFUL if has_digits and cells.is_unique else _Kind.OTHER
+    rises, moves, are_whole = changes.sum(), changes.abs().sum(), (values % 1 == 0).all()
+    # Years, Unix times, or a spreadsheet's days.
+    is_calendar = values.between(1500, 2100).all() or unix_format(values)
+    is_calendar = is_calendar or (
+        are_whole and values.between(30_000, 55_000).all() and values.diff().abs().max() < 367
+    )
+    if not abs(rises) == moves > 3:
+        is_shuffled = moves > 5 and values.is_unique and _counts(values.sort_values())
+        return (
+            _Kind.DOUBTFUL
+            if is_shuffled or (is_calendar and abs(rises) > max(3, 0.9 * moves))
+            else _Kind.OTHER
+        )
+    if is_calendar:
         return _Kind.CALENDAR if _counts(values) and not is_identifier(name, cells) else _Kind.DOUBTFUL
-    if changes.sum() < 0 and _counts(values):  # The newest row may be first, or this may be a countdown.
+    if rises < 0 and _counts(values):  # The newest row may be first, or this may be a countdown.
         return _Kind.DOUBTFUL
     return _Kind.COUNTER if _counts(values, by=1) and not is_identifier(name, cells) else _Kind.OTHER
 
@@ -204,9 +220,11 @@ def _counts(values: pd.Series, by: int | None = None) -> bool:
 
 def _check_is_one_series(cells: pd.DataFrame, file: str, has_times: bool) -> None:
     """Where no time is repeated, only a label that comes in blocks of rows gives several series away."""
+    heads = () if has_times else (to_numbers(column.head(_HEAD_ROWS)) for _, column in cells.items())
+    restarts = any(_counts(each, by=1) and not each.is_unique for each in heads)
     for name, labels in cells.items():
         is_id = is_identifier(name, labels.head(_HEAD_ROWS))
-        if is_id or not (has_times or are_mostly_numbers(labels)):
+        if is_id or restarts or not (has_times or are_mostly_numbers(labels)):
             changes, count = labels != labels.shift(fill_value=labels.iloc[0]), labels.nunique()
             is_shared = changes.sum() == count - 1 or (is_id and not has_times)
             if is_shared and 1 < count <= len(labels) / 3 and not are_missing(labels).any():

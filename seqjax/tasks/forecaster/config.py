@@ -14,7 +14,7 @@ from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_forecaster"
 
-_MAX_STEPS = 100_000
+MAX_STEPS = 100_000
 _MAX_STATES = 64
 _MAX_DEFAULT_LOOKBACK = 512
 _MAX_DEFAULT_PATCHES = 24
@@ -76,7 +76,7 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         None,
         "Forecast horizon, in steps. Default: a season, or else 12.",
         at_least=1,
-        at_most=_MAX_STEPS,
+        at_most=MAX_STEPS,
         section=Section.FORECAST,
     )
     lookback: int | None = setting(
@@ -84,13 +84,13 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         "Look-back window (context length), in steps. Default: chosen from the horizon, the season and the "
         "data.",
         at_least=1,
-        at_most=_MAX_STEPS,
+        at_most=MAX_STEPS,
     )
     season: int | None = setting(
         None,
         "Seasonal period, in steps; 1 for none. Default: by the dates, or else by autocorrelation.",
         at_least=1,
-        at_most=_MAX_STEPS,
+        at_most=MAX_STEPS,
     )
     coverage: float = setting(
         0.9, "Nominal coverage of the conformal prediction intervals.", above=0, below=1
@@ -125,7 +125,7 @@ class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
         f"Patch length: time steps in each input to the RNN. Default: for at most {_MAX_DEFAULT_PATCHES} "
         "patches.",
         at_least=1,
-        at_most=_MAX_STEPS,
+        at_most=MAX_STEPS,
     )
     normalization: str = setting(
         "last",

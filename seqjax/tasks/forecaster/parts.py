@@ -82,20 +82,27 @@ def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
             f"and {'its longest series' if table.ids[0] else 'it'} has {longest:,}"
         )
 
-    def splits_of(index: np.ndarray, count: np.ndarray | int) -> np.ndarray:
-        """Row counts are those of the longest series, and a shorter one lacks the first rows."""
+    def splits_of(later: np.ndarray, count: np.ndarray | int) -> np.ndarray:
+        """For rows with so many `later` ones, among the last `count`. Row counts are the longest series'."""
         ends = [
             count - longest + total if totals[-1] > 1 + 1e-9 else np.round(total * count) for total in totals
         ]
         if table.ids[0] and config.horizon and not (config.split or config.valid):
             ends[0] = np.minimum(ends[0], count - config.horizon)
-        return np.sum([index >= end for end in ends], 0)
+        return np.sum([count - 1 - later >= end for end in ends], 0)
 
-    places = np.arange(len(table.cells)) - np.repeat(table.starts[:-1], lengths)
-    found = splits_of(places, np.repeat(lengths, lengths))
-    if table.has_times and len(lengths) > 1:
-        times, places = np.unique(table.times.instants, return_inverse=True)
-        found = np.maximum(found, splits_of(places, len(times)))
+    # Shares of a few long series could leave the others nothing to train on.
+    for span in (len(table.cells), 2 * int(np.median(lengths))):
+        later = np.repeat(table.starts[1:] - 1, lengths) - np.arange(len(table.cells))
+        found = splits_of(later, np.repeat(np.minimum(lengths, span), lengths))
+        if table.has_times and len(lengths) > 1:
+            times, places = np.unique(table.times.instants, return_inverse=True)
+            found = np.maximum(found, splits_of(len(times) - 1 - places, min(len(times), span)))
+        if (untrained := found[table.starts[:-1]] > 0).mean() < 0.5:
+            break
+    if 0 < untrained.mean() < 1:
+        late = map(", ".join, itertools.compress(table.ids, untrained))
+        _log.warning(f"{table.name}: these series start too late to have training rows: {listed(late, 5)}.")
     names = dict(enumerate(("train", "valid", "test")[: len(shares)]))
     names = {index: split for index, split in names.items() if (found == index).any()}
     for split in ("valid", "test"):
@@ -106,7 +113,8 @@ def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
     if 0 not in names or not (1 in names or config.valid):
         cause = f"{config.split_flag} leaves" if config.split else "it is too short, with"
         raise UsageError(
-            f"{table.name} has {len(found):,} rows: {cause} none for training or none for validation"
+            f"{table.name} has {longest:,} rows{' in its longest series' * bool(table.ids[0])}: "
+            f"{cause} none for training or none for validation"
         )
     if (beyond := found == len(shares)).any():
         _log.info(f"The last {beyond.sum():,} rows are beyond --split, and are not used.")

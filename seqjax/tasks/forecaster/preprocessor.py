@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -60,6 +61,7 @@ class Preprocessor:
     scale: Scale  # of the targets and then the covariates, over all series
     series_scales: dict[Id, Scale]
     schema: Schema
+    nonnegative: Sequence[bool] = ()  # for each target of many series
 
     @classmethod
     def fit(cls, table: SeriesTable, rows: np.ndarray, roles: Roles, takes_logs: bool | None) -> Self:
@@ -86,7 +88,8 @@ class Preprocessor:
         }
         unit = table.schema.unit if table.has_times else None
         schema = dataclasses.replace(table.schema, columns=[*targets, *covariates, *known], unit=unit)
-        return cls(targets, covariates, known, future, takes_logs, scale, own, schema)
+        nonnegative = (np.fmin.reduce(values)[: len(targets)] >= 0).tolist() if table.ids[0] else []
+        return cls(targets, covariates, known, future, takes_logs, scale, own, schema, nonnegative)
 
     @property
     def columns(self) -> list[str]:
@@ -112,6 +115,15 @@ class Preprocessor:
             _log.info(
                 f"{table.name}: these series are new, and scaled by their first steps: {listed(new, 5)}."
             )
+        for name in (name for name in self.future if name in self.categories):
+            texts = table.texts(name)
+            if unknown := sorted({*texts[_codes(texts, self.categories[name]) == 0]} - {""}):
+                message = f"{table.name}: {name!r} holds {listed(unknown, 5)}, which the run did not learn"
+                if len(unknown) == len({*texts} - {""}) > 1:
+                    raise UsageError(
+                        f"{message}. Spell them as training did: {listed(self.categories[name], 5)}"
+                    )
+                _log.warning(f"{message}. They count as missing.")
         if not any_unit:
             self.check_unit(table)
         return table
@@ -135,9 +147,7 @@ class Preprocessor:
 
     def histories(self, table: SeriesTable) -> dict[Id, History]:
         steps, starts = _steps_of_rows(table)
-        found = [
-            pd.Index(known).get_indexer(table.texts(name)) + 1 for name, known in self.categories.items()
-        ]
+        found = [_codes(table.texts(name), known) for name, known in self.categories.items()]
         codes = _placed(np.array(found, np.int32).reshape(-1, len(steps)).T, steps, 0)
         numbers = _placed(table.numbers([*self.targets, *self.covariates]), steps, np.nan)
         spans = itertools.starmap(slice, itertools.pairwise(starts))
@@ -197,3 +207,15 @@ def _placed(rows: np.ndarray, steps: np.ndarray, missing: object) -> np.ndarray:
 def _common_values(cells: np.ndarray) -> list[str]:
     counts = pd.Series(cells[cells != ""]).value_counts()
     return sorted(counts.index[counts > 1][:_MAX_CATEGORIES])
+
+
+def _codes(cells: np.ndarray, known: list[str]) -> np.ndarray:
+    """Each cell's place in `known`, from 1. Spreadsheets change case, and write true as TRUE or 1."""
+
+    def folded(text: str) -> str:
+        return {"true": "1", "false": "0"}.get(text.casefold(), text.casefold().removesuffix(".0"))
+
+    places = {text: place for place, text in enumerate(known, 1)}
+    alike = {folded(text): place for text, place in places.items()}
+    rows, distinct = pd.factorize(cells)
+    return np.array([places.get(text) or alike.get(folded(text), 0) for text in distinct], int)[rows]

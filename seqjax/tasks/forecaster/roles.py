@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 
 # As in 1.2M, 12 kg or RM4.50, but not labels such as 1st, 3A or E11.9.
 _WITH_A_UNIT = r"(?:[^\w\s]{0,2}\d[\d,]*(?:(?:\.\d+ ?| )\D{1,6}|[kKM]g?)|[A-Z]{2,3} ?\d[\d,]*\.\d+)"
+# If the same text stands around each, these are measurements too: 100°C, K4.50 or XAF 100.
+_WITH_AN_AFFIX = r"\D{0,2}\d[\d.,' ]*\D{1,6}|\D{1,5}\d[\d']*[.,][\d.,]+|[A-Z]{3} \d+"
 
 
 class Roles(NamedTuple):
@@ -35,11 +37,13 @@ def roles_of(table: SeriesTable, config: Config) -> Roles:
     targets = named or [name for name in numeric if name not in (*future, *labels)]
     others = [name for name in table.cells if name not in targets]
     for name in () if named else (name for name in others if name not in (*coded, *future, *numeric)):
-        if (found := table.cells[name].head(200).str.fullmatch(_WITH_A_UNIT)).mean() > 0.5:
+        head = table.cells[name].head(200)
+        is_alike = head.nunique() > 5 and len({*head.str.replace(r"[-\d.,' ]", "", regex=True)} - {""}) == 1
+        if (found := head.str.fullmatch(_WITH_AN_AFFIX if is_alike else _WITH_A_UNIT)).mean() > 0.5:
             cell = shortened(table.cells[name][line := found.idxmax()])
             raise UsageError(
                 f"{place(table.name, line)}: {name!r} is {cell}, in a unit that seqjax does not know. "
-                "Write plain numbers, or give --target_columns"
+                "Write plain numbers, or name the other series with --target_columns"
             )
     if not targets:
         raise UsageError(

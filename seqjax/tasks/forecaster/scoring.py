@@ -37,7 +37,13 @@ class Scorer:
         for part, found in forecasts(self.model, params, steps, origins, self.config):
             past = steps.inputs.targets[steps.history(part, self.config.window[0], self.config.season)]
             _, scale = _statistics(past.astype(np.float32))
-            yield part, found, np.hypot(scale, _MIN_SCALE)
+            yield part, self.bounded(found, steps.scale_at(part)), np.hypot(scale, _MIN_SCALE)
+
+    def bounded(self, found: np.ndarray, units: Scale) -> np.ndarray:
+        """With 0 in place of negative values, for targets such as counts."""
+        if not any(nonnegative := self.preprocessor.nonnegative):
+            return found
+        return np.maximum(found, np.where(nonnegative, units.encode(np.zeros(())), -np.inf))
 
     def widths(self, params: Params) -> np.ndarray:
         """`[horizon, targets]`: the intervals' half-widths, in units of the history's scale."""
@@ -80,7 +86,8 @@ class Scorer:
             )
             if coverage:
                 terms["coverage"] = np.abs(found - true) <= reach
-            terms["interval_width"] = units.standardised(found + reach) - units.standardised(found - reach)
+            lower = self.bounded(found - reach, units)
+            terms["interval_width"] = units.standardised(found + reach) - units.standardised(lower)
             for name, season in seasons.items():
                 guesses = repeated[name][origins[:, None] + np.arange(horizon) % season]
                 last = np.nan_to_num(repeated["last_value"][origins, None])

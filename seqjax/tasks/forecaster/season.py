@@ -8,9 +8,10 @@ from scipy import signal
 from seqjax.data.series.patterns import DAY, HOUR, MINUTE, MONTH, WEEK, Cycle, MonthDays
 from seqjax.data.series.schema import Schema
 from seqjax.data.series.stamps import UNIX_FORMATS
+from seqjax.tasks.forecaster.config import MAX_STEPS
 
 _MIN_AUTOCORRELATION = 0.3
-_MAX_COLUMNS, _MAX_SERIES, _MAX_STEPS = 32, 256, 2**15
+_MAX_COLUMNS, _MAX_SERIES, _MAX_LENGTH = 32, 256, 2**15
 
 
 def by_calendar(schema: Schema) -> int | None:
@@ -30,14 +31,14 @@ def by_calendar(schema: Schema) -> int | None:
         # A day's cycle is the strongest, unless it is very many steps.
         periods = (DAY, WEEK, 364 * DAY) if step >= DAY / 288 else (MINUTE, HOUR, DAY)
         season = next((round(period / step) for period in periods if period > step and not period % step), 1)
-    return season if season > 1 else None
+    return season if 1 < season <= MAX_STEPS else None
 
 
 def by_autocorrelation(series: Sequence[np.ndarray]) -> int:
     """The lag at which the changes of `[steps, targets]` resemble themselves most, if clearly; or else 1."""
-    sums = np.zeros(min(_MAX_STEPS, max(map(len, series))) - 1)
+    sums = np.zeros(min(_MAX_LENGTH, max(map(len, series))) - 1)
     for values in series[:: -(-len(series) // _MAX_SERIES)]:
-        changes = np.nan_to_num(np.diff(values[-_MAX_STEPS:, :_MAX_COLUMNS], axis=0))
+        changes = np.nan_to_num(np.diff(values[-_MAX_LENGTH:, :_MAX_COLUMNS], axis=0))
         if len(changes) >= 12:
             changes -= changes.mean(0)
             sums[: len(changes)] += signal.fftconvolve(changes, changes[::-1], axes=0)[

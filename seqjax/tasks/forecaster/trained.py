@@ -73,12 +73,12 @@ class TrainedModel:
         scores = Scorer(self.config, self.preprocessor, self.model).score(self.params, split)
         return scores | {"examples": part.new_rows, "windows": len(split.origins)}
 
-    def predict(self, history: ArrayLike, id: str | Sequence[str] = ()) -> Forecast:
+    def predict(self, history: ArrayLike, id: str | int | Sequence[str | int] = ()) -> Forecast:
         """Continues `[steps, columns]`: the targets and then any covariates, with NaN for what is missing.
 
         `id` names one of a run's many series. Without it, the history is that of a new one.
         """
-        key = (id,) if isinstance(id, str) else tuple(id)
+        key = tuple(map(str, np.atleast_1d(np.array(id, object))))
         steps, origins = self._last_steps({key: self._history(history)}, "the history")
         timeline = Timeline(Even(1), Stamps(origins, origins))
         return Forecast(
@@ -181,7 +181,7 @@ class TrainedModel:
             Scale(*own).decode(steps.inputs.targets[first:origin])
             for first, origin, *own in zip(steps.starts[:-1], origins, *steps.scales, strict=True)
         )
-        bounds = map(units.decode, (found, found - reach, found + reach))
+        bounds = map(units.decode, (found, scorer.bounded(found - reach, units), found + reach))
         return list(map(SeriesForecast, timelines, *bounds, histories, timelines.values()))
 
 

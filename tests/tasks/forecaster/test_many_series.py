@@ -279,3 +279,41 @@ def test_a_run_resumes_from_its_flags_and_can_be_fine_tuned(cli):
     # The source has trained on six tenths of each series.
     data = prepared(shops(), init_from="run", split=(0.5, 0.5))
     assert data.rows["valid"] == 0.4 * len(shops())
+
+
+def test_a_category_may_be_spelled_as_a_spreadsheet_saves_it():
+    table = promoted(0, 60).assign(holiday=lambda each: each["holiday"] == "yes")
+    preprocessor = prepared(table, id_column=None, future_covariates="holiday").preprocessor
+
+    def codes(no, yes):
+        later = table.assign(holiday=np.where(table["holiday"], yes, no))
+        read = preprocessor.read(later, config := forecasting(), config)
+        return preprocessor.histories(read)[()].codes[:, 0].tolist()
+
+    assert codes("FALSE", "TRUE") == codes(0, 1) == (1 + table["holiday"]).tolist()
+    with pytest.raises(UsageError, match=r"'holiday' holds 'ja', 'nein'.*as training did: 'False', 'True'"):
+        codes("nein", "ja")
+
+
+def test_one_long_series_leaves_the_others_their_training_rows():
+    days = series(1500)
+    table = pd.concat([days.assign(shop="old"), *(days[-100:].assign(shop=name) for name in "abc")])
+    data = prepared(table, model="ar")
+    assert len(data.preprocessor.series_scales) == 4 and data.rows == {"train": 1800 - 80, "valid": 4 * 20}
+
+
+def test_counts_get_no_negative_forecast():
+    falling = np.maximum(0, 90 - np.arange(92)) + np.arange(92) % 2
+    table = pd.concat(series(92)[["date"]].assign(shop=key, n=falling, x=falling - 50) for key in (1, 2))
+    train(table, "run", model="ar")
+    model = forecaster.load("run")
+    for found in (model.predict_file(table).series[0], model.predict(table[["n", "x"]][:92], id=1)):
+        assert found.lower[:, 0].min() == found.values[:, 0].min() == pytest.approx(0, abs=1e-9)
+        assert found.values[:, 1].max() < -45
+
+
+def test_steps_of_a_tenth_of_a_millisecond_have_no_season_by_the_calendar():
+    table = series(200).assign(date=pd.date_range("2021-03-01", periods=200, freq="100us"))
+    train(table, "run", id_column=None, model="ar")
+    model = forecaster.load("run")
+    assert model.config.season == 7 and model.predict_file(table).times[1] == "2021-03-01 00:00:00.020100"
