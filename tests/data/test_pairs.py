@@ -180,8 +180,15 @@ def test_ids_or_scores_are_not_sources_even_of_two_columns(tmp_path, template):
     assert read(tmp_path, as_tsv(rows), text_column="0", label_column="1")[0] == rows
 
 
-def test_numbers_may_be_translated(tmp_path):
-    rows = [("7", "sept"), ("12", "douze"), ("3", "trois")]
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("7", "sept"), ("12", "douze"), ("3", "trois")],
+        [("12", "21"), ("13", "31"), ("14", "41")],
+        [("item 1", "Ding 1"), ("item 2", "Ding 2"), ("item 3", "Ding 3")],
+    ],
+)
+def test_numbers_may_be_translated(tmp_path, rows):
     assert read(tmp_path, as_tsv(rows))[0] == rows
 
 
