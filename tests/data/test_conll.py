@@ -220,7 +220,7 @@ def test_each_layout_gives_the_same_sentences(file, name):
 def test_a_dataframe_or_parquet_may_hold_a_sentence_in_each_row(tmp_path):
     frame = pd.DataFrame(SENTENCES, columns=["tokens", "tags"])
     frame.to_parquet(tmp_path / "a.parquet")
-    for source in (frame, str(tmp_path / "a.parquet")):
+    for source in (frame, frame.map(tuple), str(tmp_path / "a.parquet")):
         assert content(TaggedFile(source, TagFormat())) == SENTENCES
 
 
@@ -297,3 +297,12 @@ def test_the_flag_beats_the_last_column(file):
     assert content(file(text, "upos")) == SENTENCES
     with pytest.raises(UsageError, match=r"--label_column=upos: .* has no header"):
         file(text.partition("\n")[2], "upos")
+
+
+@pytest.mark.parametrize(
+    ("words", "tags"), [("9632", ["odd", "even", "odd", "even"]), ("ACGTA", ["a", "b", "c", "d", "e"])]
+)
+def test_digits_and_letters_may_be_tokens(file, words, tags):
+    text = "".join(f"{word} {tag}\n" for word, tag in zip(words, tags, strict=True))
+    assert content(file(text)) == [(list(words), tags)]
+    assert content(file(text, known_tags=set(tags))) == [(list(words), [])]

@@ -231,3 +231,7 @@ def test_ids_are_not_translated_in_place_of_the_sources(tmp_path, name):
     with pytest.raises(UsageError, match=r"look like ids.*--text_column"):
         list(read_sources(path, FileFormat(), schema))
     assert list(read_sources(path, FileFormat(text_column="1"), schema)) == SOURCES
+
+
+def test_answers_may_be_numbers_beside_a_further_column(tmp_path):
+    assert read(tmp_path, "question,answer,kind\n2+3,5,sum\n", "a.csv")[0] == [("2+3", "5")]

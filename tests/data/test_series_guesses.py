@@ -314,3 +314,30 @@ def test_the_steps_are_those_that_all_series_lie_on():
 def test_series_of_different_steps_are_refused(other):
     with pytest.raises(UsageError, match=r"series '[ab]' has other steps than"):
         read_table(long_format(a=DAYS, b=pd.date_range("2021-03-01", periods=9, freq=other)), id_column="id")
+
+
+@pytest.mark.parametrize(
+    ("columns", "names"),
+    [
+        ({"month": [*range(1, 13)] * 2, "x": X, "price": [2] * 9 + [3] * 15}, ["month", "x", "price"]),
+        ({"day": np.repeat([1, 2], 12), "hour": [*range(12)] * 2, "x": X}, ["day", "hour", "x"]),
+        ({"step": range(24), "x": range(1500, 1620, 5)}, ["x"]),
+        ({"day": range(24), "x": range(30_000, 32_400, 100)}, ["x"]),
+        ({"x": 40_000 + np.cumsum(X).round(), "y": X}, ["x", "y"]),
+        ({"Lap": range(24), "Time (s)": sorted(X)[::-1]}, ["Time (s)"]),
+        ({"x": 2 ** np.arange(24)}, ["x"]),
+        ({"date": ISO, "x": X, "version": [f"v1.{n // 2}" for n in range(24)]}, ["x"]),
+    ],
+)
+def test_plain_tables_raise_no_doubt(read, columns, names):
+    found = targets(read(csv(**columns)))
+    assert found == {name: list(columns[name]) for name in names}
+
+
+def test_a_series_as_pandas_saves_it(read):
+    assert targets(read(pd.Series(X).to_csv())) == {"0": X}
+
+
+@pytest.mark.parametrize(("text", "rows"), [(pd.Series(X).to_csv(), 25), (csv(**{"0": X, "1": X}), 24)])
+def test_a_run_of_format_1_reads_a_first_row_of_numbers_as_it_did(read, text, rows):
+    assert len(read(text, usual=Schema(["0", "1"])).cells) == rows

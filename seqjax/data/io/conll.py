@@ -178,10 +178,8 @@ class TaggedFile:
                 f"{shortened(line)}. A token that holds a space needs tabs between the columns"
             )
         token = fields[min(layout.token, len(fields) - 1)]
-        # A program that quotes only where it must doubles a quotation mark, and quotes its token.
-        if not layout.separator and re.fullmatch(r'"([^"]*"")+[^"]*"', token):
-            token = token[1:-1].replace('""', '"')
-        word = [token, *fields[layout.tag : layout.tag + 1] * self._labelled]
+        # A program that quotes only where it must writes a quotation mark as four.
+        word = ['"' if token == '""""' else token, *fields[layout.tag : layout.tag + 1] * self._labelled]
         if len(word) < 1 + self._labelled or not all(word):
             raise UsageError(
                 f"{place(self.name, number)}: expected a token and its tag, with spaces or tabs between, "
@@ -234,7 +232,7 @@ def _lines_of_table(
 
 
 def _is_list(cell: object) -> bool:
-    return isinstance(cell, list | np.ndarray)
+    return isinstance(cell, list | tuple | np.ndarray)
 
 
 def _csv_line(fields: Iterable[object], separator: str = ",") -> str:

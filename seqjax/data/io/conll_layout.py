@@ -80,16 +80,20 @@ def infer_layout(
     alike = trained_on if layout.names or layout.width == trained_on.width else Schema()
     token = _position(name, layout, "text_column", settings, alike)
     tag = _position(name, layout, "label_column", settings, trained_on) if labelled else -1
+    rows = [row for block in blocks for row in block]
+    has_tags = labelled or (
+        layout.width > 1 and 2 * sum(row[-1] in (known_tags or ()) for row in rows) > len(rows)
+    )
     if layout.names:
         layout = _with_named_roles(name, layout, token, tag)
         if token is None and not layout.token and not is_role(layout.names[0]):
             layout = dataclasses.replace(
-                layout, token=_unnamed_token(name, blocks, layout.width - labelled, tag)
+                layout, token=_unnamed_token(name, blocks, layout.width - has_tags, tag)
             )
     else:
         if (labelled or is_table) and settings.header is None:
             _check_for_header(name, blocks)
-        token = _unnamed_token(name, blocks, layout.width - labelled, tag) if token is None else token
+        token = _unnamed_token(name, blocks, layout.width - has_tags, tag) if token is None else token
         layout = dataclasses.replace(
             layout, token=token, tag=max(layout.width - 1, 1) if tag is None else tag
         )
@@ -97,7 +101,6 @@ def infer_layout(
         raise UsageError(
             f"{name}: column {layout.tag} cannot hold both tokens and tags. Check --label_column"
         )
-    rows = [row for block in blocks for row in block]
     is_lone = is_table and bool(words) and column_key(words[0].strip('"')) in TOKEN_NAMES
     _check_are_words(
         name, words[1:] if is_lone else [row[layout.token] for row in rows if row[layout.token :]]
@@ -269,7 +272,8 @@ def _unnamed_token(name: str, blocks: list[_Block], inputs: int, tag: int | None
     firsts, lasts = [row[token] for row in rows], [row[-1] for row in rows]
     are_ids = inputs > 1 and (all(map(_DIGIT.search, firsts)) or len(set(firsts)) == 1 < len(set(lasts)))
     are_spans = all(map(_SPAN_TAG.fullmatch, firsts[1:]))
-    in_capitals = all(map(str.isupper, firsts)) and not all(map(str.isupper, lasts))
+    are_letters = max(map(len, firsts)) == 1  # As in DNA.
+    in_capitals = all(map(str.isupper, firsts)) and not (are_letters or all(map(str.isupper, lasts)))
     are_tags = tag is None and (are_spans or in_capitals) and len(set(firsts)) < len(set(lasts))
     if are_ids or are_tags:
         raise UsageError(

@@ -193,7 +193,8 @@ def infer_schema(
             and len(_others(texts, [*chosen, *named])) > both * (not chosen[1 - role])
         ):
             values = set(map(str, cells[named[0]]))
-            if not arrays and (named[0] not in texts or 10 * len(values) <= len(rows)):
+            is_vague = column_key(named[0]) in ("source", "label", "labels") and not arrays
+            if is_vague and (named[0] not in texts or 10 * len(values) <= len(rows)):
                 raise UsageError(
                     f"{table.name}: {named[0]!r} holds {listed(sorted(values), 3)}, which may not be the "
                     f"{noun}. {_NAME_THE_COLUMNS}"

@@ -43,7 +43,8 @@ def are_codes(cells: Iterable[object]) -> bool:
     """Whether three or more cells are numbers, or a word or two that differ only in a number or a hash."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
     shape, *others = {_COUNT_OR_HASH.sub("0", text) for text in texts} or [""]
-    return len(texts) > 2 and (are_numbers(texts) or (not others and "0" in shape and len(shape.split()) < 3))
+    is_name = "0" in shape and len(shape.split()) < 3 and any(map(str.isalpha, "".join(texts)))
+    return len(texts) > 2 and (are_numbers(texts) or (is_name and not others))
 
 
 def check_for_new_codes(name: str, column: str, cells: list[object], trained_on: Schema) -> None:

@@ -65,7 +65,8 @@ def check_no_total(cells: pd.DataFrame, file: str, decimal: str | None) -> None:
         for row in range(max(0, len(values) - 3), len(values)):  # A mean may follow it.
             above = values[:row]
             is_large = np.count_nonzero(above) > 4 and abs(values[row]) > np.abs(above).max()
-            if is_large and np.isclose(above.sum(), values[row], rtol=1e-4):
+            is_doubling = is_large and np.isclose(2 * above[-1], values[row])
+            if is_large and not is_doubling and np.isclose(above.sum(), values[row], rtol=1e-4):
                 raise UsageError(
                     f"{place(file, cells.index[row])}: {name!r} is the sum of the rows above it. {advice}"
                 )
@@ -93,7 +94,8 @@ def _settle_header(table: Table, usual: Schema) -> None:
     if usual.header and {*usual.columns} <= {*table.columns}:
         return
     # A run whose file had no header takes a row of numbers for data.
-    is_data = usual.header is False and first.str.fullmatch(r"[\d.]+").all()
+    by_position = usual.header is None and any(map(str.isdecimal, {*usual.columns} - {*table.columns}))
+    is_data = (usual.header is False or by_position) and first.str.fullmatch(r"[\d.]*").all()
     if is_data or not _is_header(first, below.map(str.strip), table.name):
         if table.separator == "," and width == 2 and table.skipped["above_header"] and first[1].isdecimal():
             raise UsageError(
@@ -107,7 +109,11 @@ def _settle_header(table: Table, usual: Schema) -> None:
 def _is_header(first: pd.Series, below: pd.DataFrame, file: str) -> bool:
     """A first row is data, unless it has a word above numbers or dates, or is pandas' 0, 1, 2."""
     names, has_digits = first[first != ""], below.apply(lambda cells: cells.str.contains(r"\d").any())
-    if below.empty or (len(names) > 1 and names.tolist() == list(map(str, range(len(names))))):
+    if below.empty or (
+        len(first) > 1
+        and names.tolist() == list(map(str, range(len(names))))
+        and (len(names) > 1 or not first.iloc[0])
+    ):
         return True
     is_corner = re.fullmatch(r"\d?", first.iloc[0]) and len(first) > 1  # above an index of dates
     is_index = is_corner and looks_like_dates(below.iloc[:, 0])

@@ -37,6 +37,8 @@ _ENGLISH = {name: key for key, names in _TRANSLATIONS.items() for name in names.
 # Columns that may follow a year, each with what stands before it in a time's spelling.
 _NESTED_PARTS = {"month": "-", "day": "-", "hour": " ", "minute": ":", "second": ":"}
 _SINGLE_PARTS = {"doy": " day ", "week": "-W", "quarter": "-Q"}
+# Between the rows of a spreadsheet, which counts days from 1900.
+_DAYS_APART = (1, 2, 3, 4, 7, 14, *range(28, 32), *range(89, 93), 365, 366)
 _HEAD_ROWS = 10_000
 
 
@@ -137,8 +139,7 @@ def joined(columns: pd.DataFrame, form: str | None) -> pd.Series:
 
 
 def _english(name: str) -> str:
-    """Without a unit, as in "Time (s)"."""
-    key = column_key(name).partition(" (")[0].replace(" ", "_")
+    key = column_key(name).replace(" ", "_")
     return _ENGLISH.get(key, key)
 
 
@@ -168,7 +169,8 @@ def _counting_column(head: pd.DataFrame, file: str, first: str) -> list[str]:
     kinds = {name: _kind_of(name, cells, name == first) for name, cells in head.items()}
     best = min(kinds.values(), default=_Kind.OTHER)
     # Beside years, a column named time may be a winner's.
-    rivals = (best, _Kind.CALENDAR) if best == _Kind.ORDERED else (best,)
+    has_fractions = any(to_numbers(head[name]).mod(1).any() for name in head if _english(name) == "time")
+    rivals = (best, _Kind.CALENDAR) if best == _Kind.ORDERED and has_fractions else (best,)
     found = [name for name, kind in kinds.items() if kind in rivals and kind != _Kind.OTHER]
     if best == _Kind.DOUBTFUL or (found[1:] and best != _Kind.SURE):
         raise UsageError(
@@ -183,25 +185,21 @@ def _kind_of(name: str, cells: pd.Series, is_first: bool) -> _Kind:
     changes = np.sign(values.diff().dropna())
     if key in SURE_NAMES:
         return _Kind.SURE if cells.is_unique else _Kind.REPEATED
-    if key in _STEP_NAMES or (key in (*_NESTED_PARTS, *_SINGLE_PARTS) and cells.is_unique):
+    is_timed = re.match(r"t(ime)?_?[(\[]", key) and _counts(values)  # As "Time (s)" is, and a lap's is not.
+    if key in _STEP_NAMES or is_timed or (key in (*_NESTED_PARTS, *_SINGLE_PARTS) and cells.is_unique):
         if abs(changes.sum()) >= 0.8 * changes.abs().sum():
             return _Kind.ORDERED
         return _Kind.SHUFFLED if _counts(values.sort_values()) else _Kind.OTHER
     if values.empty:
         has_digits = cells.str.contains(r"\d" if is_first else r"(?:19|20)\d\d|\d:\d\d").all()
         return _Kind.DOUBTFUL if has_digits and cells.is_unique else _Kind.OTHER
-    rises, moves, are_whole = changes.sum(), changes.abs().sum(), (values % 1 == 0).all()
-    # Years, Unix times, or a spreadsheet's days.
-    is_calendar = values.between(1500, 2100).all() or unix_format(values)
-    is_calendar = is_calendar or (
-        are_whole and values.between(30_000, 55_000).all() and values.diff().abs().max() < 367
-    )
+    rises, moves = changes.sum(), changes.abs().sum()
+    are_days = values.between(30_000, 55_000).all() and values.diff().abs().dropna().isin(_DAYS_APART).all()
+    is_calendar = values.between(1500, 2100).all() or unix_format(values) or are_days
     if not abs(rises) == moves > 3:
         is_shuffled = moves > 5 and values.is_unique and _counts(values.sort_values())
         return (
-            _Kind.DOUBTFUL
-            if is_shuffled or (is_calendar and abs(rises) > max(3, 0.9 * moves))
-            else _Kind.OTHER
+            _Kind.DOUBTFUL if is_shuffled or (is_calendar and -rises > max(3, 0.9 * moves)) else _Kind.OTHER
         )
     if is_calendar:
         return _Kind.CALENDAR if _counts(values) and not is_identifier(name, cells) else _Kind.DOUBTFUL
@@ -220,12 +218,15 @@ def _counts(values: pd.Series, by: int | None = None) -> bool:
 
 def _check_is_one_series(cells: pd.DataFrame, file: str, has_times: bool) -> None:
     """Where no time is repeated, only a label that comes in blocks of rows gives several series away."""
-    heads = () if has_times else (to_numbers(column.head(_HEAD_ROWS)) for _, column in cells.items())
-    restarts = any(_counts(each, by=1) and not each.is_unique for each in heads)
+    numbers = () if has_times else (to_numbers(column) for _, column in cells.items())
+    restarts = [each.diff() < 0 for each in numbers if _counts(each.head(_HEAD_ROWS), by=1)]
     for name, labels in cells.items():
         is_id = is_identifier(name, labels.head(_HEAD_ROWS))
-        if is_id or restarts or not (has_times or are_mostly_numbers(labels)):
-            changes, count = labels != labels.shift(fill_value=labels.iloc[0]), labels.nunique()
+        changes = labels != labels.shift(fill_value=labels.iloc[0])
+        # A shop changes where its weeks start again. So does a day where its hours do, within one series.
+        is_outer = _english(name) not in _TRANSLATIONS and any((each == changes).all() for each in restarts)
+        if is_id or is_outer or not (has_times or are_mostly_numbers(labels)):
+            count = labels.nunique()
             is_shared = changes.sum() == count - 1 or (is_id and not has_times)
             if is_shared and 1 < count <= len(labels) / 3 and not are_missing(labels).any():
                 raise UsageError(

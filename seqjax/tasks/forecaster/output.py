@@ -127,7 +127,9 @@ def _rows(forecast: SeriesForecast) -> Iterator[tuple[Any, ...]]:
 def _digits(forecast: SeriesForecast) -> np.ndarray:
     """For each column, enough for its whole part, and for changes that are small beside its size."""
     size = np.abs(forecast.values).max(0) + 1e-300
-    change = np.clip((forecast.upper - forecast.lower).min(0), size * 1e-17, None)
+    # An exact fit has intervals of no width.
+    last_move = np.abs(forecast.values[0] - forecast.history[-1])
+    change = np.fmax(np.fmax((forecast.upper - forecast.lower).min(0), last_move), size * 1e-10)
     whole = np.log10(np.maximum(size, np.abs(forecast.upper).max(0))) + 1
     needed = np.maximum(np.log10(size / change) + _DIGITS_OF_CHANGE, whole)
     return np.nan_to_num(np.ceil(needed)).clip(_MIN_DIGITS, _MAX_DIGITS).astype(int)

@@ -21,6 +21,7 @@ from seqjax.tasks.forecaster.preprocessor import History, Id, Preprocessor
 from seqjax.tasks.forecaster.roles import roles_of
 from seqjax.tasks.forecaster.seen import Seen, seen_by
 from seqjax.tasks.forecaster.splits import Split
+from seqjax.training.migration.series import check_unit
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Source
 
@@ -66,6 +67,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     paths = {split: path for split, (path,) in files_by_split(config, SERIES_SETS).items()}
     skips_repeats = "scored_whole" not in pinned
     preprocessor, files, parts = _read(paths, config, pinned)
+    check_unit(run, preprocessor)
     sources = {
         split: Source(each.name, preprocessor.checksum(each), file_hashes([paths[split]]))
         for split, each in files.items()

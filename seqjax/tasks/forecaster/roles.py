@@ -38,7 +38,10 @@ def roles_of(table: SeriesTable, config: Config) -> Roles:
     others = [name for name in table.cells if name not in targets]
     for name in () if named else (name for name in others if name not in (*coded, *future, *numeric)):
         head = table.cells[name].head(200)
-        is_alike = head.nunique() > 5 and len({*head.str.replace(r"[-\d.,' ]", "", regex=True)} - {""}) == 1
+        is_alike = (
+            head.nunique() > max(5, min(len(head) / 2, 31))
+            and len({*head.str.replace(r"[-\d.,' ]", "", regex=True)} - {""}) == 1
+        )
         if (found := head.str.fullmatch(_WITH_AN_AFFIX if is_alike else _WITH_A_UNIT)).mean() > 0.5:
             cell = shortened(table.cells[name][line := found.idxmax()])
             raise UsageError(

@@ -48,10 +48,11 @@ def migrated_columns(facts: dict[str, Any]) -> dict[str, Any]:
     has_times = times["time_column"] not in (None, "none")
     if (times["date_format"], facts["unit"]) == ("ISO8601", "1 month") and "," in times["time_column"]:
         times = times | {"date_format": "%Y %m"}  # Any number beside a year was its month, a quarter too.
+    is_numbered = all(name.isdecimal() and int(name) <= len(columns) + 5 for name in columns)
     schema = times | {
         "columns": columns,
         "id_column": "none",
-        "header": not all(name.isdecimal() and int(name) <= len(columns) + 5 for name in columns),
+        "header": None if is_numbered else True,  # pandas writes such a header.
         "decimal": facts["decimal"],
         "unit": _unit(facts["unit"]) if has_times else None,
         "skips": False,
@@ -63,6 +64,20 @@ def migrated_columns(facts: dict[str, Any]) -> dict[str, Any]:
         "series_scales": [],
         "schema": schema,
     }
+
+
+def check_unit(run: "RunDirectory", preprocessor: "Preprocessor") -> None:
+    """Refuses to resume a run whose steps were rounded to milliseconds."""
+    if not (run.record() and run.pinned().get("even_steps")):
+        return
+    old, new = (each.schema.unit for each in (type(preprocessor).load(run), preprocessor))
+    if not (old and new and new.is_even and old.digits is None):
+        return
+    if 0 < abs(old.pattern.mean_space - new.pattern.mean_space) < 1000:
+        raise UsageError(
+            f"cannot resume the run in {run.path}: the --train data was misread: an earlier seqjax "
+            f"rounded its steps of {new} to {old}. Train again in a new --workdir"
+        )
 
 
 def with_calendar(table: "SeriesTable") -> "SeriesTable":

@@ -242,3 +242,13 @@ def test_dates_are_not_later_than_step_numbers():
     numbered = TABLE[COLUMNS].assign(step=range(260))
     forecaster.train(forecasting(train=save(numbered[:200], "a.csv"), model="ar"), "run")
     assert forecaster.load("run").evaluate(save(TABLE))["examples"] == 60
+
+
+def test_a_run_of_format_1_whose_steps_were_rounded_does_not_resume(old, cli):
+    save(old[1][:75].assign(date=pd.date_range("2021-03-01", periods=75, freq="2500us")), "series.csv")
+    facts = json.loads(Path("old/columns.json").read_text())
+    Path("old/columns.json").write_text(json.dumps(facts | {"unit": "0 days 00:00:00.002000"}))
+    status, _, log = cli(
+        "train_forecaster", "--flagfile=old/flags.cfg", "--train=series.csv", "--workdir=old"
+    )
+    assert status == 2 and "rounded its steps of 00:00:00.002500 to 00:00:00.002000" in log

@@ -317,3 +317,10 @@ def test_steps_of_a_tenth_of_a_millisecond_have_no_season_by_the_calendar():
     train(table, "run", id_column=None, model="ar")
     model = forecaster.load("run")
     assert model.config.season == 7 and model.predict_file(table).times[1] == "2021-03-01 00:00:00.020100"
+
+
+def test_an_exact_forecast_is_written_without_rounding_noise():
+    table = series(100)[["date"]].assign(count=1610 + 5 * np.arange(100))
+    train(table, "run", id_column=None, model="ar", order=2)
+    forecaster.load("run").predict_file(table).write_csv(file := io.StringIO())
+    assert file.getvalue().splitlines()[1] == "2020-04-10,2110,2110,2110"
