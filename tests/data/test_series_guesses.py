@@ -240,6 +240,7 @@ def test_dates_up_to_9999(read):
         (csv(x=X, when=[f"FY{year}" for year in YEARS], newest_first=True), "'when' may hold the times"),
         (csv(when=43_800 + np.cumsum([30, 31, 28] * 8), x=X, newest_first=True), "'when' may hold"),
         (csv(when=HOURLY[[1, 0, *range(2, 24)]], x=X, newest_first=True), "'when' may hold the times"),
+        (csv(when=43_800 + np.cumsum([1, 3, 1] * 7 + [5, 1, 1]), x=X, newest_first=True), "'when' may hold"),
         (csv(visit=np.argsort(X), x=X), "'visit' may hold the times"),
         (csv(games=range(1896, 1992, 4), time=sorted(X)[::-1]), "'games', 'time' may hold the times"),
         (csv(x=[-9, *X, sum(X) - 9, 50]), "line 27: 'x' is the sum"),

@@ -279,7 +279,7 @@ def _text_columns(cells: dict[str, list[Any]], both: bool) -> list[str]:
     are_counts = len(counts) == len(first) > 2 and all(a < b for a, b in itertools.pairwise(counts))
     are_scores = are_numbers(first) and any("." in cell or "," in cell for cell in first)
     are_names = are_codes(first) and any(map(str.isalpha, "".join(first)))
-    are_alike = are_codes(list(cells.values())[-1]) if cells else False  # As in "item 7" and "Ding 7".
+    are_alike = are_codes(list(cells.values())[-1]) if cells else False  # As in 12 and 21.
     texts = list(cells)[both and (are_scores or ((are_counts or are_names) and not are_alike)) :]
     return [name for name in texts if not (is_id_name(name) and re.search(r"\d", str(cells[name][:1])))]
 

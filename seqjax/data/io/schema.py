@@ -10,6 +10,7 @@ from seqjax.errors import UsageError, listed
 
 _ID_NAME = re.compile(r"(.*[_ .-])?(id|idx|index|uu?id|key|no|nr|file|filename|path)|unnamed: \d+|#")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?", re.IGNORECASE)
+_CODE = re.compile(r"((doc|document|id|img|image|record|case) )?\S*0\S*", re.IGNORECASE)
 _COUNT_OR_HASH = re.compile(r"(?=[a-f-]*\d)[\da-f-]{16,}|\d+", re.IGNORECASE)
 
 
@@ -40,10 +41,10 @@ def are_numbers(cells: Iterable[object]) -> bool:
 
 
 def are_codes(cells: Iterable[object]) -> bool:
-    """Whether three or more cells are numbers, or a word or two that differ only in a number or a hash."""
+    """Whether three or more cells are numbers, or names that differ only in a number or a hash."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
     shape, *others = {_COUNT_OR_HASH.sub("0", text) for text in texts} or [""]
-    is_name = "0" in shape and len(shape.split()) < 3 and any(map(str.isalpha, "".join(texts)))
+    is_name = bool(_CODE.fullmatch(shape)) and any(map(str.isalpha, "".join(texts)))
     return len(texts) > 2 and (are_numbers(texts) or (is_name and not others))
 
 

@@ -38,7 +38,7 @@ _ENGLISH = {name: key for key, names in _TRANSLATIONS.items() for name in names.
 _NESTED_PARTS = {"month": "-", "day": "-", "hour": " ", "minute": ":", "second": ":"}
 _SINGLE_PARTS = {"doy": " day ", "week": "-W", "quarter": "-Q"}
 # Between the rows of a spreadsheet, which counts days from 1900.
-_DAYS_APART = (1, 2, 3, 4, 7, 14, *range(28, 32), *range(89, 93), 365, 366)
+_DAYS_APART = (1, 3, 7, 14, *range(28, 32), *range(89, 93), 365, 366)
 _HEAD_ROWS = 10_000
 
 
@@ -194,7 +194,7 @@ def _kind_of(name: str, cells: pd.Series, is_first: bool) -> _Kind:
         has_digits = cells.str.contains(r"\d" if is_first else r"(?:19|20)\d\d|\d:\d\d").all()
         return _Kind.DOUBTFUL if has_digits and cells.is_unique else _Kind.OTHER
     rises, moves = changes.sum(), changes.abs().sum()
-    are_days = values.between(30_000, 55_000).all() and values.diff().abs().dropna().isin(_DAYS_APART).all()
+    are_days = values.between(30_000, 55_000).all() and values.diff().abs().isin(_DAYS_APART).mean() > 0.8
     is_calendar = values.between(1500, 2100).all() or unix_format(values) or are_days
     if not abs(rises) == moves > 3:
         is_shuffled = moves > 5 and values.is_unique and _counts(values.sort_values())
