@@ -215,20 +215,17 @@ def _lines_of_table(
             "with --text_column and --label_column"
         )
     header = [table.columns[i] for i in kept]
-    yield (
-        0,
-        _csv_line(
-            "tokens" if lists and column_key(name) in {"sentence"} - asked else name for name in header
-        ),
-    )
+    if lists and "sentence" not in asked:
+        header = ["tokens" if column_key(name) == "sentence" else name for name in header]
+    yield 0, _csv_line(header)
     for number, row in table.records:
         cells = [row[i] for i in kept] if row else []
-        if not lists:
-            yield from [(number, _csv_line(cells))] * bool(cells)
-            continue
-        columns = [cell if _is_list(cell) else (cell or "").split() for cell in cells]
-        yield from ((number, _csv_line(word)) for word in itertools.zip_longest(*columns))
-        yield number, ""
+        if lists:
+            columns = [cell if _is_list(cell) else (cell or "").split() for cell in cells]
+            yield from ((number, _csv_line(word)) for word in itertools.zip_longest(*columns))
+            yield number, ""
+        elif cells:
+            yield number, _csv_line(cells)
 
 
 def _is_list(cell: object) -> bool:

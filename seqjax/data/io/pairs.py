@@ -17,6 +17,7 @@ from seqjax.data.io.schema import (
     check_for_new_codes,
     is_id_name,
     named_columns,
+    schema_of,
 )
 from seqjax.data.io.tables import Table, TableSource, format_by_name, name_of, open_table
 from seqjax.data.io.text import read_lines
@@ -163,14 +164,13 @@ def infer_schema(
             f"{table.name} is not a table of two columns. Give sources and targets with a tab between them, "
             "or two parallel files with a comma between their names"
         )
-    has_names = table.has_header or table.format != "table"
     texts = _text_columns(cells, both)
     chosen = [settings.text_column, settings.label_column]
     learned = [
         _counterpart(name, table.columns) for name in (trained_on.text_column, trained_on.label_column)
     ]
-    if has_names or max(_positions(trained_on), default=0) < len(cells):
-        is_alike = has_names or len(cells) == trained_on.width
+    if table.has_names or max(_positions(trained_on), default=0) < len(cells):
+        is_alike = table.has_names or len(cells) == trained_on.width
         if not (is_alike or any(chosen)) and len(texts) > 1 and set(learned) & (cells.keys() - texts):
             raise UsageError(
                 f"{table.name} may have ids where the training table had texts. {_NAME_THE_COLUMNS}"
@@ -186,19 +186,9 @@ def infer_schema(
                 f"{table.name}: the {noun} may be in any of {listed(named)}. Name one with --{flag}, or join "
                 "them in one column"
             )
-        # A column named source may say where a pair is from, and one named label how good it is.
-        if (
-            named
-            and not chosen[role]
-            and len(_others(texts, [*chosen, *named])) > both * (not chosen[1 - role])
-        ):
-            values = set(map(str, cells[named[0]]))
-            is_vague = column_key(named[0]) in ("source", "label", "labels") and not arrays
-            if is_vague and (named[0] not in texts or 10 * len(values) <= len(rows)):
-                raise UsageError(
-                    f"{table.name}: {named[0]!r} holds {listed(sorted(values), 3)}, which may not be the "
-                    f"{noun}. {_NAME_THE_COLUMNS}"
-                )
+        has_spare_text = len(_others(texts, [*chosen, *named])) > (both and not chosen[1 - role])
+        if named and has_spare_text and not (chosen[role] or arrays):
+            _check_vague_name(table.name, named[0], cells[named[0]], named[0] in texts, noun)
         chosen[role] = chosen[role] or next(iter(named), None)
     languages = list(filter(_language, texts))
     if _language(trained_on.text_column or "") and languages and not chosen[0]:
@@ -213,12 +203,19 @@ def infer_schema(
             f"{table.name} has the columns {listed(cells)}, which start with {first}, and nothing shows "
             f"which hold the pairs. {_NAME_THE_COLUMNS}"
         )
-    inputs = cells.get(source, [])
-    if len(cells) > 1 and not settings.text_column:
-        check_for_new_codes(table.name, source, inputs, trained_on)
-    return Schema(
-        table.format, table.separator, has_names, source, target, len(table.columns), are_codes(inputs)
-    )
+    return schema_of(table, cells, source, target, settings, trained_on)
+
+
+def _check_vague_name(name: str, column: str, cells: list[Any], is_text: bool, noun: str) -> None:
+    """A column named source may say where a pair is from, and one named label how good it is."""
+    values = set(map(str, cells))
+    if column_key(column) in ("source", "label", "labels") and (
+        not is_text or 10 * len(values) <= len(cells)
+    ):
+        raise UsageError(
+            f"{name}: {column!r} holds {listed(sorted(values), 3)}, which may not be the {noun}. "
+            + _NAME_THE_COLUMNS
+        )
 
 
 def _language(column: str) -> str | None:

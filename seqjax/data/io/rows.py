@@ -13,7 +13,7 @@ import pandas as pd
 
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import RowSettings
-from seqjax.data.io.schema import Schema, are_codes, are_numbers, check_for_new_codes, is_id_name
+from seqjax.data.io.schema import Schema, are_codes, are_numbers, is_id_name, schema_of
 from seqjax.data.io.tables import Table, TableSource, format_by_name, open_table, place
 from seqjax.data.series.numbers import parse_numbers
 from seqjax.errors import UsageError, listed, shortened
@@ -114,25 +114,19 @@ def infer_schema(
         next(filter(table.has, names), names[0]) for names in _candidates(settings, trained_on, table.format)
     )
     cells = {name: [row[index] for row in rows] for index, name in enumerate(table.columns) if name}
-    has_names = table.has_header or table.format != "table"
     arrays = [name for name, each in cells.items() if each and getattr(each[0], "ndim", 0) == 2]
     if not (table.has(text) or settings.text_column) and len(arrays) == 1:
         text = arrays[0]
-    if not has_names and len(cells) == 1 and not labelled:
+    if not table.has_names and len(cells) == 1 and not labelled:
         text = "0"
     elif len(cells) == 2 and table.format != "npz":
-        if not (has_names or table.has(text) or table.has(label) or settings.label_column):
+        if not (table.has_names or table.has(text) or table.has(label) or settings.label_column):
             label = min(cells, key=lambda name: (len(set(cells[name])), len("".join(cells[name]))))
         if table.has(text) and not (table.has(label) or settings.label_column) and labelled:
             label = _other_column(table, text, cells, "label")
         elif table.has(label) and not (table.has(text) or settings.text_column):
             text = _other_column(table, label, cells, "text")
-    inputs = cells.get(text, [])
-    if len(cells) > 1 and not settings.text_column:
-        check_for_new_codes(table.name, text, inputs, trained_on)
-    return Schema(
-        table.format, table.separator, has_names, text, label, len(table.columns), are_codes(inputs)
-    )
+    return schema_of(table, cells, text, label, settings, trained_on)
 
 
 def _candidates(settings: RowSettings, trained_on: Schema, format: str | None) -> tuple[list[str], list[str]]:

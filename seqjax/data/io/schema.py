@@ -3,9 +3,11 @@
 import dataclasses
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import FileFormat, TagFormat
+from seqjax.data.io.tables import Table
 from seqjax.errors import UsageError, listed
 
 _ID_NAME = re.compile(r"(.*[_ .-])?(id|idx|index|uu?id|key|no|nr|file|filename|path)|unnamed: \d+|#")
@@ -55,3 +57,19 @@ def check_for_new_codes(name: str, column: str, cells: list[object], trained_on:
             f"{name}: column {column} holds {listed(map(str, cells), 3)}, which look like ids, where the "
             "training table had texts. Give the texts' position, from 0, with --text_column"
         )
+
+
+def schema_of(
+    table: Table,
+    cells: dict[str, list[Any]],
+    text: str,
+    label: str | None,
+    settings: FileFormat,
+    trained_on: Schema,
+) -> Schema:
+    """Of a table whose columns have been chosen. `cells` are its first rows, by column."""
+    inputs = cells.get(text, [])
+    if len(cells) > 1 and not settings.text_column:
+        check_for_new_codes(table.name, text, inputs, trained_on)
+    width = len(table.columns)
+    return Schema(table.format, table.separator, table.has_names, text, label, width, are_codes(inputs))

@@ -67,6 +67,11 @@ class Table:
     # Lines that gave no row, by reason.
     skipped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
+    @property
+    def has_names(self) -> bool:
+        """Whether the columns have names, and not only positions."""
+        return self.has_header or self.format != "table"
+
     def describe(self) -> str:
         if self.format != "table":
             return _DESCRIPTIONS[self.format]

@@ -123,7 +123,8 @@ def _is_header(first: pd.Series, below: pd.DataFrame, file: str) -> bool:
         theirs, are_whole = below[names.index].apply(to_numbers), names.str.isdecimal().all()
         is_far = (ours - theirs.median()).abs() > 3 * (theirs.max() - theirs.min())
         is_rounder = len(names) > 1 and ((theirs % 1 > 0).mean() > 0.8).all()
-        counts_up = (ours.diff() == 1).sum() == len(names) - 1 >= 2 - (ours.max() < theirs.min(axis=None) / 2)
+        fewest = 2 if ours.max() < theirs.min(axis=None) / 2 else 3
+        counts_up = len(names) >= fewest and (ours.diff() == 1).iloc[1:].all()
         if (is_far.any() or is_rounder or counts_up) if are_whole else is_far.sum() > max(1, len(names) / 2):
             raise UsageError(
                 f"{place(file, first.name)}: {shortened(','.join(names))} may name the columns, or be their "

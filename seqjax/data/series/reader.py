@@ -111,7 +111,7 @@ def read_series(source: TableSource, layout: TableFormat, flags: TimeFormat, usu
             f"{file}: the series {', '.join(ids[odd[0]])!r} has other steps than {unit}, which others have. "
             "Resample it, or train a model for each kind"
         )
-    schema = dataclasses.replace(schema, header=table.has_header or table.format != "table", unit=unit)
+    schema = dataclasses.replace(schema, header=table.has_names, unit=unit)
     _log.info("%s is read as %s: %s.", file, table.describe(), _described(schema, len(ids)))
     cells = cells.iloc[order].drop(columns=[*id_names, *time_names, *index])
     return SeriesTable(file, schema, cells, ids, starts, positions, times, bool(time_names))

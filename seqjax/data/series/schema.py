@@ -218,14 +218,16 @@ def _counts(values: pd.Series, by: int | None = None) -> bool:
 
 def _check_is_one_series(cells: pd.DataFrame, file: str, has_times: bool) -> None:
     """Where no time is repeated, only a label that comes in blocks of rows gives several series away."""
-    numbers = () if has_times else (to_numbers(column) for _, column in cells.items())
-    restarts = [each.diff() < 0 for each in numbers if _counts(each.head(_HEAD_ROWS), by=1)]
+    counters = (name for name in cells if _counts(to_numbers(cells[name].head(_HEAD_ROWS)), by=1))
+    restarts = [] if has_times else [to_numbers(cells[name]).diff() < 0 for name in counters]
     for name, labels in cells.items():
         is_id = is_identifier(name, labels.head(_HEAD_ROWS))
+        if has_times and not is_id:
+            continue
         changes = labels != labels.shift(fill_value=labels.iloc[0])
         # A shop changes where its weeks start again. So does a day where its hours do, within one series.
         is_outer = _english(name) not in _TRANSLATIONS and any((each == changes).all() for each in restarts)
-        if is_id or is_outer or not (has_times or are_mostly_numbers(labels)):
+        if is_id or is_outer or not are_mostly_numbers(labels):
             count = labels.nunique()
             is_shared = changes.sum() == count - 1 or (is_id and not has_times)
             if is_shared and 1 < count <= len(labels) / 3 and not are_missing(labels).any():

@@ -91,9 +91,9 @@ def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
             ends[0] = np.minimum(ends[0], count - config.horizon)
         return np.sum([count - 1 - later >= end for end in ends], 0)
 
+    later = np.repeat(table.starts[1:] - 1, lengths) - np.arange(len(table.cells))
     # Shares of a few long series could leave the others nothing to train on.
     for span in (len(table.cells), 2 * int(np.median(lengths))):
-        later = np.repeat(table.starts[1:] - 1, lengths) - np.arange(len(table.cells))
         found = splits_of(later, np.repeat(np.minimum(lengths, span), lengths))
         if table.has_times and len(lengths) > 1:
             times, places = np.unique(table.times.instants, return_inverse=True)
