@@ -8,7 +8,7 @@ source "$(dirname "$0")/environment.sh"
 python=${PYTHON:-python3}
 probe='import jax
 assert jax.default_backend() != "cpu", "JAX finds no accelerator"
-import filelock, flax, matplotlib, optax, orbax.checkpoint, pandas, psutil, rich, safetensors, tensorboardX, tokenizers
+import filelock, flax, matplotlib, optax, orbax.checkpoint, pandas, pooch, psutil, rich, safetensors, tensorboardX, tokenizers
 import hypothesis, pytest, pytest_timeout, xdist'
 if ! lack=$("$python" -c "$probe" 2>&1); then
   echo "Not using $python as it is (${lack##*$'\n'})" >&2
@@ -21,4 +21,4 @@ if ! lack=$("$python" -c "$probe" 2>&1); then
   fi
   python=python
 fi
-PYTHONPATH=$root exec "$python" "$root/launch/check_accelerator.py" "$@"
+PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} exec "$python" "$root/launch/check_accelerator.py" "$@"
