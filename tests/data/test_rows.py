@@ -244,6 +244,8 @@ LONG = "text,label\n" + "a,x\n" * 5000
         ("a.txt", "".join(f"w{n} is {n % 2}\n" for n in range(9)), "may be the lines' last words"),
         ("a.ts", "@classLabel true a\n@data\n1,2:3,4:a\n1,2:3:a\n", "line 4: expected 2 channels of equal"),
         ("a.ts", "@classLabel true a\n@data\n1,?:a\n", "line 3: .*no value missing"),
+        ("a.txt", '"label" "text"\n"x" "a b"\n"x" "c d"\n"y" "e f"\n', "quoted fields with spaces"),
+        ("a.txt", 'label text\nx "a b"\nx c\ny "e f"\n', "'x \"a b\"' looks like quoted fields"),
         ("a.txt", "x 1\nx 2\ny 3\n", "only a number or a code, as an id is"),
         ("a.ts", "@timeStamps true\n@data\n(0,1):a\n", "line 1: time stamps"),
         ("a.ts", "@classLabel false\n@data\n1,2\n", "line 3: the row has no label"),
@@ -416,3 +418,11 @@ def test_ids_where_the_training_table_had_texts_are_refused(tmp_path):
         RowReader(later, RowSettings(), labelled=False, trained_on=schema)
     (frame,) = RowReader(later, RowSettings(text_column="1"), labelled=False, trained_on=schema)
     assert frame["sequence"].tolist() == ["good", "bad", "fine"]
+
+
+def test_quotations_in_labelled_lines_are_kept(tmp_path):
+    some = [("x", '"a b"'), ("x", '"c" he said'), ("y", 'so "d"'), ("y", "e f")]
+    every = [("x", '"a b"'), ("y", '"c d"')]
+    for rows, format in ((some, None), (every, "labelled_lines")):
+        lines = "".join(f"{label} {text}\n" for label, text in rows)
+        assert pairs(read(tmp_path, lines, "a.txt", format=format)) == [row[::-1] for row in rows]

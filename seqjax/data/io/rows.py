@@ -170,6 +170,12 @@ def _check_for_leading_labels(
 
 
 def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]]) -> None:
+    quoted = [line for line in map(" ".join, rows) if re.match(r'"|\S+ ".*"\s*$', line)]
+    if len(quoted) > len(rows) / 2:
+        raise UsageError(
+            f"{name}: {shortened(quoted[0].strip())} looks like quoted fields with spaces between them. Save "
+            "the table with commas or tabs. If the marks belong to the data, give --format=labelled_lines"
+        )
     # Labels take few values, where the first words of texts take many.
     firsts, lasts = {label for label, _ in rows}, {" ".join(row).split()[-1] for row in rows}
     if 1 < len(lasts) < len(firsts) / 2 and all(any(map(str.isalnum, last)) for last in lasts):
