@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from seqjax import interop, testing
     from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM, ZoneoutLSTM
+    from seqjax.cells.precision import mixed_precision
     from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
     from seqjax.loading import load
     from seqjax.plan import which_implementation
@@ -32,6 +33,7 @@ __all__ = [
     "ZoneoutLSTM",
     "interop",
     "load",
+    "mixed_precision",
     "stream",
     "testing",
     "unroll",

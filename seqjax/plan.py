@@ -16,6 +16,7 @@ from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, feature_sizes, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, check_layer
+from seqjax.cells.precision import default_precision
 from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.interface import Request, Types
 
@@ -87,7 +88,7 @@ def make_plan(
         has_mask=not given.isdisjoint(("lengths", "mask")),
         has_resets="resets" in given,
         has_key="key" in given,
-        settings=(tuning.default_platform(), jax.dtypes.canonicalize_dtype(float)),
+        settings=(tuning.default_platform(), jax.dtypes.canonicalize_dtype(float), default_precision()),
     )
     return _plan(layer, Types.of((params, xs)), call)
 

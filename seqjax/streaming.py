@@ -11,6 +11,7 @@ import numpy as np
 from seqjax.cells import shapes
 from seqjax.cells.inputs import Inputs, as_inputs, feature_sizes, leading_shape
 from seqjax.cells.layer import Carry, Layer, Params, check_steppable
+from seqjax.cells.precision import at_this_precision
 from seqjax.kernels import dispatch
 from seqjax.memory import tree_bytes
 
@@ -24,7 +25,8 @@ def stream(layer: Layer, params: Params) -> Step:
     """Gives `step(carry, x, reset=None) -> (carry, y)`, which is `layer(params, carry, x, reset=reset)`.
 
     It is compiled, and its weights are prepared once for each shape of `x`. A `carry` of `None` is the
-    initial one. If `x` is a NumPy array, so is `y`. It is for inference, so it takes no key.
+    initial one. If `x` is a NumPy array, so is `y`. It is for inference, so it takes no key. Its
+    products keep the precision that is in force here.
     """
     check_steppable("layer", layer)
     params = jax.tree.map(jnp.array, params)  # A copy, since the caller may change or donate its own.
@@ -32,6 +34,7 @@ def stream(layer: Layer, params: Params) -> Step:
         concrete = type(jax.device_put(0))
 
     @functools.lru_cache(maxsize=8)
+    @at_this_precision
     def compiled(shape: Any, dtype: Any, has_reset: bool, structure: Any = None) -> _Compiled:
         """With the `structure` of the inputs, there is a shape and a type for each of their arrays."""
         pairs = zip(shape, dtype, strict=True) if structure else [(shape, dtype)]
@@ -79,6 +82,7 @@ def _compile(layer: Layer, params: Params, x: Inputs, has_reset: bool) -> _Compi
         prepared, initial = jax.jit(lambda params: (prepare(params), start(params)))(params)
     paths = []
 
+    @at_this_precision
     def run(weights: Any, carry: Carry, x: Inputs, reset: Any) -> tuple[Carry, Any]:
         shapes.check_carry(carry, initial)
         pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(initial), strict=True)

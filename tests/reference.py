@@ -162,12 +162,26 @@ def derivative(function, point, direction, step=1e-6):
     return jax.tree.map(lambda ahead, behind: (ahead - behind) / (2 * step), at(step), at(-step))
 
 
-def cross_entropy(states, table, bias, targets, weights):
-    """Each token's loss, and the weighted sum's gradients to the first three arguments."""
-    states, table, bias = to_float64((states, table, bias))
+def to_bfloat16(x):
+    """To the nearest number of 8 significant bits, and on a tie to the even one."""
+    fraction, exponent = np.frexp(np.asarray(x, np.float64))
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
+
+
+def cross_entropy(states, table, bias, targets, weights, operand=np.asarray):
+    """Each token's loss, and the weighted sum's gradients to the first three arguments.
+
+    `operand` is applied to what each matrix product takes.
+    """
+    states, table, bias = to_float64((operand(states), operand(table), bias))
     logits, rows = states @ table.T + bias, np.arange(len(states))
     log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     errors = np.exp(log_probabilities)
     errors[rows, targets] -= 1
     errors *= weights[:, None]
-    return [-log_probabilities[rows, targets], errors @ table, errors.T @ states, errors.sum(0)]
+    return [
+        -log_probabilities[rows, targets],
+        operand(errors) @ table,
+        operand(errors).T @ states,
+        errors.sum(0),
+    ]

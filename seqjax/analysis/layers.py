@@ -10,6 +10,7 @@ import numpy as np
 
 from seqjax.analysis.dynamics import gate_activity, gradient_norms
 from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
+from seqjax.cells.precision import mixed_precision
 from seqjax.data.text.corpus import read_text
 from seqjax.errors import UsageError
 from seqjax.memory import check_fits, tree_bytes
@@ -62,9 +63,14 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
     """Draws the pictures for a run directory or for fresh layers, and returns their figures."""
     text, steps = _text(questions, encoding), questions.distance + 1
     if isinstance(subject, str):
-        name, probe = subject, load_run(subject).probe_inputs(text)
+        trained = load_run(subject)
+        name, probe, dtype = subject, trained.probe_inputs(text), trained.config.dtype
     else:
-        name, probe = f"a fresh {subject.cell}", _fresh(subject, text, steps, questions.seed)
+        name, probe, dtype = (
+            f"a fresh {subject.cell}",
+            _fresh(subject, text, steps, questions.seed),
+            subject.dtype,
+        )
     stack, params, xs, labels = probe
     if xs.shape[1] < 2:
         raise UsageError(f"the text gives {xs.shape[1]} tokens; expected at least 2")
@@ -74,11 +80,13 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
     if questions.gradient_flow:
         if xs.shape[1] < steps:
             _log.info("The input has %d steps, which is less than --distance needs.", xs.shape[1])
-        norms = gradient_norms(stack, params, windows(xs, steps))[:steps]
+        with mixed_precision(dtype):
+            norms = gradient_norms(stack, params, windows(xs, steps))[:steps]
         save_png(questions.gradient_flow, draw_gradient_norms({name: norms}))
         results["gradient_flow"] = {"plot": questions.gradient_flow, "norms": norms.tolist()}
     if questions.gates:
-        activity = gate_activity(stack, params, xs[0, : questions.distance], (questions.layer or 0) - 1)
+        with mixed_precision(dtype):
+            activity = gate_activity(stack, params, xs[0, : questions.distance], (questions.layer or 0) - 1)
         save_png(questions.gates, draw_gate_activity(activity, labels[: questions.distance]))
         if len(activity) == 1:
             _log.info("The cell names no gates, so only its output is drawn.")

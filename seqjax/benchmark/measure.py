@@ -16,6 +16,7 @@ from seqjax.benchmark import timing, with_cudnn, with_flax, with_seqjax, with_to
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import PEERS, Config
 from seqjax.benchmark.runner import Runner, Unavailable
+from seqjax.cells.precision import mixed_precision
 from seqjax.errors import is_out_of_memory
 from seqjax.memory import check_fits
 from seqjax.models.cell_checks import check_takes_and_gives_arrays
@@ -39,7 +40,8 @@ def run(config: Config) -> dict[str, Any]:
         peak = timing.matmul_flops_per_second(device.platform, config.dtype)
         for number, case in enumerate(cases, 1):
             _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
-            rows += _measure(case, config, device, peak)
+            with mixed_precision(case.dtype):
+                rows += _measure(case, config, device, peak)
         machine = describe_machine([device])
     if torch := sys.modules.get("torch"):
         machine["versions"]["torch"] = torch.__version__

@@ -7,6 +7,7 @@ from seqjax.cells.layer_norm_lstm import LayerNormLSTM
 from seqjax.cells.lstm import LSTM
 from seqjax.cells.min_gru import MinGRU
 from seqjax.cells.mogrifier import MogrifierLSTM
+from seqjax.cells.precision import mixed_precision
 from seqjax.cells.zoneout_lstm import ZoneoutLSTM
 
 # As --cell names them.
@@ -20,4 +21,14 @@ BY_NAME: dict[str, type[Cell]] = {
     "zoneout_lstm": ZoneoutLSTM,
 }
 
-__all__ = ["GRU", "LSTM", "Cell", "Elman", "LayerNormLSTM", "MinGRU", "MogrifierLSTM", "ZoneoutLSTM"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Cell",
+    "Elman",
+    "LayerNormLSTM",
+    "MinGRU",
+    "MogrifierLSTM",
+    "ZoneoutLSTM",
+    "mixed_precision",
+]

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
+from seqjax.cells.precision import mixed
 
 
 class GateParams(NamedTuple):
@@ -39,7 +40,7 @@ class GatedCell(Cell):
     """A cell whose input enters through one affine map.
 
     `dtype` is the type that matrix products round their operands to. Sums, gates, the carry and the outputs
-    keep the parameters' type.
+    keep the parameters' type. With float32 parameters, bfloat16 is `mixed_precision` for this cell alone.
     """
 
     hidden_size: int
@@ -62,6 +63,8 @@ class GatedCell(Cell):
     def _matmul(self, x: jax.Array, weights: jax.Array) -> jax.Array:
         weights = jnp.asarray(weights)
         dtype = weights.dtype if self.dtype is None else self.dtype
+        if (dtype, weights.dtype) == (jnp.bfloat16, jnp.float32):
+            return jnp.dot(x.astype(weights.dtype), weights, precision=mixed())
         return jnp.dot(x.astype(dtype), weights.astype(dtype), preferred_element_type=weights.dtype)
 
 

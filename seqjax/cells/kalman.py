@@ -50,6 +50,8 @@ class KalmanFilter(Cell):
     def project(self, params: KalmanParams, x: jax.Array) -> jax.Array:
         return x
 
+    # Rounding could leave a covariance that is not positive definite.
+    @jax.default_matmul_precision("highest")
     def step(
         self, params: KalmanParams, carry: KalmanCarry, projected: jax.Array
     ) -> tuple[KalmanCarry, jax.Array]:

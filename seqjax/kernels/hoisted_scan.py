@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from seqjax.cells.base import Carry, Cell, Params, take_step
 from seqjax.cells.inputs import Inputs, leading_shape
+from seqjax.cells.precision import as_operand, at_this_precision
 from seqjax.cells.shapes import where_rows, zero_padding
 from seqjax.kernels.interface import Options, Outputs, Steps
 from seqjax.kernels.traced_step import TracedStep
@@ -46,7 +47,9 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
 
     xs, flags = zero_padding(steps.mask, steps.xs), (steps.mask, steps.resets, steps.noise)
     tuning = tune_scan(cell, params, xs)
-    return hoisted_scan(cell.project, step, params, carry, xs, flags, options.reverse, tuning)
+    return hoisted_scan(
+        at_this_precision(cell.project), step, params, carry, xs, flags, options.reverse, tuning
+    )
 
 
 def hoisted_scan(
@@ -79,6 +82,7 @@ def hoisted_scan(
 
     def loop(fixed: _Fixed, constants: _Arrays, carry: _Arrays, taps: _Arrays | None) -> Any:
         hoist = tuning.hoist_for_inference if taps is None else tuning.hoist_for_training
+        weights = list(map(as_operand, body.products, fixed.weights))
 
         @functools.partial(
             jax.checkpoint, prevent_cse=False, policy=functools.partial(_worth_storing, tuning)
@@ -86,7 +90,7 @@ def hoisted_scan(
         def one_step(carry: _Arrays, inputs: tuple[Any, Any, _Arrays | None]) -> Any:
             x, flag, taps = inputs
             projected = x if hoist else jax.tree.leaves(project(fixed.params, x))
-            return body(fixed.weights, constants, carry, projected, jax.tree.leaves(flag), taps)
+            return body(weights, constants, carry, projected, jax.tree.leaves(flag), taps)
 
         xs = project_all(fixed.params, fixed.xs) if hoist else fixed.xs
         inputs = (xs, fixed.flags, taps)

@@ -10,6 +10,7 @@ from seqjax.cells.lookup import Lookup, take_rows
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling
+from seqjax.models.base import Network
 from seqjax.models.feedforward import FeedForward
 
 _EMBEDDING_STD = 0.1
@@ -32,7 +33,7 @@ class Inputs(NamedTuple):
         return (self.vectors if self.tokens is None else self.tokens).shape[1]
 
 
-class Classifier(nn.Module):
+class Classifier(Network):
     """Embedding, any recurrent layers, pooling, and a feed-forward network that also sees further columns.
 
     Given both tokens and vectors, the table holds corrections to the vectors, which start at zero. Given

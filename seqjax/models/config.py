@@ -1,4 +1,4 @@
-"""The settings that describe a stack of recurrent layers."""
+"""The settings that describe a stack of recurrent layers, and any model's precision."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,18 @@ LAYER_SETTINGS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "nu
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RecurrentConfig(Settings):
+class PrecisionConfig(Settings):
+    dtype: str = setting(
+        "float32",
+        "Mixed precision: the dtype of the operands of the model's matmuls, forward and backward. Sums, "
+        "parameters, carry and loss stay float32.",
+        choices=("float32", "bfloat16"),
+        section=Section.DEVICES,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecurrentConfig(PrecisionConfig):
     cell: str = setting("lstm", CELL_HELP, section=Section.MODEL)
     cell_folder: str | None = setting(
         None,
@@ -37,15 +48,11 @@ class RecurrentConfig(Settings):
     )
     num_layers: int = setting(1, "Recurrent layers.", at_least=1, at_most=64)
     residual: bool = setting(False, "Residual connections around each recurrent layer but the first.")
-    dtype: str = setting(
-        "float32",
-        "Mixed precision: the dtype of the operands of the cells' matmuls. Parameters, carry and loss stay "
-        "float32.",
-        choices=("float32", "bfloat16"),
-        section=Section.DEVICES,
-    )
     implementation: str = setting(
-        "auto", "The implementation of the recurrent layers.", choices=IMPLEMENTATIONS
+        "auto",
+        "The implementation of the recurrent layers.",
+        choices=IMPLEMENTATIONS,
+        section=Section.DEVICES,
     )
 
     @classmethod

@@ -106,6 +106,7 @@ class StateSpace:
         return jax.vmap(filtered, (0, 2), 2)(KalmanParams(*map(params.get, KalmanParams._fields)), values)
 
     def forecast(self, params: Params, states: jax.Array) -> jax.Array:
+        @jax.default_matmul_precision("highest")
         def step(mean: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             value = jnp.einsum("ch,bch->bc", params["observation"][:, 0], mean)
             return jnp.einsum("cij,bcj->bci", params["transition"], mean), value

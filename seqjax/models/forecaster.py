@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from seqjax.cells.base import Carry
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
+from seqjax.models.base import Network
 
 _MAX_CATEGORY_FEATURES = 8
 # In the training split's standard deviations.
@@ -59,7 +60,7 @@ def linear_gain(lookback: int) -> float:
     return min(1, _PLAIN_WINDOW / lookback)
 
 
-class Forecaster(nn.Module):
+class Forecaster(Network):
     """Channel-independent: each target is read by itself, a patch at a time, with shared weights.
 
     That follows SegRNN (Lin et al., 2023). Covariates join every target's patches. The network's output is

@@ -11,10 +11,11 @@ from seqjax.cells.base import Carry
 from seqjax.cells.lookup import take_rows
 from seqjax.models import softmax
 from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
+from seqjax.models.base import Network
 from seqjax.models.regularizers import Regularizers
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(Network):
     """An embedding, a backbone (`reader`) and a softmax output.
 
     With `tie_output` (weight tying) the output layer is the embedding, behind a projection if widths differ.

@@ -130,9 +130,7 @@ def make_cell(name: str, options: Sequence[str], hidden_size: int, dtype: str, f
     kind: Any = find_class(name, folder)
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     values: dict[str, Any] = {"hidden_size": hidden_size}
-    if dtype != "float32":
-        if "dtype" not in fields:
-            raise UsageError(f"--dtype={dtype}: the cell {name} has no field dtype, and computes in float32")
+    if dtype != "float32" and "dtype" in fields:
         values["dtype"] = dtype
     choices = [field for field in fields if field not in ("hidden_size", "dtype")]
     try:

@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
+from seqjax.models.base import Network
 
 
-class Recall(nn.Module):
+class Recall(Network):
     stack: Stack
     answers: int
     outputs: int

@@ -5,6 +5,7 @@ A target that is negative or too large has a loss of NaN.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,14 @@ import jax.numpy as jnp
 
 from seqjax.cells.gates import add_bias
 from seqjax.cells.lookup import take_rows
+from seqjax.cells.precision import default_precision
 from seqjax.kernels import dispatch
 from seqjax.kernels.fused import softmax as fused_softmax
 from seqjax.models.padding import loss_weights
 
-_MAX_LOGITS = 2**22
+# A CPU is fastest with logits that stay in its cache. An accelerator needs large products and few launches.
+_MAX_LOGITS_ON_A_CPU = 2**22
+_MAX_LOGITS_ON_AN_ACCELERATOR = 2**27
 _MIN_TOKENS_IN_A_CHUNK = 64
 
 
@@ -49,7 +53,9 @@ def weighted_loss(
 ) -> jax.Array:
     """The sum of `token_losses`, each times its weight."""
     states, weights = states.reshape(-1, states.shape[-1]), weights.astype(jnp.result_type(weights, float))
-    return _weighted_loss(states, *output, targets.ravel(), weights.ravel(), implementation)
+    return _weighted_loss(
+        states, *output, targets.ravel(), weights.ravel(), implementation, default_precision()
+    )
 
 
 def smoothing_term(output: Output, states: jax.Array, targets: jax.Array) -> jax.Array:
@@ -83,7 +89,7 @@ def sample_words(
     return Output(output.table[chosen], bias), jnp.where(_is_outside(targets, words), -1, places[targets])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(5,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(5, 6))
 def _weighted_loss(
     states: jax.Array,
     table: jax.Array,
@@ -91,15 +97,20 @@ def _weighted_loss(
     targets: jax.Array,
     weights: jax.Array,
     implementation: str,
+    precision: str | None,
 ) -> jax.Array:
     return jnp.sum(weights * _cross_entropy(states, table, bias, targets, None, implementation)[0])
 
 
 @_weighted_loss.defjvp
 def _weighted_loss_jvp(
-    implementation: str, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+    implementation: str,
+    precision: str | None,
+    primals: tuple[jax.Array, ...],
+    tangents: tuple[jax.Array, ...],
 ) -> tuple[jax.Array, jax.Array]:
-    losses, *grads = _on_each_device(primals, implementation)
+    with jax.default_matmul_precision(precision):  # This rule may be traced after the caller has left it.
+        losses, *grads = _on_each_device(primals, implementation)
     slopes = [jnp.sum(grad * tangent) for grad, tangent in zip(grads, tangents[:3], strict=True)]
     return jnp.sum(primals[-1] * losses), sum(slopes, jnp.sum(tangents[-1] * losses))
 
@@ -128,11 +139,15 @@ def _cross_entropy(
     implementation: str,
 ) -> list[jax.Array]:
     """Each token's loss and, given `weights`, the weighted sum's gradients to the first three arguments."""
-    fusing = dispatch.fuses_softmax(states, table, bias, implementation)
+    on_a_cpu: Callable[..., list[jax.Array]] = functools.partial(_in_chunks, _MAX_LOGITS_ON_A_CPU)
+    if dispatch.fuses_softmax(states, table, bias, implementation):
+        on_a_cpu = fused_softmax.cross_entropy
     outside = _is_outside(targets, len(table))
     weights = None if weights is None else jnp.where(outside, jnp.nan, weights)
-    losses, *grads = (fused_softmax.cross_entropy if fusing else _in_chunks)(
-        states, table, bias, jnp.where(outside, 0, targets), weights
+    losses, *grads = jax.lax.platform_dependent(
+        *(states, table, bias, jnp.where(outside, 0, targets), weights),
+        cpu=on_a_cpu,
+        default=functools.partial(_in_chunks, _MAX_LOGITS_ON_AN_ACCELERATOR),
     )
     return [jnp.where(outside, jnp.nan, losses), *grads]
 
@@ -143,10 +158,15 @@ def _is_outside(targets: jax.Array, words: int) -> jax.Array:
 
 
 def _in_chunks(
-    states: jax.Array, table: jax.Array, bias: jax.Array, targets: jax.Array, weights: jax.Array | None
+    max_logits: int,
+    states: jax.Array,
+    table: jax.Array,
+    bias: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array | None,
 ) -> list[jax.Array]:
     count = len(states)
-    chunks = -(-count // max(_MIN_TOKENS_IN_A_CHUNK, _MAX_LOGITS // len(table)))
+    chunks = -(-count // max(_MIN_TOKENS_IN_A_CHUNK, max_logits // len(table)))
 
     def split(x: jax.Array) -> jax.Array:
         padding = [(0, -count % chunks)] + [(0, 0)] * (x.ndim - 1)

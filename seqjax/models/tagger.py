@@ -10,6 +10,7 @@ from seqjax.cells.base import Cell
 from seqjax.cells.lookup import take_rows
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
+from seqjax.models.base import Network
 from seqjax.models.crf import LinearChainCRF
 
 _CHARACTER_FEATURES = 32
@@ -27,7 +28,7 @@ class Inputs(NamedTuple):
     vectors: Any = None  # [B, T, D], pretrained
 
 
-class Tagger(nn.Module):
+class Tagger(Network):
     """The network of Lample et al. (2016).
 
     Each word's pretrained vector, its own embedding and a character-level encoding are concatenated for

@@ -12,6 +12,7 @@ from seqjax.cells.lookup import take_rows
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling, softmax
+from seqjax.models.base import Network
 
 # The scale of the skip connection from the attention context to the layer's output.
 _CONTEXT_SKIP_SCALE = 0.25
@@ -32,7 +33,7 @@ class Memory(NamedTuple):
     summary: jax.Array  # [B, 1, E]
 
 
-class Translator(nn.Module):
+class Translator(Network):
     """A bidirectional encoder, and a decoder whose input is the previous token plus the encoder's last state.
 
     Attention (Luong, Pham and Manning, 2015) follows each decoder layer and feeds only the one above. So
@@ -75,6 +76,11 @@ class Translator(nn.Module):
 
     def output(self) -> softmax.Output:
         return softmax.Output(self.target_embedding, self.output_bias)
+
+    def losses(self, inputs: Inputs) -> jax.Array:
+        """`[B, T]`: each target token's loss in nats, for scoring. It has no gradient."""
+        states, _ = self.teacher_forcing(inputs)
+        return softmax.token_losses(self.output(), states, inputs.target, self.implementation)
 
     def embed(self, source: ArrayLike) -> jax.Array:
         if not self.source_vocab_size:

@@ -6,6 +6,7 @@ import math
 from typing import Self
 
 from seqjax.errors import UsageError
+from seqjax.models.config import PrecisionConfig
 from seqjax.settings import MAX_SEED, Section, setting
 from seqjax.training.devices import DeviceConfig
 
@@ -17,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingConfig(DeviceConfig):
+class TrainingConfig(DeviceConfig, PrecisionConfig):
     seed: int = setting(
         0, "The random seed for initialisation, batch order and dropout.", at_least=0, at_most=MAX_SEED
     )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.cells.precision import mixed_precision
 from seqjax.errors import Diverged
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints, Progress
@@ -107,7 +108,8 @@ def run_steps(
             progress = dataclasses.replace(progress, last_row=None)
         if logging:
             if validating:
-                fitted, metrics = on_first_process(_validate, task, parallel.unreplicate(state.params))
+                with mixed_precision(config.dtype):
+                    fitted, metrics = on_first_process(_validate, task, parallel.unreplicate(state.params))
                 state = state if fitted is None else state._replace(params=parallel.replicate(fitted))
                 row |= {f"valid_{name}": value for name, value in metrics.items()}
                 if not math.isfinite(row["valid_loss"]):

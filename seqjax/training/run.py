@@ -14,6 +14,7 @@ import jax
 
 from seqjax import plan
 from seqjax.cells.base import Params
+from seqjax.cells.precision import mixed_precision
 from seqjax.errors import Diverged, Interrupted, UsageError, disk_full_error
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import trust
@@ -71,6 +72,7 @@ def train(
     def needs_step_0() -> bool:
         return not checkpoints.steps() and run.pinned().get("validates_step_0", True)
 
+    @mixed_precision(config.dtype)
     def finish() -> dict[str, Any]:
         check_ending(config, checkpoints.latest())
         best_step, params = checkpoints.best_params(abstract_state.params)
@@ -103,7 +105,8 @@ def train(
             on_first_process(_set_up, task, config, run, record)
             with _reporting(config, run, progress, on_log) as report:
                 if on_first_process(needs_step_0):
-                    state, progress = validate_start(task, checkpoints, state)
+                    with mixed_precision(config.dtype):
+                        state, progress = validate_start(task, checkpoints, state)
                 run_steps(task, config, parallel, stepper, checkpoints, state, progress, report, signals)
         if signal_number := all_reduce_max(signals[0] if signals else 0):
             raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from seqjax.cells.base import Carry, Params
+from seqjax.cells.precision import mixed_precision
 from seqjax.kernels.tuning import default_platform
 from seqjax.training.config import TrainingConfig
 from seqjax.training.optimizers import make_optimizer
@@ -131,9 +132,10 @@ def _add_gradients(
     loss_of: Loss, config: TrainingConfig, state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
 ) -> tuple[TrainState, Sums]:
     key = jax.random.fold_in(_keys(config)[1], index)
-    (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
-        state.optimized_params, state.carry, batch, key
-    )
+    with mixed_precision(config.dtype):
+        (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
+            state.optimized_params, state.carry, batch, key
+        )
     grads = optax.tree.conj(grads)  # JAX's gradient of a complex parameter mirrors the steepest direction.
     return state._replace(carry=carry), (loss, grads) if sums is None else optax.tree.add(sums, (loss, grads))
 

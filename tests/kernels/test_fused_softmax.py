@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import seqjax
 from seqjax.kernels.fused.softmax import cross_entropy
 from tests import reference
 from tests.arrays import assert_close
@@ -29,6 +30,17 @@ def test_softmax_of_any_size(monkeypatch, instructions, sizes):
     expected = reference.cross_entropy(*arrays)
     assert_close(cross_entropy(*arrays), expected)
     assert_close(cross_entropy(*arrays[:-1], None), expected[:1])
+
+
+@pytest.mark.parametrize("instructions", BUILDS)
+def test_softmax_in_mixed_precision(monkeypatch, instructions):
+    """Rarely, a gradient that is near a tie rounds the other way."""
+    monkeypatch.setenv("SEQJAX_INSTRUCTIONS", instructions)
+    arrays = problem(300, 200, 70)
+    with seqjax.mixed_precision():
+        found = cross_entropy(*arrays)
+    for ours, expected in zip(found, reference.cross_entropy(*arrays, reference.to_bfloat16), strict=True):
+        assert np.linalg.norm(ours - expected) < 5e-5 * np.linalg.norm(expected)
 
 
 def test_softmax_of_extreme_logits():

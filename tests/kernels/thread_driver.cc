@@ -232,5 +232,5 @@ int main(int argc, char**) {
     if (race) return 0;
   }
   // Two chunks of tokens, with a last block of words that is short.
-  for (const int64_t gradients : {0, 1}) run_softmax(kernel, {270, 400, 17, gradients});
+  for (const int64_t gradients : {0, 1}) run_softmax(kernel, {270, 400, 17, gradients, gradients});
 }

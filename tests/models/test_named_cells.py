@@ -66,7 +66,6 @@ def test_a_classifier_gives_a_cell_one_hot_vectors(cli, table_file):
         ({"cell": "faulty:Cell"}, r"ZeroDivisionError.*faulty.py, line 2"),
         ({"cell": "my_cell:Leaky", "cell_options": ["lake=1"]}, "no option 'lake'; expected one of leak"),
         ({"cell": "my_cell:Leaky", "cell_options": ["leak=much"]}, "could not convert"),
-        ({"cell": "my_cell:Leaky", "dtype": "bfloat16"}, "has no field dtype"),
     ],
     ids=str,
 )

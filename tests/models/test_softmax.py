@@ -1,8 +1,11 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import seqjax
 from seqjax.models import softmax
 from tests import reference
 from tests.arrays import assert_close, random_like
@@ -18,7 +21,7 @@ def problem(shape, words, features):
 @pytest.mark.parametrize("implementation", ["auto", "scan"])
 @pytest.mark.parametrize(("shape", "words"), [((3, 5), 7), ((7, 43), 501)])
 def test_losses_and_gradients_equal_the_definitions(monkeypatch, implementation, shape, words):
-    monkeypatch.setattr(softmax, "_MAX_LOGITS", 40_000)
+    monkeypatch.setattr(softmax, "_MAX_LOGITS_ON_A_CPU", 40_000)
     output, states, targets = problem(shape, words, 9)
     weights = np.full(targets.size, 3 / targets.size)
     losses, d_states, *d_output = reference.cross_entropy(
@@ -32,6 +35,27 @@ def test_losses_and_gradients_equal_the_definitions(monkeypatch, implementation,
     assert_close(jax.jit(tripled)(output, states), 3 * losses.mean())
     expected = 3 * losses.mean(), (softmax.Output(*d_output), d_states.reshape(states.shape))
     assert_close(jax.jit(jax.value_and_grad(tripled, (0, 1)))(output, states), expected)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
+def test_mixed_precision_rounds_the_operands_of_all_three_products(implementation):
+    output, states, targets = problem((14,), 501, 9)
+    losses, d_states, *d_output = reference.cross_entropy(
+        states, *output, targets, np.full(14, 1 / 14), reference.to_bfloat16
+    )
+    loss = seqjax.mixed_precision()(lambda *arrays: softmax.mean_loss(*arrays, targets, implementation))
+    assert_close(jax.jit(loss)(output, states), losses.mean(), 2e-6)
+    assert_close(jax.grad(jax.jit(loss), (0, 1))(output, states), (softmax.Output(*d_output), d_states), 2e-6)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(("tokens", "words", "chunk"), [(5600, 10_000, 5600), (2**15, 2**15, 2**12)])
+def test_chunks_are_sized_for_the_platform_that_is_compiled_for(platform, tokens, words, chunk):
+    floats = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((words, 16), (words,), (tokens, 16))]
+    arrays = softmax.Output(*floats[:2]), floats[2], jax.ShapeDtypeStruct((tokens,), np.int32)
+    gradient = jax.jit(jax.grad(lambda *arrays: softmax.mean_loss(*arrays, "auto"), (0, 1)))
+    text = jax.export.export(gradient, platforms=[platform])(*arrays).mlir_module()
+    assert max(map(int, re.findall(rf"tensor<(\d+)x{words}xf32>", text))) == chunk
 
 
 @pytest.mark.parametrize("implementation", ["auto", "scan"])

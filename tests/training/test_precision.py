@@ -2,11 +2,108 @@ import dataclasses
 import json
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import seqjax
+from seqjax.training import run as runs
 from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.config import TrainingConfig
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.stepper import Stepper
+from tests.arrays import assert_close, random_like
+from tests.reference import to_bfloat16
+from tests.test_precision import ROUNDED, operand_types, product
 from tests.texts import logged
 from tests.training.parallel_cases import cases, write_data
+
+NAMES = ["words", "masked", "classifier", "memory", "tagger", "translator", "forecaster"]
+
+
+class Stop(Exception):
+    pass
+
+
+def training_step(name, folder, **settings):
+    """A task's compiled step and its arguments, as a run in bfloat16 has them."""
+    write_data(folder)
+    task, config = cases(folder)[name]
+
+    def stop(stepper, state, schedule):
+        raise Stop(*stepper._call(state, config.accumulation_steps - 1, schedule, None))
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop) as stopped:
+        patch.setattr(Stepper, "plans", stop)
+        task.train(dataclasses.replace(config, dtype="bfloat16", **settings), folder / "run")
+    return stopped.value.args
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_every_product_of_a_training_step_is_rounded(name, tmp_path):
+    """The cell has no field `dtype`. The tagger's CRF is left out, since it stays exact."""
+    settings = {"crf": False} if name == "tagger" else {"weight_dropout": 0} if name == "words" else {}
+    step, arguments = training_step(name, tmp_path, cell="tests.own_cells:Leaky", **settings)
+    assert operand_types(step.trace(*arguments).lower(lowering_platforms=("tpu",))) == ROUNDED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["words", "translator", "forecaster"])
+def test_a_loaded_run_rounds_as_training_did(name, tmp_path, cli):
+    write_data(tmp_path)
+    task, config = cases(tmp_path)[name]
+    test = config.train if name != "forecaster" else None
+    changes = {"cell": "mogrifier", "num_layers": 1, "steps": 2, "dtype": "bfloat16"}
+    task.train(dataclasses.replace(config, **changes), tmp_path / "run")
+
+
+class Regression:
+    """A task that knows nothing of precision."""
+
+    command, sources = "train_regression", {}
+    x, w, y = random_like([np.zeros(shape) for shape in ((8, 5), (5, 3), (8, 3))], 0)
+
+    def describe_data(self):
+        return {"examples": {"train": 8}}
+
+    def assets(self):
+        return {}
+
+    def init(self, key):
+        return jnp.asarray(self.w) @ jnp.eye(3), None
+
+    def batch(self, index, rows):
+        return self.x[rows], self.y[rows]
+
+    def count_tokens(self, index):
+        return 8
+
+    def loss(self, params, carry, batch, key):
+        return jnp.sum((jnp.dot(batch[0], params) - batch[1]) ** 2) / 2, carry
+
+    def validate(self, params):
+        return params, {"loss": float(self.loss(params, None, (self.x, self.y), None)[0])}
+
+    def selection_metric(self, metrics):
+        return metrics["loss"]
+
+    def score(self, params, run):
+        return {"valid": self.validate(params)[1]}
+
+
+@pytest.mark.slow
+def test_any_task_is_trained_validated_and_scored_in_mixed_precision(tmp_path):
+    task, rate = Regression(), 0.125
+    config = TrainingConfig(
+        dtype="bfloat16", batch_size=8, optimizer="sgd", momentum=0, schedule="constant", clip_norm=0
+    ).with_defaults(steps=1, learning_rate=rate)
+    result = runs.train(task, config, RunDirectory(tmp_path / "run"))
+    after = task.w - rate * product(task.x.T, product(task.x, task.w) - task.y)
+    losses = [np.sum((product(task.x, w) - task.y) ** 2) / 2 for w in (task.w, after)]
+    assert_close(Checkpoints(tmp_path / "run")._load(1, "params", None), after, 1e-6)
+    assert_close([row["valid_loss"] for row in logged(tmp_path / "run")], losses, 1e-6)
+    assert_close(result["valid"]["loss"], losses[1], 1e-6)
 
 
 @pytest.mark.slow

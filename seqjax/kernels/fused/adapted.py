@@ -9,6 +9,7 @@ import jax
 
 from seqjax.cells.base import Carry, Cell, Params, take_step
 from seqjax.cells.inputs import leading_shape
+from seqjax.cells.precision import default_precision
 from seqjax.kernels.fused.compiler.graph import Unsupported
 from seqjax.kernels.fused.compiler.program import CompiledStep
 from seqjax.kernels.fused.compiler.rows import unique_size
@@ -20,17 +21,20 @@ class Adapted(Cell):
     """Its outputs are those of `cell` and, if `return_carries`, its carry.
 
     Where the kernel cannot run `cell.project`, XLA does. The inputs are then its results, flattened.
+    It keeps the precision that it was made under, since it is traced again when a call is lowered.
     """
 
     cell: Cell
     return_carries: bool = False
     projected: Types | None = None
+    precision: str | None = dataclasses.field(default_factory=default_precision)
 
     def init(self, key: jax.Array, input_size: Any) -> Params:
         return self.cell.init(key, input_size)
 
     def initial_carry(self, params: Params, batch_shape: tuple[int, ...] = ()) -> Carry:
-        return self.cell.initial_carry(params, batch_shape)
+        with jax.default_matmul_precision(self.precision):
+            return self.cell.initial_carry(params, batch_shape)
 
     def inputs(self, params: Params, xs: Any) -> Any:
         axes = len(leading_shape(xs))
@@ -39,7 +43,8 @@ class Adapted(Cell):
 
     def project(self, params: Params, x: Any) -> Any:
         if self.projected is None:
-            return self.cell.project(params, x)
+            with jax.default_matmul_precision(self.precision):
+                return self.cell.project(params, x)
         pairs = zip(jax.tree.leaves(x), self.projected.leaves, strict=True)
         return self.projected.structure.unflatten(x.reshape(x.shape[:-1] + shape) for x, (shape, _) in pairs)
 
@@ -47,7 +52,8 @@ class Adapted(Cell):
         return self.cell.noise(key, batch_shape)  # type: ignore[attr-defined]
 
     def step(self, params: Params, carry: Carry, projected: Any, noise: Any = None) -> tuple[Carry, Any]:
-        carry, y = take_step(self.cell, params, carry, projected, noise)
+        with jax.default_matmul_precision(self.precision):
+            carry, y = take_step(self.cell, params, carry, projected, noise)
         return carry, (y, carry if self.return_carries else None)
 
 

@@ -42,6 +42,7 @@ class SoftmaxSizes(NamedTuple):
     words: int
     features: int
     gradients: int
+    rounded: int
 
 
 def instruction_set() -> str:

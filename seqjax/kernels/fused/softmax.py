@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.cells.precision import is_mixed
 from seqjax.kernels.fused import library
 
 
@@ -12,7 +13,11 @@ def cross_entropy(
 ) -> list[jax.Array]:
     """Each token's loss and, given `weights`, the weighted sum's gradients to the first three arguments."""
     instructions = library.instruction_set()
-    sizes = library.SoftmaxSizes(len(states), *table.shape, gradients=weights is not None)  # type: ignore[misc]
+    sizes = library.SoftmaxSizes(len(states), *table.shape, weights is not None, is_mixed())  # type: ignore[call-arg]
+    if sizes.rounded:
+        states, table = (
+            jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) for x in (states, table)
+        )
     arguments = [states, table, bias, targets.astype(jnp.int32)]
     shapes = [targets.shape]
     if weights is not None:

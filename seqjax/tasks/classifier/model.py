@@ -41,6 +41,7 @@ def make_model(config: Config, preprocessor: Preprocessor) -> Classifier:
         dropout=config.dropout,
         word_dropout=config.word_dropout,
         implementation=config.implementation,
+        dtype=config.dtype,
     )
 
 

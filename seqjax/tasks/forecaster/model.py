@@ -50,6 +50,7 @@ def make_model(config: Config, preprocessor: Preprocessor) -> Model:
         future_category_counts=tuple(counts[name] for name in counts if name in preprocessor.future),
         dropout=config.dropout,
         implementation=config.implementation,
+        dtype=config.dtype,
     )
 
 

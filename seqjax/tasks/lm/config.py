@@ -124,7 +124,7 @@ class Config(TrainingConfig, ModelConfig):
         ]
         return (
             self.only_with("model", ("rnn", "feedforward"), *neural)
-            .only_with("model", ("rnn",), "cell", "cell_options", "residual", "dtype", "weight_dropout")
+            .only_with("model", ("rnn",), "cell", "cell_options", "residual", "weight_dropout")
             .only_with("model", ("feedforward", "ngram"), "order")
             .only_with("num_layers", range(2, self.num_layers + 1), "hidden_dropout")
             .only_with("objective", ("masked",), "mask_rate")

@@ -124,6 +124,7 @@ class ModelConfig(RecurrentConfig):
             regularizers=Regularizers(**values),
             softmax_samples=self.softmax_samples,
             implementation=self.implementation,
+            dtype=self.dtype,
         )
 
     def init_params(self, model: LanguageModel, key: jax.Array) -> Params:

@@ -63,7 +63,9 @@ class Config(TrainingConfig, RecurrentConfig):
 
     def make_model(self) -> Recall:
         stack = self.make_stack(self.make_cells(), self.dropout)
-        return Recall(stack, self.problem.answers, self.problem.classes or 1, self.implementation)
+        return Recall(
+            stack, self.problem.answers, self.problem.classes or 1, self.implementation, dtype=self.dtype
+        )
 
     def init_params(self, key: jax.Array) -> Params:
         inputs = np.zeros((1, self.problem.answers, self.problem.features), np.float32)

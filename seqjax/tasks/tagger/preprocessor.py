@@ -114,6 +114,7 @@ class Preprocessor:
             dropout=config.dropout,
             word_dropout=config.word_dropout,
             implementation=config.implementation,
+            dtype=config.dtype,
         )
 
     def init_params(self, model: Tagger, key: jax.Array) -> Params:

@@ -111,6 +111,7 @@ class Preprocessor:
             residual=config.residual,
             dropout=config.dropout,
             implementation=config.implementation,
+            dtype=config.dtype,
         )
 
     def init_params(self, model: Translator, key: jax.Array) -> Params:

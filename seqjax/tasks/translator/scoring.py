@@ -11,7 +11,6 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged, scoring_batches, scoring_width
 from seqjax.memory import check_fits
-from seqjax.models import softmax
 from seqjax.models.beam_search import SearchResult, beam_search
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.translator.bleu import bleu_and_chrf, has_sacrebleu, references_by_source
@@ -92,10 +91,7 @@ def _source_width(examples: Examples, width: int) -> int:
 
 @functools.partial(jax.jit, static_argnames="model")
 def _losses(model: Translator, params: Params, inputs: Inputs) -> jax.Array:
-    bound = model.bind({"params": params})
-    losses = softmax.token_losses(
-        bound.output(), bound.teacher_forcing(inputs)[0], inputs.target, model.implementation
-    )
+    losses = model.bind({"params": params}).losses(inputs)
     return jnp.where(jnp.arange(losses.shape[1])[None] < inputs.target_lengths[:, None], losses, 0)
 
 

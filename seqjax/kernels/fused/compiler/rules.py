@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.cells.precision import is_rounded
 from seqjax.kernels.fused.compiler.graph import Addresses, Graph, Unsupported, View, check_width
 from seqjax.kernels.fused.compiler.weights import Strided
 
@@ -221,6 +222,9 @@ def compute(graph: Graph, eqn: Any, operands: list[Any], shape: tuple[int, ...])
     if name in ("argmax", "argmin") and kinds[0] != "i":
         return _first_extreme(op, f"reduce_{name[3:]}", *operands, **eqn.params)
     if name == "dot_general" and kinds == ["f", "f"]:
+        if is_rounded(eqn.params["precision"], eqn.outvars[0].aval.dtype):
+            # Weights are rounded as they are packed.
+            operands = [x if isinstance(x, Strided) else op.round_to_bfloat16(x) for x in operands]
         multiply = _matmul if isinstance(operands[1], Strided) else _multiply_out
         return multiply(graph, *operands, eqn.params["dimension_numbers"])  # type: ignore[call-arg]
     if name == "gather" and isinstance(table := operands[0], Strided):

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.cells.precision import is_rounded
 from seqjax.cells.shapes import is_key
 from seqjax.kernels.fused.compiler import indexing, weights
 from seqjax.kernels.fused.compiler.graph import Unsupported
@@ -36,6 +37,7 @@ class Product(NamedTuple):
     weights: weights.Strided
     dimensions: Any = None
     is_reversed: bool = False  # whether the step has the matrix on the left
+    precision: Any = jax.lax.Precision.HIGHEST
 
 
 class Arguments(NamedTuple):
@@ -199,6 +201,10 @@ class TracedCell:
         if vectors > _MAX_GEMMS * self.rows:
             return None
         located = weights.locate(matrix, batch[1], contracted[1], producers, self.sources)
+        if is_rounded(params["precision"], eqn.outvars[0].aval.dtype):
+            return Product(
+                operand, located._replace(rounded=True), dimensions, is_reversed, params["precision"]
+            )
         return Product(operand, located, dimensions, is_reversed)
 
 
@@ -210,7 +216,7 @@ def _multiply(product: Product, operand: jax.Array, matrix: jax.Array) -> jax.Ar
     """In float32, and with the matrix on the right."""
     if not product.dimensions:
         return jax.lax.gather(matrix, operand, _table_lookup(operand.ndim), (1, matrix.shape[1]), mode="fill")
-    result = jax.lax.dot_general(operand.astype(np.float32), matrix, product.dimensions)
+    result = jax.lax.dot_general(operand.astype(np.float32), matrix, product.dimensions, product.precision)
     return jnp.moveaxis(result, *reversal(product, result.ndim)) if product.is_reversed else result
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax.cells.precision import is_rounded
 from seqjax.kernels.fused.compiler import rules
 from seqjax.kernels.fused.compiler.graph import Addresses, Graph, Node, Unsupported, check_width
 from seqjax.kernels.fused.compiler.rows import one_row, row_axes
@@ -86,6 +87,8 @@ def _weight_gradient(graph: Graph, product: Product, operand: Addresses, gradien
     if not product.dimensions:
         (view,) = product.weights.views((), (0,))
         return [Node("scatter", view.columns, (graph.ref(operand), graph.ref(gradient)), view)]
+    if is_rounded(product.precision, np.float32):
+        operand, gradient = (graph.elementwise("round_to_bfloat16", x) for x in (operand, gradient))
     if product.is_reversed:
         gradient = np.moveaxis(gradient, *reversal(product, gradient.ndim)[::-1])
     pairs, nodes = rules.gemms(operand, product.weights, product.dimensions), []

@@ -43,6 +43,7 @@ inline int64_t residuals_needed(const Program& program, const Sizes& s) {
 struct SoftmaxSizes {
   int64_t tokens, words, features;
   int64_t gradients;  // whether to compute them
+  int64_t rounded;    // whether the logits' gradient is rounded to bfloat16 for its two GEMMs
 };
 
 // The gradients are those of the losses' sum under `weights`.

@@ -186,6 +186,11 @@ class Softmax {
       float total = first_chunk ? 0 : p.d_bias[vocab.begin + word];
       for (int64_t lane = 0; lane < kLanes; ++lane) total += sum[lane];
       p.d_bias[vocab.begin + word] = total;
+      for (int64_t j = 0; s_.rounded && j < padded; j += kLanes) {
+        const Vector value = round_to_bfloat16(load(scratch.d_logits[word] + j));
+        store(scratch.d_logits[word] + j, value);
+        store(in_panels(word, j), value);
+      }
     }
 
     transpose(scratch.table.data, scratch.table.stride, vocab.size(), s_.features,
