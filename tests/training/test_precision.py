@@ -12,10 +12,10 @@ from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.stepper import Stepper
+from tests import sequences
 from tests.arrays import assert_close, random_like
-from tests.reference import to_bfloat16
 from tests.test_precision import ROUNDED, operand_types, product
-from tests.texts import logged
+from tests.texts import logged, write
 from tests.training.parallel_cases import cases, write_data
 
 NAMES = ["words", "masked", "classifier", "memory", "tagger", "translator", "forecaster"]
@@ -26,12 +26,12 @@ class Stop(Exception):
 
 
 def training_step(name, folder, **settings):
-    """A task's compiled step and its arguments, as a run in bfloat16 has them."""
+    """A task's compiled step, its arguments and its model, as a run in bfloat16 has them."""
     write_data(folder)
     task, config = cases(folder)[name]
 
     def stop(stepper, state, schedule):
-        raise Stop(*stepper._call(state, config.accumulation_steps - 1, schedule, None))
+        raise Stop(*stepper._call(state, config.accumulation_steps - 1, schedule, None), stepper._task.model)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop) as stopped:
         patch.setattr(Stepper, "plans", stop)
@@ -44,18 +44,25 @@ def training_step(name, folder, **settings):
 def test_every_product_of_a_training_step_is_rounded(name, tmp_path):
     """The cell has no field `dtype`. The tagger's CRF is left out, since it stays exact."""
     settings = {"crf": False} if name == "tagger" else {"weight_dropout": 0} if name == "words" else {}
-    step, arguments = training_step(name, tmp_path, cell="tests.own_cells:Leaky", **settings)
+    step, arguments, model = training_step(name, tmp_path, cell="tests.own_cells:Leaky", **settings)
     assert operand_types(step.trace(*arguments).lower(lowering_platforms=("tpu",))) == ROUNDED
+    assert model.dtype == "bfloat16"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["words", "translator", "forecaster"])
-def test_a_loaded_run_rounds_as_training_did(name, tmp_path, cli):
+def test_a_loaded_run_computes_what_training_did(tmp_path):
+    """The cell has no field `dtype`, and the translator's scores have a softmax of their own."""
     write_data(tmp_path)
-    task, config = cases(tmp_path)[name]
-    test = config.train if name != "forecaster" else None
-    changes = {"cell": "mogrifier", "num_layers": 1, "steps": 2, "dtype": "bfloat16"}
-    task.train(dataclasses.replace(config, **changes), tmp_path / "run")
+    task, config = cases(tmp_path)["translator"]
+    test = write(tmp_path / "test.tsv", sequences.as_tsv(sequences.pairs(20, seed=1)))
+    changes = {"cell": "min_gru", "steps": 1, "select_by": "loss", "dtype": "bfloat16", "test": test}
+    result = task.train(dataclasses.replace(config, **changes), tmp_path / "run")
+    function, params = seqjax.load(tmp_path / "run")
+    assert function.trained.evaluate(test)["loss"] == pytest.approx(result["test"]["loss"], rel=1e-7)
+    inputs = function.encode([("eins zwei", "two one")])
+    assert (
+        operand_types(jax.jit(function).trace(params, inputs).lower(lowering_platforms=("tpu",))) == ROUNDED
+    )
 
 
 class Regression:
@@ -101,7 +108,7 @@ def test_any_task_is_trained_validated_and_scored_in_mixed_precision(tmp_path):
     result = runs.train(task, config, RunDirectory(tmp_path / "run"))
     after = task.w - rate * product(task.x.T, product(task.x, task.w) - task.y)
     losses = [np.sum((product(task.x, w) - task.y) ** 2) / 2 for w in (task.w, after)]
-    assert_close(Checkpoints(tmp_path / "run")._load(1, "params", None), after, 1e-6)
+    assert_close(jax.tree.leaves(Checkpoints(tmp_path / "run")._load(1, "params", None)), [after], 1e-6)
     assert_close([row["valid_loss"] for row in logged(tmp_path / "run")], losses, 1e-6)
     assert_close(result["valid"]["loss"], losses[1], 1e-6)
 
