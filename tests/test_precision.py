@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.cells import BY_NAME
+from seqjax.cells import BY_NAME, precision
 from seqjax.cells.kalman import KalmanFilter
+from seqjax.errors import UsageError
 from tests import own_cells
 from tests.arrays import assert_close, assert_equal, problem, random_like
 from tests.marks import slow_but
@@ -86,6 +87,12 @@ def test_only_bfloat16_is_mixed():
         assert jax.config.jax_default_matmul_precision == "highest"
     with pytest.raises(ValueError, match="expected bfloat16 or float32"), seqjax.mixed_precision("float16"):
         pass
+
+
+def test_a_jax_without_the_lowering_rules_gives_a_clear_error(monkeypatch):
+    monkeypatch.delattr("jax.interpreters.mlir._lowerings")
+    with pytest.raises(UsageError, match="mixed precision does not work with JAX"):
+        precision.mixed.__wrapped__()
 
 
 def leaky_by_hand(cell, params, xs, h, d_ys):

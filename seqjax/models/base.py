@@ -1,6 +1,5 @@
 """What every task's network shares: its precision."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,10 +10,10 @@ import flax.linen as nn
 from seqjax.cells.precision import mixed_precision
 
 
-class Network(nn.Module):
+class Network(nn.Module, kw_only=True):
     """Its methods run under `mixed_precision(dtype)`, so that all who use it compute what training did."""
 
-    dtype: str = dataclasses.field(default="float32", kw_only=True)
+    dtype: str = "float32"
 
     def __init_subclass__(cls, **options: Any) -> None:
         for name, method in list(vars(cls).items()):

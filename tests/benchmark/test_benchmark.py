@@ -65,6 +65,7 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
                 "dtype": "bfloat16",
             },
             {"cell": ["layer_norm_lstm"], "passes": ["training"], "num_layers": 2},
+            {"cell": ["layer_norm_lstm"], "passes": ["step"], "dtype": "bfloat16"},
         ]
     ),
     ids=str,

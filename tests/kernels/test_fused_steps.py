@@ -84,6 +84,17 @@ def test_every_operation(first):
     assert_equals_the_reference(cell, inputs, **options)
 
 
+@pytest.mark.slow
+def test_every_kind_of_product_in_mixed_precision():
+    names = list(random_steps.OPERATIONS)
+    lines = []
+    for index, name in enumerate(names[names.index("product") :]):
+        lines += [(name, 2 * index, 2 * index + 1), ("add", 0, 1)]
+    cell = Drawn(6, (), tuple(lines))
+    with seqjax.mixed_precision():
+        assert_equals_the_reference(cell, drawn_problem(cell, steps=1)[0])
+
+
 def random_steps_match(examples):
     @settings(max_examples=int(os.environ.get("SEQJAX_TEST_STEPS", examples)), phases=[Phase.generate])
     @given(random_steps.cells, st.sampled_from([4, 1, 19]), st.booleans(), st.sampled_from([None, 3]))

@@ -21,7 +21,7 @@ _MAX_DEFAULT_PATCHES = 24
 _MANY_WINDOWS, _RATE_OF_LARGE_BATCHES = 10_000, 0.003
 _RNN_SETTINGS = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
-    *("cell", "cell_options", "num_layers", "dropout", "loss", "future_covariates", "dtype"),
+    *("cell", "cell_options", "num_layers", "dropout", "loss", "future_covariates"),
     *("steps", "epochs", "learning_rate", "init_from"),
 )
 
