@@ -20,7 +20,7 @@ import seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.timing import time_interleaved
 from seqjax.cells import BY_NAME
-from seqjax.kernels import hoisted_scan, tuning
+from seqjax.kernels import tuning
 
 SCAN_SHAPES = "128x64x256,1024x16x768,128x256x1024"
 LINEAR_SHAPES = "8x32x256,128x64x256,1024x16x768,128x256x1024,32x512x2048,8192x1x64"
@@ -33,10 +33,9 @@ MARGIN = 1.05
 class Candidate(NamedTuple):
     implementation: str = "scan"
     unroll: int = 1
-    store_only_products: bool = False
 
     def settings(self) -> dict[str, Any]:
-        return {"unroll": self.unroll, "store_only_products": self.store_only_products}
+        return {"unroll": self.unroll}
 
 
 def make_case(name: str, shape: str) -> Case:
@@ -52,7 +51,7 @@ def lower(case: Case, candidate: Candidate, arguments: Any) -> Any:
         return ys, pull(d_ys)
 
     jax.clear_caches()
-    with mock.patch.object(hoisted_scan, "tune_scan", return_value=tuning.ScanTuning(**candidate.settings())):
+    with mock.patch.object(tuning, "most_unrolled_steps", return_value=candidate.unroll):
         return jax.jit(training_pass).lower(*arguments)
 
 
@@ -95,20 +94,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table", type=Path, default=tuning.TABLE, help="the file to update")
     parser.add_argument("--cell", default="lstm,gru", help="cells on which to tune the scan")
-    parser.add_argument("--unroll", default="1,4,8,16", help="the factors to try, from 1")
+    parser.add_argument("--unroll", default="1,8,16,32", help="the most copies of a step to try, from 1")
     parser.add_argument("--shapes", default=SCAN_SHAPES, help="TxBxH, on which to tune the scan")
     parser.add_argument("--linear_shapes", default=LINEAR_SHAPES, help="TxBxH, for the associative scan")
     options = parser.parse_args()
     table = json.loads(options.table.read_bytes())
 
-    factors = map(int, options.unroll.split(","))
-    variants = [Candidate("scan", *each) for each in itertools.product(factors, (False, True))]
+    variants = [Candidate("scan", int(each)) for each in options.unroll.split(",")]
     print("Milliseconds for a training pass, by the reference and", *(each.settings() for each in variants))
     names_and_shapes = itertools.product(options.cell.split(","), options.shapes.split(","))
     times = measure([make_case(*each) for each in names_and_shapes], variants)
     means = {variant: statistics.geometric_mean(each[variant] for each in times) for variant in variants}
     good = [variant for variant in variants if means[variant] <= MARGIN * min(means.values())]
-    scan = min(good, key=lambda variant: (variant.unroll, means[variant]))
+    scan = min(good, key=lambda variant: variant.unroll)
 
     print("By the reference, the tuned scan and the associative scan")
     shapes, associative = options.linear_shapes.split(","), Candidate("associative")
@@ -123,7 +121,7 @@ def main() -> None:
     }
     options.table.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
     speedup = means[variants[0]] / means[scan]
-    print(f"{scan.settings()} is {speedup:.2f}x as fast as no tuning. Wrote {options.table}")
+    print(f"{scan.settings()} is {speedup:.2f}x as fast as {variants[0].settings()}. Wrote {options.table}")
 
 
 if __name__ == "__main__":

@@ -27,14 +27,15 @@ class Choice(NamedTuple):
     use: Hashable  # the cell, and what it is given
     implementation: str
     note: str | None  # what kept it off the fused kernel
+    is_for_a_cpu: bool  # if so, a program that is compiled for an accelerator has the lean scan instead
 
 
 class Plan(NamedTuple):
     choices: tuple[Choice, ...]
 
-    def implementation(self, cell: Cell, params: Params, xs: Inputs, context: Context) -> str:
+    def choice(self, cell: Cell, params: Params, xs: Inputs, context: Context) -> Choice:
         use = _use(cell, params, xs, context)
-        return next(choice.implementation for choice in self.choices if choice.use == use)
+        return next(choice for choice in self.choices if choice.use == use)
 
 
 _recorded: contextvars.ContextVar[list[Plan] | None] = contextvars.ContextVar("plans", default=None)
@@ -93,9 +94,11 @@ def make_plan(
     return _plan(layer, Types.of((params, xs)), call)
 
 
-def describe(plans: Iterable[Plan]) -> str:
+def describe(plans: Iterable[Plan], on_an_accelerator: bool = False) -> str:
     """The implementations in these plans."""
-    return "+".join(sorted({choice.implementation for plan in plans for choice in plan.choices}))
+    choices = (choice for plan in plans for choice in plan.choices)
+    names = {"scan" if on_an_accelerator and each.is_for_a_cpu else each.implementation for each in choices}
+    return "+".join(sorted(names))
 
 
 def notes(plans: Iterable[Plan]) -> list[str]:
@@ -165,7 +168,13 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         )
 
     jax.eval_shape(trace, params, xs)
-    return Plan(tuple(Choice(use, *dispatch.choose(r, call.implementation)) for use, r in requests.items()))
+    return Plan(tuple(_choose(use, request, call.implementation) for use, request in requests.items()))
+
+
+def _choose(use: Hashable, request: Request, implementation: str) -> Choice:
+    name, note = dispatch.choose(request, implementation)
+    took_the_cpus_kernel = (implementation, name, tuning.default_platform()) == ("auto", "fused", "cpu")
+    return Choice(use, name, note, name == "scan" or took_the_cpus_kernel)
 
 
 def _use(cell: Cell, params: Params, xs: Inputs, context: Context) -> Hashable:

@@ -3,8 +3,10 @@
 `_reference` is the definition, which every other implementation must match.
 """
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -219,19 +221,35 @@ def _is_chunked_whole(layer: Layer, options: Options) -> bool:
 def _run_cell(
     plan: Plan, options: Options, cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context
 ) -> tuple[Carry, Any]:
-    name = plan.implementation(cell, params, xs, context)
-
-    def run(carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
-        if steps.keys is not None:
-            noise = jax.vmap(functools.partial(_draw, cell, _all_rows(steps.xs)))(steps.keys)
-            steps = steps._replace(keys=None, noise=noise)
-        with jax.named_scope(type(cell).__name__):
-            return _load(name)(cell, params, carry, steps, options)
-
+    choice = plan.choice(cell, params, xs, context)
     options = dataclasses.replace(options, reverse=context.reverse)
-    function = run if dispatch.TABLE[name].takes_chunk_size else functools.partial(in_chunks, run)
-    carry, outputs = function(carry, Steps(xs, context.mask, context.resets, context.keys), options)
+
+    def by(implementation: Run, takes_chunk_size: bool = False) -> tuple[Carry, Outputs]:
+        def run(carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
+            if steps.keys is not None:
+                noise = jax.vmap(functools.partial(_draw, cell, _all_rows(steps.xs)))(steps.keys)
+                steps = steps._replace(keys=None, noise=noise)
+            with jax.named_scope(type(cell).__name__):
+                return implementation(cell, params, carry, steps, options)
+
+        function = run if takes_chunk_size else functools.partial(in_chunks, run)
+        return function(carry, Steps(xs, context.mask, context.resets, context.keys), options)
+
+    name = choice.implementation
+    chosen = functools.partial(by, _load(name), dispatch.TABLE[name].takes_chunk_size)
+    if choice.is_for_a_cpu and (lean_scan := dispatch.load_lean_scan()):
+        carry, outputs = _by_platform(chosen, functools.partial(by, lean_scan))
+    else:
+        carry, outputs = chosen()
     return (outputs.carries if options.return_carries else carry), outputs.ys
+
+
+def _by_platform(on_a_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> Any:
+    """A program may be compiled for another platform than the one on which it is traced."""
+    # Explicit sharding may give the two results different types. A cell's own error comes again below.
+    with contextlib.suppress(TypeError):
+        return jax.lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
+    return on_a_cpu()
 
 
 def _draw(cell: Cell, rows: jax.Array, key: jax.Array) -> Any:

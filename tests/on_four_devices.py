@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import seqjax
 from tests.arrays import assert_close, problem
+from tests.kernels.test_lean_scan import as_on_an_accelerator
 
 LAYER = seqjax.Stack([seqjax.LSTM(4), seqjax.Bidirectional(seqjax.GRU(3))])
 PROBLEM = problem(LAYER, batch=8)
@@ -25,6 +26,13 @@ def gradient(**options):
 @pytest.fixture(scope="module")
 def expected():
     return jax.jit(gradient(implementation="scan"))(PROBLEM.params, *ROWS)
+
+
+@pytest.fixture
+def lean(monkeypatch):
+    with as_on_an_accelerator():
+        monkeypatch.setattr("seqjax.kernels.hoisted_scan.hoisted_scan", None)  # It may not fall back on that.
+        yield
 
 
 @pytest.mark.parametrize(
@@ -72,3 +80,13 @@ def test_vmap_over_a_sharded_batch(axis_type, expected):
     with jax.set_mesh(mesh):
         grads, ys = jax.jit(jax.vmap(gradient(), (None, 0, 0, 0)))(PROBLEM.params, *rows)
         assert_close((jax.tree.map(lambda g: g.sum(0), grads), ys), expected, 1e-4)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_an_accelerators_loop_keeps_the_batch_sharded(axis_type, expected, lean):
+    test_a_sharded_batch_stays_sharded(axis_type, {}, expected)
+
+
+def test_an_accelerators_loop_under_shard_map_and_vmap(expected, lean):
+    test_inside_shard_map("auto", expected)
+    test_vmap_over_a_sharded_batch(AxisType.Explicit, expected)

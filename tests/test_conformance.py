@@ -260,16 +260,17 @@ def test_a_second_call_compiles_nothing(cell, unroll, caplog):
 @properties
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_export(cell, unroll, platform):
-    p = problem(cell, steps=32)  # An accelerator may unroll a shorter loop whole.
+    p = problem(cell, steps=48)  # An accelerator may unroll a shorter loop whole.
     ours, _ = both_versions(unroll, cell, p)
     function = jax.jit(jax.value_and_grad(lambda xs: jnp.sum(ours((p.params, xs, p.carry))[1] ** 2)))
     exported = jax.export.export(function, platforms=[platform])(p.xs)
     text = exported.mlir_module()
     assert exported.platforms == (platform,)
     assert "custom_call" not in text
-    # In place of what the kernel would have saved, its gradient runs the forward loop again.
+    # For a CPU, in place of what the kernel would have saved, its gradient runs the forward loop again.
     chosen = seqjax.which_implementation(cell, *p.inputs, implementation=unroll.implementation)
-    assert text.count("stablehlo.while") == {"reference": 2, "scan": 2, "fused": 3, "associative": 0}[chosen]
+    loops = {"reference": 2, "scan": 2, "fused": 3 if platform == "cpu" else 2, "associative": 0}
+    assert text.count("stablehlo.while") == loops[chosen]
     if platform == jax.export.default_export_platform():
         assert_close(exported.call(p.xs), function(p.xs))
 

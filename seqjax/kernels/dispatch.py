@@ -124,13 +124,27 @@ def split_off_weights(
 
 
 def load(name: str) -> Run:
-    return importlib.import_module(f"{__package__}.{TABLE[name].module}").run
+    return _run_of(TABLE[name].module)
+
+
+def load_lean_scan() -> Run | None:
+    """What "scan" is on an accelerator. On a CPU, start-up cannot spare the time to try lowering it."""
+    has_accelerator = tuning.default_platform() != "cpu"
+    if not (error := _incompatibility("lean_scan", lowers=has_accelerator)):
+        return _run_of("lean_scan")
+    if has_accelerator:
+        _warn_once("scan", error)
+    return None
+
+
+def _run_of(module: str | None) -> Run:
+    return importlib.import_module(f"{__package__}.{module}").run
 
 
 def load_error(name: str) -> str | None:
     """Why the implementation cannot run anything on this installation."""
     entry = TABLE[name]
-    return entry.build_error() or (_incompatibility(name) if entry.uses_unstable_jax else None)
+    return entry.build_error() or (_incompatibility(entry.module) if entry.uses_unstable_jax else None)
 
 
 def _loads(name: str) -> bool:
@@ -145,23 +159,26 @@ def _warn_once(name: str, error: str) -> None:
 
 
 @functools.cache
-def _incompatibility(name: str) -> str | None:
+def _incompatibility(module: str, lowers: bool = True) -> str | None:
     """An import misses the names that are looked up while tracing, so a tiny gradient is lowered as well."""
     errors: list[Exception] = []
 
     def loss(params: Params, xs: jax.Array) -> jax.Array:
-        return load(name)(Elman(1), params, xs[0], Steps(xs), Options(load(name)))[1].ys.sum()
+        run = _run_of(module)
+        return run(Elman(1), params, xs[0], Steps(xs), Options(run))[1].ys.sum()
 
     def lower() -> None:
         one: Any = np.ones((1, 1), np.float32)
         try:
             gradients = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
-            gradients.trace(GateParams(one, one, one[0]), one[None]).lower(lowering_platforms=("cpu",))
+            traced = gradients.trace(GateParams(one, one, one[0]), one[None])
+            if lowers:
+                traced.lower(lowering_platforms=("cpu",))
         except Exception as error:
             errors.append(error)
 
     try:
-        load(name)
+        _run_of(module)
     except Exception as error:
         errors.append(error)
     else:

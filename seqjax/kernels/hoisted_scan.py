@@ -1,4 +1,4 @@
-"""The "scan" implementation: input projections and weight gradients are hoisted out of the loop.
+"""The "scan" implementation on a CPU: input projections and weight gradients are hoisted out of the loop.
 
 Ordinary differentiation of `h @ W` in a loop adds a thin product to W's gradient at every step, reading and
 writing all of it each time. Here the step is traced, its products with a loop-invariant matrix are found, and
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
 
 from seqjax.cells.base import Carry, Cell, Params, take_step
 from seqjax.cells.inputs import Inputs, leading_shape
@@ -30,7 +29,19 @@ _CHEAP = {"add", "add_any", "sub", "mul", "neg", "select_n", "broadcast_in_dim",
 
 
 def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
-    initial = cell.initial_carry(params, leading_shape(steps.xs)[1:])
+    step = step_with_flags(cell, params, leading_shape(steps.xs)[1:], options)
+    xs, flags = zero_padding(steps.mask, steps.xs), (steps.mask, steps.resets, steps.noise)
+    tuning = tune_scan(cell, params, xs)
+    return hoisted_scan(
+        at_this_precision(cell.project), step, params, carry, xs, flags, options.reverse, tuning
+    )
+
+
+def step_with_flags(
+    cell: Cell, params: Params, batch_shape: tuple[int, ...], options: Options
+) -> Callable[[Carry, Any, Any], tuple[Carry, Outputs]]:
+    """`step(carry, projected, (real, reset, noise))`"""
+    initial = cell.initial_carry(params, batch_shape)
 
     def step(carry: Carry, projected: Any, flags: tuple[Any, ...]) -> tuple[Carry, Outputs]:
         real, reset, noise = flags
@@ -45,11 +56,7 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
             after = where_rows(reset, initial, after)
         return after, outputs
 
-    xs, flags = zero_padding(steps.mask, steps.xs), (steps.mask, steps.resets, steps.noise)
-    tuning = tune_scan(cell, params, xs)
-    return hoisted_scan(
-        at_this_precision(cell.project), step, params, carry, xs, flags, options.reverse, tuning
-    )
+    return step
 
 
 def hoisted_scan(
@@ -84,17 +91,16 @@ def hoisted_scan(
         hoist = tuning.hoist_for_inference if taps is None else tuning.hoist_for_training
         weights = list(map(as_operand, body.products, fixed.weights))
 
-        @functools.partial(
-            jax.checkpoint, prevent_cse=False, policy=functools.partial(_worth_storing, tuning)
-        )
+        @functools.partial(jax.checkpoint, prevent_cse=False, policy=_worth_storing)
         def one_step(carry: _Arrays, inputs: tuple[Any, Any, _Arrays | None]) -> Any:
             x, flag, taps = inputs
             projected = x if hoist else jax.tree.leaves(project(fixed.params, x))
-            return body(weights, constants, carry, projected, jax.tree.leaves(flag), taps)
+            found = body(weights, constants, carry, projected, jax.tree.leaves(flag), taps)
+            return found.carry, (found.ys, found.operands)
 
         xs = project_all(fixed.params, fixed.xs) if hoist else fixed.xs
         inputs = (xs, fixed.flags, taps)
-        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse, unroll=tuning.unroll)
+        carry, (ys, operands) = jax.lax.scan(one_step, carry, inputs, reverse=reverse)
         return (carry, ys), operands
 
     @jax.custom_jvp
@@ -108,14 +114,10 @@ def hoisted_scan(
         outputs, push, operands = jax.linearize(
             functools.partial(loop, fixed), constants, carry, taps, has_aux=True
         )
-        _, d_taps = jax.jvp(project_all, (fixed.params, fixed.xs), (d_fixed.params, d_fixed.xs))
-        tangent_of = dict(zip(body.projected, d_taps, strict=True))
-        for product, operand, d_weight in zip(body.products, operands, d_fixed.weights, strict=True):
-            multiply = functools.partial(_multiply, product, weight=d_weight)
-            tangent = _over_rows(multiply, operand, tuning)
-            var = body.tap_of[product.outvars[0]]
-            tangent_of[var] = tangent_of[var] + tangent if var in tangent_of else tangent
-        return outputs, push(d_constants, d_carry, [tangent_of[var] for var in body.tapped])
+        _, d_projected = jax.jvp(project_all, (fixed.params, fixed.xs), (d_fixed.params, d_fixed.xs))
+        over_rows = functools.partial(_over_rows, tuning=tuning)
+        d_taps = body.tangents_of_taps(d_projected, operands, d_fixed.weights, over_rows)
+        return outputs, push(d_constants, d_carry, d_taps)
 
     weights, constants = body.invariants(traced.consts)
     carry_leaves, ys = scan(_Fixed(weights, params, xs, flags), constants, jax.tree.leaves(carry))
@@ -139,23 +141,11 @@ def _over_rows(function: Callable[[Inputs], Any], xs: Inputs, tuning: ScanTuning
     return jax.tree.map(lambda y: y.reshape(*shape, *y.shape[1:]), rows)
 
 
-def _multiply(product: JaxprEqn, operand: jax.Array, weight: jax.Array) -> jax.Array:
-    """What `product` computes, for an operand with any leading axes."""
-    (_, weight_axes), no_batch = product.params["dimension_numbers"]
-    return jax.lax.dot_general(
-        operand,
-        weight,
-        (((operand.ndim - 1,), weight_axes), no_batch),
-        precision=product.params["precision"],
-        preferred_element_type=product.params["preferred_element_type"],
-    )
-
-
-def _worth_storing(tuning: ScanTuning, primitive: Any, /, *operands: Any, **_: Any) -> bool:
+def _worth_storing(primitive: Any, /, *operands: Any, **_: Any) -> bool:
     # `jax.checkpoint` fails on a complex value that it stores.
     if primitive.name in ("complex", "fft") or any(map(_is_complex, operands)):
         return False
-    return primitive.name == "dot_general" if tuning.store_only_products else primitive.name not in _CHEAP
+    return primitive.name not in _CHEAP
 
 
 def _is_complex(operand: Any) -> bool:

@@ -1,19 +1,27 @@
 """A step as a jaxpr, with its weight products found and a tap on each.
 
 A tap is an extra input that is always zero. Its tangent is added to that of the value it taps, which lets
-`hoisted_scan.py` compute that tangent for all steps at once, outside the loop.
+a scan compute that tangent for all steps at once, outside the loop.
 """
 
 import collections
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 from jax.interpreters import ad
 
 _Arrays = list[jax.Array]
+
+
+class Results(NamedTuple):
+    carry: _Arrays
+    ys: _Arrays
+    operands: _Arrays  # the left one of each product
+    costly: _Arrays  # what products and reductions give
 
 
 class TracedStep:
@@ -22,7 +30,7 @@ class TracedStep:
     def __init__(self, jaxpr: Jaxpr, carry_count: int, projected_count: int) -> None:
         self._jaxpr, self._carry_count = jaxpr, carry_count
         self._before, self._inside, varying = split_invariants(jaxpr.eqns, jaxpr.invars)
-        self.products = [eqn for eqn in self._inside if _is_weight_product(eqn, varying)]
+        self.products = [eqn for eqn in self._inside if is_weight_product(eqn, varying)]
         self._product_index = {eqn.outvars[0]: index for index, eqn in enumerate(self.products)}
 
         reads = [atom for eqn in self._inside for atom in eqn.invars[: 1 if self._is_product(eqn) else None]]
@@ -31,13 +39,16 @@ class TracedStep:
 
         self.projected = jaxpr.invars[carry_count : carry_count + projected_count]
         self.tap_of = {var: var for var in self._product_index}
+        sums = {}
         # In `projected + h @ W` one tap serves both terms, and their gradient is stored once.
         for eqn in self._inside:
             terms = [var for var in variables(eqn.invars) if uses[var] == 1]
             if eqn.primitive is primitives.add_p and len(terms) == 2 and terms[0].aval == terms[1].aval:
                 for projected, product in (terms, terms[::-1]):
                     if projected in self.projected and product in self.tap_of:
-                        self.tap_of[product] = projected
+                        self.tap_of[product], sums[product] = projected, eqn.outvars[0]
+        reduced = [eqn.outvars[0] for eqn in self._inside if is_reduction(eqn)]
+        self._costly = [*(sums.get(var, var) for var in self._product_index), *reduced]
         candidates = dict.fromkeys([*self.projected, *self.tap_of.values()])
         self.tapped = [var for var in candidates if jnp.issubdtype(_type(var).dtype, jnp.inexact)]
 
@@ -54,6 +65,17 @@ class TracedStep:
         zeros = [ad.zeros_like_aval(var.aval) for var in self.tapped]
         return [jax.lax.broadcast(zero, (steps,)) for zero in zeros]
 
+    def tangents_of_taps(
+        self, d_projected: _Arrays, operands: _Arrays, d_weights: _Arrays, over_rows: Any
+    ) -> _Arrays:
+        """For all steps at once. `over_rows(function, x)` is `function(x)`, perhaps with fewer axes."""
+        tangent_of = dict(zip(self.projected, d_projected, strict=True))
+        for product, operand, d_weight in zip(self.products, operands, d_weights, strict=True):
+            tangent = over_rows(functools.partial(_multiply, product, weight=d_weight), operand)
+            var = self.tap_of[product.outvars[0]]
+            tangent_of[var] = tangent_of[var] + tangent if var in tangent_of else tangent
+        return [tangent_of[var] for var in self.tapped]
+
     def __call__(
         self,
         weights: _Arrays,
@@ -62,24 +84,28 @@ class TracedStep:
         projected: _Arrays,
         flags: _Arrays,
         taps: _Arrays | None,
-    ) -> tuple[_Arrays, tuple[_Arrays, _Arrays]]:
-        """One step: the next carry, the outputs, and the left operand of each product."""
+        costly: _Arrays | None = None,
+    ) -> Results:
+        """One step. If its `costly` values are known already, only their tangents are computed."""
         values = dict(zip(self._constants, constants, strict=True))
         values.update(zip(self._jaxpr.invars, [*carry, *projected, *flags], strict=True))
         tap_on = {} if taps is None else dict(zip(self.tapped, taps, strict=True))
+        known = {} if costly is None else dict(zip(self._costly, costly, strict=True))
         values.update({var: _tap(values[var], tap_on[var]) for var in self.projected if var in tap_on})
         operands = []
         for eqn in self._inside:
-            if not self._is_product(eqn):
+            if self._is_product(eqn):
+                operands.append(read(values, eqn.invars[0]))
+                evaluate(eqn, [operands[-1], weights[self._product_index[eqn.outvars[0]]]], values)
+            else:
                 evaluate(eqn, [read(values, atom) for atom in eqn.invars], values)
-                continue
-            result = eqn.outvars[0]
-            operands.append(read(values, eqn.invars[0]))
-            evaluate(eqn, [operands[-1], weights[self._product_index[result]]], values)
-            if result in tap_on:
-                values[result] = _tap(values[result], tap_on[result])
-        outputs = [read(values, atom) for atom in self._jaxpr.outvars]
-        return outputs[: self._carry_count], (outputs[self._carry_count :], operands)
+            for var in eqn.outvars:
+                if var in known:
+                    values[var] = _known(known[var], values[var])
+                if var in tap_on:
+                    values[var] = _tap(values[var], tap_on[var])
+        outputs, count = [read(values, atom) for atom in self._jaxpr.outvars], self._carry_count
+        return Results(outputs[:count], outputs[count:], operands, [values[var] for var in self._costly])
 
     def _is_product(self, eqn: JaxprEqn) -> bool:
         return bool(eqn.outvars) and eqn.outvars[0] in self._product_index
@@ -109,17 +135,53 @@ def _has_custom_vjp(eqn: JaxprEqn) -> bool:
 
 def live(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations that a result needs, or that have effects."""
-    needed, eqns = set(variables(jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
+    return needed_for(jaxpr.outvars, jaxpr.eqns)
+
+
+def needed_for(results: Sequence[Var | Literal], among: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    needed, eqns = set(variables(results)), []
+    for eqn in reversed(among):
         if eqn.effects or needed.intersection(eqn.outvars):
             needed.update(variables(eqn.invars))
             eqns.append(eqn)
     return eqns[::-1]
 
 
-def _is_weight_product(eqn: JaxprEqn, varying: set[Var]) -> bool:
+def inlined(traced: Any, calls: Collection[str], is_sought: Callable[[JaxprEqn], bool]) -> Any:
+    """A closed jaxpr again, with those of these kinds of call opened that hold an equation that is sought."""
+
+    def holds(eqn: JaxprEqn) -> bool:
+        inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
+        return eqn.primitive.name in calls and any(is_sought(each) or holds(each) for each in inner)
+
+    def run(called: Any, *inputs: Any) -> list[Any]:
+        jaxpr, constants = getattr(called, "jaxpr", called), getattr(called, "consts", ())
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+        for eqn in jaxpr.eqns:
+            operands = [read(values, atom) for atom in eqn.invars]
+            if holds(eqn):
+                inner = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+                values.update(zip(eqn.outvars, run(inner, *operands), strict=True))
+            else:
+                evaluate(eqn, operands, values)
+        return [read(values, atom) for atom in jaxpr.outvars]
+
+    if not any(map(holds, traced.jaxpr.eqns)):
+        return traced
+    return jax.make_jaxpr(lambda *inputs: run(traced, *inputs))(*traced.in_avals)
+
+
+def is_product(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is primitives.dot_general_p
+
+
+def is_reduction(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in (primitives.reduce_sum_p, primitives.reduce_max_p, primitives.reduce_min_p)
+
+
+def is_weight_product(eqn: JaxprEqn, varying: set[Var]) -> bool:
     """Whether `eqn` multiplies the last axis of a changing array by a matrix that does not change."""
-    if eqn.primitive is not primitives.dot_general_p or len(variables(eqn.invars)) != 2:
+    if not is_product(eqn) or len(variables(eqn.invars)) != 2:
         return False
     (left, right), ((left_axes, _), (batch_axes, _)) = variables(eqn.invars), eqn.params["dimension_numbers"]
     left_type, right_type = _type(left), _type(right)
@@ -132,6 +194,18 @@ def _is_weight_product(eqn: JaxprEqn, varying: set[Var]) -> bool:
     )
 
 
+def _multiply(product: JaxprEqn, operand: jax.Array, weight: jax.Array) -> jax.Array:
+    """What `product` computes, for an operand with any leading axes."""
+    (_, weight_axes), no_batch = product.params["dimension_numbers"]
+    return jax.lax.dot_general(
+        operand,
+        weight,
+        (((operand.ndim - 1,), weight_axes), no_batch),
+        precision=product.params["precision"],
+        preferred_element_type=product.params["preferred_element_type"],
+    )
+
+
 @jax.custom_jvp
 def _tap(value: jax.Array, tap: jax.Array) -> jax.Array:
     """`value + tap` for a `tap` known to be zero, which therefore is never stored."""
@@ -139,6 +213,15 @@ def _tap(value: jax.Array, tap: jax.Array) -> jax.Array:
 
 
 _tap.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+
+
+@jax.custom_jvp
+def _known(known: jax.Array, computed: jax.Array) -> jax.Array:
+    """`computed`, whose value is known, so that it is needed only for its tangent."""
+    return known
+
+
+_known.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _type(var: Var) -> Any:

@@ -17,21 +17,18 @@ from seqjax.memory import tree_bytes
 TABLE = Path(__file__).with_name("accelerators.json")
 
 _MEGABYTE = 2**20
+_MOST_UNROLLED_STEPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class ScanTuning:
-    """Choices that change speed, and results by rounding at most."""
+    """The choices of the CPU's loop. They change speed, and results by rounding at most."""
 
     # Whether `project` runs for all steps before the loop, or a step at a time inside it.
     hoist_for_inference: bool = True
     hoist_for_training: bool = True
     # Whether products over all steps see one axis of `T * B` rows.
     flatten_rows: bool = False
-    # Steps in one turn of the loop.
-    unroll: int = 1
-    # Whether the backward pass recomputes all but the matrix products, or only the cheapest arithmetic.
-    store_only_products: bool = False
 
 
 def default_platform() -> str:
@@ -81,7 +78,7 @@ def tune_scan(cell: Cell, params: Params, xs: Inputs) -> ScanTuning:
     if any(jax.export.is_symbolic_dim(size) for x in jax.tree.leaves(xs) for size in x.shape):
         return ScanTuning()
     if default_platform() != "cpu":
-        return ScanTuning(**_measured().get("scan", {}))
+        return ScanTuning()
     batch_size = math.prod(leading_shape(xs)[1:])
     projected_bytes = tree_bytes(jax.eval_shape(cell.project, params, xs))
     # Hoisting saves reading the input weights at every step, and costs an array of all steps' projections.
@@ -93,6 +90,11 @@ def tune_scan(cell: Cell, params: Params, xs: Inputs) -> ScanTuning:
         # Merging time with a batch axis that may be sharded would gather the batch.
         flatten_rows=jax.device_count() == 1,
     )
+
+
+def most_unrolled_steps() -> int:
+    """How many copies of its step an accelerator's loop may hold. Each costs compile time."""
+    return _measured().get("scan", {}).get("unroll", _MOST_UNROLLED_STEPS)
 
 
 def _measured() -> dict[str, Any]:

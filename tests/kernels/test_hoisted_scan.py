@@ -3,6 +3,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import seqjax
 from seqjax.kernels.hoisted_scan import hoisted_scan
@@ -41,9 +42,8 @@ def carried_shapes(jaxpr):
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "scan":
             yield from (var.aval.shape for var in eqn.outvars)
-        for value in eqn.params.values():
-            if hasattr(value, "eqns"):
-                yield from carried_shapes(value)
+        for inner_jaxpr in jaxprs_in_params(eqn.params):
+            yield from carried_shapes(inner_jaxpr)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ LOSES = {
     "jax.interpreters.ad:zeros_like_aval": "scan",
 }
 LAZY = "hoisted_scan", "traced_step", "fused.recurrence", "fused.primitives", "fused.lowering"
+LAZY += ("lean_scan", "deferred", "unrolling", "barriers")
 LAZY += ("fused.adapted", "fused.compiler.program", "fused.compiler.translation")
 
 

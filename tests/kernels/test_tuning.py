@@ -15,7 +15,7 @@ from tests import reference
 from tests.arrays import assert_close, inner, problem, random_like
 
 ENTRY = {
-    "scan": {"unroll": 4, "store_only_products": True},
+    "scan": {"unroll": 4},
     "linear": {"8x4x8": "scan", "1024x4x8": "associative", "1024x512x1024": "scan"},
 }
 
@@ -42,7 +42,8 @@ def test_the_tuned_scan_matches_the_equations(card, reverse):
     direction = random_like(p.inputs, 3)
     expected = reference.derivative(lambda inputs: loss(inputs, reference.unroll), p.inputs, direction)
     assert_close(inner(jax.jit(jax.grad(loss))(p.inputs), direction), expected, 1e-4)
-    assert "unroll=4" in str(jax.make_jaxpr(loss)(p.inputs))
+    # With room for four copies, eleven steps are five turns of two, and one more. Each has two tanh.
+    assert jax.jit(loss).trace(p.inputs).lower(lowering_platforms=("tpu",)).as_text().count(".tanh ") == 2 * 3
 
 
 @pytest.mark.parametrize(
@@ -63,5 +64,5 @@ def test_the_tuner_adds_its_device_and_keeps_the_others(tmp_path):
     subprocess.run([sys.executable, script, f"--table={table}", *sizes], check=True)
     entries = json.loads(table.read_text())
     entry = entries[jax.devices()[0].device_kind]
-    assert entries["another card"] == ENTRY and tuning.ScanTuning(**entry["scan"]).unroll == 1
+    assert entries["another card"] == ENTRY and entry["scan"] == {"unroll": 1}
     assert entry["linear"]["5x2x4"] in ("scan", "associative")
