@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from seqjax import benchmark
-from seqjax.benchmark import report
+from seqjax.benchmark import offline, report
 from seqjax.errors import UsageError
 from seqjax.experiments.command import command
 from seqjax.outputs import check_output, save_json
@@ -32,8 +32,11 @@ def main(config: benchmark.Config, output: Output) -> None:
     """Times recurrent layers, or whole training steps, beside Flax and PyTorch.
 
     It checks that all compute the same function, prints a table, and writes JSON and a plot.
+    With --compile_for it reports kernel launches, memory and compile time for a GPU instead.
     """
     path = Path(output.output or f"{RunDirectory.named_by_time('benchmark').path}.json")
+    if config.compile_for:
+        offline.check_installed(config.compile_for)
     config.cases()  # Mistakes are reported before anything is created or timed.
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or path.suffix.lower() == ".png":

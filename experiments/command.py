@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import jax
 
@@ -51,6 +52,9 @@ def keep_to_platform(platform: str | None) -> None:
     """JAX would otherwise open every accelerator that it finds, and take most of its memory."""
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
+    # Where JAX sees no GPU, its CUDA plugin would print a traceback about a missing library.
+    if not any(Path(device).exists() for device in ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")):
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
 
 def run(arguments: Sequence[str], action: Callable[[Sequence[str]], None], tuned: bool = True) -> int:

@@ -46,7 +46,7 @@ def training(shape: Shape, mapped: bool = False, **options: Any) -> Runner:
 
         return jax.vmap(run)(xs) if mapped else run(xs)
 
-    return jax_layers(case, apply, case.params())
+    return jax_layers(case, apply, case.params()).runner()
 
 
 def relative_times(runners: dict[str, Runner]) -> dict[str, float]:
@@ -104,7 +104,7 @@ def whole_step(config: lm.Config, regularizers: Regularizers) -> Runner:
     batch = TrainingBatch(inputs, targets, np.True_)
     return jax_steps(
         make_train_step(functools.partial(window_loss, model), config), state, batch, lambda _: 0
-    )
+    ).runner()
 
 
 def regularizers_cost() -> None:
@@ -134,8 +134,8 @@ def modules_cost() -> None:
             "unroll again": training(case.shape),
             "Linen": jax_layers(
                 case, lambda v, xs, *_, m=module: m.apply(v, xs)[1], {"params": {"weights": params}}
-            ),
-            "NNX": jax_layers(case, lambda s, xs, *_, g=graph: nnx.merge(g, s)(xs)[1], state),
+            ).runner(),
+            "NNX": jax_layers(case, lambda s, xs, *_, g=graph: nnx.merge(g, s)(xs)[1], state).runner(),
         }
         ratios.append(relative_times(runners))
     summarise(ratios)

@@ -22,6 +22,9 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault(
+    "JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1"
+)  # tests/gpu has the plugin without its libraries.
 gc.set_threshold(50_000)  # As the seqjax command does.
 
 import jax  # noqa: E402

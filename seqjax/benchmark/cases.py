@@ -104,6 +104,17 @@ class Case:
             xs, d_ys, resets = jax.tree.map(lambda x: x.swapaxes(0, 1).copy(), (xs, d_ys, resets))
         return Sequences(xs, d_ys, lengths if self.padding else None, resets if self.resets else None)
 
+    def sequence_types(self) -> tuple[Any, ...]:
+        """The shapes and types of `sequences`."""
+        steps, batch, _, features = self.shape
+        rows = (steps, batch) if self.time_major else (batch, steps)
+        return (
+            jax.ShapeDtypeStruct((*rows, features), np.float32),
+            jax.ShapeDtypeStruct((*rows, self.stack.output_size), np.float32),
+            jax.ShapeDtypeStruct((batch,), np.int32) if self.padding else None,
+            jax.ShapeDtypeStruct(rows, bool) if self.resets else None,
+        )
+
     def tokens(self) -> tuple[np.ndarray, np.ndarray]:
         """A language model's inputs and targets."""
         size = (self.shape.batch, self.shape.steps + 1)
@@ -114,7 +125,10 @@ class Case:
         """What one runner holds: weights, inputs and each layer's outputs, and any gradients of those."""
         steps, batch, _, features = self.shape
         sequences = 4 * steps * batch * (features + self.num_layers * self.stack.output_size)
-        return (tree_bytes(self._param_shapes()) + sequences) * (1 if self.kind == "forward" else 2)
+        return (self.weight_bytes() + sequences) * (1 if self.kind == "forward" else 2)
+
+    def weight_bytes(self) -> int:
+        return tree_bytes(self._param_shapes())
 
     def real_tokens(self) -> int:
         return int(self._lengths().sum())

@@ -6,6 +6,7 @@ import re
 from typing import Any, Self
 
 from seqjax.benchmark.cases import Case, Shape
+from seqjax.benchmark.offline import TARGETS
 from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
@@ -81,6 +82,11 @@ class Config(DeviceConfig):
         section=Section.BENCHMARK,
     )
     profile: str | None = setting(None, "A directory for a profiler trace of seqjax's calls.", is_path=True)
+    compile_for: str | None = setting(
+        None,
+        "Time nothing. Compile for this GPU, which need not be present, and count kernel launches.",
+        choices=tuple(TARGETS),
+    )
 
     def with_preset(self) -> Self:
         unset = {name: value for name, value in PRESETS[self.preset].items() if not getattr(self, name)}
@@ -92,6 +98,8 @@ class Config(DeviceConfig):
             raise UsageError(
                 "--passes=step takes none of --bidirectional, --time_major, --padding and --resets"
             )
+        if self.compile_for and self.profile:
+            raise UsageError("--compile_for runs nothing, so it takes no --profile")
         names = (
             "dtype",
             "num_layers",

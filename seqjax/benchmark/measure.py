@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -12,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from seqjax.benchmark import timing, with_cudnn, with_flax, with_seqjax, with_torch
+from seqjax.benchmark import compiling, timing, with_cudnn, with_flax, with_seqjax, with_torch
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import PEERS, Config
-from seqjax.benchmark.runner import Runner, Unavailable
+from seqjax.benchmark.runner import Runner, Unavailable, describe_failure
 from seqjax.cells.precision import mixed_precision
 from seqjax.errors import is_out_of_memory
 from seqjax.memory import check_fits
@@ -32,6 +31,8 @@ _SHORT_STEPS = 16
 
 def run(config: Config) -> dict[str, Any]:
     """Times every case, and returns what the JSON file holds."""
+    if config.compile_for:
+        return compiling.run(config)
     cases, rows = config.cases(), []
     with on_device(config) as device:
         for case in cases:
@@ -81,12 +82,9 @@ def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[
         except Unavailable as error:
             notes[name] = str(error)
         except Exception as error:
-            if is_out_of_memory(error):
-                notes[name] = "out of memory"
-            elif name in PEERS:
-                notes[name] = f"failed: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
-            else:
+            if not (is_out_of_memory(error) or name in PEERS):
                 raise
+            notes[name] = describe_failure(error)
 
     samples = timing.time_interleaved({name: entry.call for name, entry in runners.items()}, config.repeats)
     if config.profile:

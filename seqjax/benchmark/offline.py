@@ -45,9 +45,9 @@ def missing() -> str | None:
     if found != wanted:
         state = "it is not installed" if found is None else f"{found} is installed"
         return (
-            f"it needs JAX's CUDA plugin in jaxlib's version, {wanted}, and {state}. Run `pip install "
-            f"jax-cuda{cuda}-plugin=={wanted} nvidia-cuda-nvcc`. If the plugin has no such release yet, "
-            "install the jax and jaxlib of its newest"
+            f"it needs JAX's CUDA plugin in jaxlib's version, {wanted}, and {state}. On Linux, install "
+            f"seqjax's gpu-compiler extra, or run `pip install 'jax[cuda{cuda}-local]' nvidia-cuda-nvcc`. "
+            "Either goes back to the newest JAX that has a plugin"
         )
     if _toolkit() is None:
         package = "nvidia-cuda-nvcc" if cuda == 13 else f"nvidia-cuda-nvcc-cu{cuda}"
@@ -55,11 +55,15 @@ def missing() -> str | None:
     return None
 
 
+def check_installed(target: str) -> None:
+    if reason := missing():
+        raise UsageError(f"cannot compile for an {target}: {reason}")
+
+
 @functools.cache
 def devices(target: str = "h100", count: int = 1) -> list[Any]:
     """Devices that can be compiled for, and that run nothing."""
-    if reason := missing():
-        raise UsageError(f"cannot compile for an {target}: {reason}")
+    check_installed(target)
     describe = functools.partial(
         topologies.get_topology_desc, "", "cuda", target_config=TARGETS[target], topology=f"1x1x{count}"
     )
@@ -73,7 +77,7 @@ def devices(target: str = "h100", count: int = 1) -> list[Any]:
 
 def lower(function: Callable[..., Any], *arguments: Any, target: str = "h100") -> jax.stages.Lowered:
     """Of `arguments`, only shapes and types count. A `ShapeDtypeStruct` may be sharded over `devices`."""
-    sharding = jax.sharding.SingleDeviceSharding(devices(target)[0])
+    sharding = jax.sharding.make_single_device_sharding(devices(target)[0])
 
     def abstract(x: Any) -> jax.ShapeDtypeStruct:
         if isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None:
@@ -88,7 +92,7 @@ def lower(function: Callable[..., Any], *arguments: Any, target: str = "h100") -
 def compile_for(function: Callable[..., Any], *arguments: Any, target: str = "h100") -> jax.stages.Compiled:
     """The result has `as_text` and `memory_analysis`, and cannot be called."""
     lowered = lower(function, *arguments, target=target)
-    options = {
+    options: dict[str, Any] = {
         "xla_gpu_autotune_level": 0,
         "xla_gpu_cuda_data_dir": str(_toolkit()),
         "xla_backend_optimization_level": 3,  # The default, whatever XLA_FLAGS has for the CPU.

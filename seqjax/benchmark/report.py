@@ -25,13 +25,18 @@ def print_tables(results: dict[str, Any]) -> None:
         if name in results["versions"]
     )
     console.print(f"{results['devices'][0]['kind']}, {results['host']['cores']} host cores; {versions}")
-    dtype, peak = results["settings"]["dtype"], results["matmul_peak_gflops"]
-    console.print(f"The peak, a large {dtype} matmul in XLA: {peak:,.0f} GFLOP/s")
     peers = [peer for peer in PEERS if any(peer in row.get("speedup", {}) for row in results["rows"])]
+    if _is_timed(results):
+        dtype, peak = results["settings"]["dtype"], results["matmul_peak_gflops"]
+        console.print(f"The peak, a large {dtype} matmul in XLA: {peak:,.0f} GFLOP/s")
+        figures = ["ms", "spread", "tokens/s", "GFLOP/s", "of peak", "compile s", "MiB"]
+        figures += [f"vs {peer}" for peer in peers]
+    else:
+        console.print("Compiled for that device, and never run. Launches are of the whole program.")
+        figures = ["launches a step", "in loops", "launches", "compile s", "MiB"]
     notes: dict[str, int] = {}
     for (cell, kind), rows in _panels(results).items():
-        figures = ["ms", "spread", "tokens/s", "GFLOP/s", "of peak", "compile s", "MiB"]
-        table = _table(["TxBxH", ""], figures + [f"vs {peer}" for peer in peers])
+        table = _table(["TxBxH", ""], figures)
         for shape, group in itertools.groupby(rows, lambda row: row["shape"]):
             for index, row in enumerate(group):
                 name = row["method"] + (
@@ -59,7 +64,8 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.patches import Patch
 
     panels = _panels(results)
-    names = list(dict.fromkeys(row["method"] for row in results["rows"] if "seconds" in row))
+    height, label = ("gflops", "GFLOP/s") if _is_timed(results) else ("launches_per_step", "launches a step")
+    names = list(dict.fromkeys(row["method"] for row in results["rows"] if height in row))
     colours = {name: f"C{index}" for index, name in enumerate([*IMPLEMENTATIONS, *PEERS])}
     columns = len({kind for _, kind in panels})
     lines = math.ceil(len(panels) / columns)
@@ -68,22 +74,26 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
     for axes, ((cell, kind), rows) in zip(grid.flat, panels.items(), strict=True):
         shapes = list(dict.fromkeys(row["shape"] for row in rows))
         for row in rows:
-            if "seconds" in row:
+            if height in row:
                 offset = 0.8 * ((names.index(row["method"]) + 0.5) / len(names) - 0.5)
                 place = shapes.index(row["shape"]) + offset
-                axes.bar(place, row["gflops"], 0.8 / len(names), color=colours[row["method"]])
-        axes.axhline(results["matmul_peak_gflops"], color="black", linestyle=":", linewidth=1)
+                axes.bar(place, row[height], 0.8 / len(names), color=colours[row["method"]])
+        if _is_timed(results):
+            peak = results["matmul_peak_gflops"]
+            axes.axhline(peak, color="black", linestyle=":", linewidth=1, label="a large matmul in XLA")
         axes.set_xticks(range(len(shapes)), shapes, fontsize=8)
-        axes.set(
-            title=f"{cell}, {kind}", xlabel="T x B x H", ylabel="GFLOP/s", xlim=(-0.6, len(shapes) - 0.4)
-        )
+        axes.set(title=f"{cell}, {kind}", xlabel="T x B x H", ylabel=label, xlim=(-0.6, len(shapes) - 0.4))
     handles = [
         Patch(color=colours[name], label=name if name in PEERS else f"seqjax {name}") for name in names
     ]
-    peak = grid[0, 0].lines[0]
-    peak.set_label("a large matmul in XLA")
-    figure.legend(handles=[*handles, peak], loc="outside upper center", ncols=3 * columns, frameon=False)
+    figure.legend(
+        handles=[*handles, *grid[0, 0].lines], loc="outside upper center", ncols=3 * columns, frameon=False
+    )
     save_png(path, to_png(figure, "seqjax benchmark"))
+
+
+def _is_timed(results: dict[str, Any]) -> bool:
+    return not results["settings"]["compile_for"]
 
 
 def _panels(results: dict[str, Any]) -> dict[tuple[str, str], list[_Row]]:
@@ -99,15 +109,21 @@ def _table(names: list[str], figures: list[str]) -> Table:
 
 
 def _figures(row: _Row, peers: list[str]) -> list[str]:
-    if "seconds" not in row:
+    if "compile_seconds" not in row:
         return []
+    costs = [
+        "" if row["compile_seconds"] is None else f"{row['compile_seconds']:.2f}",
+        "" if row["memory_bytes"] is None else f"{row['memory_bytes'] / 2**20:,.1f}",
+    ]
+    if "launches" in row:
+        per_step = (f"{row[name]:.2f}" for name in ("launches_per_step", "loop_launches_per_step"))
+        return [*per_step, f"{row['launches']:,}", *costs]
     return [
         f"{1000 * row['seconds']:,.2f}",
         f"{row['spread']:.0%}",
         f"{row['tokens_per_second']:,.0f}",
         f"{row['gflops']:,.0f}",
         f"{row['share_of_peak']:.0%}",
-        "" if row["compile_seconds"] is None else f"{row['compile_seconds']:.2f}",
-        "" if row["memory_bytes"] is None else f"{row['memory_bytes'] / 2**20:,.1f}",
+        *costs,
         *(f"{row['speedup'][peer]:.2f}x" if peer in row["speedup"] else "" for peer in peers),
     ]

@@ -1,16 +1,19 @@
 """A runner: one library's version of a case, ready to be timed."""
 
 import dataclasses
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from seqjax import plan
 from seqjax.benchmark.cases import Case
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, is_out_of_memory
 from seqjax.memory import check_program
+from seqjax.plan import Plan
 
 CHECKED_STEPS = 3
 
@@ -29,6 +32,12 @@ class Runner:
     note: str | None = None
 
 
+def describe_failure(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "out of memory"
+    return f"failed: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+
+
 def layer_results(case: Case, ys: Any, d_xs: Any = None, d_params: Any = None) -> dict[str, np.ndarray]:
     """What must agree between libraries. They lay weights out differently, so those count by their norm."""
     # Flax leaves whatever it computed at padded steps.
@@ -45,13 +54,41 @@ def step_results(losses: list[float]) -> dict[str, np.ndarray]:
     return {"losses": np.array(losses), "updates": np.diff(losses)}
 
 
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A case in JAX, before it is compiled."""
+
+    function: Any  # jitted
+    arguments: tuple[Any, ...]  # arrays, or their shapes and types
+    # From the compiled function to a runner's `call` and `results`.
+    start: Callable[[Any], tuple[Callable[[], object], dict[str, np.ndarray]]]
+    plans: Sequence[Plan] = ()
+
+    def runner(self) -> Runner:
+        jax.clear_caches()  # So that no compile time depends on what was compiled before.
+        start = time.perf_counter()
+        compiled = self.function.lower(*self.arguments).compile()
+        seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+        try:
+            check_program(compiled, "it", "the sizes")
+        except UsageError as error:
+            raise Unavailable(f"out of memory: {error}") from error
+        return Runner(
+            *self.start(compiled),
+            seconds,
+            None if memory is None else memory.temp_size_in_bytes,
+            plan.describe(self.plans) or None,
+            "; ".join(plan.notes(self.plans)) or None,
+        )
+
+
 def jax_layers(
     case: Case,
     apply: Callable[[Any, Any, Any, Any], jax.Array],
     params: Any,
     matrices: Callable[[Any], Any] = lambda p: p,
-) -> Runner:
-    """A runner for `apply(params, xs, lengths, resets) -> ys`."""
+) -> Program:
+    """The case's pass through `apply(params, xs, lengths, resets) -> ys`."""
 
     def run(params: Any, xs: Any, d_ys: Any, lengths: Any, resets: Any) -> tuple[Any, ...]:
         if case.kind == "forward":
@@ -59,33 +96,25 @@ def jax_layers(
         ys, pullback = jax.vjp(lambda xs, params: apply(params, xs, lengths, resets), xs, params)
         return ys, *pullback(d_ys.astype(ys.dtype))
 
-    arguments = jax.device_put((params, *case.sequences()))
-    compiled, seconds, memory = _compile(jax.jit(run), *arguments)
-    ys, *grads = compiled(*arguments)
-    results = layer_results(case, ys, grads[0], matrices(grads[1])) if grads else layer_results(case, ys)
-    return Runner(lambda: jax.block_until_ready(compiled(*arguments)), results, seconds, memory)
+    def start(compiled: Any) -> Any:
+        arguments = jax.device_put((params, *case.sequences()))
+        ys, *grads = compiled(*arguments)
+        results = layer_results(case, ys, grads[0], matrices(grads[1])) if grads else layer_results(case, ys)
+        return lambda: jax.block_until_ready(compiled(*arguments)), results
+
+    return Program(jax.jit(run), (params, *case.sequence_types()), start)
 
 
-def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any]) -> Runner:
-    """A runner for a compiled `step(state, batch, count) -> state`, whose state sums its losses."""
-    compiled, seconds, memory = _compile(step, state, batch, 0)
+def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any]) -> Program:
+    """For a jitted `step(state, batch, count) -> state`, whose state sums its losses."""
 
-    def call() -> Any:
-        nonlocal state
-        state = jax.block_until_ready(compiled(state, batch, 0))
-        return state
+    def start(compiled: Any) -> Any:
+        def call() -> Any:
+            nonlocal state
+            state = jax.block_until_ready(compiled(state, batch, 0))
+            return state
 
-    totals = [float(total_loss(call())) for _ in range(CHECKED_STEPS)]
-    return Runner(call, step_results(list(np.diff([0.0, *totals]))), seconds, memory)
+        totals = [float(total_loss(call())) for _ in range(CHECKED_STEPS)]
+        return call, step_results(list(np.diff([0.0, *totals])))
 
-
-def _compile(function: Any, *arguments: Any) -> tuple[Any, float, int | None]:
-    jax.clear_caches()  # So that no compile time depends on what was compiled before.
-    start = time.perf_counter()
-    compiled = function.lower(*arguments).compile()
-    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
-    try:
-        check_program(compiled, "it", "the sizes")
-    except UsageError as error:
-        raise Unavailable(f"out of memory: {error}") from error
-    return compiled, seconds, None if memory is None else memory.temp_size_in_bytes
+    return Program(step, (state, batch, 0), start)

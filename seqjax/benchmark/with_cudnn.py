@@ -31,7 +31,7 @@ def build(case: Case, matmul_precision: str) -> Runner:
     def matrices(weights: jax.Array) -> Any:
         return rnn.unpack_lstm_weights(weights, *sizes, case.bidirectional)
 
-    return jax_layers(case, apply, flat_weights(case), matrices)
+    return jax_layers(case, apply, flat_weights(case), matrices).runner()
 
 
 def flat_weights(case: Case) -> np.ndarray:

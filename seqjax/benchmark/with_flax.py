@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.runner import Runner, Unavailable, jax_layers, jax_steps
+from seqjax.benchmark.runner import Program, Runner, Unavailable, jax_layers, jax_steps
 from seqjax.cells import GRU, Elman
 from seqjax.interop import to_linen
 from seqjax.interop.linen import RNNCell
@@ -20,6 +20,10 @@ from seqjax.training.optimizers import make_optimizer
 
 
 def build(case: Case) -> Runner:
+    return program(case).runner()
+
+
+def program(case: Case) -> Program:
     if case.draws_noise:
         raise Unavailable("Flax would draw other noise, so its results cannot be checked")
     if case.kind == "step":
@@ -37,7 +41,7 @@ def build(case: Case) -> Runner:
     return jax_layers(case, apply, [[_convert(case, params) for params in layer] for layer in layers])
 
 
-def _whole_step(case: Case) -> Runner:
+def _whole_step(case: Case) -> Program:
     ours, optimizer = case.params(), make_optimizer(case.update())
     layers = [_convert(case, params) for params in case.layer_weights(ours)]
     output = {"kernel": ours["output_table"].T, "bias": ours["output_bias"]}

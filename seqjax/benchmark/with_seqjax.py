@@ -10,7 +10,7 @@ import numpy as np
 
 from seqjax import plan
 from seqjax.benchmark.cases import Case
-from seqjax.benchmark.runner import Runner, Unavailable, jax_layers, jax_steps
+from seqjax.benchmark.runner import Program, Runner, Unavailable, jax_layers, jax_steps
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError
 from seqjax.scan import unroll
@@ -20,17 +20,20 @@ from seqjax.training.step import initial_state, make_train_step
 
 
 def build(case: Case, implementation: str) -> Runner:
-    params = jax.tree.map(jnp.array, case.params())
     try:
-        with plan.recording() as plans:
-            runner = (_training_steps if case.kind == "step" else _layers)(case, params, implementation)
+        return program(case, implementation).runner()
     except UsageError as error:
         raise Unavailable(str(error)) from error
-    note = "; ".join(plan.notes(plans)) or None
-    return dataclasses.replace(runner, implementation=plan.describe(plans), note=note)
 
 
-def _training_steps(case: Case, params: Params, implementation: str) -> Runner:
+def program(case: Case, implementation: str) -> Program:
+    params = jax.tree.map(jnp.array, case.params())
+    with plan.recording() as plans:
+        found = (_training_steps if case.kind == "step" else _layers)(case, params, implementation)
+    return dataclasses.replace(found, plans=plans)
+
+
+def _training_steps(case: Case, params: Params, implementation: str) -> Program:
     model = case.model(implementation)
     state = initial_state(lambda key: (params, model.initial_carry(params, case.shape.batch)), case.update())
     loss, batch = functools.partial(window_loss, model), TrainingBatch(*case.tokens(), np.True_)
@@ -40,7 +43,7 @@ def _training_steps(case: Case, params: Params, implementation: str) -> Runner:
     )
 
 
-def _layers(case: Case, params: Params, implementation: str) -> Runner:
+def _layers(case: Case, params: Params, implementation: str) -> Program:
     options: dict[str, Any] = {"time_major": case.time_major, "implementation": implementation}
     if case.draws_noise:
         options["key"] = jax.random.key(0)
@@ -48,5 +51,5 @@ def _layers(case: Case, params: Params, implementation: str) -> Runner:
     def apply(params: Any, xs: jax.Array, lengths: Any = None, resets: Any = None) -> jax.Array:
         return unroll(case.stack, params, xs, lengths=lengths, resets=resets, **options)[1]
 
-    jax.eval_shape(apply, params, case.sequences().xs)  # Makes the plan.
+    jax.eval_shape(apply, params, case.sequence_types()[0])  # Makes the plan.
     return jax_layers(case, apply, params)

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import json
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 
 import seqjax
 from seqjax import benchmark
-from seqjax.benchmark import timing, with_cudnn, with_flax
+from seqjax.benchmark import offline, timing, with_cudnn, with_flax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.config import PEERS
 from seqjax.benchmark.report import save_plot
@@ -121,3 +122,14 @@ def test_a_chaotic_cell_is_checked_on_a_short_sequence():
     settings = {"shapes": ("1500x8x128",), "passes": ("forward",), "peers": (), "repeats": 1}
     auto, scan = benchmark.run(benchmark.Config(cell=("layer_norm_lstm",), **settings))["rows"]
     assert auto["seconds"] > 0 and "over 16 steps" in auto["note"] and scan["note"] is None
+
+
+@pytest.mark.parametrize(
+    ("plugin", "advice"), [(None, "gpu-compiler extra"), ("0.4.0", "0.4.0 is installed"), ("same", "ptxas")]
+)
+def test_compile_for_says_what_to_install(cli, monkeypatch, tmp_path, plugin, advice):
+    version = importlib.metadata.version("jaxlib") if plugin == "same" else plugin
+    monkeypatch.setattr(offline, "_plugin", lambda: (13, version))
+    monkeypatch.setattr(offline, "_toolkit", lambda: None)
+    status, _, log = cli("benchmark", "--compile_for=h100", f"--output={tmp_path}/new/b.json")
+    assert status == 2 and advice in log and "pip install" in log and not list(tmp_path.iterdir())

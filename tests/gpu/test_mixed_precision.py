@@ -25,7 +25,7 @@ def gemm_types(compiled):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_gemm_of_a_training_step_takes_bfloat16_and_gives_float32(name, tmp_path):
+def test_every_gemm_of_a_training_step_takes_bfloat16_and_gives_float32(name, tmp_path, short_turns):
     step, arguments, _ = training_step(name, tmp_path, **{"crf": False} if name == "tagger" else {})
     assert gemm_types(offline.compile_for(step.__wrapped__, *arguments)) == ROUNDED
 

@@ -25,8 +25,8 @@ class Stop(Exception):
     pass
 
 
-def training_step(name, folder, **settings):
-    """A task's compiled step, its arguments and its model, as a run in bfloat16 has them."""
+def training_step(name, folder, dtype="bfloat16", **settings):
+    """A task's compiled step, its arguments and its model, as a run has them."""
     write_data(folder)
     task, config = cases(folder)[name]
 
@@ -35,7 +35,7 @@ def training_step(name, folder, **settings):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop) as stopped:
         patch.setattr(Stepper, "plans", stop)
-        task.train(dataclasses.replace(config, dtype="bfloat16", **settings), folder / "run")
+        task.train(dataclasses.replace(config, dtype=dtype, **settings), folder / "run")
     return stopped.value.args
 
 

@@ -1,0 +1,75 @@
+"""The benchmark with `compile_for`: what each program costs on a GPU, as far as its compiler can tell."""
+
+import dataclasses
+import logging
+import time
+from typing import Any
+
+import jax
+
+from seqjax import plan
+from seqjax.benchmark import launches, offline, with_flax, with_seqjax
+from seqjax.benchmark.cases import Case
+from seqjax.benchmark.config import Config
+from seqjax.benchmark.runner import Program, Unavailable, describe_failure
+from seqjax.cells.precision import mixed_precision
+from seqjax.errors import UsageError, is_out_of_memory
+from seqjax.memory import check_fits
+from seqjax.models.cell_checks import check_takes_and_gives_arrays
+from seqjax.training.devices import describe_machine, on_device
+
+_log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> dict[str, Any]:
+    """Compiles every case, and returns what the JSON file holds. The only peer is Flax."""
+    target = str(config.compile_for)
+    devices, cases, rows = offline.devices(target), config.cases(), []
+    methods = [*config.implementation, *(peer for peer in config.peers if peer == "flax")]
+    with on_device(dataclasses.replace(config, platform=None)):
+        for case in cases:
+            check_takes_and_gives_arrays(case.cell)
+            check_fits(case.weight_bytes(), f"--shapes={case.shape}", "that or --num_layers")
+        offline.compile_for(jax.numpy.sin, 0.0, target=target)  # The compiler's start is no row's cost.
+        for number, case in enumerate(cases, 1):
+            _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
+            names = {"cell": case.label, "pass": case.kind, "shape": str(case.shape)}
+            with mixed_precision(case.dtype):
+                rows += [names | {"method": method} | _row(case, method, target) for method in methods]
+    return {
+        **describe_machine(devices),
+        "settings": config.with_preset().as_dict(),
+        "rows": rows,
+        "summary": [],
+    }
+
+
+def _row(case: Case, method: str, target: str) -> dict[str, Any]:
+    try:
+        if method != "flax":
+            return _figures(case, with_seqjax.program(case, method), target)
+        variant = case.as_peers_have_it()
+        form = {"note": "with reset_after=true, the only form that it has"} if variant != case else {}
+        return _figures(case, with_flax.program(variant), target) | form
+    except (Unavailable, UsageError) as error:
+        return {"note": str(error)}
+    except Exception as error:
+        if not (is_out_of_memory(error) or method == "flax"):
+            raise
+        return {"note": describe_failure(error)}
+
+
+def _figures(case: Case, program: Program, target: str) -> dict[str, Any]:
+    jax.clear_caches()  # So that no compile time depends on what was compiled before.
+    start = time.perf_counter()
+    compiled: Any = offline.compile_for(program.function, *program.arguments, target=target)
+    seconds, found = time.perf_counter() - start, launches.count(compiled.as_text())
+    return {
+        "note": None if found.is_exact else "a loop whose length depends on the data counts as one turn",
+        "implementation": plan.describe(program.plans, on_an_accelerator=True) or None,
+        "launches": found.total,
+        "launches_per_step": found.total / case.shape.steps,
+        "loop_launches_per_step": found.in_loops / case.shape.steps,
+        "compile_seconds": seconds,
+        "memory_bytes": compiled.memory_analysis().temp_size_in_bytes,
+    }
