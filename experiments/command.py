@@ -7,14 +7,17 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
 from seqjax.experiments import allocator, compilation_cache, flags, log_filters, trusting
 from seqjax.models import named_cells, trust
+from seqjax.training.devices import request_determinism
 
 
 def command(name: str, tuned: bool = True) -> Callable[[Callable[..., None]], Callable[[Sequence[str]], int]]:
@@ -28,7 +31,7 @@ def command(name: str, tuned: bool = True) -> Callable[[Callable[..., None]], Ca
 
         def call(arguments: Sequence[str]) -> None:
             values = trusting.given(arguments, [item for group in groups for item in group.declarations()])
-            keep_to_platform(values.get("platform"))
+            configure_jax(values)
             function(*(group.from_flags(values) for group in groups))
 
         @functools.wraps(function)
@@ -48,10 +51,13 @@ def asks_for_help(arguments: Sequence[str]) -> bool:
     return not {"--help", "-h", "--helpfull", "--helpshort"}.isdisjoint(arguments)
 
 
-def keep_to_platform(platform: str | None) -> None:
-    """JAX would otherwise open every accelerator that it finds, and take most of its memory."""
-    if platform == "cpu":
+def configure_jax(values: Mapping[str, Any]) -> None:
+    """What must be set before JAX starts."""
+    # JAX would otherwise open every accelerator that it finds, and take most of its memory.
+    if values.get("platform") == "cpu":
         jax.config.update("jax_platforms", "cpu")
+    if values.get("deterministic"):
+        request_determinism()
     # Where JAX sees no GPU, its CUDA plugin would print a traceback about a missing library.
     if not any(Path(device).exists() for device in ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")):
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
@@ -69,8 +75,14 @@ def run(arguments: Sequence[str], action: Callable[[Sequence[str]], None], tuned
             action(rest)
 
     log_filters.install()
-    with _logging_to_stderr():
-        status = _exit_status(work)
+    try:
+        with _logging_to_stderr():
+            status = _exit_status(work)
+    except (Exception, SystemExit):
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
     if status and jax.distributed.is_initialized():
         os._exit(status)  # At an orderly exit, JAX would wait for processes that wait for this one.
     return status

@@ -8,7 +8,7 @@ from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
-from seqjax.experiments.command import asks_for_help, keep_to_platform, run
+from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.settings import Declaration, Settings, Spec, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, sweep
@@ -50,7 +50,7 @@ def _sweep(command: str = "", *arguments: str) -> None:
     values = trusting.given(
         arguments, [*Output.declarations(), *SweepConfig.declarations(), *own, *varied.values()]
     )
-    keep_to_platform(values.get("platform"))
+    configure_jax(values)
     settings = {item.name: values[item.name] for item in own if item.name in values}
     vary = {
         item.name: _axis(item, values[name]) for item in own if (name := varied[item.name].name) in values

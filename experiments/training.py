@@ -8,10 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-
 from seqjax.settings import setting
 from seqjax.strict_json import to_json
+from seqjax.training.collectives import rank
 from seqjax.training.distributed import ProcessConfig, init_distributed
 
 _TENSORBOARD_EXTRAS = ("torch", "google.cloud.storage", "boto3", "comet_ml")
@@ -26,7 +25,7 @@ class Launch(ProcessConfig):
 
 def launch_run(launch: Launch, train: Callable[..., dict[str, Any]], config: Any) -> None:
     with _output_to_the_log() if launch.coordinator else contextlib.nullcontext(), init_distributed(launch):
-        if not (is_first := launch.coordinator is None or jax.process_index() == 0):
+        if not (is_first := rank() == 0):
             logging.getLogger("seqjax").setLevel(logging.ERROR)
         _import_tensorboard_alone()
         result = train(config, launch.workdir)

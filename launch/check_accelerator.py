@@ -60,10 +60,16 @@ def run_python(*arguments: str, seconds: float) -> tuple[str, str | None]:
     return done.stdout, (done.stderr + done.stdout)[-4000:] if done.returncode else None
 
 
+@functools.cache
+def platform() -> str:
+    return run_python("-c", PLATFORM, seconds=60)[0].strip()
+
+
 def tests(*arguments: str, seconds: float) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.xml")
-        options = "-q", "--numprocesses=auto", "--maxprocesses=12", f"--junitxml={report}"
+        workers = "0" if platform() == "tpu" else "auto"  # Only one process can open a TPU.
+        options = "-q", f"--numprocesses={workers}", "--maxprocesses=12", f"--junitxml={report}"
         _, error = run_python("-m", "pytest", *options, *arguments, seconds=seconds)
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     faults = [(case, part) for case in cases for part in case if part.tag in ("failure", "error")]
@@ -116,8 +122,7 @@ def main() -> int:
         outputs.check_output(options.output, PROGRAM)
     except UsageError as error:
         parser.error(str(error))
-    platform = run_python("-c", PLATFORM, seconds=60)[0].strip()
-    if platform not in ("gpu", "tpu") and not options.allow_cpu:
+    if platform() not in ("gpu", "tpu") and not options.allow_cpu:
         parser.error("JAX finds no GPU or TPU here; --allow_cpu runs the check on the CPU")
 
     results: dict[str, Result] = {}
@@ -125,7 +130,7 @@ def main() -> int:
         started = time.monotonic()
         result = parts[name](seconds=deadline - started)
         results[name] = result | {"seconds": time.monotonic() - started}
-        outputs.save_json(options.output, {"platform": platform, **results}, PROGRAM)
+        outputs.save_json(options.output, {"platform": platform(), **results}, PROGRAM)
         outcome = result["error"].strip().splitlines()[-1] if result["error"] else "done"
         print(f"{name}: {outcome} ({results[name]['seconds']:.0f} s)", flush=True)
     print(f"Wrote {options.output}", file=sys.stderr)

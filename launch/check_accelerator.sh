@@ -8,13 +8,15 @@ source "$(dirname "$0")/environment.sh"
 python=${PYTHON:-python3}
 probe='import jax
 assert jax.default_backend() != "cpu", "JAX finds no accelerator"
-import filelock, flax, matplotlib, optax, orbax.checkpoint, pandas, pooch, psutil, rich, safetensors, tensorboardX, tokenizers
+from filelock import SoftFileLease
+import flax, matplotlib, optax, orbax.checkpoint, pandas, pooch, psutil, rich, safetensors, tensorboardX, tokenizers
 import hypothesis, pytest, pytest_timeout, xdist'
 if ! lack=$("$python" -c "$probe" 2>&1); then
   echo "Not using $python as it is (${lack##*$'\n'})" >&2
   if command -v nvidia-smi >/dev/null; then
     install_seqjax test,cuda
   elif compgen -G '/dev/accel*' >/dev/null || compgen -G '/dev/vfio/[0-9]*' >/dev/null; then
+    create_environment_with_uv
     install_seqjax test,tpu
   else
     install_seqjax test

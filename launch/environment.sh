@@ -15,6 +15,13 @@ create_environment() {
   return 1
 }
 
+# For a TPU VM. Ubuntu 22.04 has Python 3.10, and its python3.11 package is a release candidate.
+create_environment_with_uv() {
+  [[ ! -x $root/.venv/bin/pip && -z ${PYTHON:-} ]] || return 0
+  python3 -m pip install --quiet --disable-pip-version-check --upgrade --target="$root/.uv" uv >&2
+  "$root/.uv/bin/uv" venv --quiet --seed --clear --python=3.12 "$root/.venv" >&2
+}
+
 # Without a compiler, installing again would not help.
 kernel_is_missing() {
   ! compgen -G "$root/seqjax/kernels/fused/_native*" >/dev/null && command -v "${CXX:-c++}" >/dev/null

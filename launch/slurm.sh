@@ -4,6 +4,7 @@
 #   sbatch --array=1-8 --gpus=1 launch/slurm.sh sweep train_lm --vary_cell=gru,lstm --workdir=runs/cells
 #SBATCH --job-name=seqjax
 #SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=8
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
@@ -43,19 +44,30 @@ if [[ $nodes -gt 1 ]]; then
   command=(bash -c 'exec "$@" "--process_id=$SLURM_PROCID"' seqjax "${command[@]}")
 fi
 
-# On preemption Slurm sends SIGTERM to every task, and requeues the job. Before the time limit we do both.
-out_of_time=no job=$SLURM_JOB_ID
-# One job of an array has the number of the whole array.
-[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-trap 'out_of_time=yes; scancel --signal=TERM "$job"' USR1
-trap : TERM
-srun --ntasks="$nodes" --ntasks-per-node=1 "${command[@]}" &
+# srun answers SIGTERM by killing its tasks, before they can save. Job control gives it a process group of its
+# own, which a signal to this script's does not reach. Since Slurm 22.05 it may not inherit the number of CPUs.
+set -m
+srun --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "${command[@]}" </dev/null &
 step=$!
+set +m
+
+# srun passes SIGUSR1 on, and seqjax then saves and exits.
+out_of_time=no
+trap 'out_of_time=yes; kill -USR1 "$step" 2>/dev/null || true' USR1
+trap 'kill -USR1 "$step" 2>/dev/null || true' TERM
 # A signal ends the wait, and not the step.
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
-if [[ $out_of_time == yes && $status -ne 0 ]]; then
+
+job=$SLURM_JOB_ID
+# One job of an array has the number of the whole array.
+[[ -z ${SLURM_ARRAY_TASK_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+# Slurm may not requeue a preempted job that ends by itself within its grace time.
+is_preempted() {
+  [[ $(scontrol show job "$job") =~ JobState=RUNNING.*[[:space:]]PreemptTime=[0-9] ]]
+}
+if [[ $status -ne 0 ]] && { [[ $out_of_time == yes ]] || is_preempted; }; then
   scontrol requeue "$job"
 fi
 exit "$status"

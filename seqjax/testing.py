@@ -1,5 +1,6 @@
 """`check_cell`: whether a cell keeps the protocol that `unroll` and the commands rely on."""
 
+import contextlib
 import dataclasses
 import functools
 import numbers
@@ -14,6 +15,7 @@ from seqjax import plan
 from seqjax.cells.base import Carry, Cell, Params, draw_noise, has_noise, take_step
 from seqjax.cells.inputs import Inputs, Sizes, leading_shape
 from seqjax.cells.shapes import is_key
+from seqjax.kernels.tuning import default_platform
 from seqjax.scan import unroll
 
 __all__ = ["CellError", "check_cell"]
@@ -275,7 +277,7 @@ def _gradients(trial: _Trial) -> None:
         return _energy(results)
 
     point = {"params": trial.params, "x": _index(trial.xs, np.s_[:, :3])}
-    with jax.enable_x64():
+    with jax.enable_x64(), _on_the_cpu():
         point = jax.tree.map(lambda x: np.asarray(x, jnp.promote_types(x.dtype, np.float64)), point)
         value, grads, noise = _jit(total), _jit(jax.grad(total))(point), _noise(point, 3)
         for index, (path, grad) in enumerate(jax.tree.leaves_with_path(grads)):
@@ -294,6 +296,13 @@ def _gradients(trial: _Trial) -> None:
                 np.isclose(slope, estimates, rtol=0.01, atol=[1e-6, 1e-3]).any(),
                 f"its slope along {name} is {slope:.4g}; expected {estimates[0]:.4g}, by finite differences",
             )
+
+
+def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """A TPU has no float64."""
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return contextlib.nullcontext()
 
 
 def _linear_form(trial: _Trial) -> None:
@@ -374,10 +383,11 @@ def _require_batch(name: str, leaf: Any, batch: tuple[int, ...]) -> None:
 
 
 def _compare(found: Any, expected: Any, message: str) -> None:
+    tolerance = 1e-2 if default_platform() == "tpu" else 1e-3  # Its tanh, exp and log keep about 12 bits.
     for pair in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         ours, theirs = (np.asarray(jax.random.key_data(x) if is_key(x) else x, np.complex128) for x in pair)
         scale = np.abs(theirs).max(initial=0.01, where=np.isfinite(theirs))
-        far = ~np.isclose(ours, theirs, rtol=0, atol=1e-3 * scale, equal_nan=True)
+        far = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
         _require(not far.any(), f"{message}, by {np.abs(ours[far] - theirs[far]).max(initial=0):.2g}")
 
 

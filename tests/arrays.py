@@ -5,6 +5,11 @@ import dataclasses
 import jax
 import numpy as np
 
+from seqjax.kernels.tuning import default_platform
+
+# A TPU's tanh, exp and log keep about 12 bits. `tests/like_a_tpu.py` stands in for that.
+TPU_TOLERANCE = 2e-3
+
 
 def random_like(tree, seed, scale=0.5):
     """Every array random: zero biases and zero carries hide faults."""
@@ -13,6 +18,8 @@ def random_like(tree, seed, scale=0.5):
 
 
 def assert_close(actual, expected, tolerance=2e-5):
+    if tolerance and default_platform() == "tpu":
+        tolerance = max(tolerance, TPU_TOLERANCE)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert np.shape(a) == np.shape(e)

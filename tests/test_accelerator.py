@@ -10,10 +10,12 @@ import pytest
 import seqjax
 from seqjax.cells import BY_NAME
 from seqjax.cells.shapes import where_rows
+from tests import arrays
 from tests.arrays import inner, problem, random_like
 
-# Of the difference's norm, relative to the result's. TF32 keeps 10 bits of each operand.
+# Of the difference's norm, relative to the result's. TF32 keeps 10 bits of each operand, and a TPU 7.
 TOLERANCES = {"highest": 1e-4, "default": 2e-2}
+ON_A_TPU = TOLERANCES | {"highest": arrays.TPU_TOLERANCE}
 
 
 def plain_loop(cell, params, xs, carry, mask, resets):
@@ -36,11 +38,15 @@ def values_and_gradients(unroll, cell, p, inputs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["highest"] if jax.default_backend() == "cpu" else TOLERANCES)
+@pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(
     ("name", "implementation"), [*((name, "auto") for name in BY_NAME), ("min_gru", "associative")]
 )
 def test_the_device_agrees_with_the_cpu(name, implementation, precision):
+    if (platform := arrays.default_platform()) == "cpu" and precision == "default":
+        pytest.skip("a CPU has one precision")
+    if platform == "tpu" and implementation == "auto":
+        implementation = "scan"  # As it is there. A stand-in would get the kernel.
     cell = BY_NAME[name](64)
     p = problem(cell, batch=16, steps=37, features=32, scale=0.1)
     with jax.default_matmul_precision(precision):
@@ -49,4 +55,4 @@ def test_the_device_agrees_with_the_cpu(name, implementation, precision):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         expected = values_and_gradients(plain_loop, cell, p, jax.tree.map(np.float64, p.inputs))
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
-    assert np.max(errors) < TOLERANCES[precision]
+    assert np.max(errors) < (ON_A_TPU if platform == "tpu" else TOLERANCES)[precision]

@@ -32,6 +32,18 @@ def test_the_accelerator_check_names_the_tests_that_fail(tmp_path):
     assert result == {"passed": 1, "skipped": 0, "failed": {"test_bad": "ValueError: why"}}
 
 
+@pytest.mark.parametrize(("platform", "workers"), [("tpu", "0"), ("gpu", "auto")])
+def test_the_accelerator_check_opens_a_tpu_from_one_process(platform, workers):
+    def run_python(*arguments, seconds):
+        calls.append(arguments)
+        return platform, None
+
+    calls, tests = [], runpy.run_path(ROOT / "launch/check_accelerator.py")["tests"]
+    tests.__globals__["run_python"] = run_python
+    tests("tests", seconds=1)
+    assert f"--numprocesses={workers}" in calls[-1]
+
+
 def test_the_accelerator_check_keeps_its_time_limit(tmp_path):
     done = check_accelerator("--allow_cpu", f"--output={tmp_path}/a.json", "--seconds=0.1")
     assert done.returncode == 1 and "conformance: out of time" in done.stdout
@@ -42,3 +54,13 @@ def test_the_accelerator_check_keeps_its_time_limit(tmp_path):
 def test_the_accelerator_check_does_not_pass_on_a_cpu_unasked(tmp_path):
     done = check_accelerator(f"--output={tmp_path}/a.json")
     assert done.returncode == 2 and "no GPU or TPU" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")
+def test_the_tolerances_of_a_tpu_admit_its_rounding():
+    files = "tests/test_accelerator.py", "tests/test_conformance.py"
+    chosen = "(agrees and mogrifier) or (finite_differences and False-lstm-scan)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.like_a_tpu", *files, "-k", chosen]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout

@@ -28,7 +28,7 @@ def make(folder: RunDirectory) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"--workdir={folder.path}: cannot write there: {error.strerror}") from error
-    names = sorted(path.name for path in folder.path.iterdir() if not path.name.startswith(".seqjax."))
+    names = folder.names()
     if names and SWEEP_FILE not in names:
         if has_runs(folder.path):
             raise UsageError(f"{folder.path / SWEEP_FILE} is missing. Restore it, or give a new --workdir")

@@ -13,10 +13,11 @@ import jax
 from seqjax.errors import Interrupted
 from seqjax.studies.trial_store import Entry, TrialStore
 from seqjax.studies.trials import Trials
+from seqjax.training.signals import PREEMPTION
 
 _log = logging.getLogger(__name__)
 
-_ASK_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ASK_TO_STOP = (signal.SIGINT, signal.SIGHUP, *PREEMPTION)
 _STOPPED_BY_AN_ERROR = 3
 
 

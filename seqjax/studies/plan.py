@@ -15,7 +15,7 @@ from seqjax.tasks import TRAINING_COMMANDS, task_of
 MAX_TRIALS = 10_000
 _DEFAULT_TRIALS = 20
 _DATA_FLAGS = {"train", "valid", "test", "dataset", "vectors", "hub_model", "encoding", "init_from"}
-_MUTABLE_FLAGS = ("platform", "trials", "log_every", "checkpoint_every", "deterministic")
+_MUTABLE_FLAGS = ("platform", "trials", "log_every", "checkpoint_every", "deterministic", "fsdp")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

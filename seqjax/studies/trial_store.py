@@ -1,7 +1,7 @@
 """A sweep's trials, in a file that workers share.
 
-A worker holds a lock on its trial, and a lock dies with its process. So a trial that is unfinished and not
-locked has lost its worker, and the next one to look takes it over.
+A worker holds a lock on its trial, and a lock ends with its process, or soon after. So a trial that is
+unfinished and not locked has lost its worker, and the next one to look takes it over.
 """
 
 import contextlib
@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import filelock
-
 from seqjax.errors import UsageError
 from seqjax.strict_json import to_json
 from seqjax.studies.folder import JOURNAL_FILE, TRIALS_FILE, highest_trial
+from seqjax.training.locks import Lock
 from seqjax.training.migration.studies import migrate_journal
-from seqjax.training.run_directory import RunDirectory
+from seqjax.training.run_directory import LOCK_FILE, RunDirectory
 
 # A trial's "number", "settings" and "outcome", and what else is known of it.
 Entry: TypeAlias = dict[str, Any]
@@ -31,7 +30,8 @@ class TrialStore:
     """`lock` is the whole sweep's, and may be taken again by its holder."""
 
     def __init__(self, folder: RunDirectory) -> None:
-        self.folder, self.lock = folder, filelock.FileLock(folder.path / ".seqjax.lock")
+        self.folder, self.lock = folder, Lock(folder.path / LOCK_FILE)
+        self._trial_locks: dict[int, Lock] = {}
 
     def entries(self) -> list[Entry]:
         return read_entries(self.folder.path)
@@ -39,6 +39,7 @@ class TrialStore:
     def write(self, entries: list[Entry]) -> None:
         """Twice, so that either file can replace the other."""
         with self.lock:
+            self.lock.check()
             self.folder.write(JOURNAL_FILE, "".join(map(to_json, entries)))
             self.folder.write(TRIALS_FILE, to_json(entries, indent=2))
 
@@ -46,6 +47,8 @@ class TrialStore:
         """Adds the trial, or replaces what is known of it."""
         entry = {"number": entry["number"], "settings": entry["settings"], "outcome": outcome, **details}
         with self.lock:
+            if entry["number"] in self._trial_locks:
+                self._trial_locks[entry["number"]].check()
             entries = self.entries()
             if entry["number"] > len(entries) + 1:
                 raise _damaged(self.folder.path)
@@ -53,21 +56,22 @@ class TrialStore:
             self.write(entries)
         return entry
 
-    def hold(self, number: int) -> filelock.BaseFileLock | None:
-        """The trial's lock, taken, unless another worker has it."""
-        lock = filelock.FileLock(self.folder.path / f".trial-{number}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            return None
-        return lock
+    def hold(self, number: int, patient: bool = False) -> Lock | None:
+        """The trial's lock, taken, unless another worker has it. `patient` is that of `Lock.take`."""
+        if number not in self._trial_locks:
+            self._trial_locks[number] = Lock(self.folder.path / f".trial-{number}.lock")
+        return lock if (lock := self._trial_locks[number]).take(patient) else None
 
     def has_workers(self) -> bool:
-        for entry in self.entries():
-            if (lock := self.hold(entry["number"])) is None:
-                return True
+        """Waits until each is known to be alive or dead. The trials of the dead are then free."""
+        numbers = [entry["number"] for entry in self.entries() if entry["outcome"] == "unfinished"]
+        held = [number for number in numbers if self._is_held(number, False)]  # Starts each lease's clock.
+        return bool([number for number in held if self._is_held(number, True)])
+
+    def _is_held(self, number: int, patient: bool) -> bool:
+        if lock := self.hold(number, patient):
             lock.release()
-        return False
+        return lock is None
 
 
 def read_entries(path: Path) -> list[Entry]:

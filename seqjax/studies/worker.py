@@ -23,8 +23,10 @@ from seqjax.studies.isolation import run_in_subprocess
 from seqjax.studies.summaries import UNFINISHED
 from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
+from seqjax.training.locks import Lock
 from seqjax.training.metrics_log import logged_rows
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.signals import PREEMPTION
 
 _log = logging.getLogger(__name__)
 
@@ -37,12 +39,17 @@ def work(trials: Trials) -> dict[str, Any]:
     """Runs trials until none is left to take, and returns the sweep's result."""
     store, faults = trials.store, list[str | None]()
     to_retry = {entry["number"] for entry in store.entries() if entry["outcome"] == "failed"}
+    has_waited = False
     while True:
         with store.lock:
-            if (taken := _take(trials, to_retry)) is None:
+            if (taken := _take(trials, to_retry)) is None and has_waited:
                 return winners.conclude(trials)
-            for name in (files.RESULT_FILE, files.BEST_FILE):
+            for name in (files.RESULT_FILE, files.BEST_FILE) if taken else ():
                 (store.folder.path / name).unlink(missing_ok=True)
+        has_waited = taken is None
+        if taken is None:
+            store.has_workers()  # One that died on another machine keeps its trial until its lease ends.
+            continue
         entry, lock = taken
         to_retry.discard(entry["number"])
         try:
@@ -59,7 +66,7 @@ def work(trials: Trials) -> dict[str, Any]:
             raise UsageError(f"{_SAME_FAILURES_TO_STOP} trials in a row failed alike: {fault}")
 
 
-def _take(trials: Trials, to_retry: set[int]) -> tuple[Entry, Any] | None:
+def _take(trials: Trials, to_retry: set[int]) -> tuple[Entry, Lock] | None:
     """A trial that has lost its worker, or else a new one, or else one that failed; and its lock."""
     store, config, space = trials.store, trials.plan.config, trials.plan.space
     entries = store.entries()
@@ -97,8 +104,8 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
 
     if history["deaths"] >= _MAX_DEATHS:
         return killed(f"it was killed {_MAX_DEATHS} times without getting further", _MAX_DEATHS - 1)
-    try:
-        with _graceful_sigterm():
+    with _graceful_preemption():
+        try:
             if history["deaths"]:
                 store.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
                 _log.info("Its last worker died, so it goes on in a process of its own.")
@@ -109,11 +116,11 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
                     return ended
             store.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
             return trials.run(entry)
-    except BaseException:
-        with contextlib.suppress(OSError), store.lock:
-            if store.entries()[number - 1]["outcome"] == UNFINISHED:
-                store.record(entry, UNFINISHED, **history)
-        raise
+        except BaseException:
+            with contextlib.suppress(OSError), store.lock:
+                if store.entries()[number - 1]["outcome"] == UNFINISHED:
+                    store.record(entry, UNFINISHED, **history)
+            raise
 
 
 def _history(entry: Entry) -> dict[str, int]:
@@ -121,20 +128,23 @@ def _history(entry: Entry) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _graceful_sigterm() -> Iterator[None]:
-    """SIGTERM raises, as Ctrl-C does, so that a preemption outside the training loop is no death."""
+def _graceful_preemption() -> Iterator[None]:
+    """A preemption raises, as Ctrl-C does, so that one outside the training loop is no death."""
 
     def stop(number: int, frame: Any) -> None:
+        for each in free:  # A scheduler may signal again, while the trial is being recorded.
+            signal.signal(each, signal.SIG_IGN)
         raise Interrupted("Interrupted.", number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    if is_free := is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, stop)
+    free = [number for number in PREEMPTION if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    for number in free:
+        signal.signal(number, stop)
     try:
         yield
     finally:
-        if is_free:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in free:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _missing_data(trials: Trials) -> list[str]:

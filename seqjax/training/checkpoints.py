@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as orbax_v0
 from orbax.checkpoint import v1 as orbax
@@ -20,6 +19,7 @@ from orbax.checkpoint import v1 as orbax
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError, disk_full_error, is_out_of_memory
 from seqjax.training import damage
+from seqjax.training.collectives import rank
 from seqjax.training.migration.arrays import unindexed_arrays
 from seqjax.training.migration.names import migrated_arrays, migrated_progress
 from seqjax.training.run_directory import RunDirectory
@@ -56,8 +56,8 @@ class Progress:
 class Checkpoints:
     """Keeps the two latest checkpoints and the best. Reading creates nothing, and is safe during training."""
 
-    def __init__(self, run_directory: Path) -> None:
-        self._root = run_directory.resolve() / "checkpoints"
+    def __init__(self, run_directory: Path, check_claim: Callable[[], None] = lambda: None) -> None:
+        self._root, self._check_claim = run_directory.resolve() / "checkpoints", check_claim
         self._known: dict[int, dict[str, Any]] = {}
 
     def steps(self) -> list[int]:
@@ -92,12 +92,13 @@ class Checkpoints:
     def save(self, state: TrainState, progress: Progress) -> None:
         parts = {"params": _flatten(state.params), "training": _flatten(state._replace(params=None))}
         parts = {name: arrays for name, arrays in parts.items() if arrays}
+        self._check_claim()
         self._root.mkdir(exist_ok=True)
         checksums = {name: _checksum(arrays) for name, arrays in parts.items()}
         metadata = {"progress": dataclasses.asdict(progress), "checksums": checksums}
         try:
-            with _plainly(self._root) as root:
-                _write(root / str(progress.step), parts, metadata)
+            with _alone() as context, _plainly(self._root) as root:
+                _write(root / str(progress.step), parts, metadata, context)
             damage.list_files(self._root / str(progress.step))
         except Exception as error:
             # Orbax's threads may still be writing, so what is half done stays until the next start.
@@ -134,6 +135,7 @@ class Checkpoints:
 
     def tidy(self) -> None:
         """Deletes checkpoints that are no longer needed, and whatever a killed run left half done."""
+        self._check_claim()
         steps = self.steps()
         needed: set[int | None] = {*steps[-2:], self.latest().best_step}
         with contextlib.suppress(Damaged):  # Nothing could go back to it.
@@ -147,6 +149,7 @@ class Checkpoints:
                 shutil.rmtree(path)
 
     def restore(self, step: int, abstract: TrainState) -> TrainState:
+        """As NumPy arrays, since no one device may have room for them."""
         rest = self._load(step, "training", abstract._replace(params=None))
         return rest._replace(params=self._load(step, "params", abstract.params))
 
@@ -161,7 +164,7 @@ class Checkpoints:
                 "In %s, no step has done better than the starting weights, so those are used.",
                 self._root.parent,
             )
-        return best, params
+        return best, params if abstract is None else jax.device_put(params)
 
     def best_checksum(self) -> tuple[int, int]:
         """The step of `best_params`, and their checksum."""
@@ -208,15 +211,15 @@ class Checkpoints:
             raise self._damaged(step, "its arrays do not match their checksum")
         stored = migrated_arrays(stored, metadata)
 
-        def take(key_path: Any, expected: Any) -> jax.Array:
+        def take(key_path: Any, expected: Any) -> np.ndarray:
             if not expected.size:
-                return jnp.zeros(expected.shape, expected.dtype)
+                return np.zeros(expected.shape, expected.dtype)
             if (array := stored.get(_name(key_path))) is None or array.shape != expected.shape:
                 raise UsageError(
                     f"{self._root / str(step)} holds another model, with no {_name(key_path)} of shape "
                     f"{expected.shape}"
                 )
-            return jax.device_put(np.array(array, expected.dtype))  # jnp.array compiles for each shape.
+            return np.array(array, expected.dtype)
 
         return stored if abstract is None else jax.tree.map_with_path(take, abstract)
 
@@ -224,7 +227,7 @@ class Checkpoints:
     def _reading(self, step: int) -> Iterator[Path]:
         path = self._root / str(step)
         try:
-            with _alone(), _plainly(self._root) as root:
+            with _alone() as context, context, _plainly(self._root) as root:
                 yield root / str(step)
         except Exception as error:  # What Orbax raises says little of the cause, so the files are examined.
             if any(map(is_out_of_memory, _chain(error))):
@@ -255,9 +258,9 @@ def _plainly(folder: Path) -> Iterator[Path]:
         yield link
 
 
-def _write(path: Path, parts: dict[str, Any], metadata: dict[str, Any]) -> None:
+def _write(path: Path, parts: dict[str, Any], metadata: dict[str, Any], context: Any) -> None:
     """With Orbax's older interface, since the newer cannot save from one process of several."""
-    alone = {"multiprocessing_options": _alone().multiprocessing.v0()}
+    alone = {"multiprocessing_options": context.multiprocessing.v0()}
     # Trained weights hardly compress.
     handlers = {name: orbax_v0.PyTreeCheckpointHandler(use_compression=False, **alone) for name in parts}
     registry = orbax_v0.handlers.DefaultCheckpointHandlerRegistry()
@@ -270,12 +273,24 @@ def _write(path: Path, parts: dict[str, Any], metadata: dict[str, Any]) -> None:
         checkpointer.save(path, orbax_v0.args.Composite(**items), custom_metadata=metadata)
 
 
-def _alone() -> Any:
-    """A context in which Orbax does not wait for other processes."""
+@contextlib.contextmanager
+def _alone() -> Iterator[Any]:
+    """Yields a context in which Orbax does not wait for other processes.
+
+    Its newer interface numbers them by rank. The older follows `jax.process_index`, which differs on a TPU
+    pod, and writes NumPy's arrays only in its own process 0. A flag of Orbax's makes it use the rank too.
+    """
     context = orbax.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    return context
+    context.multiprocessing.primary_host, context.multiprocessing.active_processes = rank(), {rank()}
+    if rank() == jax.process_index():
+        yield context
+        return
+    from absl import flags
+    from absl.testing import flagsaver
+
+    flags.FLAGS.mark_as_parsed()  # Or Orbax could not read it.
+    with flagsaver.flagsaver(experimental_orbax_use_distributed_process_id=True):
+        yield context
 
 
 def _chain(error: BaseException) -> list[BaseException]:

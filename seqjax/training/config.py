@@ -117,10 +117,10 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         defines_result=False,
         section=Section.GENERAL,
     )
-    deterministic: bool = setting(
+    fsdp: bool = setting(
         False,
-        "On a GPU, use only deterministic operations, so that runs reproduce bit for bit. Other devices "
-        "always do.",
+        "Fully sharded data parallelism (ZeRO-3): each device keeps only its share of the parameters and "
+        "the optimiser's state.",
         defines_result=False,
         section=Section.DEVICES,
     )

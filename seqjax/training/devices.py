@@ -17,6 +17,7 @@ from seqjax.errors import UsageError
 from seqjax.settings import Section, Settings, setting
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+_DETERMINISTIC = "xla_gpu_deterministic_ops"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,10 +35,33 @@ class DeviceConfig(Settings):
         "bfloat16 for speed.",
         choices=("default", "high", "highest"),
     )
+    deterministic: bool = setting(
+        False,
+        "On a GPU, use only deterministic operations, so that results reproduce bit for bit. Other devices "
+        "always do.",
+        defines_result=False,
+    )
+
+
+def request_determinism() -> None:
+    """For every program of the process, if JAX has not started. XLA reads its flags only once."""
+    from jax._src.xla_bridge import backends_are_initialized
+
+    # Later, the flag would only mislabel programs in the compilation cache.
+    flags, flag = os.environ.get("XLA_FLAGS", ""), f"--{_DETERMINISTIC}=true"
+    if not backends_are_initialized() and not flags.endswith(flag):
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}".lstrip()
+
+
+def determinism_options(config: DeviceConfig) -> dict[str, Any]:
+    """For a run's own programs, in a Python program that has used JAX before `request_determinism`."""
+    return {_DETERMINISTIC: True} if config.deterministic else {}
 
 
 def find_device(config: DeviceConfig) -> Any:
     """This process's first device of the chosen kind."""
+    if config.deterministic:
+        request_determinism()
     try:
         return jax.local_devices(backend=config.platform)[0]
     except RuntimeError as error:
@@ -55,6 +79,22 @@ def on_device(config: DeviceConfig) -> Iterator[Any]:
     device = find_device(config)
     with jax.default_device(device), jax.default_matmul_precision(config.matmul_precision):
         yield device
+
+
+def float64_device() -> Any:
+    """The host's CPU, since a TPU has no float64. If JAX_PLATFORMS leaves that out, a GPU will do."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    if (device := jax.local_devices()[0]).platform == "tpu":
+        raise UsageError("this needs float64, which a TPU lacks. Add cpu to JAX_PLATFORMS, as in tpu,cpu")
+    return device
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Turns float64 on, and makes a device that has it the default. Inputs should be NumPy's arrays."""
+    with jax.enable_x64(), jax.default_device(float64_device()):
+        yield
 
 
 def describe_machine(devices: Sequence[Any]) -> dict[str, Any]:

@@ -1,29 +1,25 @@
-"""Multi-process training. Process 0 owns the run directory, and broadcasts its results to the others."""
+"""Starting and ending a run of several processes. Process 0 owns the run directory."""
 
 import contextlib
 import dataclasses
 import ipaddress
 import logging
-import pickle
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
 from seqjax.settings import Section, Settings, setting
+from seqjax.training.collectives import all_gather, is_known_to_all
+from seqjax.training.schedulers import own_gpus
 
 _log = logging.getLogger(__name__)
 
-_Result = TypeVar("_Result")
 _ADDRESS = re.compile(r"(?P<host>\S+):(?P<port>\d{1,5})")
 _SECONDS_TO_JOIN = 300
-# Messages travel in pieces of two sizes, since each size is compiled.
-_FIRST_PIECE, _LATER_PIECE, _LENGTH_BYTES = 2**12, 2**22, 8
-_KNOWN_TO_ALL = "Every process raised this."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +27,7 @@ class ProcessConfig(Settings):
     coordinator: str | None = setting(
         None,
         "Distributed training: the host:port of process 0. auto lets JAX detect this, --num_processes and "
-        "--process_id, as on a TPU pod.",
+        "--process_id, as on a TPU pod or under srun.",
         section=Section.PROCESSES,
     )
     num_processes: int = setting(
@@ -69,10 +65,10 @@ def init_distributed(config: ProcessConfig) -> Iterator[None]:
     _connect(config)
     try:
         # The first collective gives the others 30 seconds to arrive, and reading data may take longer.
-        all_reduce_max(0)
+        all_gather(None)
         yield
-    except (Exception, Interrupted) as error:
-        if isinstance(error, Interrupted | Diverged) or _KNOWN_TO_ALL in getattr(error, "__notes__", ()):
+    except (Exception, Interrupted, SystemExit) as error:
+        if isinstance(error, Interrupted | Diverged) or is_known_to_all(error):
             jax.distributed.shutdown()
         elif re.search("gloo|nccl|coordination|unavailable", str(error), re.I) and not is_out_of_memory(
             error
@@ -88,7 +84,9 @@ def init_distributed(config: ProcessConfig) -> Iterator[None]:
 def _connect(config: ProcessConfig) -> None:
     # The training loop answers SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = (
+        {"local_device_ids": own_gpus(os.environ)} if config.coordinator == "auto" else {}
+    )
     if address := _ADDRESS.fullmatch(str(config.coordinator)):
         _log.info("Waiting up to %d seconds for all %d processes.", _SECONDS_TO_JOIN, config.num_processes)
         options = {
@@ -114,52 +112,3 @@ def _is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     return host == "localhost"
-
-
-def on_first_process(action: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Calls `action` in process 0 alone. Every process gets its result, or its error."""
-    if jax.process_count() == 1:
-        return action(*arguments)
-    result = error = None
-    if jax.process_index() == 0:
-        try:
-            result = action(*arguments)
-        except (UsageError, OSError, Diverged) as caught:
-            error = caught
-    result, error = pickle.loads(_broadcast(pickle.dumps((result, error))))
-    if error is not None:
-        error.add_note(_KNOWN_TO_ALL)
-        raise error
-    return result
-
-
-def all_reduce_max(number: int) -> int:
-    return (
-        int(multihost_utils.process_allgather(np.int32(number)).max()) if jax.process_count() > 1 else number
-    )
-
-
-def check_agreement(facts: Mapping[str, Any]) -> None:
-    """Raises in every process unless all were given the same."""
-    first = on_first_process(lambda: facts)
-    differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
-    if culprit := all_reduce_max(jax.process_index() if differing else 0):
-        what = f" in {', '.join(differing)}" if differing else ""
-        error = UsageError(
-            f"process {jax.process_index() if differing else culprit} differs from process 0{what}. "
-            "Give every process the same flags and data"
-        )
-        error.add_note(_KNOWN_TO_ALL)
-        raise error
-
-
-def _broadcast(message: bytes) -> bytes:
-    def piece(start: int, size: int) -> bytes:
-        sent = np.frombuffer(framed[start : start + size].ljust(size, b"\0"), np.uint32)
-        return np.asarray(multihost_utils.broadcast_one_to_all(sent)).tobytes()
-
-    framed = len(message).to_bytes(_LENGTH_BYTES) + message
-    first = piece(0, _FIRST_PIECE)
-    end = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES])
-    later = (piece(start, _LATER_PIECE) for start in range(_FIRST_PIECE, end, _LATER_PIECE))
-    return b"".join([first, *later])[_LENGTH_BYTES:end]

@@ -14,9 +14,11 @@ from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.errors import Diverged
 from seqjax.strict_json import to_json
+from seqjax.training import evaluation
 from seqjax.training.checkpoints import Checkpoints, Progress
+from seqjax.training.collectives import all_gather, on_every_process, on_first_process
 from seqjax.training.config import TrainingConfig
-from seqjax.training.distributed import all_reduce_max, on_first_process
+from seqjax.training.devices import determinism_options
 from seqjax.training.divergence import describe_divergence
 from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
@@ -32,24 +34,25 @@ _log = logging.getLogger(__name__)
 _STEPS_BETWEEN_POLLS = 10
 
 
-def validate_start(task: Task, checkpoints: Checkpoints, state: TrainState) -> tuple[TrainState, Progress]:
+def validate_start(
+    task: Task, config: TrainingConfig, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState
+) -> tuple[TrainState, Progress]:
     """Validates and saves step 0, so that the starting weights can be the best checkpoint.
 
     Its row is reported after step 1, which finds the loss and gradient of those weights.
     """
-    fitted, metrics = on_first_process(_validate, task, state.params, True)
+    fitted, metrics = _validate(getattr(task, "validate_start", task.validate), config, parallel, state)
     row = {f"valid_{name}": value for name, value in metrics.items()}
     if not math.isfinite(metrics["loss"]):  # Initial weights may overflow on a long text, and yet train.
         return state, Progress(last_row=to_json(row))
-    state = state if fitted is None else state._replace(params=fitted)
     progress = Progress(
         best_step=0,
         best_metric=task.selection_metric(metrics),
         starting_loss=metrics["loss"],
         last_row=to_json(row),
     )
-    on_first_process(checkpoints.save, state, progress)
-    return state, progress
+    on_first_process(checkpoints.save, parallel.gather_state(fitted), progress)
+    return fitted, progress
 
 
 def run_steps(
@@ -66,10 +69,10 @@ def run_steps(
     """Trains from `progress` until the last step or early stopping (both validated), or a signal. All save.
 
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
-    Only the first process validates, reports and saves.
+    Only the first process reports and saves.
     """
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
-    state, schedule = parallel.shard_state(state), schedule_state(config, progress.history)
+    schedule = schedule_state(config, progress.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
     poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
     started, tokens, since = time.monotonic() - progress.seconds, 0, time.monotonic()
@@ -81,7 +84,7 @@ def run_steps(
         tokens += count
 
         last = step == config.steps
-        stopping = step % poll_every == 0 and all_reduce_max(len(signals)) > 0
+        stopping = step % poll_every == 0 and any(all_gather(bool(signals)))
         validating = last or step % config.eval_every == 0
         logging = validating or step % config.log_every == 0
         saving = last or stopping or step % config.checkpoint_every == 0
@@ -89,9 +92,7 @@ def run_steps(
         if not (logging or saving or start):
             continue
 
-        train_metrics = jax.device_get(
-            parallel.unreplicate(state.train_metrics)
-        )  # The loop's only wait for an accelerator.
+        train_metrics = parallel.to_host(state.train_metrics)  # The loop's only wait for an accelerator.
         paused = time.monotonic()
         if train_metrics.first_bad_step:
             raise _diverged("loss or its gradient", int(train_metrics.first_bad_step), config, checkpoints)
@@ -108,9 +109,7 @@ def run_steps(
             progress = dataclasses.replace(progress, last_row=None)
         if logging:
             if validating:
-                with mixed_precision(config.dtype):
-                    fitted, metrics = on_first_process(_validate, task, parallel.unreplicate(state.params))
-                state = state if fitted is None else state._replace(params=parallel.replicate(fitted))
+                state, metrics = _validate(task.validate, config, parallel, state)
                 row |= {f"valid_{name}": value for name, value in metrics.items()}
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
@@ -147,10 +146,23 @@ def check_ending(config: TrainingConfig, progress: Progress) -> None:
         )
 
 
-def _validate(task: Task, params: Params, at_start: bool = False) -> tuple[Params | None, Metrics]:
-    """Parameters that are unchanged need not travel."""
-    fitted, metrics = (getattr(task, "validate_start", task.validate) if at_start else task.validate)(params)
-    return None if fitted is params else fitted, metrics
+def _validate(
+    validate: Callable[[Params], tuple[Params, Metrics]],
+    config: TrainingConfig,
+    parallel: DataParallel,
+    state: TrainState,
+) -> tuple[TrainState, Metrics]:
+    """On all devices. Every process goes on from the figures of process 0, and from what that has fitted."""
+
+    def validate_here(whole: Params) -> tuple[dict[int, np.ndarray], Metrics]:
+        options = determinism_options(config)
+        with mixed_precision(config.dtype), evaluation.on_devices(parallel.devices, whole, options) as params:
+            fitted, metrics = validate(params)
+        pairs = enumerate(zip(jax.tree.leaves(fitted), jax.tree.leaves(params), strict=True))
+        return {index: np.asarray(new) for index, (new, old) in pairs if new is not old}, metrics
+
+    changed, metrics = on_every_process(validate_here, parallel.whole_params(state))
+    return parallel.with_params(state, changed), metrics
 
 
 def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpoints: Checkpoints) -> None:

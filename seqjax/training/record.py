@@ -75,6 +75,8 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
                 name.replace("_", " "),
                 earlier[name],
             )
+    if record["device_count"] > 1 and earlier["settings"].get("fsdp", False) != record["settings"]["fsdp"]:
+        _log.warning("The run's --fsdp has changed, so results will differ by rounding.")
 
 
 def check_command(path: Path, record: dict[str, Any], command: str) -> None:

@@ -16,15 +16,16 @@ from seqjax import plan
 from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.errors import Diverged, Interrupted, UsageError, disk_full_error
-from seqjax.memory import check_fits, tree_bytes
+from seqjax.memory import check_fits
 from seqjax.models import trust
 from seqjax.models.config import RecurrentConfig
 from seqjax.strict_json import to_json
+from seqjax.training import evaluation
 from seqjax.training.checkpoints import Checkpoints, Progress
+from seqjax.training.collectives import all_gather, check_agreement, on_every_process, on_first_process
 from seqjax.training.config import TrainingConfig
 from seqjax.training.curves import draw_curves
-from seqjax.training.devices import on_device
-from seqjax.training.distributed import all_reduce_max, check_agreement, on_first_process
+from seqjax.training.devices import determinism_options, on_device
 from seqjax.training.divergence import describe_divergence
 from seqjax.training.finished import flagfile, restore_assets, stored_result, write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start
@@ -57,7 +58,8 @@ def train(
     `config` has its defaults filled in. `starting_params` replaces the initial ones, unless the run resumes.
     `on_log` is called with each row that is logged.
     """
-    checkpoints, init_state = Checkpoints(run.path), functools.partial(initial_state, task.init, config)
+    checkpoints = Checkpoints(run.path, run.check_claim)
+    init_state = functools.partial(initial_state, task.init, config)
 
     def start() -> tuple[Progress, list[Any]]:
         progress = checkpoints.latest()
@@ -65,9 +67,7 @@ def train(
             _log.info("Resuming the run in %s from step %d.", run.path, progress.step)
             return progress, jax.tree.leaves(checkpoints.restore(progress.step, abstract_state))
         _log.info("Starting a run in %s.", run.path)
-        state = jax.jit(init_state, compiler_options=compiler_options(config))()
-        state = state if starting_params is None else state.starting_from(starting_params(state.params))
-        return progress, jax.tree.leaves(state)
+        return progress, jax.tree.leaves(_starting_state(init_state, config, starting_params))
 
     def needs_step_0() -> bool:
         return not checkpoints.steps() and run.pinned().get("validates_step_0", True)
@@ -77,7 +77,9 @@ def train(
         check_ending(config, checkpoints.latest())
         best_step, params = checkpoints.best_params(abstract_state.params)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
-        return write_result(run, {"step": best_step, **task.score(params, run)})
+        own = jax.local_devices(backend=device.platform)
+        with evaluation.on_devices(own, params, determinism_options(config)) as params:
+            return write_result(run, {"step": best_step, **task.score(params, run)})
 
     with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
         if jax.process_count() > 1:
@@ -87,28 +89,28 @@ def train(
         if result:
             return result
         devices, abstract_state = jax.devices(device.platform), jax.eval_shape(init_state)
-        size, what = (
-            tree_bytes(abstract_state) + tree_bytes(abstract_state.params),
-            "the model, its gradients and its optimiser",
+        parallel = DataParallel(devices, config, abstract_state)
+        remedy = "--hidden_size, --num_layers or --embedding_size"
+        remedy += ", or give --fsdp" if devices[1:] and not config.fsdp else ""
+        check_fits(
+            parallel.bytes_on_each_device(), "the model, its gradients and its optimiser", remedy, device
         )
-        check_fits(size, what, "--hidden_size, --num_layers or --embedding_size", device)
         with deferred_signals() as signals:
             progress, leaves = on_first_process(start)
-            state = jax.tree.unflatten(jax.tree.structure(abstract_state), leaves)
-            parallel = DataParallel(devices, config.batch_size)
+            state = parallel.shard_state(jax.tree.unflatten(jax.tree.structure(abstract_state), leaves))
+            del leaves  # The host's copy.
             stepper, schedule = Stepper(task, config, parallel), schedule_state(config, progress.history)
-            plans = stepper.plans(parallel.shard_state(state), schedule)
-            record = on_first_process(_announce, task, config, run, state.params, devices, plans)
+            plans = stepper.plans(state, schedule)
+            record = on_first_process(_announce, task, config, run, abstract_state.params, devices, plans)
             # Before anything is written, so that smaller sizes can be tried in the same directory.
             if not has_ended(config, progress):
-                stepper.check(parallel.shard_state(state), progress.step + 1, schedule)
+                on_every_process(stepper.check, state, progress.step + 1, schedule)
             on_first_process(_set_up, task, config, run, record)
             with _reporting(config, run, progress, on_log) as report:
                 if on_first_process(needs_step_0):
-                    with mixed_precision(config.dtype):
-                        state, progress = validate_start(task, checkpoints, state)
+                    state, progress = validate_start(task, config, parallel, checkpoints, state)
                 run_steps(task, config, parallel, stepper, checkpoints, state, progress, report, signals)
-        if signal_number := all_reduce_max(signals[0] if signals else 0):
+        if signal_number := max(all_gather(signals[0] if signals else 0)):
             raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)
         return on_first_process(finish)
 
@@ -118,26 +120,29 @@ def fit_closed_form(
     config: TrainingConfig,
     run: RunDirectory,
     fit: Callable[[], tuple[Params, dict[str, Metrics]]],
+    device: Any = None,
 ) -> dict[str, Any]:
     """As `train`, for a model that is fitted without gradient steps (closed form), and logged as one step.
 
-    `fit` gives its arrays by name, and its scores on "train" and on each held-out split.
+    `fit` gives its arrays by name, and its scores on "train" and on each held-out split. `device` is where it
+    computes, if not on the chosen one.
     """
     if jax.process_count() > 1:
         raise UsageError("this model is fitted without steps, in one process. Leave out --coordinator")
-    with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
+    with on_device(config) as chosen, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
         result = _claim(held, data, config, run)
         _remember_cell(config)
         if result:
             return result
         _log.info("Starting a run in %s.", run.path)
-        _set_up(data, config, run, make_record(data, config, [device], None))
-        started, checkpoints = time.monotonic(), Checkpoints(run.path)
+        _set_up(data, config, run, make_record(data, config, [device or chosen], None))
+        started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
         params, scores = fit()
         row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
         row |= {f"valid_{name}": value for name, value in scores["valid"].items()}
         if losses := describe_divergence(row, None):
             raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
+        run.check_claim()
         with contextlib.closing(MetricsLog(run, 0)) as log:
             log.append(row)
         run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
@@ -149,6 +154,24 @@ def fit_closed_form(
 def program() -> list[str]:
     """How this user calls seqjax."""
     return ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
+
+
+def _starting_state(
+    init_state: Callable[[], TrainState],
+    config: TrainingConfig,
+    starting_params: Callable[[Params], Params] | None,
+) -> TrainState:
+    """On the host. With FSDP one device may not hold it all, so the optimiser's part is made by itself."""
+
+    def compute(part: Callable[[TrainState], Any]) -> Any:
+        return jax.jit(lambda: part(init_state()), compiler_options=compiler_options(config))()
+
+    state = compute(lambda state: state._replace(optimizer=None) if config.fsdp else state)
+    state = state if starting_params is None else state.starting_from(starting_params(state.params))
+    state = jax.device_get(state)
+    if config.fsdp:
+        state = state._replace(optimizer=jax.device_get(compute(lambda state: state.optimizer)))
+    return state
 
 
 def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: RunDirectory) -> Any:
@@ -197,7 +220,7 @@ def _announce(
         devices[0].device_kind if len(devices) == 1 else f"{len(devices)} {devices[0].device_kind} devices"
     )
     how = f" with the {implementation} implementation" if implementation else ""
-    _log.info(f"{size:,} parameters, on {where}{how}.")
+    _log.info(f"{size:,} parameters, {'sharded over' if config.fsdp and devices[1:] else 'on'} {where}{how}.")
     for note in plan.notes(plans):
         _log.info("%s.", note)
     if spare := -config.batch_size % len(devices):
@@ -244,25 +267,28 @@ def _reporting(
 ) -> Iterator[Callable[[Row], None]]:
     """Yields what the first process does with each row. The curves are drawn however training ends."""
     assert config.steps
-    if jax.process_index():
-        yield lambda row: None
-        return
-    try:
-        with (
-            contextlib.closing(MetricsLog(run, progress.step, progress.last_row)) as log,
-            show_progress(progress.step, config.steps) as show,
-        ):
+    outputs: list[Callable[[Row], None]] = []
 
-            def report(row: Row) -> None:
-                log.append(row)
-                show(row)
-                if on_log:
-                    on_log(row)
-
-            yield report
-    finally:
+    def draw() -> None:
         if rows := list(logged_rows(run)):
             run.write("curves.png", draw_curves(rows, Checkpoints(run.path).latest().best_step))
+
+    def begin(steps: int) -> None:
+        opened.callback(draw)
+        log = opened.enter_context(contextlib.closing(MetricsLog(run, progress.step, progress.last_row)))
+        outputs.extend(
+            filter(None, [log.append, opened.enter_context(show_progress(progress.step, steps)), on_log])
+        )
+
+    def report(row: Row) -> None:
+        run.check_claim()
+        for output in outputs:
+            output(row)
+
+    with contextlib.ExitStack() as opened:
+        on_first_process(begin, config.steps)
+        yield report
+        on_first_process(opened.close)
 
 
 @contextlib.contextmanager

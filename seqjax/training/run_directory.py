@@ -15,13 +15,14 @@ from typing import Any, Self
 import numpy as np
 
 from seqjax.errors import UsageError
+from seqjax.training.locks import Lock
 from seqjax.training.migration import check_format, migrate, migrate_result
 from seqjax.training.migration.studies import shared_pins
 
-SWEEP_FILE = "sweep.json"
+SWEEP_FILE, LOCK_FILE = "sweep.json", ".seqjax.lock"
 
-_LOCK = ".seqjax.lock"
 _PARTIAL = ".seqjax.partial"
+_TRANSIENT = (".seqjax.", ".filelock")
 
 
 def as_archive(arrays: Mapping[str, np.ndarray | None]) -> bytes:
@@ -37,11 +38,16 @@ class RunDirectory:
             raise UsageError(f"{path} is a URL; a run directory must be on a disk or a mounted file system")
         self.path = Path(path).expanduser()
         self.written: set[str] = set()
+        self._lock: Lock | None = None
 
     @classmethod
     def named_by_time(cls, command: str) -> Self:
         now = datetime.datetime.now()
         return cls(f"runs/{command}-{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03d}")
+
+    def names(self) -> list[str]:
+        """Of its files, but for those of locks and unfinished writes."""
+        return sorted(path.name for path in self.path.iterdir() if not path.name.startswith(_TRANSIENT))
 
     def record(self) -> dict[str, Any] | None:
         """run.json in today's format, or `None` if no run has started here. Foreign files are an error."""
@@ -49,7 +55,7 @@ class RunDirectory:
             return None
         if not self.path.is_dir():
             raise UsageError(f"{self.path} is a file; a run needs a directory")
-        names = sorted({path.name for path in self.path.iterdir()} - {_LOCK, _PARTIAL})
+        names = self.names()
         if not names:
             return None
         if SWEEP_FILE in names:
@@ -108,24 +114,29 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Creates the directory and keeps other runs out. The lock never outlives the process."""
-        import filelock
-
+        """Creates the directory and keeps other runs out, on any machine."""
         self.record()  # Refuses a stranger's directory before a lock file is left in it.
-        lock = filelock.FileLock(self.path / _LOCK)
+        lock = Lock(self.path / LOCK_FILE)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise UsageError(
-                f"{self.path} is in use by another run. Wait for that to end, or give another --workdir"
-            ) from error
+            is_free = lock.take(patient=True)
         except OSError as error:
             raise UsageError(f"--workdir={self.path}: cannot write there: {error.strerror}") from error
+        if not is_free:
+            raise UsageError(
+                f"{self.path} is in use by another run. Wait for that to end, or give another --workdir"
+            )
+        self._lock = lock
         try:
             yield
         finally:
+            self._lock = None
             lock.release()
+
+    def check_claim(self) -> None:
+        """Raises if another process may have taken the directory from this one."""
+        if self._lock:
+            self._lock.check()
 
     def read_json(self, name: str) -> Any:
         try:
@@ -175,6 +186,7 @@ class RunDirectory:
 
     def write(self, name: str, content: str | bytes) -> None:
         """Replaces a file in one step, so that it is never seen, or left, half written."""
+        self.check_claim()
         partial = self.path / _PARTIAL
         partial.unlink(missing_ok=True)  # In someone else's run it could be a link to any file.
         try:

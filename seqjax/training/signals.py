@@ -1,10 +1,13 @@
-"""Deferring SIGINT and SIGTERM (preemption) until the loop can save a checkpoint."""
+"""Deferring Ctrl-C and preemption until the loop can save a checkpoint."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+
+# srun passes SIGUSR1 on, whereas SIGTERM makes it kill its tasks.
+PREEMPTION = (signal.SIGTERM, signal.SIGUSR1)
 
 
 @contextlib.contextmanager
@@ -19,7 +22,7 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
 
     # Python lets only the main thread handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (signal.SIGINT, *PREEMPTION) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

@@ -12,6 +12,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.kernels.tuning import default_platform
 from seqjax.training.config import TrainingConfig
+from seqjax.training.devices import determinism_options
 from seqjax.training.optimizers import make_optimizer
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 
@@ -50,6 +51,24 @@ class TrainState(NamedTuple):
         return self.params if self.raw_params is None else self.raw_params
 
 
+class Layout:
+    """How the state and the sums lie on the devices between steps. This is that of one device."""
+
+    shardings: TrainState | None = None
+    sum_shardings: Any = None
+
+    def trimmed(self, state: TrainState, sums: Sums | None) -> tuple[TrainState, Any]:
+        """From how they are kept to the model's own shapes."""
+        return state, sums
+
+    def padded(self, state: TrainState, sums: Sums | None) -> tuple[TrainState, Any]:
+        """The reverse of `trimmed`."""
+        return state, sums
+
+
+_ONE_DEVICE = Layout()
+
+
 def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
     params, carry = init(_keys(config)[0])
     raw_params = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
@@ -59,7 +78,7 @@ def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: Tra
 
 
 def compiler_options(config: TrainingConfig) -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+    options = determinism_options(config)
     # LLVM's third level takes up to twice as long to compile, for a step that is no faster.
     if default_platform() == "cpu" and _LLVM_LEVEL not in os.environ.get("XLA_FLAGS", ""):
         options[_LLVM_LEVEL] = 2
@@ -67,20 +86,21 @@ def compiler_options(config: TrainingConfig) -> dict[str, Any]:
 
 
 def make_accumulator(
-    loss_of: Loss, config: TrainingConfig, shardings: TrainState | None = None
+    loss_of: Loss, config: TrainingConfig, layout: Layout = _ONE_DEVICE
 ) -> Callable[..., tuple[TrainState, Sums]]:
     """Compiles gradient accumulation: `(state, batch, batches finished, sums or None) -> (state, sums)`."""
 
     def accumulate(
         state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
     ) -> tuple[TrainState, Sums]:
-        return _add_gradients(loss_of, config, state, batch, index, sums)
+        state, sums = layout.trimmed(state, sums)
+        return layout.padded(*_add_gradients(loss_of, config, state, batch, index, sums))
 
-    return _compiled(accumulate, config, (0, 3), shardings and (shardings, shardings.params))
+    return _compiled(accumulate, config, (0, 3), (layout.shardings, layout.sum_shardings))
 
 
 def make_train_step(
-    loss_of: Loss, config: TrainingConfig, shardings: TrainState | None = None
+    loss_of: Loss, config: TrainingConfig, layout: Layout = _ONE_DEVICE
 ) -> Callable[..., TrainState]:
     """Compiles `(state, batch, steps finished, schedule, sums) -> state`. The old state is donated.
 
@@ -96,6 +116,7 @@ def make_train_step(
         sums: Sums | None = None,
     ) -> TrainState:
         schedule = schedule or schedule_state(config, ())
+        state, sums = layout.trimmed(state, sums)
         state, sums = _add_gradients(loss_of, config, state, batch, (step + 1) * batches - 1, sums)
         with jax.named_scope("optimizer"):
             loss, grads = optax.tree.scale(1 / batches, sums)
@@ -116,9 +137,10 @@ def make_train_step(
         train_metrics = MetricAccumulator(
             old.steps + 1, old.loss + loss, old.grad_norm + grad_norm, first_bad_step
         )
-        return TrainState(params, optimizer_state, state.carry, train_metrics, raw_params)
+        state = TrainState(params, optimizer_state, state.carry, train_metrics, raw_params)
+        return layout.padded(state, None)[0]
 
-    return _compiled(train_step, config, (0,), shardings)
+    return _compiled(train_step, config, (0,), layout.shardings)
 
 
 def _compiled(

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from seqjax import plan
+from seqjax.cells.base import Carry, Params
 from seqjax.memory import check_program
 from seqjax.training.config import TrainingConfig
 from seqjax.training.parallel import DataParallel
@@ -19,8 +20,12 @@ class Stepper:
 
     def __init__(self, task: Task, config: TrainingConfig, parallel: DataParallel) -> None:
         self._task, self._parallel, self._batches = task, parallel, config.accumulation_steps
-        self._train_step = make_train_step(task.loss, config, parallel.shardings)
-        self._accumulate = make_accumulator(task.loss, config, parallel.shardings)
+
+        def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Carry]:
+            return task.loss(parallel.gathered(params), *arguments)
+
+        self._train_step = make_train_step(loss, config, parallel)
+        self._accumulate = make_accumulator(loss, config, parallel)
         self._checked: set[Any] = set()
 
     def plans(self, state: TrainState, schedule: ScheduleState) -> list[plan.Plan]:

@@ -69,6 +69,7 @@ class Task(Data, Protocol):
     def validate(self, params: Params) -> tuple[Params, Metrics]:
         """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss".
 
+        Every process calls this, and `evaluation.map_batches` shares the work out among their devices.
         A task may also have a quicker `validate_start`, which is then called for step 0.
         """
 

@@ -1,11 +1,15 @@
-"""A run of each task. `python -m tests.training.parallel_cases DATA FOLDER [ADDRESS ID]` trains them all."""
+"""A run of each task. `python -m tests.training.parallel_cases DATA FOLDER JSON [ADDRESS ID]` trains them."""
 
+import dataclasses
+import json
 import random
 import sys
 from pathlib import Path
 
+import jax
+from jax._src.distributed import global_state
+
 from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
-from seqjax.training.distributed import ProcessConfig, init_distributed
 from tests import labelled, sequences, texts
 
 # Six rows divide among two devices, and not among four.
@@ -38,13 +42,25 @@ def cases(data):
     }
 
 
-def train_all(data, folder):
+def train_all(data, folder, names=None, **settings):
     for name, (task, config) in cases(data).items():
-        task.train(config, folder / name)
+        if name in (names or [name]):
+            task.train(dataclasses.replace(config, **settings), folder / name)
+
+
+def number_as_a_pod_does():
+    """The devices' `process_index` follows the wiring there, and is not the process's rank."""
+    own = global_state.process_id
+    global_state.process_id = global_state.num_processes - 1 - own
+    jax.devices()
+    global_state.process_id = own
+    assert jax.process_index() != own
 
 
 if __name__ == "__main__":
-    data, folder, *place = sys.argv[1:]
-    several = {"coordinator": place[0], "num_processes": 2, "process_id": int(place[1])} if place else {}
-    with init_distributed(ProcessConfig(**several)):
-        train_all(Path(data), Path(folder))
+    data, folder, settings, *place = sys.argv[1:]
+    if place:
+        address, options = place[0], {"cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, 2, int(place[1]), coordinator_bind_address=address, **options)
+        number_as_a_pod_does()
+    train_all(Path(data), Path(folder), **json.loads(settings))

@@ -18,6 +18,7 @@ import pytest
 from seqjax.tasks import lm
 from seqjax.training.checkpoints import Checkpoints
 from tests.texts import flags, logged, outcome
+from tests.training import small
 from tests.training.parallel_cases import cases, train_all, write_data
 
 TIMEOUT = 10
@@ -54,48 +55,102 @@ def assert_alike(run, other):
     for ours, theirs in zip(logged(run), logged(other), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-3), run
     results = [json.loads((each / "result.json").read_text())["valid"] for each in (run, other)]
-    assert results[0]["loss"] == pytest.approx(results[1]["loss"], abs=1e-3)
+    for name, value in results[0].items():
+        assert value == pytest.approx(results[1][name], abs=1e-3 if name == "loss" else 1e-2), (run, name)
+
+
+def without_its_end(run, copy):
+    shutil.copytree(run, copy)
+    shutil.rmtree(copy / "checkpoints/40")
+    (copy / "result.json").unlink()
+    return copy
+
+
+def driver(data, folder, *place, **settings):
+    return ["tests.training.parallel_cases", data, folder, json.dumps(settings), *place]
+
+
+def dumping(folder, names):
+    """A program that is loaded from the cache is not dumped."""
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={folder} --xla_dump_hlo_module_re={names}"
+    return {"XLA_FLAGS": flags, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+
+
+def dumped(folder, name=""):
+    return [path.read_text() for path in folder.glob(f"*{name}*after_optimizations.txt")]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """With a run of each task on one device, in `one`."""
+    write_data(folder := tmp_path_factory.mktemp("parallel"))
+    train_all(folder, folder / "one")
+    return folder
 
 
 @pytest.mark.slow
-def test_every_task_trains_alike_on_one_device_four_and_two_processes(tmp_path):
-    write_data(tmp_path)
-    driver = ["tests.training.parallel_cases", tmp_path]
-    dump = f"--xla_dump_to={tmp_path}/hlo --xla_dump_hlo_module_re=train_step|accumulate"
-    # A program that is loaded from the cache is not dumped.
-    environment = {"XLA_FLAGS": f"{os.environ['XLA_FLAGS']} {dump}", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    with running([[*driver, tmp_path / "four"]], devices=4, **environment) as processes:
-        train_all(tmp_path, tmp_path / "one")
+def test_every_task_trains_and_validates_alike_on_four_devices(data, tmp_path):
+    environment = dumping(tmp_path / "hlo", "train_step|accumulate|jit_evaluate")
+    with running([driver(data, tmp_path)], devices=4, **environment) as processes:
         finish(processes)
-    for name in cases(tmp_path):
-        assert_alike(tmp_path / "four" / name, tmp_path / "one" / name)
-        assert json.loads((tmp_path / "four" / name / "run.json").read_text())["device_count"] == 4
-    programs = [path.read_text() for path in (tmp_path / "hlo").glob("*after_optimizations.txt")]
-    assert len(programs) == 8 and all("all-reduce" in program for program in programs)
-    assert [
-        line for program in programs for line in re.findall(r".* all-(?:gather|to-all)\(.*", program)
-    ] == []
-    assert sum('custom_call_target="seqjax' in program for program in programs) == 8
+    for name in cases(data):
+        assert_alike(tmp_path / name, data / "one" / name)
+        assert json.loads((tmp_path / name / "run.json").read_text())["device_count"] == 4
+    steps = dumped(tmp_path / "hlo", "train_step") + dumped(tmp_path / "hlo", "accumulate")
+    assert len(steps) == 8 and all("all-reduce" in program for program in steps)
+    assert [line for program in steps for line in re.findall(r".* all-(?:gather|to-all)\(.*", program)] == []
+    assert sum('custom_call_target="seqjax' in program for program in steps) == 8
+    validations = dumped(tmp_path / "hlo", "jit_evaluate")
+    assert len(validations) >= len(cases(data))
+    assert all("num_partitions=4" in each and not re.search(r" all-\w+\(", each) for each in validations)
 
     # A checkpoint of four devices, with its padded carry, goes on with one.
-    moved = shutil.copytree(tmp_path / "four/words", tmp_path / "moved")
-    shutil.rmtree(moved / "checkpoints/40")
-    (moved / "result.json").unlink()
-    lm.train(cases(tmp_path)["words"][1], moved)
-    assert_alike(moved, tmp_path / "one/words")
+    lm.train(cases(data)["words"][1], moved := without_its_end(tmp_path / "words", tmp_path / "moved"))
+    assert_alike(moved, data / "one/words")
 
-    # And one of a single device goes on with two processes, of which the second has no run directory.
-    shutil.copytree(tmp_path / "one/words", tmp_path / "two/words")
-    shutil.rmtree(tmp_path / "two/words/checkpoints/40")
-    (tmp_path / "two/words/result.json").unlink()
+
+@pytest.mark.slow
+def test_every_task_trains_alike_with_fsdp_in_the_processes_of_a_pod(data, tmp_path):
+    """The second process has no run directory."""
+    without_its_end(data / "one/words", tmp_path / "pod/words")
     address = free_address()
-    with running(
-        [[*driver, tmp_path / "two", address, 0], [*driver, tmp_path / "none", address, 1]]
-    ) as processes:
+    places = enumerate([tmp_path / "pod", tmp_path / "none"])
+    with running([driver(data, path, address, i, fsdp=True) for i, path in places], devices=2) as processes:
         finish(processes)
-    for name in cases(tmp_path):
-        assert_alike(tmp_path / "two" / name, tmp_path / "one" / name)
+    for name in cases(data):
+        assert_alike(tmp_path / "pod" / name, data / "one" / name)
     assert not (tmp_path / "none").exists()
+
+    for name in ("classifier", "memory"):
+        task, config = cases(data)[name]
+        task.train(config, moved := without_its_end(tmp_path / "pod" / name, tmp_path / name))
+        assert_alike(moved, data / "one" / name)
+
+
+@pytest.mark.slow
+def test_on_four_devices():
+    with running([["pytest", "-q", "tests/training/on_four_devices.py"]], devices=4) as processes:
+        finish(processes)
+
+
+@pytest.mark.slow
+def test_an_error_in_one_process_is_raised_in_all(tmp_path):
+    address = free_address()
+    with running([["tests.training.two_processes", tmp_path, address, i] for i in range(2)]) as processes:
+        first, second = (json.loads(output.splitlines()[-1]) for output, _ in finish(processes))
+    assert first == {
+        "validation in 0": "KeyError: 'planted'",
+        "validation in 1": "RuntimeError: Unpicklable: planted",
+        "a batch of 1": "KeyError: 'planted'",
+        "on_log": "SystemExit: planted",
+        "opening the log": "KeyError: 'planted'",
+        "the curves": "KeyError: 'planted'",
+        "scoring": "KeyError: 'planted'",
+        "no fault": None,
+    }
+    assert second == first | {"validation in 1": "Unpicklable: planted"}
+    small.train(tmp_path / "alone")  # They validated on many batches, which they took in turns.
+    assert_alike(tmp_path / "whole", tmp_path / "alone")
 
 
 @pytest.fixture
@@ -142,6 +197,37 @@ def test_processes_with_different_flags_are_refused(pair, tmp_path):
     with pair(tmp_path / "run", "--seed=1") as processes:
         assert "process 1 differs from process 0 in --seed" in finish(processes, 2)[1][1]
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_crash_outside_any_exchange_ends_both_processes_at_once(tmp_path):
+    """Long before their timeouts. They find each other as under srun, which JAX tries before any cloud."""
+    (tmp_path / "crashing.py").write_text(
+        "import os, sys\n"
+        "from seqjax.__main__ import main\n"
+        "from seqjax.tasks.memory.task import MemoryTask\n"
+        "os.environ['SLURM_PROCID'] = os.environ['SLURM_NODEID'] = sys.argv.pop()\n"
+        "if os.environ['SLURM_PROCID'] == '1':\n"
+        "    MemoryTask.count_tokens = lambda self, index: 1 // (2 - index)\n"
+        "sys.exit(main())\n"
+    )
+    address = free_address()
+    srun = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_NTASKS": "2",
+        "SLURM_LOCALID": "0",
+    }
+    srun |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "JAX_COORDINATOR_PORT": address.partition(":")[2]}
+    srun |= {
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
+    }
+    settings = small.flags(workdir=tmp_path / "run", coordinator="auto", process_timeout=900)
+    with running([["crashing", "train_memory", *settings, i] for i in range(2)], **srun) as processes:
+        logs = [process.communicate(timeout=200)[1] for process in processes]
+    assert [process.returncode for process in processes] == [1, 1], logs
+    assert "another process of the run is lost" in logs[0] and "ZeroDivisionError" in logs[1]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import os
+import socket
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -79,7 +80,8 @@ def make_private(directory: Path) -> None:
 
 
 def _write(path: Path, blocks: Iterable[bytes]) -> Path:
-    partial, checksum = path.with_suffix(".partial"), zlib.crc32(path.name.encode())
+    # The lock may not reach other machines, which then write the same bytes to files of their own.
+    partial, checksum = path.with_suffix(f".{socket.gethostname()}.partial"), zlib.crc32(path.name.encode())
     try:
         with open(partial, "wb", opener=functools.partial(os.open, mode=_PRIVATE_FILE)) as file:
             for block in blocks:

@@ -13,6 +13,7 @@ from seqjax.cells.base import Params
 from seqjax.data.batching import scoring_batches
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
+from seqjax.training.evaluation import map_batches
 from seqjax.training.task import Metrics
 
 # How many rows' worth of evidence it takes to move the blend from equal shares.
@@ -29,8 +30,12 @@ def head_logits(
     """Positions among `rows` (by default all), in no order, with their logits `[n, heads, classes]`."""
     rows = np.arange(len(examples)) if rows is None else rows
     lengths = examples.sequences.lengths[rows]
-    for batch, real, width in scoring_batches(lengths, preprocessor.max_length, model.pooling == "concat"):
-        logits = _apply(model, params, preprocessor.inputs(examples, rows[batch], width))
+    batches = scoring_batches(lengths, preprocessor.max_length, model.pooling == "concat")
+
+    def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Inputs]:
+        return (preprocessor.inputs(examples, rows[batch[0]], batch[2]),)
+
+    for (batch, real, _), logits in map_batches(_apply, model, params, batches, inputs):
         yield batch[:real], np.asarray(logits, np.float64)[:real]
 
 

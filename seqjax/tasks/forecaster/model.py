@@ -16,6 +16,8 @@ from seqjax.models.forecaster import Forecaster, Inputs
 from seqjax.tasks.forecaster.config import Config
 from seqjax.tasks.forecaster.preprocessor import Preprocessor
 from seqjax.tasks.forecaster.windows import Steps
+from seqjax.training.devices import in_float64
+from seqjax.training.evaluation import map_batches
 
 Classic: TypeAlias = Autoregression | Smoothing | StateSpace
 Model: TypeAlias = Forecaster | Classic
@@ -91,18 +93,20 @@ def forecasts(
     """Some of the origins at a time, with their forecasts. A filter remembers the series from its start."""
     size = max(1, _BATCH_ELEMENTS // (sum(config.window) * sum(array.shape[1] for array in steps.inputs)))
     size = min(size, _MAX_BATCH_SIZE, len(origins))
-    if not isinstance(model, Forecaster):
-        check_states(model, steps)
-        states = np.concatenate([_filtered(model, params, each) for each in steps.targets_by_series()])
-    for start in range(0, len(origins), size):
-        part = origins[start : start + size]
-        padded = np.resize(part, size)
-        if isinstance(model, Forecaster):
-            found = _apply(model, params, steps.windows(padded, config))
-        else:
-            with jax.enable_x64():
-                found = _forecast(model, params, states[steps.history(padded, model.memory, config.season)])
-        yield part, np.asarray(found, np.float64)[: len(part)]
+    parts = [origins[start : start + size] for start in range(0, len(origins), size)]
+    if isinstance(model, Forecaster):
+        found = map_batches(
+            _apply, model, params, parts, lambda part: (steps.windows(np.resize(part, size), config),)
+        )
+        yield from ((part, np.asarray(values, np.float64)[: len(part)]) for part, values in found)
+        return
+    check_states(model, steps)
+    states = np.concatenate([_filtered(model, params, each) for each in steps.targets_by_series()])
+    for part in parts:
+        latest = states[steps.history(np.resize(part, size), model.memory, config.season)]
+        with in_float64():
+            values = np.asarray(_forecast(model, params, latest))
+        yield part, values[: len(part)]
 
 
 def _filtered(model: Classic, params: Params, values: np.ndarray) -> np.ndarray:
@@ -110,7 +114,7 @@ def _filtered(model: Classic, params: Params, values: np.ndarray) -> np.ndarray:
     padded = np.pad(
         values, [(0, 2 ** len(values).bit_length() - len(values)), (0, 0)], constant_values=np.nan
     )
-    with jax.enable_x64():
+    with in_float64():
         return np.asarray(_states(model, params, padded[None]))[0, : len(values)]
 
 

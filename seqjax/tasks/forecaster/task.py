@@ -25,6 +25,7 @@ from seqjax.tasks.forecaster.scoring import Scorer
 from seqjax.tasks.forecaster.splits import Split
 from seqjax.tasks.preflight import open_run
 from seqjax.training import run as runs
+from seqjax.training.devices import float64_device, in_float64
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Metrics, Source
 
@@ -122,7 +123,9 @@ def train(
     if not isinstance(model, Forecaster):
         for split in data.splits.values():
             check_states(model, split.steps)
-        return runs.fit_closed_form(data, config, run, functools.partial(_fit, model, data, config))
+        return runs.fit_closed_form(
+            data, config, run, functools.partial(_fit, model, data, config), float64_device()
+        )
     if config.linear_path:
         check_size(*config.window)
     config.check_batch(sum(config.window) * len(data.preprocessor.columns))
@@ -140,7 +143,7 @@ def train(
 
 def _fit(model: Classic, data: Data, config: Config) -> tuple[Params, dict[str, Metrics]]:
     scorer, train = Scorer(config, data.preprocessor, model), data.splits["train"]
-    with jax.enable_x64():  # The filter's covariances and the least squares both need it.
+    with in_float64():  # The filter's covariances and the least squares both need it.
         params = model.fit(train.steps.targets_by_series())
     with np.errstate(all="ignore"):
         params["interval_widths"] = scorer.fit_widths(params, train, data.splits["valid"])

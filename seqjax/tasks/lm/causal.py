@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
 from seqjax.tasks.lm.windows import ScoringBatch, TrainingBatch, scoring_windows
+from seqjax.training.evaluation import device_count, map_batches
 from seqjax.training.task import Metrics
 
 
@@ -32,12 +34,23 @@ def window_loss(
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, streams: int = 1) -> Metrics:
     """Metrics over every token. Several streams are faster than one, and see less context at their starts."""
+    # The streams are divided among the devices. Rows that fill up the last group count for nothing.
+    rows = -(-streams // device_count())
+    groups = np.arange(-(-streams // rows) * rows).reshape(-1, rows)
 
-    def sums() -> Iterator[jax.Array]:
-        carry = model.initial_carry(params, streams)
-        for batch in scoring_windows(text.tokens, text.start_id, streams, SCORING_BATCH_TOKENS // streams):
-            carry, total = score_window(model, params, carry, batch)
-            yield total
+    def inputs(window: ScoringBatch, carries: list[Carry], group: int) -> tuple[Carry, ScoringBatch]:
+        own = ScoringBatch(*(array[groups[group] % streams] for array in window))
+        return carries[group], own._replace(mask=own.mask & (groups[group] < streams)[:, None])
+
+    def sums() -> Iterator[np.ndarray]:
+        carries = [jax.device_get(model.initial_carry(params, rows))] * len(groups)
+        for window in scoring_windows(text.tokens, text.start_id, streams, SCORING_BATCH_TOKENS // rows):
+            of_group = functools.partial(inputs, window, carries)
+            for group, (carry, total) in map_batches(
+                score_window, model, params, range(len(groups)), of_group
+            ):
+                carries[group] = carry
+                yield total
 
     return metrics(sums(), text)
 

@@ -1,7 +1,6 @@
 """Masked language modelling: the loss of BERT (Devlin et al., 2019), and a text's score."""
 
 import functools
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from seqjax.cells.base import Params
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
+from seqjax.training.evaluation import map_batches
 from seqjax.training.task import Metrics
 
 # Of the tokens to predict, most become the mask token, some a random token, and the rest stay as they are.
@@ -57,17 +57,15 @@ def window_loss(
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, length: int) -> Metrics:
     """Pseudo-likelihood metrics over every token, each masked once in its own window of `length`."""
+    rows = max(1, SCORING_BATCH_TOKENS // length)
 
-    def sums() -> Iterator[jax.Array]:
-        rows = max(1, SCORING_BATCH_TOKENS // length)
-        for first in range(0, len(text.tokens), rows * length):
-            real = text.tokens[first : first + rows * length]
-            tokens = np.pad(real.astype(np.int32), (0, rows * length - len(real))).reshape(rows, length)
-            yield _score_windows(
-                model, params, tokens, np.clip(len(real) - length * np.arange(rows), 0, length)
-            )
+    def inputs(first: int) -> tuple[np.ndarray, np.ndarray]:
+        real = text.tokens[first : first + rows * length]
+        tokens = np.pad(real.astype(np.int32), (0, rows * length - len(real))).reshape(rows, length)
+        return tokens, np.clip(len(real) - length * np.arange(rows), 0, length)
 
-    return metrics(sums(), text)
+    found = map_batches(_score_windows, model, params, range(0, len(text.tokens), rows * length), inputs)
+    return metrics((total for _, total in found), text)
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -15,6 +15,7 @@ from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.tagger.preprocessor import MAX_WIDTH, Examples, Preprocessor
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags, span_scores
+from seqjax.training.evaluation import map_batches
 from seqjax.training.task import Metrics
 
 _log = logging.getLogger(__name__)
@@ -31,10 +32,14 @@ def tag(
     found, nats = dict[int, list[str]](), 0.0
     widths = np.maximum(examples.widths, np.where(examples.widths > _SHORT, _USUAL, _SHORT))
     all_known = examples.tags is None or bool((examples.tags.values >= 0).all())
-    for rows, real, width in scoring_batches(widths, MAX_WIDTH):
+
+    def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Inputs, np.ndarray | None, bool]:
+        rows, _, width = batch
         true = examples.tags.padded(rows, width) if examples.tags else None
-        inputs = preprocessor.inputs(examples, rows, width)
-        best, losses = jax.device_get(_apply(model, params, inputs, true, all_known))
+        return preprocessor.inputs(examples, rows, width), true, all_known
+
+    batches = scoring_batches(widths, MAX_WIDTH)
+    for (rows, real, _), (best, losses) in map_batches(_apply, model, params, batches, inputs):
         found |= {row: names[best[index, : lengths[row]]].tolist() for index, row in enumerate(rows[:real])}
         nats += 0.0 if losses is None else float(losses[:real].sum(dtype=np.float64))
     return [found[row] for row in range(len(lengths))], nats

@@ -17,6 +17,7 @@ from seqjax.tasks.translator.bleu import bleu_and_chrf, has_sacrebleu, reference
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
 from seqjax.tasks.translator.pairs import Pairs
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
+from seqjax.training.evaluation import map_batches
 from seqjax.training.task import Metrics
 
 _SEARCH_BATCH_STEPS = 512
@@ -24,20 +25,25 @@ _SEARCH_BATCH_STEPS = 512
 
 def likelihood(model: Translator, params: Params, examples: Examples) -> Metrics:
     """Over the target tokens, under teacher forcing."""
-    assert examples.targets
-    lengths, nats = np.maximum(examples.sources.lengths, examples.targets.lengths), 0.0
-    for rows, real, width in scoring_batches(lengths, MAX_LENGTH):
-        target_width = (
-            width if model.source_vocab_size else int(scoring_width(examples.targets.lengths[rows].max()))
-        )
-        losses = _losses(model, params, examples.inputs(rows, _source_width(examples, width), target_width))
+    targets = examples.targets
+    assert targets
+    lengths, nats = np.maximum(examples.sources.lengths, targets.lengths), 0.0
+
+    def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Inputs]:
+        rows, _, width = batch
+        target_width = width if model.source_vocab_size else int(scoring_width(targets.lengths[rows].max()))
+        return (examples.inputs(rows, _source_width(examples, width), target_width),)
+
+    for (_, real, _), losses in map_batches(
+        _losses, model, params, scoring_batches(lengths, MAX_LENGTH), inputs
+    ):
         nats += np.asarray(losses, np.float64)[:real].sum()
-    loss = float(nats / examples.targets.lengths.sum())
+    loss = float(nats / targets.lengths.sum())
     return {
         "loss": loss,
         "perplexity": math.exp(min(loss, 700)),
         "bits_per_character": float((nats + examples.spelling) / math.log(2) / examples.characters),
-        "unknown_share": examples.unknown_tokens / len(examples.targets.values),
+        "unknown_share": examples.unknown_tokens / len(targets.values),
     }
 
 
@@ -55,11 +61,15 @@ def search(
     """The tokens of each source's translation, without the end token."""
     check_search(model, config)
     lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
-    for rows, real, width in scoring_batches(lengths, MAX_LENGTH, steps=_SEARCH_BATCH_STEPS):
-        inputs = examples.inputs(rows, _source_width(examples, width))
+
+    def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Any, ...]:
+        rows, _, width = batch
         limits = preprocessor.limits(np.append(lengths[rows], [width]), config.max_length)
         options = config.beam_size, int(limits[-1]), config.length_penalty
-        tokens, counts, _ = jax.device_get(_search(model, params, inputs, limits[:-1], *options))
+        return examples.inputs(rows, _source_width(examples, width)), limits[:-1], *options
+
+    batches = scoring_batches(lengths, MAX_LENGTH, steps=_SEARCH_BATCH_STEPS)
+    for (rows, real, _), (tokens, counts, _) in map_batches(_search, model, params, batches, inputs):
         found |= {row: tokens[index, : counts[index] - 1] for index, row in enumerate(rows[:real])}
     return [found[row] for row in range(len(lengths))]
 
