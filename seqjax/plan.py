@@ -18,6 +18,7 @@ from seqjax.cells.inputs import Inputs, as_inputs, feature_sizes, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, check_layer
 from seqjax.cells.precision import default_precision
 from seqjax.kernels import dispatch, tuning
+from seqjax.kernels.fused import gpu
 from seqjax.kernels.interface import Request, Types
 
 _OTHER_OPTIONS = {"lengths", "mask", "resets", "reverse", "key", "chunk_size"}
@@ -89,7 +90,12 @@ def make_plan(
         has_mask=not given.isdisjoint(("lengths", "mask")),
         has_resets="resets" in given,
         has_key="key" in given,
-        settings=(tuning.default_platform(), jax.dtypes.canonicalize_dtype(float), default_precision()),
+        settings=(
+            tuning.default_platform(),
+            jax.dtypes.canonicalize_dtype(float),
+            default_precision(),
+            gpu.interpreter(),
+        ),
     )
     return _plan(layer, Types.of((params, xs)), call)
 
@@ -173,7 +179,7 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
 
 def _choose(use: Hashable, request: Request, implementation: str) -> Choice:
     name, note = dispatch.choose(request, implementation)
-    took_the_cpus_kernel = (implementation, name, tuning.default_platform()) == ("auto", "fused", "cpu")
+    took_the_cpus_kernel = (implementation, name) == ("auto", "fused") and dispatch.uses_the_cpus_kernel()
     return Choice(use, name, note, name == "scan" or took_the_cpus_kernel)
 
 

@@ -236,9 +236,11 @@ def _run_cell(
         return function(carry, Steps(xs, context.mask, context.resets, context.keys), options)
 
     name = choice.implementation
-    chosen = functools.partial(by, _load(name), dispatch.TABLE[name].takes_chunk_size)
+    chosen = functools.partial(by, _load(name), dispatch.table()[name].takes_chunk_size)
     if choice.is_for_a_cpu and (lean_scan := dispatch.load_lean_scan()):
         carry, outputs = _by_platform(chosen, functools.partial(by, lean_scan))
+    elif name == "fused" and dispatch.uses_the_cpus_kernel():
+        carry, outputs = _by_platform(chosen, functools.partial(by, dispatch.load_gpu_kernel()))
     else:
         carry, outputs = chosen()
     return (outputs.carries if options.return_carries else carry), outputs.ys

@@ -15,6 +15,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from seqjax.kernels.fused import gpu
 from tests import labelled, sequences, texts
 
 ROOT = Path(__file__).parents[1]
@@ -92,7 +93,7 @@ def test_python_examples(page, users_files):
     namespace = {"__name__": "__main__"}
     for example in examples(page, "python"):
         needed = [module for word, module in OPTIONAL.items() if word in example]
-        if not all(map(can_import, needed)):
+        if not all(map(can_import, needed)) or ("mosaic_gpu" in example and gpu.build_error()):
             continue
         for before, after in UPGRADES.items() if page in RELEASED else ():
             example = example.replace(before, after)

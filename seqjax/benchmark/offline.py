@@ -86,7 +86,7 @@ def lower(function: Callable[..., Any], *arguments: Any, target: str = "h100") -
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, weak_type=like.weak_type)
 
     jitted: Any = function if hasattr(function, "lower") else jax.jit(function)
-    return jitted.lower(*jax.tree.map(abstract, arguments))
+    return jitted.trace(*jax.tree.map(abstract, arguments)).lower(lowering_platforms=("cuda",))
 
 
 def compile_for(function: Callable[..., Any], *arguments: Any, target: str = "h100") -> jax.stages.Compiled:

@@ -22,6 +22,7 @@ from seqjax.cells.gates import GateParams
 from seqjax.cells.lookup import Lookup
 from seqjax.errors import UsageError
 from seqjax.kernels import fused, tuning
+from seqjax.kernels.fused import gpu
 from seqjax.kernels.interface import Options, Request, Run, Steps
 
 _log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Implementation(NamedTuple):
     build_error: Callable[[], str | None] = lambda: None
     uses_unstable_jax: bool = False
     takes_chunk_size: bool = False
+    platform: str = "cpu"  # one that it can be lowered for
 
 
 def _lacks_a_linear_form(request: Request) -> str | None:
@@ -47,7 +49,7 @@ def _lacks_a_linear_form(request: Request) -> str | None:
 def _cannot_fuse(request: Request) -> str | None:
     if (reason := fused.unsupported_reason(request)) or load_error("fused"):
         return reason
-    return importlib.import_module(f"{__package__}.{TABLE['fused'].module}").unsupported_step(request)
+    return importlib.import_module(f"{__package__}.{table()['fused'].module}").unsupported_step(request)
 
 
 TABLE = {
@@ -66,24 +68,44 @@ TABLE = {
     "reference": Implementation(None),
 }
 IMPLEMENTATIONS = ("auto", *reversed(TABLE))
+_FUSED_ON_A_GPU = Implementation(
+    "fused.gpu.recurrence",
+    _cannot_fuse,
+    lambda r: bool(gpu.interpreter()) or tuning.prefers_fused(r.cell, r.shape),
+    gpu.build_error,
+    uses_unstable_jax=True,
+    platform="cuda",
+)
+
+
+def table() -> dict[str, Implementation]:
+    """For the default device."""
+    return TABLE if uses_the_cpus_kernel() else TABLE | {"fused": _FUSED_ON_A_GPU}
+
+
+def uses_the_cpus_kernel() -> bool:
+    return tuning.default_platform() == "cpu" and not gpu.interpreter()
 
 
 def choose(request: Request, implementation: str) -> tuple[str, str | None]:
-    """The implementation that "auto" takes, and a note if the fused kernel cannot run the cell on a CPU.
+    """The implementation that "auto" takes, and a note if the fused kernel cannot run the cell.
 
     Any other name is given back, or is an error if it cannot run.
     """
     if implementation != "auto":
-        if reason := TABLE[implementation].unsupported_reason(request) or load_error(implementation):
+        if reason := table()[implementation].unsupported_reason(request) or load_error(implementation):
             raise UsageError(f'implementation "{implementation}" cannot run this call: {reason}')
         return implementation, None
-    reasons = {name: each.unsupported_reason(request) for name, each in TABLE.items()}
+    # An accelerator's kernel is not even compiled unless it has been measured to win.
+    on_a_cpu = tuning.default_platform() == "cpu"
+    candidates = {name: each for name, each in table().items() if on_a_cpu or each.is_preferred(request)}
+    reasons = {name: each.unsupported_reason(request) for name, each in candidates.items()}
     chosen = next(
         name
-        for name, each in TABLE.items()
+        for name, each in candidates.items()
         if not reasons[name] and each.is_preferred(request) and _loads(name)
     )
-    if not reasons["fused"] or tuning.default_platform() != "cpu":
+    if not reasons.get("fused"):
         return chosen, None
     cell = request.cell.cell if isinstance(request.cell, Lookup) else request.cell
     return chosen, f'"fused" cannot run {type(cell).__name__}: {reasons["fused"]}'
@@ -113,9 +135,7 @@ def split_off_weights(
     `function` treats each row by itself. All its inputs and results start with `batch_shape`.
     """
     found = None
-    is_faster = tuning.default_platform() == "cpu" and tuning.should_fuse_stream(
-        params, math.prod(batch_shape)
-    )
+    is_faster = uses_the_cpus_kernel() and tuning.should_fuse_stream(params, math.prod(batch_shape))
     if is_faster and _loads("fused"):
         found = importlib.import_module(f"{__package__}.fused.prepared").split(
             function, params, inputs, batch_shape
@@ -124,17 +144,22 @@ def split_off_weights(
 
 
 def load(name: str) -> Run:
-    return _run_of(TABLE[name].module)
+    return _run_of(table()[name].module)
 
 
 def load_lean_scan() -> Run | None:
     """What "scan" is on an accelerator. On a CPU, start-up cannot spare the time to try lowering it."""
     has_accelerator = tuning.default_platform() != "cpu"
-    if not (error := _incompatibility("lean_scan", lowers=has_accelerator)):
+    if not (error := _incompatibility("lean_scan", "cpu" if has_accelerator else None)):
         return _run_of("lean_scan")
     if has_accelerator:
         _warn_once("scan", error)
     return None
+
+
+def load_gpu_kernel() -> Run:
+    """What "fused" is in a program that is compiled for a GPU. It checks a call when that is lowered."""
+    return _run_of(_FUSED_ON_A_GPU.module)
 
 
 def _run_of(module: str | None) -> Run:
@@ -143,8 +168,10 @@ def _run_of(module: str | None) -> Run:
 
 def load_error(name: str) -> str | None:
     """Why the implementation cannot run anything on this installation."""
-    entry = TABLE[name]
-    return entry.build_error() or (_incompatibility(entry.module) if entry.uses_unstable_jax else None)
+    entry = table()[name]
+    return entry.build_error() or (
+        _incompatibility(entry.module, entry.platform) if entry.uses_unstable_jax else None
+    )
 
 
 def _loads(name: str) -> bool:
@@ -159,7 +186,7 @@ def _warn_once(name: str, error: str) -> None:
 
 
 @functools.cache
-def _incompatibility(module: str, lowers: bool = True) -> str | None:
+def _incompatibility(module: str, platform: str | None) -> str | None:
     """An import misses the names that are looked up while tracing, so a tiny gradient is lowered as well."""
     errors: list[Exception] = []
 
@@ -167,13 +194,14 @@ def _incompatibility(module: str, lowers: bool = True) -> str | None:
         run = _run_of(module)
         return run(Elman(1), params, xs[0], Steps(xs), Options(run))[1].ys.sum()
 
+    @jax.default_matmul_precision("default")
     def lower() -> None:
         one: Any = np.ones((1, 1), np.float32)
         try:
             gradients = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
             traced = gradients.trace(GateParams(one, one, one[0]), one[None])
-            if lowers:
-                traced.lower(lowering_platforms=("cpu",))
+            if platform:
+                traced.lower(lowering_platforms=(platform,))
         except Exception as error:
             errors.append(error)
 

@@ -29,7 +29,7 @@ _CHEAP = {"add", "add_any", "sub", "mul", "neg", "select_n", "broadcast_in_dim",
 
 
 def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
-    step = step_with_flags(cell, params, leading_shape(steps.xs)[1:], options)
+    step = step_with_flags(cell, params, leading_shape(steps.xs)[1:], options.reverse, options.return_carries)
     xs, flags = zero_padding(steps.mask, steps.xs), (steps.mask, steps.resets, steps.noise)
     tuning = tune_scan(cell, params, xs)
     return hoisted_scan(
@@ -38,21 +38,21 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
 
 
 def step_with_flags(
-    cell: Cell, params: Params, batch_shape: tuple[int, ...], options: Options
+    cell: Cell, params: Params, batch_shape: tuple[int, ...], reverse: bool, return_carries: bool = False
 ) -> Callable[[Carry, Any, Any], tuple[Carry, Outputs]]:
     """`step(carry, projected, (real, reset, noise))`"""
     initial = cell.initial_carry(params, batch_shape)
 
     def step(carry: Carry, projected: Any, flags: tuple[Any, ...]) -> tuple[Carry, Outputs]:
         real, reset, noise = flags
-        if reset is not None and not options.reverse:
+        if reset is not None and not reverse:
             carry = where_rows(reset, initial, carry)
         before = carry if real is None else where_rows(real, carry, initial)
         after, y = take_step(cell, params, before, projected, noise)
         if real is not None:
             after, y = where_rows(real, after, carry), zero_padding(real, y)
-        outputs = Outputs(y, after if options.return_carries else None)
-        if reset is not None and options.reverse:
+        outputs = Outputs(y, after if return_carries else None)
+        if reset is not None and reverse:
             after = where_rows(reset, initial, after)
         return after, outputs
 

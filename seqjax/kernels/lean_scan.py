@@ -46,7 +46,9 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
         return cell.project(params, zero_padding(mask, xs))
 
     def step(params: Params, *inputs: Any) -> tuple[Carry, Outputs]:
-        return hoisted_scan.step_with_flags(cell, params, shape[1:], options)(*inputs)
+        return hoisted_scan.step_with_flags(cell, params, shape[1:], options.reverse, options.return_carries)(
+            *inputs
+        )
 
     projecting, projected = _trace(project, params, steps.xs, steps.mask)
     sequences = projected.unflatten(projecting.out_avals), jax.tree.map(jax.typeof, flags)

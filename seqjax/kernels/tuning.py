@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ def default_platform() -> str:
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
+def default_device() -> Any:
+    return jax.local_devices(backend=default_platform())[0]
+
+
 def should_fuse(cell: Cell, params: Params, steps: int, batch_size: int) -> bool:
     """Whether the fused kernel is faster than the scan on a CPU."""
     # The kernel's vectors run across units, and the scan's across the batch too.
@@ -61,16 +66,27 @@ def should_fuse_softmax(tokens: int, words: int) -> bool:
 
 def prefers_associative(cell: Cell, shape: tuple[int, ...]) -> bool:
     """Whether the associative scan won on this device, at the measured shape nearest to `[T, ..., D]`."""
-    winners = _measured().get("linear")
+    return _winner("linear", cell, shape, lambda steps, rows, size: (steps, rows * size)) == "associative"
+
+
+def prefers_fused(cell: Cell, shape: tuple[int, ...]) -> bool:
+    """Whether the GPU kernel did, for every cell that was measured there."""
+    return _winner("fused", cell, shape, lambda *sizes: sizes) == "fused"
+
+
+def _winner(
+    entry: str, cell: Cell, shape: tuple[int, ...], sizes: Callable[..., Sequence[int]]
+) -> str | None:
+    """Shapes are near if the `sizes` of their steps, rows and hidden units are, on a log scale."""
+    winners = _measured().get(entry)
     if not winners or any(map(jax.export.is_symbolic_dim, shape)) or not math.prod(shape):
-        return False
+        return None
 
-    def distance(measured: str) -> float:
-        steps, batch_size, hidden_size = map(int, measured.split("x"))
-        width = math.prod(shape[1:-1]) * cell.hidden_size
-        return math.hypot(math.log(shape[0] / steps), math.log(width / (batch_size * hidden_size)))
+    def point(*shape: int) -> list[float]:
+        return list(map(math.log, sizes(*shape)))
 
-    return winners[min(winners, key=distance)] == "associative"
+    wanted = point(shape[0], math.prod(shape[1:-1]), cell.hidden_size)
+    return winners[min(winners, key=lambda name: math.dist(wanted, point(*map(int, name.split("x")))))]
 
 
 def tune_scan(cell: Cell, params: Params, xs: Inputs) -> ScanTuning:
@@ -99,8 +115,7 @@ def most_unrolled_steps() -> int:
 
 def _measured() -> dict[str, Any]:
     """The table's entry for the default device. A kind that was never measured has none."""
-    platform = default_platform()
-    return {} if platform == "cpu" else _table().get(jax.local_devices(backend=platform)[0].device_kind, {})
+    return {} if default_platform() == "cpu" else _table().get(default_device().device_kind, {})
 
 
 @functools.cache

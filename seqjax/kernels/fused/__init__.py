@@ -1,4 +1,4 @@
-"""The fused implementation: a cell's whole time loop, forward and backward, in C++ on a CPU."""
+"""The fused implementation: a cell's whole time loop, forward and backward, in one kernel."""
 
 import jax
 
@@ -9,8 +9,10 @@ from seqjax.kernels.interface import Request
 
 def unsupported_reason(request: Request) -> str | None:
     """Why the kernel cannot run this call, whatever the cell's step is."""
-    if (platform := tuning.default_platform()) != "cpu":
-        return f"it runs only on a CPU, and the default device is a {platform}"
+    if tuning.default_platform() != "cpu":
+        device = tuning.default_device()
+        if getattr(device, "compute_capability", None) != "9.0":
+            return f"it runs on a CPU or a Hopper GPU, and the default device is: {device.device_kind}"
     arrays = jax.tree.leaves((request.params, request.xs))
     if any(jax.export.is_symbolic_dim(size) for array in arrays for size in getattr(array, "shape", ())):
         return "it needs sizes that are known"

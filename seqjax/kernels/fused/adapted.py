@@ -61,6 +61,7 @@ class Adapted(Cell):
 @dataclasses.dataclass(frozen=True)
 class Compiled:
     cell: Adapted
+    x: Types  # of one row's input to it
     step: CompiledStep | None
     reason: str | None = None  # why there is no step
 
@@ -80,7 +81,7 @@ NO_MESH = jax.sharding.AbstractMesh((), ())
 def _compile_cell(cell: Adapted, params: Types, x: Types, noise: Types) -> Compiled:
     try:
         try:
-            return Compiled(cell, _compile_step(cell, params, x, noise))
+            return Compiled(cell, x, _compile_step(cell, params, x, noise))
         except Unsupported:
             rows = unique_size((params.tree(), x.tree()))
             projected = jax.eval_shape(cell.project, params.tree(), x.tree(rows))
@@ -88,12 +89,12 @@ def _compile_cell(cell: Adapted, params: Types, x: Types, noise: Types) -> Compi
                 raise
             cell = dataclasses.replace(cell, projected=Types.of(projected, 1))
             x = Types.of(jax.eval_shape(cell.inputs, params.tree(), x.tree(rows)), 1)
-            return Compiled(cell, _compile_step(cell, params, x, noise))
+            return Compiled(cell, x, _compile_step(cell, params, x, noise))
     except Unsupported as error:
-        return Compiled(cell, None, str(error))
+        return Compiled(cell, x, None, str(error))
     except Exception as error:  # If the fault is the cell's, the scan will raise it.
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        return Compiled(cell, None, f"its step or gradient could not be traced ({cause})")
+        return Compiled(cell, x, None, f"its step or gradient could not be traced ({cause})")
 
 
 def _compile_step(cell: Adapted, params: Types, x: Types, noise: Types) -> CompiledStep:

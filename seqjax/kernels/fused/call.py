@@ -1,9 +1,10 @@
 """A call of the kernel: its arrays, and everything about it that is fixed when it is traced."""
 
+import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,10 @@ import jax.numpy as jnp
 from seqjax.cells.base import Cell
 from seqjax.cells.inputs import leading_shape
 from seqjax.kernels.chunks import in_chunks
-from seqjax.kernels.fused import library
 from seqjax.kernels.fused.compiler.program import CompiledStep
 from seqjax.kernels.interface import Options, Run, Steps
+
+Flags = tuple[bool, ...]
 
 
 class Inputs(NamedTuple):
@@ -34,12 +36,11 @@ class Outputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Call(abc.ABC):
     cell: Cell
     step: CompiledStep = dataclasses.field(repr=False)
     fallback: Run
     structure: Any  # of the inputs
-    instructions: str
     reverse: bool
     chunk_size: int | None
     # Counted after the group axes. The batch axes are those before it, and those between it and the features.
@@ -71,21 +72,31 @@ class Call:
         shape, axis = self.step_shape(inputs), self.group_axes + self.time_axis
         return shape[:axis] + shape[axis + 1 :]
 
-    def sizes(self, inputs: Inputs) -> library.Sizes:
-        shape = self.step_shape(inputs)[self.group_axes :]
-        steps = shape[self.time_axis]
-        chunk = self.chunk_size if self.chunk_size and self.chunk_size < steps else 0
-        floats = math.ceil(steps / chunk) * self.step.state_width if chunk else steps * self.step.record_width
-        return library.Sizes(
-            outer=math.prod(shape[: self.time_axis]),
-            steps=steps,
-            inner=math.prod(shape[self.time_axis + 1 :]),
-            reverse=self.reverse,
-            chunk=chunk,
-            # The kernel may read one vector further. An odd number of cache lines avoids cache set conflicts.
-            residuals=math.ceil(floats / 16 + 1) * 16 | 16,
-        )
+    @property
+    @abc.abstractmethod
+    def platform(self) -> str:
+        """Where it lowers to the kernel, and not to the scan."""
 
+    @abc.abstractmethod
     def saved_shape(self, inputs: Inputs) -> tuple[int, ...]:
         """What the forward pass saves is opaque, but each row's is its own, so rows can be regrouped."""
-        return (*self.row_shape(inputs), self.sizes(inputs).residuals)
+
+    @abc.abstractmethod
+    def forward(self, *operands: Any, used_outputs: Flags, mesh: Any) -> list[Any]:
+        """The primitive of that name. XLA may shard its arrays along the automatic axes of `mesh`."""
+
+    @abc.abstractmethod
+    def backward(
+        self, *operands: Any, nonzero_tangents: Flags, nonzero_cotangents: Flags, mesh: Any
+    ) -> list[Any]:
+        """Likewise."""
+
+
+def merge(chosen: Sequence[bool], values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """`others`, with those that are `chosen` replaced in turn by `values`."""
+    remaining = iter(values)
+    return [next(remaining) if choose else other for choose, other in zip(chosen, others, strict=False)]
+
+
+def automatic_devices(mesh: Any) -> int:
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)

@@ -4,11 +4,11 @@ The kernel takes one axis of groups. On several devices the batch is split into 
 shard that axis. The attributes that allow this are not a stable interface, and appear only here.
 """
 
-import functools
+import dataclasses
 import itertools
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,7 @@ from jax.interpreters import mlir
 from jax.interpreters.mlir import ir, ir_attribute
 
 from seqjax.kernels.fused import library
-from seqjax.kernels.fused.adapted import NO_MESH
-from seqjax.kernels.fused.call import Call, Inputs
+from seqjax.kernels.fused.call import Call, Flags, Inputs, automatic_devices, merge
 from seqjax.kernels.fused.compiler.encoding import RECORD, Buffer, Program
 from seqjax.kernels.fused.compiler.program import as_words, from_words
 
@@ -30,30 +29,42 @@ _FLAGS = ("mask", "resets")
 _SEQUENCES = ("input", "output", "d_input", "d_output", *_FLAGS)
 
 
-def rule(kernel: Callable[..., list[Any]], fallback: Callable[..., list[Any]]) -> Any:
-    def lower(context: Any, *operands: Any, **params: Any) -> Any:
-        module = context.module_context
-        # An exported function must run where seqjax is not installed.
-        if module.lowering_parameters.for_export or not all(aval.size for aval in context.avals_in):
-            return mlir.lower_fun(fallback)(context, *operands, **params)
-        meshes = (aval.sharding.mesh for aval in context.avals_in)
-        mesh = max(meshes, key=lambda mesh: not mesh.empty)
-        devices = getattr(module.axis_context, "num_devices", 1) if mesh.empty else mesh.size
-        devices //= math.prod(mesh.shape[name] for name in mesh.manual_axes)
-        function = functools.partial(kernel, devices=devices, **params)
-        # The step was traced outside any mesh. XLA still knows how the operands are sharded.
-        plain = {name: list(map(_without_mesh, getattr(context, name))) for name in ("avals_in", "avals_out")}
-        with jax.sharding.use_abstract_mesh(NO_MESH):
-            return mlir.lower_fun(function)(context.replace(**plain), *operands)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CpuCall(Call):
+    instructions: str
 
-    return lower
+    @property
+    def platform(self) -> str:
+        return "cpu"
+
+    def sizes(self, inputs: Inputs) -> library.Sizes:
+        shape = self.step_shape(inputs)[self.group_axes :]
+        steps = shape[self.time_axis]
+        chunk = self.chunk_size if self.chunk_size and self.chunk_size < steps else 0
+        floats = math.ceil(steps / chunk) * self.step.state_width if chunk else steps * self.step.record_width
+        return library.Sizes(
+            outer=math.prod(shape[: self.time_axis]),
+            steps=steps,
+            inner=math.prod(shape[self.time_axis + 1 :]),
+            reverse=self.reverse,
+            chunk=chunk,
+            # The kernel may read one vector further. An odd number of cache lines avoids cache set conflicts.
+            residuals=math.ceil(floats / 16 + 1) * 16 | 16,
+        )
+
+    def saved_shape(self, inputs: Inputs) -> tuple[int, ...]:
+        return (*self.row_shape(inputs), self.sizes(inputs).residuals)
+
+    def forward(self, *operands: Any, used_outputs: Flags, mesh: Any) -> list[Any]:
+        return _forward(operands, self, used_outputs, automatic_devices(mesh))
+
+    def backward(
+        self, *operands: Any, nonzero_tangents: Flags, nonzero_cotangents: Flags, mesh: Any
+    ) -> list[Any]:
+        return _backward(operands, self, nonzero_tangents, nonzero_cotangents, automatic_devices(mesh))
 
 
-def _without_mesh(aval: Any) -> Any:
-    return jax.typeof(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
-
-
-def forward(*operands: Any, call: Call, used_outputs: tuple[bool, ...], devices: int) -> list[Any]:
+def _forward(operands: Sequence[Any], call: CpuCall, used_outputs: Flags, devices: int) -> list[Any]:
     inputs = call.inputs(operands)
     groups, carry = _Groups(call, inputs, devices), jax.tree.leaves(inputs.carry)
     program = call.step.forward(
@@ -71,12 +82,8 @@ def forward(*operands: Any, call: Call, used_outputs: tuple[bool, ...], devices:
     return [_like(types[name], results[name]) for name in itertools.compress(types, used_outputs)]
 
 
-def backward(
-    *operands: Any,
-    call: Call,
-    nonzero_tangents: tuple[bool, ...],
-    nonzero_cotangents: tuple[bool, ...],
-    devices: int,
+def _backward(
+    operands: Sequence[Any], call: CpuCall, nonzero_tangents: Flags, nonzero_cotangents: Flags, devices: int
 ) -> list[Any]:
     inputs, needs_grad = call.inputs(operands), call.inputs(nonzero_tangents)
     groups, carry = _Groups(call, inputs, devices), jax.tree.leaves(inputs.carry)
@@ -110,12 +117,6 @@ def backward(
     return [*pull({name: gradient(name) for name in arrays}), *(_like(types[n], results[n]) for n in wanted)]
 
 
-def merge(chosen: Sequence[bool], values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """`others`, with those that are `chosen` replaced in turn by `values`."""
-    remaining = iter(values)
-    return [next(remaining) if choose else other for choose, other in zip(chosen, others, strict=False)]
-
-
 def _from_params(call: Call, inputs: Inputs, params: Any) -> dict[Buffer, jax.Array]:
     def arrays(params: Any) -> dict[Buffer, jax.Array]:
         rows = call.row_shape(inputs)[call.group_axes :]
@@ -141,7 +142,7 @@ def _like(like: Any, words: jax.Array) -> jax.Array:
 class _Groups:
     """Reshapes arrays to and from the kernel's layouts. On one device, none of this moves any data."""
 
-    def __init__(self, call: Call, inputs: Inputs, devices: int) -> None:
+    def __init__(self, call: CpuCall, inputs: Inputs, devices: int) -> None:
         self._call, self._inputs, sizes = call, inputs, call.sizes(inputs)
         # The leading batch axis is the one that is usually sharded.
         self._shards_outer = sizes.outer > 1

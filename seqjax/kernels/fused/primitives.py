@@ -6,9 +6,9 @@
 | linear | inputs, residuals, tangents | the JVP of the scan |
 | backward | inputs, residuals, cotangents | the VJP of the scan |
 
-Each is defined by the scan, which ignores the residuals. On a CPU, forward and backward lower to the
-kernel. The JVP of forward binds linear, and linear and backward transpose to each other, so `grad` runs only
-the kernel. Any higher derivative differentiates the definitions.
+Each is defined by the scan, which ignores the residuals. On a call's platform, forward and backward lower
+to its kernel. The JVP of forward binds linear, and linear and backward transpose to each other, so
+`grad` runs only the kernel. Any higher derivative differentiates the definitions.
 
 `used_outputs` has a flag for each result of forward, `nonzero_tangents` for each input, and
 `nonzero_cotangents` for each output.
@@ -25,16 +25,13 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from seqjax.kernels.fused import lowering
-from seqjax.kernels.fused.call import Call
-from seqjax.kernels.fused.lowering import merge
-
-_Flags = tuple[bool, ...]
+from seqjax.kernels.fused.adapted import NO_MESH
+from seqjax.kernels.fused.call import Call, Flags, merge
 
 forward_p, linear_p, backward_p = (Primitive(f"seqjax_{name}") for name in ("forward", "linear", "backward"))
 
 
-def _forward_by_scan(*operands: Any, call: Call, used_outputs: _Flags) -> list[Any]:
+def _forward_by_scan(*operands: Any, call: Call, used_outputs: Flags) -> list[Any]:
     inputs = call.inputs(operands)
     outputs = jax.tree.leaves(call.by_scan(inputs))
     if used_outputs[-1]:
@@ -50,21 +47,21 @@ def _sharding(array: Any) -> Any:
 
 
 def _linear_by_scan(
-    *operands: Any, call: Call, nonzero_tangents: _Flags, nonzero_cotangents: _Flags
+    *operands: Any, call: Call, nonzero_tangents: Flags, nonzero_cotangents: Flags
 ) -> list[Any]:
     function, primals = _partial_scan(operands, call, nonzero_tangents, nonzero_cotangents)
     return jax.jvp(function, primals, operands[len(nonzero_tangents) + 1 :])[1]
 
 
 def _backward_by_scan(
-    *operands: Any, call: Call, nonzero_tangents: _Flags, nonzero_cotangents: _Flags
+    *operands: Any, call: Call, nonzero_tangents: Flags, nonzero_cotangents: Flags
 ) -> list[Any]:
     function, primals = _partial_scan(operands, call, nonzero_tangents, nonzero_cotangents)
     return list(jax.vjp(function, *primals)[1](list(operands[len(nonzero_tangents) + 1 :])))
 
 
 def _partial_scan(
-    operands: Sequence[Any], call: Call, nonzero_tangents: _Flags, nonzero_cotangents: _Flags
+    operands: Sequence[Any], call: Call, nonzero_tangents: Flags, nonzero_cotangents: Flags
 ) -> tuple[Any, tuple[Any, ...]]:
     """The scan from the inputs with tangents to the outputs with cotangents, and those inputs."""
 
@@ -89,24 +86,24 @@ def _result_avals(avals: Sequence[Any], call: Call) -> list[Any]:
     return [*jax.tree.leaves(inputs.carry), *ys, residuals]
 
 
-def _forward_abstract_eval(*avals: Any, call: Call, used_outputs: _Flags) -> list[Any]:
+def _forward_abstract_eval(*avals: Any, call: Call, used_outputs: Flags) -> list[Any]:
     return list(itertools.compress(_result_avals(avals, call), used_outputs))
 
 
 def _linear_abstract_eval(
-    *avals: Any, call: Call, nonzero_tangents: _Flags, nonzero_cotangents: _Flags
+    *avals: Any, call: Call, nonzero_tangents: Flags, nonzero_cotangents: Flags
 ) -> list[Any]:
     return list(itertools.compress(_result_avals(avals, call), nonzero_cotangents))
 
 
 def _backward_abstract_eval(
-    *avals: Any, call: Call, nonzero_tangents: _Flags, nonzero_cotangents: _Flags
+    *avals: Any, call: Call, nonzero_tangents: Flags, nonzero_cotangents: Flags
 ) -> list[Any]:
     return list(itertools.compress(avals, nonzero_tangents))
 
 
 def _forward_jvp(
-    primals: Any, tangents: Any, *, call: Call, used_outputs: _Flags
+    primals: Any, tangents: Any, *, call: Call, used_outputs: Flags
 ) -> tuple[list[Any], list[Any]]:
     *outputs, residuals = forward_p.bind(*primals, call=call, used_outputs=(*used_outputs[:-1], True))
     nonzero_tangents = tuple(map(_is_nonzero, tangents))
@@ -187,10 +184,38 @@ def _forward_dce(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
     return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
 
 
+def _lower(
+    platform: str, kernel: str, definition: Any, context: Any, *operands: Any, call: Call, **flags: Any
+) -> Any:
+    module = context.module_context
+    # An exported function must run where seqjax is not installed.
+    is_exported = module.lowering_parameters.for_export
+    if platform != call.platform or is_exported or not all(aval.size for aval in context.avals_in):
+        return mlir.lower_fun(definition)(context, *operands, call=call, **flags)
+    function = functools.partial(getattr(call, kernel), mesh=_mesh(context), **flags)
+    # The step was traced outside any mesh. XLA still knows how the operands are sharded.
+    plain = {name: list(map(_without_mesh, getattr(context, name))) for name in ("avals_in", "avals_out")}
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return mlir.lower_fun(function)(context.replace(**plain), *operands)
+
+
+def _mesh(context: Any) -> Any:
+    """The program's devices. Any axis that is not manual counts as automatic."""
+    mesh = max((aval.sharding.mesh for aval in context.avals_in), key=lambda mesh: not mesh.empty)
+    if mesh.empty:
+        devices = getattr(context.module_context.axis_context, "num_devices", 1)
+        return jax.sharding.AbstractMesh((devices,), ("rows",), (jax.sharding.AxisType.Auto,))
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
+
+
+def _without_mesh(aval: Any) -> Any:
+    return jax.typeof(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+
+
 for _primitive, _definition, _abstract_eval, _kernel in (
-    (forward_p, _forward_by_scan, _forward_abstract_eval, lowering.forward),
+    (forward_p, _forward_by_scan, _forward_abstract_eval, "forward"),
     (linear_p, _linear_by_scan, _linear_abstract_eval, None),
-    (backward_p, _backward_by_scan, _backward_abstract_eval, lowering.backward),
+    (backward_p, _backward_by_scan, _backward_abstract_eval, "backward"),
 ):
     _primitive.multiple_results = True
     _primitive.def_abstract_eval(_abstract_eval)
@@ -200,7 +225,9 @@ for _primitive, _definition, _abstract_eval, _kernel in (
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
     mlir.register_lowering(_primitive, mlir.lower_fun(_definition))
     if _kernel:
-        mlir.register_lowering(_primitive, lowering.rule(_kernel, _definition), platform="cpu")
+        for _platform in ("cpu", "cuda"):
+            _rule = functools.partial(_lower, _platform, _kernel, _definition)
+            mlir.register_lowering(_primitive, _rule, platform=_platform)
 
 ad.primitive_jvps[forward_p] = _forward_jvp
 ad.primitive_transposes[linear_p] = functools.partial(_transpose, transposed=backward_p)

@@ -1,5 +1,7 @@
 """From `unroll`'s arguments to the kernel's primitive."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,8 +10,9 @@ import jax.numpy as jnp
 from seqjax.cells.base import Carry, Cell, Params
 from seqjax.cells.shapes import where_rows, zero_padding
 from seqjax.kernels.fused import library
-from seqjax.kernels.fused.adapted import compile_cell
+from seqjax.kernels.fused.adapted import Compiled, compile_cell
 from seqjax.kernels.fused.call import Call, Inputs
+from seqjax.kernels.fused.lowering import CpuCall
 from seqjax.kernels.fused.primitives import forward_p
 from seqjax.kernels.interface import Options, Outputs, Request, Steps
 
@@ -19,10 +22,22 @@ def unsupported_step(request: Request) -> str | None:
 
 
 def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
-    """Time goes back to the caller's axis, so that the two moves cancel and copy nothing."""
     compiled = compile_cell(Request(cell, params, steps.xs, steps.noise, options.return_carries))
+    call = functools.partial(CpuCall, instructions=library.instruction_set())
+    return bind(call, compiled, params, carry, steps, options)
+
+
+def bind(
+    make_call: Callable[..., Call],
+    compiled: Compiled,
+    params: Params,
+    carry: Carry,
+    steps: Steps,
+    options: Options,
+) -> tuple[Carry, Outputs]:
+    """Time goes back to the caller's axis, so that the two moves cancel and copy nothing."""
     if compiled.step is None:
-        raise ValueError(f"the fused kernel cannot run {cell}: {compiled.reason}")
+        raise ValueError(f"the fused kernel cannot run {compiled.cell.cell}: {compiled.reason}")
     time_axis, sequences = options.time_axis, (steps.xs, steps.noise, steps.mask, steps.resets)
     xs, noise, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, 0, time_axis), sequences)
     if compiled.cell.projected:
@@ -33,12 +48,11 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
     leaves = [
         jax.lax.pcast(leaf, tuple(varying - jax.typeof(leaf).mat.varying), to="varying") for leaf in leaves
     ]
-    call = Call(
+    call = make_call(
         compiled.cell,
         compiled.step,
         options.fallback,
         structure,
-        library.instruction_set(),
         options.reverse,
         options.chunk_size,
         time_axis,
@@ -48,7 +62,7 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
     final, outputs = results.unflatten(forward_p.bind(*leaves, call=call, used_outputs=used_outputs))
     ys, carries = jax.tree.map(lambda y: jnp.moveaxis(y, time_axis, 0), outputs)
     if carries is not None and steps.mask is not None:
-        initial = cell.initial_carry(params, steps.mask.shape[1:])
+        initial = compiled.cell.initial_carry(params, steps.mask.shape[1:])
         carries = _through_padding(carries, carry, initial, steps, options.reverse)
     return final, Outputs(ys, carries)
 

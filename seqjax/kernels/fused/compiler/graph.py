@@ -6,7 +6,7 @@ all slicing, reshaping and broadcasting here, and only an operand that is not co
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -170,13 +170,16 @@ def _runs(flat: Addresses) -> list[tuple[int, int, int]]:
     return runs
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they need, each after its operands and as soon after them as it can be."""
+def ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, each after its operands and as soon after them as it can be.
+
+    A node that is `given` needs nothing.
+    """
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, is_ready = stack.pop()
-        if is_ready:
+        if is_ready or node in given:
             order[node] = None
         elif node not in order:
             stack += [(node, True), *((arg.node, False) for arg in reversed(node.args))]

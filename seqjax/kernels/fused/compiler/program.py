@@ -11,7 +11,7 @@ import numpy as np
 
 from seqjax.kernels.fused.compiler import fusion, residuals, rules
 from seqjax.kernels.fused.compiler.encoding import RECORD, SUMS, VECTORS, Buffer, Program, encode
-from seqjax.kernels.fused.compiler.graph import Node, Ref, Unsupported, View, ancestors, descendants
+from seqjax.kernels.fused.compiler.graph import Node, Ref, Unsupported, View, ancestors
 from seqjax.kernels.fused.compiler.rows import unique_size
 from seqjax.kernels.fused.compiler.scheduling import LANES, Place, Schedule, schedule
 from seqjax.kernels.fused.compiler.tracing import TracedCell
@@ -44,16 +44,13 @@ class CompiledStep:
         again = TracedCell(step, params, *types(more_rows), more_rows, rules.NAMES)
         if again.numbers() != self._traced.numbers():
             raise Unsupported("its step or gradient depends on the number of rows in the batch")
-        fusion.fuse(_flat(itertools.chain(*roots)))
-        self._backward = _flat(
-            itertools.chain(roots.d_carry, roots.d_inputs, roots.d_vectors, roots.d_matrices)
-        )
-        saved = residuals.choose(self._backward)
+        fusion.fuse(roots.nodes)
+        saved = residuals.choose(roots.backward)
         self._saved = dict(zip(saved, offsets := _aligned(node.width for node in saved), strict=False))
         self.record_width = max(offsets[-1], LANES)
 
         self._vector_offsets = _aligned(var.aval.size for var in self._traced.vectors)
-        order = ancestors(_flat(itertools.chain(*roots)))
+        order = ancestors(roots.nodes)
         constants = dict.fromkeys([_ZERO, *(node.data for node in order if node.op == "constant")])
         starts = itertools.accumulate(
             (len(data) // 4 for data in constants), initial=self._vector_offsets[-1]
@@ -108,7 +105,7 @@ class CompiledStep:
         chunks: bool,
     ) -> Program:
         """From the cotangents that are not zero, to the gradients that are wanted."""
-        roots, zeros = self._roots, self._zeros(d_carry, d_outputs)
+        roots, zeros = self._roots, self._roots.zeros(d_carry, d_outputs)
         wanted = [
             *itertools.compress(roots.d_inputs, inputs),
             *[*roots.d_vectors, *roots.d_matrices] * params,
@@ -161,16 +158,6 @@ class CompiledStep:
 
     def _forward_schedule(self, roots: Sequence[Node]) -> Schedule:
         return self._schedule([*_flat(self._roots.carry), *roots], {}, set())
-
-    def _zeros(self, d_carry: _Flags, d_outputs: _Flags) -> set[Node]:
-        """The gradients that only zero cotangents reach. Computing one could give 0 * inf."""
-        order, given = ancestors(self._backward), {"d_state": list(d_carry), "d_output": list(d_outputs)}
-        cotangents = [node for node in order if node.op in given]
-        for _ in range(self._states + 1):  # Each turn may reach another array of the carry.
-            nonzero = descendants(order, (node for node in cotangents if given[node.op][node.data]))
-            reached = (not nonzero.isdisjoint(nodes) for nodes in self._roots.d_carry)
-            given["d_state"] = [any(pair) for pair in zip(d_carry, reached, strict=True)]
-        return descendants(order, cotangents) - nonzero
 
     def _schedule(self, roots: Sequence[Node], saved: dict[Node, int], zeros: set[Node]) -> Schedule:
         """Copies the graph, with loads in place of its leaves and of what was saved."""

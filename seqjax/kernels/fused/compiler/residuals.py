@@ -6,7 +6,7 @@ costs saving it, and each node on the backward side costs recomputing it.
 
 import collections
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from seqjax.kernels.fused.compiler.graph import Node, ancestors, descendants
 
@@ -26,11 +26,17 @@ _FORWARD, _BACKWARD = "forward", "backward"
 def choose(backward_roots: Sequence[Node]) -> list[Node]:
     order = ancestors(backward_roots)
     backward = descendants(order, (node for node in order if node.op in ("d_state", "d_output")))
-    backward.update(backward_roots)
+    return cheapest_cut(order, backward.union(backward_roots), _cost)
+
+
+def cheapest_cut(
+    order: Sequence[Node], backward: Container[Node], cost: Callable[[Node], float]
+) -> list[Node]:
+    """The nodes to save for those that are `backward`, where `cost` is that of recomputing one."""
     capacity: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(dict)
     for node in order:
         if node not in backward:
-            capacity[_FORWARD][node] = _cost(node)
+            capacity[_FORWARD][node] = cost(node)
             capacity[node][node, "saved"] = _SAVING * max(node.width, 16)
         for arg in node.args:
             if arg.node not in backward:

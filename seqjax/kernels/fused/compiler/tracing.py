@@ -118,6 +118,10 @@ class TracedCell:
         matrices = [jnp.transpose(values[var], order) for var, order in self.sources]
         return matrices, [jnp.asarray(values[var]) for var in self.vectors]
 
+    def precisions(self) -> list[Any]:
+        """Those that the step asks of its weight products."""
+        return [eqn.params.get("precision") for eqn in self._inside if self._product_of(eqn)]
+
     def numbers(self) -> list[Any]:
         """All the operations and the numbers in them, by which two tracings can be compared."""
         found = list(_numbers(self._step))

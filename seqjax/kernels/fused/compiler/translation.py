@@ -10,7 +10,15 @@ import numpy as np
 
 from seqjax.cells.precision import is_rounded
 from seqjax.kernels.fused.compiler import rules
-from seqjax.kernels.fused.compiler.graph import Addresses, Graph, Node, Unsupported, check_width
+from seqjax.kernels.fused.compiler.graph import (
+    Addresses,
+    Graph,
+    Node,
+    Unsupported,
+    ancestors,
+    check_width,
+    descendants,
+)
 from seqjax.kernels.fused.compiler.rows import one_row, row_axes
 from seqjax.kernels.fused.compiler.tracing import Arguments, Product, Results, TracedCell, body, reversal
 from seqjax.kernels.traced_step import live, variables
@@ -32,6 +40,24 @@ class Roots(NamedTuple):
     d_inputs: list[list[Node]]
     d_vectors: list[list[Node]]
     d_matrices: list[list[Node]]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for group in self for nodes in group for node in nodes]
+
+    @property
+    def backward(self) -> list[Node]:
+        return self._replace(carry=[], outputs=[]).nodes
+
+    def zeros(self, d_carry: Sequence[bool], d_outputs: Sequence[bool]) -> set[Node]:
+        """The gradients that only zero cotangents reach. Computing one could give 0 * inf."""
+        order, given = ancestors(self.backward), {"d_state": list(d_carry), "d_output": list(d_outputs)}
+        cotangents = [node for node in order if node.op in given]
+        for _ in range(len(self.carry) + 1):  # Each turn may reach another array of the carry.
+            nonzero = descendants(order, (node for node in cotangents if given[node.op][node.data]))
+            reached = (not nonzero.isdisjoint(nodes) for nodes in self.d_carry)
+            given["d_state"] = [any(pair) for pair in zip(d_carry, reached, strict=True)]
+        return descendants(order, cotangents) - nonzero
 
 
 class _Value(NamedTuple):
