@@ -20,6 +20,7 @@ from seqjax.errors import UsageError
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = "check_accelerator.sh"
 PLATFORM = "import jax; print(jax.default_backend())"
+FUSED_SHAPES = ["128x64x64", "128x64x128", "128x64x256"]
 BENCHMARK = """
 import json, sys
 from seqjax import benchmark, strict_json
@@ -91,9 +92,12 @@ def all_parts(shapes: list[str], steps: int) -> dict[str, Callable[..., Result]]
         shared = {"preset": "accelerator", "shapes": shapes, "implementation": ["auto"], "repeats": 5}
         return functools.partial(program, BENCHMARK, shared | {"passes": ["training"]} | settings)
 
+    fused = {"cell": ["lstm"], "implementation": ["fused", "scan"], "shapes": shapes or FUSED_SHAPES}
     return {
         "agreement": functools.partial(tests, "tests/test_accelerator.py"),
         "lstm": benchmark(cell=["lstm"]),
+        "fused": benchmark(**fused),
+        "fused bfloat16": benchmark(**fused, dtype="bfloat16"),
         "training": functools.partial(program, TRAINING, steps),
         # On an accelerator, "auto" would repeat "scan".
         "conformance": functools.partial(tests, "tests/test_conformance.py", "-k", "not auto"),

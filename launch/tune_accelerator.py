@@ -4,6 +4,7 @@ Usage: python launch/tune_accelerator.py. Commit the file that it names.
 """
 
 import argparse
+import collections
 import concurrent.futures
 import functools
 import itertools
@@ -20,10 +21,12 @@ import seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.timing import time_interleaved
 from seqjax.cells import BY_NAME
+from seqjax.errors import UsageError
 from seqjax.kernels import tuning
 
 SCAN_SHAPES = "128x64x256,1024x16x768,128x256x1024"
 LINEAR_SHAPES = "8x32x256,128x64x256,1024x16x768,128x256x1024,32x512x2048,8192x1x64"
+FUSED_SHAPES = "128x64x64,128x64x128,128x64x256,1024x16x256,128x1024x128,4x32x256"
 # Of the difference's norm, relative to that of the reference's result. Products are rounded to TF32.
 TOLERANCE = 0.02
 # Unrolling costs compile time and the associative scan memory, so a smaller gain does not count.
@@ -90,13 +93,37 @@ def finish(program: Any, arguments: Any) -> Any:
     return jax.block_until_ready(program(*arguments))
 
 
+def fused_winners(names: list[str], shapes: list[str], scan: Candidate) -> dict[str, str]:
+    """The kernel wins a shape if it does for every cell, in float32 and in bfloat16."""
+    fused, wins = Candidate("fused"), collections.defaultdict(list)
+    for dtype in ("float32", "bfloat16"):
+        print(f"By the reference, the tuned scan and the fused kernel, in {dtype}")
+        with seqjax.mixed_precision(dtype):
+            cases = [(shape, make_case(name, shape)) for name, shape in itertools.product(names, shapes)]
+            cases = [(shape, case) for shape, case in cases if can_fuse(case)]
+            times = measure([case for _, case in cases], [scan, fused])
+        for (shape, _), each in zip(cases, times, strict=True):
+            wins[shape].append(each[scan] > MARGIN * each[fused])
+    return {shape: "fused" if all(each) else "scan" for shape, each in wins.items()}
+
+
+def can_fuse(case: Case) -> bool:
+    try:
+        seqjax.which_implementation(case.stack, case.params(), case.sequences()[0], implementation="fused")
+    except UsageError as error:
+        print(f"{case.label:8}{case.shape!s:14}{error}")
+        return False
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table", type=Path, default=tuning.TABLE, help="the file to update")
-    parser.add_argument("--cell", default="lstm,gru", help="cells on which to tune the scan")
+    parser.add_argument("--cell", default="lstm,gru", help="cells on which to time the scan and the kernel")
     parser.add_argument("--unroll", default="1,8,16,32", help="the most copies of a step to try, from 1")
     parser.add_argument("--shapes", default=SCAN_SHAPES, help="TxBxH, on which to tune the scan")
     parser.add_argument("--linear_shapes", default=LINEAR_SHAPES, help="TxBxH, for the associative scan")
+    parser.add_argument("--fused_shapes", default=FUSED_SHAPES, help="TxBxH, for the fused kernel")
     options = parser.parse_args()
     table = json.loads(options.table.read_bytes())
 
@@ -111,7 +138,7 @@ def main() -> None:
     print("By the reference, the tuned scan and the associative scan")
     shapes, associative = options.linear_shapes.split(","), Candidate("associative")
     times = measure([make_case("min_gru", shape) for shape in shapes], [scan, associative])
-    table[jax.devices()[0].device_kind] = {
+    entry = table[jax.devices()[0].device_kind] = {
         "jax": jax.__version__,
         "scan": scan.settings(),
         "linear": {
@@ -119,7 +146,10 @@ def main() -> None:
             for shape, each in zip(shapes, times, strict=True)
         },
     }
-    options.table.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+    try:
+        entry["fused"] = fused_winners(options.cell.split(","), options.fused_shapes.split(","), scan)
+    finally:  # A kernel that fails leaves the rest of the table.
+        options.table.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
     speedup = means[variants[0]] / means[scan]
     print(f"{scan.settings()} is {speedup:.2f}x as fast as {variants[0].settings()}. Wrote {options.table}")
 

@@ -10,6 +10,7 @@ import pytest
 import seqjax
 from seqjax.cells import BY_NAME
 from seqjax.cells.shapes import where_rows
+from seqjax.kernels.fused import gpu
 from tests import arrays
 from tests.arrays import inner, problem, random_like
 
@@ -37,6 +38,17 @@ def values_and_gradients(unroll, cell, p, inputs):
     return jax.tree.leaves(jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(inputs)))
 
 
+def largest_error(cell, implementation, precision):
+    p = problem(cell, batch=16, steps=37, features=32, scale=0.8 * cell.hidden_size**-0.5)
+    with jax.default_matmul_precision(precision):
+        unroll = functools.partial(seqjax.unroll, implementation=implementation)
+        found = values_and_gradients(unroll, cell, p, p.inputs)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected = values_and_gradients(plain_loop, cell, p, jax.tree.map(np.float64, p.inputs))
+    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
+    return np.max(errors)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(
@@ -47,12 +59,18 @@ def test_the_device_agrees_with_the_cpu(name, implementation, precision):
         pytest.skip("a CPU has one precision")
     if platform == "tpu" and implementation == "auto":
         implementation = "scan"  # As it is there. A stand-in would get the kernel.
-    cell = BY_NAME[name](64)
-    p = problem(cell, batch=16, steps=37, features=32, scale=0.1)
-    with jax.default_matmul_precision(precision):
-        unroll = functools.partial(seqjax.unroll, implementation=implementation)
-        found = values_and_gradients(unroll, cell, p, p.inputs)
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        expected = values_and_gradients(plain_loop, cell, p, jax.tree.map(np.float64, p.inputs))
-    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
-    assert np.max(errors) < (ON_A_TPU if platform == "tpu" else TOLERANCES)[precision]
+    tolerance = (ON_A_TPU if platform == "tpu" else TOLERANCES)[precision]
+    assert largest_error(BY_NAME[name](64), implementation, precision) < tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(arrays.default_platform() != "gpu", reason="tests/gpu has the kernel's other tests")
+@pytest.mark.parametrize("precision", ["default", "BF16_BF16_F32"])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [*((name, 64) for name in BY_NAME), ("gru", 100), ("lstm", 128), ("lstm", 256), ("elman", 512)],
+)
+def test_the_gpu_kernel_agrees_with_the_cpu(name, size, precision):
+    if jax.devices()[0].compute_capability != "9.0" or gpu.build_error():
+        pytest.skip("the kernel cannot run here")
+    assert largest_error(BY_NAME[name](size), "fused", precision) < TOLERANCES["default"]
