@@ -10,6 +10,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from seqjax.kernels.barriers import in_few_kernels
+from seqjax.kernels.interface import merge
 from seqjax.kernels.unrolling import with_scans_unrolled
 
 _Function = Callable[..., Sequence[Any]]
@@ -23,12 +24,6 @@ def defer(function: _Function, arguments: Sequence[Any], types: Sequence[Any], u
     `function` has no effects, closes over no tracer, and depends on none of JAX's settings.
     """
     return _deferred_p.bind(*arguments, function=function, types=tuple(types), unroll=unroll)
-
-
-def merge(chosen: Sequence[bool], values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """`others`, with those that are `chosen` replaced in turn by `values`."""
-    remaining = iter(values)
-    return [next(remaining) if choose else other for choose, other in zip(chosen, others, strict=True)]
 
 
 def _jvp(primals: Any, tangents: Any, *, function: _Function, **_: Any) -> Any:

@@ -1,7 +1,7 @@
 """What every implementation takes and gives: one cell over time-major sequences."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -69,3 +69,9 @@ class Options:
 
 
 Run: TypeAlias = Callable[[Cell, Params, Carry, Steps, Options], tuple[Carry, Outputs]]
+
+
+def merge(chosen: Sequence[bool], values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """`others`, with those that are `chosen` replaced in turn by `values`."""
+    remaining = iter(values)
+    return [next(remaining) if choose else other for choose, other in zip(chosen, others, strict=False)]

@@ -23,8 +23,8 @@ from seqjax.cells.base import Carry, Cell, Params
 from seqjax.cells.inputs import leading_shape
 from seqjax.cells.shapes import zero_padding
 from seqjax.kernels import hoisted_scan, tuning
-from seqjax.kernels.deferred import defer, merge
-from seqjax.kernels.interface import Options, Outputs, Steps
+from seqjax.kernels.deferred import defer
+from seqjax.kernels.interface import Options, Outputs, Steps, merge
 from seqjax.kernels.traced_step import TracedStep, inlined, is_product, is_reduction
 
 _Arrays = list[Any]

@@ -120,3 +120,12 @@ def test_a_call_that_does_not_fit_is_refused_when_it_is_compiled():
         offline.lower(
             lambda inputs: seqjax.unroll(cell, *inputs, implementation="fused"), problem(cell).inputs
         )
+
+
+def test_more_rows_than_a_grid_has_are_refused():
+    cell = seqjax.MinGRU(4)
+    xs = jax.ShapeDtypeStruct((600_000, 2, 3), np.float32)
+    with pytest.raises(ValueError, match="up to 524,280 rows"):
+        offline.lower(
+            lambda w, x: seqjax.unroll(cell, w, x, implementation="fused"), problem(cell).params, xs
+        )

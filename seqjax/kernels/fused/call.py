@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -90,12 +90,6 @@ class Call(abc.ABC):
         self, *operands: Any, nonzero_tangents: Flags, nonzero_cotangents: Flags, mesh: Any
     ) -> list[Any]:
         """Likewise."""
-
-
-def merge(chosen: Sequence[bool], values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-    """`others`, with those that are `chosen` replaced in turn by `values`."""
-    remaining = iter(values)
-    return [next(remaining) if choose else other for choose, other in zip(chosen, others, strict=False)]
 
 
 def automatic_devices(mesh: Any) -> int:

@@ -19,9 +19,10 @@ from jax.interpreters import mlir
 from jax.interpreters.mlir import ir, ir_attribute
 
 from seqjax.kernels.fused import library
-from seqjax.kernels.fused.call import Call, Flags, Inputs, automatic_devices, merge
+from seqjax.kernels.fused.call import Call, Flags, Inputs, automatic_devices
 from seqjax.kernels.fused.compiler.encoding import RECORD, Buffer, Program
 from seqjax.kernels.fused.compiler.program import as_words, from_words
+from seqjax.kernels.interface import merge
 
 _Shape = tuple[int, ...]
 _SHARED = ("vectors", "matrix", "d_vectors", "d_matrix")

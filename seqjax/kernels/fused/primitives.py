@@ -26,7 +26,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from seqjax.kernels.fused.adapted import NO_MESH
-from seqjax.kernels.fused.call import Call, Flags, merge
+from seqjax.kernels.fused.call import Call, Flags
+from seqjax.kernels.interface import merge
 
 forward_p, linear_p, backward_p = (Primitive(f"seqjax_{name}") for name in ("forward", "linear", "backward"))
 

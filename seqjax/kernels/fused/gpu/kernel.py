@@ -5,6 +5,7 @@ left, where `wgmma` wants 64 rows, and as few as 8 rows of the batch on the righ
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +15,14 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from seqjax.kernels.fused.compiler.graph import Node
+from seqjax.errors import UsageError
+from seqjax.kernels.fused.compiler.graph import Node, Ref
 from seqjax.kernels.fused.gpu import operations
 from seqjax.kernels.fused.gpu.exchange import TILE, Exchange, from_wgmma, load, swizzled
 from seqjax.kernels.fused.gpu.placement import SWIZZLE, WGMMA_LANES, Operand, Placement, operands
+
+# CUDA's limit on a grid's second axis. Workers of several blocks take the first.
+_MAX_GRID_HEIGHT = 65_535
 
 
 class Inputs(NamedTuple):
@@ -49,6 +54,9 @@ def grouped_streams(placement: Placement) -> tuple[list[list[Node]], list[Node]]
 def run(inputs: Inputs, placement: Placement, steps: int, reverse: bool, interpret: Any) -> Outputs:
     batch_size, places = inputs.state.shape[0], placement.workers * WGMMA_LANES
     row_blocks = batch_size // placement.rows
+    if placement.scope != "block" and row_blocks > _MAX_GRID_HEIGHT:
+        limit = _MAX_GRID_HEIGHT * placement.rows
+        raise UsageError(f'implementation "fused" takes up to {limit:,} rows of this cell on each GPU')
     stores = [
         jax.ShapeDtypeStruct((steps, batch_size, len(tiles) * places), np.float32)
         for tiles in placement.loop.stores.values()
@@ -108,21 +116,19 @@ class _Worker:
         fixed = {tile: self._constant(tile.data) for tile in placement.tiles("constant")}
         for tile, vector in zip(placement.tiles("vector"), inputs.vectors, strict=True):
             fixed[tile] = self._broadcast(vector.at[self._lanes(0)], axis=0)
-        streams = [tile for group in grouped_streams(placement)[0] for tile in group] + grouped_streams(
-            placement
-        )[1]
+        groups, scalars = grouped_streams(placement)
+        carried = [*updates, *itertools.chain(*groups), *scalars]
 
         def time(turn: Any) -> Any:
             return steps - 1 - turn if reverse else turn
 
         def step(turn: Any, tiles: list[jax.Array]) -> list[jax.Array]:
-            values = fixed | dict(zip([*updates, *streams], tiles, strict=True))
+            values = fixed | dict(zip(carried, tiles, strict=True))
             ahead = self._step(values, turn, time(turn), time(jnp.minimum(turn + 1, steps - 1)))
             return [plgpu.layout_cast(values[tile], TILE) for tile in updates.values()] + ahead
 
-        tiles = [self._load(inputs.state, index) for index in range(len(updates))] + self._load_streams(
-            time(0)
-        )
+        tiles = [self._load(inputs.state, index) for index in range(len(updates))]
+        tiles += self._load_streams(time(0))
         if self._weights:
             plgpu.barrier_wait(copied.at[self._warpgroup])
         for index, tile in enumerate(jax.lax.fori_loop(0, steps, step, tiles)[: len(updates)]):
@@ -139,9 +145,8 @@ class _Worker:
 
         def read_and_write() -> list[jax.Array]:
             for array, index in [place for place, tile in unwritten.items() if tile in values]:
-                self._store(
-                    self._outputs.stores[array].at[time], index, values[unwritten.pop((array, index))]
-                )
+                value = values[unwritten.pop((array, index))]
+                self._store(self._outputs.stores[array].at[time], index, value)
             return self._load_streams(next_time) if ahead is None else ahead
 
         for number, (stage, new) in enumerate(zip(placement.stages, placement.exchanges, strict=True)):
@@ -159,15 +164,15 @@ class _Worker:
     def _share(self, operand: Operand, values: dict[Node, jax.Array]) -> jax.Array:
         """This worker's lanes of an operand. Those past a tile's width hold junk, which is replaced."""
         combine, _, neutral = operations.REDUCTIONS.get(operand.op, ("add", None, 0))
-        terms = []
-        for ref in operand.tiles:
-            terms.append(values[ref.node])
-            if ref.size < self._placement.lanes:
-                lanes = plgpu.broadcasted_iota(np.int32, self._shape, 0, layout=TILE)
-                terms[-1] = jnp.where(
-                    lanes < ref.size - self._index * self._placement.units, terms[-1], neutral
-                )
-        total = functools.reduce(operations.IN_MOSAIC[combine], terms)
+
+        def term(ref: Ref) -> jax.Array:
+            if ref.size == self._placement.lanes:
+                return values[ref.node]
+            lanes = plgpu.broadcasted_iota(np.int32, self._shape, 0, layout=TILE)
+            is_real = lanes < ref.size - self._index * self._placement.units
+            return jnp.where(is_real, values[ref.node], neutral)
+
+        total = functools.reduce(operations.IN_MOSAIC[combine], map(term, operand.tiles))
         if operand.op == "matmul" and operand.dtype == np.float32:
             return operations.to_tf32(total)
         return total.astype(operand.dtype)
@@ -190,9 +195,8 @@ class _Worker:
         def multiply(*totals: Any) -> Any:
             # Unrolled, every `wgmma` would have a constant descriptor, and the compiler a register for each.
             for stack, weights in zip(placement.stacks, self._weights, strict=True):
-                pl.loop(0, stack[1] * stack[0].itemsize // SWIZZLE)(
-                    functools.partial(add_terms, totals, stack, weights)
-                )
+                chunks = stack[1] * stack[0].itemsize // SWIZZLE
+                pl.loop(0, chunks)(functools.partial(add_terms, totals, stack, weights))
             other = meanwhile()
             if self._is_interpreted:  # Its race detector does not see what `wgmma` reads.
                 for operand in dict.fromkeys(each for tile in tiles for each in operands(tile)):

@@ -3,19 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.kernels.fused.call import Call, Flags, merge
+from seqjax.kernels.fused.call import Call, Flags
 from seqjax.kernels.fused.compiler import weights
+from seqjax.kernels.fused.compiler.graph import Node, View
 from seqjax.kernels.fused.compiler.program import as_words, from_words
 from seqjax.kernels.fused.gpu.hoisted import Values
 from seqjax.kernels.fused.gpu.launch import run_loop
 from seqjax.kernels.fused.gpu.program import GpuStep, Pass
+from seqjax.kernels.interface import merge
 
 
 class Group:
@@ -34,14 +36,11 @@ class Group:
     def forward(self, used_outputs: Flags) -> list[Any]:
         call, used = self._call, used_outputs[len(self._carry) : -1]
         forward = self._program.forward(used, saves=used_outputs[-1])
-        values = self._values(*self._invariants(forward)(self._inputs.params))
+        values = self._values(*self._invariants(forward, self._inputs.params))
         results = self._loop(forward, self._carry, values, call.reverse)
-        results += [
-            wanted and self._to_caller(values.at_every_step(*store.args), y.shape, y.dtype)
-            for (store,), y, wanted in zip(
-                forward.roots.outputs, jax.tree.leaves(call.step.outputs), used, strict=True
-            )
-        ]
+        for (store,), y in zip(forward.roots.outputs, jax.tree.leaves(call.step.outputs), strict=True):
+            is_used = used_outputs[len(results)]
+            results.append(self._to_caller(values, store, y.shape, y.dtype) if is_used else None)
         if used_outputs[-1]:
             states = [values[node.whole].swapaxes(0, 1).reshape(*self._rows, -1) for node in forward.state]
             results.append(jax.lax.bitcast_convert_type(jnp.concatenate(states, -1), np.uint32))
@@ -57,25 +56,21 @@ class Group:
             any(chosen),
             nonzero_tangents[len(params) + count :],
         )
-        (vectors, matrices), pull = jax.vjp(
-            lambda *free: self._invariants(backward)(
-                jax.tree.unflatten(structure, merge(chosen, free, params))
-            ),
-            *itertools.compress(params, chosen),
-        )
-        cotangents = merge(
-            nonzero_cotangents, given, [*map(jnp.zeros_like, self._carry), *[None] * len(nonzero_cotangents)]
-        )
-        d_outputs = {
-            ("d_output", index): self._from_caller(y)
-            for index, y in enumerate(cotangents[count:])
-            if y is not None
-        }
-        values = self._values(vectors, matrices, self._saved_states(residuals) | d_outputs)
+
+        def invariants(*free: Any) -> Any:
+            return self._invariants(backward, jax.tree.unflatten(structure, merge(chosen, free, params)))
+
+        (vectors, matrices), pull = jax.vjp(invariants, *itertools.compress(params, chosen))
+        absent = [*map(jnp.zeros_like, self._carry), *[None] * len(nonzero_cotangents)]
+        cotangents, leaves = merge(nonzero_cotangents, given, absent), self._saved_states(residuals)
+        for index, d_y in enumerate(cotangents[count:]):
+            if d_y is not None:
+                leaves["d_output", index] = self._from_caller(d_y)
+        values = self._values(vectors, matrices, leaves)
         results = self._loop(backward, cotangents[:count], values, not self._call.reverse)
         roots, rank = backward.roots, 1 + len(self._rows)
         results += [
-            nodes and self._to_caller(values.at_every_step(*nodes[0].args), x.shape[rank:], x.dtype)
+            self._to_caller(values, nodes[0], x.shape[rank:], x.dtype) if nodes else None
             for nodes, x in zip(roots.d_inputs, self._sequences, strict=True)
         ]
         d_vectors = [
@@ -85,20 +80,14 @@ class Group:
         d_params = pull((d_vectors, values.matrix_gradients(itertools.chain(*roots.d_matrices))))
         return [*d_params, *itertools.compress(results, nonzero_tangents[len(params) :])]
 
-    def _invariants(self, which: Pass) -> Callable[[Any], Any]:
-        """From the parameters to the graph's vectors and matrices."""
-
-        def compute(params: Any) -> Any:
-            sources, vectors = self._program.traced.invariants(params)
-            matrices = {
-                view: weights.read(as_words(sources[view.array]).ravel(), view._replace(rounded=False), 0)
-                for view in which.views
-            }
-            return [as_words(vector).ravel() for vector in vectors], {
-                view: matrix.reshape(view.rows, view.columns) for view, matrix in matrices.items()
-            }
-
-        return compute
+    def _invariants(self, which: Pass, params: Any) -> tuple[list[jax.Array], dict[View, jax.Array]]:
+        """The graph's vectors and matrices. Rounding is left to the products, or it would reach gradients."""
+        sources, vectors = self._program.traced.invariants(params)
+        matrices = {}
+        for view in which.views:
+            flat = weights.read(as_words(sources[view.array]).ravel(), view._replace(rounded=False), 0)
+            matrices[view] = flat.reshape(view.rows, view.columns)
+        return [as_words(vector).ravel() for vector in vectors], matrices
 
     def _values(self, vectors: list[jax.Array], matrices: Any, others: Any = ()) -> Values:
         leaves = {("vector", index): vector[None, None] for index, vector in enumerate(vectors)}
@@ -124,6 +113,8 @@ class Group:
     def _from_caller(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(as_words(x), self._call.time_axis, 0).reshape(*self._shape, -1)
 
-    def _to_caller(self, words: jax.Array, features: tuple[int, ...], dtype: Any) -> jax.Array:
-        x = from_words(words, dtype).reshape(self._shape[0], *self._rows, *features)
+    def _to_caller(self, values: Values, store: Node, features: tuple[int, ...], dtype: Any) -> jax.Array:
+        x = from_words(values.at_every_step(*store.args), dtype).reshape(
+            self._shape[0], *self._rows, *features
+        )
         return jnp.moveaxis(x, 0, self._call.time_axis)

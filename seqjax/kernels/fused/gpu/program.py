@@ -22,7 +22,6 @@ from seqjax.kernels.fused.gpu.tiles import Recurrence
 from seqjax.kernels.hoisted_scan import step_with_flags
 from seqjax.kernels.interface import Types
 
-_Flags = Sequence[bool]
 _PRECISION, _ALGORITHM = jax.lax.Precision, jax.lax.DotAlgorithmPreset
 _AT_MOST_TF32 = (
     *(None, _PRECISION.DEFAULT, _PRECISION.HIGH),
@@ -49,20 +48,21 @@ class GpuStep:
         for precision in jax.tree.leaves(self.traced.precisions()):
             if precision not in _AT_MOST_TF32:
                 raise Unsupported(f"its products have the precision {precision.name}, which is above TF32's")
+        # Passes that compute everything raise whatever a smaller one would.
         every = [True] * len(jax.tree.leaves(self.traced.outputs))
-        (
-            self.forward(every, saves=True),
-            self.backward([True] * len(self._widths), every, True, itertools.repeat(True)),
-        )
+        self.forward(every, saves=True)
+        self.backward([True] * len(self._widths), every, True, itertools.repeat(True))
 
-    def forward(self, outputs: _Flags, saves: bool) -> Pass:
+    def forward(self, outputs: Sequence[bool], saves: bool) -> Pass:
         """It saves the state alone. The backward pass computes the gates again, for all steps at once."""
         roots = self._translate()
         state = self._state("state", roots)
         results = _flat(itertools.compress(roots.outputs, outputs)) + state * saves
         return self._pass(roots, state, roots.carry, results)
 
-    def backward(self, d_carry: _Flags, d_outputs: _Flags, params: bool, inputs: Iterable[bool]) -> Pass:
+    def backward(
+        self, d_carry: Sequence[bool], d_outputs: Sequence[bool], params: bool, inputs: Iterable[bool]
+    ) -> Pass:
         """From the cotangents that are not zero, to the gradients that are wanted."""
         roots = self._translate()
         state, zeros = self._state("d_state", roots), roots.zeros(d_carry, d_outputs)
