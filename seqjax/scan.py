@@ -19,7 +19,7 @@ from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, sublayers
 from seqjax.cells.shapes import where_rows, zero_padding
-from seqjax.kernels import dispatch
+from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.chunks import in_chunks
 from seqjax.kernels.interface import Options, Outputs, Run, Steps
 from seqjax.plan import Plan, make_plan, record
@@ -251,7 +251,7 @@ def _by_platform(on_a_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> A
     # Explicit sharding may give the two results different types. A cell's own error comes again below.
     with contextlib.suppress(TypeError):
         return jax.lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
-    return on_a_cpu()
+    return on_a_cpu() if tuning.default_platform() == "cpu" else elsewhere()
 
 
 def _draw(cell: Cell, rows: jax.Array, key: jax.Array) -> Any:

@@ -17,6 +17,10 @@ from tests.arrays import inner, problem, random_like
 # Of the difference's norm, relative to the result's. TF32 keeps 10 bits of each operand, and a TPU 7.
 TOLERANCES = {"highest": 1e-4, "default": 2e-2}
 ON_A_TPU = TOLERANCES | {"highest": arrays.TPU_TOLERANCE}
+needs_the_gpu_kernel = pytest.mark.skipif(
+    getattr(jax.devices()[0], "compute_capability", None) != "9.0" or bool(gpu.build_error()),
+    reason="the GPU kernel cannot run here",
+)
 
 
 def plain_loop(cell, params, xs, carry, mask, resets):
@@ -64,13 +68,23 @@ def test_the_device_agrees_with_the_cpu(name, implementation, precision):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(arrays.default_platform() != "gpu", reason="tests/gpu has the kernel's other tests")
+@needs_the_gpu_kernel
 @pytest.mark.parametrize("precision", ["default", "BF16_BF16_F32"])
 @pytest.mark.parametrize(
     ("name", "size"),
     [*((name, 64) for name in BY_NAME), ("gru", 100), ("lstm", 128), ("lstm", 256), ("elman", 512)],
 )
 def test_the_gpu_kernel_agrees_with_the_cpu(name, size, precision):
-    if jax.devices()[0].compute_capability != "9.0" or gpu.build_error():
-        pytest.skip("the kernel cannot run here")
     assert largest_error(BY_NAME[name](size), "fused", precision) < TOLERANCES["default"]
+
+
+@pytest.mark.slow
+@needs_the_gpu_kernel
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_gpu_kernel_gives_the_same_bits_every_time(size):
+    """A rare stale read between blocks would be within any tolerance."""
+    cell = seqjax.LSTM(size)
+    params, xs, _ = jax.device_put(problem(cell, batch=256, steps=500, scale=size**-0.5).inputs)
+    with jax.default_matmul_precision("default"):
+        first, *others = (seqjax.unroll(cell, params, xs, implementation="fused")[1] for _ in range(20))
+    assert all(jnp.array_equal(first, each) for each in others)

@@ -1,5 +1,6 @@
 """The GPU kernel, compiled for an H100."""
 
+import functools
 import os
 import re
 
@@ -122,10 +123,13 @@ def test_a_call_that_does_not_fit_is_refused_when_it_is_compiled():
         )
 
 
-def test_more_rows_than_a_grid_has_are_refused():
-    cell = seqjax.MinGRU(4)
-    xs = jax.ShapeDtypeStruct((600_000, 2, 3), np.float32)
-    with pytest.raises(ValueError, match="up to 524,280 rows"):
-        offline.lower(
-            lambda w, x: seqjax.unroll(cell, w, x, implementation="fused"), problem(cell).params, xs
-        )
+@pytest.mark.parametrize("cell", [seqjax.MinGRU(70), seqjax.LSTM(128)], ids=str)
+def test_a_huge_batch_is_within_the_limits_of_a_grid(cell, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    run = functools.partial(seqjax.unroll, cell, implementation="fused")
+    offline.compile_for(run, problem(cell).params, jax.ShapeDtypeStruct((1_200_000, 2, 3), np.float32))
+    (module,) = tmp_path.glob("*.before_layout_inference.txt")
+    sizes = re.search(r" blocks\([^)]*\) in \(([^)]*)\)", module.read_text())[1]
+    x, y, z = map(int, re.findall(r"= %c(\d+)", sizes))
+    assert x > 65_535 > y * z

@@ -115,6 +115,9 @@ def test_it_says_what_it_needs(card, monkeypatch):
     monkeypatch.setattr(gpu, "_OLDEST_JAX", (99, 1))
     with pytest.raises(ValueError, match=r"needs JAX 99\.1 or later"):
         chosen(seqjax.GRU(7), implementation="fused")
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="set JAX_PLATFORMS=cpu"):
+        patch.setattr(gpu, "interpreter", lambda: "on")
+        chosen(seqjax.GRU(7), implementation="fused")
     card.compute_capability = "8.0"
     with pytest.raises(ValueError, match="a Hopper GPU, and the default device is: Some Card"):
         chosen(seqjax.GRU(7), implementation="fused")

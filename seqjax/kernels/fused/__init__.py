@@ -3,13 +3,15 @@
 import jax
 
 from seqjax.kernels import tuning
-from seqjax.kernels.fused import library
+from seqjax.kernels.fused import gpu, library
 from seqjax.kernels.interface import Request
 
 
 def unsupported_reason(request: Request) -> str | None:
     """Why the kernel cannot run this call, whatever the cell's step is."""
     if tuning.default_platform() != "cpu":
+        if gpu.interpreter():
+            return "Mosaic's interpreter runs on a CPU; set JAX_PLATFORMS=cpu"
         device = tuning.default_device()
         if getattr(device, "compute_capability", None) != "9.0":
             return f"it runs on a CPU or a Hopper GPU, and the default device is: {device.device_kind}"

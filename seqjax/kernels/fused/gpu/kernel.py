@@ -15,14 +15,10 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from seqjax.errors import UsageError
 from seqjax.kernels.fused.compiler.graph import Node, Ref
 from seqjax.kernels.fused.gpu import operations
 from seqjax.kernels.fused.gpu.exchange import TILE, Exchange, from_wgmma, load, swizzled
 from seqjax.kernels.fused.gpu.placement import SWIZZLE, WGMMA_LANES, Operand, Placement, operands
-
-# CUDA's limit on a grid's second axis. Workers of several blocks take the first.
-_MAX_GRID_HEIGHT = 65_535
 
 
 class Inputs(NamedTuple):
@@ -54,9 +50,6 @@ def grouped_streams(placement: Placement) -> tuple[list[list[Node]], list[Node]]
 def run(inputs: Inputs, placement: Placement, steps: int, reverse: bool, interpret: Any) -> Outputs:
     batch_size, places = inputs.state.shape[0], placement.workers * WGMMA_LANES
     row_blocks = batch_size // placement.rows
-    if placement.scope != "block" and row_blocks > _MAX_GRID_HEIGHT:
-        limit = _MAX_GRID_HEIGHT * placement.rows
-        raise UsageError(f'implementation "fused" takes up to {limit:,} rows of this cell on each GPU')
     stores = [
         jax.ShapeDtypeStruct((steps, batch_size, len(tiles) * places), np.float32)
         for tiles in placement.loop.stores.values()
@@ -73,11 +66,12 @@ def run(inputs: Inputs, placement: Placement, steps: int, reverse: bool, interpr
         exchange = Exchange(placement, in_global, in_shared)
         _Worker(placement, given, found, exchange, weights, bool(interpret)).run(steps, reverse, *copied)
 
+    # The last axis is CUDA's x, the only one that may pass 65,535.
     rows: dict[str, Any] = {"grid": (row_blocks,), "grid_names": ("rows",)}
     workers: dict[str, dict[str, Any]] = {
         "block": {"num_threads": placement.workers, "thread_name": "worker"},
         "cluster": {"cluster": (placement.workers,), "cluster_names": ("worker",)},
-        "grid": {"grid": (row_blocks, placement.workers), "grid_names": ("rows", "worker")},
+        "grid": {"grid": (placement.workers, row_blocks), "grid_names": ("worker", "rows")},
     }
     kernel = plgpu.kernel(
         seqjax_loop,

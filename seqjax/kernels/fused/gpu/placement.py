@@ -152,6 +152,7 @@ def place(recurrence: Recurrence) -> Placement:
         need = f"{size} KiB of shared memory in a block, which has {_SHARED_MEMORY // 1024}"
     elif best.registers > 2 * _REGISTERS:
         need = f"about {best.registers} registers in a thread, which has {_REGISTERS}"
+        need += ". Moving single features, or a matrix state, makes many tiles"
     else:
         return best  # A few spilled registers cost less than the scan's launches would.
     raise Unsupported(f"with its state in {len(best.loop.updates)} tiles, its loop needs {need}")
