@@ -247,11 +247,13 @@ def _run_cell(
 
 
 def _by_platform(on_a_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> Any:
-    """A program may be compiled for another platform than the one on which it is traced."""
+    """A program that is traced on a CPU may be compiled for an accelerator."""
+    if tuning.default_platform() != "cpu":
+        return elsewhere()
     # Explicit sharding may give the two results different types. A cell's own error comes again below.
     with contextlib.suppress(TypeError):
         return jax.lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
-    return on_a_cpu() if tuning.default_platform() == "cpu" else elsewhere()
+    return on_a_cpu()
 
 
 def _draw(cell: Cell, rows: jax.Array, key: jax.Array) -> Any:

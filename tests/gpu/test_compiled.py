@@ -106,7 +106,9 @@ def test_each_device_runs_its_own_rows(way):
         text = offline.compile_for(gradient, *arguments).as_text()
     kernels = [line for line in text.splitlines() if 'custom_call_target="mosaic_gpu' in line]
     assert len(kernels) == 2 and all("f32[7,16,128]" in line for line in kernels)
-    assert "all-reduce" in text and not re.search("all-gather|all-to-all|collective-permute", text)
+    assert "all-reduce" in text and not re.search(
+        r"all-gather|all-to-all|collective-permute|conditional\(", text
+    )
 
 
 def test_auto_does_not_take_it():
