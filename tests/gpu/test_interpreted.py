@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +22,6 @@ from tests.arrays import assert_an_unread_carry_does_not_matter, assert_close, p
 from tests.gpu.steps import GROUPS, Counting, drawn
 from tests.kernels.comparing import Function, error, with_gradients
 from tests.own_cells import Leaky, Timed
-from tests.test_docs import ROOT, examples
 
 pytestmark = [
     pytest.mark.slow,
@@ -201,7 +202,8 @@ def test_transformations(exact):
 
 
 def test_the_example_in_the_docs():
-    (example,) = examples(ROOT / "docs/gpu-kernel.md", "python")
+    page = (Path(__file__).parents[2] / "docs/gpu-kernel.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
     with jax.default_matmul_precision("default"):
         exec(example, {})
 
