@@ -11,6 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from seqjax.kernels.barriers import in_few_kernels
 from seqjax.kernels.interface import merge
+from seqjax.kernels.traced_step import jvp_of
 from seqjax.kernels.unrolling import with_scans_unrolled
 
 _Function = Callable[..., Sequence[Any]]
@@ -28,9 +29,7 @@ def defer(function: _Function, arguments: Sequence[Any], types: Sequence[Any], u
 
 def _jvp(primals: Any, tangents: Any, *, function: _Function, **_: Any) -> Any:
     """Only a higher derivative comes here, and it gets ordinary scans."""
-    chosen = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    args, d_args = (tuple(itertools.compress(values, chosen)) for values in (primals, tangents))
-    return jax.jvp(lambda *args: list(function(*merge(chosen, args, primals))), args, d_args)
+    return jvp_of(lambda *args: list(function(*args)), primals, tangents)
 
 
 def _transpose(cotangents: Any, *operands: Any, function: _Function, types: Any, unroll: int) -> list[Any]:

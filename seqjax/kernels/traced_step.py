@@ -6,6 +6,7 @@ a scan compute that tangent for all steps at once, outside the loop.
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 from jax.interpreters import ad
+
+from seqjax.kernels.interface import merge
 
 _Arrays = list[jax.Array]
 
@@ -204,6 +207,17 @@ def _multiply(product: JaxprEqn, operand: jax.Array, weight: jax.Array) -> jax.A
         precision=product.params["precision"],
         preferred_element_type=product.params["preferred_element_type"],
     )
+
+
+def is_nonzero(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
+
+
+def jvp_of(definition: Callable[..., Any], primals: Any, tangents: Any, **params: Any) -> Any:
+    """The JVP rule of a primitive that computes `definition`."""
+    nonzero_tangents = list(map(is_nonzero, tangents))
+    args, d_args = (tuple(itertools.compress(values, nonzero_tangents)) for values in (primals, tangents))
+    return jax.jvp(lambda *args: definition(*merge(nonzero_tangents, args, primals), **params), args, d_args)
 
 
 @jax.custom_jvp

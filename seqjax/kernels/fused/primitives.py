@@ -17,7 +17,7 @@ to its kernel. The JVP of forward binds linear, and linear and backward transpos
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from seqjax.kernels.fused.adapted import NO_MESH
 from seqjax.kernels.fused.call import Call, Flags
 from seqjax.kernels.interface import merge
+from seqjax.kernels.traced_step import is_nonzero, jvp_of
 
 forward_p, linear_p, backward_p = (Primitive(f"seqjax_{name}") for name in ("forward", "linear", "backward"))
 
@@ -107,7 +108,7 @@ def _forward_jvp(
     primals: Any, tangents: Any, *, call: Call, used_outputs: Flags
 ) -> tuple[list[Any], list[Any]]:
     *outputs, residuals = forward_p.bind(*primals, call=call, used_outputs=(*used_outputs[:-1], True))
-    nonzero_tangents = tuple(map(_is_nonzero, tangents))
+    nonzero_tangents = tuple(map(is_nonzero, tangents))
     floats = [jnp.issubdtype(output.dtype, jnp.floating) for output in outputs]
     d_outputs = linear_p.bind(
         *primals,
@@ -120,16 +121,6 @@ def _forward_jvp(
     outputs += [residuals] * used_outputs[-1]
     zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     return outputs, merge([*floats, False], d_outputs, zeros)
-
-
-def _is_nonzero(tangent: Any) -> bool:
-    return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
-
-
-def _jvp_by_scan(definition: Callable[..., Any], primals: Any, tangents: Any, **params: Any) -> Any:
-    nonzero_tangents = list(map(_is_nonzero, tangents))
-    args, d_args = (tuple(itertools.compress(values, nonzero_tangents)) for values in (primals, tangents))
-    return jax.jvp(lambda *args: definition(*merge(nonzero_tangents, args, primals), **params), args, d_args)
 
 
 def _transpose(cotangents: Any, *operands: Any, transposed: Primitive, **params: Any) -> list[Any]:
@@ -222,7 +213,7 @@ for _primitive, _definition, _abstract_eval, _kernel in (
     _primitive.def_abstract_eval(_abstract_eval)
     # `unroll` is always compiled, so this is reached only while debugging, as under `jax.disable_jit`.
     _primitive.def_impl(_definition)
-    ad.primitive_jvps[_primitive] = functools.partial(_jvp_by_scan, _definition)
+    ad.primitive_jvps[_primitive] = functools.partial(jvp_of, _definition)
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
     mlir.register_lowering(_primitive, mlir.lower_fun(_definition))
     if _kernel:

@@ -33,13 +33,10 @@ def run_loop(
     """Gives the final state, and adds to `values` the nodes that the loop writes out."""
     (steps, batch_size), devices = values.shape, automatic_devices(mesh)
     placement = placement.for_batch(math.ceil(batch_size / devices))
-    padding = -batch_size % (placement.rows * devices)
-
-    def padded(array: jax.Array, axis: int) -> jax.Array:
-        return jnp.pad(array, [(0, padding * (each == axis)) for each in range(array.ndim)])
+    rows = batch_size + -batch_size % (placement.rows * devices)
 
     def side_by_side(tiles: Sequence[jax.Array]) -> jax.Array:
-        return padded(jnp.concatenate([_spread(placement, tile) for tile in tiles], -1), tiles[0].ndim - 2)
+        return _padded(jnp.concatenate([_spread(placement, tile) for tile in tiles], -1), rows, -2)
 
     def tiles_of(array: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
         parts = jnp.split(array[..., :batch_size, :], len(widths), -1)
@@ -52,7 +49,7 @@ def run_loop(
     inputs = kernel.Inputs(
         side_by_side([state[node][:, offset : offset + size] for node, offset, size, _ in places]),
         [side_by_side([values.at_every_step(tile.data) for tile in group]) for group in groups],
-        [padded(values.at_every_step(tile.data)[..., 0], 1) for tile in scalars],
+        [_padded(values.at_every_step(tile.data)[..., 0], rows) for tile in scalars],
         [_spread(placement, values[tile.data][0, 0]) for tile in placement.tiles("vector")],
         [_stack(placement, values, *stack) for stack in placement.stacks],
     )

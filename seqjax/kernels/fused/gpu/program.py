@@ -57,7 +57,7 @@ class GpuStep:
         """It saves the state alone. The backward pass computes the gates again, for all steps at once."""
         roots = self._translate()
         state = self._state("state", roots)
-        results = _flat(itertools.compress(roots.outputs, outputs)) + state * saves
+        results = [*itertools.chain(*itertools.compress(roots.outputs, outputs)), *state * saves]
         return self._pass(roots, state, roots.carry, results)
 
     def backward(
@@ -137,7 +137,3 @@ def _unrounded(ref: Ref) -> Ref:
     while ref.node.op == "round_to_bfloat16" and not (source := ref.node.args[0]).scalar:
         ref = ref._replace(node=source.node, offset=source.offset + ref.offset)
     return ref
-
-
-def _flat(groups: Iterable[Sequence[Node]]) -> list[Node]:
-    return list(itertools.chain(*groups))
