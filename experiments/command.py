@@ -16,7 +16,7 @@ import jax
 
 from seqjax.errors import Diverged, Interrupted, UsageError, is_out_of_memory
 from seqjax.experiments import allocator, compilation_cache, flags, log_filters, trusting
-from seqjax.models import named_cells, trust
+from seqjax.models import imports, trust
 from seqjax.training.devices import request_determinism
 
 
@@ -71,7 +71,7 @@ def run(arguments: Sequence[str], action: Callable[[Sequence[str]], None], tuned
         if tuned:
             allocator.keep_freed_memory()
         cache = compilation_cache.enabled() if tuned else contextlib.nullcontext()
-        with cache, named_cells.one_command(), trust.trusting(trust_code):
+        with cache, imports.one_command(), trust.trusting(trust_code):
             action(rest)
 
     log_filters.install()

@@ -1,6 +1,7 @@
 """absl flags, derived from settings. Each parse has flags of its own, so commands can share a process."""
 
 import csv
+import dataclasses
 import inspect
 import json
 import os
@@ -36,21 +37,26 @@ def given(
     arguments: Sequence[str],
     declarations: Sequence[Declaration],
     ignoring: Callable[[Path], bool] = lambda path: False,
+    ignore_others: bool = False,
 ) -> dict[str, Any]:
     """The values that the arguments and their flagfiles set, but for the flagfiles that it is `ignoring`.
 
-    The command line overrides flagfiles, and a later file an earlier.
+    The command line overrides flagfiles, and a later file an earlier. An undeclared flag is an error,
+    unless it is to `ignore_others`.
     """
-    return _given(arguments, {item.name: item for item in declarations}, (), ignoring)
+    return _given(arguments, {item.name: item for item in declarations}, (), ignoring, ignore_others)
 
 
-def describe(groups: Sequence[type[Settings]]) -> str:
-    """The flags as --help shows them, by subject."""
+def describe(groups: Sequence[type[Settings]], own: Sequence[Declaration] = ()) -> str:
+    """The flags as --help shows them, by subject. `own` are a task's, with its defaults for the groups'."""
     entries: dict[Section, list[str]] = {section: [] for section in Section}
+    declared = {item.name: item for group in reversed(groups) for item in group.declarations()}
+    sections = {item.name: item.spec.section or Section.TASK for item in own if item.name not in declared}
     for group in groups:
-        declared = {item.name: item for item in group.declarations()}
-        for name, section in _sections(group).items():
-            entries[section].append(_describe(declared[name]))
+        sections |= {name: section for name, section in _sections(group).items() if name not in sections}
+    declared |= {item.name: item for item in own}
+    for name, section in sections.items():
+        entries[section].append(_describe(declared[name]))
     entries[Section.GENERAL].append(
         _entry("--flagfile=", "A file of flags, one a line. The command line overrides it.")
     )
@@ -69,10 +75,12 @@ def _sections(group: type[Settings]) -> dict[str, Section]:
 
 
 def _describe(item: Declaration) -> str:
-    choices = ", ".join(each if each[0].isalnum() else repr(each) for each in item.spec.choices or ())
-    default = None if item.default == "" else item.default
-    flag = f"--[no]{item.name}" if item.kind is bool else as_flag(item.name, default)
-    return _entry(flag, item.spec.help + (f" One of: {choices}." if choices else ""))
+    choices = ", ".join(
+        str(each) if str(each)[:1].isalnum() else repr(each) for each in item.spec.choices or ()
+    )
+    default = None if item.default in ("", dataclasses.MISSING) else item.default
+    flag = f"--[no]{item.name}" if item.kind is bool and not item.is_list else as_flag(item.name, default)
+    return _entry(flag, (item.spec.help + (f" One of: {choices}." if choices else "")).strip()).rstrip()
 
 
 def _entry(flag: str, text: str) -> str:
@@ -85,29 +93,36 @@ def _given(
     declared: dict[str, Declaration],
     within: tuple[Path, ...],
     ignoring: Callable[[Path], bool],
+    ignore_others: bool,
 ) -> dict[str, Any]:
     """The values that `arguments` set. `within` are the flagfiles that led here."""
     where = f"{within[-1]}: " if within else ""
     flag_values = _FlagValues()
     for item in declared.values():
-        if item.kind is bool:
-            flags.DEFINE_bool(item.name, None, item.spec.help, flag_values)
+        if item.kind is bool and not item.is_list:
+            flags.DEFINE_bool(item.name, None, "A setting.", flag_values)
             if item.is_optional:
                 flag_values[item.name].parser = _BooleanOrUnset()
         else:
-            flags.DEFINE_string(item.name, None, item.spec.help, flag_values)
+            flags.DEFINE_string(item.name, None, "A setting.", flag_values)
     flags.DEFINE_multi_string("flagfile", [], "A file of flags.", flag_values)
     try:
-        _, *stray = flag_values(["seqjax", *(_QUOTED.sub(rf"\1={_JSON_FOLLOWS}", a) for a in arguments)])
+        quoted = [_QUOTED.sub(rf"\1={_JSON_FOLLOWS}", each) for each in arguments]
+        _, *stray = flag_values(["seqjax", *quoted], known_only=ignore_others)
     except (flags.Error, ValueError) as error:
         raise UsageError(f"{where}{error}".rstrip(".?") + ". --help lists the flags") from error
+    stray = [] if ignore_others else stray
     positional = [item.name for item in declared.values() if item.spec.positional]
     if stray and not positional:
         raise UsageError(f"{where}{stray[0]!r} is not a flag. Write --name=value, with commas in a list")
     if any(name.startswith(_JSON_FOLLOWS) for name in flag_values.flagfile):
         raise UsageError(f"{where}--flagfile takes a plain name. Write --flagfile=FILE")
     paths = [Path(name).expanduser() for name in flag_values.flagfile]
-    layers = [_read_flagfile(path, declared, within, ignoring) for path in paths if not ignoring(path)]
+    layers = [
+        _given(_lines(path, within), declared, (*within, path), ignoring, ignore_others)
+        for path in paths
+        if not ignoring(path)
+    ]
     present = [item for item in declared.values() if flag_values[item.name].present]
     layers.append({item.name: convert(item, flag_values[item.name].value, where) for item in present})
     if stray:
@@ -124,9 +139,7 @@ def _given(
     return values
 
 
-def _read_flagfile(
-    path: Path, declared: dict[str, Declaration], within: tuple[Path, ...], ignoring: Callable[[Path], bool]
-) -> dict[str, Any]:
+def _lines(path: Path, within: tuple[Path, ...]) -> list[str]:
     if path.resolve() in map(Path.resolve, within):
         raise UsageError(f"the flagfile {path} includes itself")
     try:
@@ -135,24 +148,22 @@ def _read_flagfile(
         raise UsageError(f"cannot read the flagfile {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"the flagfile {path} is not UTF-8; save it as that") from error
-    return _given(
-        [line for line in lines if line and not line.startswith(("#", "//"))],
-        declared,
-        (*within, path),
-        ignoring,
-    )
+    return [line for line in lines if line and not line.startswith(("#", "//"))]
 
 
 def convert(item: Declaration, text: Any, where: str) -> Any:
     if isinstance(text, str) and text.startswith(_JSON_FOLLOWS):
         return _from_json(item, text.removeprefix(_JSON_FOLLOWS), where)
+    read = flags.BooleanParser().parse if item.kind is bool else item.kind
     try:
+        if item.is_optional and text == "":
+            return None
         if item.is_list:
             # A file whose name holds a comma needs no quoting.
             if item.spec.is_path and "," in text and os.path.exists(text):  # noqa: PTH110
                 return (text,)
-            return tuple(item.kind(part) for part in next(csv.reader([text], skipinitialspace=True)) if part)
-        return None if item.is_optional and text == "" else item.kind(text)
+            return tuple(map(read, filter(None, next(csv.reader([text], skipinitialspace=True)))))
+        return item.kind(text)
     except (ValueError, csv.Error) as error:
         expected = _KIND_NAMES.get(item.kind, "values with commas between")
         raise UsageError(f"{where}--{item.name}={text}: expected {expected}") from error

@@ -13,6 +13,7 @@ from seqjax.settings import Declaration, Settings, Spec, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, sweep
 from seqjax.tasks import TRAINING_COMMANDS, task_of
+from seqjax.training import task_settings
 
 _HELP = f"""usage: seqjax sweep COMMAND [--flag=value ...] --vary_FLAG=VALUES ...
 
@@ -32,7 +33,11 @@ class Output(Settings):
 
 def main(arguments: Sequence[str]) -> int:
     if asks_for_help(arguments):
-        named = [task_of(arguments[0]).Config] if arguments[0] in TRAINING_COMMANDS else []
+        named = (
+            [type(task_settings.default_config(task_of(arguments[0])))]
+            if arguments[0] in TRAINING_COMMANDS
+            else []
+        )
         print(_HELP, flags.describe([Output, SweepConfig, *named, trusting.Trust]), sep="\n\n")
         return 0
     return run(arguments, lambda rest: _sweep(*rest))
@@ -42,7 +47,7 @@ def _sweep(command: str = "", *arguments: str) -> None:
     if command not in TRAINING_COMMANDS:
         raise UsageError(f"name the training command first: seqjax sweep {' | '.join(TRAINING_COMMANDS)}")
     own, varied = [], {}
-    for item in task_of(command).Config.declarations():
+    for item in task_settings.declarations(task_of(command)):
         # On the command line, either form of a flag displaces the other from a flagfile.
         name, excluded = f"vary_{item.name}", item.spec.excludes
         own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))

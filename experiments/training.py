@@ -5,13 +5,19 @@ import dataclasses
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
-from seqjax.settings import setting
+from seqjax.experiments import flags, trusting
+from seqjax.experiments.command import asks_for_help, configure_jax, run
+from seqjax.settings import Declaration, Settings, setting
 from seqjax.strict_json import to_json
+from seqjax.tasks import task_named
+from seqjax.training import task_settings
 from seqjax.training.collectives import rank
 from seqjax.training.distributed import ProcessConfig, init_distributed
+from seqjax.training.run import train
+from seqjax.training.task import Task
+from seqjax.training.task_settings import NamedTask
 
 _TENSORBOARD_EXTRAS = ("torch", "google.cloud.storage", "boto3", "comet_ml")
 
@@ -23,12 +29,48 @@ class Launch(ProcessConfig):
     workdir: str | None = setting(None, "The run directory. Default: runs/<command>-<timestamp>.")
 
 
-def launch_run(launch: Launch, train: Callable[..., dict[str, Any]], config: Any) -> None:
+def training_command(name: str, summary: str) -> Callable[[Sequence[str]], int]:
+    """Makes `main(arguments) -> exit status`."""
+
+    def call(arguments: Sequence[str]) -> None:
+        if asks_for_help(arguments):
+            usage = f"usage: seqjax {name} [--flag=value ...]"
+            resuming = "The same command with the same --workdir resumes."
+            print(usage, summary, resuming, describe_flags(name, arguments, [Launch]), sep="\n\n")
+            return
+        cls, declared = task_flags(name, arguments)
+        values = trusting.given(arguments, [*declared, *Launch.declarations()])
+        configure_jax(values)
+        _launch(task_settings.from_flags(cls, values), Launch.from_flags(values))
+
+    return lambda arguments: run(arguments, call, tuned=not asks_for_help(arguments))
+
+
+def task_flags(command: str, arguments: Sequence[str]) -> tuple[type[Task], list[Declaration]]:
+    """The task that a training command's arguments name, and its flags."""
+    naming = NamedTask.declarations() if command == Task.command else []
+    cls = task_named(command, trusting.given(arguments, naming, ignore_others=True) if naming else {})
+    return cls, [*naming, *task_settings.declarations(cls)]
+
+
+def describe_flags(command: str, arguments: Sequence[str], groups: Sequence[type[Settings]]) -> str:
+    """For --help. Without a --task, `train` lists those that every task has."""
+    naming, arguments = (
+        [NamedTask] * (command == Task.command),
+        [each for each in arguments if not asks_for_help([each])],
+    )
+    is_open = naming and not flags.given(arguments, NamedTask.declarations(), ignore_others=True).get("task")
+    cls, declared = (Task, []) if is_open else task_flags(command, arguments)
+    config = type(task_settings.default_config(cls))
+    return flags.describe([*naming, config, *groups, trusting.Trust], declared)
+
+
+def _launch(task: Task, launch: Launch) -> None:
     with _output_to_the_log() if launch.coordinator else contextlib.nullcontext(), init_distributed(launch):
         if not (is_first := rank() == 0):
             logging.getLogger("seqjax").setLevel(logging.ERROR)
         _import_tensorboard_alone()
-        result = train(config, launch.workdir)
+        result = train(task, launch.workdir)
     if is_first:
         sys.stdout.write(to_json(result))
 

@@ -1,20 +1,24 @@
 """--trust_code, and the flagfiles that belong to a run and so name no code on the user's behalf."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from seqjax.experiments import flags
-from seqjax.models import named_cells, trust
+from seqjax.models import imports, trust
+from seqjax.models.named_cells import CELLS
 from seqjax.settings import Declaration, Settings, setting
 from seqjax.training.run_directory import SWEEP_FILE
+from seqjax.training.task_settings import TASKS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trust(Settings):
     trust_code: bool = setting(
-        False, "Import the module that a stored run names as its cell. It is not allowed in a flagfile."
+        False,
+        "Import the modules that a stored run names as its task and cell. It is not allowed in a flagfile.",
     )
 
 
@@ -25,36 +29,43 @@ def take_flag(arguments: Sequence[str]) -> tuple[bool, list[str]]:
     return wanted, [each for each in arguments if each not in own]
 
 
-def given(arguments: Sequence[str], declarations: Sequence[Declaration]) -> dict[str, Any]:
-    """As `flags.given`. A cell or folder from a run's own flagfile needs the trust that the run would."""
-    values = flags.given(arguments, declarations)
-    if cells := _cells(values):
-        own = flags.given(arguments, declarations, _belongs_to_a_run)
-        for folder in _folders(values):
-            for cell in cells:
-                if cell not in _cells(own) or not _is_the_users_choice(cell, folder, _folders(own)):
-                    trust.admit(cell, folder)
+def given(
+    arguments: Sequence[str], declarations: Sequence[Declaration], ignore_others: bool = False
+) -> dict[str, Any]:
+    """As `flags.given`. A class or folder from a run's own flagfile needs the trust that the run would."""
+    values = flags.given(arguments, declarations, ignore_others=ignore_others)
+    for kind in (TASKS, CELLS):
+        if names := _names(kind, values):
+            own = flags.given(arguments, declarations, _belongs_to_a_run, ignore_others)
+            for folder, name in itertools.product(_folders(kind, values), names):
+                if name not in _names(kind, own) or not _is_the_users_choice(
+                    kind, name, folder, _folders(kind, own)
+                ):
+                    trust.admit(kind, name, folder)
     return values
 
 
-def _is_the_users_choice(cell: str, folder: str | None, own_folders: list[str | None]) -> bool:
+def _is_the_users_choice(
+    kind: imports.Kind, name: str, folder: str | None, own_folders: list[str | None]
+) -> bool:
     """Whether `folder` leads to the code that the user's own flags name, which is then imported their way."""
     if folder in own_folders:
         return True
-    theirs, ours = (named_cells.search_path(each) for each in (folder, own_folders[0]))
-    found = named_cells.find_module(cell, ours)
-    if found is None or found != named_cells.find_module(cell, theirs):
+    theirs, ours = (imports.search_path(each) for each in (folder, own_folders[0]))
+    found = imports.find_module(kind, name, ours)
+    if found is None or found != imports.find_module(kind, name, theirs):
         return False
-    named_cells.import_class(cell, ours)
+    imports.import_class(kind, name, ours)
     return True
 
 
-def _cells(values: dict[str, Any]) -> list[str]:
-    return [cell for cell in (values.get("cell"), *values.get("vary_cell", ())) if cell and ":" in cell]
+def _names(kind: imports.Kind, values: dict[str, Any]) -> list[str]:
+    names = values.get(kind.flag), *values.get(f"vary_{kind.flag}", ())
+    return [name for name in names if isinstance(name, str) and ":" in name]
 
 
-def _folders(values: dict[str, Any]) -> list[str | None]:
-    return [values.get("cell_folder"), *values.get("vary_cell_folder", ())]
+def _folders(kind: imports.Kind, values: dict[str, Any]) -> list[str | None]:
+    return [values.get(f"{kind.flag}_folder"), *values.get(f"vary_{kind.flag}_folder", ())]
 
 
 def _belongs_to_a_run(flagfile: Path) -> bool:

@@ -66,7 +66,7 @@ class Run:
             {name: row[name] for name in row if name not in clocks}
             for row in logged_rows(RunDirectory(self.path))
         ]
-        step, weights = Checkpoints(self.path).best_params(None)
+        step, weights, _ = Checkpoints(self.path).best(None)
         return (
             (self.path / "result.json").read_text(),
             rows,

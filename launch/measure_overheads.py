@@ -22,17 +22,16 @@ import seqjax
 from seqjax import benchmark
 from seqjax.benchmark import timing, with_flax
 from seqjax.benchmark.cases import Case, Shape
-from seqjax.benchmark.runner import Runner, jax_layers, jax_steps
+from seqjax.benchmark.runner import Runner, jax_layers
+from seqjax.benchmark.with_seqjax import language_model_steps
 from seqjax.experiments import allocator, flags
 from seqjax.interop import linen
 from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers
 from seqjax.tasks import lm
-from seqjax.tasks.lm.causal import window_loss
 from seqjax.tasks.lm.windows import TrainingBatch
 from seqjax.training import loop
 from seqjax.training.metrics_log import MetricsLog
-from seqjax.training.step import initial_state, make_train_step
 
 REPEATS = 21
 
@@ -99,12 +98,8 @@ def whole_step(config: lm.Config, regularizers: Regularizers) -> Runner:
     model, config = config.make_model(10_000), config.with_training_defaults(1, 10**6, 1)
     model, size = model.clone(regularizers=regularizers), (config.batch_size, config.sequence_length)
     params = jax.jit(functools.partial(config.init_params, model))(jax.random.key(0))
-    state = initial_state(lambda key: (params, model.initial_carry(params, config.batch_size)), config)
     inputs, targets = np.random.default_rng(0).integers(10_000, size=(2, *size), dtype=np.int32)
-    batch = TrainingBatch(inputs, targets, np.True_)
-    return jax_steps(
-        make_train_step(functools.partial(window_loss, model), config), state, batch, lambda _: 0
-    ).runner()
+    return language_model_steps(model, params, TrainingBatch(inputs, targets, np.True_), config).runner()
 
 
 def regularizers_cost() -> None:

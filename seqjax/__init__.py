@@ -10,11 +10,16 @@ if TYPE_CHECKING:
     from seqjax import interop, testing
     from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM, ZoneoutLSTM
     from seqjax.cells.precision import mixed_precision
+    from seqjax.data.batching import LazyRows
     from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
     from seqjax.loading import load
     from seqjax.plan import which_implementation
     from seqjax.scan import unroll
+    from seqjax.settings import setting
     from seqjax.streaming import stream
+    from seqjax.training.config import RecurrentTrainingConfig, TrainingConfig
+    from seqjax.training.run import train
+    from seqjax.training.task import Task
 
 __version__ = "0.1.0"
 
@@ -27,21 +32,28 @@ __all__ = [
     "Elman",
     "Layer",
     "LayerNormLSTM",
+    "LazyRows",
     "MinGRU",
     "MogrifierLSTM",
+    "RecurrentTrainingConfig",
     "Stack",
+    "Task",
+    "TrainingConfig",
     "ZoneoutLSTM",
     "interop",
     "load",
     "mixed_precision",
+    "setting",
     "stream",
     "testing",
+    "train",
     "unroll",
     "which_implementation",
 ]
 
 # A name is imported when it is first used, so that the command line can answer without JAX.
 _MODULES = ("cells", "layers", "plan", "scan", "streaming", "loading")
+_TRAINING = ("settings", "data.batching", "training.config", "training.task", "training.run")
 
 if not TYPE_CHECKING:
 
@@ -50,7 +62,7 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"seqjax.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'seqjax' has no attribute {name!r}")
-        modules = (vars(importlib.import_module(f"seqjax.{module}")) for module in _MODULES)
+        modules = (vars(importlib.import_module(f"seqjax.{module}")) for module in (*_MODULES, *_TRAINING))
         return globals().setdefault(name, next(names[name] for names in modules if name in names))
 
 

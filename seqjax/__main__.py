@@ -8,6 +8,7 @@ import sys
 from seqjax import __version__
 
 COMMANDS = {
+    "train": "train a task of your own",
     "train_lm": "train a language model on text",
     "train_classifier": "train a model that labels texts or numeric sequences",
     "train_tagger": "train a model that gives each word a tag",

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 _DISK_FULL_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -32,6 +33,22 @@ def listed(texts: Iterable[str], limit: int = 30) -> str:
     items = list(texts)
     more = f" and {len(items) - limit:,} more" if items[limit:] else ""
     return ", ".join(map(shortened, items[:limit])) + more
+
+
+def described(value: Any, depth: int = 2) -> str:
+    """What a user's code gave, for a message: an array by its type and shape."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return (
+            f"{'an array' if value.shape else 'a scalar'} of {value.dtype}"
+            + f", shape {value.shape}" * bool(value.shape)
+        )
+    if isinstance(value, Mapping):
+        return f"a dict of {listed(map(str, value), 8)}" if value else "an empty dict"
+    if isinstance(value, tuple | list) and depth and len(value) <= 4:
+        return f"({'; '.join(described(each, depth - 1) for each in value)})"
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,20 +3,26 @@
 import csv
 import dataclasses
 import enum
+import functools
+import inspect
 import io
 import json
 import logging
 import math
 import numbers
 import os
+import sys
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from seqjax.errors import UsageError
 
 MAX_SEED = 2**32 - 1
+
+_PATH_UNIONS = ({str, Path}, {str, os.PathLike}, {str, os.PathLike[str]})
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +31,7 @@ class Section(enum.StrEnum):
     """The headings of --help, in their order."""
 
     GENERAL = "General"
+    TASK = "The task's own"
     SEARCH = "Hyperparameter search"
     BENCHMARK = "What to time"
     DATA = "Data"
@@ -55,7 +62,7 @@ class Spec:
     # Starts a section of --help, which the class's next settings join.
     section: Section | None = None
     required: bool = False
-    choices: Sequence[str] | None = None
+    choices: Sequence[Any] | None = None
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -70,8 +77,11 @@ class Spec:
     positional: bool = False
 
 
-def setting(default: Any, help: str, **spec: Any) -> Any:
-    """Declares a field of a `Settings` class. A default of `None` means that it is chosen or left out."""
+def setting(default: Any, help: str = "", **spec: Any) -> Any:
+    """A dataclass field with a text for --help and any of `Spec`'s checks, which a plain field lacks.
+
+    A default of `None` means that it is chosen or left out.
+    """
     return dataclasses.field(default=default, metadata={Spec: Spec(help, **spec)})
 
 
@@ -81,15 +91,79 @@ class Declaration:
     kind: type  # of the value, or of each item in a list
     is_list: bool
     is_optional: bool
-    default: Any
+    default: Any  # `dataclasses.MISSING` if it has none
     spec: Spec
+    as_annotated: Callable[[Any], Any] = lambda value: value  # from the stored form to a `Path`, say
 
     def checked(self, value: Any) -> Any:
         """`value` as it is stored, or an error."""
-        if self.is_list:
-            values = [value] if isinstance(value, str | os.PathLike) else value
-            return tuple(_checked(self, element) for element in values)
-        return None if value is None and self.is_optional else _checked(self, value)
+        if value is None and self.is_optional:
+            return None
+        if not self.is_list:
+            return _checked(self, value)
+        values = [value] if isinstance(value, str | os.PathLike | numbers.Number) else value
+        return tuple(_checked(self, element) for element in values)
+
+
+def declarations_of(cls: Any) -> list[Declaration]:
+    """The fields of a dataclass that a flag can give: numbers, texts, booleans, paths and lists of them."""
+    found = (_declaration(cls, field) for field in dataclasses.fields(cls) if field.init and field.compare)
+    return list(filter(None, found))
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+@functools.cache
+def _declaration(cls: Any, field: dataclasses.Field[Any]) -> Declaration | None:
+    default, spec = default_of(field), field.metadata.get(Spec, Spec(""))
+    hint = _annotation(cls, field) or type(default)
+    options = (
+        {*typing.get_args(hint)} if typing.get_origin(hint) in (typing.Union, types.UnionType) else {hint}
+    )
+    kinds = options - {type(None)}
+    kinds = {float} if kinds == {int, float} else {Path} if kinds in _PATH_UNIONS else kinds
+    if len(kinds) != 1:
+        return None
+    (kind,) = kinds
+    container = typing.get_origin(kind) or kind
+    if is_list := container in (tuple, list, Sequence):
+        items = {*typing.get_args(kind)} - {...} or {
+            *map(type, default if isinstance(default, container) else ())
+        }
+        kind = items.pop() if len(items) == 1 else None
+    convert: Callable[[Any], Any] = kind
+    if typing.get_origin(kind) is Literal:
+        spec = dataclasses.replace(spec, choices=typing.get_args(kind))
+        kind = convert = type(typing.get_args(kind)[0])
+    elif kind is Path:
+        spec, kind = dataclasses.replace(spec, is_path=True), str
+    elif isinstance(kind, enum.EnumType):
+        spec, convert = dataclasses.replace(spec, choices=[*kind.__members__]), kind.__getitem__
+        kind, default = str, getattr(default, "name", default)
+    if kind not in _ACCEPTED:
+        return None
+
+    def as_annotated(value: Any) -> Any:
+        if value is None or not is_list:
+            return None if value is None else convert(value)
+        return (list if container is list else tuple)(map(convert, value))
+
+    is_optional = type(None) in options or default is None
+    return Declaration(field.name, kind, is_list, is_optional, default, spec, as_annotated)
+
+
+def _annotation(cls: type, field: dataclasses.Field[Any]) -> Any:
+    """One field's alone, since another's may name what is imported only for type checkers."""
+    owner = next(base for base in cls.__mro__ if field.name in inspect.get_annotations(base))
+    holder = types.SimpleNamespace(__annotations__={"field": field.type})
+    names = vars(typing) | {"Path": Path} | getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    try:
+        hint = typing.get_type_hints(holder, names)["field"]
+    except (NameError, AttributeError, TypeError):
+        return None
+    return None if hint is Any else hint
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,15 +175,7 @@ class Settings:
 
     @classmethod
     def declarations(cls) -> list[Declaration]:
-        found = []
-        for field in (field for field in dataclasses.fields(cls) if Spec in field.metadata):
-            is_list = typing.get_origin(field.type) is tuple
-            is_optional = typing.get_origin(field.type) is types.UnionType
-            kind: Any = typing.get_args(field.type)[0] if is_list or is_optional else field.type
-            found.append(
-                Declaration(field.name, kind, is_list, is_optional, field.default, field.metadata[Spec])
-            )
-        return found
+        return declarations_of(cls)
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
@@ -130,6 +196,10 @@ class Settings:
             for other in item.spec.excludes:
                 if value and getattr(self, other):
                     raise UsageError(f"--{item.name} and --{other} are both set; give only one")
+
+    def overridden(self, displaced: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        """A copy with flags laid over it."""
+        return dataclasses.replace(self, **{**displaced, **given}, _flagged=self._flagged | {*given})
 
     def or_else(self, **defaults: Any) -> Self:
         """A copy in which those of these settings that are `None` take the given values."""
@@ -196,14 +266,14 @@ def _checked(item: Declaration, value: Any) -> Any:
     def refuse(expected: str) -> UsageError:
         return UsageError(f"--{item.name}={value}: expected {expected}")
 
-    spec = item.spec
+    spec, value = item.spec, value.name if isinstance(value, enum.Enum) else value
     if not isinstance(value, _ACCEPTED[item.kind]):
         raise refuse(f"a value of type {item.kind.__name__}")
     value = item.kind(value)
-    if isinstance(value, float) and not math.isfinite(value):
+    if isinstance(value, float) and not math.isfinite(value) and value != item.default:
         raise refuse("a finite number")
     if spec.choices is not None and value not in spec.choices:
-        raise refuse(f"one of {', '.join(spec.choices)}")
+        raise refuse(f"one of {', '.join(map(str, spec.choices))}")
     bounds = [
         ("at least", spec.at_least, spec.at_least is None or value >= spec.at_least),
         ("above", spec.above, spec.above is None or value > spec.above),

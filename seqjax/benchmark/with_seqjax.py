@@ -14,8 +14,10 @@ from seqjax.benchmark.runner import Program, Runner, Unavailable, jax_layers, ja
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError
 from seqjax.scan import unroll
-from seqjax.tasks.lm.causal import window_loss
+from seqjax.tasks import lm
 from seqjax.tasks.lm.windows import TrainingBatch
+from seqjax.training.config import TrainingConfig
+from seqjax.training.objective import Padded, loss_of
 from seqjax.training.step import initial_state, make_train_step
 
 
@@ -33,13 +35,28 @@ def program(case: Case, implementation: str) -> Program:
     return dataclasses.replace(found, plans=plans)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _GivenModel(lm.Task):
+    given: Any = None
+
+    def make_model(self) -> Any:
+        return self.given
+
+
+def language_model_steps(model: Any, params: Params, batch: TrainingBatch, config: TrainingConfig) -> Program:
+    """The step that `train_lm` takes, of this model."""
+    task, rows = _GivenModel(given=model), len(batch.inputs)
+    with plan.recording():  # Those of `init` are no step's.
+        packed = task._packing.pack(params, None)
+    state = initial_state(lambda key: (*packed, task.initial_carry(params, rows)), config)
+    loss, padded = functools.partial(loss_of, task), Padded(batch, rows)
+    jax.eval_shape(loss, params, state.buffers, state.carry, padded, jax.random.key(0))  # Makes the plan.
+    return jax_steps(make_train_step(loss, config), state, padded, lambda state: state.train_metrics.loss)
+
+
 def _training_steps(case: Case, params: Params, implementation: str) -> Program:
-    model = case.model(implementation)
-    state = initial_state(lambda key: (params, model.initial_carry(params, case.shape.batch)), case.update())
-    loss, batch = functools.partial(window_loss, model), TrainingBatch(*case.tokens(), np.True_)
-    jax.eval_shape(loss, params, state.carry, batch, jax.random.key(0))  # Makes the plan.
-    return jax_steps(
-        make_train_step(loss, case.update()), state, batch, lambda state: state.train_metrics.loss
+    return language_model_steps(
+        case.model(implementation), params, TrainingBatch(*case.tokens(), np.True_), case.update()
     )
 
 

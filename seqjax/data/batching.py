@@ -1,9 +1,10 @@
 """Batches of sequences, bucketed by length so that they have little padding and few shapes to compile."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,6 +19,20 @@ _OUTLIER_RANGE = 4
 _MIN_SCORING_WIDTH = 16
 _SCORING_BATCH_STEPS = 2048
 _VALUES_AT_ONCE = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyRows:
+    """Rows that are made on demand. `read` takes their numbers, and gives a pytree of arrays."""
+
+    count: int
+    read: Callable[[np.ndarray], Any]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        return self.read(rows)
 
 
 class Ragged:

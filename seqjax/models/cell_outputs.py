@@ -34,18 +34,18 @@ def cell_outputs(cell: Cell, associative: bool) -> Outputs:
     It gets no noise, as in evaluation.
     """
     outputs = {}
-    with _alike_everywhere():
+    with alike_everywhere():
         for features, kind in itertools.product({_FEATURES, cell.hidden_size}, _STEPS):
             try:
                 shapes = jax.eval_shape(lambda key, size=features: cell.init(key, size), jax.random.key(0))
-                drawn = _draw("inputs", (len(_ROW_SCALES), _STEPS[kind], features))
+                drawn = draw("inputs", (len(_ROW_SCALES), _STEPS[kind], features))
                 xs = jnp.asarray(drawn * np.reshape(_ROW_SCALES, (-1, 1, 1)), jnp.float32)
-                ys = _run(cell, _parameters(shapes, kind), xs, associative)
+                ys = _run(cell, random_parameters(shapes, kind), xs, associative)
             except Exception as error:  # It is the user's code.
                 if is_out_of_memory(error):
                     raise
                 continue
-            outputs[f"{features} features, {kind} parameters"] = [_summary(row) for row in np.asarray(ys)]
+            outputs[f"{features} features, {kind} parameters"] = [summary(row) for row in np.asarray(ys)]
     return dict(sorted(outputs.items()))
 
 
@@ -61,7 +61,7 @@ def agree(stored: Mapping[str, Any], found: Outputs) -> bool:
     return True
 
 
-def _alike_everywhere() -> contextlib.ExitStack:
+def alike_everywhere() -> contextlib.ExitStack:
     settings = contextlib.ExitStack()
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         settings.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
@@ -72,20 +72,20 @@ def _alike_everywhere() -> contextlib.ExitStack:
     return settings
 
 
-def _draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
     """Uniform, with variance 1. NumPy promises never to change what `RandomState` gives."""
     rng, count = np.random.RandomState(zlib.crc32(name.encode())), min(math.prod(shape), _MAX_RANDOM_VALUES)
     return np.resize(rng.uniform(-(3**0.5), 3**0.5, count).astype(np.float32), shape)
 
 
-def _parameters(shapes: Params, kind: str) -> Params:
+def random_parameters(shapes: Params, kind: str) -> Params:
     def fill(path: Any, leaf: Any) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        values, fan_in = _draw(name, leaf.shape), max(leaf.shape[-2], 1) if leaf.ndim > 1 else 2
+        values, fan_in = draw(name, leaf.shape), max(leaf.shape[-2], 1) if leaf.ndim > 1 else 2
         values = np.abs(values) / fan_in if kind == "positive" else values / fan_in**0.5
         values *= _WEAKNESS if kind == "weak" else 1
         if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
-            values = values * np.exp(1j * _draw(f"{name} phase", leaf.shape))
+            values = values * np.exp(1j * draw(f"{name} phase", leaf.shape))
         return jnp.asarray(np.asarray(values).astype(leaf.dtype))
 
     return jax.tree.map_with_path(fill, shapes)
@@ -102,10 +102,10 @@ def _run(cell: Cell, params: Params, xs: jax.Array, associative: bool) -> jax.Ar
     return ys.swapaxes(0, 1)
 
 
-def _summary(outputs: np.ndarray) -> list[float | None]:
+def summary(outputs: np.ndarray) -> list[float | None]:
     """A few numbers that a change in any output moves."""
     values = outputs.astype(np.complex128).ravel().view(np.float64)
     if not np.isfinite(values).all():
         return [None] * (1 + _PROJECTIONS)
-    figures = [np.linalg.norm(values), *_draw("projections", (_PROJECTIONS, len(values))) @ values]
+    figures = [np.linalg.norm(values), *draw("projections", (_PROJECTIONS, len(values))) @ values]
     return [float(f"{figure:.7g}") for figure in figures]

@@ -37,8 +37,7 @@ class Classifier(Network):
     """Embedding, any recurrent layers, pooling, and a feed-forward network that also sees further columns.
 
     Given both tokens and vectors, the table holds corrections to the vectors, which start at zero. Given
-    n-grams, a linear model of them is a second head. Each head is trained by itself, and the parameter
-    "blend", which no gradient reaches, holds a weight for each one's logits.
+    n-grams, a linear model of them is a second head. Each head is trained by itself.
     """
 
     classes: int
@@ -70,7 +69,6 @@ class Classifier(Network):
         heads = [network(jnp.concatenate(features, -1), deterministic=deterministic)]
         if self.ngram_count:
             heads.append(self._score_ngrams(*inputs.ngrams))
-        self.param("blend", nn.initializers.constant(1 / len(heads)), (len(heads),))
         return jnp.stack(heads, 1)
 
     @property

@@ -8,7 +8,7 @@ from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.layers import Layer, Stack
-from seqjax.models import named_cells, trust
+from seqjax.models import imports, named_cells, trust
 from seqjax.models.cell_checks import abstract_arguments, check_takes_and_gives_arrays
 from seqjax.models.cell_outputs import Outputs, agree, cell_outputs
 from seqjax.plan import which_implementation
@@ -59,20 +59,20 @@ class RecurrentConfig(PrecisionConfig):
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
         """Making the settings imports their cell, which a stored run must not decide."""
         if "cell" in values:
-            trust.admit(str(values["cell"]), values.get("cell_folder"))
+            trust.admit(named_cells.CELLS, str(values["cell"]), values.get("cell_folder"))
         return super().from_stored(values)
 
     @classmethod
     def from_flags(cls, values: Mapping[str, Any]) -> Self:
         if "cell" in values:
-            named_cells.find_class(values["cell"], values.get("cell_folder"))
+            imports.find_class(named_cells.CELLS, values["cell"], values.get("cell_folder"))
         return super().from_flags(values)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.make_cell()
         # Kept with the run, which then finds its cell from any directory.
-        object.__setattr__(self, "cell_folder", named_cells.source_folder(self.cell))
+        object.__setattr__(self, "cell_folder", imports.source_folder(self.cell))
 
     @property
     def has_standard_cell(self) -> bool:
@@ -89,8 +89,9 @@ class RecurrentConfig(PrecisionConfig):
 
     def check_cell_outputs(self, stored: Mapping[str, Any] | None, run: object) -> None:
         if stored and not agree(stored, self.cell_outputs() or {}):
+            origin = imports.locate(named_cells.CELLS, self.cell, [])
             raise UsageError(
-                f"the code of --cell={self.cell}, in {named_cells.locate(self.cell, [])}, has changed since "
+                f"the code of --cell={self.cell}, in {origin}, has changed since "
                 f"the run in {run} was trained: it gives other outputs, so the weights no longer mean what "
                 "they did. Restore the code, or train afresh in a new --workdir"
             )

@@ -5,6 +5,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
@@ -101,24 +102,35 @@ class LanguageModel(Network):
         self,
         states: jax.Array,
         targets: ArrayLike,
+        weights: Any,
         positions: jax.Array | None = None,
-        rows: int | None = None,
-    ) -> jax.Array:
-        """The mean loss under dropout, at all steps or at `positions`, of all rows or the first `rows`.
-
-        Its gradient includes the penalties and its value does not, so that it compares with validation's.
-        """
-        regularizers, output, targets = self.regularizers, self._output(), jnp.asarray(targets)
-        dropped = regularizers.drop_features(self.make_rng("dropout"), states, regularizers.output_dropout)
-        penalty = regularizers.penalty(states, dropped, rows)
+        *,
+        deterministic: bool = False,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The mean loss at all steps or at `positions`, and the penalty. `weights` are the rows' shares."""
+        regularizers, output, targets, dropped = (
+            self.regularizers,
+            self._output(),
+            jnp.asarray(targets),
+            states,
+        )
+        if not deterministic:
+            dropped = regularizers.drop_features(
+                self.make_rng("dropout"), states, regularizers.output_dropout
+            )
+        penalty = regularizers.penalty(states, dropped, weights)
         if positions is not None:
             dropped = jnp.take_along_axis(dropped, positions[..., None], -2)
             targets = jnp.take_along_axis(targets, positions, -1)
-        if self.softmax_samples:
-            key = self.make_rng("dropout")
+        if self.softmax_samples and not deterministic:
+            key, rows = (
+                self.make_rng("dropout"),
+                int(np.count_nonzero(weights)) if isinstance(weights, np.ndarray) else None,
+            )
             output, targets = softmax.sample_words(key, output, targets, self.softmax_samples, rows)
-        loss = softmax.mean_loss(output, self._projected(dropped), targets, self.implementation, rows)
-        return loss + (penalty - jax.lax.stop_gradient(penalty))
+        return softmax.mean_loss(
+            output, self._projected(dropped), targets, self.implementation, weights
+        ), penalty
 
     @nn.nowrap
     def init_params(self, key: jax.Array) -> Any:

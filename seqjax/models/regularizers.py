@@ -1,12 +1,12 @@
 """Variational dropout (Gal and Ghahramani, 2016), and AWD-LSTM's regularisers (Merity et al., 2018)."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from seqjax.layers import dropout
-from seqjax.models.padding import mean_of_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +36,15 @@ class Regularizers:
             return dropout(key, xs, rate)
         return xs * dropout(key, jnp.ones_like(xs[..., :1, :]), rate)
 
-    def penalty(self, states: jax.Array, dropped: jax.Array, rows: int | None = None) -> jax.Array:
+    def penalty(self, states: jax.Array, dropped: jax.Array, weights: Any) -> jax.Array:
         """AR on the last layer's outputs after dropout, and TAR on their differences before it."""
+
+        def mean(values: jax.Array) -> jax.Array:
+            return jnp.sum(values.mean((-2, -1)) * weights)
+
         total = jnp.zeros((), states.dtype)
         if self.activation_penalty:
-            total += self.activation_penalty * mean_of_rows(dropped**2, rows)
+            total += self.activation_penalty * mean(dropped**2)
         if self.temporal_penalty and states.shape[-2] > 1:
-            total += self.temporal_penalty * mean_of_rows(jnp.diff(states, axis=-2) ** 2, rows)
+            total += self.temporal_penalty * mean(jnp.diff(states, axis=-2) ** 2)
         return total

@@ -16,7 +16,6 @@ from seqjax.cells.lookup import take_rows
 from seqjax.cells.precision import default_precision
 from seqjax.kernels import dispatch
 from seqjax.kernels.fused import softmax as fused_softmax
-from seqjax.models.padding import loss_weights
 
 # A CPU is fastest with logits that stay in its cache. An accelerator needs large products and few launches.
 _MAX_LOGITS_ON_A_CPU = 2**22
@@ -39,13 +38,16 @@ def token_losses(output: Output, states: jax.Array, targets: jax.Array, implemen
 
 
 def mean_loss(
-    output: Output, states: jax.Array, targets: jax.Array, implementation: str, rows: int | None = None
+    output: Output, states: jax.Array, targets: jax.Array, implementation: str, weights: Any = None
 ) -> jax.Array:
-    """The mean of `token_losses` over all rows, or the first `rows`.
+    """The mean of `token_losses`. `weights` are the shares of the rows, which are by default equal.
 
     Its first derivatives come out of the same pass over the logits.
     """
-    return weighted_loss(output, states, targets, loss_weights(targets.shape, rows), implementation)
+    shares = 1 / max(1, targets.size) if weights is None else weights[:, None] / targets.shape[-1]
+    return weighted_loss(
+        output, states, targets, jnp.full(targets.shape, shares, jnp.float32), implementation
+    )
 
 
 def weighted_loss(

@@ -10,10 +10,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from seqjax.cells import BY_NAME
 from seqjax.data.text.cache import cache_folder
 from seqjax.errors import UsageError
-from seqjax.models import named_cells
+from seqjax.models import imports
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ _trusting = contextvars.ContextVar("trusting", default=False)
 
 @contextlib.contextmanager
 def trusting(trust_code: bool) -> Iterator[None]:
-    """With `trust_code`, a stored run gets whatever cell it names."""
+    """With `trust_code`, a stored run gets whatever code it names."""
     token = _trusting.set(trust_code)
     try:
         yield
@@ -30,35 +29,38 @@ def trusting(trust_code: bool) -> Iterator[None]:
         _trusting.reset(token)
 
 
-def admit(name: str, folder: str | None) -> None:
-    """Raises, with nothing imported, unless the cell that a stored run names may be imported."""
-    if name in BY_NAME or _trusting.get() or named_cells.is_named(name):
+def admit(kind: imports.Kind, name: str, folder: str | None) -> None:
+    """Raises, with nothing imported, unless the class that a stored run names may be imported."""
+    if name in kind.built_in or _trusting.get() or imports.is_named(name):
         return
     if re.fullmatch(r"__main__:\w+", name):  # The program that is running, which takes no import.
         return
-    origin = named_cells.locate(name, named_cells.search_path(folder))
+    origin = imports.locate(kind, name, imports.search_path(folder))
     # Not from the run's folder or the current one, which could hold namesakes of what the module imports.
     folders = _remembered(name, origin)
-    if folders is None or named_cells.locate(name, folders) != origin:
+    if folders is None or imports.locate(kind, name, folders) != origin:
         raise UsageError(
-            f"the run's cell is {name}, so using it would execute {origin}, which you have not trained with. "
-            "If you trust that code, give --trust_code, or in Python seqjax.load(workdir, trust_code=True)"
+            f"the run's {kind.flag} is {name}, so using it would execute {origin}, which you have not "
+            "trained with. If you trust that code, give --trust_code, or in Python "
+            "seqjax.load(workdir, trust_code=True)"
         )
-    named_cells.import_class(name, folders)
+    imports.import_class(kind, name, folders)
 
 
-def remember(name: str) -> None:
-    """Notes that this user has trained with the cell, which is imported."""
-    if name in BY_NAME:
+def remember(kind: imports.Kind, name: str) -> None:
+    """Notes that this user has trained with the class, which is imported."""
+    if name in kind.built_in:
         return
-    origin, folders = named_cells.locate(name, []), named_cells.searched_folders(name)
+    origin, folders = imports.locate(kind, name, []), imports.searched_folders(name)
     if _remembered(name, origin) == folders:
         return
     entry = _entry(name, origin)
     partial = entry.with_suffix(f".{os.getpid()}")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps({"cell": name, "origin": origin, "folders": folders}), encoding="utf-8")
+        partial.write_text(
+            json.dumps({kind.flag: name, "origin": origin, "folders": folders}), encoding="utf-8"
+        )
         partial.replace(entry)
     except OSError as error:
         _log.warning(
@@ -69,7 +71,7 @@ def remember(name: str) -> None:
 
 
 def _remembered(name: str, origin: str) -> list[str] | None:
-    """The folders from which the cell was imported for training, if it was."""
+    """The folders from which the class was imported for training, if it was."""
     try:
         return json.loads(_entry(name, origin).read_bytes())["folders"]
     except (OSError, ValueError, KeyError):

@@ -38,7 +38,9 @@ class Comparison:
         if unknown := [name for name in metrics if known and name not in known]:
             raise UsageError(f"--metrics={unknown[0]}: expected one of {', '.join(known)}")
         first = runs[0].metric if len({run.metric for run in runs}) == 1 else "loss"
-        usual = {name for command in {run.command for run in runs} for name in task_of(command).METRICS}
+        usual = {
+            name for command in {run.command for run in runs} for name in task_of(command).reported_metrics
+        }
         self._metrics = list(dict.fromkeys(metrics or [first, *filter(usual.__contains__, known)]))
         # A forecaster's coverage, for one, is not measured on the validation rows.
         self._split = next((split for split, name in scored if name == self._metrics[0]), "valid")

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.models.named_cells import find_class
+from seqjax.models.imports import find_class
+from seqjax.models.named_cells import CELLS
 from seqjax.settings import MAX_SEED, Section, Settings, setting
 from seqjax.studies.space import Space
 from seqjax.tasks import TRAINING_COMMANDS, task_of
+from seqjax.training import task_settings
 
 MAX_TRIALS = 10_000
 _DEFAULT_TRIALS = 20
@@ -67,23 +69,27 @@ class Plan:
                 f"{command!r} is no training command; expected one of {', '.join(TRAINING_COMMANDS)}"
             )
         task = task_of(command)
-        declared = {item.name: item for item in task.Config.declarations()}
+        declared = {item.name: item for item in task_settings.declarations(task)}
         if unknown := (settings.keys() | vary.keys()) - declared.keys():
             raise UsageError(f"{command} has no setting {min(unknown)!r}")
         if not vary and len(config.seeds) < 2:
             raise UsageError("nothing varies. Give values, as in --vary_cell=gru,lstm, or several --seeds")
         fixed = {name: declared[name].checked(settings[name]) for name in settings if name not in vary}
         space, seed = Space(vary, declared), fixed.pop("seed", 0)
-        tokens_vary = "bits_per_character" in task.METRICS and vary.keys() & {"tokenizer", "vocab_size"}
+        tokens_vary = "bits_per_character" in task.reported_metrics and vary.keys() & {
+            "tokenizer",
+            "vocab_size",
+        }
         config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
             search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
-            metric=fixed.get("select_by") or ("bits_per_character" if tokens_vary else task.METRICS[0]),
+            metric=fixed.get("select_by")
+            or ("bits_per_character" if tokens_vary else task.reported_metrics[0]),
         )
         for cell in space.describe().get("cell", ()):
-            find_class(cell, fixed.get("cell_folder"))
-        if config.metric not in task.METRICS:
-            raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.METRICS)}")
-        needed = getattr(task, "METRIC_NEEDS", {}).get(config.metric)
+            find_class(CELLS, cell, fixed.get("cell_folder"))
+        if config.metric not in task.reported_metrics:
+            raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.reported_metrics)}")
+        needed = task.metric_needs.get(config.metric)
         if needed and not importlib.util.find_spec(needed):
             raise UsageError(f"--metric={config.metric} needs a further library: pip install {needed}")
         if config.search == "grid" and not space.is_grid:

@@ -12,6 +12,7 @@ from seqjax.errors import UsageError
 from seqjax.studies import folder as files
 from seqjax.studies.trial_store import read_entries
 from seqjax.tasks import TRAINING_COMMANDS, task_of
+from seqjax.training import task_settings
 from seqjax.training.metrics_log import Row, logged_rows
 from seqjax.training.migration.results import ended_diverged
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
@@ -95,7 +96,7 @@ def summary(path: Path, command: str | None = None, metric: str | None = None) -
     if (command := command or record["command"]) not in TRAINING_COMMANDS:
         raise UsageError(f"{path} holds a run of {command}, which this seqjax lacks. Upgrade seqjax")
     task, stored = task_of(command), record["settings"]
-    declared = {item.name: item.spec for item in task.Config.declarations()}
+    declared = {item.name: item.spec for item in task_settings.declarations(task)}
     settings = _hashable(
         {
             name: value
@@ -105,7 +106,7 @@ def summary(path: Path, command: str | None = None, metric: str | None = None) -
             and (declared[name].defines_result or name in _SOURCE_SETTINGS)
         }
     )
-    metric = metric or (stored["select_by"] if "select_by" in declared else task.METRICS[0])
+    metric = metric or (stored["select_by"] if "select_by" in declared else task.reported_metrics[0])
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
     if (result := run.result()) is None:
         return found.so_far()

@@ -16,11 +16,13 @@ from seqjax.studies.comparability import bases, changed_input, differences
 from seqjax.studies.plan import Plan
 from seqjax.studies.summaries import FINISHED, Summary, summary
 from seqjax.studies.trial_store import Entry, TrialStore
-from seqjax.tasks import task_of
+from seqjax.tasks import task_named
+from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints, Damaged
 from seqjax.training.metrics_log import Row
 from seqjax.training.migration.results import ask_for_new_scores
 from seqjax.training.migration.studies import former_defaults
+from seqjax.training.run import train
 from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -88,7 +90,7 @@ class Trials:
         One run stands for all that read the same, but each with an outdated score is repeated. The caller
         holds the sweep's lock.
         """
-        task, checked = task_of(self.plan.command), set[str]()
+        task, checked = task_named(self.plan.command, self.plan.settings), set[str]()
         for number, runs in self.readable(entries).items():
             for seed, run in zip(self.plan.config.seeds, runs, strict=True):
                 is_outdated = ask_for_new_scores(RunDirectory(run.path), self.plan.metric)
@@ -97,7 +99,7 @@ class Trials:
                 _log.info("Checking that trial %d would still read the same.", number)
                 settings = self.settings(entries[number - 1]) | {"seed": seed}
                 try:
-                    task.train(task.Config.from_flags(settings), run.path)
+                    train(task_settings.from_flags(task, settings), run.path)
                 except (Damaged, Diverged):
                     continue  # No fault of the inputs.
                 except UsageError as error:
@@ -127,13 +129,13 @@ class Trials:
 
     def _train(self, entry: Entry) -> float:
         plan, paths, values = self.plan, self.paths(entry), []
-        task, metric, settings = task_of(plan.command), plan.metric, self.settings(entry)
+        task, metric, settings = task_named(plan.command, plan.settings), plan.metric, self.settings(entry)
         for seed, path in zip(plan.config.seeds, paths, strict=True):
-            config = task.Config.from_flags(settings | {"seed": seed})
+            seeded = task_settings.from_flags(task, settings | {"seed": seed})
             prunes = plan.config.prune and path == paths[0]
             on_log = (lambda row: self._prune(paths[0], row)) if prunes else None
             ask_for_new_scores(RunDirectory(path), metric)
-            scores = task.train(config, path, on_log=on_log)["valid"]
+            scores = train(seeded, path, on_log=on_log)["valid"]
             self._check_unchanged(summary(path, plan.command, metric))
             if metric not in scores:
                 raise UsageError(f"--metric={metric}: expected one of {', '.join(scores)}")

@@ -44,7 +44,7 @@ def conclude(trials: Trials) -> dict[str, Any]:
         if entry["outcome"] == FINISHED and entry["number"] not in runs:
             _check_that_it_lost(trials, entry, [runs[group[0]] for group in groups])
     for run in (run for group in groups for run in runs[group[0]]):
-        Checkpoints(run.path).best_params(None)  # Raises if the winner's weights are damaged.
+        Checkpoints(run.path).best(None)  # Raises if the winner's weights are damaged.
     bests = [_describe(entries[group[0] - 1], runs[group[0]]) for group in groups]
     if apart:
         result["groups_differ_in"] = apart

@@ -1,1 +1,1 @@
-"""The training loop, and the run directory that it keeps. Nothing here knows a task."""
+"""The training loop, and the run directory that it keeps. It knows a task only as a `Task`."""

@@ -22,11 +22,14 @@ from seqjax.training import damage
 from seqjax.training.collectives import rank
 from seqjax.training.migration.arrays import unindexed_arrays
 from seqjax.training.migration.names import migrated_arrays, migrated_progress
+from seqjax.training.packing import Buffers, array_name
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.step import TrainState
 
 _log = logging.getLogger(__name__)
 
+# Buffers are stored with the parameters, under this name.
+_BUFFERS = "_buffers"
 _PLAIN_PATH = re.compile(r"[\w/.-]+", re.ASCII)
 
 
@@ -90,12 +93,15 @@ class Checkpoints:
         return self._progress(steps[-1]) if steps else Progress()
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        parts = {"params": _flatten(state.params), "training": _flatten(state._replace(params=None))}
+        parts = {
+            "params": _flatten(state.params) | _flatten({_BUFFERS: state.buffers}),
+            "training": _flatten(state._replace(params=None, buffers=None)),
+        }
         parts = {name: arrays for name, arrays in parts.items() if arrays}
         self._check_claim()
         self._root.mkdir(exist_ok=True)
         checksums = {name: _checksum(arrays) for name, arrays in parts.items()}
-        metadata = {"progress": dataclasses.asdict(progress), "checksums": checksums}
+        metadata = {"progress": dataclasses.asdict(progress), "checksums": checksums, "has_buffers": True}
         try:
             with _alone() as context, _plainly(self._root) as root:
                 _write(root / str(progress.step), parts, metadata, context)
@@ -150,24 +156,26 @@ class Checkpoints:
 
     def restore(self, step: int, abstract: TrainState) -> TrainState:
         """As NumPy arrays, since no one device may have room for them."""
-        rest = self._load(step, "training", abstract._replace(params=None))
-        return rest._replace(params=self._load(step, "params", abstract.params))
+        rest = self._filled(abstract._replace(params=None, buffers=None), self._load(step, "training"), step)
+        params, buffers = self._model(step, (abstract.params, abstract.buffers))
+        return rest._replace(params=params, buffers=buffers)
 
-    def best_params(self, abstract: Params) -> tuple[int, Params]:
-        """The best step so far and its parameters; the latest, if no step has been validated.
+    def best(self, abstract: tuple[Params, Buffers] | None) -> tuple[int, Params, Buffers]:
+        """The best step so far, its parameters and its buffers; the latest, if no step has been validated.
 
         If `abstract` is `None` they are NumPy arrays by name, as they were stored.
         """
-        best, params = self._of_the_best(lambda step: self._load(step, "params", abstract))
+        best, model = self._of_the_best(lambda step: self._model(step, abstract))
         if best == 0:
             _log.warning(
                 "In %s, no step has done better than the starting weights, so those are used.",
                 self._root.parent,
             )
-        return best, params if abstract is None else jax.device_put(params)
+        params, buffers = model if abstract is None else jax.device_put(model)
+        return best, params, buffers
 
     def best_checksum(self) -> tuple[int, int]:
-        """The step of `best_params`, and their checksum."""
+        """The step of `best`, and the checksum of its arrays."""
         return self._of_the_best(lambda step: self._metadata(step)["checksums"]["params"])
 
     def _of_the_best(self, read: Callable[[int], Any]) -> tuple[int, Any]:
@@ -196,32 +204,42 @@ class Checkpoints:
 
     def _verify(self, step: int) -> None:
         for part in self._metadata(step)["checksums"]:
-            self._load(step, part, None)
+            self._load(step, part)
 
     def _verify_best_of(self, step: int) -> None:
         if (best := self._progress(step).best_step) is not None and best != step:
-            self._load(best, "params", None)
+            self._load(best, "params")
 
-    def _load(self, step: int, part: str, abstract: Any) -> Any:
+    def _model(self, step: int, abstract: tuple[Params, Buffers] | None) -> tuple[Params, Buffers]:
+        stored, prefix = self._load(step, "params"), f"{_BUFFERS}.state."
+        if abstract is not None:
+            return self._filled(abstract[0], stored, step), self._filled(
+                {_BUFFERS: abstract[1]}, stored, step
+            )[_BUFFERS]
+        state = {name.removeprefix(prefix): stored.pop(name) for name in [*stored] if name.startswith(prefix)}
+        return stored, {"state": state or None}
+
+    def _load(self, step: int, part: str) -> dict[str, np.ndarray]:
         metadata = self._metadata(step)
         with self._reading(step) as path:
             stored = unindexed_arrays(self._root / str(step) / part, path / part)
             stored = stored or orbax.load_checkpointables(path, {part: None})[part]
         if _checksum(stored) != metadata["checksums"][part]:
             raise self._damaged(step, "its arrays do not match their checksum")
-        stored = migrated_arrays(stored, metadata)
+        return migrated_arrays(stored, metadata)
 
+    def _filled(self, abstract: Any, stored: dict[str, np.ndarray], step: int) -> Any:
         def take(key_path: Any, expected: Any) -> np.ndarray:
-            if not expected.size:
+            name = array_name(key_path)
+            if not expected.size or (name not in stored and name.startswith("train_metrics.others.")):
                 return np.zeros(expected.shape, expected.dtype)
-            if (array := stored.get(_name(key_path))) is None or array.shape != expected.shape:
+            if (array := stored.get(name)) is None or array.shape != expected.shape:
                 raise UsageError(
-                    f"{self._root / str(step)} holds another model, with no {_name(key_path)} of shape "
-                    f"{expected.shape}"
+                    f"{self._root / str(step)} holds another model, with no {name} of shape {expected.shape}"
                 )
             return np.array(array, expected.dtype)
 
-        return stored if abstract is None else jax.tree.map_with_path(take, abstract)
+        return jax.tree.map_with_path(take, abstract)
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[Path]:
@@ -310,8 +328,6 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 
 def _flatten(tree: Any) -> dict[str, np.ndarray]:
     """Plain arrays by name, which any device and any later release can read. Orbax takes no empty ones."""
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if np.size(leaf)}
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+    return {
+        array_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if np.size(leaf)
+    }

@@ -6,7 +6,7 @@ import math
 from typing import Self
 
 from seqjax.errors import UsageError
-from seqjax.models.config import PrecisionConfig
+from seqjax.models.config import PrecisionConfig, RecurrentConfig
 from seqjax.settings import MAX_SEED, Section, setting
 from seqjax.training.devices import DeviceConfig
 
@@ -87,10 +87,12 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     averaging: str = setting(
         "none",
         "Weight averaging (Polyak, ASGD): validate and keep the mean of the weights. tail starts at "
-        "--average_start; nonmonotone is NT-ASGD, which starts once validation stops improving.",
-        choices=("none", "tail", "nonmonotone"),
+        "--average_start; nonmonotone is NT-ASGD, which starts once validation stops improving; ema is an "
+        "exponential moving average.",
+        choices=("none", "tail", "nonmonotone", "ema"),
         section=Section.AVERAGING,
     )
+    ema_decay: float = setting(0.99, "The decay per step of --averaging=ema.", above=0, below=1)
     average_start: int | None = setting(
         None,
         "--averaging=tail averages the steps after this one. Default: the last quarter of the run.",
@@ -112,7 +114,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     init_from: str | None = setting(
         None,
         "Fine-tune: start from the model, any tokeniser and the best weights of this run, which is of the "
-        "same task or, for train_classifier and train_tagger, a language model.",
+        "same task or, for a classifier or a tagger, a language model.",
         is_path=True,
         defines_result=False,
         section=Section.GENERAL,
@@ -142,6 +144,9 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         "Steps between logged metrics. Default: a hundredth of the run, and at most 100.",
         at_least=1,
         defines_result=False,
+    )
+    log_norms: bool = setting(
+        False, "Log the norms of each layer's gradient and update.", defines_result=False
     )
 
     @property
@@ -187,6 +192,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
             .only_with("schedule", ("plateau",), "plateau_patience")
             .only_with("averaging", ("tail",), "average_start")
             .only_with("averaging", ("nonmonotone",), "average_patience")
+            .only_with("averaging", ("ema",), "ema_decay")
         )
         if self.warmup_steps is not None and self.warmup_steps >= steps:
             _log.warning("The run ends within its --warmup_steps, before the learning rate reaches its peak.")
@@ -205,3 +211,8 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
             "log_every": min(math.ceil(steps / 100), 100),
         }
         return dataclasses.replace(config.or_else(**defaults), steps=steps, epochs=None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecurrentTrainingConfig(TrainingConfig, RecurrentConfig):
+    """With --cell, --hidden_size and the other flags of a stack of recurrent layers."""

@@ -110,7 +110,7 @@ def _signature(inputs: tuple[Any, ...]) -> tuple[Any, tuple[int | None, ...], li
     return tree, tuple(x if isinstance(x, int) else None for x in leaves), list(map(np.shape, leaves))
 
 
-@functools.cache
+@functools.lru_cache(64)
 def _program(function: Callable[..., Any], mesh: Mesh | None, options: tuple[tuple[str, Any], ...]) -> Any:
     def evaluate(model: Any, tree: Any, static: tuple[int | None, ...], params: Params, stacked: Any) -> Any:
         def one(params: Params, stacked: Any) -> Any:

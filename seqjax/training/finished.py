@@ -2,20 +2,32 @@
 
 import contextlib
 import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, described
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.config import TrainingConfig
 from seqjax.training.curves import draw_curves
 from seqjax.training.loop import check_ending, has_ended
 from seqjax.training.metrics_log import logged_rows
 from seqjax.training.migration.results import is_to_be_scored_again
-from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Data
+from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
+from seqjax.training.task import Task
+from seqjax.training.task_settings import flagfile
 
 _log = logging.getLogger(__name__)
+
+_OWN_NAMES = (
+    "run.json",
+    "result.json",
+    "flags.cfg",
+    "metrics.jsonl",
+    "curves.png",
+    "checkpoints",
+    SWEEP_FILE,
+)
 
 
 def write_result(run: RunDirectory, result: dict[str, Any]) -> dict[str, Any]:
@@ -27,10 +39,10 @@ def write_result(run: RunDirectory, result: dict[str, Any]) -> dict[str, Any]:
     return run.read_json("result.json")
 
 
-def restore_assets(run: RunDirectory, record: dict[str, Any], data: Data) -> bool:
+def restore_assets(run: RunDirectory, record: dict[str, Any], task: Task) -> bool:
     """Makes again those that are missing or damaged, and says whether there were any."""
     faults = run.faults(record["assets"]) if record["assets"] else {}
-    assets = data.assets() if faults or not record["assets"] else {}
+    assets = stored_files(task) if faults or not record["assets"] else {}
     if not record["assets"]:
         faults = run.faults({name: None for name in assets if name not in record.get("never_written", ())})
     for name, fault in faults.items():
@@ -42,13 +54,13 @@ def restore_assets(run: RunDirectory, record: dict[str, Any], data: Data) -> boo
     return bool(faults)
 
 
-def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) -> dict[str, Any] | None:
+def stored_result(run: RunDirectory, task: Task, was_whole: bool) -> dict[str, Any] | None:
     """The result of a run that has one, unless it must take steps or be scored again to stand behind it."""
     record, checkpoints = run.existing_record(), Checkpoints(run.path)
-    if not checkpoints.steps() or not has_ended(config, progress := checkpoints.latest()):
+    if not checkpoints.steps() or not has_ended(task.config, progress := checkpoints.latest()):
         _log.warning("The last checkpoint of the run in %s is missing, and is made again.", run.path)
         return None
-    check_ending(config, progress)
+    check_ending(task, progress)
     if is_to_be_scored_again(run):
         _log.info("The run in %s is scored again, since a metric has been corrected.", run.path)
         return None
@@ -67,7 +79,7 @@ def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) ->
         _log.warning("%s is %s, so the run is scored again.", run.path / scores[0], faults[scores[0]])
         return None
     if fault := faults.get("flags.cfg"):
-        _replace(run, "flags.cfg", fault, flagfile(config))
+        _replace(run, "flags.cfg", fault, flagfile(task))
     if fault := faults.get("curves.png"):
         _replace(run, "curves.png", fault, draw_curves(list(logged_rows(run)), progress.best_step))
     if faults and "outputs" in record:
@@ -78,8 +90,18 @@ def stored_result(run: RunDirectory, config: TrainingConfig, was_whole: bool) ->
     return run.result()
 
 
-def flagfile(config: TrainingConfig) -> str:
-    return "\n".join([*config.as_flags(), ""])
+def stored_files(task: Task) -> Mapping[str, str | bytes]:
+    method = f"{type(task).__name__}.files"
+    if not isinstance(files := task.files(), Mapping):
+        raise UsageError(f"{method} returned {described(files)}; expected a dict of texts or bytes by name")
+    for name, content in files.items():
+        if name in _OWN_NAMES or not re.fullmatch(r"\w[^/\\\0]*", name):
+            raise UsageError(
+                f"{method} returned the name {name!r}; expected a plain one that no run has already"
+            )
+        if not isinstance(content, str | bytes):
+            raise UsageError(f"{method} returned {described(content)} as {name!r}; expected a text or bytes")
+    return files
 
 
 def _is_a_result(run: RunDirectory) -> bool:

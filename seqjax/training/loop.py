@@ -6,13 +6,13 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
-from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
-from seqjax.errors import Diverged
+from seqjax.errors import Diverged, UsageError, described
 from seqjax.strict_json import to_json
 from seqjax.training import evaluation
 from seqjax.training.checkpoints import Checkpoints, Progress
@@ -20,13 +20,14 @@ from seqjax.training.collectives import all_gather, on_every_process, on_first_p
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import determinism_options
 from seqjax.training.divergence import describe_divergence
+from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 from seqjax.training.step import MetricAccumulator, TrainState
 from seqjax.training.stepper import Stepper
-from seqjax.training.task import Metrics, Task
+from seqjax.training.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -35,14 +36,14 @@ _STEPS_BETWEEN_POLLS = 10
 
 
 def validate_start(
-    task: Task, config: TrainingConfig, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState
+    task: Task, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState
 ) -> tuple[TrainState, Progress]:
     """Validates and saves step 0, so that the starting weights can be the best checkpoint.
 
     Its row is reported after step 1, which finds the loss and gradient of those weights.
     """
-    fitted, metrics = _validate(getattr(task, "validate_start", task.validate), config, parallel, state)
-    row = {f"valid_{name}": value for name, value in metrics.items()}
+    fitted, metrics = _validate(task, parallel, state, 0)
+    row = validation_row(metrics)
     if not math.isfinite(metrics["loss"]):  # Initial weights may overflow on a long text, and yet train.
         return state, Progress(last_row=to_json(row))
     progress = Progress(
@@ -57,7 +58,6 @@ def validate_start(
 
 def run_steps(
     task: Task,
-    config: TrainingConfig,
     parallel: DataParallel,
     stepper: Stepper,
     checkpoints: Checkpoints,
@@ -71,6 +71,7 @@ def run_steps(
     A step's row is reported before its checkpoint is saved, so that a checkpoint never lacks its rows.
     Only the first process reports and saves.
     """
+    config = task.config
     assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
     schedule = schedule_state(config, progress.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
@@ -98,10 +99,9 @@ def run_steps(
             raise _diverged("loss or its gradient", int(train_metrics.first_bad_step), config, checkpoints)
         row = {
             "step": step,
-            "loss": float(train_metrics.loss / train_metrics.steps),
-            "grad_norm": float(train_metrics.grad_norm / train_metrics.steps),
+            **train_metrics.means(),
             "learning_rate": float(np.asarray(rate(step - 1)) * schedule.lr_scale),
-            "tokens_per_second": tokens / (paused - since),
+            f"{stepper.unit}_per_second": tokens / (paused - since),
             "seconds": paused - started,
         }
         if start:
@@ -109,8 +109,8 @@ def run_steps(
             progress = dataclasses.replace(progress, last_row=None)
         if logging:
             if validating:
-                state, metrics = _validate(task.validate, config, parallel, state)
-                row |= {f"valid_{name}": value for name, value in metrics.items()}
+                state, metrics = _validate(task, parallel, state, step)
+                row |= validation_row(metrics)
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
                 progress = _after_validation(config, progress, step, task.selection_metric(metrics))
@@ -119,11 +119,8 @@ def run_steps(
                 saving = saving or last or progress.best_step == step
             on_first_process(report, row)
             progress = dataclasses.replace(progress, last_row=to_json(row))
-            state, tokens, since = (
-                state._replace(train_metrics=parallel.replicate(MetricAccumulator.empty())),
-                0,
-                paused,
-            )
+            empty = parallel.replicate(MetricAccumulator.empty(train_metrics.others))
+            state, tokens, since = state._replace(train_metrics=empty), 0, paused
         if saving:
             progress = dataclasses.replace(progress, step=step, seconds=time.monotonic() - started)
             _save(parallel.gather_state(state), progress, config, checkpoints)
@@ -136,37 +133,45 @@ def has_ended(config: TrainingConfig, progress: Progress) -> bool:
     return progress.step >= (config.steps or 1) or _should_stop_early(config, progress)
 
 
-def check_ending(config: TrainingConfig, progress: Progress) -> None:
+def validation_row(metrics: Metrics) -> Row:
+    return {f"valid_{name}": value for name, value in metrics.items() if not isinstance(value, str)}
+
+
+def check_ending(task: Task, progress: Progress) -> None:
     """Raises if the run ended at a loss that shows it to have diverged, whatever its best checkpoint."""
     if progress.last_row and (
-        losses := describe_divergence(json.loads(progress.last_row), progress.starting_loss)
+        losses := describe_divergence(json.loads(progress.last_row), progress.starting_loss, task.max_loss)
     ):
         raise Diverged(
-            f"the run has diverged: it ends at step {progress.step} with {losses}. {_advice(config)}"
+            f"the run has diverged: it ends at step {progress.step} with {losses}. {_advice(task.config)}"
         )
 
 
-def _validate(
-    validate: Callable[[Params], tuple[Params, Metrics]],
-    config: TrainingConfig,
-    parallel: DataParallel,
-    state: TrainState,
-) -> tuple[TrainState, Metrics]:
+def _validate(task: Task, parallel: DataParallel, state: TrainState, step: int) -> tuple[TrainState, Metrics]:
     """On all devices. Every process goes on from the figures of process 0, and from what that has fitted."""
+    config, name = task.config, "evaluate" if type(task).validate is Task.validate else "validate"
 
-    def validate_here(whole: Params) -> tuple[dict[int, np.ndarray], Metrics]:
+    def validate_here(whole: Any) -> tuple[Any, Metrics]:
         options = determinism_options(config)
-        with mixed_precision(config.dtype), evaluation.on_devices(parallel.devices, whole, options) as params:
-            fitted, metrics = validate(params)
-        pairs = enumerate(zip(jax.tree.leaves(fitted), jax.tree.leaves(params), strict=True))
-        return {index: np.asarray(new) for index, (new, old) in pairs if new is not old}, metrics
+        with mixed_precision(config.dtype), evaluation.on_devices(parallel.devices, whole, options) as packed:
+            params, own = task._packing.unpack(*packed)
+            found = task.validate(params, own, step)
+        if not (isinstance(found, tuple) and len(found) == 2):
+            raise UsageError(
+                f"{type(task).__name__}.validate returned {described(found)}; expected (state, metrics)"
+            )
+        fitted = task._packing.pack(params, found[0], name)[1]["state"]
+        return [*map(np.asarray, jax.tree.leaves(fitted))], checked_metrics(
+            found[1], f"{type(task).__name__}.{name}"
+        )
 
-    changed, metrics = on_every_process(validate_here, parallel.whole_params(state))
-    return parallel.with_params(state, changed), metrics
+    leaves, metrics = on_every_process(validate_here, (parallel.whole_params(state), state.buffers))
+    fitted = jax.tree.unflatten(jax.tree.structure(state.buffers["state"]), parallel.replicate(leaves))
+    return state._replace(buffers=state.buffers | {"state": fitted}), metrics
 
 
 def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpoints: Checkpoints) -> None:
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state._replace(train_metrics=None))):
         raise _diverged("model's state", progress.step, config, checkpoints)
     on_first_process(checkpoints.save, state, progress)
 

@@ -1,7 +1,7 @@
 """Data parallelism: each batch is sharded by rows, and the model is replicated or, with FSDP, sharded."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from seqjax.cells.base import Params
 from seqjax.memory import tree_bytes
+from seqjax.training import splits
 from seqjax.training.config import TrainingConfig
 from seqjax.training.fsdp import Shards
+from seqjax.training.objective import Padded
 from seqjax.training.step import Layout, Sums, TrainState
 
 
@@ -24,15 +26,12 @@ class DataParallel(Layout):
 
     Attributes:
       devices: those of all processes.
-      rows: the rows of each batch that this process reads.
     """
 
     def __init__(self, devices: Sequence[Any], config: TrainingConfig, abstract: TrainState) -> None:
         self.devices = devices = sorted(devices, key=lambda device: device.process_index)
-        rows_per_device = -(-config.batch_size // len(devices))
-        mine = np.repeat([device.process_index == jax.process_index() for device in devices], rows_per_device)
-        self.rows = np.flatnonzero(mine) % config.batch_size
-        self._abstract, self._padded_size, self._single_device = abstract, len(mine), len(devices) == 1
+        self._is_mine = [device.process_index == jax.process_index() for device in devices]
+        self._abstract, self._batch_size, self._single_device = abstract, config.batch_size, len(devices) == 1
         self._mesh = Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
         self._replicated, self._sharded = (
             NamedSharding(self._mesh, spec) for spec in (jax.P(), jax.P("data"))
@@ -71,15 +70,21 @@ class DataParallel(Layout):
         """For the steps, which may then ask for the mesh."""
         return contextlib.nullcontext() if self._single_device else jax.set_mesh(self._mesh)
 
-    def shard_rows(self, tree: Any) -> Any:
-        """From arrays that hold this process's `rows`, and scalars."""
+    def shard_batch(self, batch: Any) -> Padded:
+        count = splits.count_rows(batch)
+        return Padded(self._shard_rows(batch, count), count)
+
+    def _shard_rows(self, split: Any, count: int) -> Any:
+        """This process reads only its own of the `count` rows."""
+        mine = np.repeat(self._is_mine, -(-count // len(self.devices)))
 
         def place(x: Any) -> Any:
             if not np.ndim(x):
                 return self.replicate(x)
-            return jax.make_array_from_process_local_data(self._sharded, x, (self._padded_size, *x.shape[1:]))
+            return jax.make_array_from_process_local_data(self._sharded, x, (len(mine), *x.shape[1:]))
 
-        return tree if self._single_device else jax.tree.map(place, tree)
+        own = splits.take(split, np.flatnonzero(mine) % count)
+        return own if self._single_device else jax.tree.map(place, own)
 
     def replicate(self, tree: Any) -> Any:
         """Gives every device its own copy."""
@@ -89,7 +94,7 @@ class DataParallel(Layout):
         """From arrays on the host. No device gets more than its share."""
         if self.shardings is None:
             return self.replicate(state)
-        carry = self.shard_rows(jax.tree.map(lambda x: x[self.rows], state.carry))
+        carry = self._shard_rows(state.carry, self._batch_size)
         rest = jax.tree.map(self._shard, state._replace(carry=None), self.shardings._replace(carry=None))
         return rest._replace(carry=carry)
 
@@ -107,13 +112,6 @@ class DataParallel(Layout):
     def whole_params(self, state: TrainState) -> Params:
         """Replicated. All processes must call this together."""
         return self._gather(state.params) if self._shards else state.params
-
-    def with_params(self, state: TrainState, changed: Mapping[int, np.ndarray]) -> TrainState:
-        """With these arrays in place of the parameters' leaves that have their numbers."""
-        leaves, tree = jax.tree.flatten(state.params)
-        for index, array in changed.items():
-            leaves[index] = self._shard(array, leaves[index].sharding)
-        return state._replace(params=jax.tree.unflatten(tree, leaves))
 
     def _shard(self, x: Any, sharding: Any) -> jax.Array:
         return self._place(self._shards.padded(np.asarray(x)) if self._shards else x, sharding)

@@ -5,18 +5,19 @@ import datetime
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 _log = logging.getLogger(__name__)
 
-_SHOWN = ("loss", "accuracy", "span_f1", "bleu")
 _SECONDS_BETWEEN_LINES = 30
 
 
 @contextlib.contextmanager
-def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields a function to call with each logged row."""
+def show_progress(
+    first_step: int, steps: int, shown: Sequence[str]
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function to call with each logged row. It shows those validation metrics."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -33,7 +34,8 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
     def show(row: dict[str, Any]) -> None:
         nonlocal first_row, last_line
         step, now = row["step"], time.monotonic()
-        figures = f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
+        unit = "tokens" if "tokens_per_second" in row else "examples"
+        figures = f"loss {row['loss']:.4f}  {row[f'{unit}_per_second']:,.0f} {unit}/s"
         if first_row is None:
             first_row = step, now
         elif step < steps:
@@ -41,7 +43,11 @@ def show_progress(first_step: int, steps: int) -> Iterator[Callable[[dict[str, A
             figures += f"  {datetime.timedelta(seconds=round(left))} left"
         bar.update(line, completed=step, description=figures)
         if "valid_loss" in row:
-            scores = (f"{name} {row[f'valid_{name}']:.4f}" for name in _SHOWN if f"valid_{name}" in row)
+            scores = (
+                f"{name} {row[f'valid_{name}']:.4f}"
+                for name in dict.fromkeys(shown)
+                if f"valid_{name}" in row
+            )
             figures += f"  validation {', '.join(scores)}"
         elif on_terminal or now - last_line < _SECONDS_BETWEEN_LINES:
             return

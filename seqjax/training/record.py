@@ -1,15 +1,20 @@
 """run.json: what a run was made from, and whether a command may continue it."""
 
+import dataclasses
+import json
 import logging
+import re
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from seqjax.errors import UsageError
 from seqjax.models.config import RecurrentConfig
-from seqjax.settings import as_flag
+from seqjax.settings import as_flag, declarations_of
+from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
@@ -17,51 +22,64 @@ from seqjax.training.migration import FORMAT_VERSION, misreading
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.source import source_difference
-from seqjax.training.task import Data
+from seqjax.training.splits import Source
+from seqjax.training.stored import check_task_outputs, stored_settings
+from seqjax.training.task import Task
+from seqjax.training.task_outputs import first_rows, outline, task_outputs
 
 _log = logging.getLogger(__name__)
-
-_Config = TypeVar("_Config", bound=TrainingConfig)
 
 # Their defaults depend on --steps, and they define the result.
 _STEP_DEPENDENT_SETTINGS = ("eval_every", "average_start")
 
 
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a run is made from, besides the task's settings."""
+
+    sources: Mapping[str, Source]
+    objects: dict[str, str]  # the fields that no flag can give, as the user gave them
+    is_from_flags: bool  # whether flags.cfg repeats it
+
+
 def make_record(
-    task: Data, config: TrainingConfig, devices: list[Any], implementation: str | None
+    task: Task, identity: Identity, devices: list[Any], implementation: str | None
 ) -> dict[str, Any]:
-    sources = task.sources
-    return {
+    config, sources, named = task.config, identity.sources, task_settings.naming(type(task))
+    record = {
         "format_version": FORMAT_VERSION,
         "command": task.command,
-        **task.describe_data(),
+        **describe_machine(devices),
+        **task.describe(),
         "data_files": {path: sha256 for source in sources.values() for path, sha256 in source.files.items()},
         "data_sha256": {name: source.sha256 for name, source in sources.items()},
-        **describe_machine(devices),
         "implementation": implementation,
         "git_commit": _git_commit(),
-        "settings": config.as_dict(),
+        "settings": named | task_settings.own_settings(task) | identity.objects | config.as_dict(),
         "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
     }
-
-
-def stored_settings(path: Path, record: dict[str, Any], kind: type[_Config]) -> _Config:
-    """Raises if the run's cell is not trusted, or no longer computes what it did."""
-    config = kind.from_stored(record["settings"])
-    if isinstance(config, RecurrentConfig):
-        config.check_cell_outputs(record.get("cell_outputs"), path)
-    return config
-
-
-def config_fingerprint(task: Data, config: TrainingConfig) -> dict[str, Any]:
-    """What the processes of a run must have in common. Their paths may differ."""
-    facts = {
-        f"--{item.name}": getattr(config, item.name)
-        for item in config.declarations()
-        if not item.spec.is_path
+    if not named:
+        return record
+    # A report imports no task.
+    declared = [*task_settings.NamedTask.declarations(), *task_settings.declarations(type(task))]
+    record["task"] = {
+        "objects": [*identity.objects],
+        "free_settings": [item.name for item in declared if not item.spec.defines_result],
+        **{name: getattr(task, name) for name in ("select_by", "maximize", "reported_metrics")},
     }
-    facts |= {f"the --{name} data": source.sha256 for name, source in task.sources.items()}
-    for name, content in task.assets().items():
+    if task.takes_steps:
+        batch = outline(first_rows(task))
+        record["task_outputs"] = {"batch": batch, "outputs": task_outputs(task, batch, training=True)}
+    return record
+
+
+def config_fingerprint(task: Task, identity: Identity) -> dict[str, Any]:
+    """What the processes of a run must have in common. Their paths may differ."""
+    values = task_settings.own_settings(task) | task.config.as_dict()
+    declared = task_settings.declarations(type(task))
+    facts = {f"--{item.name}": values.get(item.name) for item in declared if not item.spec.is_path}
+    facts |= {f"the --{name} data": source.sha256 for name, source in identity.sources.items()}
+    for name, content in task.files().items():
         facts[name] = RunDirectory.sha256_of(content)
     return facts
 
@@ -79,18 +97,21 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
         _log.warning("The run's --fsdp has changed, so results will differ by rounding.")
 
 
-def check_command(path: Path, record: dict[str, Any], command: str) -> None:
-    if record["command"] != command:
+def check_command(path: Path, record: dict[str, Any], task: Task) -> None:
+    """A class may move to another module, as from a notebook to a file."""
+    theirs = record["settings"].get("task", record["command"])
+    ours = task_settings.naming(type(task)).get("task", task.command)
+    if re.split("[.:]", theirs)[-1] != re.split("[.:]", ours)[-1] or record["command"] != task.command:
         raise UsageError(
-            f"cannot resume the run in {path}: it was made by {record['command']}, not {command}. "
-            "Give a new --workdir"
+            f"cannot resume the run in {path}: it was made by {theirs}, not {ours}. Give a new --workdir"
         )
 
 
-def check_resumable(path: Path, record: dict[str, Any], task: Data, config: TrainingConfig) -> None:
+def check_resumable(path: Path, record: dict[str, Any], task: Task, identity: Identity) -> None:
     """Raises unless going on from `record` gives what a fresh run would give."""
-    check_command(path, record, task.command)
-    for name, source in task.sources.items():
+    config = task.config
+    check_command(path, record, task)
+    for name, source in identity.sources.items():
         if cause := misreading(record, name, source):
             raise UsageError(
                 f"cannot resume the run in {path}: the --{name} data, {source.name}, was misread: {cause}. "
@@ -102,7 +123,8 @@ def check_resumable(path: Path, record: dict[str, Any], task: Data, config: Trai
     else:
         stored, steps_taken = stored_settings(path, record, type(config)), max(steps, default=0)
         # Other data shifts the defaults that are chosen from it, and listing those would mislead.
-        differences = _data_differences(record, task) or _setting_differences(stored, config, steps_taken)
+        differences = _own_differences(record, task, identity) + _data_differences(record, identity)
+        differences = differences or _setting_differences(stored, config, steps_taken)
         if steps and stored.init_from and config.init_from:
             is_finished = stored.steps == config.steps and (path / "result.json").exists()
             differences += filter(None, [source_difference(record, config.init_from, is_finished)])
@@ -111,16 +133,39 @@ def check_resumable(path: Path, record: dict[str, Any], task: Data, config: Trai
             f"cannot resume the run in {path}: {'; '.join(differences)}. Repeat its settings and data, "
             f"or give a new --workdir (--init_from={path} starts that from a network's weights)"
         )
+    if steps:
+        check_task_outputs(task, record, path, training=True)
 
 
-def _data_differences(record: dict[str, Any], task: Data) -> list[str]:
+def _own_differences(record: dict[str, Any], task: Task, identity: Identity) -> list[str]:
+    """A field that is newer than the run counts as its default."""
+    stored, differences = record["settings"], []
+    values = json.loads(json.dumps(task_settings.own_settings(task)))
+    for item in (
+        item for item in declarations_of(type(task)) if item.spec.defines_result and item.name in values
+    ):
+        theirs = stored.get(
+            item.name, values[item.name] if getattr(task, item.name) == item.default else None
+        )
+        if theirs != values[item.name]:
+            differences.append(
+                f"it has {as_flag(item.name, theirs)}, not {as_flag(item.name, values[item.name])}"
+            )
+    for name in sorted({*identity.objects, *record.get("task", {}).get("objects", ())}):
+        if (theirs := stored.get(name, "the default")) != (ours := identity.objects.get(name, "the default")):
+            differences.append(f"its {name} is {theirs}, not {ours}")
+    return differences
+
+
+def _data_differences(record: dict[str, Any], identity: Identity) -> list[str]:
     stored, differences = record["data_sha256"], []
-    for name, source in task.sources.items():
+    for name, source in identity.sources.items():
         if name not in stored:
             differences.append(f"it has no --{name} data")
         elif source.sha256 != stored[name]:
-            differences.append(f"the --{name} data, {source.name}, differs from what the run was given")
-    return differences + [f"its --{name} data is missing" for name in stored if name not in task.sources]
+            what = f"--{name} data, {source.name}," if source.name else f"{name} data"
+            differences.append(f"the {what} differs from what the run was given")
+    return differences + [f"its --{name} data is missing" for name in stored if name not in identity.sources]
 
 
 def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_taken: int) -> list[str]:

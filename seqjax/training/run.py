@@ -1,8 +1,8 @@
 """A run from start to end: claim its directory, start or resume, train, and score the best checkpoint."""
 
 import contextlib
-import functools
 import logging
+import os
 import shlex
 import shutil
 import sys
@@ -15,51 +15,93 @@ import jax
 from seqjax import plan
 from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
-from seqjax.errors import Diverged, Interrupted, UsageError, disk_full_error
+from seqjax.errors import Diverged, Interrupted, UsageError, described, disk_full_error
 from seqjax.memory import check_fits
-from seqjax.models import trust
+from seqjax.models import imports, trust
 from seqjax.models.config import RecurrentConfig
+from seqjax.models.named_cells import CELLS
 from seqjax.strict_json import to_json
-from seqjax.training import evaluation
+from seqjax.training import evaluation, task_settings
 from seqjax.training.checkpoints import Checkpoints, Progress
-from seqjax.training.collectives import all_gather, check_agreement, on_every_process, on_first_process
-from seqjax.training.config import TrainingConfig
+from seqjax.training.collectives import all_gather, check_agreement, on_every_process, on_first_process, rank
 from seqjax.training.curves import draw_curves
-from seqjax.training.devices import determinism_options, on_device
+from seqjax.training.devices import determinism_options, find_device, on_device
+from seqjax.training.distributed import ProcessConfig, init_distributed
 from seqjax.training.divergence import describe_divergence
-from seqjax.training.finished import flagfile, restore_assets, stored_result, write_result
-from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start
+from seqjax.training.finished import restore_assets, stored_files, stored_result, write_result
+from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
+from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.parallel import DataParallel
 from seqjax.training.progress_bar import show_progress
-from seqjax.training.record import check_resumable, config_fingerprint, make_record, warn_if_not_reproducible
+from seqjax.training.record import (
+    Identity,
+    check_command,
+    check_resumable,
+    config_fingerprint,
+    make_record,
+    warn_if_not_reproducible,
+)
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
 from seqjax.training.source import describe_source
-from seqjax.training.step import TrainState, compiler_options, initial_state
-from seqjax.training.stepper import Stepper
-from seqjax.training.task import Data, Metrics, Task
+from seqjax.training.step import TrainState, compiler_options
+from seqjax.training.stepper import Stepper, Traced, trace_task
+from seqjax.training.task import Task
 
 OnLog: TypeAlias = Callable[[Row], None] | None
+
+_SIZES = ("hidden_size", "num_layers", "embedding_size")
 
 _log = logging.getLogger(__name__)
 
 
 def train(
-    task: Task,
-    config: TrainingConfig,
-    run: RunDirectory,
-    starting_params: Callable[[Params], Params] | None = None,
-    on_log: OnLog = None,
+    task: Task, workdir: str | os.PathLike[str] | None = None, *, on_log: OnLog = None, **flags: Any
 ) -> dict[str, Any]:
-    """Trains `task` on all devices, or goes on training it, and returns the contents of result.json.
+    """Trains `task` on all devices, or resumes its run, and returns the scores of the best checkpoint.
 
-    `config` has its defaults filled in. `starting_params` replaces the initial ones, unless the run resumes.
-    `on_log` is called with each row that is logged.
+    Args:
+      task: an instance of a subclass of `Task`.
+      workdir: the run directory. By default it is `runs/<command>-<timestamp>`.
+      on_log: called with each row that is logged.
+      flags: any flag of `seqjax train`, or of the task. `optimizer` may be one of Optax's.
     """
-    checkpoints = Checkpoints(run.path, run.check_claim)
-    init_state = functools.partial(initial_state, task.init, config)
+    processes = {name: flags.pop(name) for name in ProcessConfig().as_dict() if name in flags}
+    with init_distributed(ProcessConfig(**processes)):
+        task = task_settings.with_flags(task, flags)
+        run = RunDirectory.named_by_time(task.command) if workdir is None else RunDirectory(workdir)
+        find_device(task.config)
+        on_every_process(_check_directory, task, run)
+        objects, is_from_flags = task_settings.objects(task), task_settings.is_from_flags(task)
+        name = type(task).__name__
+        if not isinstance(task := task.prepare(run), Task):
+            raise UsageError(f"{name}.prepare returned {described(task)}; expected the task, or a copy of it")
+        if task.takes_steps:
+            task = task_settings.with_config(task, task.default_config())
+        identity = Identity(task.sources(), objects, is_from_flags)
+        with on_device(task.config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
+            if jax.process_count() > 1:
+                if not task.takes_steps:
+                    raise UsageError(
+                        "this model is fitted without steps, in one process. Leave out --coordinator"
+                    )
+                check_agreement(config_fingerprint(task, identity))
+            # A wrong task leaves no directory behind.
+            traced = trace_task(task) if task.takes_steps and not run.path.exists() else None
+            result = on_first_process(_claim, held, task, identity, run)
+            _remember_code(task)
+            if not result and task.takes_steps:
+                result = _take_steps(task, traced or trace_task(task), identity, run, device, on_log)
+            return task.amend(result or _fit(task, identity, run, device))
+
+
+def _take_steps(
+    task: Task, traced: Traced, identity: Identity, run: RunDirectory, device: Any, on_log: OnLog
+) -> dict[str, Any]:
+    config, checkpoints = task.config, Checkpoints(run.path, run.check_claim)
+    devices, abstract_state = jax.devices(device.platform), jax.eval_shape(traced.init_state)
 
     def start() -> tuple[Progress, list[Any]]:
         progress = checkpoints.latest()
@@ -67,88 +109,95 @@ def train(
             _log.info("Resuming the run in %s from step %d.", run.path, progress.step)
             return progress, jax.tree.leaves(checkpoints.restore(progress.step, abstract_state))
         _log.info("Starting a run in %s.", run.path)
-        return progress, jax.tree.leaves(_starting_state(init_state, config, starting_params))
+        return progress, jax.tree.leaves(_starting_state(task, traced.init_state))
 
     def needs_step_0() -> bool:
         return not checkpoints.steps() and run.pinned().get("validates_step_0", True)
 
-    @mixed_precision(config.dtype)
     def finish() -> dict[str, Any]:
-        check_ending(config, checkpoints.latest())
-        best_step, params = checkpoints.best_params(abstract_state.params)
+        check_ending(task, checkpoints.latest())
+        best_step, *packed = checkpoints.best(task._packing.abstract)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
         own = jax.local_devices(backend=device.platform)
-        with evaluation.on_devices(own, params, determinism_options(config)) as params:
-            return write_result(run, {"step": best_step, **task.score(params, run)})
+        with evaluation.on_devices(own, packed, determinism_options(config)) as packed:
+            return write_result(
+                run, {"step": best_step, **_scores(task, *task._packing.unpack(*packed), run)}
+            )
 
-    with on_device(config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
-        if jax.process_count() > 1:
-            check_agreement(config_fingerprint(task, config))
-        result = on_first_process(_claim, held, task, config, run)
-        _remember_cell(config)
-        if result:
-            return result
-        devices, abstract_state = jax.devices(device.platform), jax.eval_shape(init_state)
-        parallel = DataParallel(devices, config, abstract_state)
-        remedy = "--hidden_size, --num_layers or --embedding_size"
-        remedy += ", or give --fsdp" if devices[1:] and not config.fsdp else ""
-        check_fits(
-            parallel.bytes_on_each_device(), "the model, its gradients and its optimiser", remedy, device
+    parallel = DataParallel(devices, config, abstract_state)
+    sizes = [f"--{name}" for name in _SIZES if hasattr(config, name) or hasattr(task, name)]
+    remedy = " or ".join(sizes or ["the model's size"]) + ", or give --fsdp" * bool(
+        devices[1:] and not config.fsdp
+    )
+    check_fits(parallel.bytes_on_each_device(), "the model, its gradients and its optimiser", remedy, device)
+    with deferred_signals() as signals:
+        progress, leaves = on_first_process(start)
+        state = parallel.shard_state(jax.tree.unflatten(jax.tree.structure(abstract_state), leaves))
+        del leaves  # The host's copy.
+        stepper, schedule = Stepper(task, parallel), schedule_state(config, progress.history)
+        plans = stepper.plans(state, schedule) or traced.plans
+        record = on_first_process(_announce, task, identity, run, abstract_state.params, devices, plans)
+        # Before anything is written, so that smaller sizes can be tried in the same directory.
+        if not has_ended(config, progress):
+            on_every_process(stepper.check, state, progress.step + 1, schedule)
+        on_first_process(_set_up, task, run, record)
+        with _reporting(task, run, progress, on_log) as report:
+            if on_first_process(needs_step_0):
+                state, progress = validate_start(task, parallel, checkpoints, state)
+            run_steps(task, parallel, stepper, checkpoints, state, progress, report, signals)
+    if signal_number := max(all_gather(signals[0] if signals else 0)):
+        raise Interrupted(on_first_process(_how_to_resume, task, identity, run), signal_number)
+    return on_first_process(finish)
+
+
+def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict[str, Any]:
+    """For a model that has a closed form, and is logged as one step."""
+    _log.info("Starting a run in %s.", run.path)
+    _set_up(task, run, make_record(task, identity, [device], None))
+    started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
+    found = task.fit()
+    is_pair = isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], dict)
+    if not is_pair or not all(hasattr(x, "shape") for part in found for x in dict(part or {}).values()):
+        raise UsageError(
+            f"{type(task).__name__}.fit returned {described(found)}; expected (params, state), as dicts of "
+            "arrays"
         )
-        with deferred_signals() as signals:
-            progress, leaves = on_first_process(start)
-            state = parallel.shard_state(jax.tree.unflatten(jax.tree.structure(abstract_state), leaves))
-            del leaves  # The host's copy.
-            stepper, schedule = Stepper(task, config, parallel), schedule_state(config, progress.history)
-            plans = stepper.plans(state, schedule)
-            record = on_first_process(_announce, task, config, run, abstract_state.params, devices, plans)
-            # Before anything is written, so that smaller sizes can be tried in the same directory.
-            if not has_ended(config, progress):
-                on_every_process(stepper.check, state, progress.step + 1, schedule)
-            on_first_process(_set_up, task, config, run, record)
-            with _reporting(config, run, progress, on_log) as report:
-                if on_first_process(needs_step_0):
-                    state, progress = validate_start(task, config, parallel, checkpoints, state)
-                run_steps(task, config, parallel, stepper, checkpoints, state, progress, report, signals)
-        if signal_number := max(all_gather(signals[0] if signals else 0)):
-            raise Interrupted(on_first_process(_how_to_resume, task, config, run), signal_number)
-        return on_first_process(finish)
+    params, state = found
+    loss = checked_metrics(
+        task.evaluate(params, state, task.splits["train"]), f"{type(task).__name__}.evaluate"
+    )["loss"]
+    scores = _scores(task, params, state, run)
+    row = {"step": 1, "loss": loss, "seconds": time.monotonic() - started} | validation_row(scores["valid"])
+    if losses := describe_divergence(row, None, task.max_loss):
+        raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
+    run.check_claim()
+    with contextlib.closing(MetricsLog(run, 0)) as log:
+        log.append(row)
+    run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
+    if not checkpoints.steps():
+        checkpoints.save(
+            TrainState(params, buffers={"state": state}), Progress(1, row["seconds"], best_step=1)
+        )
+    return write_result(run, {"step": 1, **scores})
 
 
-def fit_closed_form(
-    data: Data,
-    config: TrainingConfig,
-    run: RunDirectory,
-    fit: Callable[[], tuple[Params, dict[str, Metrics]]],
-    device: Any = None,
-) -> dict[str, Any]:
-    """As `train`, for a model that is fitted without gradient steps (closed form), and logged as one step.
+def _scores(task: Task, params: Params, state: Any, run: RunDirectory) -> dict[str, Metrics]:
+    method = f"{type(task).__name__}.score"
+    with mixed_precision(task.config.dtype):
+        scores = task.score(params, state, run)
+    if not (isinstance(scores, dict) and "valid" in scores):
+        raise UsageError(
+            f'{method} returned {described(scores)}; expected metrics by split, "valid" among them'
+        )
+    return {name: checked_metrics(metrics, method) for name, metrics in scores.items()}
 
-    `fit` gives its arrays by name, and its scores on "train" and on each held-out split. `device` is where it
-    computes, if not on the chosen one.
-    """
-    if jax.process_count() > 1:
-        raise UsageError("this model is fitted without steps, in one process. Leave out --coordinator")
-    with on_device(config) as chosen, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
-        result = _claim(held, data, config, run)
-        _remember_cell(config)
-        if result:
-            return result
-        _log.info("Starting a run in %s.", run.path)
-        _set_up(data, config, run, make_record(data, config, [device or chosen], None))
-        started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
-        params, scores = fit()
-        row = {"step": 1, "loss": scores.pop("train")["loss"], "seconds": time.monotonic() - started}
-        row |= {f"valid_{name}": value for name, value in scores["valid"].items()}
-        if losses := describe_divergence(row, None):
-            raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
-        run.check_claim()
-        with contextlib.closing(MetricsLog(run, 0)) as log:
-            log.append(row)
-        run.write("curves.png", draw_curves(list(logged_rows(run)), 1))
-        if not checkpoints.steps():
-            checkpoints.save(TrainState(params), Progress(1, row["seconds"], best_step=1))
-        return write_result(run, {"step": 1, **scores})
+
+def _check_directory(task: Task, run: RunDirectory) -> None:
+    """Before the data is read, which may take long."""
+    if record := run.record():
+        check_command(run.path, record, task)
+    if rank() == 0:
+        run.check_writable()
 
 
 def program() -> list[str]:
@@ -156,32 +205,33 @@ def program() -> list[str]:
     return ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
 
 
-def _starting_state(
-    init_state: Callable[[], TrainState],
-    config: TrainingConfig,
-    starting_params: Callable[[Params], Params] | None,
-) -> TrainState:
+def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainState:
     """On the host. With FSDP one device may not hold it all, so the optimiser's part is made by itself."""
+    config, packing = task.config, task._packing
 
     def compute(part: Callable[[TrainState], Any]) -> Any:
         return jax.jit(lambda: part(init_state()), compiler_options=compiler_options(config))()
 
     state = compute(lambda state: state._replace(optimizer=None) if config.fsdp else state)
-    state = state if starting_params is None else state.starting_from(starting_params(state.params))
-    state = jax.device_get(state)
+    found = task.warm_start(*packing.unpack(state.params, state.buffers))
+    if not (isinstance(found, tuple) and len(found) == 2):
+        raise UsageError(
+            f"{type(task).__name__}.warm_start returned {described(found)}; expected (params, state)"
+        )
+    state = jax.device_get(state.starting_from(*packing.pack(*found, "warm_start")))
     if config.fsdp:
         state = state._replace(optimizer=jax.device_get(compute(lambda state: state.optimizer)))
     return state
 
 
-def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: RunDirectory) -> Any:
+def _claim(held: contextlib.ExitStack, task: Task, identity: Identity, run: RunDirectory) -> Any:
     """Takes the directory, unless it holds a different run, and returns the result if there is one."""
     held.enter_context(run.claim())
     held.enter_context(_noting_divergence(run))
     if (record := run.record()) is None:
         return None
-    checkpoints, result = Checkpoints(run.path), run.path / "result.json"
-    check_resumable(run.path, record, data, config)
+    config, checkpoints, result = task.config, Checkpoints(run.path), run.path / "result.json"
+    check_resumable(run.path, record, task, identity)
     if not checkpoints.steps():
         if result.exists() and config.steps:
             raise UsageError(
@@ -190,31 +240,39 @@ def _claim(held: contextlib.ExitStack, data: Data, config: TrainingConfig, run: 
             )
         return None
     is_damaged = checkpoints.newest_is_damaged()
-    was_whole = not restore_assets(run, record, data)
+    was_whole = not restore_assets(run, record, task)
     if is_damaged:
         result.unlink(missing_ok=True)
         checkpoints.set_newest_aside()
     if record["settings"]["steps"] != config.steps or not result.exists():
         return None
-    return stored_result(run, config, was_whole)
+    return stored_result(run, task, was_whole)
 
 
-def _remember_cell(config: TrainingConfig) -> None:
-    if isinstance(config, RecurrentConfig):
-        trust.remember(config.cell)
+def _remember_code(task: Task) -> None:
+    if isinstance(task.config, RecurrentConfig):
+        trust.remember(CELLS, task.config.cell)
+    if name := _importable_name(task):
+        imports.import_class(task_settings.TASKS, name, [])
+        trust.remember(task_settings.TASKS, name)
+
+
+def _importable_name(task: Task) -> str | None:
+    name = task_settings.naming(type(task)).get("task", "")
+    return name if imports.resolves_to(name, type(task)) and not name.startswith("__main__:") else None
 
 
 def _announce(
     task: Task,
-    config: TrainingConfig,
+    identity: Identity,
     run: RunDirectory,
     params: Params,
     devices: list[Any],
     plans: list[plan.Plan],
 ) -> dict[str, Any]:
     """Says what is about to run, and returns its record."""
-    implementation = plan.describe(plans) or None
-    record = make_record(task, config, devices, implementation)
+    config, implementation = task.config, plan.describe(plans) or None
+    record = make_record(task, identity, devices, implementation)
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     where = (
         devices[0].device_kind if len(devices) == 1 else f"{len(devices)} {devices[0].device_kind} devices"
@@ -232,14 +290,18 @@ def _announce(
     return record
 
 
-def _how_to_resume(task: Task, config: TrainingConfig, run: RunDirectory) -> str:
+def _how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
+    saved = f"Saved step {Checkpoints(run.path).latest().step:,} of {task.config.steps:,}."
+    is_built_in = task_settings.is_built_in(type(task))
+    if not (identity.is_from_flags and (is_built_in or _importable_name(task))):
+        return f"{saved} To resume, repeat the call with the workdir {run.path}"
     flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
-    command, step = shlex.join([*program(), task.command, *flags]), Checkpoints(run.path).latest().step
-    return f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}"
+    command = shlex.join([*program(), task.command if is_built_in else Task.command, *flags])
+    return f"{saved} To resume, run:\n  {command}"
 
 
-def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[str, Any]) -> None:
-    checkpoints, assets = Checkpoints(run.path), data.assets()
+def _set_up(task: Task, run: RunDirectory, record: dict[str, Any]) -> None:
+    config, checkpoints, assets = task.config, Checkpoints(run.path), stored_files(task)
     checkpoints.tidy()
     (run.path / "result.json").unlink(missing_ok=True)
     # What the weights were trained with stays as it is.
@@ -249,12 +311,13 @@ def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[
     record = record | {
         "assets": earlier.get("assets") or {name: run.sha256_of(each) for name, each in assets.items()},
         "cell_outputs": earlier.get("cell_outputs") or record["cell_outputs"],
+        **({"task_outputs": earlier["task_outputs"]} if "task_outputs" in earlier else {}),
         "source": earlier.get("source")
         if earlier
         else config.init_from and describe_source(config.init_from),
         "pinned": run.pinned(),
     }
-    files = {"flags.cfg": flagfile(config), **assets}
+    files = {"flags.cfg": task_settings.flagfile(task), **assets}
     # run.json comes first in a new run, to mark the directory as a run's, and later after what it lists.
     own = {"run.json": to_json(record, indent=2)}
     for name, content in (files | own if earlier else own | files).items():
@@ -263,10 +326,11 @@ def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[
 
 @contextlib.contextmanager
 def _reporting(
-    config: TrainingConfig, run: RunDirectory, progress: Progress, on_log: OnLog
+    task: Task, run: RunDirectory, progress: Progress, on_log: OnLog
 ) -> Iterator[Callable[[Row], None]]:
     """Yields what the first process does with each row. The curves are drawn however training ends."""
-    assert config.steps
+    assert task.config.steps
+    shown = ["loss", task.select_by, *task.reported_metrics[:2]]
     outputs: list[Callable[[Row], None]] = []
 
     def draw() -> None:
@@ -277,7 +341,9 @@ def _reporting(
         opened.callback(draw)
         log = opened.enter_context(contextlib.closing(MetricsLog(run, progress.step, progress.last_row)))
         outputs.extend(
-            filter(None, [log.append, opened.enter_context(show_progress(progress.step, steps)), on_log])
+            filter(
+                None, [log.append, opened.enter_context(show_progress(progress.step, steps, shown)), on_log]
+            )
         )
 
     def report(row: Row) -> None:
@@ -286,7 +352,7 @@ def _reporting(
             output(row)
 
     with contextlib.ExitStack() as opened:
-        on_first_process(begin, config.steps)
+        on_first_process(begin, task.config.steps)
         yield report
         on_first_process(opened.close)
 

@@ -1,7 +1,9 @@
 """The state of training, and the compiled step that advances it."""
 
+import collections
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -14,10 +16,13 @@ from seqjax.kernels.tuning import default_platform
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import determinism_options
 from seqjax.training.optimizers import make_optimizer
+from seqjax.training.packing import array_name
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 
-Loss: TypeAlias = Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]]
-Sums: TypeAlias = tuple[jax.Array, Params]  # of losses, and of gradients
+# From the parameters, the buffers, the carry, a batch and a key: a scalar, and then the metrics, the next
+# buffers and the next carry.
+Loss: TypeAlias = Callable[[Params, Any, Carry, Any, jax.Array], tuple[jax.Array, Any]]
+Sums: TypeAlias = tuple[Any, Params]  # of losses and their metrics, and of gradients
 
 _LLVM_LEVEL = "xla_backend_optimization_level"
 
@@ -29,10 +34,23 @@ class MetricAccumulator(NamedTuple):
     loss: jax.Array
     grad_norm: jax.Array
     first_bad_step: jax.Array  # 0 while every loss and gradient has been finite
+    # A sum and its own count for each further metric, since a resumed run may log other ones.
+    others: dict[str, jax.Array]
 
     @classmethod
-    def empty(cls) -> "MetricAccumulator":
-        return cls(*(jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.int32)))
+    def empty(cls, names: Iterable[str]) -> "MetricAccumulator":
+        steps, loss, norm, bad = (
+            jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.int32)
+        )  # noqa: E501
+        return cls(steps, loss, norm, bad, {name: jnp.zeros(2, jnp.float32) for name in names})
+
+    def means(self) -> dict[str, float]:
+        others = {name: float(total / count) for name, (total, count) in self.others.items()}
+        return {
+            "loss": float(self.loss / self.steps),
+            "grad_norm": float(self.grad_norm / self.steps),
+            **others,
+        }
 
 
 class TrainState(NamedTuple):
@@ -41,10 +59,11 @@ class TrainState(NamedTuple):
     carry: Carry = None
     train_metrics: Any = None
     raw_params: Params = None  # what the optimiser updates, if `params` is their running average
+    buffers: Any = None  # what the model needs that takes no gradient
 
-    def starting_from(self, params: Params) -> "TrainState":
+    def starting_from(self, params: Params, buffers: Any) -> "TrainState":
         raw_params = None if self.raw_params is None else jax.tree.map(jnp.copy, params)
-        return self._replace(params=params, raw_params=raw_params)
+        return self._replace(params=params, raw_params=raw_params, buffers=buffers)
 
     @property
     def optimized_params(self) -> Params:
@@ -69,12 +88,17 @@ class Layout:
 _ONE_DEVICE = Layout()
 
 
-def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
-    params, carry = init(_keys(config)[0])
+def initial_state(
+    init: Callable[[jax.Array], tuple[Params, Any, Carry]],
+    config: TrainingConfig,
+    metrics: Iterable[str] = (),
+) -> TrainState:
+    """`init` gives the parameters, the buffers and the carry. `metrics` are those of the loss."""
+    params, buffers, carry = init(_keys(config)[0])
     raw_params = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
-    return TrainState(
-        params, make_optimizer(config).init(params), carry, MetricAccumulator.empty(), raw_params
-    )
+    names = [*{*metrics} - {"loss"}, *(_layer_norms(params, params) if config.log_norms else ())]
+    optimizer = make_optimizer(config).init(params)
+    return TrainState(params, optimizer, carry, MetricAccumulator.empty(names), raw_params, buffers)
 
 
 def compiler_options(config: TrainingConfig) -> dict[str, Any]:
@@ -119,7 +143,7 @@ def make_train_step(
         state, sums = layout.trimmed(state, sums)
         state, sums = _add_gradients(loss_of, config, state, batch, (step + 1) * batches - 1, sums)
         with jax.named_scope("optimizer"):
-            loss, grads = optax.tree.scale(1 / batches, sums)
+            (loss, metrics), grads = optax.tree.scale(1 / batches, sums)
             grad_norm = optax.tree.norm(grads)
             updates, optimizer_state = optimizer.update(grads, state.optimizer, state.optimized_params)
             params, raw_params = (
@@ -127,17 +151,19 @@ def make_train_step(
                 None,
             )
             if state.raw_params is not None:
-                params, raw_params = (
-                    _running_mean(state.params, params, step + 1 - schedule.average_start),
-                    params,
-                )
+                params, raw_params = _averaged(config, state.params, params, step + 1, schedule), params
+            if config.log_norms:
+                metrics |= _layer_norms(grads, optax.tree.scale(schedule.lr_scale, updates))
         old = state.train_metrics
         newly_bad = (old.first_bad_step == 0) & ~jnp.isfinite(loss + grad_norm)
-        first_bad_step = jnp.where(newly_bad, step + 1, old.first_bad_step)
         train_metrics = MetricAccumulator(
-            old.steps + 1, old.loss + loss, old.grad_norm + grad_norm, first_bad_step
+            old.steps + 1,
+            old.loss + metrics["loss"],
+            old.grad_norm + grad_norm,
+            jnp.where(newly_bad, step + 1, old.first_bad_step),
+            {name: sums + jnp.array([metrics[name], 1], sums.dtype) for name, sums in old.others.items()},
         )
-        state = TrainState(params, optimizer_state, state.carry, train_metrics, raw_params)
+        state = TrainState(params, optimizer_state, state.carry, train_metrics, raw_params, state.buffers)
         return layout.padded(state, None)[0]
 
     return _compiled(train_step, config, (0,), layout.shardings)
@@ -155,17 +181,44 @@ def _add_gradients(
 ) -> tuple[TrainState, Sums]:
     key = jax.random.fold_in(_keys(config)[1], index)
     with mixed_precision(config.dtype):
-        (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
-            state.optimized_params, state.carry, batch, key
-        )
-    grads = optax.tree.conj(grads)  # JAX's gradient of a complex parameter mirrors the steepest direction.
-    return state._replace(carry=carry), (loss, grads) if sums is None else optax.tree.add(sums, (loss, grads))
+        with jax.named_scope("forward"):
+            loss, backward, (metrics, buffers, carry, *_) = jax.vjp(
+                lambda params: loss_of(params, state.buffers, state.carry, batch, key),
+                state.optimized_params,
+                has_aux=True,
+            )
+        with jax.named_scope("backward"):
+            (grads,) = backward(jnp.ones_like(loss))
+    # JAX's gradient of a complex parameter mirrors the steepest direction.
+    found = (loss, metrics), optax.tree.conj(grads)
+    return state._replace(carry=carry, buffers=buffers), found if sums is None else optax.tree.add(
+        sums, found
+    )
 
 
-def _running_mean(mean: Params, newest: Params, count: jax.Array) -> Params:
-    """Polyak averaging: the mean of `count` trees, from that of all but the newest, or else the newest."""
-    share = 1 / jnp.maximum(count, 1)
-    return jax.tree.map(lambda old, new: jnp.where(count > 1, old + share * (new - old), new), mean, newest)
+def _averaged(
+    config: TrainingConfig, mean: Params, newest: Params, step: jax.Array, schedule: ScheduleState
+) -> Params:
+    """The average after `step`, from that before it. Until averaging has started, it is the newest."""
+    if config.averaging == "ema":
+        # With Adam's bias correction, so that the initial weights have no share.
+        count, share = step, (1 - config.ema_decay) / -jnp.expm1(step * math.log(config.ema_decay))
+    else:
+        count = step - schedule.average_start
+        share = 1 / jnp.maximum(count, 1)
+    return jax.tree.map(
+        lambda old, new: jnp.where(count > 1, old + share * (new - old), new).astype(new.dtype), mean, newest
+    )
+
+
+def _layer_norms(grads: Params, updates: Params) -> dict[str, jax.Array]:
+    """A layer is the parameters that share a parent in the tree."""
+    layers = collections.defaultdict(list)
+    for kind, tree in (("grad_norm", grads), ("update_norm", updates)):
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            name = array_name(path).removesuffix(".value")  # as NNX ends every path
+            layers[f"{kind}/{name.rpartition('.')[0] or name or 'all'}"].append(leaf)
+    return {name: optax.tree.norm(leaves) for name, leaves in layers.items()}
 
 
 def _keys(config: TrainingConfig) -> jax.Array:

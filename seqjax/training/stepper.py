@@ -1,31 +1,78 @@
 """A task's compiled step, fed with its batches."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from seqjax import plan
-from seqjax.cells.base import Carry, Params
+from seqjax.cells.base import Params
+from seqjax.cells.precision import mixed_precision
+from seqjax.errors import UsageError, described, is_out_of_memory
 from seqjax.memory import check_program
-from seqjax.training.config import TrainingConfig
+from seqjax.training import splits
+from seqjax.training.objective import Padded, loss_of
 from seqjax.training.parallel import DataParallel
 from seqjax.training.schedule_state import ScheduleState
-from seqjax.training.step import Sums, TrainState, make_accumulator, make_train_step
+from seqjax.training.step import Sums, TrainState, initial_state, make_accumulator, make_train_step
 from seqjax.training.task import Task
+from seqjax.training.task_outputs import first_rows
+
+
+class Traced(NamedTuple):
+    init_state: Callable[[], TrainState]
+    plans: list[plan.Plan]  # of the loss's recurrent layers
+
+
+def trace_task(task: Task) -> Traced:
+    """Calls the task's methods on shapes alone, so that a wrong one fails before anything runs."""
+    config, name, packing = task.config, type(task).__name__, task._packing
+    splits.checked_split(task.batch(0), f"{name}.batch", scalars=True)
+    batch = splits.checked_split(first_rows(task), f"{name}.batch", scalars=True)
+    padded = Padded(batch, splits.count_rows(batch))
+
+    def with_carry(weights: Params, buffers: Any) -> tuple[Params, Any, Any]:
+        return weights, buffers, task.initial_carry(packing.unpack(weights, buffers)[0], config.batch_size)
+
+    arguments = jax.eval_shape(with_carry, *packing.abstract)
+    if any(x.shape[:1] != (padded.rows,) for x in jax.tree.leaves(arguments[2])):
+        raise UsageError(
+            f"{name}.initial_carry returned {described(arguments[2])}; expected the batch's {padded.rows} "
+            "rows first"
+        )
+    with mixed_precision(config.dtype), plan.recording() as plans:
+        outcome = jax.eval_shape(functools.partial(loss_of, task), *arguments, padded, jax.random.key(0))[1]
+    if type(task).evaluate is Task.evaluate:
+        try:
+            jax.eval_shape(functools.partial(loss_of, task), *arguments, padded, None)
+        except Exception as error:
+            if isinstance(error, UsageError) or is_out_of_memory(error):
+                raise
+            raise UsageError(
+                f"{name}'s loss raised {type(error).__name__} when its key was None, as it is in evaluation: "
+                f"{error}"
+            ) from error
+
+    def init(key: jax.Array) -> tuple[Params, Any, Any]:
+        return with_carry(*packing.init(key))
+
+    return Traced(functools.partial(initial_state, init, config, [*outcome.metrics]), plans)
 
 
 class Stepper:
     """Each shape of batch is checked against the memory before it runs."""
 
-    def __init__(self, task: Task, config: TrainingConfig, parallel: DataParallel) -> None:
-        self._task, self._parallel, self._batches = task, parallel, config.accumulation_steps
+    def __init__(self, task: Task, parallel: DataParallel) -> None:
+        self._task, self._parallel, self._batches = task, parallel, task.config.accumulation_steps
+        self.unit = "examples" if task.count_tokens(0) is None else "tokens"
 
-        def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Carry]:
-            return task.loss(parallel.gathered(params), *arguments)
+        def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Any]:
+            return loss_of(task, parallel.gathered(params), *arguments)
 
-        self._train_step = make_train_step(loss, config, parallel)
-        self._accumulate = make_accumulator(loss, config, parallel)
+        self._train_step = make_train_step(loss, task.config, parallel)
+        self._accumulate = make_accumulator(loss, task.config, parallel)
         self._checked: set[Any] = set()
 
     def plans(self, state: TrainState, schedule: ScheduleState) -> list[plan.Plan]:
@@ -40,11 +87,11 @@ class Stepper:
         self._prepare(state, (step - 1) * self._batches, schedule, None)
 
     def take(self, state: TrainState, step: int, schedule: ScheduleState) -> tuple[TrainState, int]:
-        """The state after that step, and the tokens in it."""
+        """The state after that step, and the tokens or examples in it."""
         sums, tokens, indices = None, 0, range((step - 1) * self._batches, step * self._batches)
         for index in indices:
             function, arguments = self._prepare(state, index, schedule, sums)
-            tokens += self._task.count_tokens(index)
+            tokens += (self._task.count_tokens(index) or 0) if self.unit == "tokens" else arguments[1].rows
             with self._parallel.scope():
                 state, sums = (function(*arguments), None) if index == indices[-1] else function(*arguments)
             if self._parallel.waits_for_each_step:
@@ -55,7 +102,9 @@ class Stepper:
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
     ) -> tuple[Any, Any]:
         function, arguments = self._call(state, index, schedule, sums)
-        if (kind := (function, *map(np.shape, jax.tree.leaves(arguments[1])))) not in self._checked:
+        if (
+            kind := (function, arguments[1].rows, *map(np.shape, jax.tree.leaves(arguments[1])))
+        ) not in self._checked:
             with self._parallel.scope():
                 program = function.lower(*arguments).compile()
             check_program(program, "a training step", "--batch_size, the rows' length or the model's size")
@@ -65,7 +114,7 @@ class Stepper:
     def _call(
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
     ) -> tuple[Any, Any]:
-        batch = self._parallel.shard_rows(self._task.batch(index, self._parallel.rows))
+        batch = self._parallel.shard_batch(self._task.batch(index))
         if (index + 1) % self._batches:
             return self._accumulate, (state, batch, index, sums)
         return self._train_step, (state, batch, index // self._batches, schedule, sums)

@@ -1,80 +1,197 @@
-"""What the training loop needs from a task."""
+"""`Task`: what the training loop, and the commands that use a run, need to know of an experiment."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
+from seqjax.data.batching import LazyRows, TrainingBuckets
+from seqjax.data.io.npz import read_arrays
+from seqjax.errors import UsageError
+from seqjax.training import objective, splits
+from seqjax.training.config import TrainingConfig
+from seqjax.training.metrics import Metrics, is_maximized
+from seqjax.training.packing import Packing
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.splits import Source
+from seqjax.training.trained import TrainedModel
 
-Metrics: TypeAlias = dict[str, float]
-
-
-def selection_metric_by(name: str, metrics: Metrics) -> float:
-    """The loss, or a negated metric that is better when higher. Those often tie, so the loss breaks ties."""
-    return metrics["loss"] if name == "loss" else 1e-9 * metrics["loss"] - metrics[name]
+_DEFAULT_EPOCHS, _MIN_DEFAULT_BATCHES, _MAX_DEFAULT_BATCHES = 10, 1000, 10_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """The data that one flag gave, before anything was held out of it."""
+class Task:
+    """Data, a model and a loss. A subclass is a frozen dataclass, and each of its fields becomes a flag.
 
-    name: str
-    sha256: str  # of the content as read, which a resume compares
-    files: Mapping[str, str]  # the sha256 of each file's bytes
+    It needs `data`, `init` and `loss`. docs/task-reference.md explains the rest.
 
+    Attributes:
+      config: the training flags. A subclass may declare it again, with defaults of its own.
+      select_by: the validation metric that selects the best checkpoint.
+      maximize: the metrics that are better when higher, besides such usual ones as accuracy.
+      reported_metrics: those that `report` shows, of which a sweep selects by the first. By default, all.
+      metric_needs: the library that a metric needs, where that is not always installed.
+      command: the command that trains it.
+      trained_class: the class of a run's `trained` model, which serves `evaluate`, `predict` and `analyze`.
+      max_loss: a training loss above this has diverged, whatever it started from.
+    """
 
-class Data(Protocol):
-    """What a run directory records of a task's data."""
+    config: TrainingConfig = dataclasses.field(default=TrainingConfig(), kw_only=True, repr=False)
 
-    @property
-    def command(self) -> str:
-        """The command that trains this task."""
+    select_by: ClassVar[Any] = "loss"
+    maximize: ClassVar[tuple[str, ...]] = ()
+    reported_metrics: ClassVar[tuple[str, ...]] = ()
+    metric_needs: ClassVar[Mapping[str, str]] = {}
+    command: ClassVar[str] = "train"
+    trained_class: ClassVar[type[TrainedModel]] = TrainedModel
+    max_loss: ClassVar[float] = np.inf
 
-    @property
+    def data(self) -> Mapping[str, Any]:
+        """Splits by name: "train", "valid" and any others. Each is a pytree of arrays with the rows first."""
+        raise self._lacks("data(self)")
+
+    def init(self, key: jax.Array) -> Params:
+        """The initial parameters: any pytree."""
+        raise self._lacks("init(self, key)")
+
+    def loss(self, params: Params, batch: Any, key: jax.Array | None, *_: Any, **extras: Any) -> Any:
+        """One value a row, and optionally a dict of such metrics. `key` is `None` in evaluation.
+
+        With a further parameter `state` or `carry`, it gets that too, and returns the next after the metrics.
+        """
+        raise self._lacks("loss(self, params, batch, key)")
+
+    def batch_loss(
+        self, params: Params, batch: Any, key: jax.Array | None, weights: Any, *_: Any, **extras: Any
+    ) -> Any:
+        """As `loss`, but one scalar. The rows' `weights` sum to 1, and are 0 for those that pad the batch."""
+        return objective.weighted_rows(self, params, batch, key, weights, extras)
+
+    def row_weights(self, batch: Any) -> Any:
+        """How much each row counts in the means, such as its length. `None` is equally."""
+        return None
+
+    def predict(self, params: Params, *inputs: Any, **extras: Any) -> Any:
+        """The function that `seqjax.load` gives. With a further parameter `state`, it gets that too."""
+        raise self._lacks("predict(self, params, x)")
+
+    def prepare(self, run: RunDirectory) -> Self:
+        """The task with what depends on the data filled in. It comes before all else in training."""
+        return self
+
+    def default_config(self) -> TrainingConfig:
+        """`config` with the length of the run, the learning rate and whatever else was left open."""
+        config, epoch = self.config, self.order.steps_per_epoch if "train" in self.splits else None
+        if config.epochs and not epoch:
+            raise UsageError("--epochs: the data is drawn without end, so give --steps")
+        batches = np.clip(_DEFAULT_EPOCHS * (epoch or 1), _MIN_DEFAULT_BATCHES, _MAX_DEFAULT_BATCHES)
+        steps = config.planned_steps(epoch or 1, max(int(batches), epoch or 1))
+        return config.with_defaults(steps, 0.1 if config.optimizer == "sgd" else 0.003, 10, epoch or 1)
+
+    def batch(self, index: int) -> Any:
+        """The training batch that follows `index` others. It depends only on that and `config.seed`."""
+        drawn, train = self.order.batch(index)[0], self.splits["train"]
+        return LazyRows(len(drawn), lambda rows: splits.take(train, drawn[rows]))
+
+    def count_tokens(self, index: int) -> int | None:
+        """The tokens in that batch, for the log's speed. With `None` it counts examples."""
+        return None
+
+    def files(self) -> Mapping[str, str | bytes]:
+        """What to store in the run directory besides the weights, by name."""
+        return {}
+
+    def restore(self, run: RunDirectory) -> Self:
+        """The task with its `files` read back. It takes the place of `prepare` when a run is loaded."""
+        return self
+
     def sources(self) -> Mapping[str, Source]:
-        """The data by flag: "train", and any other, such as "valid" or "test", that was given."""
+        """What identifies the data. A resume refuses other data, and a report keeps its scores apart."""
+        return {name: splits.source_of(split) for name, split in self.splits.items()}
 
-    def describe_data(self) -> Mapping[str, Any]:
+    def describe(self) -> Mapping[str, Any]:
         """Entries for run.json, among them "examples": the size of each split."""
+        return {"examples": {name: splits.count_rows(split) for name, split in self.splits.items()}}
 
-    def assets(self) -> Mapping[str, str | bytes]:
-        """Files, by name, that the run directory needs besides the weights."""
+    def init_state(self, key: jax.Array) -> Any:
+        """What the model needs that takes no gradient, such as batch statistics. `key` is that of `init`."""
+        return None
 
+    def initial_carry(self, params: Params, batch_size: int) -> Carry:
+        """What each row of a batch hands to that of the next, as in truncated BPTT."""
+        return None
 
-class Task(Data, Protocol):
-    """Data, a model, a loss and metrics."""
+    def warm_start(self, params: Params, state: Any) -> tuple[Params, Any]:
+        """What a new run starts from, given the initial ones. By default, those of any --init_from."""
+        source = self.config.init_from
+        return (params, state) if source is None else self.trained_class.weights_of(self, source)
 
-    def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        """Initial parameters, and each row's carry between steps (truncated BPTT). Must be traceable."""
+    @property
+    def takes_steps(self) -> bool:
+        return type(self).fit is Task.fit
 
-    def batch(self, index: int, rows: np.ndarray) -> Any:
-        """These rows of the batch that follows `index` others, which depends only on the seed and `index`.
+    def fit(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """In place of `init` and steps, for a model with a closed form: its parameters and state, by name."""
+        raise self._lacks("fit(self)")
 
-        Each array starts with the rows, or is a scalar. Its other sizes do not depend on which rows they are.
-        """
+    def evaluate(self, params: Params, state: Any, split: Any) -> Metrics:
+        """A split's figures, among them "loss". By default, the means of what `loss` gives."""
+        return objective.mean_metrics(self, params, state, split)
 
-    def count_tokens(self, index: int) -> int:
-        """In the whole of that batch."""
+    def predict_split(self, params: Params, state: Any, split: Any) -> Any:
+        """What `predict` gives for every row, as NumPy arrays, for metrics that need a whole split."""
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts), *objective.predictions(self, params, state, split)
+        )
 
-    def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
-        """The loss to minimise and the next carry. Must be traceable.
-
-        Rows past `batch_size` are padding, and must not count.
-        """
-
-    def validate(self, params: Params) -> tuple[Params, Metrics]:
-        """The parameters, of which it may fit any that `loss` ignores, and metrics that hold a "loss".
-
-        Every process calls this, and `evaluation.map_batches` shares the work out among their devices.
-        A task may also have a quicker `validate_start`, which is then called for step 0.
-        """
+    def validate(self, params: Params, state: Any, step: int) -> tuple[Any, Metrics]:
+        """The state, which this may calibrate, and the figures that select a checkpoint."""
+        return state, self.evaluate(params, state, self.splits["valid"])
 
     def selection_metric(self, metrics: Metrics) -> float:
         """What checkpoint selection and early stopping minimise."""
+        if (value := metrics.get(self.select_by)) is None:
+            raise UsageError(f"select_by is {self.select_by!r}; expected one of {', '.join(metrics)}")
+        # Such metrics often tie, so the loss breaks ties.
+        return 1e-9 * metrics["loss"] - value if is_maximized(self.select_by, self.maximize) else value
 
-    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        """The final figures for each held-out split. It may write reports in `run`."""
+    def score(self, params: Params, state: Any, run: RunDirectory) -> dict[str, Metrics]:
+        """The final figures of each held-out split. It may write reports with `run.write`."""
+        return {
+            name: self.evaluate(params, state, each) for name, each in self.splits.items() if name != "train"
+        }
+
+    def amend(self, result: dict[str, Any]) -> dict[str, Any]:
+        """What `train` returns, given the contents of result.json."""
+        return result
+
+    def read(self, path: str) -> Any:
+        """A file as a split, for the commands `evaluate` and `predict`. By default, .npz or .npy."""
+        return read_arrays(path)
+
+    @functools.cached_property
+    def splits(self) -> Mapping[str, Any]:
+        """What `data` gives, read once."""
+        needed = ("train", "valid") if type(self).batch is Task.batch else ("valid",)
+        return splits.checked_splits(self.data(), f"{type(self).__name__}.data", needed)
+
+    @functools.cached_property
+    def order(self) -> TrainingBuckets:
+        """The training rows of each batch, which are shuffled anew in each epoch."""
+        lengths = np.ones(splits.count_rows(self.splits["train"]), int)
+        return TrainingBuckets(lengths, self.config.batch_size, self.config.seed)
+
+    @functools.cached_property
+    def _packing(self) -> Packing:
+        return Packing(self)
+
+    @functools.cached_property
+    def _programs(self) -> objective.Programs:
+        return objective.Programs.of(self)
+
+    def _lacks(self, method: str) -> UsageError:
+        return UsageError(f"{type(self).__name__} has no method {method}")

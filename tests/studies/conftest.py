@@ -41,5 +41,5 @@ def trained(monkeypatch):
 
     train.first = lambda config, count: None
     monkeypatch.setattr(memory, "train", train)
-    monkeypatch.setattr(Checkpoints, "best_params", lambda self, abstract: self.require_scored())
+    monkeypatch.setattr(Checkpoints, "best", lambda self, abstract: self.require_scored())
     return calls

@@ -13,8 +13,8 @@ from seqjax.data.splits import SplitKeys
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier, tagger, translator
 from seqjax.tasks.classifier import splits
-from seqjax.tasks.tagger import preparation as tagger_preparation
-from seqjax.tasks.translator import preparation as translator_preparation
+from seqjax.tasks.tagger import data as tagger_preparation
+from seqjax.tasks.translator import data as translator_preparation
 from seqjax.training.run_directory import RunDirectory
 from tests import labelled, sequences
 from tests.data.test_labelled_sets import local

@@ -13,7 +13,7 @@ from seqjax import memory
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier, tagger, translator
 from seqjax.tasks.classifier import preparation
-from seqjax.tasks.translator import preparation as translator_preparation
+from seqjax.tasks.translator import data as translator_preparation
 from seqjax.training import run as runs
 from seqjax.training.run_directory import RunDirectory
 from tests import labelled, sequences

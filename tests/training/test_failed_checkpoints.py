@@ -31,7 +31,7 @@ def save_without_room(run):
 def read_a_truncated_checkpoint(run):
     Checkpoints(run).save(state(), Progress(1))
     max(run.glob("checkpoints/1/params/*/d/*"), key=lambda path: path.stat().st_size).write_bytes(b"")
-    Checkpoints(run).best_params(None)
+    Checkpoints(run).best(None)
 
 
 def repeat(action, folder):

@@ -42,7 +42,7 @@ def again(cli, run, text_file):
 )
 def test_any_path_holds_checkpoints(tmp_path, name):
     run = save_two(tmp_path / name / name)
-    np.testing.assert_array_equal(Checkpoints(run).best_params(None)[1]["w"], WEIGHTS["w"])
+    np.testing.assert_array_equal(Checkpoints(run).best(None)[1]["w"], WEIGHTS["w"])
     assert [*tmp_path.iterdir()] == [run.parent] and [*run.parent.iterdir()] == [run]
 
 
@@ -56,7 +56,7 @@ def test_a_changed_digit_does_not_choose_other_weights(tmp_path):
     path = save_two(tmp_path / "run") / "checkpoints/2/_CHECKPOINT_METADATA"
     path.write_text(path.read_text().replace('"best_step": 2', '"best_step": 1'))
     with pytest.raises(UsageError, match="_CHECKPOINT_METADATA does not match its checksum"):
-        Checkpoints(tmp_path / "run").best_params(None)
+        Checkpoints(tmp_path / "run").best(None)
 
 
 @pytest.mark.slow
@@ -113,7 +113,7 @@ def test_harm_to_any_file_is_found_or_harmless(tmp_path, has_list):
         if Checkpoints(run).newest_is_damaged():
             found += 1
         else:
-            np.testing.assert_array_equal(Checkpoints(run).best_params(None)[1]["w"], WEIGHTS["w"])
+            np.testing.assert_array_equal(Checkpoints(run).best(None)[1]["w"], WEIGHTS["w"])
     assert found >= (10 if has_list else 9)  # Format 1 has no list, and its arrays are read without an index.
 
 

@@ -52,6 +52,17 @@ def read_archive(path: str, wanted: Collection[str] = (), vectors: bool = False)
     return sequences | {name: array for name, array in columns.items() if name not in sequences}
 
 
+def read_arrays(path: str) -> np.ndarray | dict[str, np.ndarray]:
+    """The array of a .npy file, or those of a .npz file by name, as they are."""
+    if not path.lower().endswith(".npy"):
+        return _load(path)
+    with reading(path):
+        try:
+            return np.load(path, mmap_mode="r", allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise UsageError(f"{path} is not a whole .npy file of numbers: {error}") from error
+
+
 def _unpadded(path: str, padded: np.ndarray, lengths: np.ndarray | None) -> list[np.ndarray]:
     rows, steps = [], padded.shape[1]
     for index, row in enumerate(padded):

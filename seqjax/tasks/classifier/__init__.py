@@ -2,9 +2,9 @@
 
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.tasks.classifier.config import Config
-from seqjax.tasks.classifier.task import train
-from seqjax.tasks.classifier.trained import TrainedModel, load
+from seqjax.tasks.classifier.inference import TrainedModel
+from seqjax.tasks.classifier.task import Task
 
-METRICS = ("loss", "accuracy", "macro_f1")
+train, load = Task.train, Task.load
 
-__all__ = ["Config", "FileFormat", "TrainedModel", "load", "train"]
+__all__ = ["Config", "FileFormat", "Task", "TrainedModel", "load", "train"]

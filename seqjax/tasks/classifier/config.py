@@ -9,11 +9,11 @@ from typing import Self
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.errors import UsageError, shortened
-from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import MAX_WIDTH
 from seqjax.models.feedforward import ACTIVATIONS
 from seqjax.settings import Section, as_flag, setting
+from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 from seqjax.tasks.classifier.row_tokenizer import DEFAULT_VOCAB_SIZES
-from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_classifier"
 MAX_LENGTH = 100_000
@@ -22,29 +22,15 @@ _VALIDATIONS = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, RecurrentConfig, RowSettings):
-    train: tuple[str, ...] = setting(
-        (),
+class Config(DataConfig, RowSettings):
+    train: tuple[str, ...] = data_setting(
         "Labelled files, with commas between: tables, JSON Lines, Parquet, `label text` lines, .npz or .ts.",
-        is_path=True,
         excludes=("dataset",),
-        defines_result=False,
-        section=Section.DATA,
     )
-    valid: tuple[str, ...] = setting(
-        (),
-        "Validation rows. Default: about a tenth of the training rows, chosen by their content.",
-        is_path=True,
-        defines_result=False,
+    valid: tuple[str, ...] = data_setting(
+        "Validation rows. Default: about a tenth of the training rows, chosen by their content."
     )
-    test: tuple[str, ...] = setting((), "Rows to score once, at the end.", is_path=True, defines_result=False)
-    dataset: str | None = setting(
-        None,
-        "A named data set, in place of --train.",
-        choices=tuple(LABELLED_SETS),
-        excludes=("train",),
-        defines_result=False,
-    )
+    dataset: str | None = dataset_setting(LABELLED_SETS)
 
     tokenizer: str | None = setting(
         None,

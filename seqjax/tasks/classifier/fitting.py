@@ -22,7 +22,7 @@ from seqjax.tasks.classifier.preprocessor import (
 from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
 from seqjax.tasks.classifier.tfidf import TfidfNgrams
 from seqjax.tasks.standardiser import Standardiser
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
 
 _log = logging.getLogger(__name__)
 

@@ -14,15 +14,20 @@ _LOGITS_PER_MARGIN = 4.0
 
 
 def row_losses(
-    model: Classifier, config: Config, params: Params, inputs: Inputs, labels: ArrayLike, key: jax.Array
+    model: Classifier,
+    config: Config,
+    params: Params,
+    inputs: Inputs,
+    labels: ArrayLike,
+    key: jax.Array | None,
 ) -> jax.Array:
     """The network's cross-entropy, plus the n-gram head's squared hinge loss if there is one."""
     one_hot = jax.nn.one_hot(labels, model.classes)
     targets = optax.smooth_labels(one_hot, config.label_smoothing)
 
     def head_logits(params: Params, perturbation: jax.Array | None) -> jax.Array:
-        return model.bind({"params": params}, rngs={"dropout": key})(
-            inputs, perturbation, deterministic=False
+        return model.bind({"params": params}, rngs=None if key is None else {"dropout": key})(
+            inputs, perturbation, deterministic=key is None
         )
 
     def adversarial_loss(perturbation: jax.Array) -> jax.Array:

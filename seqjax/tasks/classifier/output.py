@@ -3,10 +3,17 @@
 import csv
 import json
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import NamedTuple, TextIO
+
+import numpy as np
 
 from seqjax.spreadsheets import as_text
-from seqjax.tasks.classifier.trained import Predictions
+
+
+class Predictions(NamedTuple):
+    labels: list[str]
+    probabilities: np.ndarray  # [rows, classes], in the order of `TrainedModel.labels`
+    kept: dict[str, list[str]]  # columns copied from the input
 
 
 def write_csv(parts: Iterable[Predictions], labels: Sequence[str], keep: Sequence[str], file: TextIO) -> None:

@@ -14,7 +14,7 @@ from seqjax.data.batching import scoring_batches
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
 from seqjax.training.evaluation import map_batches
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 # How many rows' worth of evidence it takes to move the blend from equal shares.
 _BLEND_PRIOR = 2.0
@@ -80,13 +80,6 @@ class Scores:
     def add(self, log_p: np.ndarray, labels: np.ndarray) -> None:
         np.add.at(self.confusion, (labels, log_p.argmax(axis=1)), 1)
         self.batches.append((labels, -log_p[np.arange(len(labels)), labels]))
-
-    def add_examples(
-        self, model: Classifier, params: Params, preprocessor: Preprocessor, examples: Examples
-    ) -> None:
-        assert examples.labels is not None
-        for rows, logits in head_logits(model, params, preprocessor, examples):
-            self.add(log_probabilities(logits, params["blend"]), examples.labels[rows])
 
     def metrics(self) -> Metrics:
         accuracy, macro_f1 = accuracy_and_macro_f1(self.confusion)

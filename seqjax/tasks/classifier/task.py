@@ -1,32 +1,29 @@
 """Training a classifier."""
 
 import dataclasses
+import functools
 import logging
 import math
-import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.base import Carry, Params
+from seqjax.cells.base import Params
 from seqjax.data.batching import TrainingBuckets
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Classifier, Inputs
-from seqjax.models.padding import mean_of_rows
-from seqjax.tasks.batching import check_batch, own_rows
-from seqjax.tasks.classifier import report, trained, transfer
+from seqjax.tasks.base import BuiltInTask, check_batch
+from seqjax.tasks.classifier import data, report, transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
+from seqjax.tasks.classifier.inference import TrainedModel
 from seqjax.tasks.classifier.losses import row_losses
 from seqjax.tasks.classifier.model import init_params, make_model
-from seqjax.tasks.classifier.preparation import Data, prepare
-from seqjax.tasks.classifier.preprocessor import Preprocessor
+from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
 from seqjax.tasks.classifier.scoring import Scores, fit_blend, head_logits, log_probabilities
-from seqjax.tasks.preflight import open_run
-from seqjax.training import run as runs
+from seqjax.training.metrics import Metrics
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source, selection_metric_by
 
 _log = logging.getLogger(__name__)
 
@@ -40,120 +37,125 @@ class Batch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ClassifierTask:
-    config: Config
-    model: Classifier
-    data: Data
-    buckets: TrainingBuckets
-    class_weights: np.ndarray
-    weighs_validation: bool
-    command: str = COMMAND
+class Task(BuiltInTask):
+    """A label for each sequence. A batch is a `Batch`. The state is the "blend": a weight for each head."""
 
-    @property
-    def sources(self) -> dict[str, Source]:
-        return self.data.sources
+    config: Config = Config()
+    weighs_validation: bool = dataclasses.field(default=True, kw_only=True, compare=False, repr=False)
 
-    def describe_data(self) -> dict[str, Any]:
-        return self.data.counts
+    command, trained_class = COMMAND, TrainedModel
+    reported_metrics = ("loss", "accuracy", "macro_f1")
+    read_data = staticmethod(data.read_data)
 
-    def assets(self) -> dict[str, str | bytes]:
-        return self.data.preprocessor.files() | self.data.files
+    def prepare(self, run: RunDirectory) -> Self:
+        weighs = bool(self.config.class_weights) and run.pinned().get("weighs_validation", True)
+        return dataclasses.replace(super().prepare(run), weighs_validation=weighs)
 
-    def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return init_params(self.model, self.data.preprocessor, key), ()
+    def restore(self, run: RunDirectory) -> Self:
+        return dataclasses.replace(self, preprocessor=Preprocessor.load(run, self.config))
 
-    def inherited_params(self, initial: Params) -> Params:
-        if self.data.language_model:
-            return transfer.with_layers(initial, self.data.preprocessor, self.data.language_model)
-        return trained.load(str(self.config.init_from)).params
+    @functools.cached_property
+    def order(self) -> TrainingBuckets:
+        config, lengths = self.config, self.splits["train"].sequences.lengths
+        fixed_width = self.preprocessor.max_length if config.pooling == "concat" else None
+        return TrainingBuckets(
+            lengths, config.batch_size, config.seed, fixed_width, config.max_length or _USUAL_WIDTH
+        )
 
-    def batch(self, index: int, rows: np.ndarray) -> Batch:
-        examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
-        assert examples.labels is not None
-        rows = own_rows(drawn, rows, self.config)
-        return Batch(self.data.preprocessor.inputs(examples, rows, width), examples.labels[rows])
+    def default_config(self) -> Config:
+        preprocessor, order = self.preprocessor, self.order
+        vectors = preprocessor.pretrained if preprocessor.tokenizer else self.splits["train"].sequences.values
+        check_batch(self.config, order.peak_width, vectors)
+        config = self.config.with_training_defaults(
+            order.steps_per_epoch, order.mean_width, len(self.splits["valid"])
+        )
+        _log.info(f"{len(self.class_weights):,} classes; {config.describe_length(order.steps_per_epoch)}")
+        return config
+
+    def rows(self, rows: np.ndarray, width: int) -> Batch:
+        examples = self.splits["train"]
+        return Batch(self.preprocessor.inputs(examples, rows, width), examples.labels[rows])
 
     def count_tokens(self, index: int) -> int:
-        return int(self.data.splits["train"].sequences.lengths[self.buckets.batch(index)[0]].sum())
+        return int(self.splits["train"].sequences.lengths[self.order.batch(index)[0]].sum())
 
-    def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
-        weights = jnp.take(self.class_weights, batch.labels)
+    def make_model(self) -> Classifier:
+        return make_model(self.config, self.preprocessor)
+
+    def init(self, key: jax.Array) -> Params:
+        return init_params(self.model, self.preprocessor, key)
+
+    def init_state(self, key: jax.Array) -> Any:
+        heads = 2 if self.model.ngram_count else 1
+        return {"blend": jnp.full(heads, 1 / heads, jnp.float32)}
+
+    def warm_start(self, params: Params, state: Any) -> tuple[Params, Any]:
+        if source := self.prepared.language_model:
+            return transfer.with_layers(params, self.preprocessor, source), state
+        return super().warm_start(params, state)
+
+    def predict(self, params: Params, inputs: Inputs, state: Any) -> jax.Array:
+        """Logits `[B, classes]`."""
+        return jnp.sum(self.bound(params)(inputs) * state["blend"][None, :, None], 1)
+
+    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Any:
         losses = row_losses(self.model, self.config, params, batch.inputs, batch.labels, key)
-        return mean_of_rows(weights * losses, self.buckets.sizes[batch.inputs.width]), carry
+        return jnp.take(self.class_weights, batch.labels) * losses, {}
 
-    def validate_start(self, params: Params) -> tuple[Params, Metrics]:
-        """Random weights score alike on any rows, so a sample will do."""
-        return self.validate(params, whole=bool(self.config.init_from))
-
-    def validate(self, params: Params, whole: bool = True) -> tuple[Params, Metrics]:
-        preprocessor, examples = self.data.preprocessor, self.data.splits["valid"]
-        assert examples.labels is not None
+    def validate(self, params: Params, state: Any, step: int) -> tuple[Any, Metrics]:
+        examples = self.splits["valid"]
         sample = np.arange(0, len(examples), math.ceil(len(examples) / _MAX_BLEND_ROWS))
-        parts = zip(*head_logits(self.model, params, preprocessor, examples, sample), strict=True)
+        parts = zip(*head_logits(self.model, params, self.preprocessor, examples, sample), strict=True)
         order, logits = map(np.concatenate, parts)
         labels = examples.labels[sample[order]]
-        params = params | {"blend": jnp.asarray(fit_blend(logits, labels, self.class_weights[labels]))}
-        scores = Scores.empty(self.model.classes)
-        if len(sample) == len(examples) or not whole:
-            scores.add(log_probabilities(logits, params["blend"]), labels)
+        state = {"blend": fit_blend(logits, labels, self.class_weights[labels])}
+        # Random weights score alike on any rows, so a sample will do.
+        if len(sample) == len(examples) or not (step or self.config.init_from):
+            (scores := Scores.empty(self.model.classes)).add(
+                log_probabilities(logits, state["blend"]), labels
+            )
         else:
-            scores.add_examples(self.model, params, preprocessor, examples)
+            scores = self._scores(params, state, examples)
         weighted = {"weighted_loss": scores.loss(self.class_weights)} if self.weighs_validation else {}
-        return params, scores.metrics() | weighted
+        return state, scores.metrics() | weighted
 
     def selection_metric(self, metrics: Metrics) -> float:
         """By the plain loss, an untrained model can beat one that has learned what the weights ask for."""
-        loss = metrics["weighted_loss" if self.weighs_validation else "loss"]
-        return selection_metric_by(self.config.select_by, metrics | {"loss": loss})
+        return super().selection_metric(metrics | {"loss": metrics.get("weighted_loss", metrics["loss"])})
 
-    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        preprocessor, results = self.data.preprocessor, {}
-        for name in [name for name in self.data.splits if name != "train"]:
-            scores = Scores.empty(self.model.classes)
-            scores.add_examples(self.model, params, preprocessor, self.data.splits[name])
-            results[name], table = scores.metrics(), report.class_table(scores.confusion, preprocessor)
+    def evaluate(self, params: Params, state: Any, split: Examples) -> Metrics:
+        return self._scores(params, state, split).metrics()
+
+    def score(self, params: Params, state: Any, run: RunDirectory) -> dict[str, Metrics]:
+        results = {}
+        for name in [name for name in self.splits if name != "train"]:
+            scores = self._scores(params, state, self.splits[name])
+            results[name], table = scores.metrics(), report.class_table(scores.confusion, self.preprocessor)
             run.write(f"classes_{name}.txt", table)
-            run.write(f"confusion_{name}.png", report.draw_confusion(scores.confusion, preprocessor))
+            run.write(f"confusion_{name}.png", report.draw_confusion(scores.confusion, self.preprocessor))
             if name == "valid":  # A sweep's log must not show its trials' test scores.
                 _log.info("On the validation split:\n%s", table)
         return results
 
+    @functools.cached_property
+    def class_weights(self) -> np.ndarray:
+        """A weight for each class, with a mean of 1 over the training rows."""
+        labels, counts = self.preprocessor.labels, self.preprocessor.label_counts
+        weights = np.ones(len(labels))
+        for label, weight in self.config.weights_by_label():
+            if label is None:
+                weights /= counts
+            elif label in labels:
+                weights[labels.index(label)] *= weight
+            else:
+                raise UsageError(
+                    f"--class_weights: {shortened(label)} is no label; the labels are {listed(labels)}"
+                )
+        return (weights / np.average(weights, weights=counts)).astype(np.float32)
 
-def train(
-    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
-) -> dict[str, Any]:
-    """Trains a classifier in `workdir`, or resumes the run there, and returns its result."""
-    run = open_run(config, workdir, COMMAND)
-    data, config = prepare(config, run)
-    lengths = data.splits["train"].sequences.lengths
-    fixed_width = data.preprocessor.max_length if config.pooling == "concat" else None
-    usual_width = config.max_length or _USUAL_WIDTH
-    buckets = TrainingBuckets(lengths, config.batch_size, config.seed, fixed_width, usual_width)
-    vectors = (
-        data.preprocessor.pretrained if data.preprocessor.tokenizer else data.splits["train"].sequences.values
-    )
-    check_batch(config, buckets.peak_width, vectors)
-    config = config.with_training_defaults(
-        buckets.steps_per_epoch, buckets.mean_width, len(data.splits["valid"])
-    )
-    model = make_model(config, data.preprocessor)
-    weighs_validation = bool(config.class_weights) and run.pinned().get("weighs_validation", True)
-    task = ClassifierTask(
-        config, model, data, buckets, class_weights(config, data.preprocessor), weighs_validation
-    )
-    _log.info(f"{model.classes:,} classes; {config.describe_length(buckets.steps_per_epoch)}")
-    return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)
-
-
-def class_weights(config: Config, preprocessor: Preprocessor) -> np.ndarray:
-    """A weight for each class, with a mean of 1 over the training rows."""
-    weights, counts = np.ones(len(preprocessor.labels)), preprocessor.label_counts
-    for label, weight in config.weights_by_label():
-        if label is None:
-            weights /= counts
-        elif label in preprocessor.labels:
-            weights[preprocessor.labels.index(label)] *= weight
-        else:
-            known = listed(preprocessor.labels)
-            raise UsageError(f"--class_weights: {shortened(label)} is no label; the labels are {known}")
-    return (weights / np.average(weights, weights=counts)).astype(np.float32)
+    def _scores(self, params: Params, state: Any, examples: Examples) -> Scores:
+        assert examples.labels is not None
+        scores = Scores.empty(self.model.classes)
+        for rows, logits in head_logits(self.model, params, self.preprocessor, examples):
+            scores.add(log_probabilities(logits, state["blend"]), examples.labels[rows])
+        return scores

@@ -11,7 +11,7 @@ from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.preprocessor import Preprocessor
 from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
 from seqjax.tasks.lm import transfer
-from seqjax.tasks.lm.stored import TOKENIZER_FILE
+from seqjax.tasks.lm.data import TOKENIZER_FILE
 from seqjax.training.run_directory import RunDirectory
 
 _EMBEDDING_SETTINGS = ("tokenizer", "vocab_size", "embedding_size")

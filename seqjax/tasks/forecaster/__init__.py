@@ -3,9 +3,9 @@
 from seqjax.data.io.row_settings import TableFormat
 from seqjax.data.series.schema import TimeFormat
 from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.task import train
-from seqjax.tasks.forecaster.trained import TrainedModel, load
+from seqjax.tasks.forecaster.inference import TrainedModel
+from seqjax.tasks.forecaster.task import Task
 
-METRICS = ("loss", "mse", "mae", "mse_original", "mae_original", "interval_width", "smape")
+train, load = Task.train, Task.load
 
-__all__ = ["Config", "TableFormat", "TimeFormat", "TrainedModel", "load", "train"]
+__all__ = ["Config", "TableFormat", "Task", "TimeFormat", "TrainedModel", "load", "train"]

@@ -8,9 +8,9 @@ from seqjax.data.datasets.sequence_sets import SERIES_SETS
 from seqjax.data.io.row_settings import TableFormat
 from seqjax.data.series.schema import TimeFormat
 from seqjax.errors import UsageError
-from seqjax.models.config import CELL_HELP, MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import CELL_HELP, MAX_WIDTH
 from seqjax.settings import Section, as_flag, setting
-from seqjax.training.config import TrainingConfig
+from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_forecaster"
 
@@ -27,28 +27,13 @@ _RNN_SETTINGS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, RecurrentConfig, TableFormat, TimeFormat):
-    train: tuple[str, ...] = setting(
-        (),
+class Config(DataConfig, TableFormat, TimeFormat):
+    train: tuple[str, ...] = data_setting(
         "A table with a row for each time and a column for each series, or many series by --id_column.",
-        is_path=True,
         excludes=("dataset",),
-        defines_result=False,
-        section=Section.DATA,
     )
-    valid: tuple[str, ...] = setting(
-        (), "A table to validate on. Default: as --split says.", is_path=True, defines_result=False
-    )
-    test: tuple[str, ...] = setting(
-        (), "A table to score once, at the end.", is_path=True, defines_result=False
-    )
-    dataset: str | None = setting(
-        None,
-        "A named data set, in place of --train.",
-        choices=tuple(SERIES_SETS),
-        excludes=("train",),
-        defines_result=False,
-    )
+    valid: tuple[str, ...] = data_setting("A table to validate on. Default: as --split says.")
+    dataset: str | None = dataset_setting(SERIES_SETS)
     split: tuple[float, ...] = setting(
         (),
         "TRAIN,VALID,TEST as row counts or fractions, oldest first. Default: the last tenth validates.",

@@ -66,7 +66,6 @@ def check_states(model: Model, steps: Steps) -> None:
 
 
 def init_params(model: Forecaster, preprocessor: Preprocessor, config: Config, key: jax.Array) -> Params:
-    """The network's, and "interval_widths", which validation calibrates. Flat, they get no weight decay."""
     (lookback, horizon), known = config.window, len({*preprocessor.covariates} & {*preprocessor.future})
     inputs = Inputs(
         jnp.zeros((1, lookback, len(preprocessor.targets)), jnp.float32),
@@ -75,8 +74,7 @@ def init_params(model: Forecaster, preprocessor: Preprocessor, config: Config, k
         jnp.zeros((1, lookback + horizon, known), jnp.float32),
         jnp.zeros((1, lookback + horizon, len(model.future_category_counts)), jnp.int32),
     )
-    widths = jnp.full(horizon * len(preprocessor.targets), 2.0, jnp.float32)
-    return {**model.init(key, inputs)["params"], "interval_widths": widths}
+    return model.init(key, inputs)["params"]
 
 
 def apply(model: Model, params: Params, inputs: Inputs) -> jax.Array:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from seqjax.tasks.forecaster.preprocessor import Preprocessor
 from seqjax.tasks.forecaster.scaling import Scale
 from seqjax.tasks.forecaster.splits import Split
 from seqjax.tasks.forecaster.windows import Steps
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 _MAX_CALIBRATION_ERRORS = 2**21
 _CALIBRATION_TRAINING_WINDOWS = 512
@@ -29,6 +30,7 @@ class Scorer:
     config: Config
     preprocessor: Preprocessor
     model: Model
+    state: Any
 
     def forecasts(
         self, params: Params, steps: Steps, origins: np.ndarray
@@ -45,9 +47,9 @@ class Scorer:
             return found
         return np.maximum(found, np.where(nonnegative, units.encode(np.zeros(())), -np.inf))
 
-    def widths(self, params: Params) -> np.ndarray:
+    def widths(self) -> np.ndarray:
         """`[horizon, targets]`: the intervals' half-widths, in units of the history's scale."""
-        return np.asarray(params["interval_widths"], np.float64).reshape(self.config.window[1], -1)
+        return np.asarray(self.state["interval_widths"], np.float64).reshape(self.config.window[1], -1)
 
     def fit_widths(self, params: Params, train: Split, valid: Split) -> np.ndarray:
         """Training's errors give their growth over the horizon, and validation's a factor for each target."""
@@ -74,7 +76,7 @@ class Scorer:
         `coverage` is no measurement on rows that fitted the intervals.
         """
         sums: dict[str, float] = collections.defaultdict(float)
-        widths, horizon, count = self.widths(params), self.config.window[1], 0
+        widths, horizon, count = self.widths(), self.config.window[1], 0
         seasons = {"last_value": 1, "seasonal_naive": self.config.season or 1} if baselines else {}
         repeated = {name: _latest_by_phase(split.steps, season) for name, season in seasons.items()}
         for origins, found, scale in self.forecasts(params, split.steps, split.origins):

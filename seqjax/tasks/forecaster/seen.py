@@ -14,9 +14,9 @@ from seqjax.errors import UsageError
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.fingerprint import Fingerprint
 from seqjax.tasks.forecaster.preprocessor import Id, Preprocessor
-from seqjax.tasks.stored import stored_config
 from seqjax.training.migration.series import recovered_rows
 from seqjax.training.run_directory import RunDirectory, as_archive
+from seqjax.training.stored import stored_config
 
 FILE = "seen_rows.npz"
 

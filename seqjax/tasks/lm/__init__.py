@@ -3,9 +3,9 @@
 from seqjax.models.sampling import SamplingConfig
 from seqjax.tasks.lm.config import Config
 from seqjax.tasks.lm.dynamic import DynamicConfig
-from seqjax.tasks.lm.task import train
-from seqjax.tasks.lm.trained import Inputs, TrainedModel, load
+from seqjax.tasks.lm.inference import Inputs, TrainedModel
+from seqjax.tasks.lm.task import Task
 
-METRICS = ("loss", "perplexity", "bits_per_character")
+train, load = Task.train, Task.load
 
-__all__ = ["Config", "DynamicConfig", "Inputs", "SamplingConfig", "TrainedModel", "load", "train"]
+__all__ = ["Config", "DynamicConfig", "Inputs", "SamplingConfig", "Task", "TrainedModel", "load", "train"]

@@ -1,4 +1,4 @@
-"""Causal language modelling: the loss under truncated BPTT, and a text's score."""
+"""A causal language model's score on a text."""
 
 import functools
 from collections.abc import Iterator
@@ -11,25 +11,9 @@ from seqjax.cells.base import Carry, Params
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
-from seqjax.tasks.lm.windows import ScoringBatch, TrainingBatch, scoring_windows
+from seqjax.tasks.lm.windows import ScoringBatch, scoring_windows
 from seqjax.training.evaluation import device_count, map_batches
-from seqjax.training.task import Metrics
-
-
-def window_loss(
-    model: LanguageModel,
-    params: Params,
-    carry: Carry,
-    batch: TrainingBatch,
-    key: jax.Array,
-    rows: int | None = None,
-) -> tuple[jax.Array, Carry]:
-    """The mean loss on a window's first `rows` rows or on all, and the carry for the next one."""
-    initial = model.initial_carry(params, len(batch.inputs))
-    carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, initial)
-    bound = model.bind({"params": params}, rngs={"dropout": key})
-    carry, states = bound.hidden_states(batch.inputs, carry, deterministic=False)
-    return bound.training_loss(states, batch.targets, rows=rows), carry
+from seqjax.training.metrics import Metrics
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, streams: int = 1) -> Metrics:

@@ -9,8 +9,8 @@ from seqjax.data.text.tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.data.text.vocabulary import check_vocab_size
 from seqjax.errors import UsageError
 from seqjax.settings import Section, setting
+from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 from seqjax.tasks.lm.model import ModelConfig
-from seqjax.training.config import TrainingConfig
 
 COMMAND = "train_lm"
 
@@ -21,30 +21,13 @@ _MIN_DEFAULT_STEPS = 100
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, ModelConfig):
-    # The data is compared by content on a resume, so the settings that locate it may change.
-    train: tuple[str, ...] = setting(
-        (),
+class Config(DataConfig, ModelConfig):
+    train: tuple[str, ...] = data_setting(
         "Text to train on: files, which may be gzipped, directories or patterns, with commas between.",
-        is_path=True,
         excludes=("dataset",),
-        defines_result=False,
-        section=Section.DATA,
     )
-    valid: tuple[str, ...] = setting(
-        (),
-        "Validation text. Default: the last tenth of the training text.",
-        is_path=True,
-        defines_result=False,
-    )
-    test: tuple[str, ...] = setting((), "Text to score once, at the end.", is_path=True, defines_result=False)
-    dataset: str | None = setting(
-        None,
-        "A named text, in place of --train. Default: python_docs.",
-        choices=tuple(CORPORA),
-        excludes=("train",),
-        defines_result=False,
-    )
+    valid: tuple[str, ...] = data_setting("Validation text. Default: the last tenth of the training text.")
+    dataset: str | None = dataset_setting(CORPORA, "A named text, in place of --train. Default: python_docs.")
     encoding: str = setting("utf-8", "The encoding of the text files.", defines_result=False)
     tokenizer: str | None = setting(
         None,

@@ -18,10 +18,19 @@ from seqjax.settings import Section, Settings, setting
 from seqjax.tasks.lm.causal import score_window
 from seqjax.tasks.lm.scoring import metrics
 from seqjax.tasks.lm.windows import ScoringBatch, scoring_windows
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 # The paper divides by each gradient's size on the training text, which a run does not keep.
 _RMSPROP = optax.scale_by_rms(decay=0.999, eps=1e-4, eps_in_sqrt=False, bias_correction=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Switch(Settings):
+    dynamic: bool = setting(
+        False,
+        "Dynamic evaluation: also score a language model while it adapts to the text that it has read.",
+        section=Section.DYNAMIC,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Masked language modelling: the loss of BERT (Devlin et al., 2019), and a text's score."""
+"""Masked language modelling: the corruption of BERT (Devlin et al., 2019), and a text's score."""
 
 import functools
 
@@ -11,7 +11,7 @@ from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
 from seqjax.training.evaluation import map_batches
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 # Of the tokens to predict, most become the mask token, some a random token, and the rest stay as they are.
 _MASK_FRACTION, _RANDOM_FRACTION = 0.8, 0.1
@@ -37,22 +37,6 @@ def corrupt(key: jax.Array, tokens: jax.Array, rate: float, vocab_size: int) -> 
     return jax.vmap(lambda row, positions, corrupted: row.at[positions].set(corrupted))(
         tokens, positions, corrupted
     ), positions
-
-
-def window_loss(
-    model: LanguageModel,
-    params: Params,
-    tokens: jax.Array,
-    rate: float,
-    key: jax.Array,
-    rows: int | None = None,
-) -> jax.Array:
-    mask_key, dropout_key = jax.random.split(key)
-    corrupted, positions = corrupt(mask_key, tokens, rate, model.vocab_size)
-    bound = model.bind({"params": params}, rngs={"dropout": dropout_key})
-    return bound.training_loss(
-        bound.hidden_states(corrupted, deterministic=False)[1], tokens, positions, rows
-    )
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, length: int) -> Metrics:

@@ -7,14 +7,12 @@ import jax
 import numpy as np
 
 from seqjax import memory
-from seqjax.cells.base import Params
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.errors import UsageError
 from seqjax.models.ngram import KneserNey
 from seqjax.models.sampling import SamplingConfig, choose_token
-from seqjax.tasks.lm.corpus import Corpus
 from seqjax.tasks.lm.scoring import metrics
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 # The counts are held in memory: up to 16 bytes for each, and more while they are sorted.
 _MAX_NGRAMS = 2**28
@@ -22,22 +20,14 @@ _SORT_BYTES_PER_TOKEN = 40  # five arrays of int64
 _CHUNK_TOKENS = 2**20
 
 
-def check_size(corpus: Corpus, order: int) -> None:
-    if (count := len(corpus.texts["train"].tokens)) * order > _MAX_NGRAMS:
+def check_size(count: int, order: int) -> None:
+    if count * order > _MAX_NGRAMS:
         raise UsageError(
             f"--order={order} times the {count:,} training tokens is more than the limit of "
             f"{_MAX_NGRAMS:,} n-grams. Lower --order, or train on less text"
         )
     if order > 1:
         memory.check_fits(count * _SORT_BYTES_PER_TOKEN, f"counting {count:,} tokens", "the amount of text")
-
-
-def fit(corpus: Corpus, order: int) -> tuple[Params, dict[str, Metrics]]:
-    """The model's arrays, and its scores on each split."""
-    train = corpus.texts["train"]
-    model = KneserNey.fit(train.tokens, corpus.tokenizer.vocab_size, order)
-    texts = {"train": train.head(_CHUNK_TOKENS)} | corpus.held_out()
-    return model.arrays(), {name: score(model, text) for name, text in texts.items()}
 
 
 def score(model: KneserNey, text: TokenizedText) -> Metrics:

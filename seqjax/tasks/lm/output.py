@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 from collections.abc import Iterator
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Section, Settings, setting
 from seqjax.tasks.lm.fill_mask import MASK_TOKEN
-from seqjax.tasks.lm.trained import TrainedModel
+
+if TYPE_CHECKING:
+    from seqjax.tasks.lm.inference import TrainedModel
 
 _MAX_LINE_CHARACTERS = 2**18
 _STATES_WRITER = "seqjax predict --states"
@@ -41,7 +43,7 @@ class PredictionConfig(Settings):
 
 
 def write_predictions(
-    model: TrainedModel, path: str, encoding: str, config: PredictionConfig, as_json: bool, file: TextIO
+    model: "TrainedModel", path: str, encoding: str, config: PredictionConfig, as_json: bool, file: TextIO
 ) -> None:
     guessed, unknown = False, 0
     for line in _lines(path, encoding):
@@ -58,7 +60,7 @@ def write_predictions(
 
 
 def write_states(
-    model: TrainedModel, path: str, encoding: str, destination: str, mask_token: str
+    model: "TrainedModel", path: str, encoding: str, destination: str, mask_token: str
 ) -> dict[str, object]:
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
     check_output(destination, _STATES_WRITER, ".npz")

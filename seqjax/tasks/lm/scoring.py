@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seqjax.data.text.tokenizer import TokenizedText
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 SCORING_BATCH_TOKENS = 2048
 

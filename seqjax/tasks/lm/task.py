@@ -3,25 +3,26 @@
 import dataclasses
 import functools
 import logging
-import os
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
+from seqjax.data.batching import LazyRows
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.models.language_model import LanguageModel
-from seqjax.tasks.lm import causal, masked, ngram, trained
+from seqjax.models.ngram import KneserNey
+from seqjax.tasks.base import BuiltInTask
+from seqjax.tasks.lm import causal, data, masked, ngram
 from seqjax.tasks.lm.config import COMMAND, Config
-from seqjax.tasks.lm.corpus import Corpus, prepare
+from seqjax.tasks.lm.inference import Inputs, TrainedModel
 from seqjax.tasks.lm.scoring import from_loss
-from seqjax.tasks.lm.windows import TrainingBatch, TrainingWindows
-from seqjax.tasks.preflight import open_run
-from seqjax.training import run as runs
+from seqjax.tasks.lm.windows import TrainingWindows
+from seqjax.training.metrics import Metrics
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source
 
 _log = logging.getLogger(__name__)
 
@@ -32,105 +33,134 @@ _MAX_TOKENS_COUNTED = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class CausalTask:
-    config: Config
-    model: LanguageModel
-    corpus: Corpus
-    windows: TrainingWindows
-    command: str = COMMAND
+class Task(BuiltInTask):
+    """Predicting tokens. A batch is a `TrainingBatch`, and the preprocessor is the tokeniser."""
 
-    @property
-    def sources(self) -> dict[str, Source]:
-        return self.corpus.sources
+    config: Config = Config()
 
-    def describe_data(self) -> dict[str, Any]:
-        return self.corpus.describe_data()
+    command, trained_class = COMMAND, TrainedModel
+    reported_metrics = ("loss", "perplexity", "bits_per_character")
+    read_data = staticmethod(data.read_data)
 
-    def assets(self) -> dict[str, str]:
-        return self.corpus.assets()
+    def restore(self, run: RunDirectory) -> Self:
+        return dataclasses.replace(self, preprocessor=data.stored_tokenizer(run, self.config))
 
-    def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        params = self.config.init_params(self.model, key)
-        if self.config.init != "uniform":
-            params = params | {"output_bias": self._log_frequencies()}
-        return params, self.model.initial_carry(params, self.windows.batch_size)
+    def files(self) -> dict[str, str]:
+        return {data.TOKENIZER_FILE: self.preprocessor.to_json()}
 
-    def batch(self, index: int, rows: np.ndarray) -> TrainingBatch:
-        return self.windows.batch(index, rows)
+    def default_config(self) -> Config:
+        tokens, validated = len(self.splits["train"].tokens), len(self.splits["valid"].tokens)
+        parameters = sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.init, jax.random.key(0))))
+        config = self.config.with_training_defaults(
+            parameters, tokens, min(_MAX_VALIDATION_TOKENS, validated)
+        )
+        assert config.steps
+        epochs = config.steps * config.accumulation_steps * self.count_tokens(0) / tokens
+        _log.info(
+            f"A vocabulary of {self.preprocessor.vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} "
+            f"epochs) at learning rate {config.learning_rate:g} with dropout {config.dropout:g}."
+        )
+        return config
+
+    @functools.cached_property
+    def windows(self) -> TrainingWindows:
+        config, tokens = self.config, self.splits["train"].tokens
+        return TrainingWindows(
+            tokens, config.batch_size, config.sequence_length, config.seed, config.shift_windows
+        )
+
+    def batch(self, index: int) -> LazyRows:
+        return LazyRows(self.config.batch_size, functools.partial(self.windows.batch, index))
 
     def count_tokens(self, index: int) -> int:
-        return self.windows.batch_size * self.windows.length
+        return self.config.batch_size * self.config.sequence_length
 
-    def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
-        return causal.window_loss(self.model, params, carry, batch, key, self.config.batch_size)
+    def make_model(self) -> LanguageModel:
+        return self.config.make_model(self.preprocessor.vocab_size)
 
-    def validate(self, params: Params) -> tuple[Params, Metrics]:
-        text = self.corpus.texts["valid"].head(_MAX_VALIDATION_TOKENS)
-        streams = min(_MAX_VALIDATION_STREAMS, len(text.tokens) // _MIN_VALIDATION_STREAM_LENGTH)
-        return params, self._score(params, text, max(1, streams))
+    def init(self, key: jax.Array) -> Params:
+        return self.config.init_params(self.model, key)
 
-    def selection_metric(self, metrics: Metrics) -> float:
-        return metrics["loss"]
+    def initial_carry(self, params: Params, batch_size: int) -> Carry:
+        """A masked model reads each window by itself."""
+        return None if self.config.objective == "masked" else self.model.initial_carry(params, batch_size)
 
-    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        return {name: self._score(params, text, 1) for name, text in self.corpus.held_out().items()}
-
-    def _score(self, params: Params, text: TokenizedText, streams: int) -> Metrics:
-        return causal.score(self.model, params, text, streams)
-
-    def _log_frequencies(self) -> np.ndarray:
-        """A bias that starts the model as a unigram model, which small steps would take long to reach."""
+    def warm_start(self, params: Params, state: Any) -> tuple[Params, Any]:
+        """A new model starts as a unigram model, which small steps would take long to reach."""
+        if self.config.init_from or self.config.init == "uniform":
+            return super().warm_start(params, state)
         counts = np.bincount(self.windows.tokens[:_MAX_TOKENS_COUNTED], minlength=self.model.vocab_size)
         logs = np.log(counts + 1.0)
-        return (logs - logs.mean()).astype(np.float32)
+        return params | {"output_bias": (logs - logs.mean()).astype(np.float32)}, state
 
+    @property
+    def takes_steps(self) -> bool:
+        return self.config.model != "ngram"
 
-class MaskedTask(CausalTask):
-    """Each window stands alone, so the carry is handed on untouched."""
+    def fit(self) -> tuple[dict[str, Any], None]:
+        return KneserNey.fit(
+            self.splits["train"].tokens, self.preprocessor.vocab_size, self.config.order
+        ).arrays(), None
 
-    def loss(self, params: Params, carry: Carry, batch: Any, key: jax.Array) -> tuple[jax.Array, Carry]:
-        rate, rows = self.config.mask_rate, self.config.batch_size
-        return masked.window_loss(self.model, params, batch.inputs, rate, key, rows), carry
+    def predict(self, params: Params, inputs: Any, carry: Carry | None = None) -> tuple[Carry, jax.Array]:
+        """The last carry and logits `[..., T, V]`, from `Inputs` or tokens `[..., T]`."""
+        inputs, bound = (
+            inputs if isinstance(inputs, Inputs) else self._as_inputs(jnp.asarray(inputs)),
+            self.bound(params),
+        )
+        carry, states = bound.hidden_states(inputs.tokens, carry, lengths=inputs.lengths)
+        return carry, bound.logits(states)
 
-    def _score(self, params: Params, text: TokenizedText, streams: int) -> Metrics:
-        return masked.score(self.model, params, text, self.windows.length)
+    def batch_loss(
+        self, params: Params, batch: Any, key: jax.Array | None, weights: Any, carry: Carry
+    ) -> Any:
+        """The "loss" that is logged leaves the penalties out, so that it compares with validation's."""
+        inputs, targets, positions, options = (
+            batch.inputs,
+            batch.targets,
+            None,
+            {"deterministic": key is None},
+        )
+        if self.config.objective == "masked":
+            mask_key, key = (jax.random.key(0), None) if key is None else jax.random.split(key)
+            targets = inputs
+            inputs, positions = masked.corrupt(mask_key, inputs, self.config.mask_rate, self.model.vocab_size)
+        else:
+            initial = self.initial_carry(params, len(inputs))
+            carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, initial)
+        bound = self.bound(params, key)
+        last, states = bound.hidden_states(inputs, carry, **options)
+        loss, penalty = bound.training_loss(states, targets, weights, positions, **options)
+        is_penalised = self.config.activation_penalty or self.config.temporal_penalty
+        metrics = {"loss": loss, "penalty": penalty} if is_penalised else {}
+        return loss + penalty, metrics, None if carry is None else last
 
+    def evaluate(self, params: Params, state: Any, split: TokenizedText, streams: int = 1) -> Metrics:
+        if not self.takes_steps:
+            is_training = self.prepared and split is self.splits["train"]
+            return ngram.score(
+                KneserNey.from_arrays(params), split.head(_MAX_VALIDATION_TOKENS) if is_training else split
+            )
+        if self.config.objective == "masked":
+            return masked.score(self.model, params, split, self.config.sequence_length)
+        return causal.score(self.model, params, split, streams)
 
-def train(
-    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
-) -> dict[str, Any]:
-    """Trains a language model in `workdir`, or resumes the run there, and returns its result."""
-    run = open_run(config, workdir, COMMAND)
-    corpus, config = prepare(config, run)
-    result = _fit(corpus, config, run, on_log)
-    if not charges_for_unknown(result["valid"]):
-        result |= {name: from_loss(result[name]["loss"], text) for name, text in corpus.held_out().items()}
-    return result
+    def validate(self, params: Params, state: Any, step: int) -> tuple[Any, Metrics]:
+        text = self.splits["valid"].head(_MAX_VALIDATION_TOKENS)
+        streams = min(_MAX_VALIDATION_STREAMS, len(text.tokens) // _MIN_VALIDATION_STREAM_LENGTH)
+        return state, self.evaluate(params, state, text, max(1, streams))
 
+    def amend(self, result: dict[str, Any]) -> dict[str, Any]:
+        if charges_for_unknown(result["valid"]):
+            return result
+        return result | {
+            name: from_loss(result[name]["loss"], self.splits[name]) for name in result.keys() & self.splits
+        }
 
-def _fit(corpus: Corpus, config: Config, run: RunDirectory, on_log: runs.OnLog) -> dict[str, Any]:
-    if config.model == "ngram":
-        ngram.check_size(corpus, config.order)
-        return runs.fit_closed_form(corpus, config, run, functools.partial(ngram.fit, corpus, config.order))
-
-    vocab_size, tokens = corpus.tokenizer.vocab_size, corpus.texts["train"].tokens
-    shapes = jax.eval_shape(config.make_model(vocab_size).init_params, jax.random.key(0))
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
-    validated = min(_MAX_VALIDATION_TOKENS, len(corpus.texts["valid"].tokens))
-    config = config.with_training_defaults(parameters, len(tokens), validated)
-    assert config.steps
-    epochs = (
-        config.steps * config.accumulation_steps * config.batch_size * config.sequence_length / len(tokens)
-    )
-    _log.info(
-        f"A vocabulary of {vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} epochs) "
-        f"at learning rate {config.learning_rate:g} with dropout {config.dropout:g}."
-    )
-    windows = TrainingWindows(
-        tokens, config.batch_size, config.sequence_length, config.seed, config.shift_windows
-    )
-    kind = MaskedTask if config.objective == "masked" else CausalTask
-    task, source = kind(config, config.make_model(vocab_size), corpus, windows), config.init_from
-    return runs.train(
-        task, config, run, None if source is None else lambda initial: trained.load(source).params, on_log
-    )
+    def _as_inputs(self, tokens: jax.Array) -> Inputs:
+        if self.config.objective != "masked":
+            return Inputs(tokens, None)
+        # It reads backwards too, so it must start at the line break that ends each text.
+        steps = jax.lax.broadcasted_iota(np.int32, tokens.shape, tokens.ndim - 1)
+        last = steps.max(-1, where=tokens != self.preprocessor.start_id, initial=0)
+        return Inputs(tokens, (last + 2).clip(max=tokens.shape[-1]))

@@ -10,7 +10,7 @@ from seqjax.errors import UsageError
 from seqjax.layers import Directions
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
-from seqjax.tasks.lm.trained import TrainedModel
+from seqjax.tasks.lm.inference import TrainedModel
 
 
 def with_layers(params: Params, source: TrainedModel, input_scale: float = 1.0) -> Params:

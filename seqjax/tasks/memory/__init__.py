@@ -1,9 +1,9 @@
 """The adding and copying problems: `train` a cell on one, then `load` it to try other sequences."""
 
 from seqjax.tasks.memory.config import Config
-from seqjax.tasks.memory.task import train
-from seqjax.tasks.memory.trained import TrainedModel, load
+from seqjax.tasks.memory.inference import TrainedModel
+from seqjax.tasks.memory.task import Task
 
-METRICS = ("loss", "mse", "accuracy")
+train, load = Task.train, Task.load
 
-__all__ = ["Config", "TrainedModel", "load", "train"]
+__all__ = ["Config", "Task", "TrainedModel", "load", "train"]

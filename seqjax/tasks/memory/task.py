@@ -1,86 +1,96 @@
 """Training on a memory problem."""
 
 import dataclasses
-import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+from scipy import special
 
-from seqjax.cells.base import Carry, Params
+from seqjax.cells.base import Params
+from seqjax.errors import UsageError
 from seqjax.memory import check_fits
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.models.padding import mean_of_rows
 from seqjax.models.recall import Recall
-from seqjax.tasks import stored
-from seqjax.tasks.memory import scoring, trained
-from seqjax.tasks.memory.config import COMMAND, HELD_OUT_ROWS, Config
-from seqjax.tasks.memory.problems import Examples
-from seqjax.tasks.preflight import open_run
-from seqjax.training import run as runs
+from seqjax.tasks.base import BuiltInTask, Prepared, inheriting, source_run
+from seqjax.tasks.memory.config import Config
+from seqjax.tasks.memory.data import HELD_OUT_ROWS, Examples
+from seqjax.tasks.memory.inference import TrainedModel
+from seqjax.training.metrics import Metrics
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source
-
-_SPLITS = ("valid", "test")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class MemoryTask:
-    config: Config
-    model: Recall
-    command: str = COMMAND
+class Task(BuiltInTask):
+    """The adding or the copying problem. A batch is `Examples`."""
 
-    @property
-    def sources(self) -> dict[str, Source]:
-        return {}
+    config: Config = Config()
 
-    def describe_data(self) -> dict[str, Any]:
+    command, trained_class = "train_memory", TrainedModel
+    reported_metrics = ("loss", "mse", "accuracy")
+
+    def read_data(
+        self, config: Config, run: RunDirectory, data: Mapping[str, Any]
+    ) -> tuple[Prepared, Config]:
+        if data:
+            raise UsageError(
+                "a memory problem draws its own data. For yours, write a subclass of seqjax.Task"
+            )
+        if source := source_run(config, run, self.command):
+            config = inheriting(config, source, self.command, ("dataset", *LAYER_SETTINGS))
+        rows, problem = max(HELD_OUT_ROWS, config.batch_size), config.problem
+        # As float32, beside the numbers that they are made from.
+        check_fits(
+            rows * (config.length + problem.extra_steps) * (problem.features + 1) * 4,
+            "the sequences",
+            "--length",
+        )
+        splits = {split: problem.held_out(split, config.length) for split in ("valid", "test")}
+        return Prepared(None, splits, {}, {}), config
+
+    def default_config(self) -> Config:
+        return self.config.with_training_defaults()
+
+    def describe(self) -> dict[str, Any]:
+        rows = (self.config.steps or 0) * self.config.accumulation_steps * self.config.batch_size
+        return {"examples": {"train": rows, **dict.fromkeys(self.splits, HELD_OUT_ROWS)}}
+
+    def batch(self, index: int) -> Examples:
         config = self.config
-        assert config.steps
-        rows = config.steps * config.accumulation_steps * config.batch_size
-        return {"examples": {"train": rows, **dict.fromkeys(_SPLITS, HELD_OUT_ROWS)}}
-
-    def assets(self) -> dict[str, str]:
-        return {}
-
-    def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return self.config.init_params(key), ()
-
-    def batch(self, index: int, rows: np.ndarray) -> Examples:
-        return Examples(*(array[rows] for array in self.config.training_examples(index)))
+        return config.problem.draw(
+            np.random.default_rng([0, config.seed, index]), config.batch_size, config.length
+        )
 
     def count_tokens(self, index: int) -> int:
         return self.config.batch_size * (self.config.length + self.config.problem.extra_steps)
 
-    def loss(self, params: Params, carry: Carry, batch: Examples, key: jax.Array) -> tuple[jax.Array, Carry]:
-        bound = self.model.bind({"params": params}, rngs={"dropout": key})
-        losses = scoring.losses(bound(batch.inputs, deterministic=False), batch.targets)
-        return mean_of_rows(losses, self.config.batch_size), carry
+    def make_model(self) -> Recall:
+        config, problem = self.config, self.config.problem
+        stack = config.make_stack(config.make_cells(), config.dropout)
+        return Recall(stack, problem.answers, problem.classes or 1, config.implementation, dtype=config.dtype)
 
-    def validate(self, params: Params) -> tuple[Params, Metrics]:
-        return params, self._score(params, "valid")
+    def init(self, key: jax.Array) -> Params:
+        problem = self.config.problem
+        return self.model.init(key, np.zeros((1, problem.answers, problem.features), np.float32))["params"]
 
-    def selection_metric(self, metrics: Metrics) -> float:
-        return metrics["loss"]
+    def predict(self, params: Params, inputs: Any) -> jax.Array:
+        """From sequences `[B, T, D]` to sums or logits `[B, answers, outputs]`."""
+        return self.bound(params)(inputs)
 
-    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        return {split: self._score(params, split) for split in _SPLITS}
+    def loss(self, params: Params, batch: Examples, key: jax.Array | None) -> Any:
+        outputs = self.bound(params, key)(batch.inputs, deterministic=key is None)
+        if not self.config.problem.classes:
+            return jnp.mean((outputs[..., 0] - batch.targets) ** 2, 1), {}
+        losses = optax.softmax_cross_entropy_with_integer_labels(outputs, batch.targets.astype(jnp.int32))
+        return losses.mean(1), {"accuracy": jnp.mean(outputs.argmax(-1) == batch.targets, 1)}
 
-    def _score(self, params: Params, split: str) -> Metrics:
-        return scoring.score(self.model, params, self.config.held_out_examples(split))
-
-
-def train(
-    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
-) -> dict[str, Any]:
-    """Trains on a memory problem in `workdir`, or resumes the run there, and returns its result."""
-    run = open_run(config, workdir, COMMAND)
-    if source := stored.source_run(config, run, COMMAND):
-        config = stored.inheriting(config, source, COMMAND, ("dataset", *LAYER_SETTINGS))
-    config = config.with_training_defaults()
-    rows, steps = max(HELD_OUT_ROWS, config.batch_size), config.length + config.problem.extra_steps
-    # As float32, beside the numbers that they are made from.
-    check_fits(rows * steps * (config.problem.features + 1) * 4, "the sequences", "--length")
-    task = MemoryTask(config, config.make_model())
-    inherited = (lambda initial: trained.load(str(config.init_from)).params) if source else None
-    return runs.train(task, config, run, inherited, on_log)
+    def evaluate(self, params: Params, state: Any, split: Examples) -> Metrics:
+        """From the predictions, so that a subclass with another loss has the same figures."""
+        outputs = self.predict_split(params, state, split).astype(np.float64)
+        if not self.config.problem.classes:
+            return dict.fromkeys(("loss", "mse"), float(np.mean((outputs[..., 0] - split.targets) ** 2)))
+        nats = -np.take_along_axis(special.log_softmax(outputs, -1), split.targets.astype(int)[..., None], -1)
+        return {"loss": float(nats.mean()), "accuracy": float(np.mean(outputs.argmax(-1) == split.targets))}

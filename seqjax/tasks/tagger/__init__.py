@@ -1,9 +1,9 @@
 """A tag for each word: `train` a tagger, then `load` it to tag and to score."""
 
 from seqjax.tasks.tagger.config import Config
-from seqjax.tasks.tagger.task import train
-from seqjax.tasks.tagger.trained import TrainedModel, load
+from seqjax.tasks.tagger.inference import TrainedModel
+from seqjax.tasks.tagger.task import Task
 
-METRICS = ("accuracy", "loss", "span_f1", "span_precision", "span_recall")
+train, load = Task.train, Task.load
 
-__all__ = ["Config", "TrainedModel", "load", "train"]
+__all__ = ["Config", "Task", "TrainedModel", "load", "train"]

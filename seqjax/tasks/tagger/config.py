@@ -7,36 +7,21 @@ from seqjax.data.datasets.sequence_sets import TAGGED_SETS
 from seqjax.data.io.conll import MAX_WORDS
 from seqjax.data.io.row_settings import TagFormat
 from seqjax.errors import UsageError
-from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import MAX_WIDTH
 from seqjax.settings import Section, setting
-from seqjax.training.config import TrainingConfig
+from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_tagger"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, RecurrentConfig, TagFormat):
-    train: tuple[str, ...] = setting(
-        (),
+class Config(DataConfig, TagFormat):
+    train: tuple[str, ...] = data_setting(
         "Tagged files, with commas between: CoNLL-U, tables, or columns with the token first.",
-        is_path=True,
         excludes=("dataset",),
-        defines_result=False,
-        section=Section.DATA,
     )
-    valid: tuple[str, ...] = setting(
-        (), "Validation sentences. Default: a tenth of the training ones.", is_path=True, defines_result=False
-    )
-    test: tuple[str, ...] = setting(
-        (), "Sentences to score once, at the end.", is_path=True, defines_result=False
-    )
-    dataset: str | None = setting(
-        None,
-        "A named data set, in place of --train.",
-        choices=tuple(TAGGED_SETS),
-        excludes=("train",),
-        defines_result=False,
-    )
+    valid: tuple[str, ...] = data_setting("Validation sentences. Default: a tenth of the training ones.")
+    dataset: str | None = dataset_setting(TAGGED_SETS)
 
     vocab_size: int = setting(
         30_000,

@@ -16,7 +16,7 @@ from seqjax.tasks.tagger.preprocessor import MAX_WIDTH, Examples, Preprocessor
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags, span_scores
 from seqjax.training.evaluation import map_batches
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 

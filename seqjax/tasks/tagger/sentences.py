@@ -13,7 +13,7 @@ from seqjax.data.io.schema import Schema
 from seqjax.data.io.tables import TableSource, name_of
 from seqjax.data.splits import row_keys
 from seqjax.errors import UsageError
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

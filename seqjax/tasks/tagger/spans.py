@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 # Besides IOB1 and IOB2, there are IOBES and its other spellings: BILOU, BMES and BMEWO.
 _SPAN_TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")

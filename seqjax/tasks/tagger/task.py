@@ -1,27 +1,25 @@
 """Training a tagger."""
 
 import dataclasses
+import functools
 import logging
-import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.base import Carry, Params
+from seqjax.cells.base import Params
 from seqjax.data.batching import TrainingBuckets
-from seqjax.models.padding import mean_of_rows
 from seqjax.models.tagger import Inputs, Tagger
-from seqjax.tasks.batching import check_batch, own_rows
+from seqjax.tasks.base import BuiltInTask, check_batch
 from seqjax.tasks.lm import transfer
-from seqjax.tasks.preflight import open_run
-from seqjax.tasks.tagger import pretrained, scoring, trained
+from seqjax.tasks.tagger import data, pretrained, scoring
 from seqjax.tasks.tagger.config import COMMAND, Config
-from seqjax.tasks.tagger.preparation import Data, prepare
-from seqjax.training import run as runs
+from seqjax.tasks.tagger.inference import TrainedModel
+from seqjax.tasks.tagger.preprocessor import Preprocessor
+from seqjax.training.metrics import Metrics
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics, Source, selection_metric_by
 
 _log = logging.getLogger(__name__)
 
@@ -34,74 +32,63 @@ class Batch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TaggerTask:
-    config: Config
-    model: Tagger
-    data: Data
-    buckets: TrainingBuckets
-    command: str = COMMAND
+class Task(BuiltInTask):
+    """A tag for each word. A batch is a `Batch`."""
 
-    @property
-    def sources(self) -> dict[str, Source]:
-        return self.data.sources
+    config: Config = Config()
 
-    def describe_data(self) -> dict[str, Any]:
-        split = self.data.sentences
-        words = {name: sum(map(len, each.words)) for name, each in split.rows.items()}
-        return split.describe() | {"words": words, "schema": dataclasses.asdict(split.rows["train"].schema)}
+    command, trained_class = COMMAND, TrainedModel
+    reported_metrics = ("accuracy", "loss", "span_f1", "span_precision", "span_recall")
+    read_data = staticmethod(data.read_data)
 
-    def assets(self) -> dict[str, str | bytes]:
-        return self.data.preprocessor.files() | self.data.sentences.files
+    def restore(self, run: RunDirectory) -> Self:
+        return dataclasses.replace(self, preprocessor=Preprocessor.load(run, self.config))
 
-    def init(self, key: jax.Array) -> tuple[Params, Carry]:
-        return self.data.preprocessor.init_params(self.model, key), ()
-
-    def inherited_params(self, initial: Params) -> Params:
-        if (source := self.data.language_model) is None:
-            return trained.load(str(self.config.init_from)).params
-        return transfer.with_layers(initial, source) if pretrained.gives_layers(source) else initial
-
-    def batch(self, index: int, rows: np.ndarray) -> Batch:
-        examples, (drawn, width) = self.data.splits["train"], self.buckets.batch(index)
-        assert examples.tags
-        rows = own_rows(drawn, rows, self.config)
-        return Batch(self.data.preprocessor.inputs(examples, rows, width), examples.tags.padded(rows, width))
-
-    def count_tokens(self, index: int) -> int:
-        return int(self.data.splits["train"].forms.lengths[self.buckets.batch(index)[0]].sum())
-
-    def loss(self, params: Params, carry: Carry, batch: Batch, key: jax.Array) -> tuple[jax.Array, Carry]:
-        bound, lengths = self.model.bind({"params": params}, rngs={"dropout": key}), batch.inputs.lengths
-        losses = bound.losses(bound(batch.inputs, deterministic=False), lengths, batch.tags, all_known=True)
-        rows = self.buckets.sizes[batch.tags.shape[1]]
-        return mean_of_rows(losses, rows) / mean_of_rows(lengths.astype(jnp.float32), rows), carry
-
-    def validate(self, params: Params) -> tuple[Params, Metrics]:
-        return params, self._score(params, "valid")
-
-    def selection_metric(self, metrics: Metrics) -> float:
-        return selection_metric_by(str(self.config.select_by), metrics)
-
-    def score(self, params: Params, run: RunDirectory) -> dict[str, Metrics]:
-        return {split: self._score(params, split) for split in self.data.splits if split != "train"}
-
-    def _score(self, params: Params, split: str) -> Metrics:
-        data = self.data
-        return scoring.score(
-            self.model, params, data.preprocessor, data.splits[split], data.sentences.rows[split].tags
+    @functools.cached_property
+    def order(self) -> TrainingBuckets:
+        config, widths = self.config, self.splits["train"].examples.widths
+        return TrainingBuckets(
+            widths, config.batch_size, config.seed, None, config.max_length or _USUAL_WIDTH
         )
 
+    def default_config(self) -> Config:
+        check_batch(self.config, self.order.peak_width, self.preprocessor.vectors)
+        config = self.config.with_training_defaults(self.order.steps_per_epoch, self.order.mean_width)
+        _log.info(
+            f"{len(self.preprocessor.tags):,} tags; {config.describe_length(self.order.steps_per_epoch)}"
+        )
+        return config
 
-def train(
-    config: Config, workdir: str | os.PathLike[str] | None = None, *, on_log: runs.OnLog = None
-) -> dict[str, Any]:
-    """Trains a tagger in `workdir`, or resumes the run there, and returns its result."""
-    run = open_run(config, workdir, COMMAND)
-    data, config = prepare(config, run)
-    widths, usual_width = data.splits["train"].widths, config.max_length or _USUAL_WIDTH
-    buckets = TrainingBuckets(widths, config.batch_size, config.seed, usual_width=usual_width)
-    check_batch(config, buckets.peak_width, data.preprocessor.vectors)
-    config = config.with_training_defaults(buckets.steps_per_epoch, buckets.mean_width)
-    _log.info(f"{len(data.preprocessor.tags):,} tags; {config.describe_length(buckets.steps_per_epoch)}")
-    task = TaggerTask(config, data.preprocessor.make_model(config), data, buckets)
-    return runs.train(task, config, run, task.inherited_params if config.init_from else None, on_log)
+    def rows(self, rows: np.ndarray, width: int) -> Batch:
+        examples = self.splits["train"].examples
+        return Batch(self.preprocessor.inputs(examples, rows, width), examples.tags.padded(rows, width))
+
+    def count_tokens(self, index: int) -> int:
+        return int(self.splits["train"].examples.forms.lengths[self.order.batch(index)[0]].sum())
+
+    def make_model(self) -> Tagger:
+        return self.preprocessor.make_model(self.config)
+
+    def init(self, key: jax.Array) -> Params:
+        return self.preprocessor.init_params(self.model, key)
+
+    def warm_start(self, params: Params, state: Any) -> tuple[Params, Any]:
+        if (source := self.prepared.language_model) is None:
+            return super().warm_start(params, state)
+        return transfer.with_layers(params, source) if pretrained.gives_layers(source) else params, state
+
+    def predict(self, params: Params, inputs: Inputs) -> jax.Array:
+        """Logits `[B, T, tags]`, to which a CRF adds its transitions."""
+        return self.bound(params)(inputs)
+
+    def row_weights(self, batch: Batch) -> Any:
+        return batch.inputs.lengths
+
+    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Any:
+        """Each sentence's nats a word."""
+        bound, lengths = self.bound(params, key), batch.inputs.lengths
+        losses = bound.losses(bound(batch.inputs, key is None), lengths, batch.tags, all_known=True)
+        return losses / jnp.maximum(lengths, 1), {}
+
+    def evaluate(self, params: Params, state: Any, split: data.Tagged) -> Metrics:
+        return scoring.score(self.model, params, self.preprocessor, *split)

@@ -2,10 +2,9 @@
 
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.tasks.translator.config import Config, SearchConfig
-from seqjax.tasks.translator.task import train
-from seqjax.tasks.translator.trained import TrainedModel, load
+from seqjax.tasks.translator.inference import TrainedModel
+from seqjax.tasks.translator.task import Task
 
-METRICS = ("loss", "perplexity", "bits_per_character", "bleu", "chrf")
-METRIC_NEEDS = {"bleu": "sacrebleu", "chrf": "sacrebleu"}
+train, load = Task.train, Task.load
 
-__all__ = ["Config", "FileFormat", "SearchConfig", "TrainedModel", "load", "train"]
+__all__ = ["Config", "FileFormat", "SearchConfig", "Task", "TrainedModel", "load", "train"]

@@ -6,9 +6,9 @@ from typing import Self
 from seqjax.data.datasets.sequence_sets import PARALLEL_SETS
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.text.vocabulary import check_vocab_size
-from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import MAX_WIDTH
 from seqjax.settings import Section, Settings, setting
-from seqjax.training.config import TrainingConfig
+from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_translator"
 MAX_LENGTH = 4096
@@ -35,31 +35,15 @@ class SearchConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(TrainingConfig, RecurrentConfig, FileFormat, SearchConfig):
-    train: tuple[str, ...] = setting(
-        (),
+class Config(DataConfig, FileFormat, SearchConfig):
+    train: tuple[str, ...] = data_setting(
         "Parallel files as SOURCE,TARGET, or tables of two columns. A source may be a .npz file of vectors.",
-        is_path=True,
         excludes=("dataset",),
-        defines_result=False,
-        section=Section.DATA,
     )
-    valid: tuple[str, ...] = setting(
-        (),
-        "Validation pairs. Default: those of a tenth of the training sources.",
-        is_path=True,
-        defines_result=False,
+    valid: tuple[str, ...] = data_setting(
+        "Validation pairs. Default: those of a tenth of the training sources."
     )
-    test: tuple[str, ...] = setting(
-        (), "Pairs to score once, at the end.", is_path=True, defines_result=False
-    )
-    dataset: str | None = setting(
-        None,
-        "A named data set, in place of --train.",
-        choices=tuple(PARALLEL_SETS),
-        excludes=("train",),
-        defines_result=False,
-    )
+    dataset: str | None = dataset_setting(PARALLEL_SETS)
 
     tokenizer: str = setting(
         "bpe",

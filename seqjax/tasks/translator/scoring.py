@@ -18,7 +18,7 @@ from seqjax.tasks.translator.config import MAX_LENGTH, Config
 from seqjax.tasks.translator.pairs import Pairs
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.evaluation import map_batches
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 _SEARCH_BATCH_STEPS = 512
 

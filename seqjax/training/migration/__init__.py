@@ -10,7 +10,7 @@ from seqjax.errors import UsageError
 from seqjax.training.migration import rows, series, studies, text
 
 if TYPE_CHECKING:
-    from seqjax.training.task import Source
+    from seqjax.training.splits import Source
 
 FORMAT_VERSION = 2
 

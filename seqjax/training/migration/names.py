@@ -13,6 +13,7 @@ _ARRAY_NAMES = (
     (r"\bblank$", "embedded_mask_token"),
     (r"\bwidths$", "interval_widths"),
 )
+_CALIBRATION = ("blend", "interval_widths")  # These were among the parameters.
 _BENCHMARK_KEYS = {"contender": "method", "evaluator": "implementation"}
 
 
@@ -25,9 +26,11 @@ def migrated_progress(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def migrated_arrays(arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> dict[str, np.ndarray]:
     """A checkpoint's arrays under today's names. Its checksums are of the stored ones."""
-    if not _is_format_1(metadata):
+    if metadata.get("has_buffers"):
         return arrays
-    return {_array_name(name): array for name, array in arrays.items()}
+    if _is_format_1(metadata):
+        arrays = {_array_name(name): array for name, array in arrays.items()}
+    return _renamed(arrays, {name: f"_buffers.state.{name}" for name in _CALIBRATION})
 
 
 def migrated_translator_facts(facts: dict[str, Any]) -> dict[str, Any]:

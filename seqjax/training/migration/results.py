@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.training.divergence import describe_divergence
+from seqjax.training.divergence import MAX_NORMALISED_LOSS, describe_divergence
 from seqjax.training.metrics_log import Row
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
@@ -32,7 +32,7 @@ def ended_diverged(pinned: dict[str, Any], rows: Iterable[Row]) -> bool:
     if pinned.get("validates_step_0", True):
         return False
     validated = [row for row in rows if None not in (row.get("loss"), row.get("valid_loss"))]
-    return bool(validated and describe_divergence(validated[-1], None))
+    return bool(validated and describe_divergence(validated[-1], None, MAX_NORMALISED_LOSS))
 
 
 def is_to_be_scored_again(run: RunDirectory) -> bool:

@@ -11,7 +11,7 @@ import pytest
 from seqjax.data.io.hashes import file_hashes
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
-from seqjax.tasks.forecaster.preparation import prepare
+from seqjax.tasks.forecaster.data import prepare
 from seqjax.training.run_directory import RunDirectory
 from tests.sequences import forecasting, series
 from tests.texts import write

@@ -12,7 +12,7 @@ import pytest
 
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
-from seqjax.tasks.forecaster.preparation import prepare
+from seqjax.tasks.forecaster.data import prepare
 from seqjax.training.run_directory import RunDirectory
 from tests.marks import needs_pandas_3, slow_but
 from tests.sequences import forecasting, series

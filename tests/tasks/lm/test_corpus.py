@@ -12,7 +12,7 @@ import pytest
 from seqjax.data.text.corpus import Text
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
-from seqjax.tasks.lm.corpus import prepare
+from seqjax.tasks.lm.data import prepare
 from seqjax.tasks.lm.endings import endings_of
 from seqjax.tasks.lm.text_splits import new_text
 from seqjax.training.run_directory import RunDirectory
@@ -163,7 +163,7 @@ def test_a_format_1_run_keeps_its_text_and_gives_todays_scores(folder):
     write(folder / "valid.txt", VALID + "hail\n")
     joined = write(folder.parent / "joined.txt", BOOK + BOOK + TEST + VALID + "hail\n")
     settings = {"valid": "corpus/valid.txt", "model": "ngram", "tokenizer": "word", "vocab_size": 9}
-    with mock.patch("seqjax.tasks.lm.corpus.shared_passages", lambda texts: {}):
+    with mock.patch("seqjax.tasks.lm.data.shared_passages", lambda texts: {}):
         result = lm.train(lm.Config(train=joined, **settings), "run")
     record = json.loads((path := folder.parent / "run/run.json").read_text())
     assert record["data_sha256"]["train"] == hashlib.sha256(joined.read_bytes()).hexdigest()

@@ -6,7 +6,7 @@ import pytest
 import seqjax
 from seqjax.errors import UsageError
 from seqjax.tasks import memory
-from seqjax.tasks.memory.problems import adding, copying
+from seqjax.tasks.memory.data import adding, copying
 from tests.texts import logged
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+HELD_OUT_ROWS = 512
+
 _SYMBOLS, _RECALLED = 8, 10
 _BLANK, _CUE = _SYMBOLS, _SYMBOLS + 1
 
@@ -39,6 +41,10 @@ class Problem:
     answers: int
     classes: int | None = None  # `None` where an answer is a number
     extra_steps: int = 0  # besides the length
+
+    def held_out(self, split: str, length: int) -> Examples:
+        """The same for every seed."""
+        return self.draw(np.random.default_rng({"valid": 1, "test": 2}[split]), HELD_OUT_ROWS, length)
 
 
 PROBLEMS = {

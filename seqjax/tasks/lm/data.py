@@ -1,7 +1,7 @@
 """From a run's settings to its tokenised splits."""
 
-import dataclasses
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from seqjax.data.datasets.corpora import read_corpus
@@ -9,17 +9,19 @@ from seqjax.data.text.corpus import Text, clipped, read_text
 from seqjax.data.text.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.tasks.lm import stored
+from seqjax.tasks.base import Prepared, inheriting
+from seqjax.tasks.lm import ngram
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.endings import Ending, endings_of
 from seqjax.tasks.lm.passages import without_copies
 from seqjax.tasks.lm.text_splits import hold_out_unseen, shared_passages, without_shared_files
-from seqjax.tasks.stored import has_started
-from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
+from seqjax.training.stored import has_started, stored_config
 
 _log = logging.getLogger(__name__)
+
+TOKENIZER_FILE = "tokenizer.json"
 
 _LONG_TO_SCORE = 10**7
 _MODEL_SETTINGS = (
@@ -28,33 +30,7 @@ _MODEL_SETTINGS = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Corpus:
-    tokenizer: Tokenizer
-    texts: dict[str, TokenizedText]
-    sources: dict[str, Source]
-    endings: list[Ending]  # of the training texts of the runs that this one starts from, and then of its own
-    fingerprint: list[Ending]  # of its own
-    trained_files: list[str]  # the sha256 of each file that any of them trained on whole
-    command: str = COMMAND
-
-    def describe_data(self) -> dict[str, Any]:
-        return {
-            "examples": {name: len(text.tokens) for name, text in self.texts.items()},
-            "training_endings": [ending._asdict() for ending in self.endings],
-            "training_fingerprint": [list(ending) for ending in self.fingerprint],
-            "trained_files": self.trained_files,
-        }
-
-    def assets(self) -> dict[str, str]:
-        return {stored.TOKENIZER_FILE: self.tokenizer.to_json()}
-
-    def held_out(self) -> dict[str, TokenizedText]:
-        return {name: text for name, text in self.texts.items() if name != "train"}
-
-
-def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
-    """The data, and `config` with all that it inherits and every default that shapes the model."""
+def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     started = has_started(run, COMMAND)
     tokenizer, endings, files = None, [], []
     as_given = run.pinned().get("every_file", False)
@@ -73,8 +49,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
     ending, fingerprint = endings_of(trained)
     whole = {each.sha256 for each in given["train"].sources if each.end <= trained.characters}
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
-    if started and (own := stored.config(run)).tokenizer == config.tokenizer:
-        tokenizer = stored.tokenizer(run, own)
+    if started and (own := stored_config(run, Config, COMMAND)).tokenizer == config.tokenizer:
+        tokenizer = stored_tokenizer(run, own)
     tokenizer = tokenizer or Tokenizer.train(config.tokenizer, texts["train"], config.vocab_size)
     tokenized = {name: tokenizer.tokenize(text) for name, text in texts.items()}
     _check_lengths(tokenized, given["train"].name, config)
@@ -86,18 +62,26 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Corpus, Config]:
                 "The run ends by scoring all of that, which takes long. A shorter --%s would not.", name
             )
     sources = {name: Source(text.name, text.sha256, text.files) for name, text in given.items()}
-    return Corpus(
-        tokenizer, tokenized, sources, [*endings, ending], fingerprint, sorted({*files, *whole})
-    ), config
+    facts = {
+        "examples": {name: len(text.tokens) for name, text in tokenized.items()},
+        # Of the training texts of the runs that this one starts from, and then of its own.
+        "training_endings": [each._asdict() for each in (*endings, ending)],
+        "training_fingerprint": [list(each) for each in fingerprint],
+        "trained_files": sorted({*files, *whole}),  # that any of them trained on whole
+    }
+    return Prepared(tokenizer, tokenized, sources, facts), config
+
+
+def stored_tokenizer(run: RunDirectory, config: Config) -> Tokenizer:
+    assert config.tokenizer
+    return Tokenizer.load(config.tokenizer, run.path / TOKENIZER_FILE)
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Config, Tokenizer]:
-    theirs = stored.config(source)
-    if "ngram" in (config.model, theirs.model):
+    if "ngram" in (config.model, stored_config(source, Config, COMMAND).model):
         raise UsageError(f"--init_from={config.init_from}: an n-gram model has no weights to give or take")
-    Checkpoints(source.path).require_one()
-    values = {name: getattr(theirs, name) for name in _MODEL_SETTINGS}
-    return config.inheriting(str(source.path), values), stored.tokenizer(source, theirs)
+    config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
+    return config, stored_tokenizer(source, config)
 
 
 def _read_texts(config: Config, every_file: bool) -> dict[str, Text]:
@@ -143,3 +127,5 @@ def _check_lengths(texts: dict[str, TokenizedText], name: str, config: Config) -
         )
     if not len(texts["valid"].tokens):
         raise UsageError(f"{name} is too short to spare a tenth for validation. Give --valid")
+    if config.model == "ngram":
+        ngram.check_size(count, config.order)

@@ -3,27 +3,28 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from seqjax.cells.base import Params
 from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.rows import RowReader
 from seqjax.data.io.tables import TableSource, format_by_name, name_of
 from seqjax.errors import UsageError
-from seqjax.models.classifier import Classifier, Inputs
+from seqjax.models.classifier import Inputs
 from seqjax.models.probe import ProbeInputs
+from seqjax.outputs import check_output
 from seqjax.pictures import save_png
+from seqjax.settings import Settings, setting
+from seqjax.tasks.base import BuiltInModel, File, Files, as_sources
 from seqjax.tasks.classifier import report
-from seqjax.tasks.classifier.config import COMMAND, Config
-from seqjax.tasks.classifier.model import init_params, make_model, make_stack
-from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor
+from seqjax.tasks.classifier.model import make_stack
+from seqjax.tasks.classifier.output import Predictions, write_csv, write_json_lines
+from seqjax.tasks.classifier.preprocessor import Examples
 from seqjax.tasks.classifier.rows import LabelledRows
 from seqjax.tasks.classifier.scoring import (
     Scores,
@@ -32,30 +33,33 @@ from seqjax.tasks.classifier.scoring import (
     log_probabilities,
     majority_confusion,
 )
-from seqjax.tasks.files import File, Files, as_sources
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
-from seqjax.tasks.stored import stored_config, stored_schema
-from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 
 
-class Predictions(NamedTuple):
-    labels: list[str]
-    probabilities: np.ndarray  # [rows, classes], in the order of `TrainedModel.labels`
-    kept: dict[str, list[str]]  # columns copied from the input
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Confusion(Settings):
+    confusion: str | None = setting(
+        None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.confusion:
+            check_output(self.confusion, "seqjax evaluate --confusion", ".png")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TrainedModel:
-    config: Config
-    preprocessor: Preprocessor = dataclasses.field(repr=False)
-    model: Classifier
-    params: Params = dataclasses.field(repr=False)
-    step: int
-    run: RunDirectory = dataclasses.field(repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kept(Settings):
+    keep_columns: tuple[str, ...] = setting(
+        (), "Columns that a classifier copies from the input, such as an id."
+    )
+
+
+class TrainedModel(BuiltInModel):
+    noun, formats = "a classifier", ("csv", "jsonl")
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -102,14 +106,15 @@ class TrainedModel:
             return Predictions([], np.zeros((0, len(self.labels))), {})
         return self._predict(self.preprocessor.encode(frame), {})
 
-    def as_function(self) -> Callable[[Params, Inputs], jax.Array]:
-        """`(params, inputs) -> logits [B, classes]`"""
+    def evaluate_command(self, paths: Sequence[str], files: FileFormat, picture: Confusion) -> Metrics:
+        return self.evaluate(paths, files, confusion=picture.confusion)
 
-        def apply(params: Params, inputs: Inputs) -> jax.Array:
-            heads: Any = self.model.apply({"params": params}, inputs)
-            return jnp.einsum("bhc,h->bc", heads, params["blend"])
-
-        return apply
+    def predict_command(self, path: str, output_format: str, files: FileFormat, kept: Kept) -> None:
+        parts = self.predict_file(path, files, keep=kept.keep_columns)
+        if output_format == "jsonl":
+            write_json_lines(parts, self.labels, sys.stdout)
+        else:
+            write_csv(parts, self.labels, kept.keep_columns, sys.stdout)
 
     def encode(self, sequences: Iterable[str | np.ndarray]) -> Inputs:
         """What `predict` takes, as one padded batch."""
@@ -183,7 +188,7 @@ class TrainedModel:
     def _log_probabilities(self, examples: Examples) -> np.ndarray:
         log_p = np.empty((len(examples), len(self.labels)))
         for rows, logits in head_logits(self.model, self.params, self.preprocessor, examples):
-            log_p[rows] = log_probabilities(logits, self.params["blend"])
+            log_p[rows] = log_probabilities(logits, self.state["blend"])
         return log_p
 
     def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
@@ -200,7 +205,7 @@ class TrainedModel:
         run = self.config.row_settings()
         given = (file_format or FileFormat()).or_else(decimal=run.decimal)
         settings = dataclasses.replace(run, **given.as_dict())
-        schema = stored_schema(self.run)
+        schema = self.schema
         if schema.format == "labelled_lines" and not labelled:
             # The run's own files are known to start each line with a label.
             own = self.run.existing_record()["data_files"].values()
@@ -209,16 +214,3 @@ class TrainedModel:
         return RowReader(
             source, settings, labelled=labelled, trained_on=schema, known_labels=self.labels, keep=keep
         )
-
-
-def load(workdir: str | os.PathLike[str]) -> TrainedModel:
-    """The best checkpoint so far of the run in `workdir`, which may still be training."""
-    run = RunDirectory(workdir)
-    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
-    checkpoints.require_one()
-    preprocessor = Preprocessor.load(run, config)
-    model = make_model(config, preprocessor)
-    step, params = checkpoints.best_params(
-        jax.eval_shape(lambda: init_params(model, preprocessor, jax.random.key(0)))
-    )
-    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ from seqjax.data.series.reader import SeriesTable, read_series
 from seqjax.data.series.schema import Schema
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.tasks import stored
-from seqjax.tasks.files import files_by_split
+from seqjax.tasks.base import Prepared, inheriting, source_run
 from seqjax.tasks.forecaster import season as seasons
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.parts import Part, cut, observed
@@ -23,7 +23,8 @@ from seqjax.tasks.forecaster.seen import Seen, seen_by
 from seqjax.tasks.forecaster.splits import Split
 from seqjax.training.migration.series import check_unit
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
+from seqjax.training.stored import stored_config
 
 _log = logging.getLogger(__name__)
 
@@ -35,36 +36,17 @@ _MODEL_SETTINGS = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Data:
-    preprocessor: Preprocessor
-    splits: dict[str, Split]
-    sources: dict[str, Source]
-    rows: dict[str, int]
-    seen: Seen
-    command: str = COMMAND
-
-    def describe_data(self) -> dict[str, Any]:
-        return {
-            "examples": self.rows,
-            "windows": {name: len(split.origins) for name, split in self.splits.items()},
-        }
-
-    def assets(self) -> dict[str, str | bytes]:
-        return {**self.preprocessor.files(), **self.seen.assets()}
-
-
-def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
+def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     config, pinned = config.without_unused_settings(), run.pinned()
-    if source := stored.source_run(config, run, COMMAND):
-        if (kind := stored.stored_config(source, Config, COMMAND).model) != "rnn":
+    if source := source_run(config, run, COMMAND):
+        if (kind := stored_config(source, Config, COMMAND).model) != "rnn":
             raise UsageError(
                 f"--init_from={config.init_from} has --model={kind}, with no network to start from"
             )
-        config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
+        config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
     if config.dataset and not config.split:
         config = dataclasses.replace(config, **SERIES_SETS[config.dataset].settings)  # type: ignore[arg-type]
-    paths = {split: path for split, (path,) in files_by_split(config, SERIES_SETS).items()}
+    paths = {split: path for split, (path,) in config.files_by_split(SERIES_SETS, {}).items()}
     skips_repeats = "scored_whole" not in pinned
     preprocessor, files, parts = _read(paths, config, pinned)
     check_unit(run, preprocessor)
@@ -115,7 +97,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     for split, each in splits.items():
         _log.info(f"{split}: {rows[split]:,} rows, {len(each.origins):,} windows, from {each.name}")
     _log.info(f"Forecasting {config.horizon:,} steps from {config.lookback:,}, with a season of {season:,}.")
-    return Data(preprocessor, splits, sources, rows, sum(own.values(), inherited)), config
+    facts = {"examples": rows, "windows": {name: len(each.origins) for name, each in splits.items()}}
+    return Prepared(preprocessor, splits, sources, facts, sum(own.values(), inherited).assets()), config
 
 
 def _read(

@@ -2,15 +2,14 @@
 
 import dataclasses
 import itertools
+import json
 import logging
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged
 from seqjax.data.io.pairs import cleaned, read_sources
 from seqjax.data.io.row_settings import FileFormat
@@ -18,32 +17,24 @@ from seqjax.data.io.tables import name_of
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
-from seqjax.models.translator import Inputs, Translator
-from seqjax.tasks.files import File, Files, as_sources
+from seqjax.models.translator import Inputs
+from seqjax.pictures import save_png
+from seqjax.tasks.base import BuiltInModel, File, Files, Plot, as_sources
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
-from seqjax.tasks.stored import stored_config, stored_schema
 from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
 from seqjax.tasks.translator.bleu import NO_SACREBLEU
-from seqjax.tasks.translator.config import COMMAND, Config, SearchConfig
+from seqjax.tasks.translator.config import Config, SearchConfig
 from seqjax.tasks.translator.pairs import read_pairs
-from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
-from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.run_directory import RunDirectory
+from seqjax.tasks.translator.preprocessor import Examples
 
 _log = logging.getLogger(__name__)
 
 _PREDICT_BATCH_SIZE = 1024
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TrainedModel:
-    config: Config
-    preprocessor: Preprocessor = dataclasses.field(repr=False)
-    model: Translator = dataclasses.field(repr=False)
-    params: Params = dataclasses.field(repr=False)
-    step: int
-    run: RunDirectory = dataclasses.field(repr=False)
+class TrainedModel(BuiltInModel):
+    noun, formats = "a translator", ("text", "jsonl")
 
     def evaluate(
         self,
@@ -53,7 +44,7 @@ class TrainedModel:
         search: SearchConfig | None = None,
     ) -> dict[str, Any]:
         """Scores two parallel files, or tables."""
-        pairs, _ = read_pairs(as_sources(files), file_format or FileFormat(), stored_schema(self.run))
+        pairs, _ = read_pairs(as_sources(files), file_format or FileFormat(), self.schema)
         pairs = pairs.take(rows_to_score(stored_split_keys(self.run), pairs.keys(), pairs.name))
         examples = self.preprocessor.encode(pairs.name, pairs.sources, pairs.targets)
         if not scoring.has_sacrebleu():
@@ -75,7 +66,7 @@ class TrainedModel:
     ) -> Iterator[tuple[Any, str]]:
         """Each line's or row's source and its translation, in order. The path "-" is standard input."""
         (file,) = as_sources(path)
-        sources = read_sources(file, file_format or FileFormat(), stored_schema(self.run))
+        sources = read_sources(file, file_format or FileFormat(), self.schema)
         while group := list(itertools.islice(sources, _PREDICT_BATCH_SIZE)):
             yield from zip(group, self._translate(name_of(file), group, search), strict=True)
 
@@ -100,9 +91,24 @@ class TrainedModel:
             np.asarray(weights)[0],
         )
 
-    def as_function(self) -> Callable[[Params, Inputs], Any]:
-        """`(params, inputs) -> logits [B, T, V]`, for each target token given those before it."""
-        return lambda params, inputs: self.model.apply({"params": params}, inputs)
+    def evaluate_command(
+        self, paths: Sequence[str], files: FileFormat, search: SearchConfig
+    ) -> dict[str, Any]:
+        return self.evaluate(paths, files, search=search)
+
+    def predict_command(
+        self, path: str, output_format: str, files: FileFormat, search: SearchConfig, picture: Plot
+    ) -> None:
+        """A line for each source. The picture is of the attention on the first that is not empty."""
+        plot = picture.plot
+        for source, text in self.predict_file(path, files, search=search):
+            if plot and len(source):
+                save_png(plot, self.alignment(source, search=search).draw())
+                plot = None
+            row = ({"source": source} if isinstance(source, str) else {}) | {"translation": text}
+            print(json.dumps(row, ensure_ascii=False) if output_format == "jsonl" else text, flush=True)
+        if plot:
+            _log.warning("The input has no source, so there is no picture.")
 
     def encode(self, pairs: Iterable[tuple[Any, str]]) -> Inputs:
         """Pairs of a source and its target, as one padded batch."""
@@ -169,16 +175,3 @@ def _checked_sources(sources: Iterable[Any]) -> list[Any]:
         if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
             raise ValueError(f"sources[{index}] is neither a text nor finite numbers of shape [D] or [S, D]")
     return rows
-
-
-def load(workdir: str | os.PathLike[str]) -> TrainedModel:
-    """The best checkpoint so far of the run in `workdir`, which may still be training."""
-    run = RunDirectory(workdir)
-    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
-    checkpoints.require_one()
-    preprocessor = Preprocessor.load(run, config.tokenizer)
-    model = preprocessor.make_model(config)
-    step, params = checkpoints.best_params(
-        jax.eval_shape(lambda: preprocessor.init_params(model, jax.random.key(0)))
-    )
-    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,36 +11,35 @@ from seqjax.data.datasets.sequence_sets import PARALLEL_SETS
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.tasks import stored
-from seqjax.tasks.files import files_by_split
-from seqjax.tasks.splitting import Split, split_rows
+from seqjax.tasks.base import Prepared, inheriting, source_run
+from seqjax.tasks.splitting import split_rows
+from seqjax.tasks.translator.bleu import NO_SACREBLEU, has_sacrebleu
 from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
 from seqjax.tasks.translator.pairs import Pairs, read_pairs
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
-from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
+from seqjax.training.stored import has_started, stored_config
 
 _log = logging.getLogger(__name__)
 
 _MODEL_SETTINGS = (*LAYER_SETTINGS, "tokenizer", "vocab_size", "embedding_size", "attention")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Data:
-    preprocessor: Preprocessor
-    splits: dict[str, Examples]
-    trained_rows: np.ndarray  # the training pairs that are not left out
-    pairs: Split[Pairs]
-    sources: dict[str, Source]
-    counts: dict[str, Any]
+class Encoded(NamedTuple):
+    examples: Examples
+    pairs: Pairs
+    rows: Any = None  # in training, the pairs that are not left out
 
 
-def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
-    config = migration.as_started(config, COMMAND, run.record())
-    if source := stored.source_run(config, run, COMMAND):
-        config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
-    settings, files = FileFormat.from_stored(config.as_dict()), files_by_split(config, PARALLEL_SETS)
+def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
+    if not has_sacrebleu():
+        if config.select_by != "loss":
+            raise UsageError(f"--select_by={config.select_by}: {NO_SACREBLEU}")
+        _log.warning("%s. Without it, the run is scored by its loss alone.", NO_SACREBLEU)
+    if source := source_run(config, run, COMMAND):
+        config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
+    settings, files = FileFormat.from_stored(config.as_dict()), config.files_by_split(PARALLEL_SETS, {})
     training, schema = read_pairs(files.pop("train"), settings)
     given = {"train": training} | {
         name: read_pairs(each, settings, schema)[0] for name, each in files.items()
@@ -48,8 +48,8 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     config, pairs = config.with_text_defaults(), chosen.rows
 
     # Another version of the library may merge subwords in another order, so a resume keeps the run's own.
-    if source := source or (run if stored.has_started(run, COMMAND) else None):
-        preprocessor = Preprocessor.load(source, stored.stored_config(source, Config, COMMAND).tokenizer)
+    if source := source or (run if has_started(run, COMMAND) else None):
+        preprocessor = Preprocessor.load(source, stored_config(source, Config, COMMAND).tokenizer)
     else:
         preprocessor = Preprocessor.fit(pairs["train"], config)
     splits = {
@@ -68,11 +68,14 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
         "schema": dataclasses.asdict(schema),
     }
     sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
-    return Data(preprocessor, splits, rows, chosen, sources, counts), config
+    encoded = {
+        name: Encoded(each, pairs[name], rows if name == "train" else None) for name, each in splits.items()
+    }
+    return Prepared(preprocessor, encoded, sources, counts, chosen.files), config
 
 
 def _read_training(settings: dict[str, Any]) -> Pairs:
-    paths = files_by_split(Config.from_stored(settings), PARALLEL_SETS)["train"]
+    paths = Config.from_stored(settings).files_by_split(PARALLEL_SETS, {})["train"]
     return read_pairs(paths, FileFormat.from_stored(settings))[0]
 
 

@@ -3,26 +3,27 @@
 import dataclasses
 import itertools
 import logging
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from seqjax.data.datasets.sequence_sets import TAGGED_SETS
 from seqjax.data.io.conll import MAX_WORDS
 from seqjax.data.io.hashes import content_hash
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.tasks import lm, stored
-from seqjax.tasks.files import files_by_split
+from seqjax.tasks import lm
+from seqjax.tasks.base import Prepared, inheriting, source_run
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
-from seqjax.tasks.splitting import Split, split_rows
+from seqjax.tasks.splitting import split_rows
 from seqjax.tasks.tagger import pretrained
 from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.preprocessor import Examples, Preprocessor
 from seqjax.tasks.tagger.scoring import warn_of_new_tags
 from seqjax.tasks.tagger.sentences import Sentences
 from seqjax.tasks.tagger.spans import are_span_tags
-from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
+from seqjax.training.stored import stored_config
 
 MAX_TAGS = 5_000
 
@@ -34,25 +35,20 @@ _MODEL_SETTINGS = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Data:
-    preprocessor: Preprocessor
-    sentences: Split[Sentences]
-    splits: dict[str, Examples]
-    sources: dict[str, Source]
-    language_model: lm.TrainedModel | None  # that the run starts from
+class Tagged(NamedTuple):
+    examples: Examples
+    tags: Sequence[Sequence[str]]  # as written, with any that training lacks
 
 
-def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
-    config = migration.as_started(config, COMMAND, run.record())
-    source, language_model = stored.source_run(config, run, COMMAND), None
+def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
+    source, language_model = source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model, source = lm.load(source.path), None
         config = pretrained.adopt_settings(config, language_model)
     elif source:
-        config = stored.inheriting(config, source, COMMAND, _MODEL_SETTINGS)
-        config = config.or_else(label_column=stored.stored_config(source, Config, COMMAND).label_column)
-    files = files_by_split(config, TAGGED_SETS)
+        config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
+        config = config.or_else(label_column=stored_config(source, Config, COMMAND).label_column)
+    files = config.files_by_split(TAGGED_SETS, {})
     given = {"train": Sentences.read(files.pop("train"), config)}
     given |= {split: Sentences.read(paths, config, given["train"].schema) for split, paths in files.items()}
     advice = "End each with an empty line, or give --valid"
@@ -77,7 +73,10 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
             config.vectors, content_hash([list(preprocessor.vector_words), preprocessor.vectors]), {}
         )
     config = config.with_tag_defaults(are_span_tags(preprocessor.tags))
-    return Data(preprocessor, chosen, splits, sources, language_model), config
+    words = {name: sum(map(len, each.words)) for name, each in sentences.items()}
+    facts = chosen.describe() | {"words": words, "schema": dataclasses.asdict(sentences["train"].schema)}
+    tagged = {name: Tagged(examples, sentences[name].tags) for name, examples in splits.items()}
+    return Prepared(preprocessor, tagged, sources, facts, chosen.files, language_model), config
 
 
 def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | None) -> Preprocessor:
@@ -107,4 +106,4 @@ def _check_tags(train: Sentences, preprocessor: Preprocessor, config: Config) ->
 
 def _read_training(settings: dict[str, Any]) -> Sentences:
     config = Config.from_stored(settings)
-    return Sentences.read(files_by_split(config, TAGGED_SETS)["train"], config)
+    return Sentences.read(config.files_by_split(TAGGED_SETS, {})["train"], config)

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.text.corpus import read_text, with_lf_line_ends
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
@@ -21,16 +22,16 @@ from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.sampling import SamplingConfig, sample
-from seqjax.tasks.files import as_paths
-from seqjax.tasks.lm import causal, fill_mask, masked, ngram, stored
+from seqjax.strict_json import to_json
+from seqjax.tasks.base import BuiltInModel, as_paths
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
-from seqjax.tasks.lm.config import Config
+from seqjax.tasks.lm import fill_mask, ngram, output
 from seqjax.tasks.lm.text_splits import new_text
-from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)
+
+_Encoding = Annotated[FileFormat, "encoding"]
 
 
 @jax.tree_util.register_dataclass
@@ -42,14 +43,16 @@ class Inputs:
     lengths: Any  # [...]: how many of each row's tokens are read
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TrainedModel:
-    config: Config
-    tokenizer: Tokenizer
-    model: LanguageModel | KneserNey = dataclasses.field(repr=False)
-    params: Params = dataclasses.field(repr=False)
-    step: int
-    record: dict[str, Any] = dataclasses.field(repr=False, default_factory=dict)
+class TrainedModel(BuiltInModel):
+    noun, formats = "a language model", ("text", "jsonl")
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.task.preprocessor
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return self.task.model if self.task.takes_steps else KneserNey.from_arrays(self.params)
 
     def evaluate(
         self,
@@ -61,14 +64,12 @@ class TrainedModel:
         """Scores text files as one stream. `dynamic` adds the scores of dynamic evaluation."""
         if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
             raise UsageError("--dynamic needs a neural model that predicts each next token")
-        text = self.tokenizer.tokenize(new_text(read_text(as_paths(files), encoding), self.record))
+        text = self.tokenizer.tokenize(
+            new_text(read_text(as_paths(files), encoding), self.run.existing_record())
+        )
         counts = {"tokens": len(text.tokens), "unknown_tokens": text.unknown_tokens}
-        if isinstance(self.model, KneserNey):
-            return ngram.score(self.model, text) | counts
-        if self._is_masked:
-            return masked.score(self.model, self.params, text, self.config.sequence_length) | counts
         adapted = dynamic_evaluation.score(self.model, self.params, text, dynamic) if dynamic else {}
-        static = causal.score(self.model, self.params, text)
+        static = self.task.evaluate(self.params, self.state, text)
         adapted.pop("unknown_share", None)
         return static | counts | {f"dynamic_{name}": value for name, value in adapted.items()}
 
@@ -121,17 +122,32 @@ class TrainedModel:
         ]
         return tokens, self._read(ids)[1 : len(ids) + 1]
 
+    def evaluate_command(
+        self,
+        paths: Sequence[str],
+        files: _Encoding,
+        switch: dynamic_evaluation.Switch,
+        dynamic: dynamic_evaluation.DynamicConfig,
+    ) -> Metrics:
+        if not switch.dynamic and dynamic != dynamic_evaluation.DynamicConfig():
+            raise UsageError("the --dynamic_ settings need --dynamic")
+        return self.evaluate(paths, files.encoding, dynamic=dynamic if switch.dynamic else None)
+
+    def predict_command(
+        self, path: str, output_format: str, files: _Encoding, options: output.PredictionConfig
+    ) -> None:
+        if options.states:
+            sys.stdout.write(
+                to_json(output.write_states(self, path, files.encoding, options.states, options.blank))
+            )
+        else:
+            output.write_predictions(
+                self, path, files.encoding, options, output_format == "jsonl", sys.stdout
+            )
+
     def as_function(self) -> Callable[..., tuple[Carry, jax.Array]]:
-        """`(params, inputs, carry=None) -> (carry, logits [..., T, V])`, on `Inputs` or tokens `[..., T]`."""
-        model = self._neural()
-
-        def apply(params: Params, inputs: Inputs | jax.Array, carry: Carry | None = None) -> Any:
-            inputs = inputs if isinstance(inputs, Inputs) else self._as_inputs(jnp.asarray(inputs))
-            bound = model.bind({"params": params})
-            carry, states = bound.hidden_states(inputs.tokens, carry, lengths=inputs.lengths)
-            return carry, bound.logits(states)
-
-        return apply
+        self._neural()
+        return super().as_function()
 
     def encode(self, texts: Sequence[str]) -> Inputs:
         """Each row is a line break and a text. For a masked model, a second line break follows."""
@@ -171,14 +187,6 @@ class TrainedModel:
             raise UsageError("the run holds an n-gram model, which has no network, embeddings or states")
         return self.model
 
-    def _as_inputs(self, tokens: jax.Array) -> Inputs:
-        if not self._is_masked:
-            return Inputs(tokens, None)
-        # It reads backwards too, so it must start at the line break that ends each text.
-        steps = jax.lax.broadcasted_iota(np.int32, tokens.shape, tokens.ndim - 1)
-        last = steps.max(-1, where=tokens != self.tokenizer.start_id, initial=0)
-        return Inputs(tokens, (last + 2).clip(max=tokens.shape[-1]))
-
     def _read(self, ids: np.ndarray) -> np.ndarray:
         """The states of a line between two line breaks."""
         length, line_break = len(ids) + 2, self.tokenizer.start_id
@@ -199,22 +207,6 @@ class TrainedModel:
             memory.check_fits(size, f"a line with {len(places):,} masks", "their number")
         states = self._read(ids)[np.add(places, self._is_masked)]
         return np.stack([_softmax(self.model, self.params, state) for state in states])
-
-
-def load(workdir: str | os.PathLike[str]) -> TrainedModel:
-    """The best checkpoint so far of the run in `workdir`, which may still be training."""
-    run = RunDirectory(workdir)
-    config, checkpoints = stored.config(run), Checkpoints(run.path)
-    checkpoints.require_one()
-    tokenizer = stored.tokenizer(run, config)
-    if config.model == "ngram":
-        step, arrays = checkpoints.best_params(None)
-        return TrainedModel(
-            config, tokenizer, KneserNey.from_arrays(arrays), arrays, step, run.existing_record()
-        )
-    model = config.make_model(tokenizer.vocab_size)
-    step, params = checkpoints.best_params(jax.eval_shape(model.init_params, jax.random.key(0)))
-    return TrainedModel(config, tokenizer, model, params, step, run.existing_record())
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -1,17 +1,12 @@
 """A trained forecaster, loaded from its run directory."""
 
-import dataclasses
-import functools
 import logging
-import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import sys
+from collections.abc import Iterable, Sequence
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seqjax.cells.base import Params
 from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import TableFormat
 from seqjax.data.series.patterns import Even
@@ -20,36 +15,24 @@ from seqjax.data.series.schema import TimeFormat
 from seqjax.data.series.stamps import Stamps
 from seqjax.data.series.timeline import Timeline
 from seqjax.errors import UsageError, listed
-from seqjax.models.forecaster import Forecaster, Inputs
-from seqjax.models.probe import ProbeInputs
-from seqjax.tasks.files import File, Files, as_sources
-from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.model import Model, apply, init_params, make_model
+from seqjax.models.forecaster import Inputs
+from seqjax.pictures import save_png
+from seqjax.tasks.base import BuiltInModel, File, Files, Plot, as_sources
 from seqjax.tasks.forecaster.output import Forecast, SeriesForecast
 from seqjax.tasks.forecaster.parts import Part, observed
-from seqjax.tasks.forecaster.preprocessor import History, Id, Preprocessor
+from seqjax.tasks.forecaster.preprocessor import History, Id
 from seqjax.tasks.forecaster.scaling import Scale
-from seqjax.tasks.forecaster.scoring import Scorer
 from seqjax.tasks.forecaster.seen import seen_by
 from seqjax.tasks.forecaster.splits import Split
 from seqjax.tasks.forecaster.windows import Steps
-from seqjax.tasks.stored import stored_config
-from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.metrics import Metrics
 from seqjax.training.migration.series import with_calendar
-from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TrainedModel:
-    config: Config
-    preprocessor: Preprocessor = dataclasses.field(repr=False)
-    model: Model = dataclasses.field(repr=False)
-    params: Params = dataclasses.field(repr=False)
-    step: int
-    run: RunDirectory = dataclasses.field(repr=False)
+class TrainedModel(BuiltInModel):
+    noun, formats = "a forecaster", ("csv", "jsonl")
 
     def evaluate(
         self,
@@ -70,7 +53,7 @@ class TrainedModel:
             part = Part.whole(table)
         part.require_new_rows()
         split = Split.of(part, preprocessor.histories(table), preprocessor, self.config)
-        scores = Scorer(self.config, self.preprocessor, self.model).score(self.params, split)
+        scores = self.task.evaluate(self.params, self.state, split)
         return scores | {"examples": part.new_rows, "windows": len(split.origins)}
 
     def predict(self, history: ArrayLike, id: str | int | Sequence[str | int] = ()) -> Forecast:
@@ -110,21 +93,22 @@ class TrainedModel:
             self.preprocessor.targets, series, self.config.coverage, time_column or "step", id_columns
         )
 
-    def as_function(self) -> Callable[[Params, Inputs], Any]:
-        """`(params, inputs) -> forecasts [B, horizon, targets]`, standardised as the inputs are."""
-        return functools.partial(apply, self.model)
+    def evaluate_command(self, paths: Sequence[str], files: TableFormat, times: TimeFormat) -> Metrics:
+        return self.evaluate(paths, files, times)
+
+    def predict_command(
+        self, path: str, output_format: str, files: TableFormat, times: TimeFormat, picture: Plot
+    ) -> None:
+        forecast = self.predict_file(path, files, times)
+        if picture.plot:
+            save_png(picture.plot, forecast.draw())
+        (forecast.write_json_lines if output_format == "jsonl" else forecast.write_csv)(sys.stdout)
 
     def encode(self, histories: Iterable[ArrayLike]) -> Inputs:
         """The last window of each of the histories that `predict` takes, as one batch."""
         parts = (self._last_steps({(): self._history(each)}, "a history") for each in histories)
         rows = [steps.windows(origins, self.config) for steps, origins in parts]
         return Inputs(*map(np.concatenate, zip(*rows, strict=True)))
-
-    def token_vectors(self) -> tuple[list[str], np.ndarray]:
-        raise UsageError("this run has no embeddings of words: its inputs are numbers")
-
-    def probe_inputs(self, text: str | None) -> ProbeInputs:
-        raise UsageError("--gates and --gradient_flow cannot look into a forecaster")
 
     def _read(self, source: File, layout: TableFormat | None, times: TimeFormat | None) -> SeriesTable:
         return self.preprocessor.read(as_sources(source)[0], layout or TableFormat(), times or TimeFormat())
@@ -172,28 +156,14 @@ class TrainedModel:
     def _forecasts(
         self, steps: Steps, origins: np.ndarray, timelines: dict[Id, Timeline]
     ) -> list[SeriesForecast]:
-        scorer, units = Scorer(self.config, self.preprocessor, self.model), steps.scale_at(origins)
+        scorer, units = self.task.scorer(self.state), steps.scale_at(origins)
         _, found, scale = map(
             np.concatenate, zip(*scorer.forecasts(self.params, steps, origins), strict=True)
         )
-        reach = scorer.widths(self.params) * scale
+        reach = scorer.widths() * scale
         histories = (
             Scale(*own).decode(steps.inputs.targets[first:origin])
             for first, origin, *own in zip(steps.starts[:-1], origins, *steps.scales, strict=True)
         )
         bounds = map(units.decode, (found, scorer.bounded(found - reach, units), found + reach))
         return list(map(SeriesForecast, timelines, *bounds, histories, timelines.values()))
-
-
-def load(workdir: str | os.PathLike[str]) -> TrainedModel:
-    """The best checkpoint so far of the run in `workdir`, which may still be training."""
-    run = RunDirectory(workdir)
-    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
-    checkpoints.require_one()
-    preprocessor, abstract_params = Preprocessor.load(run), None
-    if isinstance(model := make_model(config, preprocessor), Forecaster):
-        abstract_params = jax.eval_shape(
-            functools.partial(init_params, model, preprocessor, config), jax.random.key(0)
-        )
-    step, params = checkpoints.best_params(abstract_params)
-    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
+from seqjax.tasks.base import Prepared, source_run
 from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_preprocessor, pretrained_source
@@ -15,11 +17,11 @@ from seqjax.tasks.classifier.row_tokenizer import suitable_kind
 from seqjax.tasks.classifier.rows import LabelledRows
 from seqjax.tasks.classifier.splits import find_labels, make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
-from seqjax.tasks.stored import has_started, source_run, stored_config
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Source
+from seqjax.training.splits import Source
+from seqjax.training.stored import has_started, stored_config
 
 _log = logging.getLogger(__name__)
 
@@ -34,19 +36,8 @@ _MODEL_SETTINGS = (
 _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Data:
-    preprocessor: Preprocessor
-    splits: dict[str, Examples]
-    sources: dict[str, Source]
-    counts: dict[str, Any]
-    files: dict[str, bytes]  # that record the split
-    language_model: lm.TrainedModel | None  # that the run starts from
-
-
-def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
-    """The data, and `config` with every default that shapes the model. No text is held after this."""
-    config = migration.as_started(config, COMMAND, run.record())
+def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
+    """No text is held after this."""
     source, language_model = source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model = lm.load(source.path)
@@ -81,7 +72,7 @@ def prepare(config: Config, run: RunDirectory) -> tuple[Data, Config]:
     sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
     sources |= pretrained_source(preprocessor, config)
     counts = split.describe() | _count(rows, splits, preprocessor) | {"schema": dataclasses.asdict(schema)}
-    return Data(preprocessor, splits, sources, counts, split.files, language_model), config
+    return Prepared(preprocessor, splits, sources, counts, split.files, language_model), config
 
 
 def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:

@@ -1,46 +1,35 @@
 """A trained tagger, loaded from its run directory."""
 
-import dataclasses
 import itertools
-import os
+import sys
+import typing
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 
-from seqjax.cells.base import Params
 from seqjax.data.io.conll import MAX_WORDS, TaggedFile
-from seqjax.data.io.row_settings import TagFormat
+from seqjax.data.io.row_settings import FileFormat, TagFormat
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
-from seqjax.models.tagger import Inputs, Tagger
-from seqjax.tasks.files import File, Files, as_sources
+from seqjax.models.tagger import Inputs
+from seqjax.tasks.base import BuiltInModel, File, Files, as_sources
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
-from seqjax.tasks.stored import stored_config, stored_schema
 from seqjax.tasks.tagger import scoring
-from seqjax.tasks.tagger.config import COMMAND, Config
-from seqjax.tasks.tagger.preprocessor import Preprocessor
+from seqjax.tasks.tagger.data import Tagged
 from seqjax.tasks.tagger.sentences import Sentences
-from seqjax.training.checkpoints import Checkpoints
-from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task import Metrics
+from seqjax.training.metrics import Metrics
 
-# What `evaluate` and `predict_file` can be told about a file.
-FILE_KEYWORDS = ("encoding", "label_column", "text_column", "header")
+_FileFlags = Annotated[FileFormat, "encoding", "label_column", "text_column", "header"]
+_Layout = Annotated[FileFormat, "format"]
 
 _PREDICT_BATCH_SIZE = 2048
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TrainedModel:
-    config: Config
-    preprocessor: Preprocessor = dataclasses.field(repr=False)
-    model: Tagger = dataclasses.field(repr=False)
-    params: Params = dataclasses.field(repr=False)
-    step: int
-    run: RunDirectory = dataclasses.field(repr=False)
+class TrainedModel(BuiltInModel):
+    noun, formats = "a tagger", ("text",)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -59,13 +48,13 @@ class TrainedModel:
         settings = self._format(
             encoding=encoding, label_column=label_column, text_column=text_column, header=header
         )
-        sentences = Sentences.read(as_sources(files), settings, stored_schema(self.run))
+        sentences = Sentences.read(as_sources(files), settings, self.schema)
         sentences = sentences.take(
             rows_to_score(stored_split_keys(self.run), sentences.keys(), sentences.name)
         )
         scoring.warn_of_new_tags(sentences, self.preprocessor)
         examples = self.preprocessor.encode(sentences.words, sentences.tags)
-        metrics = scoring.score(self.model, self.params, self.preprocessor, examples, sentences.tags)
+        metrics = self.task.evaluate(self.params, self.state, Tagged(examples, sentences.tags))
         return metrics | {"examples": len(sentences.words), "words": len(examples.forms.values)}
 
     def predict(self, sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
@@ -91,14 +80,19 @@ class TrainedModel:
         settings = self._format(
             encoding=encoding, label_column=label_column, text_column=text_column, header=header
         )
-        file = TaggedFile(as_sources(path)[0], settings, stored_schema(self.run), self.labels, as_lines)
+        file = TaggedFile(as_sources(path)[0], settings, self.schema, self.labels, as_lines)
         sentences = iter(file)
         while group := list(itertools.islice(sentences, _PREDICT_BATCH_SIZE)):
             yield "".join(map(file.with_tags, group, self.predict(each.words for each in group)))
 
-    def as_function(self) -> Callable[[Params, Inputs], Any]:
-        """`(params, inputs) -> logits [B, T, tags]`, to which a CRF adds its transitions."""
-        return lambda params, inputs: self.model.apply({"params": params}, inputs)
+    def evaluate_command(self, paths: Sequence[str], files: _FileFlags) -> Metrics:
+        return self.evaluate(paths, **_keywords(files))
+
+    def predict_command(self, path: str, output_format: str, files: _FileFlags, layout: _Layout) -> None:
+        if layout.format not in (None, "lines", "table"):
+            raise UsageError(f"--format={layout.format}: a tagger reads lines or a table")
+        as_lines = None if layout.format is None else layout.format == "lines"
+        sys.stdout.writelines(self.predict_file(path, as_lines=as_lines, **_keywords(files)))
 
     def encode(self, sentences: Iterable[str | Sequence[str]]) -> Inputs:
         """What `predict` takes, as one padded batch."""
@@ -126,6 +120,10 @@ class TrainedModel:
         return TagFormat(comments=self.config.comments, **given)
 
 
+def _keywords(files: FileFormat) -> dict[str, Any]:
+    return {name: getattr(files, name) for name in typing.get_args(_FileFlags)[1:]}
+
+
 def _words(sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
     if isinstance(sentences, str):
         raise TypeError("sentences is one text; expected a list of them")
@@ -133,16 +131,3 @@ def _words(sentences: Iterable[str | Sequence[str]]) -> list[list[str]]:
     if any(len(row) > MAX_WORDS for row in rows):
         raise UsageError(f"a sentence is longer than the limit of {MAX_WORDS:,} words")
     return [[unicodedata.normalize("NFC", word) for word in row] for row in rows]
-
-
-def load(workdir: str | os.PathLike[str]) -> TrainedModel:
-    """The best checkpoint so far of the run in `workdir`, which may still be training."""
-    run = RunDirectory(workdir)
-    config, checkpoints = stored_config(run, Config, COMMAND), Checkpoints(run.path)
-    checkpoints.require_one()
-    preprocessor = Preprocessor.load(run, config)
-    model = preprocessor.make_model(config)
-    step, params = checkpoints.best_params(
-        jax.eval_shape(lambda: preprocessor.init_params(model, jax.random.key(0)))
-    )
-    return TrainedModel(config, preprocessor, model, params, step, run)

@@ -1,0 +1,255 @@
+"""Calling a task's loss: weighing its rows, handing it its state, and checking what it returns."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.base import Carry, Params
+from seqjax.errors import UsageError, described, listed
+from seqjax.training import splits
+from seqjax.training.evaluation import map_batches
+from seqjax.training.metrics import Metrics
+from seqjax.training.packing import Buffers
+
+if TYPE_CHECKING:
+    from seqjax.training.task import Task
+
+_EXTRAS = ("state", "carry")
+_LOGGED_ANYWAY = ("step", "grad_norm", "learning_rate", "seconds", "tokens_per_second", "examples_per_second")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Padded:
+    """A batch whose rows past the first `rows` only fill it up for the devices."""
+
+    batch: Any
+    rows: int = dataclasses.field(metadata={"static": True})
+
+
+class Outcome(NamedTuple):
+    metrics: dict[str, jax.Array]  # means over the batch, among them the "loss" to report
+    buffers: Buffers
+    carry: Carry
+    weight: Any  # of the whole batch, beside others
+
+
+def loss_of(
+    task: "Task", weights: Params, buffers: Buffers, carry: Carry, padded: Padded, key: jax.Array | None
+) -> tuple[jax.Array, Outcome]:
+    """The scalar to minimise, from a task's packed arrays."""
+    name = _loss_method(task)
+    method, names = f"{type(task).__name__}.{name}", _parameters(getattr(task, name))
+    params, state = task._packing.unpack(weights, buffers)
+    batch, size = padded.batch, splits.count_rows(padded.batch)
+    extras = {each: value for each, value in zip(_EXTRAS, (state, carry), strict=True) if each in names}
+    if size > padded.rows and ("state" in extras or buffers.get("others")):
+        # Batch statistics would count the padding.
+        (batch, extras), size = _trimmed(batch, extras, padded.rows), padded.rows
+    shares, total = _row_weights(task, batch, size, padded.rows)
+    if name == "loss":
+        found = weighted_rows(task, params, batch, key, shares, extras)
+    else:
+        found = _call(task.batch_loss, method, params, batch, key, weights=shares, **extras)
+    value, metrics, *rest = _parts(found, method, extras)
+    if jnp.shape(value):
+        raise UsageError(f"{method} returned {described(value)}; expected one scalar")
+    means = {each: _mean(x, shares, method, each) for each, x in ({"loss": value} | metrics).items()}
+    following = dict(zip(extras, rest, strict=True))
+    if "state" in following or buffers.get("others"):  # An NNX module updates its statistics in place.
+        buffers = jax.lax.stop_gradient(task._packing.pack(params, following.get("state", state), name)[1])
+    if "carry" in following:
+        carry = _next_carry(following["carry"], extras["carry"], carry, method)
+    return value, Outcome(means, buffers, carry, total)
+
+
+def weighted_rows(
+    task: "Task", params: Params, batch: Any, key: Any, weights: Any, extras: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """What `batch_loss` returns, from `loss`."""
+    method = f"{type(task).__name__}.loss"
+    values, *rest = _parts(_call(task.loss, method, params, batch, key, **extras), method, extras)
+    if values.shape != weights.shape:
+        advice = "For a loss that is no mean of rows, write batch_loss" if not values.ndim else ""
+        raise UsageError(
+            f"{method} returned {described(values)}; expected one value a row, of shape {weights.shape}. "
+            + (advice or "Reduce its other axes, and check that no broadcast has added one")
+        )
+    return _weighted(values, weights), *rest
+
+
+def with_state(function: Callable[..., Any], state: Any) -> Callable[..., Any]:
+    return functools.partial(function, state=state) if "state" in _parameters(function) else function
+
+
+def inputs_of(task: "Task", batch: Any) -> tuple[Any, ...]:
+    """`predict`'s arguments: a batch's arrays by their names, or else its only one, or else the batch."""
+    _, *parameters = (p for p in _parameters(task.predict).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+    names = [each.name for each in parameters if each.default is each.empty and each.name != "state"]
+    named = batch._asdict() if hasattr(batch, "_asdict") else batch if isinstance(batch, Mapping) else {}
+    if all(name in named for name in names):
+        return tuple(named[name] for name in names)
+    if len(names) == 1 and (
+        names == ["batch"] or not isinstance(batch, Mapping | tuple) or batch is not named
+    ):
+        return (batch[0],) if type(batch) in (tuple, list) and names != ["batch"] else (batch,)
+    if len(names) == len(named) == 1:
+        return tuple(named.values())
+    raise UsageError(
+        f"{type(task).__name__}.predict takes {listed(names)}, and the data holds {described(batch)}. Give "
+        "its parameters the arrays' names, or call one `batch` to get them all"
+    )
+
+
+class Programs(NamedTuple):
+    """A task's compiled evaluation, as `map_batches` takes it."""
+
+    metrics: Callable[..., Any]
+    predict: Callable[..., Any]
+
+    @classmethod
+    def of(cls, task: "Task") -> "Programs":
+        def metrics(_: None, packed: Any, batch: Any) -> Any:
+            rows = splits.count_rows(batch)
+            carry = task.initial_carry(task._packing.unpack(*packed)[0], rows)
+            outcome = loss_of(task, packed[0], packed[1], carry, Padded(batch, rows), None)[1]
+            return outcome.metrics, jnp.asarray(outcome.weight)
+
+        def predict(_: None, packed: Any, batch: Any) -> Any:
+            params, state = task._packing.unpack(*packed)
+            found, rows = (
+                with_state(task.predict, state)(params, *inputs_of(task, batch)),
+                splits.count_rows(batch),
+            )
+            if not all(np.shape(leaf)[:1] == (rows,) for leaf in jax.tree.leaves(found) or [None]):
+                raise UsageError(
+                    f"{type(task).__name__}.predict returned {described(found)}; expected the {rows} rows "
+                    "first"
+                )
+            return found
+
+        return cls(jax.jit(metrics), jax.jit(predict))
+
+
+def mean_metrics(task: "Task", params: Params, state: Any, split: Any) -> Metrics:
+    sums, weights = collections.defaultdict(list), []
+    for metrics, weight in _over_batches(task._programs.metrics, task, params, state, split):
+        weights.append(float(weight))
+        for name, value in metrics.items():
+            sums[name].append(float(value) * float(weight))
+    if not (total := math.fsum(weights)):
+        raise UsageError(f"{type(task).__name__}.row_weights returned 0 for every row of a split")
+    return {name: float(np.sum(sums[name])) / total for name in dict.fromkeys(["loss", *sums])}
+
+
+def predictions(task: "Task", params: Params, state: Any, split: Any) -> Iterator[Any]:
+    """Of each batch, in order."""
+    return _over_batches(task._programs.predict, task, params, state, split)
+
+
+def _over_batches(program: Callable[..., Any], task: "Task", params: Params, state: Any, split: Any) -> Any:
+    packed, batches = task._packing.pack(params, state), splits.in_batches(split, task.config.batch_size)
+    found = map_batches(program, None, packed, batches, lambda rows: (splits.take(split, rows),))
+    return (outputs for _, outputs in found)
+
+
+def _loss_method(task: "Task") -> str:
+    """The one that is overridden last, so that a subclass may change either. `Task` itself has both."""
+    own = next(vars(base) for base in type(task).__mro__ if {"loss", "batch_loss"} & vars(base).keys())
+    return "batch_loss" if "batch_loss" in own and "_lacks" not in own else "loss"
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def _call(
+    function: Callable[..., Any], method: str, params: Params, batch: Any, key: Any, **named: Any
+) -> Any:
+    arguments = (params, batch) if "key" in _parameters(function) else (params, batch, key)
+    named |= {"key": key} if len(arguments) == 2 else {}
+    try:
+        inspect.signature(function).bind(*arguments, **named)
+    except TypeError as error:
+        expected = "params, batch, key" + ", weights" * ("weights" in named)
+        raise UsageError(
+            f"{method} takes ({', '.join(_parameters(function))}); expected ({expected})"
+        ) from error
+    return function(*arguments, **named)
+
+
+def _parts(found: Any, method: str, extras: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The loss, the metrics and the next of each of the `extras`."""
+    parts = found if isinstance(found, tuple) else (found, {})
+    is_whole = len(parts) == 2 + len(extras) and isinstance(parts[1], Mapping)
+    if not (is_whole and hasattr(parts[0], "dtype") and jnp.issubdtype(parts[0].dtype, jnp.floating)):
+        expected = ", ".join(
+            ["an array of floats", "a dict of metrics", *(f"the next {each}" for each in extras)]
+        )
+        raise UsageError(f"{method} returned {described(found)}; expected ({expected})")
+    return parts[0], dict(parts[1]), *parts[2:]
+
+
+def _row_weights(task: "Task", batch: Any, size: int, rows: int) -> tuple[Any, Any]:
+    """Each row's share of the batch, and their total before that."""
+    is_real = np.arange(size) < rows
+    if (given := task.row_weights(batch)) is None:
+        return (is_real / rows).astype(np.float32), rows
+    if np.shape(given) != (size,):
+        method = f"{type(task).__name__}.row_weights"
+        raise UsageError(
+            f"{method} returned {described(given)}; expected one value a row, of shape ({size},)"
+        )
+    given = jnp.where(is_real, given, 0).astype(jnp.float32)
+    return given / jnp.where(given.any(), given.sum(), 1), given.sum()
+
+
+def _mean(values: Any, weights: Any, method: str, name: str) -> jax.Array:
+    if not isinstance(name, str) or name in _LOGGED_ANYWAY or name.startswith("valid_"):
+        raise UsageError(f"{method} returned a metric named {name!r}, which the log cannot take. Rename it")
+    is_real = isinstance(values, jax.Array | np.ndarray | np.generic | int | float) and not jnp.iscomplexobj(
+        values
+    )
+    if not is_real or np.shape(values) not in ((), weights.shape):
+        raise UsageError(
+            f"{method} returned {described(values)} as {name!r}; expected one value a row, of shape "
+            f"{weights.shape}, or one for the batch"
+        )
+    values = jnp.asarray(values, jnp.float32)
+    return _weighted(values, weights) if values.ndim else values
+
+
+def _weighted(values: jax.Array, weights: Any) -> jax.Array:
+    """A row that does not count may be 0 / 0."""
+    counts_all = isinstance(weights, np.ndarray) and weights.all()
+    return jnp.sum((values if counts_all else jnp.where(weights > 0, values, 0)) * weights)
+
+
+def _trimmed(batch: Any, extras: dict[str, Any], rows: int) -> tuple[Any, dict[str, Any]]:
+    carry = {name: splits.take(extras[name], slice(rows)) for name in extras.keys() & {"carry"}}
+    return splits.take(batch, slice(rows)), extras | carry
+
+
+def _next_carry(found: Carry, given: Carry, padded: Carry, method: str) -> Carry:
+    def shapes(tree: Any) -> Any:
+        return jax.tree.structure(tree), [*map(np.shape, jax.tree.leaves(tree))]
+
+    if shapes(found) != shapes(given):
+        raise UsageError(
+            f"{method} returned {described(found)} as its carry; expected {described(given)}, as "
+            "initial_carry does"
+        )
+    return jax.tree.map(
+        lambda new, old: (new if len(new) == len(old) else jnp.concatenate([new, old[len(new) :]])).astype(
+            old.dtype
+        ),
+        *(found, padded),
+    )

@@ -1,0 +1,79 @@
+"""Reading a run's settings and task back, to use its model or to start another run from it."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seqjax.errors import UsageError
+from seqjax.models.cell_outputs import agree
+from seqjax.models.config import RecurrentConfig
+from seqjax.training import task_settings
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.config import TrainingConfig
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Task
+from seqjax.training.task_outputs import task_outputs
+
+_Config = TypeVar("_Config", bound=TrainingConfig)
+_Task = TypeVar("_Task", bound=Task)
+
+
+def stored_settings(path: Path, record: dict[str, Any], kind: type[_Config]) -> _Config:
+    """Raises if the run's cell is not trusted, or no longer computes what it did."""
+    return _with_its_cell(kind.from_stored(record["settings"]), record, path)
+
+
+def stored_config(run: RunDirectory, kind: type[_Config], command: str) -> _Config:
+    """The run's settings, if its files are whole, and its cell is trusted and computes what it did."""
+    return stored_settings(run.path, _whole_record(run, command), kind)
+
+
+def stored_task(run: RunDirectory, given: _Task | type[_Task]) -> _Task:
+    """With the run's settings and files, if it computes what it did."""
+    record = _whole_record(run, given.command)
+    task = task_settings.from_stored(given, record["settings"])
+    _with_its_cell(task.config, record, run.path)
+    Checkpoints(run.path).require_one()
+    task = task.restore(run)
+    check_task_outputs(task, record, run.path, training=False)
+    return task
+
+
+def check_task_outputs(task: Task, record: dict[str, Any], path: Path, training: bool) -> None:
+    if not (stored := record.get("task_outputs")):
+        return
+    found = task_outputs(task, stored["batch"], training)
+    for name, rows in stored["outputs"].items():
+        if (training or name != "training loss") and not agree({name: rows}, found):
+            raise UsageError(
+                f"the code of {record['settings']['task']} has changed since the run in {path} was trained: "
+                f"{type(task).__name__} gives {'other' if name[-1] == 's' else 'another'} {name} for fixed "
+                "inputs, so the weights no longer mean what they did. Restore the code, or train afresh in a "
+                "new --workdir"
+            )
+
+
+def has_started(run: RunDirectory, command: str) -> bool:
+    """Whether the run has weights, and the files that go with them, which are otherwise made again."""
+    record = run.record()
+    if record is None or record["command"] != command:
+        return False
+    return bool(Checkpoints(run.path).steps()) and not run.faults(record["assets"])
+
+
+def _whole_record(run: RunDirectory, command: str) -> dict[str, Any]:
+    record = run.existing_record()
+    if record["command"] != command:
+        raise UsageError(f"{run.path} holds a run of {record['command']}, not of {command}")
+    if Checkpoints(run.path).steps():  # Before that, the files may still be on their way.
+        for name, fault in run.faults(record["assets"]).items():
+            raise UsageError(
+                f"{run.path / name} is {fault}. Restore it from a copy, or repeat the training command to "
+                "make it again"
+            )
+    return record
+
+
+def _with_its_cell(config: _Config, record: dict[str, Any], path: Path) -> _Config:
+    if isinstance(config, RecurrentConfig):
+        config.check_cell_outputs(record.get("cell_outputs"), path)
+    return config

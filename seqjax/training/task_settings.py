@@ -1,0 +1,207 @@
+"""A task's settings as one flat set of flags: its own fields, and those of its `config`."""
+
+import dataclasses
+import difflib
+import inspect
+import math
+import re
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from seqjax.errors import UsageError, described
+from seqjax.models import imports
+from seqjax.settings import Declaration, Section, Settings, as_flag, declarations_of, default_of, setting
+from seqjax.training.config import TrainingConfig
+from seqjax.training.distributed import ProcessConfig
+from seqjax.training.task import Task
+
+TASKS = imports.Kind("task", Task, {}, "Decay")
+
+_Task = TypeVar("_Task", bound=Task)
+_COMMANDS_OWN = ("workdir", "flagfile", "trust_code", "help", "on_log")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NamedTask(Settings):
+    task: str = setting("", "A subclass of seqjax.Task, as module:Class.", required=True)
+    task_folder: str | None = setting(
+        None,
+        "Where to look first for the module of --task. Default: the current directory, then Python's path.",
+        is_path=True,
+        defines_result=False,
+    )
+
+
+def is_built_in(cls: type[Task]) -> bool:
+    """Whether it has a command of its own, which its subclasses lack."""
+    return "command" in vars(cls) and cls.__module__.startswith("seqjax.")
+
+
+def naming(cls: type[Task]) -> dict[str, Any]:
+    """The settings that name a user's task."""
+    if is_built_in(cls):
+        return {}
+    name = imports.name_of(TASKS, cls)
+    return {"task": name, "task_folder": imports.source_folder(name)}
+
+
+def default_config(cls: type[Task]) -> TrainingConfig:
+    return default_of(cls.__dataclass_fields__["config"])
+
+
+def declarations(cls: type[Task]) -> list[Declaration]:
+    """Every flag, with this task's default."""
+    check_class(cls)
+    config = default_config(cls)
+    own = [
+        dataclasses.replace(
+            item, spec=dataclasses.replace(item.spec, section=item.spec.section or Section.TASK)
+        )
+        for item in declarations_of(cls)
+    ]
+    return own + [
+        dataclasses.replace(item, default=getattr(config, item.name)) for item in config.declarations()
+    ]
+
+
+def check_class(cls: type[Task]) -> None:
+    name, fields = cls.__name__, {field.name for field in dataclasses.fields(cls)}
+    for each, hint in inspect.get_annotations(cls).items():
+        is_shared = typing.get_origin(hint) is typing.ClassVar or "ClassVar" in str(hint)
+        if "__dataclass_fields__" not in vars(cls) and not is_shared:
+            raise UsageError(
+                f"{name} has the field {each}, so declare it with @dataclasses.dataclass(frozen=True)"
+            )
+    if not isinstance(config := default_config(cls), TrainingConfig):
+        raise UsageError(
+            f"{name}.config holds the training flags, so its default must be a seqjax.TrainingConfig"
+        )
+    if clash := sorted(fields & config.as_dict().keys()):
+        raise UsageError(
+            f"{name} has a field {clash[0]}, which is a training flag already. Rename it. The flag is "
+            f"self.config.{clash[0]}, and `config: seqjax.TrainingConfig = "
+            f"seqjax.TrainingConfig({clash[0]}=...)` sets its default"
+        )
+    taken = {*dir(Task), *_COMMANDS_OWN, *NamedTask.__dataclass_fields__, *ProcessConfig().as_dict()}
+    if clash := sorted(fields & taken - {"config", "select_by", "maximize", "_flagged"}):
+        raise UsageError(f"{name} has a field {clash[0]}, and seqjax uses that name. Rename it")
+
+
+def from_flags(cls: type[_Task], values: Mapping[str, Any]) -> _Task:
+    """Takes the values that belong to the task."""
+    check_class(cls)
+    return _make(cls, _config_with(default_config(cls), values), values)
+
+
+def with_flags(task: _Task, values: Mapping[str, Any]) -> _Task:
+    """A copy with these values, of which each must belong to it."""
+    if not isinstance(task, Task):
+        raise UsageError(f"the task is {described(task)}; expected an instance of a subclass of seqjax.Task")
+    names = [item.name for item in declarations(type(task))]
+    if not isinstance(task.config, expected := type(default_config(type(task)))):
+        raise UsageError(
+            f"config is {described(task.config)}; expected a {expected.__module__}.{expected.__name__}"
+        )
+    for name in values.keys() - {*names, *task.config.as_dict()}:
+        close = difflib.get_close_matches(name, names, n=1)
+        raise UsageError(
+            f"{type(task).__name__} has no setting {name!r}" + "".join(f". Did you mean {c}?" for c in close)
+        )
+    return _make(type(task), _config_with(task.config, values), values, task)
+
+
+def from_stored(given: _Task | type[_Task], values: Mapping[str, Any]) -> _Task:
+    """An instance gives the fields that no flag can."""
+    cls, task = (given, None) if isinstance(given, type) else (type(given), given)
+    check_class(cls)
+    return _make(cls, type(task.config if task else default_config(cls)).from_stored(values), values, task)
+
+
+def with_config(task: _Task, config: TrainingConfig) -> _Task:
+    """A copy that keeps the data that has been read."""
+    copy = dataclasses.replace(task, config=config)
+    vars(copy).update({name: vars(task)[name] for name in vars(task).keys() & {"splits", "order"}})
+    return copy
+
+
+def own_settings(task: Task) -> dict[str, Any]:
+    """As they are stored. JSON has no infinity, which only a default can be."""
+    values = {item.name: item.checked(getattr(task, item.name)) for item in declarations_of(type(task))}
+    return {
+        name: value for name, value in values.items() if not isinstance(value, float) or math.isfinite(value)
+    }
+
+
+def objects(task: Task) -> dict[str, str]:
+    """A description of each field that no flag can give, unless it has its default."""
+    flags = {"config", *(item.name for item in declarations_of(type(task)))}
+    fields = [
+        field
+        for field in dataclasses.fields(task)
+        if field.init and field.compare and field.name not in flags
+    ]
+    found = {field.name: (_description(getattr(task, field.name)), default_of(field)) for field in fields}
+    return {name: text for name, (text, default) in found.items() if text != _description(default)}
+
+
+def is_from_flags(task: Task) -> bool:
+    """Whether flags could give all that it holds."""
+    others = [
+        getattr(group, field.name) is field.default
+        for group in (task, task.config)
+        for field in dataclasses.fields(group)
+        if not field.compare and field.default is None
+    ]
+    return all(others) and not objects(task)
+
+
+def flagfile(task: Task) -> str:
+    values = naming(type(task)) | own_settings(task) | task.config.as_dict()
+    return "".join(f"{as_flag(name, value)}\n" for name, value in values.items())
+
+
+def _description(value: Any) -> str:
+    """The same in every process. Of an array it is the shape, since the data is compared by itself."""
+
+    def text(leaf: Any) -> str:
+        return (
+            described(leaf) if hasattr(leaf, "shape") else getattr(leaf, "__qualname__", None) or repr(leaf)
+        )
+
+    texts = jax.tree.map(text, value) if isinstance(value, dict | list | tuple) else text(value)
+    return re.sub(r" at 0x[0-9a-f]+", "", " ".join(str(texts).split()))[:1000]
+
+
+def _config_with(config: TrainingConfig, values: Mapping[str, Any]) -> TrainingConfig:
+    """A value that is given displaces what it excludes."""
+    declared = {item.name: item for item in config.declarations()}
+    if not (given := {name: value for name, value in values.items() if name in declared}):
+        return config
+    displaced = {other for name, value in given.items() if value for other in declared[name].spec.excludes}
+    return config.overridden({name: declared[name].default for name in displaced}, given)
+
+
+def _make(
+    cls: type[_Task], config: TrainingConfig, values: Mapping[str, Any], task: _Task | None = None
+) -> _Task:
+    own = {}
+    for item in declarations_of(cls):
+        if item.name in values or task:
+            own[item.name] = item.as_annotated(
+                item.checked(values.get(item.name, getattr(task, item.name, None)))
+            )
+    if task:
+        return dataclasses.replace(task, config=config, **own)
+    for field in dataclasses.fields(cls):
+        if field.init and field.name not in own and default_of(field) is dataclasses.MISSING:
+            is_flag = field.name in (item.name for item in declarations_of(cls))
+            advice = (
+                f"--{field.name} is required"
+                if is_flag
+                else f"no flag can give {field.name}, which has no default"
+            )
+            raise UsageError(f"{cls.__name__}: {advice}")
+    return cls(config=config, **own)

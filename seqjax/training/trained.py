@@ -1,0 +1,136 @@
+"""A run's best checkpoint, with its task: what `load`, `evaluate`, `predict` and `analyze` use."""
+
+import csv
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+import numpy as np
+
+from seqjax.cells.base import Params
+from seqjax.cells.precision import mixed_precision
+from seqjax.data.io.text import STANDARD_INPUT
+from seqjax.errors import UsageError
+from seqjax.models.probe import ProbeInputs
+from seqjax.spreadsheets import as_text
+from seqjax.strict_json import to_json
+from seqjax.training import objective, splits
+from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.metrics import Metrics, checked_metrics
+from seqjax.training.packing import array_name
+from seqjax.training.run_directory import RunDirectory
+
+if TYPE_CHECKING:
+    from seqjax.training.task import Task
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TrainedModel:
+    """The commands call `evaluate_command` and `predict_command`.
+
+    Their further parameters are groups of flags: `Settings`, or `Annotated[Settings, names...]` for a part.
+
+    Attributes:
+      noun: what messages call it.
+      formats: those that `predict` writes, with the default first.
+    """
+
+    task: Any
+    params: Params
+    state: Any
+    step: int
+    run: RunDirectory
+
+    noun: ClassVar[str] = "a task of your own"
+    formats: ClassVar[tuple[str, ...]] = ("jsonl", "csv", "text")
+
+    @classmethod
+    def of(cls, task: "Task", run: RunDirectory) -> Self:
+        step, *packed = Checkpoints(run.path).best(task._packing.abstract)
+        return cls(task, *task._packing.unpack(*packed), step, run)
+
+    @classmethod
+    def weights_of(cls, task: "Task", workdir: str) -> tuple[Params, Any]:
+        """The best parameters and state of a run, which must have the shapes of those of `task`."""
+        source = cls.of(task, RunDirectory(workdir))
+        return source.params, source.state
+
+    @property
+    def config(self) -> Any:
+        return self.task.config
+
+    def __repr__(self) -> str:
+        return f"<{type(self.task).__qualname__} of {self.run.path}, at step {self.step:,}>"
+
+    def as_function(self) -> Callable[..., Any]:
+        """The task's `predict`, with its state and in its precision."""
+        return mixed_precision(self.config.dtype)(objective.with_state(self.task.predict, self.state))
+
+    def encode(self, inputs: Any) -> Any:
+        """What the function takes."""
+        return inputs
+
+    def evaluate(self, data: Any, /, *_: Any, **options: Any) -> Metrics:
+        """Scores a split, or a file that the task's `read` makes into one."""
+        split = self._split(data)
+        with mixed_precision(self.config.dtype):
+            metrics = self.task.evaluate(self.params, self.state, split)
+        method = f"{type(self.task).__name__}.evaluate"
+        return checked_metrics(metrics, method) | {"examples": splits.count_rows(split)}
+
+    def predict(self, data: Any, /, *_: Any, **options: Any) -> Any:
+        """The predictions for every row of a split or a file."""
+        with mixed_precision(self.config.dtype):
+            return self.task.predict_split(self.params, self.state, self._split(data))
+
+    def evaluate_command(self, paths: Sequence[str], *_: Any, **settings: Any) -> Metrics:
+        parts = list(map(self._split, paths))
+        try:
+            split = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts) if parts[1:] else parts[0]
+        except ValueError as error:
+            raise UsageError("the files of --test hold different arrays. Score one at a time") from error
+        return self.evaluate(split)
+
+    def predict_command(self, path: str, output_format: str, *_: Any, **settings: Any) -> None:
+        if path == STANDARD_INPUT:
+            raise UsageError(f"{self.run.path} reads a file. Name one with --input")
+        writer = csv.writer(sys.stdout, delimiter="," if output_format == "csv" else " ", lineterminator="\n")
+        for index, row in enumerate(self._rows(self._split(path))):
+            if output_format == "jsonl":
+                sys.stdout.write(to_json({"prediction": jax.tree.map(_as_written, row)}))
+                continue
+            leaves = jax.tree.leaves_with_path(row)
+            if output_format == "csv" and not index:
+                names = (
+                    [array_name(place) or "prediction", *at]
+                    for place, x in leaves
+                    for at in np.ndindex(x.shape)
+                )
+                writer.writerow(as_text("_".join(map(str, parts))) for parts in names)
+            writer.writerow(value for _, x in leaves for value in x.flat)
+
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        raise UsageError("this run has no embeddings of words")
+
+    def probe_inputs(self, text: str | None) -> ProbeInputs:
+        raise UsageError(f"--gates and --gradient_flow cannot look into {self.noun}")
+
+    def _split(self, data: Any) -> Any:
+        if not isinstance(data, str | os.PathLike):
+            return splits.checked_split(data, "the caller")
+        return splits.checked_split(
+            self.task.read(os.fspath(data)), f"for {data}, {type(self.task).__name__}.read"
+        )
+
+    def _rows(self, split: Any) -> Iterator[Any]:
+        with mixed_precision(self.config.dtype):
+            for part in objective.predictions(self.task, self.params, self.state, split):
+                yield from (splits.take(part, row) for row in range(splits.count_rows(part)))
+
+
+def _as_written(array: np.ndarray) -> Any:
+    """With the digits that float32 holds, and no more."""
+    return (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()
