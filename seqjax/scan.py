@@ -4,9 +4,10 @@
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.chunks import in_chunks
 from seqjax.kernels.interface import Options, Outputs, Run, Steps
 from seqjax.plan import Plan, make_plan, record
+
+_observer = contextvars.ContextVar[Callable[..., None] | None]("observer", default=None)
 
 
 def _reference(
@@ -95,18 +98,35 @@ def unroll(
         shapes.check_size("chunk_size", chunk_size)
     shape = leading_shape(xs)
     time_axis = 0 if time_major else len(shape) - 1
+    lengths, mask = _checked_lengths(lengths, shape, time_axis), _checked_flags("mask", mask, shape)
+    if observe := _observer.get():
+        observe(
+            layer,
+            {"params": params, "xs": xs, "lengths": lengths, "mask": mask},
+            {"time_major": time_major, "reverse": reverse},
+        )
     return _unroll(
         layer,
         plan,
         params,
         xs,
         carry,
-        _checked_lengths(lengths, shape, time_axis),
-        _checked_flags("mask", mask, shape),
+        lengths,
+        mask,
         _checked_flags("resets", resets, shape),
         key,
         Options(_fallback, bool(reverse), chunk_size, bool(return_carries), time_axis),
     )
+
+
+@contextlib.contextmanager
+def observing(observe: Callable[..., None]) -> Iterator[None]:
+    """Each call of `unroll` that is traced inside gives `observe` its layer, its arrays and its layout."""
+    token = _observer.set(observe)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def _checked_flags(name: str, flags: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:

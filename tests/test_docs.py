@@ -10,8 +10,10 @@ import importlib
 import re
 import shlex
 import sys
+import types
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -23,6 +25,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 RELEASED = sorted(ROOT.glob("tests/released/*.md"))
 # Added to each command, where they override its own flags.
 SMALL = {
+    "train": ["--steps=2"],
     "train_lm": ["--steps=2", "--hidden_size=8", "--batch_size=2"],
     "train_classifier": ["--steps=2", "--model=linear"],
     "train_forecaster": ["--steps=2", "--hidden_size=4"],
@@ -66,6 +69,8 @@ def users_files(tmp_path, monkeypatch, page):
     texts.write(tmp_path / "books/a.txt.gz", gzip.compress(texts.sentences(20, seed=2).encode()))
     own_cell = (page.parent if page in RELEASED else ROOT / "docs") / "own-cell.md"
     texts.write(tmp_path / "my_cell.py", examples(own_cell, "python")[0])
+    texts.write(tmp_path / "my_task.py", examples(ROOT / "docs/own-task.md", "python")[0])
+    np.savez(tmp_path / "new.npz", x=np.ones((3, 40, 1)), y=np.ones(3))
     (tmp_path / "launch").symlink_to(ROOT / "launch")
     for name, count in (("reviews.csv", 60), ("more_reviews.csv", 9)):
         texts.write(tmp_path / name, labelled.as_csv(labelled.rows(count, count), ("review", "mood")))
@@ -85,12 +90,14 @@ def users_files(tmp_path, monkeypatch, page):
         texts.write(tmp_path / name, "\n".join(side))
     yield
     sys.modules.pop("my_cell", None)
+    sys.modules.pop("my_task", None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_python_examples(page, users_files):
-    namespace = {"__name__": "__main__"}
+def test_python_examples(page, users_files, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+    namespace = vars(notebook)
     for example in examples(page, "python"):
         needed = [module for word, module in OPTIONAL.items() if word in example]
         if not all(map(can_import, needed)) or ("mosaic_gpu" in example and gpu.build_error()):
@@ -118,7 +125,7 @@ def test_examples_that_share_a_run_directory_share_its_settings():
     """So that every page can be followed in one folder."""
     makers = collections.defaultdict(set)
     for page in PAGES:
-        for line in re.findall(r"^seqjax (?:train_|sweep).*", "".join(examples(page, "bash")), re.M):
+        for line in re.findall(r"^seqjax (?:train|sweep).*", "".join(examples(page, "bash")), re.M):
             makers[re.search(r"--workdir=(\S+)|$", line)[1]].add(frozenset(shlex.split(line, comments=True)))
         for name in re.findall(r'"(runs/.*?)"', "".join(examples(page, "python"))):
             makers[name].add(page.name)

@@ -49,7 +49,9 @@ def config(**settings):
 def logged(workdir):
     """The rows of metrics.jsonl, without the figures that depend on the clock."""
     rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in row.items() if k not in ("seconds", "tokens_per_second")} for row in rows]
+    return [
+        {k: v for k, v in row.items() if k != "seconds" and not k.endswith("_per_second")} for row in rows
+    ]
 
 
 def outcome(workdir):

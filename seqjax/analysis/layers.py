@@ -10,6 +10,7 @@ import numpy as np
 
 from seqjax.analysis.dynamics import gate_activity, gradient_norms
 from seqjax.analysis.dynamics_plots import draw_gate_activity, draw_gradient_norms
+from seqjax.analysis.observing import observed_inputs
 from seqjax.cells.precision import mixed_precision
 from seqjax.data.text.corpus import read_text
 from seqjax.errors import UsageError
@@ -42,7 +43,12 @@ class Questions(Settings):
         None, "Plot each gate's activations over time in this .png file.", is_path=True
     )
     text: str | None = setting(None, "The input text for --gradient_flow and --gates.", excludes=("input",))
-    input: str | None = setting(None, "A text file, in place of --text.", is_path=True, excludes=("text",))
+    input: str | None = setting(
+        None,
+        "A file of text, or of whatever the run reads, in place of --text.",
+        is_path=True,
+        excludes=("text",),
+    )
     distance: int = setting(100, "The maximum number of steps in either plot.", at_least=1, at_most=10_000)
     layer: int | None = setting(None, "The layer whose gates to draw, from 1. Default: the last.", at_least=1)
     seed: int = setting(
@@ -61,16 +67,15 @@ class Questions(Settings):
 
 def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encoding: str) -> dict[str, Any]:
     """Draws the pictures for a run directory or for fresh layers, and returns their figures."""
-    text, steps = _text(questions, encoding), questions.distance + 1
+    steps = questions.distance + 1
     if isinstance(subject, str):
         trained = load_run(subject)
-        name, probe, dtype = subject, trained.probe_inputs(text), trained.config.dtype
+        given = _text(questions, encoding) if trained.reads_text else questions.text, questions.input
+        name, dtype = subject, trained.config.dtype
+        probe = trained.probe_inputs(*given) or observed_inputs(trained, *given)
     else:
-        name, probe, dtype = (
-            f"a fresh {subject.cell}",
-            _fresh(subject, text, steps, questions.seed),
-            subject.dtype,
-        )
+        name, dtype = f"a fresh {subject.cell}", subject.dtype
+        probe = _fresh(subject, _text(questions, encoding), steps, questions.seed)
     stack, params, xs, labels = probe
     if xs.shape[1] < 2:
         raise UsageError(f"the text gives {xs.shape[1]} tokens; expected at least 2")

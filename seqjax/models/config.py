@@ -32,7 +32,7 @@ class PrecisionConfig(Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecurrentConfig(PrecisionConfig):
-    cell: str = setting("lstm", CELL_HELP, section=Section.MODEL)
+    cell: Any = setting("lstm", CELL_HELP, section=Section.MODEL)
     cell_folder: str | None = setting(
         None,
         "Where to look first for the module of --cell. Default: the current directory, then Python's path.",
@@ -55,24 +55,44 @@ class RecurrentConfig(PrecisionConfig):
         section=Section.DEVICES,
     )
 
+    # What `cell` was given as, if flags cannot describe it.
+    cell_object: Any = dataclasses.field(default=None, compare=False, repr=False)
+
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
         """Making the settings imports their cell, which a stored run must not decide."""
-        if "cell" in values:
+        if "cell" in values and not named_cells.is_an_object(str(values["cell"])):
             trust.admit(named_cells.CELLS, str(values["cell"]), values.get("cell_folder"))
         return super().from_stored(values)
 
     @classmethod
     def from_flags(cls, values: Mapping[str, Any]) -> Self:
-        if "cell" in values:
+        if isinstance(values.get("cell"), str) and not named_cells.is_an_object(values["cell"]):
             imports.find_class(named_cells.CELLS, values["cell"], values.get("cell_folder"))
         return super().from_flags(values)
 
     def __post_init__(self) -> None:
+        if isinstance(self.cell, Cell):
+            self._describe(self.cell)
         super().__post_init__()
+        object.__setattr__(
+            self, "cell_object", named_cells.find_object(self.cell, self.cell_options, self.cell_object)
+        )
         self.make_cell()
         # Kept with the run, which then finds its cell from any directory.
         object.__setattr__(self, "cell_folder", imports.source_folder(self.cell))
+
+    def _describe(self, cell: Cell) -> None:
+        """Sets the flags that give this cell."""
+        name, options = named_cells.describe(cell)
+        values = {"cell_options": options, "hidden_size": cell.hidden_size}
+        for flag, value in values.items():
+            if getattr(self, flag) not in (value, self.__dataclass_fields__[flag].default):
+                raise UsageError(
+                    f"the cell {cell} and {flag}={getattr(self, flag)} disagree; give only the cell"
+                )
+        for flag, value in (values | {"cell": name, "cell_object": cell}).items():
+            object.__setattr__(self, flag, value)
 
     @property
     def has_standard_cell(self) -> bool:
@@ -89,7 +109,7 @@ class RecurrentConfig(PrecisionConfig):
 
     def check_cell_outputs(self, stored: Mapping[str, Any] | None, run: object) -> None:
         if stored and not agree(stored, self.cell_outputs() or {}):
-            origin = imports.locate(named_cells.CELLS, self.cell, [])
+            origin = "this program" if self.cell_object else imports.locate(named_cells.CELLS, self.cell, [])
             raise UsageError(
                 f"the code of --cell={self.cell}, in {origin}, has changed since "
                 f"the run in {run} was trained: it gives other outputs, so the weights no longer mean what "
@@ -113,6 +133,8 @@ class RecurrentConfig(PrecisionConfig):
 
     def make_cell(self, hidden_size: int | None = None) -> Cell:
         size = hidden_size or self.hidden_size
+        if self.cell_object:
+            return dataclasses.replace(self.cell_object, hidden_size=size)
         return named_cells.make_cell(self.cell, self.cell_options, size, self.dtype, self.cell_folder)
 
     def make_stack(self, layers: Sequence[Layer], dropout: float = 0.0) -> Stack:

@@ -40,7 +40,8 @@ class Kind(NamedTuple):
 def name_of(kind: Kind, cls: type) -> str:
     """As the flag would give it. A script's class goes by the script's name, if that is safe to import."""
     module = cls.__module__
-    if module == "__main__" and (script := Path(getattr(sys.modules[module], "__file__", ""))).is_file():
+    script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    if module == "__main__" and script.is_file() and resolves_to(f"{module}:{cls.__qualname__}", cls):
         stem = getattr(sys.modules[module].__spec__, "name", script.stem)
         is_safe = _MAIN_GUARD.search(script.read_text(errors="replace")) and _IMPORT_PATH.fullmatch(
             f"{stem}:_"

@@ -1,17 +1,62 @@
-"""From the text of --cell and --cell_options to a cell."""
+"""Between a cell and the text of --cell and --cell_options."""
 
 import ast
+import contextlib
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
-from seqjax.models.imports import Kind, find_class
+from seqjax.models.imports import Kind, find_class, is_importable, name_of, resolves_to
 
 CELLS = Kind("cell", Cell, BY_NAME, "Leaky")
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+# The cells that this program has given as objects, by their descriptions.
+_objects: dict[tuple[str, tuple[str, ...]], Cell] = {}
+
+
+def describe(cell: Any) -> tuple[str, tuple[str, ...]]:
+    """--cell and --cell_options. A cell that they cannot give is named `<Class>`."""
+    kind = type(cell)
+    fields = [field for field in dataclasses.fields(cell) if field.init and field.name != "hidden_size"]
+    values = {
+        field.name: getattr(cell, field.name)
+        for field in fields
+        if getattr(cell, field.name) != field.default
+    }
+    options = tuple(
+        re.sub(" at 0x[0-9a-f]+", "", f"{label}={getattr(value, '__qualname__', value)}")
+        for label, value in values.items()
+    )
+    name = next((name for name, each in BY_NAME.items() if each is kind), None) or name_of(CELLS, kind)
+    with contextlib.suppress(UsageError):
+        is_named = name in BY_NAME or (is_importable(name) and resolves_to(name, kind))
+        if is_named and make_cell(name, options, cell.hidden_size, "float32", None) == cell:
+            return name, options
+    name = f"<{kind.__name__}>"
+    _objects[name, options] = cell
+    return name, options
+
+
+def is_an_object(name: str) -> bool:
+    return name.startswith("<")
+
+
+def find_object(name: str, options: tuple[str, ...], given: Cell | None) -> Cell | None:
+    """For stored settings, it is the last one that this program gave. The run then checks its outputs."""
+    if not is_an_object(name):
+        return None
+    if given is not None and describe(given) == (name, options):
+        return given
+    if (name, options) not in _objects:
+        raise UsageError(
+            f"the cell {name} was given as an object, which no run can store. In Python, give it again: "
+            "seqjax.load(workdir, task=Task(Config(cell=...)))"
+        )
+    return _objects[name, options]
 
 
 def make_cell(name: str, options: Sequence[str], hidden_size: int, dtype: str, folder: str | None) -> Cell:

@@ -148,6 +148,11 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     log_norms: bool = setting(
         False, "Log the norms of each layer's gradient and update.", defines_result=False
     )
+    profile: bool = setting(
+        False,
+        "Trace five steps with JAX's profiler, into profile/trace.json.gz in the run directory.",
+        defines_result=False,
+    )
 
     @property
     def adapts_to_validation(self) -> bool:

@@ -26,6 +26,7 @@ _OWN_NAMES = (
     "metrics.jsonl",
     "curves.png",
     "checkpoints",
+    "profile",
     SWEEP_FILE,
 )
 
@@ -39,10 +40,9 @@ def write_result(run: RunDirectory, result: dict[str, Any]) -> dict[str, Any]:
     return run.read_json("result.json")
 
 
-def restore_assets(run: RunDirectory, record: dict[str, Any], task: Task) -> bool:
+def restore_assets(run: RunDirectory, record: dict[str, Any], assets: Mapping[str, str | bytes]) -> bool:
     """Makes again those that are missing or damaged, and says whether there were any."""
     faults = run.faults(record["assets"]) if record["assets"] else {}
-    assets = stored_files(task) if faults or not record["assets"] else {}
     if not record["assets"]:
         faults = run.faults({name: None for name in assets if name not in record.get("never_written", ())})
     for name, fault in faults.items():

@@ -24,6 +24,7 @@ from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
+from seqjax.training.profiling import Profiler
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 from seqjax.training.step import MetricAccumulator, TrainState
 from seqjax.training.stepper import Stepper
@@ -60,6 +61,7 @@ def run_steps(
     task: Task,
     parallel: DataParallel,
     stepper: Stepper,
+    profiler: Profiler,
     checkpoints: Checkpoints,
     state: TrainState,
     progress: Progress,
@@ -81,7 +83,10 @@ def run_steps(
         if _should_stop_early(config, progress):
             _log.info("Early stopping: %d validations found no better model (--patience).", config.patience)
             return
-        state, count = stepper.take(state, step, schedule)
+        state, count = stepper.take(state, step, schedule, profiler if profiler.traces(step) else None)
+        if step in profiler.steps[-1:]:
+            writing = profiler.close()
+            started, since = started + writing, since + writing
         tokens += count
 
         last = step == config.steps

@@ -20,12 +20,13 @@ from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
 from seqjax.training.migration import FORMAT_VERSION, misreading
 from seqjax.training.optimizers import learning_rate
+from seqjax.training.outlines import outline
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.source import source_difference
 from seqjax.training.splits import Source
 from seqjax.training.stored import check_task_outputs, stored_settings
 from seqjax.training.task import Task
-from seqjax.training.task_outputs import first_rows, outline, task_outputs
+from seqjax.training.task_outputs import first_rows, task_outputs
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Identity:
     """What a run is made from, besides the task's settings."""
 
     sources: Mapping[str, Source]
+    files: Mapping[str, str | bytes]  # that it stores
     objects: dict[str, str]  # the fields that no flag can give, as the user gave them
     is_from_flags: bool  # whether flags.cfg repeats it
 
@@ -79,7 +81,7 @@ def config_fingerprint(task: Task, identity: Identity) -> dict[str, Any]:
     declared = task_settings.declarations(type(task))
     facts = {f"--{item.name}": values.get(item.name) for item in declared if not item.spec.is_path}
     facts |= {f"the --{name} data": source.sha256 for name, source in identity.sources.items()}
-    for name, content in task.files().items():
+    for name, content in identity.files.items():
         facts[name] = RunDirectory.sha256_of(content)
     return facts
 

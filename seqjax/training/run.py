@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -33,6 +33,7 @@ from seqjax.training.loop import check_ending, has_ended, run_steps, validate_st
 from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.parallel import DataParallel
+from seqjax.training.profiling import Profiler
 from seqjax.training.progress_bar import show_progress
 from seqjax.training.record import (
     Identity,
@@ -80,7 +81,7 @@ def train(
             raise UsageError(f"{name}.prepare returned {described(task)}; expected the task, or a copy of it")
         if task.takes_steps:
             task = task_settings.with_config(task, task.default_config())
-        identity = Identity(task.sources(), objects, is_from_flags)
+        identity = Identity(task.sources(), stored_files(task), objects, is_from_flags)
         with on_device(task.config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
             if jax.process_count() > 1:
                 if not task.takes_steps:
@@ -92,6 +93,8 @@ def train(
             traced = trace_task(task) if task.takes_steps and not run.path.exists() else None
             result = on_first_process(_claim, held, task, identity, run)
             _remember_code(task)
+            if task.config.profile and (result or not task.takes_steps):
+                _log.warning("--profile: this run has no steps to take. To profile it, give a new --workdir.")
             if not result and task.takes_steps:
                 result = _take_steps(task, traced or trace_task(task), identity, run, device, on_log)
             return task.amend(result or _fit(task, identity, run, device))
@@ -140,11 +143,17 @@ def _take_steps(
         # Before anything is written, so that smaller sizes can be tried in the same directory.
         if not has_ended(config, progress):
             on_every_process(stepper.check, state, progress.step + 1, schedule)
-        on_first_process(_set_up, task, run, record)
-        with _reporting(task, run, progress, on_log) as report:
+        on_first_process(_set_up, task, identity.files, run, record)
+        remaining = (
+            range(progress.step + 1, (config.steps or 0) + 1) if config.profile and rank() == 0 else range(0)
+        )
+        with (
+            _reporting(task, run, progress, on_log) as report,
+            contextlib.closing(Profiler(run.path, remaining)) as profiler,
+        ):
             if on_first_process(needs_step_0):
                 state, progress = validate_start(task, parallel, checkpoints, state)
-            run_steps(task, parallel, stepper, checkpoints, state, progress, report, signals)
+            run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, report, signals)
     if signal_number := max(all_gather(signals[0] if signals else 0)):
         raise Interrupted(on_first_process(_how_to_resume, task, identity, run), signal_number)
     return on_first_process(finish)
@@ -153,7 +162,7 @@ def _take_steps(
 def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict[str, Any]:
     """For a model that has a closed form, and is logged as one step."""
     _log.info("Starting a run in %s.", run.path)
-    _set_up(task, run, make_record(task, identity, [device], None))
+    _set_up(task, identity.files, run, make_record(task, identity, [device], None))
     started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
     found = task.fit()
     is_pair = isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], dict)
@@ -240,7 +249,7 @@ def _claim(held: contextlib.ExitStack, task: Task, identity: Identity, run: RunD
             )
         return None
     is_damaged = checkpoints.newest_is_damaged()
-    was_whole = not restore_assets(run, record, task)
+    was_whole = not restore_assets(run, record, identity.files)
     if is_damaged:
         result.unlink(missing_ok=True)
         checkpoints.set_newest_aside()
@@ -250,7 +259,7 @@ def _claim(held: contextlib.ExitStack, task: Task, identity: Identity, run: RunD
 
 
 def _remember_code(task: Task) -> None:
-    if isinstance(task.config, RecurrentConfig):
+    if isinstance(task.config, RecurrentConfig) and not task.config.cell_object:
         trust.remember(CELLS, task.config.cell)
     if name := _importable_name(task):
         imports.import_class(task_settings.TASKS, name, [])
@@ -300,8 +309,8 @@ def _how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
     return f"{saved} To resume, run:\n  {command}"
 
 
-def _set_up(task: Task, run: RunDirectory, record: dict[str, Any]) -> None:
-    config, checkpoints, assets = task.config, Checkpoints(run.path), stored_files(task)
+def _set_up(task: Task, assets: Mapping[str, str | bytes], run: RunDirectory, record: dict[str, Any]) -> None:
+    config, checkpoints = task.config, Checkpoints(run.path)
     checkpoints.tidy()
     (run.path / "result.json").unlink(missing_ok=True)
     # What the weights were trained with stays as it is.

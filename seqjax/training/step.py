@@ -41,7 +41,7 @@ class MetricAccumulator(NamedTuple):
     def empty(cls, names: Iterable[str]) -> "MetricAccumulator":
         steps, loss, norm, bad = (
             jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32, jnp.int32)
-        )  # noqa: E501
+        )
         return cls(steps, loss, norm, bad, {name: jnp.zeros(2, jnp.float32) for name in names})
 
     def means(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """A task's compiled step, fed with its batches."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from seqjax.memory import check_program
 from seqjax.training import splits
 from seqjax.training.objective import Padded, loss_of
 from seqjax.training.parallel import DataParallel
+from seqjax.training.profiling import Profiler
 from seqjax.training.schedule_state import ScheduleState
 from seqjax.training.step import Sums, TrainState, initial_state, make_accumulator, make_train_step
 from seqjax.training.task import Task
@@ -73,7 +75,7 @@ class Stepper:
 
         self._train_step = make_train_step(loss, task.config, parallel)
         self._accumulate = make_accumulator(loss, task.config, parallel)
-        self._checked: set[Any] = set()
+        self._programs: dict[Any, Any] = {}
 
     def plans(self, state: TrainState, schedule: ScheduleState) -> list[plan.Plan]:
         """What any recurrent layers get on the run's first batch. Only a first tracing shows it."""
@@ -86,30 +88,32 @@ class Stepper:
         """Compiles the start of that step, and raises if it cannot fit."""
         self._prepare(state, (step - 1) * self._batches, schedule, None)
 
-    def take(self, state: TrainState, step: int, schedule: ScheduleState) -> tuple[TrainState, int]:
+    def take(
+        self, state: TrainState, step: int, schedule: ScheduleState, profiler: Profiler | None = None
+    ) -> tuple[TrainState, int]:
         """The state after that step, and the tokens or examples in it."""
         sums, tokens, indices = None, 0, range((step - 1) * self._batches, step * self._batches)
         for index in indices:
-            function, arguments = self._prepare(state, index, schedule, sums)
+            function, arguments, program = self._prepare(state, index, schedule, sums)
             tokens += (self._task.count_tokens(index) or 0) if self.unit == "tokens" else arguments[1].rows
-            with self._parallel.scope():
+            with self._parallel.scope(), profiler.call(program) if profiler else contextlib.nullcontext():
                 state, sums = (function(*arguments), None) if index == indices[-1] else function(*arguments)
-            if self._parallel.waits_for_each_step:
-                jax.block_until_ready(state)
+                if profiler or self._parallel.waits_for_each_step:
+                    jax.block_until_ready(state)
         return state, tokens
 
     def _prepare(
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Any, Any, Any]:
         function, arguments = self._call(state, index, schedule, sums)
         if (
             kind := (function, arguments[1].rows, *map(np.shape, jax.tree.leaves(arguments[1])))
-        ) not in self._checked:
+        ) not in self._programs:
             with self._parallel.scope():
                 program = function.lower(*arguments).compile()
             check_program(program, "a training step", "--batch_size, the rows' length or the model's size")
-            self._checked.add(kind)
-        return function, arguments
+            self._programs[kind] = program
+        return function, arguments, self._programs[kind]
 
     def _call(
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None

@@ -46,7 +46,7 @@ def check_task_outputs(task: Task, record: dict[str, Any], path: Path, training:
         if (training or name != "training loss") and not agree({name: rows}, found):
             raise UsageError(
                 f"the code of {record['settings']['task']} has changed since the run in {path} was trained: "
-                f"{type(task).__name__} gives {'other' if name[-1] == 's' else 'another'} {name} for fixed "
+                f"{type(task).__name__} gives {'another' if 'loss' in name else 'other'} {name} for fixed "
                 "inputs, so the weights no longer mean what they did. Restore the code, or train afresh in a "
                 "new --workdir"
             )

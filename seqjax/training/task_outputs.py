@@ -3,41 +3,19 @@
 The inputs are random, in the shapes and ranges of a batch. So the run holds no row, and needs no data.
 """
 
-import collections
 import dataclasses
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from seqjax.errors import is_out_of_memory
-from seqjax.models.cell_outputs import Outputs, alike_everywhere, draw, random_parameters, summary
+from seqjax.models.cell_outputs import Outputs, alike_everywhere, random_parameters, summary
 from seqjax.training import objective, splits
+from seqjax.training.outlines import ROWS, drawn
 from seqjax.training.task import Task
-
-_ROWS = 2
-
-
-def outline(tree: Any) -> Any:
-    """A batch's structure as JSON, with each array's shape, type and range. Other nodes are left out."""
-    if isinstance(tree, np.ndarray | np.generic | jax.Array):
-        values = np.asarray(tree).real.astype(float)
-        values = values[np.isfinite(values)]
-        # Whole numbers are enough to keep an index, or the argument of a logarithm, within its range.
-        low, high = (np.floor(values.min()), np.ceil(values.max())) if values.size else (0, 0)
-        shape = [_ROWS, *tree.shape[1:]] if tree.ndim else []
-        return {"shape": shape, "dtype": tree.dtype.name, "range": [low, high]}
-    if hasattr(tree, "_asdict"):
-        return {
-            "tuple": f"{type(tree).__module__}:{type(tree).__name__}",
-            "items": outline(tree._asdict())["items"],
-        }
-    if isinstance(tree, Mapping):
-        return {"items": [[name, outline(each)] for name, each in tree.items()]}
-    return [outline(each) for each in tree] if isinstance(tree, tuple | list) else None
 
 
 def task_outputs(task: Task, batch: Any, training: bool) -> Outputs:
@@ -47,8 +25,8 @@ def task_outputs(task: Task, batch: Any, training: bool) -> Outputs:
 
     def loss(key: Any) -> Callable[[Any, Any], Any]:
         def compute(packed: Any, inputs: Any) -> Any:
-            carry = task.initial_carry(task._packing.unpack(*packed)[0], _ROWS)
-            return objective.loss_of(task, packed[0], packed[1], carry, objective.Padded(inputs, _ROWS), key)[
+            carry = task.initial_carry(task._packing.unpack(*packed)[0], ROWS)
+            return objective.loss_of(task, packed[0], packed[1], carry, objective.Padded(inputs, ROWS), key)[
                 0
             ]
 
@@ -61,7 +39,7 @@ def task_outputs(task: Task, batch: Any, training: bool) -> Outputs:
         packed = random_parameters(weights, "weak"), random_parameters(buffers, "positive")
         for name, compute in cases.items():
             try:
-                found = jax.tree.leaves(compute(packed, _drawn(batch, "inputs")))
+                found = jax.tree.leaves(compute(packed, drawn(batch, "inputs")))
             except Exception as error:  # It is the user's code, on inputs that it may refuse.
                 if is_out_of_memory(error):
                     raise
@@ -74,23 +52,3 @@ def task_outputs(task: Task, batch: Any, training: bool) -> Outputs:
 def first_rows(task: Task) -> Any:
     batch = task.batch(0)
     return splits.take(batch, np.arange(splits.count_rows(batch)))
-
-
-def _drawn(node: Any, name: str) -> Any:
-    if node is None or isinstance(node, list):
-        return node and tuple(_drawn(each, f"{name}.{index}") for index, each in enumerate(node))
-    if "shape" in node:
-        (low, high), dtype = node["range"], jnp.dtype(node["dtype"])
-        values = low + (high - low) * (draw(name, tuple(node["shape"])) / 12**0.5 + 0.5)
-        return np.asarray(values if jnp.issubdtype(dtype, jnp.inexact) else np.round(values)).astype(dtype)
-    items = {key: _drawn(each, f"{name}.{key}") for key, each in node["items"]}
-    if "tuple" not in node:
-        return items
-    # A run decides no import, and can have nothing called but a named tuple.
-    module, _, label = node["tuple"].partition(":")
-    found: Any = getattr(sys.modules.get(module), "__dict__", {}).get(label)
-    if not (
-        isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", ()) == (*items,)
-    ):
-        found = cast(Any, collections.namedtuple)("Batch", items)
-    return found(*items.values())

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import jax
 
+from seqjax.cells import Cell
 from seqjax.errors import UsageError, described
-from seqjax.models import imports
+from seqjax.models import imports, named_cells
 from seqjax.settings import Declaration, Section, Settings, as_flag, declarations_of, default_of, setting
 from seqjax.training.config import TrainingConfig
 from seqjax.training.distributed import ProcessConfig
@@ -117,6 +118,8 @@ def from_stored(given: _Task | type[_Task], values: Mapping[str, Any]) -> _Task:
     """An instance gives the fields that no flag can."""
     cls, task = (given, None) if isinstance(given, type) else (type(given), given)
     check_class(cls)
+    if cell := getattr(task and task.config, "cell_object", None):
+        named_cells.describe(cell)  # The stored settings then find it.
     return _make(cls, type(task.config if task else default_config(cls)).from_stored(values), values, task)
 
 
@@ -181,6 +184,8 @@ def _config_with(config: TrainingConfig, values: Mapping[str, Any]) -> TrainingC
     if not (given := {name: value for name, value in values.items() if name in declared}):
         return config
     displaced = {other for name, value in given.items() if value for other in declared[name].spec.excludes}
+    if isinstance(given.get("cell"), Cell):  # It brings its own.
+        displaced |= {"hidden_size", "cell_options"}
     return config.overridden({name: declared[name].default for name in displaced}, given)
 
 

@@ -1,5 +1,6 @@
 """A run's best checkpoint, with its task: what `load`, `evaluate`, `predict` and `analyze` use."""
 
+import contextlib
 import csv
 import dataclasses
 import os
@@ -20,6 +21,7 @@ from seqjax.strict_json import to_json
 from seqjax.training import objective, splits
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.metrics import Metrics, checked_metrics
+from seqjax.training.outlines import outline, outlined_arrays
 from seqjax.training.packing import array_name
 from seqjax.training.run_directory import RunDirectory
 
@@ -62,6 +64,11 @@ class TrainedModel:
     def config(self) -> Any:
         return self.task.config
 
+    @property
+    def reads_text(self) -> bool:
+        """Whether `analyze` gives `probe_inputs` the text of its --input."""
+        return False
+
     def __repr__(self) -> str:
         return f"<{type(self.task).__qualname__} of {self.run.path}, at step {self.step:,}>"
 
@@ -75,21 +82,23 @@ class TrainedModel:
 
     def evaluate(self, data: Any, /, *_: Any, **options: Any) -> Metrics:
         """Scores a split, or a file that the task's `read` makes into one."""
-        split = self._split(data)
-        with mixed_precision(self.config.dtype):
+        with self._reading(data) as split:
             metrics = self.task.evaluate(self.params, self.state, split)
-        method = f"{type(self.task).__name__}.evaluate"
-        return checked_metrics(metrics, method) | {"examples": splits.count_rows(split)}
+        return checked_metrics(metrics, f"{type(self.task).__name__}.evaluate") | {
+            "examples": splits.count_rows(split)
+        }
 
     def predict(self, data: Any, /, *_: Any, **options: Any) -> Any:
         """The predictions for every row of a split or a file."""
-        with mixed_precision(self.config.dtype):
-            return self.task.predict_split(self.params, self.state, self._split(data))
+        with self._reading(data) as split:
+            return self.task.predict_split(self.params, self.state, split)
 
     def evaluate_command(self, paths: Sequence[str], *_: Any, **settings: Any) -> Metrics:
-        parts = list(map(self._split, paths))
+        if not paths[1:]:
+            return self.evaluate(paths[0])
+        parts = list(map(self.read, paths))
         try:
-            split = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts) if parts[1:] else parts[0]
+            split = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         except ValueError as error:
             raise UsageError("the files of --test hold different arrays. Score one at a time") from error
         return self.evaluate(split)
@@ -98,7 +107,7 @@ class TrainedModel:
         if path == STANDARD_INPUT:
             raise UsageError(f"{self.run.path} reads a file. Name one with --input")
         writer = csv.writer(sys.stdout, delimiter="," if output_format == "csv" else " ", lineterminator="\n")
-        for index, row in enumerate(self._rows(self._split(path))):
+        for index, row in enumerate(self._rows(path)):
             if output_format == "jsonl":
                 sys.stdout.write(to_json({"prediction": jax.tree.map(_as_written, row)}))
                 continue
@@ -115,18 +124,41 @@ class TrainedModel:
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         raise UsageError("this run has no embeddings of words")
 
-    def probe_inputs(self, text: str | None) -> ProbeInputs:
-        raise UsageError(f"--gates and --gradient_flow cannot look into {self.noun}")
+    def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs | None:
+        """The recurrent layers and their inputs. With `None`, `analyze` watches the loss call `unroll`."""
+        return None
 
-    def _split(self, data: Any) -> Any:
+    def read(self, data: Any) -> Any:
+        """A split, or the one that the task reads from a path."""
         if not isinstance(data, str | os.PathLike):
             return splits.checked_split(data, "the caller")
         return splits.checked_split(
             self.task.read(os.fspath(data)), f"for {data}, {type(self.task).__name__}.read"
         )
 
-    def _rows(self, split: Any) -> Iterator[Any]:
-        with mixed_precision(self.config.dtype):
+    @contextlib.contextmanager
+    def _reading(self, data: Any) -> Iterator[Any]:
+        """Yields the split. If the task's code fails on one that is unlike its batches, that is the cause."""
+        split, name = self.read(data), data if isinstance(data, str | os.PathLike) else "the data"
+        ours = outlined_arrays(self.run.existing_record().get("task_outputs", {}).get("batch"))
+        theirs = outlined_arrays(outline(splits.take(split, np.arange(1)))) if ours else {}
+        found, expected = (
+            ", ".join(f"{path} {['N', *shape[1:]]}".replace("'", "").strip() for path, shape in each.items())
+            for each in (theirs, ours)
+        )
+        unlike = UsageError(f"{name} holds {found}, and the run's batches held {expected}")
+        if any(len(ours[path]) != len(theirs[path]) for path in ours.keys() & theirs.keys()):
+            raise unlike  # A further axis would be broadcast.
+        try:
+            with mixed_precision(self.config.dtype):
+                yield split
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            if isinstance(error, UsageError) or ours == theirs:
+                raise
+            raise unlike from error
+
+    def _rows(self, path: str) -> Iterator[Any]:
+        with self._reading(path) as split:
             for part in objective.predictions(self.task, self.params, self.state, split):
                 yield from (splits.take(part, row) for row in range(splits.count_rows(part)))
 

@@ -12,11 +12,10 @@ from jax._src import compiler
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.tasks import forecaster, memory
 from seqjax.tasks.lm import causal
-from seqjax.tasks.memory.task import MemoryTask
 from seqjax.training import evaluation
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.parallel import DataParallel
-from seqjax.training.step import initial_state, make_train_step
+from seqjax.training.stepper import Stepper, trace_task
 from tests import texts
 from tests.arrays import assert_close
 from tests.training.small import TINY, train
@@ -61,7 +60,7 @@ def test_fsdp_keeps_a_quarter_on_each_device_and_gathers_nothing_in_a_loop(tmp_p
 )
 def test_fsdp_saves_what_a_replicated_run_saves_and_resumes_exactly(tmp_path, settings):
     def saved(name):
-        return [Checkpoints(tmp_path / name)._load(4, part, None) for part in ("params", "training")]
+        return [Checkpoints(tmp_path / name)._load(4, part) for part in ("params", "training")]
 
     train(tmp_path / "replicated", **ODD, **settings)
     train(tmp_path / "sharded", **ODD, **settings, fsdp=True)
@@ -72,14 +71,10 @@ def test_fsdp_saves_what_a_replicated_run_saves_and_resumes_exactly(tmp_path, se
 
 
 def test_a_sharded_step_lowers_for_a_tpu():
-    config = memory.Config(**TINY | ODD, fsdp=True).with_training_defaults()
-    task = MemoryTask(config, config.make_model())
-    state = initial_state(task.init, config)
-    parallel = DataParallel(jax.devices(), config, jax.eval_shape(lambda: state))
-    step = make_train_step(
-        lambda params, *rest: task.loss(parallel.gathered(params), *rest), config, parallel
-    )
-    batch = parallel.shard_rows(task.batch(0, parallel.rows))
+    task = memory.Task(memory.Config(**TINY | ODD, fsdp=True).with_training_defaults())
+    state = trace_task(task).init_state()
+    parallel = DataParallel(jax.devices(), task.config, jax.eval_shape(lambda: state))
+    step, batch = Stepper(task, parallel)._train_step, parallel.shard_batch(task.batch(0))
     with parallel.scope():
         lowered = step.trace(parallel.shard_state(jax.device_get(state)), batch, 0).lower(
             lowering_platforms=("tpu",)

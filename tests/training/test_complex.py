@@ -20,13 +20,14 @@ from tests.arrays import assert_close
 START, TARGET = np.random.default_rng(0).standard_normal((2, 4, 12), "f").view(np.complex64)
 
 
-def loss(params, carry, batch, key):
-    return jnp.sum(jnp.abs(params["recurrent"] - TARGET) ** 2), carry
+def loss(params, buffers, carry, batch, key):
+    value = jnp.sum(jnp.abs(params["recurrent"] - TARGET) ** 2)
+    return value, ({"loss": value}, buffers, carry)
 
 
 def trained(steps, **settings):
     config = TrainingConfig(schedule="constant", **settings).with_defaults(steps, learning_rate=0.1)
-    state = initial_state(lambda key: ({"recurrent": jnp.array(START)}, None), config)
+    state = initial_state(lambda key: ({"recurrent": jnp.array(START)}, None, None), config)
     step, accumulate = make_train_step(loss, config), make_accumulator(loss, config)
     for count in range(steps):
         state, sums = accumulate(state, None, 0, None) if config.accumulation_steps > 1 else (state, None)

@@ -205,10 +205,10 @@ def test_a_crash_outside_any_exchange_ends_both_processes_at_once(tmp_path):
     (tmp_path / "crashing.py").write_text(
         "import os, sys\n"
         "from seqjax.__main__ import main\n"
-        "from seqjax.tasks.memory.task import MemoryTask\n"
+        "from seqjax.tasks.memory import Task\n"
         "os.environ['SLURM_PROCID'] = os.environ['SLURM_NODEID'] = sys.argv.pop()\n"
         "if os.environ['SLURM_PROCID'] == '1':\n"
-        "    MemoryTask.count_tokens = lambda self, index: 1 // (2 - index)\n"
+        "    Task.count_tokens = lambda self, index: 1 // (2 - index)\n"
         "sys.exit(main())\n"
     )
     address = free_address()

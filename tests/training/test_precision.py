@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.training import run as runs
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
-from seqjax.training.run_directory import RunDirectory
 from seqjax.training.stepper import Stepper
 from tests import sequences
 from tests.arrays import assert_close, random_like
@@ -65,38 +63,19 @@ def test_a_loaded_run_computes_what_training_did(tmp_path):
     )
 
 
-class Regression:
+class Regression(seqjax.Task):
     """A task that knows nothing of precision."""
 
-    command, sources = "train_regression", {}
     x, w, y = random_like([np.zeros(shape) for shape in ((8, 5), (5, 3), (8, 3))], 0)
 
-    def describe_data(self):
-        return {"examples": {"train": 8}}
-
-    def assets(self):
-        return {}
+    def data(self):
+        return dict.fromkeys(["train", "valid"], (self.x, self.y))
 
     def init(self, key):
-        return jnp.asarray(self.w) @ jnp.eye(3), None
+        return {"w": jnp.asarray(self.w) @ jnp.eye(3)}
 
-    def batch(self, index, rows):
-        return self.x[rows], self.y[rows]
-
-    def count_tokens(self, index):
-        return 8
-
-    def loss(self, params, carry, batch, key):
-        return jnp.sum((jnp.dot(batch[0], params) - batch[1]) ** 2) / 2, carry
-
-    def validate(self, params):
-        return params, {"loss": float(self.loss(params, None, (self.x, self.y), None)[0])}
-
-    def selection_metric(self, metrics):
-        return metrics["loss"]
-
-    def score(self, params, run):
-        return {"valid": self.validate(params)[1]}
+    def loss(self, params, batch, key):
+        return 4 * jnp.sum((jnp.dot(batch[0], params["w"]) - batch[1]) ** 2, 1)
 
 
 @pytest.mark.slow
@@ -104,11 +83,11 @@ def test_any_task_is_trained_validated_and_scored_in_mixed_precision(tmp_path):
     task, rate = Regression(), 0.125
     config = TrainingConfig(
         dtype="bfloat16", batch_size=8, optimizer="sgd", momentum=0, schedule="constant", clip_norm=0
-    ).with_defaults(steps=1, learning_rate=rate)
-    result = runs.train(task, config, RunDirectory(tmp_path / "run"))
+    )
+    result = seqjax.train(Regression(config=config), tmp_path / "run", steps=1, learning_rate=rate)
     after = task.w - rate * product(task.x.T, product(task.x, task.w) - task.y)
     losses = [np.sum((product(task.x, w) - task.y) ** 2) / 2 for w in (task.w, after)]
-    assert_close(jax.tree.leaves(Checkpoints(tmp_path / "run")._load(1, "params", None)), [after], 1e-6)
+    assert_close(jax.tree.leaves(Checkpoints(tmp_path / "run")._load(1, "params")), [after], 1e-6)
     assert_close([row["valid_loss"] for row in logged(tmp_path / "run")], losses, 1e-6)
     assert_close(result["valid"]["loss"], losses[1], 1e-6)
 
@@ -124,7 +103,7 @@ def test_bfloat16_rounds_the_products_and_nothing_that_is_kept(name, tmp_path):
     task.train(rounded, tmp_path / "rounded")
     exact, losses = ([row["loss"] for row in logged(tmp_path / run)[1:]] for run in ("exact", "rounded"))
     assert losses != exact and losses == pytest.approx(exact, rel=0.02)
-    stored = [Checkpoints(tmp_path / "rounded")._load(3, part, None) for part in ("params", "training")]
+    stored = [Checkpoints(tmp_path / "rounded")._load(3, part) for part in ("params", "training")]
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(stored)} == {"float32", "int32"}
     record = json.loads((tmp_path / "rounded/run.json").read_text())
     assert (record["settings"]["matmul_precision"], record["devices"][0]["platform"]) == (

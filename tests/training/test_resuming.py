@@ -16,7 +16,7 @@ NAMES = ["words", "masked", "classifier", "memory", "tagger", "translator", "for
 
 
 def everything(workdir):
-    parts = [Checkpoints(workdir)._load(6, part, None) for part in ("params", "training")]
+    parts = [Checkpoints(workdir)._load(6, part) for part in ("params", "training")]
     arrays = [{name: array.tobytes() for name, array in part.items()} for part in parts]
     return (workdir / "result.json").read_text(), logged(workdir), arrays
 

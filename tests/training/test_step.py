@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from seqjax.training.config import MAX_STEPS, TrainingConfig
@@ -12,15 +13,16 @@ from tests.arrays import assert_close
 ROWS = np.random.default_rng(0).standard_normal((6, 12, 3), "f")
 
 
-def loss(params, carry, rows, key):
-    return jnp.mean((rows @ params - 1) ** 2), carry + 1
+def loss(params, buffers, carry, rows, key):
+    value = jnp.mean((rows @ params - 1) ** 2)
+    return value, ({"loss": value}, buffers, carry + 1)
 
 
 def trajectory(schedule=None, **settings):
     """The state after each step. Each step sees the same rows, however many batches they come in."""
     config = TrainingConfig(**settings).with_defaults(steps=6, learning_rate=0.1)
-    state = initial_state(lambda key: (jnp.ones(3), jnp.zeros(())), config)
-    state, states = state.starting_from(state.params), []
+    state = initial_state(lambda key: (jnp.ones(3), None, jnp.zeros(())), config)
+    state, states = state.starting_from(state.params, None), []
     step, accumulate = make_train_step(loss, config), make_accumulator(loss, config)
     for count, rows in enumerate(ROWS):
         *earlier, last = np.split(rows, config.accumulation_steps)
@@ -47,6 +49,16 @@ def test_the_average_is_the_mean_of_the_later_weights_and_does_not_move_them():
     plain, (averages, iterates, *_) = trajectory()[0], trajectory(averaging="tail", average_start=2)
     assert_close(iterates, plain)
     assert_close(averages, np.stack([*plain[:2], *(plain[2:end].mean(0) for end in range(3, 7))]))
+
+
+def test_the_moving_average_is_optaxs():
+    plain, (averages, iterates, *_) = trajectory()[0], trajectory(averaging="ema", ema_decay=0.7)
+    oracle, expected = optax.ema(0.7, debias=True), []
+    state = oracle.init(plain[0])
+    for weights in plain:
+        average, state = oracle.update(weights, state)
+        expected.append(average)
+    assert_close([averages, iterates], [np.stack(expected), plain])
 
 
 def test_a_cut_scales_the_step():

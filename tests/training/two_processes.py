@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from seqjax.tasks.memory import scoring
-from seqjax.tasks.memory.task import MemoryTask
+from seqjax.tasks.memory import Task
 from seqjax.training import run
 from seqjax.training.collectives import all_gather, rank
 from seqjax.training.distributed import ProcessConfig, init_distributed
@@ -22,7 +21,7 @@ class Unpicklable(Exception):
 def outcome(workdir, process, owner, name, error):
     planted = mock.Mock(side_effect=error) if rank() == process else getattr(owner, name)
     try:
-        with mock.patch.object(owner, name, planted), mock.patch.object(scoring, "_BATCH_STEPS", 2**10):
+        with mock.patch.object(owner, name, planted):
             train(workdir, on_log=Hooks.on_log)
     except (Exception, SystemExit) as raised:
         return f"{type(raised).__name__}: {raised}"
@@ -38,13 +37,13 @@ def long_message(sender):
 
 def main(folder, address, process_id):
     faults = {
-        "validation in 0": (0, MemoryTask, "validate", KeyError("planted")),
-        "validation in 1": (1, MemoryTask, "validate", Unpicklable("planted", 1)),
-        "a batch of 1": (1, scoring, "_apply", KeyError("planted")),
+        "validation in 0": (0, Task, "validate", KeyError("planted")),
+        "validation in 1": (1, Task, "validate", Unpicklable("planted", 1)),
+        "a batch of 1": (1, Task, "predict", KeyError("planted")),
         "on_log": (0, Hooks, "on_log", SystemExit("planted")),
         "opening the log": (0, run, "MetricsLog", KeyError("planted")),
         "the curves": (0, run, "draw_curves", KeyError("planted")),
-        "scoring": (0, MemoryTask, "score", KeyError("planted")),
+        "scoring": (0, Task, "score", KeyError("planted")),
     }
     with init_distributed(ProcessConfig(coordinator=address, num_processes=2, process_id=int(process_id))):
         found = {name: outcome(Path(folder, name), *fault) for name, fault in faults.items()}
