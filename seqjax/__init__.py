@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from seqjax import interop, testing
     from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM, ZoneoutLSTM
+    from seqjax.cells.marks import no_decay
     from seqjax.cells.precision import mixed_precision
     from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
     from seqjax.loading import load
@@ -34,6 +35,7 @@ __all__ = [
     "interop",
     "load",
     "mixed_precision",
+    "no_decay",
     "stream",
     "testing",
     "unroll",

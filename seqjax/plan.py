@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells import shapes
+from seqjax.cells import marks, shapes
 from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, feature_sizes, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, check_layer
@@ -83,7 +83,7 @@ def make_plan(
         )
     given = {name for name, value in options.items() if value is not None}
     call = _Call(
-        implementation,
+        "reference" if marks.inspecting.value else implementation,
         bool(time_major),
         bool(return_carries),
         reverse=bool(options.get("reverse")),

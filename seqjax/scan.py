@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from seqjax.cells import shapes
+from seqjax.cells import marks, shapes
 from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, sublayers
@@ -23,6 +23,9 @@ from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.chunks import in_chunks
 from seqjax.kernels.interface import Options, Outputs, Run, Steps
 from seqjax.plan import Plan, make_plan, record
+
+# The `chunk_size` of a call that names none. Unlike a context variable, it is part of `jax.jit`'s cache key.
+default_chunk_size = jax.make_user_context(None)
 
 
 def _reference(
@@ -82,7 +85,7 @@ def unroll(
       time_major: whether time is the first axis of `xs`, `mask`, `resets` and the results.
       key: turns dropout and noise on. Step `t` gets `jax.random.fold_in(key, t)`.
       chunk_size: gradient checkpointing. Saves the state once in this many steps, and recomputes the rest in
-        the backward pass.
+        the backward pass. Within a training step, the default is the run's `--chunk_size`.
       return_carries: the first result holds the carry after every step, laid out as the outputs are.
       implementation: for the cells in `layer`. "auto" is the fastest that supports the call. "reference" is
         the definition, a plain `lax.scan`. The others are "scan", "fused" and "associative".
@@ -91,6 +94,7 @@ def unroll(
     others = {"lengths": lengths, "mask": mask, "resets": resets, "reverse": reverse, "key": key}
     plan = make_plan(layer, params, xs, implementation, time_major, return_carries, others)
     record(plan)
+    chunk_size = default_chunk_size.value if chunk_size is None else chunk_size
     if chunk_size is not None:
         shapes.check_size("chunk_size", chunk_size)
     shape = leading_shape(xs)
@@ -98,7 +102,7 @@ def unroll(
     return _unroll(
         layer,
         plan,
-        params,
+        marks.marked(layer, params, xs),
         xs,
         carry,
         _checked_lengths(lengths, shape, time_axis),

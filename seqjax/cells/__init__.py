@@ -5,6 +5,7 @@ from seqjax.cells.elman import Elman
 from seqjax.cells.gru import GRU
 from seqjax.cells.layer_norm_lstm import LayerNormLSTM
 from seqjax.cells.lstm import LSTM
+from seqjax.cells.marks import no_decay
 from seqjax.cells.min_gru import MinGRU
 from seqjax.cells.mogrifier import MogrifierLSTM
 from seqjax.cells.precision import mixed_precision
@@ -31,4 +32,5 @@ __all__ = [
     "MogrifierLSTM",
     "ZoneoutLSTM",
     "mixed_precision",
+    "no_decay",
 ]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from seqjax.cells import shapes
+from seqjax.cells import marks, shapes
 from seqjax.cells.inputs import Inputs, Sizes, as_inputs, feature_sizes, leading_shape
 
 Params: TypeAlias = Any
@@ -100,7 +100,7 @@ class Layer(abc.ABC):
         if reset is not None:
             carry = jax.tree.unflatten(jax.tree.structure(initial), jax.tree.leaves(carry))
             carry = shapes.where_rows(shapes.checked_reset(reset, batch_shape), initial, carry)
-        return self.apply_step(params, carry, x, key)
+        return self.apply_step(marks.marked(self, params, x), carry, x, key)
 
 
 Apply: TypeAlias = Callable[[Any, Params, Carry, Inputs, Context], tuple[Carry, Any]]

@@ -3,16 +3,27 @@
 import dataclasses
 import logging
 import math
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from seqjax.errors import UsageError
 from seqjax.models.config import PrecisionConfig
-from seqjax.settings import MAX_SEED, Section, setting
+from seqjax.settings import MAX_SEED, Section, as_flag, setting
+from seqjax.training import own_optimizer
 from seqjax.training.devices import DeviceConfig
+from seqjax.training.paths import numbers_by_pattern
 
 MAX_STEPS = 10**9
 
 _MAX_BATCH_TOKENS = 2**24
+_NUMBERS_BY_PATH = ("learning_rate_factors", "weight_decay_overrides")
+# An Optax optimiser is the whole update. With one, these settings have the values at which they add nothing.
+_WITH_OPTAX: dict[str, Any] = {
+    **dict.fromkeys(("learning_rate", "decay_every"), None),
+    **dict.fromkeys(("warmup_steps", "weight_decay", "momentum", "clip_norm"), 0),
+    "schedule": "constant",
+    "weight_decay_overrides": (),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +51,13 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         "Gradient accumulation: batches whose gradients are averaged for each step.",
         at_least=1,
         at_most=2**16,
+    )
+    chunk_size: int | None = setting(
+        None,
+        "Gradient checkpointing, for long sequences: recurrent layers save their state once in this many "
+        "steps, and the backward pass computes the rest again.",
+        at_least=1,
+        defines_result=False,
     )
     optimizer: str = setting(
         "adamw",
@@ -79,6 +97,17 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         "Decoupled weight decay on matrices. Default: 0.1, or 0 with sgd.",
         at_least=0,
         section=Section.OPTIMIZER,
+    )
+    weight_decay_overrides: tuple[str, ...] = setting(
+        (), "Weight decay by parameter path, as pattern=decay,...: embedding=0. It applies to vectors too."
+    )
+    learning_rate_factors: tuple[str, ...] = setting(
+        (), "Factors on the learning rate by parameter path, as pattern=factor,...: embedding=0.1."
+    )
+    freeze: tuple[str, ...] = setting(
+        (),
+        "Parameters that are not trained, as patterns of their paths: embedding,recurrent_*. One that "
+        "matches nothing lists the paths.",
     )
     momentum: float = setting(
         0.9, "Momentum for sgd and muon, and beta1 for adamw (beta2 is 0.99).", at_least=0, below=1
@@ -144,6 +173,48 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         defines_result=False,
     )
 
+    def __post_init__(self) -> None:
+        """From Python, `optimizer` may be an Optax optimiser, and numbers by path may be a dict."""
+        for name in _NUMBERS_BY_PATH:
+            if isinstance(given := getattr(self, name), Mapping):
+                object.__setattr__(self, name, [f"{pattern}={number}" for pattern, number in given.items()])
+        if own := own_optimizer.as_setting(self.optimizer):
+            object.__setattr__(self, "optimizer", "adamw")  # For the check of its choices.
+        super().__post_init__()
+        if own:
+            object.__setattr__(self, "optimizer", own)
+            self._check_with_optax()
+        self.path_patterns()
+
+    @property
+    def uses_optax(self) -> bool:
+        """Whether the optimiser is the user's own. The settings then know no learning rate."""
+        return self.optimizer.startswith("optax")
+
+    def path_patterns(self) -> dict[str, Sequence[str]]:
+        """By the setting that holds them."""
+        pairs = {name: numbers_by_pattern(name, getattr(self, name)) for name in _NUMBERS_BY_PATH}
+        return {"freeze": self.freeze} | {name: list(dict(each)) for name, each in pairs.items()}
+
+    def or_else(self, **defaults: Any) -> Self:
+        """A task's default rate or decay is not for an Optax optimiser."""
+        ignored = _WITH_OPTAX if self.uses_optax else {}
+        return super().or_else(**{name: value for name, value in defaults.items() if name not in ignored})
+
+    def _check_with_optax(self) -> None:
+        idle = [
+            as_flag(item.name, value)
+            for item in self.declarations()
+            if item.name in _WITH_OPTAX
+            and (value := getattr(self, item.name)) not in (_WITH_OPTAX[item.name], None)
+            and (value != item.default or item.name in self._flagged)
+        ]
+        if idle:
+            raise UsageError(
+                f"an Optax optimiser is the whole update, so {' '.join(idle)} would do nothing. Build that "
+                "into the optimiser, as with optax.chain"
+            )
+
     @property
     def adapts_to_validation(self) -> bool:
         """Whether validation results change the steps that follow."""
@@ -160,7 +231,10 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     def describe_length(self, batches_per_epoch: int) -> str:
         assert self.steps
         epochs = self.steps * self.accumulation_steps / batches_per_epoch
-        return f"{self.steps:,} steps ({epochs:,.2f} epochs) at learning rate {self.learning_rate:g}."
+        return f"{self.steps:,} steps ({epochs:,.2f} epochs) {self.describe_rate()}."
+
+    def describe_rate(self) -> str:
+        return "by an Optax optimiser" if self.uses_optax else f"at learning rate {self.learning_rate:g}"
 
     def default_batches(
         self, batches_per_epoch: int, mean_width: float, *, epochs: int, min_batches: int, tokens: int
@@ -181,8 +255,9 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         self, steps: int, learning_rate: float, validations: int = 10, batches_per_epoch: int = 1
     ) -> Self:
         """Fills in whatever was left open, for a run of `steps` steps."""
+        config = dataclasses.replace(self, **_WITH_OPTAX) if self.uses_optax else self
         config = (
-            self.only_with("schedule", ("step", "plateau"), "decay_factor")
+            config.only_with("schedule", ("step", "plateau"), "decay_factor")
             .only_with("schedule", ("step",), "decay_every", "decay_after")
             .only_with("schedule", ("plateau",), "plateau_patience")
             .only_with("averaging", ("tail",), "average_start")

@@ -100,7 +100,11 @@ def run_steps(
             "step": step,
             "loss": float(train_metrics.loss / train_metrics.steps),
             "grad_norm": float(train_metrics.grad_norm / train_metrics.steps),
-            "learning_rate": float(np.asarray(rate(step - 1)) * schedule.lr_scale),
+            **(
+                {}
+                if config.uses_optax
+                else {"learning_rate": float(np.asarray(rate(step - 1)) * schedule.lr_scale)}
+            ),
             "tokens_per_second": tokens / (paused - since),
             "seconds": paused - started,
         }
@@ -166,7 +170,8 @@ def _validate(
 
 
 def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpoints: Checkpoints) -> None:
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+    checked = state._replace(optimizer=None) if config.uses_optax else state  # Some start a minimum at inf.
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checked)):
         raise _diverged("model's state", progress.step, config, checkpoints)
     on_first_process(checkpoints.save, state, progress)
 
@@ -207,5 +212,7 @@ def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpo
 
 
 def _advice(config: TrainingConfig) -> str:
+    if config.uses_optax:
+        return "In a new --workdir, try an optimiser with a lower rate, or with optax.clip_by_global_norm"
     clipping = "" if config.clip_norm else ", or --clip_norm=1"
     return f"In a new --workdir, try a --learning_rate below {config.learning_rate:g}{clipping}"

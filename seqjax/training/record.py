@@ -10,6 +10,7 @@ import numpy as np
 from seqjax.errors import UsageError
 from seqjax.models.config import RecurrentConfig
 from seqjax.settings import as_flag
+from seqjax.training import own_optimizer
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
@@ -77,6 +78,8 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
             )
     if record["device_count"] > 1 and earlier["settings"].get("fsdp", False) != record["settings"]["fsdp"]:
         _log.warning("The run's --fsdp has changed, so results will differ by rounding.")
+    if earlier["settings"].get("chunk_size") != record["settings"]["chunk_size"]:
+        _log.warning("The run's --chunk_size has changed, so results will differ by rounding.")
 
 
 def check_command(path: Path, record: dict[str, Any], command: str) -> None:
@@ -124,6 +127,8 @@ def _data_differences(record: dict[str, Any], task: Data) -> list[str]:
 
 
 def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_taken: int) -> list[str]:
+    if stored.optimizer != config.optimizer and (stored.uses_optax or config.uses_optax):
+        return [own_optimizer.describe_difference(stored.optimizer, config.optimizer)]
     changed = [
         item.name
         for item in config.declarations()
@@ -140,7 +145,7 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
         used = np.arange(steps_taken)
         if config.steps < stored.steps:
             note = ", and a run cannot be shortened"
-        elif np.array_equal(learning_rate(stored, used), learning_rate(config, used)):
+        elif config.uses_optax or np.array_equal(learning_rate(stored, used), learning_rate(config, used)):
             kept = [
                 as_flag(name, getattr(stored, name)) for name in changed if name in _STEP_DEPENDENT_SETTINGS
             ]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from seqjax import plan
 from seqjax.cells.base import Params
@@ -30,9 +31,11 @@ from seqjax.training.divergence import describe_divergence
 from seqjax.training.finished import flagfile, restore_assets, stored_result, write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
+from seqjax.training.optimizers import with_fingerprint
 from seqjax.training.parallel import DataParallel
 from seqjax.training.progress_bar import show_progress
 from seqjax.training.record import check_resumable, config_fingerprint, make_record, warn_if_not_reproducible
+from seqjax.training.roles import find_roles
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
@@ -59,7 +62,17 @@ def train(
     `on_log` is called with each row that is logged.
     """
     checkpoints = Checkpoints(run.path, run.check_claim)
-    init_state = functools.partial(initial_state, task.init, config)
+
+    def init(key: jax.Array) -> Params:
+        return task.init(key)[0]
+
+    def first_loss(params: Params) -> jax.Array:
+        key = jax.random.key(0)
+        return task.loss(params, task.init(key)[1], task.batch(0, np.arange(config.batch_size)), key)[0]
+
+    config = with_fingerprint(config, init)
+    roles = find_roles(config, init, first_loss, run.pinned())
+    init_state = functools.partial(initial_state, task.init, config, roles)
 
     def start() -> tuple[Progress, list[Any]]:
         progress = checkpoints.latest()
@@ -99,7 +112,10 @@ def train(
             progress, leaves = on_first_process(start)
             state = parallel.shard_state(jax.tree.unflatten(jax.tree.structure(abstract_state), leaves))
             del leaves  # The host's copy.
-            stepper, schedule = Stepper(task, config, parallel), schedule_state(config, progress.history)
+            stepper, schedule = (
+                Stepper(task, config, parallel, roles),
+                schedule_state(config, progress.history),
+            )
             plans = stepper.plans(state, schedule)
             record = on_first_process(_announce, task, config, run, abstract_state.params, devices, plans)
             # Before anything is written, so that smaller sizes can be tried in the same directory.
@@ -223,6 +239,8 @@ def _announce(
     _log.info(f"{size:,} parameters, {'sharded over' if config.fsdp and devices[1:] else 'on'} {where}{how}.")
     for note in plan.notes(plans):
         _log.info("%s.", note)
+    if config.chunk_size and not implementation:
+        _log.warning("--chunk_size does nothing here, since the model runs no recurrent layer by unroll.")
     if spare := -config.batch_size % len(devices):
         _log.info(
             "--batch_size=%d is padded with %d unused rows, to shard it evenly.", config.batch_size, spare
@@ -235,7 +253,8 @@ def _announce(
 def _how_to_resume(task: Task, config: TrainingConfig, run: RunDirectory) -> str:
     flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
     command, step = shlex.join([*program(), task.command, *flags]), Checkpoints(run.path).latest().step
-    return f"Saved step {step:,} of {config.steps:,}. To resume, run:\n  {command}"
+    how = "repeat the call from Python" if config.uses_optax else f"run:\n  {command}"
+    return f"Saved step {step:,} of {config.steps:,}. To resume, {how}"
 
 
 def _set_up(data: Data, config: TrainingConfig, run: RunDirectory, record: dict[str, Any]) -> None:

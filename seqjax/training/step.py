@@ -11,9 +11,11 @@ import optax
 from seqjax.cells.base import Carry, Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.kernels.tuning import default_platform
+from seqjax.scan import default_chunk_size
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import determinism_options
-from seqjax.training.optimizers import make_optimizer
+from seqjax.training.optimizers import keep_frozen, make_optimizer, stop_frozen
+from seqjax.training.roles import NO_ROLES, Roles
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 
 Loss: TypeAlias = Callable[[Params, Carry, Any, jax.Array], tuple[jax.Array, Carry]]
@@ -69,11 +71,13 @@ class Layout:
 _ONE_DEVICE = Layout()
 
 
-def initial_state(init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig) -> TrainState:
+def initial_state(
+    init: Callable[[jax.Array], tuple[Params, Carry]], config: TrainingConfig, roles: Roles = NO_ROLES
+) -> TrainState:
     params, carry = init(_keys(config)[0])
     raw_params = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
     return TrainState(
-        params, make_optimizer(config).init(params), carry, MetricAccumulator.empty(), raw_params
+        params, make_optimizer(config, roles).init(params), carry, MetricAccumulator.empty(), raw_params
     )
 
 
@@ -100,13 +104,13 @@ def make_accumulator(
 
 
 def make_train_step(
-    loss_of: Loss, config: TrainingConfig, layout: Layout = _ONE_DEVICE
+    loss_of: Loss, config: TrainingConfig, layout: Layout = _ONE_DEVICE, roles: Roles = NO_ROLES
 ) -> Callable[..., TrainState]:
     """Compiles `(state, batch, steps finished, schedule, sums) -> state`. The old state is donated.
 
     `sums` are those of the step's earlier batches, if it has any.
     """
-    optimizer, batches = make_optimizer(config), config.accumulation_steps
+    optimizer, batches = make_optimizer(config, roles), config.accumulation_steps
 
     def train_step(
         state: TrainState,
@@ -121,7 +125,9 @@ def make_train_step(
         with jax.named_scope("optimizer"):
             loss, grads = optax.tree.scale(1 / batches, sums)
             grad_norm = optax.tree.norm(grads)
-            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.optimized_params)
+            updates, optimizer_state = optimizer.update(
+                grads, state.optimizer, state.optimized_params, value=loss
+            )
             params, raw_params = (
                 optax.tree.add_scale(state.optimized_params, schedule.lr_scale, updates),
                 None,
@@ -131,6 +137,10 @@ def make_train_step(
                     _running_mean(state.params, params, step + 1 - schedule.average_start),
                     params,
                 )
+            params, raw_params = (
+                keep_frozen(config, params, state.params),
+                keep_frozen(config, raw_params, state.raw_params),
+            )
         old = state.train_metrics
         newly_bad = (old.first_bad_step == 0) & ~jnp.isfinite(loss + grad_norm)
         first_bad_step = jnp.where(newly_bad, step + 1, old.first_bad_step)
@@ -154,10 +164,10 @@ def _add_gradients(
     loss_of: Loss, config: TrainingConfig, state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
 ) -> tuple[TrainState, Sums]:
     key = jax.random.fold_in(_keys(config)[1], index)
-    with mixed_precision(config.dtype):
-        (loss, carry), grads = jax.value_and_grad(loss_of, has_aux=True)(
-            state.optimized_params, state.carry, batch, key
-        )
+    with mixed_precision(config.dtype), default_chunk_size(config.chunk_size):
+        (loss, carry), grads = jax.value_and_grad(
+            lambda params: loss_of(stop_frozen(config, params), state.carry, batch, key), has_aux=True
+        )(state.optimized_params)
     grads = optax.tree.conj(grads)  # JAX's gradient of a complex parameter mirrors the steepest direction.
     return state._replace(carry=carry), (loss, grads) if sums is None else optax.tree.add(sums, (loss, grads))
 

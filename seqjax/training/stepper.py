@@ -10,6 +10,7 @@ from seqjax.cells.base import Carry, Params
 from seqjax.memory import check_program
 from seqjax.training.config import TrainingConfig
 from seqjax.training.parallel import DataParallel
+from seqjax.training.roles import Roles
 from seqjax.training.schedule_state import ScheduleState
 from seqjax.training.step import Sums, TrainState, make_accumulator, make_train_step
 from seqjax.training.task import Task
@@ -18,13 +19,13 @@ from seqjax.training.task import Task
 class Stepper:
     """Each shape of batch is checked against the memory before it runs."""
 
-    def __init__(self, task: Task, config: TrainingConfig, parallel: DataParallel) -> None:
+    def __init__(self, task: Task, config: TrainingConfig, parallel: DataParallel, roles: Roles) -> None:
         self._task, self._parallel, self._batches = task, parallel, config.accumulation_steps
 
         def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Carry]:
             return task.loss(parallel.gathered(params), *arguments)
 
-        self._train_step = make_train_step(loss, config, parallel)
+        self._train_step = make_train_step(loss, config, parallel, roles)
         self._accumulate = make_accumulator(loss, config, parallel)
         self._checked: set[Any] = set()
 

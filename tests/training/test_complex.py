@@ -13,11 +13,13 @@ from seqjax.tasks.lm import dynamic
 from seqjax.tasks.lm.windows import scoring_windows
 from seqjax.testing import check_cell
 from seqjax.training.config import TrainingConfig
+from seqjax.training.roles import Roles
 from seqjax.training.step import initial_state, make_accumulator, make_train_step
 from tests import own_cells, texts
 from tests.arrays import assert_close
 
 START, TARGET = np.random.default_rng(0).standard_normal((2, 4, 12), "f").view(np.complex64)
+ROLES = Roles(muon=["recurrent"])
 
 
 def loss(params, carry, batch, key):
@@ -26,8 +28,8 @@ def loss(params, carry, batch, key):
 
 def trained(steps, **settings):
     config = TrainingConfig(schedule="constant", **settings).with_defaults(steps, learning_rate=0.1)
-    state = initial_state(lambda key: ({"recurrent": jnp.array(START)}, None), config)
-    step, accumulate = make_train_step(loss, config), make_accumulator(loss, config)
+    state = initial_state(lambda key: ({"recurrent": jnp.array(START)}, None), config, ROLES)
+    step, accumulate = make_train_step(loss, config, roles=ROLES), make_accumulator(loss, config)
     for count in range(steps):
         state, sums = accumulate(state, None, 0, None) if config.accumulation_steps > 1 else (state, None)
         state = step(state, None, count, None, sums)

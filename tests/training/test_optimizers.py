@@ -5,6 +5,7 @@ import pytest
 
 from seqjax.training.config import TrainingConfig
 from seqjax.training.optimizers import learning_rate, make_optimizer
+from seqjax.training.roles import Roles
 from tests.arrays import assert_close, random_like
 
 
@@ -39,7 +40,7 @@ def test_muon_evens_out_the_hidden_matrices_updates_and_leaves_the_rest_to_adamw
 
     def first_update(name):
         config = TrainingConfig(optimizer=name, schedule="constant", weight_decay=0).with_defaults(1, 0.1)
-        optimizer = make_optimizer(config)
+        optimizer = make_optimizer(config, Roles(muon=["recurrent.w_hidden"]))
         return jax.jit(optimizer.update)(grads, optimizer.init(params), params)[0]
 
     muon, adamw = first_update("muon"), first_update("adamw")

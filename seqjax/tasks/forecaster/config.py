@@ -23,6 +23,7 @@ _RNN_SETTINGS = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
     *("cell", "cell_options", "num_layers", "dropout", "loss", "future_covariates"),
     *("steps", "epochs", "learning_rate", "init_from"),
+    *("freeze", "learning_rate_factors", "weight_decay_overrides", "chunk_size"),
 )
 
 

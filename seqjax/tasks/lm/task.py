@@ -124,7 +124,7 @@ def _fit(corpus: Corpus, config: Config, run: RunDirectory, on_log: runs.OnLog) 
     )
     _log.info(
         f"A vocabulary of {vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} epochs) "
-        f"at learning rate {config.learning_rate:g} with dropout {config.dropout:g}."
+        f"{config.describe_rate()} with dropout {config.dropout:g}."
     )
     windows = TrainingWindows(
         tokens, config.batch_size, config.sequence_length, config.seed, config.shift_windows

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seqjax.errors import UsageError
-from seqjax.training.migration import rows, series, studies, text
+from seqjax.training.migration import optimizers, rows, series, studies, text
 
 if TYPE_CHECKING:
     from seqjax.training.task import Source
@@ -36,6 +36,7 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
             part.from_format_1(record)
     if record.get("pinned", {}).get("every_file") and studies.read_a_file_twice(record):
         record["pinned"]["repeats_text"] = True
+    optimizers.pin_muon(record)
     return record
 
 
