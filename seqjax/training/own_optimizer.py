@@ -15,6 +15,7 @@ from seqjax.cells.shapes import is_key
 from seqjax.errors import UsageError
 
 _STORED = re.compile(r"optax(:[0-9a-f]+)?")
+_UNHASHED = ("name", "shape")  # So that a wider model has the same fingerprint.
 
 
 class OptaxOptimizer(str):
@@ -94,7 +95,7 @@ def describe_difference(stored: str, given: str) -> str:
         return f"it was trained with an Optax optimiser, which only Python can give, not --optimizer={given}"
     return (
         "it was trained with another Optax optimiser. The kind, a rate or a schedule differs, or else the "
-        "parameters' layout or the release of Optax or JAX"
+        "model or the release of Optax or JAX"
     )
 
 
@@ -109,7 +110,7 @@ def _content(value: Any) -> Iterator[bytes]:
 
         yield from _content(list(getattr(value, "consts", ())))
         for equation in jaxpr.eqns:
-            options = [option for name, option in sorted(equation.params.items()) if name != "name"]
+            options = [option for name, option in sorted(equation.params.items()) if name not in _UNHASHED]
             yield from _content([equation.primitive.name, operands(equation.invars), options])
             for x in equation.outvars:
                 numbers[x] = len(numbers)

@@ -127,8 +127,6 @@ def _data_differences(record: dict[str, Any], task: Data) -> list[str]:
 
 
 def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_taken: int) -> list[str]:
-    if stored.optimizer != config.optimizer and (stored.uses_optax or config.uses_optax):
-        return [own_optimizer.describe_difference(stored.optimizer, config.optimizer)]
     changed = [
         item.name
         for item in config.declarations()
@@ -139,6 +137,8 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
     # The run that it started from may move, but a run that started afresh is another run.
     if bool(stored.init_from) != bool(config.init_from):
         changed.append("init_from")
+    if "optimizer" in changed and (stored.uses_optax or config.uses_optax):
+        return [own_optimizer.describe_difference(stored.optimizer, config.optimizer)]
     note = ""
     if "steps" in changed and set(changed) <= {"steps", "warmup_steps", *_STEP_DEPENDENT_SETTINGS}:
         assert config.steps and stored.steps

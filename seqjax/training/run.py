@@ -71,7 +71,7 @@ def train(
         return task.loss(params, task.init(key)[1], task.batch(0, np.arange(config.batch_size)), key)[0]
 
     config = with_fingerprint(config, init)
-    roles = find_roles(config, init, first_loss, run.pinned())
+    roles = on_every_process(find_roles, config, init, first_loss, run.pinned())
     init_state = functools.partial(initial_state, task.init, config, roles)
 
     def start() -> tuple[Progress, list[Any]]:

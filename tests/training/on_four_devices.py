@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax._src import compiler
 
@@ -55,19 +56,20 @@ def test_fsdp_keeps_a_quarter_on_each_device_and_gathers_nothing_in_a_loop(tmp_p
     "settings",
     [
         {"optimizer": "muon", "clip_norm": 0.01},
+        {"optimizer": optax.adam(0.001), "learning_rate": None, "freeze": "w_input", "chunk_size": 3},
         {"accumulation_steps": 3, "averaging": "tail", "average_start": 1},
     ],
-    ids=str,
+    ids=["muon", "optax, frozen and chunked", "accumulated and averaged"],
 )
 def test_fsdp_saves_what_a_replicated_run_saves_and_resumes_exactly(tmp_path, settings):
     def saved(name):
         return [Checkpoints(tmp_path / name)._load(4, part, None) for part in ("params", "training")]
 
-    train(tmp_path / "replicated", **ODD, **settings)
-    train(tmp_path / "sharded", **ODD, **settings, fsdp=True)
+    train(tmp_path / "replicated", **ODD | settings)
+    train(tmp_path / "sharded", **ODD | settings, fsdp=True)
     assert_close(saved("sharded"), saved("replicated"), 1e-5)
     for steps in (2, 4):
-        train(tmp_path / "resumed", **ODD, **settings, fsdp=True, steps=steps)
+        train(tmp_path / "resumed", **ODD | settings, fsdp=True, steps=steps)
     assert_close(saved("resumed"), saved("sharded"), 0)
 
 

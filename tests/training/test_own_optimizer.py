@@ -84,6 +84,10 @@ def test_a_fingerprint_tells_optimisers_apart_and_not_their_copies():
 
     first = every()
     assert len(set(first)) == len(first) and every() == first
+    wider = with_fingerprint(
+        TrainingConfig(optimizer=optax.adam(0.01)), lambda key: PARAMS | {"out": np.zeros((9, 2), "f")}
+    )
+    assert wider.optimizer == first[0]
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ import pytest
 import seqjax
 from seqjax.errors import UsageError
 from seqjax.interop import linen
+from seqjax.tasks import lm
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.optimizers import keep_frozen, make_optimizer, stop_frozen
@@ -210,14 +211,14 @@ def test_a_muon_run_from_before_keeps_its_choice_by_name(tmp_path, text_file, ca
     settings = {"model": "feedforward", "num_layers": 2, "activation_penalty": 1, "optimizer": "muon"}
     config = texts.config(train=text_file, **settings, steps=1)
     with caplog.at_level(logging.INFO, "seqjax"):
-        seqjax.tasks.lm.train(config, tmp_path)
+        lm.train(config, tmp_path)
         assert "reader.hidden_1" not in caplog.text
         record = json.loads((tmp_path / "run.json").read_text())
         del record["settings"]["freeze"]
         (tmp_path / "run.json").write_text(json.dumps(record))
         for name in ("result.json", "checkpoints"):
             (tmp_path / name).rename(tmp_path / f"{name}.old")
-        seqjax.tasks.lm.train(config, tmp_path)
+        lm.train(config, tmp_path)
     assert "reader.hidden_0.kernel, reader.hidden_1.kernel" in caplog.text
     assert json.loads((tmp_path / "run.json").read_text())["pinned"] == {"muon_by_name": True}
 
@@ -239,6 +240,7 @@ def test_a_pattern_matches_whole_parts_of_a_path(pattern, expected):
     assert "".join(str(index) for index, path in enumerate(paths) if matches(path, [pattern])) == expected
 
 
+@pytest.mark.slow
 def test_groups_equal_pytorchs(torch):
     config = configured(
         freeze="frozen", learning_rate_factors=["*=3", "a=0.5"], weight_decay_overrides={"b": 0.4, "c": 0}
@@ -277,6 +279,17 @@ def test_frozen_weights_keep_their_bits_and_are_left_out_of_the_norm(tmp_path, c
     for path in start:
         assert (start[path].tobytes() == end[path].tobytes()) == path.startswith("recurrent")
     assert np.hypot(norm, run("b", freeze="output")[0]) == pytest.approx(run("c")[0], rel=1e-5)
+
+
+def test_a_frozen_matrix_costs_no_gradient():
+    def products(config):
+        def loss(params):
+            params = stop_frozen(config, params)
+            return (jnp.tanh(XS @ params["a"]) @ params["b"]).sum()
+
+        return str(jax.make_jaxpr(jax.grad(loss))(zeros(a=(3, 4), b=(4, 2))(KEY))).count("dot_general")
+
+    assert [products(configured(freeze=name)) for name in ((), "b", "a")] == [5, 4, 3]
 
 
 @pytest.mark.slow
