@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from seqjax import interop, testing
     from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM, ZoneoutLSTM
+    from seqjax.cells.marks import no_decay
     from seqjax.cells.precision import mixed_precision
     from seqjax.data.batching import LazyRows
     from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
@@ -43,6 +44,7 @@ __all__ = [
     "interop",
     "load",
     "mixed_precision",
+    "no_decay",
     "setting",
     "stream",
     "testing",

@@ -22,7 +22,8 @@ from seqjax.training import damage
 from seqjax.training.collectives import rank
 from seqjax.training.migration.arrays import unindexed_arrays
 from seqjax.training.migration.names import migrated_arrays, migrated_progress
-from seqjax.training.packing import Buffers, array_name
+from seqjax.training.packing import Buffers
+from seqjax.training.paths import path_name
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.step import TrainState
 
@@ -230,7 +231,7 @@ class Checkpoints:
 
     def _filled(self, abstract: Any, stored: dict[str, np.ndarray], step: int) -> Any:
         def take(key_path: Any, expected: Any) -> np.ndarray:
-            name = array_name(key_path)
+            name = path_name(key_path)
             if not expected.size or (name not in stored and name.startswith("train_metrics.others.")):
                 return np.zeros(expected.shape, expected.dtype)
             if (array := stored.get(name)) is None or array.shape != expected.shape:
@@ -329,5 +330,5 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
 def _flatten(tree: Any) -> dict[str, np.ndarray]:
     """Plain arrays by name, which any device and any later release can read. Orbax takes no empty ones."""
     return {
-        array_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if np.size(leaf)
+        path_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if np.size(leaf)
     }

@@ -105,10 +105,11 @@ def run_steps(
         row = {
             "step": step,
             **train_metrics.means(),
-            "learning_rate": float(np.asarray(rate(step - 1)) * schedule.lr_scale),
             f"{stepper.unit}_per_second": tokens / (paused - since),
             "seconds": paused - started,
         }
+        if not config.uses_optax:
+            row["learning_rate"] = float(np.asarray(rate(step - 1)) * schedule.lr_scale)
         if start:
             on_first_process(report, row | {"step": 0, "seconds": 0.0} | json.loads(start))
             progress = dataclasses.replace(progress, last_row=None)
@@ -176,7 +177,11 @@ def _validate(task: Task, parallel: DataParallel, state: TrainState, step: int) 
 
 
 def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpoints: Checkpoints) -> None:
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state._replace(train_metrics=None))):
+    # A user's optimiser or state may start a minimum at infinity.
+    checked = state._replace(
+        train_metrics=None, buffers=None, optimizer=None if config.uses_optax else state.optimizer
+    )
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checked)):
         raise _diverged("model's state", progress.step, config, checkpoints)
     on_first_process(checkpoints.save, state, progress)
 
@@ -217,5 +222,7 @@ def _diverged(what: str, step: int, config: TrainingConfig, checkpoints: Checkpo
 
 
 def _advice(config: TrainingConfig) -> str:
+    if config.uses_optax:
+        return "In a new --workdir, try an optimiser with a lower rate, or with optax.clip_by_global_norm"
     clipping = "" if config.clip_norm else ", or --clip_norm=1"
     return f"In a new --workdir, try a --learning_rate below {config.learning_rate:g}{clipping}"

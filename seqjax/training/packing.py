@@ -15,6 +15,7 @@ import numpy as np
 
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError, described
+from seqjax.training.paths import path_name
 
 if TYPE_CHECKING:
     from seqjax.training.task import Task
@@ -72,7 +73,7 @@ class Packing:
                 "from init_state"
             )
         packed = self.pack(params, state)
-        names = collections.Counter(array_name(path) for path, _ in jax.tree.leaves_with_path(packed))
+        names = collections.Counter(path_name(path) for path, _ in jax.tree.leaves_with_path(packed))
         if (twice := names.most_common(1)[0])[1] > 1:
             raise UsageError(f"{method} returned two arrays whose path is {twice[0].partition('.')[2]}")
         return packed
@@ -103,10 +104,6 @@ class Packing:
                     x if getattr(x, "dtype", None) == leaf.value.dtype else jnp.asarray(x, leaf.value.dtype)
                 )
         return arrays
-
-
-def array_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _leaves(tree: Any, role: str, in_equinox: bool = False) -> Iterator[_Leaf]:

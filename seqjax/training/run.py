@@ -32,6 +32,7 @@ from seqjax.training.finished import restore_assets, stored_files, stored_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
+from seqjax.training.optimizers import with_fingerprint
 from seqjax.training.parallel import DataParallel
 from seqjax.training.profiling import Profiler
 from seqjax.training.progress_bar import show_progress
@@ -81,6 +82,11 @@ def train(
             raise UsageError(f"{name}.prepare returned {described(task)}; expected the task, or a copy of it")
         if task.takes_steps:
             task = task_settings.with_config(task, task.default_config())
+            if task.config.uses_optax:
+                init = task._packing.init
+                task = task_settings.with_config(
+                    task, with_fingerprint(task.config, lambda key: init(key)[0])
+                )
         identity = Identity(task.sources(), stored_files(task), objects, is_from_flags)
         with on_device(task.config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
             if jax.process_count() > 1:
@@ -90,13 +96,21 @@ def train(
                     )
                 check_agreement(config_fingerprint(task, identity))
             # A wrong task leaves no directory behind.
-            traced = trace_task(task) if task.takes_steps and not run.path.exists() else None
+            is_new = on_first_process(run.record) is None
+            traced = trace_task(task, on_first_process(run.pinned)) if task.takes_steps and is_new else None
             result = on_first_process(_claim, held, task, identity, run)
             _remember_code(task)
             if task.config.profile and (result or not task.takes_steps):
                 _log.warning("--profile: this run has no steps to take. To profile it, give a new --workdir.")
             if not result and task.takes_steps:
-                result = _take_steps(task, traced or trace_task(task), identity, run, device, on_log)
+                result = _take_steps(
+                    task,
+                    traced or trace_task(task, on_first_process(run.pinned)),
+                    identity,
+                    run,
+                    device,
+                    on_log,
+                )
             return task.amend(result or _fit(task, identity, run, device))
 
 
@@ -137,7 +151,7 @@ def _take_steps(
         progress, leaves = on_first_process(start)
         state = parallel.shard_state(jax.tree.unflatten(jax.tree.structure(abstract_state), leaves))
         del leaves  # The host's copy.
-        stepper, schedule = Stepper(task, parallel), schedule_state(config, progress.history)
+        stepper, schedule = Stepper(task, parallel, traced.roles), schedule_state(config, progress.history)
         plans = stepper.plans(state, schedule) or traced.plans
         record = on_first_process(_announce, task, identity, run, abstract_state.params, devices, plans)
         # Before anything is written, so that smaller sizes can be tried in the same directory.
@@ -290,6 +304,8 @@ def _announce(
     _log.info(f"{size:,} parameters, {'sharded over' if config.fsdp and devices[1:] else 'on'} {where}{how}.")
     for note in plan.notes(plans):
         _log.info("%s.", note)
+    if config.chunk_size and not implementation:
+        _log.warning("--chunk_size does nothing here, since the model runs no recurrent layer by unroll.")
     if spare := -config.batch_size % len(devices):
         _log.info(
             "--batch_size=%d is padded with %d unused rows, to shard it evenly.", config.batch_size, spare
@@ -303,7 +319,7 @@ def _how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
     saved = f"Saved step {Checkpoints(run.path).latest().step:,} of {task.config.steps:,}."
     is_built_in = task_settings.is_built_in(type(task))
     if not (identity.is_from_flags and (is_built_in or _importable_name(task))):
-        return f"{saved} To resume, repeat the call with the workdir {run.path}"
+        return f"{saved} To resume, repeat the call from Python, with the workdir {run.path}"
     flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
     command = shlex.join([*program(), task.command if is_built_in else Task.command, *flags])
     return f"{saved} To resume, run:\n  {command}"

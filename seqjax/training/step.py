@@ -13,10 +13,12 @@ import optax
 from seqjax.cells.base import Carry, Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.kernels.tuning import default_platform
+from seqjax.scan import default_chunk_size
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import determinism_options
-from seqjax.training.optimizers import make_optimizer
-from seqjax.training.packing import array_name
+from seqjax.training.optimizers import keep_frozen, make_optimizer, stop_frozen
+from seqjax.training.paths import path_name
+from seqjax.training.roles import NO_ROLES, Roles
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 
 # From the parameters, the buffers, the carry, a batch and a key: a scalar, and then the metrics, the next
@@ -92,12 +94,13 @@ def initial_state(
     init: Callable[[jax.Array], tuple[Params, Any, Carry]],
     config: TrainingConfig,
     metrics: Iterable[str] = (),
+    roles: Roles = NO_ROLES,
 ) -> TrainState:
     """`init` gives the parameters, the buffers and the carry. `metrics` are those of the loss."""
     params, buffers, carry = init(_keys(config)[0])
     raw_params = None if config.averaging == "none" else jax.tree.map(jnp.copy, params)
     names = [*{*metrics} - {"loss"}, *(_layer_norms(params, params) if config.log_norms else ())]
-    optimizer = make_optimizer(config).init(params)
+    optimizer = make_optimizer(config, roles).init(params)
     return TrainState(params, optimizer, carry, MetricAccumulator.empty(names), raw_params, buffers)
 
 
@@ -124,13 +127,13 @@ def make_accumulator(
 
 
 def make_train_step(
-    loss_of: Loss, config: TrainingConfig, layout: Layout = _ONE_DEVICE
+    loss_of: Loss, config: TrainingConfig, layout: Layout = _ONE_DEVICE, roles: Roles = NO_ROLES
 ) -> Callable[..., TrainState]:
     """Compiles `(state, batch, steps finished, schedule, sums) -> state`. The old state is donated.
 
     `sums` are those of the step's earlier batches, if it has any.
     """
-    optimizer, batches = make_optimizer(config), config.accumulation_steps
+    optimizer, batches = make_optimizer(config, roles), config.accumulation_steps
 
     def train_step(
         state: TrainState,
@@ -145,13 +148,19 @@ def make_train_step(
         with jax.named_scope("optimizer"):
             (loss, metrics), grads = optax.tree.scale(1 / batches, sums)
             grad_norm = optax.tree.norm(grads)
-            updates, optimizer_state = optimizer.update(grads, state.optimizer, state.optimized_params)
+            updates, optimizer_state = optimizer.update(
+                grads, state.optimizer, state.optimized_params, value=loss
+            )
             params, raw_params = (
                 optax.tree.add_scale(state.optimized_params, schedule.lr_scale, updates),
                 None,
             )
             if state.raw_params is not None:
                 params, raw_params = _averaged(config, state.params, params, step + 1, schedule), params
+            params, raw_params = (
+                keep_frozen(config, params, state.params),
+                keep_frozen(config, raw_params, state.raw_params),
+            )
             if config.log_norms:
                 metrics |= _layer_norms(grads, optax.tree.scale(schedule.lr_scale, updates))
         old = state.train_metrics
@@ -180,10 +189,10 @@ def _add_gradients(
     loss_of: Loss, config: TrainingConfig, state: TrainState, batch: Any, index: jax.Array, sums: Sums | None
 ) -> tuple[TrainState, Sums]:
     key = jax.random.fold_in(_keys(config)[1], index)
-    with mixed_precision(config.dtype):
+    with mixed_precision(config.dtype), default_chunk_size(config.chunk_size):
         with jax.named_scope("forward"):
             loss, backward, (metrics, buffers, carry, *_) = jax.vjp(
-                lambda params: loss_of(params, state.buffers, state.carry, batch, key),
+                lambda params: loss_of(stop_frozen(config, params), state.buffers, state.carry, batch, key),
                 state.optimized_params,
                 has_aux=True,
             )
@@ -216,7 +225,7 @@ def _layer_norms(grads: Params, updates: Params) -> dict[str, jax.Array]:
     layers = collections.defaultdict(list)
     for kind, tree in (("grad_norm", grads), ("update_norm", updates)):
         for path, leaf in jax.tree.leaves_with_path(tree):
-            name = array_name(path).removesuffix(".value")  # as NNX ends every path
+            name = path_name(path).removesuffix(".value")  # as NNX ends every path
             layers[f"{kind}/{name.rpartition('.')[0] or name or 'all'}"].append(leaf)
     return {name: optax.tree.norm(leaves) for name, leaves in layers.items()}
 

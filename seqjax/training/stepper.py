@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from seqjax import plan
@@ -17,6 +18,7 @@ from seqjax.training import splits
 from seqjax.training.objective import Padded, loss_of
 from seqjax.training.parallel import DataParallel
 from seqjax.training.profiling import Profiler
+from seqjax.training.roles import Roles, find_roles
 from seqjax.training.schedule_state import ScheduleState
 from seqjax.training.step import Sums, TrainState, initial_state, make_accumulator, make_train_step
 from seqjax.training.task import Task
@@ -25,10 +27,11 @@ from seqjax.training.task_outputs import first_rows
 
 class Traced(NamedTuple):
     init_state: Callable[[], TrainState]
+    roles: Roles
     plans: list[plan.Plan]  # of the loss's recurrent layers
 
 
-def trace_task(task: Task) -> Traced:
+def trace_task(task: Task, pinned: Mapping[str, Any]) -> Traced:
     """Calls the task's methods on shapes alone, so that a wrong one fails before anything runs."""
     config, name, packing = task.config, type(task).__name__, task._packing
     splits.checked_split(task.batch(0), f"{name}.batch", scalars=True)
@@ -60,20 +63,25 @@ def trace_task(task: Task) -> Traced:
     def init(key: jax.Array) -> tuple[Params, Any, Any]:
         return with_carry(*packing.init(key))
 
-    return Traced(functools.partial(initial_state, init, config, [*outcome.metrics]), plans)
+    def first_loss(weights: Params) -> jax.Array:
+        _, buffers, carry = jax.tree.map(jnp.zeros_like, arguments)
+        return loss_of(task, weights, buffers, carry, padded, jax.random.key(0))[0]
+
+    roles = find_roles(config, lambda key: packing.init(key)[0], first_loss, pinned)
+    return Traced(functools.partial(initial_state, init, config, [*outcome.metrics], roles), roles, plans)
 
 
 class Stepper:
     """Each shape of batch is checked against the memory before it runs."""
 
-    def __init__(self, task: Task, parallel: DataParallel) -> None:
+    def __init__(self, task: Task, parallel: DataParallel, roles: Roles) -> None:
         self._task, self._parallel, self._batches = task, parallel, task.config.accumulation_steps
         self.unit = "examples" if task.count_tokens(0) is None else "tokens"
 
         def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Any]:
             return loss_of(task, parallel.gathered(params), *arguments)
 
-        self._train_step = make_train_step(loss, task.config, parallel)
+        self._train_step = make_train_step(loss, task.config, parallel, roles)
         self._accumulate = make_accumulator(loss, task.config, parallel)
         self._programs: dict[Any, Any] = {}
 

@@ -15,7 +15,7 @@ from seqjax.cells import Cell
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, named_cells
 from seqjax.settings import Declaration, Section, Settings, as_flag, declarations_of, default_of, setting
-from seqjax.training.config import TrainingConfig
+from seqjax.training.config import WITH_OPTAX, TrainingConfig
 from seqjax.training.distributed import ProcessConfig
 from seqjax.training.task import Task
 
@@ -158,7 +158,7 @@ def is_from_flags(task: Task) -> bool:
         for field in dataclasses.fields(group)
         if not field.compare and field.default is None
     ]
-    return all(others) and not objects(task)
+    return all(others) and not (objects(task) or task.config.uses_optax)
 
 
 def flagfile(task: Task) -> str:
@@ -186,6 +186,8 @@ def _config_with(config: TrainingConfig, values: Mapping[str, Any]) -> TrainingC
     displaced = {other for name, value in given.items() if value for other in declared[name].spec.excludes}
     if isinstance(given.get("cell"), Cell):  # It brings its own.
         displaced |= {"hidden_size", "cell_options"}
+    if not isinstance(given.get("optimizer", ""), str):  # So does one of Optax's.
+        displaced |= WITH_OPTAX.keys()
     return config.overridden({name: declared[name].default for name in displaced}, given)
 
 

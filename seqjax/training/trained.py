@@ -22,7 +22,7 @@ from seqjax.training import objective, splits
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.outlines import outline, outlined_arrays
-from seqjax.training.packing import array_name
+from seqjax.training.paths import path_name
 from seqjax.training.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class TrainedModel:
             leaves = jax.tree.leaves_with_path(row)
             if output_format == "csv" and not index:
                 names = (
-                    [array_name(place) or "prediction", *at]
+                    [path_name(place) or "prediction", *at]
                     for place, x in leaves
                     for at in np.ndindex(x.shape)
                 )

@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax._src import compiler
 
@@ -54,27 +55,29 @@ def test_fsdp_keeps_a_quarter_on_each_device_and_gathers_nothing_in_a_loop(tmp_p
     "settings",
     [
         {"optimizer": "muon", "clip_norm": 0.01},
+        {"optimizer": optax.adam(0.001), "learning_rate": None, "freeze": "w_input", "chunk_size": 3},
         {"accumulation_steps": 3, "averaging": "tail", "average_start": 1},
     ],
-    ids=str,
+    ids=["muon", "optax, frozen and chunked", "accumulated and averaged"],
 )
 def test_fsdp_saves_what_a_replicated_run_saves_and_resumes_exactly(tmp_path, settings):
     def saved(name):
         return [Checkpoints(tmp_path / name)._load(4, part) for part in ("params", "training")]
 
-    train(tmp_path / "replicated", **ODD, **settings)
-    train(tmp_path / "sharded", **ODD, **settings, fsdp=True)
+    train(tmp_path / "replicated", **ODD | settings)
+    train(tmp_path / "sharded", **ODD | settings, fsdp=True)
     assert_close(saved("sharded"), saved("replicated"), 1e-5)
     for steps in (2, 4):
-        train(tmp_path / "resumed", **ODD, **settings, fsdp=True, steps=steps)
+        train(tmp_path / "resumed", **ODD | settings, fsdp=True, steps=steps)
     assert_close(saved("resumed"), saved("sharded"), 0)
 
 
 def test_a_sharded_step_lowers_for_a_tpu():
     task = memory.Task(memory.Config(**TINY | ODD, fsdp=True).with_training_defaults())
-    state = trace_task(task).init_state()
+    traced = trace_task(task, {})
+    state = traced.init_state()
     parallel = DataParallel(jax.devices(), task.config, jax.eval_shape(lambda: state))
-    step, batch = Stepper(task, parallel)._train_step, parallel.shard_batch(task.batch(0))
+    step, batch = Stepper(task, parallel, traced.roles)._train_step, parallel.shard_batch(task.batch(0))
     with parallel.scope():
         lowered = step.trace(parallel.shard_state(jax.device_get(state)), batch, 0).lower(
             lowering_platforms=("tpu",)

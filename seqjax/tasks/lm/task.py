@@ -58,7 +58,7 @@ class Task(BuiltInTask):
         epochs = config.steps * config.accumulation_steps * self.count_tokens(0) / tokens
         _log.info(
             f"A vocabulary of {self.preprocessor.vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} "
-            f"epochs) at learning rate {config.learning_rate:g} with dropout {config.dropout:g}."
+            f"epochs) {config.describe_rate()} with dropout {config.dropout:g}."
         )
         return config
 
