@@ -52,7 +52,7 @@ def cell_outputs(cell: Cell, associative: bool) -> Outputs:
 def agree(stored: Mapping[str, Any], found: Outputs) -> bool:
     """Whether they differ by no more than rounding."""
     for case, rows in stored.items():
-        if case not in found:
+        if len(found.get(case, ())) != len(rows):
             return False
         old, new = np.array(rows, float), np.array(found[case], float)
         limit = _TOLERANCE * np.nan_to_num(old[:, :1])
