@@ -29,7 +29,9 @@ from seqjax.training.config import RecurrentTrainingConfig, TrainingConfig
 from seqjax.training.devices import find_device
 from seqjax.training.divergence import MAX_NORMALISED_LOSS
 from seqjax.training.migration.rows import as_started
+from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.scored_run import ScoredRun
 from seqjax.training.splits import Source
 from seqjax.training.stored import has_started, stored_config
 from seqjax.training.task import Task
@@ -133,6 +135,21 @@ class BuiltInTask(Task):
         if (command := RunDirectory(workdir).existing_record()["command"]) != cls.command:
             raise UsageError(f"{workdir} holds a run of {command}, not {cls.trained_class.noun}")
         return load_run(workdir)
+
+    @staticmethod
+    def likelihood_basis(run: ScoredRun, metric: str) -> dict[str, Any]:
+        """Bits per character compare across vocabularies if unknown tokens cost, or bpe has none."""
+        tokenizer, stored = run.settings["tokenizer"], run.file("tokenizer.json")
+        basis = {
+            "vocabulary": (
+                tokenizer,
+                RunDirectory.sha256_of(stored) if stored else run.settings["vocab_size"],
+            )
+        }
+        if metric != "bits_per_character":
+            return basis
+        spells = charges_for_unknown({**run.scores}) or tokenizer == "bpe"
+        return {"charge for unknown tokens": spells, **({} if spells else basis)}
 
     def read_data(self, config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Any]:
         """The data, and `config` with all that it inherits and every default that shapes the model."""

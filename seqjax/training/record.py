@@ -25,7 +25,8 @@ from seqjax.training.source import source_difference
 from seqjax.training.splits import Source
 from seqjax.training.stored import check_task_outputs, stored_settings
 from seqjax.training.task import Task
-from seqjax.training.task_outputs import first_rows, outline, task_outputs
+from seqjax.training.task_entry import task_entry
+from seqjax.training.task_outputs import shared_outline, task_outputs
 
 _log = logging.getLogger(__name__)
 
@@ -60,15 +61,9 @@ def make_record(
     }
     if not named:
         return record
-    # A report imports no task.
-    declared = [*task_settings.NamedTask.declarations(), *task_settings.declarations(type(task))]
-    record["task"] = {
-        "objects": [*identity.objects],
-        "free_settings": [item.name for item in declared if not item.spec.defines_result],
-        **{name: getattr(task, name) for name in ("select_by", "maximize", "reported_metrics")},
-    }
+    record["task"] = task_entry(task, record, [*identity.objects])
     if task.takes_steps:
-        batch = outline(first_rows(task))
+        batch = shared_outline(task)
         record["task_outputs"] = {"batch": batch, "outputs": task_outputs(task, batch, training=True)}
     return record
 

@@ -17,6 +17,7 @@ from seqjax.training.config import TrainingConfig
 from seqjax.training.metrics import Metrics, is_maximized
 from seqjax.training.packing import Packing
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.scored_run import ScoredRun
 from seqjax.training.splits import Source
 from seqjax.training.trained import TrainedModel
 
@@ -33,8 +34,9 @@ class Task:
       config: the training flags. A subclass may declare it again, with defaults of its own.
       select_by: the validation metric that selects the best checkpoint.
       maximize: the metrics that are better when higher, besides such usual ones as accuracy.
-      reported_metrics: those that `report` shows, of which a sweep selects by the first. By default, all.
+      reported_metrics: those that `report` shows. By default, all.
       metric_needs: the library that a metric needs, where that is not always installed.
+      metric_if_varied: by setting, the metric that a sweep over it selects by, in place of `select_by`.
       command: the command that trains it.
       trained_class: the class of a run's `trained` model, which serves `evaluate`, `predict` and `analyze`.
       max_loss: a training loss above this has diverged, whatever it started from.
@@ -46,6 +48,7 @@ class Task:
     maximize: ClassVar[tuple[str, ...]] = ()
     reported_metrics: ClassVar[tuple[str, ...]] = ()
     metric_needs: ClassVar[Mapping[str, str]] = {}
+    metric_if_varied: ClassVar[Mapping[str, str]] = {}
     command: ClassVar[str] = "train"
     trained_class: ClassVar[type[TrainedModel]] = TrainedModel
     max_loss: ClassVar[float] = np.inf
@@ -164,6 +167,14 @@ class Task:
         return {
             name: self.evaluate(params, state, each) for name, each in self.splits.items() if name != "train"
         }
+
+    @classmethod
+    def comparison_basis(cls, run: ScoredRun, metric: str) -> dict[str, Any]:
+        """By name, what two runs must share, besides their held-out data, for `metric` to rank them.
+
+        If there is an entry "nominal value", they rank by their distance from it.
+        """
+        return {}
 
     def amend(self, result: dict[str, Any]) -> dict[str, Any]:
         """What `train` returns, given the contents of result.json."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from seqjax.errors import is_out_of_memory
 from seqjax.models.cell_outputs import Outputs, alike_everywhere, draw, random_parameters, summary
-from seqjax.training import objective, splits
+from seqjax.training import objective, splits, task_settings
 from seqjax.training.task import Task
 
 _ROWS = 2
@@ -42,15 +42,19 @@ def outline(tree: Any) -> Any:
 
 def task_outputs(task: Task, batch: Any, training: bool) -> Outputs:
     """`batch` is an outline. The loss under `training`, with a key, matters only to a resume."""
-    # In float32, whose rounding hides no change.
-    task, outputs = dataclasses.replace(task, config=dataclasses.replace(task.config, dtype="float32")), {}
+    # In float32, whose rounding hides no change, and alike for every seed.
+    task, outputs = (
+        dataclasses.replace(task, config=dataclasses.replace(task.config, dtype="float32", seed=0)),
+        {},
+    )
 
     def loss(key: Any) -> Callable[[Any, Any], Any]:
         def compute(packed: Any, inputs: Any) -> Any:
             carry = task.initial_carry(task._packing.unpack(*packed)[0], _ROWS)
-            return objective.loss_of(task, packed[0], packed[1], carry, objective.Padded(inputs, _ROWS), key)[
-                0
-            ]
+            value, outcome = objective.loss_of(
+                task, packed[0], packed[1], carry, objective.Padded(inputs, _ROWS), key
+            )
+            return value, outcome.metrics["loss"]  # What is minimised, and what is reported.
 
         return jax.jit(compute)
 
@@ -69,6 +73,13 @@ def task_outputs(task: Task, batch: Any, training: bool) -> Outputs:
             # Rounding can flip a whole number, such as an argmax.
             outputs[name] = [summary(np.asarray(x)) for x in found if jnp.issubdtype(x.dtype, jnp.inexact)]
     return {name: rows for name, rows in outputs.items() if rows}
+
+
+def shared_outline(task: Task) -> Any:
+    """Of seed 0's first batch, so that a report can tell whether the seeds of a setting ran the same code."""
+    copy = task_settings.with_config(task, dataclasses.replace(task.config, seed=0))
+    vars(copy).pop("order", None)
+    return outline(first_rows(copy))
 
 
 def first_rows(task: Task) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import logging
 import math
 from typing import Any, NamedTuple, Self
@@ -48,6 +49,22 @@ class Task(BuiltInTask):
     command, trained_class = COMMAND, TrainedModel
     reported_metrics = ("loss", "mse", "mae", "mse_original", "mae_original", "interval_width", "smape")
     read_data = staticmethod(data.read_data)
+
+    @classmethod
+    def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
+        record, targets = run.record, sorted(json.loads(run.file("columns.json"))["targets"])
+        basis = {
+            "horizon": run.settings["horizon"],
+            "targets": targets,
+            "windows": record["windows"].get(run.split),
+        }
+        if run.split not in record["data_sha256"] or not metric.endswith("_original"):
+            # These place a split in the training file, and set the scale of the errors.
+            rows = record["examples"]["train"], run.split == "test" and record["examples"]["valid"]
+            basis |= {"training data": run.training_data, "split": rows}
+        if metric in ("coverage", "interval_width"):
+            basis["nominal value" if metric == "coverage" else "coverage"] = run.settings["coverage"]
+        return basis | ({"season": run.settings["season"]} if metric.startswith("seasonal") else {})
 
     def prepare(self, run: RunDirectory) -> Self:
         """`validation` is the windows that select a checkpoint."""

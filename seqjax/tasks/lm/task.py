@@ -40,7 +40,15 @@ class Task(BuiltInTask):
 
     command, trained_class = COMMAND, TrainedModel
     reported_metrics = ("loss", "perplexity", "bits_per_character")
+    metric_if_varied = dict.fromkeys(("tokenizer", "vocab_size"), "bits_per_character")
     read_data = staticmethod(data.read_data)
+
+    @classmethod
+    def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
+        """A masked model's figures are no code lengths, so spelling does not put them on one scale."""
+        objective, repeats = run.settings["objective"], run.record["pinned"].get("repeats_text", False)
+        masked = cls.likelihood_basis(run, "loss") if objective == "masked" else {}
+        return {"objective": objective, "repeated text": repeats} | cls.likelihood_basis(run, metric) | masked
 
     def restore(self, run: RunDirectory) -> Self:
         return dataclasses.replace(self, preprocessor=data.stored_tokenizer(run, self.config))

@@ -32,6 +32,10 @@ class Task(BuiltInTask):
     command, trained_class = "train_memory", TrainedModel
     reported_metrics = ("loss", "mse", "accuracy")
 
+    @classmethod
+    def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
+        return {name: run.settings.get(name) for name in ("dataset", "length")}
+
     def read_data(
         self, config: Config, run: RunDirectory, data: Mapping[str, Any]
     ) -> tuple[Prepared, Config]:

@@ -41,6 +41,11 @@ class Task(BuiltInTask):
     reported_metrics = ("accuracy", "loss", "span_f1", "span_precision", "span_recall")
     read_data = staticmethod(data.read_data)
 
+    @classmethod
+    def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
+        """The loss leaves out the tags that training lacks."""
+        return {"training data": run.training_data} if metric == "loss" else {}
+
     def restore(self, run: RunDirectory) -> Self:
         return dataclasses.replace(self, preprocessor=Preprocessor.load(run, self.config))
 

@@ -61,7 +61,16 @@ class Task(BuiltInTask):
     command, trained_class = COMMAND, TrainedModel
     reported_metrics = ("loss", "perplexity", "bits_per_character", "bleu", "chrf")
     metric_needs = {"bleu": "sacrebleu", "chrf": "sacrebleu"}  # noqa: RUF012
+    metric_if_varied = dict.fromkeys(("tokenizer", "vocab_size"), "bits_per_character")
     read_data = staticmethod(data.read_data)
+
+    @classmethod
+    def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
+        if metric not in ("bleu", "chrf"):
+            return cls.likelihood_basis(run, metric)
+        # Until a run has finished, its figure is of a greedy search.
+        unsigned = metric == "bleu" and run.settings["bleu_tokenizer"], run.is_finished
+        return {f"definition of {metric}": run.scores.get(f"{metric}_signature", unsigned)}
 
     def restore(self, run: RunDirectory) -> Self:
         return dataclasses.replace(self, preprocessor=Preprocessor.load(run, self.config.tokenizer))
