@@ -9,16 +9,18 @@ from typing import Any
 from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
+from seqjax.experiments.training import describe_flags, task_flags
 from seqjax.settings import Declaration, Settings, Spec, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, sweep
-from seqjax.tasks import TRAINING_COMMANDS, task_of
-from seqjax.training import task_settings
+from seqjax.studies.plan import swept_flags
+from seqjax.tasks import TRAINING_COMMANDS
 
 _HELP = f"""usage: seqjax sweep COMMAND [--flag=value ...] --vary_FLAG=VALUES ...
 
 Searches over the settings of {", ".join(TRAINING_COMMANDS)}, and prints the best as JSON.
 That command's flags, which seqjax sweep COMMAND --help lists too, hold for every trial.
+For a task of your own, the command is train --task=module:Class.
 The same command with the same --workdir resumes, or adds a worker.
 
   --vary_FLAG=
@@ -33,34 +35,39 @@ class Output(Settings):
 
 def main(arguments: Sequence[str]) -> int:
     if asks_for_help(arguments):
-        named = (
-            [type(task_settings.default_config(task_of(arguments[0])))]
-            if arguments[0] in TRAINING_COMMANDS
-            else []
-        )
-        print(_HELP, flags.describe([Output, SweepConfig, *named, trusting.Trust]), sep="\n\n")
-        return 0
+        return run(arguments, lambda rest: _help(*rest), tuned=False)
     return run(arguments, lambda rest: _sweep(*rest))
+
+
+def _help(command: str, *arguments: str) -> None:
+    groups = [Output, SweepConfig]
+    is_named = command in TRAINING_COMMANDS
+    text = (
+        describe_flags(command, arguments, groups) if is_named else flags.describe([*groups, trusting.Trust])
+    )
+    print(_HELP, text, sep="\n\n")
 
 
 def _sweep(command: str = "", *arguments: str) -> None:
     if command not in TRAINING_COMMANDS:
         raise UsageError(f"name the training command first: seqjax sweep {' | '.join(TRAINING_COMMANDS)}")
-    own, varied = [], {}
-    for item in task_settings.declarations(task_of(command)):
+    cls, declared = task_flags(command, arguments)
+    swept, own, varied = swept_flags(cls), [], {}
+    naming = [item for item in declared if item.name not in {each.name for each in swept}]
+    for item in swept:
         # On the command line, either form of a flag displaces the other from a flagfile.
         name, excluded = f"vary_{item.name}", item.spec.excludes
         own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))
         varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=excluded))
     values = trusting.given(
-        arguments, [*Output.declarations(), *SweepConfig.declarations(), *own, *varied.values()]
+        arguments, [*Output.declarations(), *SweepConfig.declarations(), *naming, *own, *varied.values()]
     )
     configure_jax(values)
     settings = {item.name: values[item.name] for item in own if item.name in values}
     vary = {
         item.name: _axis(item, values[name]) for item in own if (name := varied[item.name].name) in values
     }
-    result = sweep(command, settings, vary, SweepConfig.from_flags(values), Output.from_flags(values).workdir)
+    result = sweep(cls, settings, vary, SweepConfig.from_flags(values), Output.from_flags(values).workdir)
     sys.stdout.write(to_json(result))
 
 

@@ -1,16 +1,19 @@
 """Which runs a metric can rank."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from seqjax.models.cell_outputs import agree
-from seqjax.studies.summaries import FINISHED, Summary
-from seqjax.training.migration.text import charges_for_unknown
+from seqjax.studies.summaries import Summary
+from seqjax.training.config import TrainingConfig
+from seqjax.training.task import Task
 
 # What gives a run's figure its meaning, by name. Figures compare only if all of it is equal.
 Basis: TypeAlias = dict[str, Any]
 
-_SPLIT_NAMES = {"valid": "validation", "test": "test"}
+_OF_TRAINING = frozenset(TrainingConfig().as_dict())
+_ROUNDING = 2e-6  # of a stored output, which has seven digits
 _CELL_SETTINGS = ("cell", "cell_options", "hidden_size", "implementation")
 _ROW_SETTINGS = ("label_column", "label_delimiter", "header", "format", "encoding", "decimal", "time_column")
 
@@ -18,10 +21,13 @@ _ROW_SETTINGS = ("label_column", "label_delimiter", "header", "format", "encodin
 def bases(runs: Sequence[Summary], metric: str, split: str = "valid") -> list[Basis]:
     """The basis of each run's figure. These compare only with each other."""
     scored, trained = _same_data(runs, split), _same_data(runs, "train")
+    terms = _loss_terms(runs) if metric == "loss" else [{}] * len(runs)
     return [
-        {"command": run.command, f"{_SPLIT_NAMES[split]} data": data}
-        | _BY_COMMAND[run.command](run, metric, split, training)
-        for run, data, training in zip(runs, scored, trained, strict=True)
+        {"command": run.command, f"{'validation' if split == 'valid' else split} data": data}
+        | {f"meaning of {metric}": _definition(run, metric)}
+        | own
+        | run.basis(metric, split, training)
+        for run, data, training, own in zip(runs, scored, trained, terms, strict=True)
     ]
 
 
@@ -57,6 +63,12 @@ def changed_input(first: Summary, second: Summary) -> str | None:
         ours["cell_outputs"], theirs["cell_outputs"]
     ):
         return f"the code of --cell={first.settings['cell']}"
+    # A sweep has checked the seeds of a trial, which share its name, against the code itself.
+    is_twin = first.name != second.name and (first.settings, first.data) == (second.settings, second.data)
+    if is_twin and both_recorded("task_outputs", []):
+        old, new = ours["task_outputs"], theirs["task_outputs"]
+        if old["batch"] == new["batch"] and not agree(old["outputs"], new["outputs"]):
+            return f"the code of {first.task}"
     return None
 
 
@@ -73,7 +85,7 @@ def _same_data(runs: Sequence[Summary], split: str) -> list[int]:
 
 def _checksums(run: Summary, split: str) -> list[Any]:
     record, stored = run.record, run.record["settings"]
-    given, files = record["data_sha256"], record["data_files"]
+    given, files = run.data, record["data_files"]
     found: list[Any] = [record[name] for name in [f"{split}_sha256"] if name in record]
     if split in given:
         source, rule = split, "whole"
@@ -87,66 +99,48 @@ def _checksums(run: Summary, split: str) -> list[Any]:
     found.append((rule, given.get(source)))
     # The columns that a model reads are part of the content's checksum, but leave the rows as they are.
     paths = stored.get(source, [])
-    if paths and files.keys() >= {*paths} and (rule == "whole" or "windows" in record):
+    if (
+        isinstance(paths, list)
+        and paths
+        and files.keys() >= {*paths}
+        and (rule == "whole" or "windows" in record)
+    ):
         found.append((rule, [files[path] for path in paths], [stored.get(name) for name in _ROW_SETTINGS]))
     return found
 
 
-def _language_model(run: Summary, metric: str, split: str, training: int) -> Basis:
-    basis = {"objective": run.settings["objective"]}
-    basis["repeated text"] = run.record["pinned"].get("repeats_text", False)
-    # A masked model's figures are no code lengths, so spelling does not put them on one scale.
-    masked = _vocabulary(run) if run.settings["objective"] == "masked" else {}
-    return basis | _likelihood(run, metric, split) | masked
+def _definition(run: Summary, metric: str) -> tuple[str | None, bool]:
+    """Tasks of the user's own are taken to mean the same by one name, unless that is "loss"."""
+    is_by_name = run.command == Task.command and metric != "loss"
+    return None if is_by_name else run.entry.get("scored_by"), run.is_maximized(metric)
 
 
-def _translator(run: Summary, metric: str, split: str, training: int) -> Basis:
-    if metric in ("bleu", "chrf"):
-        signature = run.result.get(split, {}).get(f"{metric}_signature")
-        tokenizer = run.settings["bleu_tokenizer"] if metric == "bleu" else None
-        # Until a run has finished, its figure is of a greedy search.
-        return {f"definition of {metric}": signature or (tokenizer, run.status == FINISHED)}
-    return _likelihood(run, metric, split)
+def _loss_terms(runs: Sequence[Summary]) -> list[Basis]:
+    """For each run, the settings or code that change the validation loss of the very same predictions.
 
-
-def _likelihood(run: Summary, metric: str, split: str) -> Basis:
-    if metric != "bits_per_character":
-        return _vocabulary(run)
-    # bpe has no unknown tokens.
-    spells = charges_for_unknown(run.result.get(split, {})) or run.settings["tokenizer"] == "bpe"
-    return {"charge for unknown tokens": spells} | ({} if spells else _vocabulary(run))
-
-
-def _vocabulary(run: Summary) -> Basis:
-    return {"vocabulary": (run.settings["tokenizer"], run.vocabulary or run.settings["vocab_size"])}
-
-
-def _tagger(run: Summary, metric: str, split: str, training: int) -> Basis:
-    # The loss leaves out the tags that training lacks.
-    return {"training data": training} if metric == "loss" else {}
-
-
-def _forecaster(run: Summary, metric: str, split: str, training: int) -> Basis:
-    settings, rows = run.settings, run.record["examples"]
-    basis = {"horizon": settings["horizon"], "targets": run.targets}
-    basis["windows"] = run.record["windows"].get(split)
-    if split not in run.record["data_sha256"] or not metric.endswith("_original"):
-        # These place a split in the training file, and set the scale of the errors.
-        basis |= {"training data": training, "split": (rows["train"], split == "test" and rows["valid"])}
-    if metric in ("coverage", "interval_width"):
-        basis["coverage"] = settings["coverage"]
-    return basis | ({"season": settings["season"]} if metric.startswith("seasonal") else {})
-
-
-def _memory(run: Summary, metric: str, split: str, training: int) -> Basis:
-    return {name: run.settings.get(name) for name in ("dataset", "length")}
-
-
-_BY_COMMAND: dict[str, Callable[[Summary, str, str, int], Basis]] = {
-    "train_lm": _language_model,
-    "train_classifier": lambda *_: {},
-    "train_tagger": _tagger,
-    "train_forecaster": _forecaster,
-    "train_translator": _translator,
-    "train_memory": _memory,
-}
+    Such is the weight of a penalty. It shows in what the runs' tasks computed for fixed inputs.
+    """
+    found, first = [Basis() for _ in runs], dict[str, tuple[Summary, float]]()
+    causes: dict[str | None, list[set[str]]] = {}
+    for run, basis in zip(runs, found, strict=True):
+        outputs, owner = run.record.get("task_outputs", {}).get("outputs", {}), run.entry.get("scored_by")
+        predicts = any(norm for norm, *_ in outputs.get("predictions", ()))
+        if run.command != Task.command or not predicts or "loss" not in outputs:
+            continue
+        loss = outputs["loss"][-1][0] or 0  # as it is reported, which may leave terms out
+        other, theirs = first.setdefault(repr((owner, outputs["predictions"])), (run, loss))
+        if math.isclose(loss, theirs, rel_tol=_ROUNDING):
+            continue
+        differing = {name for name, _ in run.settings.items() ^ other.settings.items()}
+        if names := differing - _OF_TRAINING:
+            causes.setdefault(owner, []).append(names)
+        elif run.record["data_sha256"] == other.record["data_sha256"]:
+            basis["loss function"] = loss
+    for owner, sets in causes.items():
+        # What differed only beside a proven cause, as dropout may, is none.
+        proven = {name for each in sets if len(each) == 1 for name in each}
+        names = proven.union(*(each for each in sets if not each & proven))
+        for run, basis in zip(runs, found, strict=True):
+            if run.entry.get("scored_by") == owner:
+                basis |= {name: run.settings.get(name) for name in sorted(names)}
+    return found

@@ -1,5 +1,6 @@
 """Running a trial in a process of its own, so that the worker outlives one that is killed."""
 
+import dataclasses
 import logging
 import os
 import pickle
@@ -13,7 +14,9 @@ import jax
 from seqjax.errors import Interrupted
 from seqjax.studies.trial_store import Entry, TrialStore
 from seqjax.studies.trials import Trials
+from seqjax.tasks import task_named
 from seqjax.training.signals import PREEMPTION
+from seqjax.training.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +25,16 @@ _STOPPED_BY_AN_ERROR = 3
 
 
 def run_in_subprocess(trials: Trials, entry: Entry) -> str | None:
-    """Says how the process was killed, if it was. The trial records any other outcome itself."""
+    """Says how the process was killed, if it was. The trial records any other outcome itself.
+
+    It is left as it was if no other process can make its task, as with a notebook's.
+    """
+    plan = trials.plan
+    try:
+        # A class goes by its name, since pickle would look for a script's in the child's `__main__`.
+        sent = pickle.dumps(dataclasses.replace(plan, task=Task) if isinstance(plan.task, type) else plan)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
     inherited = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     if platforms := jax.config.values["jax_platforms"]:
         inherited["JAX_PLATFORMS"] = platforms
@@ -35,7 +47,7 @@ def run_in_subprocess(trials: Trials, entry: Entry) -> str | None:
     ) as child:
         assert child.stdin and child.stdout
         try:
-            pickle.dump((trials.plan, trials.store.folder, entry), child.stdin)
+            pickle.dump((plan.command, plan.naming, sent, trials.store.folder, entry), child.stdin)
             child.stdin.flush()
             for line in child.stdout:
                 _log.info("%s", line.decode(errors="replace").rstrip())
@@ -52,19 +64,21 @@ def run_in_subprocess(trials: Trials, entry: Entry) -> str | None:
 
 
 def _main() -> int:
-    plan, folder, entry = pickle.load(sys.stdin.buffer)
+    command, naming, sent, folder, entry = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
     logger = logging.getLogger("seqjax")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
+        kind, plan = task_named(command, naming), pickle.loads(sent)
+        plan = dataclasses.replace(plan, task=kind) if plan.task is Task else plan
         Trials(plan, TrialStore(folder)).run(entry)
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     except Exception:
-        return _STOPPED_BY_AN_ERROR  # It ends the whole sweep, and the worker will meet it too.
+        return _STOPPED_BY_AN_ERROR  # The worker tries the trial itself, and meets any that lasts.
     return 0
 
 

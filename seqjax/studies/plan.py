@@ -6,18 +6,29 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, described
+from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
 from seqjax.models.named_cells import CELLS
-from seqjax.settings import MAX_SEED, Section, Settings, setting
+from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, setting
 from seqjax.studies.space import Space
-from seqjax.tasks import TRAINING_COMMANDS, task_of
+from seqjax.tasks import TRAINING_COMMANDS, task_named
 from seqjax.training import task_settings
+from seqjax.training.task import Task
+from seqjax.training.task_entry import scored_by, stock_class
+from seqjax.training.task_settings import TASKS, NamedTask
 
 MAX_TRIALS = 10_000
 _DEFAULT_TRIALS = 20
-_DATA_FLAGS = {"train", "valid", "test", "dataset", "vectors", "hub_model", "encoding", "init_from"}
-_MUTABLE_FLAGS = ("platform", "trials", "log_every", "checkpoint_every", "deterministic", "fsdp")
+_MUTABLE_FLAGS = (
+    "task_folder",
+    "platform",
+    "trials",
+    "log_every",
+    "checkpoint_every",
+    "deterministic",
+    "fsdp",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +54,7 @@ class SweepConfig(Settings):
     )
     metric: str | None = setting(
         None,
-        "The validation metric to select by. Default: --select_by, or else loss; "
+        "The validation metric to select by. Default: the task's select_by, or else loss; "
         "accuracy for a tagger, and bits_per_character if the tokens vary.",
     )
     prune: bool = setting(
@@ -55,41 +66,50 @@ class SweepConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    command: str
+    task: Task | type[Task]  # an instance only if flags cannot give all that it holds
     settings: dict[str, Any]
     space: Space
     config: SweepConfig  # with its defaults filled in
 
     @classmethod
     def of(
-        cls, command: str, settings: Mapping[str, Any], vary: Mapping[str, Any], config: SweepConfig
+        cls,
+        given: str | Task | type[Task],
+        settings: Mapping[str, Any],
+        vary: Mapping[str, Any],
+        config: SweepConfig,
     ) -> "Plan":
-        if command not in TRAINING_COMMANDS:
-            raise UsageError(
-                f"{command!r} is no training command; expected one of {', '.join(TRAINING_COMMANDS)}"
-            )
-        task = task_of(command)
-        declared = {item.name: item for item in task_settings.declarations(task)}
+        task, settings = _task_and_flags(given, settings, vary)
+        kind = task if isinstance(task, type) else type(task)
+        declared = {item.name: item for item in swept_flags(kind)}
         if unknown := (settings.keys() | vary.keys()) - declared.keys():
-            raise UsageError(f"{command} has no setting {min(unknown)!r}")
+            is_field = (name := min(unknown)) in kind.__dataclass_fields__
+            raise UsageError(
+                f"no flag can give {name}, so set it in the task that is swept"
+                if is_field
+                else f"{given if isinstance(given, str) else kind.__name__} has no setting {name!r}"
+            )
         if not vary and len(config.seeds) < 2:
-            raise UsageError("nothing varies. Give values, as in --vary_cell=gru,lstm, or several --seeds")
+            raise UsageError(
+                "nothing varies. Give values, as in --vary_hidden_size=16,32, or several --seeds"
+            )
         fixed = {name: declared[name].checked(settings[name]) for name in settings if name not in vary}
-        space, seed = Space(vary, declared), fixed.pop("seed", 0)
-        tokens_vary = "bits_per_character" in task.reported_metrics and vary.keys() & {
-            "tokenizer",
-            "vocab_size",
-        }
+        space, seed = Space(vary, declared), fixed.pop("seed", declared["seed"].default)
         config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
             search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
-            metric=fixed.get("select_by")
-            or ("bits_per_character" if tokens_vary else task.reported_metrics[0]),
+            metric=config.metric or cls(task, fixed, space, config)._default_metric(),
         )
-        for cell in space.describe().get("cell", ()):
-            find_class(CELLS, cell, fixed.get("cell_folder"))
-        if config.metric not in task.reported_metrics:
-            raise UsageError(f"--metric={config.metric}: expected one of {', '.join(task.reported_metrics)}")
-        needed = task.metric_needs.get(config.metric)
+        if isinstance(task_settings.default_config(kind), RecurrentConfig):
+            for cell in space.describe().get("cell", ()):
+                find_class(CELLS, cell, fixed.get("cell_folder"))
+        # What a user's class measures shows only when it is first validated.
+        if (
+            config.metric not in kind.reported_metrics
+            and stock_class(kind) is not Task
+            and not scored_by(kind)
+        ):
+            raise UsageError(f"--metric={config.metric}: expected one of {', '.join(kind.reported_metrics)}")
+        needed = kind.metric_needs.get(str(config.metric))
         if needed and not importlib.util.find_spec(needed):
             raise UsageError(f"--metric={config.metric} needs a further library: pip install {needed}")
         if config.search == "grid" and not space.is_grid:
@@ -101,7 +121,7 @@ class Plan:
             raise UsageError(
                 f"the grid has {trials:,} points, and the limit is {MAX_TRIALS:,}. Give --trials"
             )
-        return cls(command, fixed, space, dataclasses.replace(config, trials=int(trials)))
+        return cls(task, fixed, space, dataclasses.replace(config, trials=int(trials)))
 
     @property
     def metric(self) -> str:
@@ -109,11 +129,83 @@ class Plan:
         return self.config.metric
 
     @property
+    def kind(self) -> type[Task]:
+        return self.task if isinstance(self.task, type) else type(self.task)
+
+    @property
+    def naming(self) -> dict[str, Any]:
+        """The flags that name a user's task."""
+        return task_settings.naming(self.kind)
+
+    @property
+    def command(self) -> str:
+        return Task.command if self.naming else self.kind.command
+
+    @property
     def varies_data(self) -> bool:
-        return not _DATA_FLAGS.isdisjoint(self.space.axes)
+        """Whether it may. What locates the data does not define the result, since the content does."""
+        free = [item for item in task_settings.declarations(self.kind) if not item.spec.defines_result]
+        return any(item.name in self.space.axes for item in [*free, *declarations_of(self.kind)])
+
+    def task_with(self, settings: Mapping[str, Any]) -> Task:
+        if isinstance(self.task, type):
+            return task_settings.from_flags(self.task, settings)
+        return task_settings.with_flags(self.task, settings)
 
     def flags(self) -> dict[str, Any]:
         """What defines the sweep. Workers may differ in their devices, and may raise the number of trials."""
         varied = {f"vary_{name}": axis for name, axis in self.space.describe().items()}
-        flags = {"command": self.command, **self.settings, **varied, **self.config.as_dict()}
-        return {name: value for name, value in flags.items() if name not in _MUTABLE_FLAGS}
+        objects = {} if isinstance(self.task, type) else task_settings.objects(self.task)
+        flags = {"command": self.command, **self.naming, **objects, **self.settings, **varied}
+        return {
+            name: value
+            for name, value in (flags | self.config.as_dict()).items()
+            if name not in _MUTABLE_FLAGS
+        }
+
+    def _default_metric(self) -> str:
+        kind, stock = self.kind, stock_class(self.kind)
+        if given := self.settings.get("select_by"):
+            return given
+        if isinstance(own := getattr(kind, "select_by", None), str) and (own != "loss" or stock is not Task):
+            return own
+        for name in sorted(self.space.axes.keys() & kind.metric_if_varied.keys()):
+            return kind.metric_if_varied[name]
+        if own is stock.select_by and stock is not Task:  # A built-in task's may depend on its data.
+            return stock.reported_metrics[0]
+        return own if isinstance(own, str) else self.task_with(self.settings | self.space.corner()).select_by
+
+
+def swept_flags(cls: type[Task]) -> list[Declaration]:
+    declared = task_settings.declarations(cls)
+    if clash := {item.name for item in declared} & SweepConfig().as_dict().keys():
+        raise UsageError(f"{cls.__name__} has a field {min(clash)}, which is a flag of a sweep. Rename it")
+    return declared
+
+
+def _task_and_flags(
+    given: str | Task | type[Task], settings: Mapping[str, Any], vary: Mapping[str, Any]
+) -> tuple[Task | type[Task], Mapping[str, Any]]:
+    """An instance's own values become flags, so that sweep.json and best.cfg have them."""
+    if isinstance(given, str) and given in TRAINING_COMMANDS:
+        naming = NamedTask.__dataclass_fields__ if given == Task.command else ()
+        return task_named(given, settings), {name: settings[name] for name in settings if name not in naming}
+    if isinstance(given, type) and TASKS.holds(given):
+        return given, settings
+    if not isinstance(given, Task):
+        raise UsageError(
+            f"{repr(given) if isinstance(given, str) else described(given)} is no training command or task; "
+            f"expected one of {', '.join(TRAINING_COMMANDS)}, or a subclass of seqjax.Task or an instance"
+        )
+    task, declared = task_settings.with_flags(given, {}), task_settings.declarations(type(given))
+    values = task_settings.own_settings(task) | task.config.as_dict()
+    displaced = {
+        other for item in declared if item.name in {*settings, *vary} for other in item.spec.excludes
+    }
+    own = {
+        item.name: values[item.name]
+        for item in declared
+        if item.name not in displaced and values.get(item.name, item.default) != item.default
+    }
+    is_plain = type(task.config) is type(task_settings.default_config(type(task)))
+    return type(task) if is_plain and task_settings.is_from_flags(task) else task, {**own, **settings}

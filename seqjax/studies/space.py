@@ -49,6 +49,9 @@ class Space:
             for name, axis in self.axes.items()
         )
 
+    def corner(self) -> dict[str, Any]:
+        return {name: axis.low if isinstance(axis, Range) else axis[0] for name, axis in self.axes.items()}
+
     def grid_point(self, index: int) -> dict[str, Any]:
         """The last setting changes fastest."""
         point = {}

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,15 @@ from seqjax.studies import folder as files
 from seqjax.studies.trial_store import read_entries
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 from seqjax.training import task_settings
+from seqjax.training.metrics import is_maximized
 from seqjax.training.metrics_log import Row, logged_rows
 from seqjax.training.migration.results import ended_diverged
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
+from seqjax.training.scored_run import ScoredRun
+from seqjax.training.task import Task
 
 FINISHED, UNFINISHED = "finished", "unfinished"
 
-_HIGHER_IS_BETTER = ("accuracy", "f1", "precision", "recall", "bleu", "chrf")
 # Where they differ, so do the data or the starting weights.
 _SOURCE_SETTINGS = ("train", "valid", "test", "dataset", "vectors", "hub_model", "init_from")
 
@@ -34,6 +35,7 @@ class Summary:
     metric: str  # what it is ranked by
     record: dict[str, Any]  # run.json; empty for a trial that started no run
     result: dict[str, Any]  # as in result.json; for an unfinished run, its best validation so far
+    pooled_data: dict[str, Any] | None = None  # the checksums of all seeds of its trial, if they differ
 
     @functools.cached_property
     def rows(self) -> list[Row]:
@@ -41,37 +43,69 @@ class Summary:
         rows = logged_rows(RunDirectory(self.path))
         return [{name: row[name] for name in row if name not in withdrawn} for row in rows]
 
-    @functools.cached_property
-    def vocabulary(self) -> str | None:
-        """A checksum of the tokens that the run predicts."""
-        path = self.path / "tokenizer.json"
-        return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
+    @property
+    def task(self) -> str:
+        """A user's class, or the command of a built-in one."""
+        return self.settings.get("task", self.command)
 
-    @functools.cached_property
-    def targets(self) -> list[str]:
-        return sorted(RunDirectory(self.path).read_json("columns.json")["targets"])
+    @property
+    def entry(self) -> dict[str, Any]:
+        """What run.json says of a user's task."""
+        return self.record.get("task", {})
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return self.pooled_data or self.record["data_sha256"]
+
+    @property
+    def reported_metrics(self) -> Sequence[str]:
+        """None stands for all."""
+        return self.entry.get("reported_metrics", task_of(self.command).reported_metrics)
+
+    def basis(self, metric: str, split: str = "valid", training_data: Any = None) -> dict[str, Any]:
+        """The task's `comparison_basis`. What a user's class adds to that was stored."""
+
+        def file(name: str) -> bytes:
+            return path.read_bytes() if (path := self.path / name).exists() else b""
+
+        scores, own = self.result.get(split, {}), self.entry.get("comparison_basis", {"": {}})
+        run = ScoredRun(
+            self.settings, self.record, file, training_data, split, scores, self.status == FINISHED
+        )
+        return task_of(self.command).comparison_basis(run, metric) | own.get(metric, own[""])
+
+    def is_maximized(self, metric: str) -> bool:
+        return is_maximized(metric, self.entry.get("maximize", task_of(self.command).maximize))
 
     def score(self, split: str, metric: str) -> float | None:
         """JSON holds an infinite score as null."""
         value = self.result.get(split, {}).get(metric, "")
         return None if isinstance(value, str) else math.inf if value is None else value
 
-    def sort_key(self, metric: str, value: float) -> float:
+    def sort_key(self, metric: str) -> Callable[[float], float]:
         """Lower is better."""
-        if not math.isfinite(value):
-            return math.inf
-        if metric == "coverage":
-            return abs(value - self.settings["coverage"])
-        return -value if metric.endswith(_HIGHER_IS_BETTER) else value
+        nominal, sign = self.basis(metric).get("nominal value"), -1 if self.is_maximized(metric) else 1
+
+        def key(value: float) -> float:
+            return (
+                math.inf
+                if not math.isfinite(value)
+                else sign * value
+                if nominal is None
+                else abs(value - nominal)
+            )
+
+        return key
 
     def so_far(self) -> "Summary":
         """As the log alone shows it."""
         name = f"valid_{self.metric}"
         validated = [row for row in self.rows if row.get(name) is not None]
-        best = min(validated, key=lambda row: self.sort_key(self.metric, row[name]), default={})
+        key = self.sort_key(self.metric) if validated else float
+        best = min(validated, key=lambda row: key(row[name]), default={})
         scores = {name.removeprefix("valid_"): best[name] for name in best if name.startswith("valid_")}
         status = "diverged" if "diverged" in self.record else UNFINISHED
-        return dataclasses.replace(self, status=status, result={"valid": scores})
+        return dataclasses.replace(self, status=status, result={"valid": scores}, pooled_data=None)
 
 
 def summaries(path: Path) -> Iterator[Summary]:
@@ -89,54 +123,65 @@ def summaries(path: Path) -> Iterator[Summary]:
         raise UsageError(f"{path} holds no run or sweep")
 
 
-def summary(path: Path, command: str | None = None, metric: str | None = None) -> Summary:
-    """Of one run. A sweep gives its own `command` and `metric`."""
+def summary(path: Path, metric: str | None = None) -> Summary:
+    """Of one run. A sweep gives its own `metric`."""
     run = RunDirectory(path)
     record = run.existing_record()
-    if (command := command or record["command"]) not in TRAINING_COMMANDS:
+    if (command := record["command"]) not in TRAINING_COMMANDS:
         raise UsageError(f"{path} holds a run of {command}, which this seqjax lacks. Upgrade seqjax")
     task, stored = task_of(command), record["settings"]
-    declared = {item.name: item.spec for item in task_settings.declarations(task)}
-    settings = _hashable(
-        {
-            name: value
-            for name, value in stored.items()
-            if name in declared
-            and name != "seed"
-            and (declared[name].defines_result or name in _SOURCE_SETTINGS)
+    if entry := record.get("task"):
+        free, metric = {*entry["free_settings"]}, metric or entry["select_by"]
+    else:
+        free = stored.keys() - {
+            item.name for item in task_settings.declarations(task) if item.spec.defines_result
         }
-    )
-    metric = metric or (stored["select_by"] if "select_by" in declared else task.reported_metrics[0])
+        metric = metric or stored.get("select_by") or task.reported_metrics[0]
+    left_out = free - {*_SOURCE_SETTINGS} | {"seed"}
+    settings = _hashable({name: value for name, value in stored.items() if name not in left_out})
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
     if (result := run.result()) is None:
         return found.so_far()
     if ended_diverged(record["pinned"], logged_rows(run)):
         return dataclasses.replace(found.so_far(), status="diverged")
     return dataclasses.replace(
-        found, result={name: result[name] for name in result.keys() & {"valid", "test"}}
+        found, result={name: each for name, each in result.items() if isinstance(each, dict)}
     )
+
+
+def pooled(runs: list[Summary]) -> list[Summary]:
+    """The seeds of one trial. If a user's `data` depends on the seed, their mean is over all of it."""
+    data = {name: sorted({run.data.get(name, "") for run in runs}) for name in runs[0].data}
+    if runs[0].command != Task.command or all(len(each) == 1 for each in data.values()):
+        return runs
+    shared = {name: " ".join(each) for name, each in data.items()}
+    return [dataclasses.replace(run, pooled_data=shared) for run in runs]
 
 
 def _of_sweep(path: Path) -> Iterator[Summary]:
     """Only winners keep their test scores, so that nobody chooses by them."""
     definition = files.definition(path)
     assert definition
-    command, metric, seeds = (definition["flags"][name] for name in ("command", "metric", "seeds"))
-    winners = files.winners(path)
+    flags, winners = definition["flags"], files.winners(path)
+    metric, named = flags["metric"], {name: flags[name] for name in flags.keys() & {"task"}}
     for entry in read_entries(path):
         name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
-        paths = [path / files.run_name(entry["number"], seed) for seed in seeds]
-        runs = [summary(each, command, metric) for each in paths if (each / "run.json").exists()]
+        paths = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
+        runs = [summary(each, metric) for each in paths if (each / "run.json").exists()]
         if not runs:
-            status = "missing" if outcome == FINISHED else outcome
-            yield Summary(name, paths[0], command, _hashable(entry["settings"]), status, metric, {}, {})
+            status, settings = (
+                "missing" if outcome == FINISHED else outcome,
+                _hashable(entry["settings"] | named),
+            )
+            yield Summary(name, paths[0], flags["command"], settings, status, metric, {}, {})
+            continue
         is_whole = outcome == FINISHED and all(run.status == FINISHED for run in runs)
-        for run in runs:
+        for run in pooled(runs) if is_whole else runs:
             yield dataclasses.replace(
                 run,
                 name=name if is_whole or len(runs) == 1 else run.name,
                 status=run.status if outcome == FINISHED else outcome,
-                result={k: v for k, v in run.result.items() if k != "test" or entry["number"] in winners},
+                result={k: v for k, v in run.result.items() if k == "valid" or entry["number"] in winners},
             )
 
 

@@ -1,4 +1,4 @@
-"""Hyperparameter search over a training command's settings."""
+"""Hyperparameter search over a task's settings."""
 
 import logging
 import os
@@ -12,12 +12,13 @@ from seqjax.studies.space import Range
 from seqjax.studies.trial_store import TrialStore
 from seqjax.studies.trials import Trials
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Task
 
 _log = logging.getLogger(__name__)
 
 
 def sweep(
-    command: str,
+    command: str | Task | type[Task],
     settings: Mapping[str, Any],
     vary: Mapping[str, Range | Sequence[Any]],
     config: SweepConfig | None = None,
@@ -25,6 +26,7 @@ def sweep(
 ) -> dict[str, Any]:
     """Runs trials of `command` until none is left, beside any other workers, and returns the result.
 
+    `command` is a training command's name, or a subclass of `Task`, or an instance of one.
     `settings` hold for every trial, and `vary` gives the values of others. Until the last trial has ended,
     the result has no "best". Nor has it if the trials cannot be compared: each of its "groups" then has one.
     """

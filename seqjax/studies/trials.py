@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,15 @@ from seqjax.errors import Diverged, UsageError, disk_full_error, is_out_of_memor
 from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases, changed_input, differences
 from seqjax.studies.plan import Plan
-from seqjax.studies.summaries import FINISHED, Summary, summary
+from seqjax.studies.summaries import FINISHED, Summary, pooled, summary
 from seqjax.studies.trial_store import Entry, TrialStore
-from seqjax.tasks import task_named
-from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints, Damaged
 from seqjax.training.metrics_log import Row
 from seqjax.training.migration.results import ask_for_new_scores
 from seqjax.training.migration.studies import former_defaults
 from seqjax.training.run import train
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _PERCENTILE, _MIN_FINISHED_TRIALS, _MIN_VALIDATIONS = 75, 3, 3
 
 
-class _OtherInputs(UsageError):
+class _EndOfSweep(UsageError):
     """Ends the sweep, and not just a trial."""
 
 
@@ -47,6 +47,8 @@ class Trials:
     plan: Plan
     store: TrialStore
     _finished: dict[int, list[Summary]] = dataclasses.field(default_factory=dict)
+    # The inputs that have been repeated, and the runs that this worker made.
+    _checked: set[str | Path] = dataclasses.field(default_factory=set)
 
     def paths(self, entry: Entry) -> list[Path]:
         names = (files.run_name(entry["number"], seed) for seed in self.plan.config.seeds)
@@ -66,12 +68,12 @@ class Trials:
     def finished_runs(self, entry: Entry) -> list[Summary]:
         """Raises `UsageError` unless they are all there, and whole."""
         if entry["number"] not in self._finished:
-            runs = [summary(path, self.plan.command, self.plan.metric) for path in self.paths(entry)]
+            runs = [summary(path, self.plan.metric) for path in self.paths(entry)]
             for run in runs:
                 if run.status != FINISHED or run.score("valid", self.plan.metric) is None:
                     raise UsageError(f"{run.path / 'result.json'} is missing, or has no {self.plan.metric}")
                 Checkpoints(run.path).require_scored()
-            self._finished[entry["number"]] = runs
+            self._finished[entry["number"]] = pooled(runs)
         return self._finished[entry["number"]]
 
     def readable(self, entries: Sequence[Entry]) -> dict[int, list[Summary]]:
@@ -85,30 +87,15 @@ class Trials:
         return found
 
     def check_inputs(self, entries: Sequence[Entry]) -> None:
-        """Repeats the command of a finished run, which refuses other data, starting weights or cell code.
+        """Repeats the command of a finished run, which refuses other data, starting weights or code.
 
         One run stands for all that read the same, but each with an outdated score is repeated. The caller
         holds the sweep's lock.
         """
-        task, checked = task_named(self.plan.command, self.plan.settings), set[str]()
         for number, runs in self.readable(entries).items():
             for seed, run in zip(self.plan.config.seeds, runs, strict=True):
-                is_outdated = ask_for_new_scores(RunDirectory(run.path), self.plan.metric)
-                if _inputs(run) in checked and not is_outdated:
-                    continue
-                _log.info("Checking that trial %d would still read the same.", number)
-                settings = self.settings(entries[number - 1]) | {"seed": seed}
-                try:
-                    train(task_settings.from_flags(task, settings), run.path)
-                except (Damaged, Diverged):
-                    continue  # No fault of the inputs.
-                except UsageError as error:
-                    raise UsageError(
-                        f"the sweep cannot go on, since trial {number} does not repeat: {error}"
-                    ) from error
-                finally:
-                    self._finished.pop(number, None)
-                checked.add(_inputs(run))
+                if self._asks_for_new_scores(run.path) or self._checked.isdisjoint({run.path, _inputs(run)}):
+                    self._repeat(entries[number - 1], seed, run)
 
     def run(self, entry: Entry) -> Entry:
         """Whatever goes wrong with this trial alone is its outcome."""
@@ -117,7 +104,7 @@ class Trials:
             mean = self._train(entry)
         except (Exception, SystemExit) as error:
             # A full disk is no fault of these settings, which might yet win.
-            if isinstance(error, _OtherInputs) or disk_full_error(error):
+            if isinstance(error, _EndOfSweep) or disk_full_error(error):
                 raise
             outcome = _OUTCOMES.get(type(error), "failed")
             is_known = isinstance(error, _TrialPruned | Diverged | UsageError) or is_out_of_memory(error)
@@ -127,18 +114,34 @@ class Trials:
         _log.info("Trial %d finished, with validation %s %.5g.", number, metric, mean)
         return self.store.record(entry, FINISHED, valid=mean)
 
+    def _repeat(self, entry: Entry, seed: int, run: Summary) -> None:
+        _log.info("Checking that trial %d would still read the same.", number := entry["number"])
+        try:
+            train(self.plan.task_with(self.settings(entry) | {"seed": seed}), run.path)
+        except (Damaged, Diverged):
+            return  # No fault of the inputs.
+        except UsageError as error:
+            raise _EndOfSweep(
+                f"the sweep cannot go on, since trial {number} does not repeat: {error}"
+            ) from error
+        finally:
+            self._finished.pop(number, None)
+        self._checked.add(_inputs(run))
+
+    def _asks_for_new_scores(self, path: Path) -> bool:
+        """No metric of a user's task has been corrected, whatever its name."""
+        return not self.plan.naming and ask_for_new_scores(RunDirectory(path), self.plan.metric)
+
     def _train(self, entry: Entry) -> float:
         plan, paths, values = self.plan, self.paths(entry), []
-        task, metric, settings = task_named(plan.command, plan.settings), plan.metric, self.settings(entry)
+        metric, settings = plan.metric, self.settings(entry)
         for seed, path in zip(plan.config.seeds, paths, strict=True):
-            seeded = task_settings.from_flags(task, settings | {"seed": seed})
-            prunes = plan.config.prune and path == paths[0]
-            on_log = (lambda row: self._prune(paths[0], row)) if prunes else None
-            ask_for_new_scores(RunDirectory(path), metric)
-            scores = train(seeded, path, on_log=on_log)["valid"]
-            self._check_unchanged(summary(path, plan.command, metric))
-            if metric not in scores:
-                raise UsageError(f"--metric={metric}: expected one of {', '.join(scores)}")
+            self._asks_for_new_scores(path)
+            on_log = functools.partial(self._watch, path) if path == paths[0] else None
+            scores = train(plan.task_with(settings | {"seed": seed}), path, on_log=on_log)["valid"]
+            self._checked.add(path)
+            self._check_unchanged(summary(path, metric), seed)
+            self._check_metric([name for name, value in scores.items() if not isinstance(value, str)])
             if scores[metric] is None:
                 raise Diverged(f"its {metric} is not finite")
             values.append(scores[metric])
@@ -150,6 +153,20 @@ class Trials:
             )
         return statistics.fmean(values)
 
+    def _watch(self, path: Path, row: Row) -> None:
+        kind = self.plan.kind
+        # Otherwise the final scores may hold more than a validation.
+        if "valid_loss" in row and kind.score is Task.score and kind.validate is Task.validate:
+            self._check_metric([name.removeprefix("valid_") for name in row if name.startswith("valid_")])
+        if self.plan.config.prune:
+            self._prune(path, row)
+
+    def _check_metric(self, names: Collection[str]) -> None:
+        """If another trial had it, only this one fails."""
+        if self.plan.metric not in names:
+            error = UsageError if self.readable(self.store.entries()) else _EndOfSweep
+            raise error(f"--metric={self.plan.metric}: expected one of {', '.join(names)}")
+
     def _prune(self, path: Path, row: Row) -> None:
         metric = self.plan.metric
         if row.get(f"valid_{metric}") is None:
@@ -157,9 +174,9 @@ class Trials:
 
         def curve(run: Summary) -> list[float]:
             values = [each.get(f"valid_{metric}") for each in run.rows if each["step"]]
-            return [run.sort_key(metric, value) for value in values if value is not None]
+            return [*map(run.sort_key(metric), (value for value in values if value is not None))]
 
-        own = summary(path, self.plan.command, metric)
+        own = summary(path, metric)
         if (count := len(curve(own))) < _MIN_VALIDATIONS or row["step"] >= own.settings["steps"]:
             return
         # A log does not say how its figures are defined, which may depend on what the run has pinned.
@@ -175,21 +192,32 @@ class Trials:
         ):
             raise _TrialPruned(f"behind the others at step {row['step']:,}")
 
-    def _check_unchanged(self, run: Summary) -> None:
+    def _check_unchanged(self, run: Summary, seed: int) -> None:
         """For a change while the worker runs, which `check_inputs` was too early to see."""
-        ours = run.record["data_files"]
-        for earlier, *_ in self.readable(self.store.entries()).values():
+        ours, place = run.record["data_files"], self.plan.config.seeds.index(seed)
+        finished = {number: runs[place] for number, runs in self.readable(self.store.entries()).items()}
+        for earlier in finished.values():
             theirs = earlier.record["data_files"]
             has_other_data = any(ours[path] != theirs[path] for path in ours.keys() & theirs.keys())
             has_other_data |= not self.plan.varies_data and {*ours.values()} != {*theirs.values()}
             if what := "the data" if has_other_data else changed_input(earlier, run):
-                raise _OtherInputs(
+                raise _EndOfSweep(
                     f"{what} has changed since {earlier.path.name}, so the trials do not compare. "
                     f"Restore it and delete {run.path}, or give a new --workdir"
                 )
+        if not self.plan.naming:
+            return
+        # Any setting may change what a user's task reads or computes, so only a repetition tells.
+        with self.store.lock:
+            self.check_inputs(entries := self.store.entries())
+            if finished and all(each.record["data_sha256"] != run.data for each in finished.values()):
+                self._repeat(entries[max(finished) - 1], seed, finished[max(finished)])
 
 
 def _inputs(run: Summary) -> str:
     """What the run read, and what may have changed since."""
     cell = [run.settings.get(name) for name in ("cell", "cell_options") if run.record.get("cell_outputs")]
-    return repr((run.record["data_sha256"], run.settings.get("init_from"), run.record.get("source"), cell))
+    # A choice, or a weight of 0, may leave part of a task's code out.
+    branches = [bool(x) if isinstance(x, int | float) else x for x in run.settings.values() if run.entry]
+    source = run.settings.get("init_from"), run.record.get("source")
+    return repr((run.record["data_sha256"], source, cell, branches))

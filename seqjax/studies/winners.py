@@ -56,6 +56,13 @@ def conclude(trials: Trials) -> dict[str, Any]:
             "The trials differ in their %s, so %s cannot rank them all. Each of %d groups has its own best.",
             *(", ".join(apart), metric, len(groups)),
         )
+        if other := _metric_that_ranks_all(runs):
+            _log.info("%s does: seqjax report %s --metrics=%s", other, shlex.quote(str(folder.path)), other)
+    elif not isinstance(trials.plan.task, type):
+        result["best"] = bests[0]
+        _log.info(
+            "Trial %d is the best. No flags can give its task, so there is no best.cfg.", bests[0]["trial"]
+        )
     else:
         result["best"] = best = bests[0]
         folder.write(files.BEST_FILE, _flagfile(trials, entries[best["trial"] - 1], best["valid"][metric]))
@@ -73,21 +80,30 @@ def _rankings(runs: dict[int, list[Summary]], metric: str) -> tuple[list[list[in
     return [sorted(group, key=lambda n: _sort_key(runs[n], metric)) for group in groups], differences(found)
 
 
+def _metric_that_ranks_all(runs: dict[int, list[Summary]]) -> str | None:
+    first, *_ = firsts = [each[0] for each in runs.values()]
+    names = first.reported_metrics or first.result["valid"]
+    shared = (name for name in names if all(run.score("valid", name) is not None for run in firsts))
+    return next((name for name in shared if not differences(bases(firsts, name))), None)
+
+
 def _sort_key(runs: list[Summary], metric: str) -> float:
-    return runs[0].sort_key(metric, statistics.fmean(run.score("valid", metric) or 0 for run in runs))
+    return runs[0].sort_key(metric)(statistics.fmean(run.score("valid", metric) or 0 for run in runs))
 
 
 def _check_that_it_lost(trials: Trials, entry: Entry, winners: list[list[Summary]]) -> None:
     """A loser's runs may be deleted. Without those of a trial that may have won, no winner is named."""
     metric = trials.plan.metric
     if winners and all(
-        _sort_key(runs, metric) < runs[0].sort_key(metric, entry["valid"]) for runs in winners
+        _sort_key(runs, metric) < runs[0].sort_key(metric)(entry["valid"]) for runs in winners
     ):
         return
     try:
         trials.finished_runs(entry)
     except UsageError as error:
-        command = shlex.join(["seqjax", trials.plan.command, *_as_flags(trials.settings(entry))])
+        command = shlex.join(
+            ["seqjax", trials.plan.command, *_as_flags(trials.plan.naming | trials.settings(entry))]
+        )
         raise UsageError(
             f"trial {entry['number']} may be the best, but {error}. Restore that run, or make it again: "
             f"{command} --seed=SEED --workdir=RUN"
@@ -96,7 +112,7 @@ def _check_that_it_lost(trials: Trials, entry: Entry, winners: list[list[Summary
 
 def _describe(entry: Entry, runs: list[Summary]) -> dict[str, Any]:
     best = {"trial": entry["number"], "settings": entry["settings"], "runs": [run.path.name for run in runs]}
-    for split in [split for split in ("valid", "test") if split in runs[0].result]:
+    for split in runs[0].result:
         best[split] = dict(runs[0].result[split])
         for name in best[split]:
             if values := [value for run in runs if (value := run.score(split, name)) is not None]:
@@ -106,7 +122,7 @@ def _describe(entry: Entry, runs: list[Summary]) -> dict[str, Any]:
 
 def _flagfile(trials: Trials, entry: Entry, score: float) -> str:
     plan, stored = trials.plan, trials.finished_runs(entry)[0].record["settings"]
-    settings = trials.settings(entry) | {"seed": plan.config.seeds[0]}
+    settings = plan.naming | trials.settings(entry) | {"seed": plan.config.seeds[0]}
     if stored.get("cell_folder"):  # By default it is the directory in which the sweep ran.
         settings["cell_folder"] = stored["cell_folder"]
     header = f"# For {plan.command}: trial {entry['number']}, with validation {plan.metric} {score:.5g}."

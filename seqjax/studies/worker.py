@@ -23,6 +23,7 @@ from seqjax.studies.isolation import run_in_subprocess
 from seqjax.studies.summaries import UNFINISHED
 from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
+from seqjax.training import task_settings
 from seqjax.training.locks import Lock
 from seqjax.training.metrics_log import logged_rows
 from seqjax.training.run_directory import RunDirectory
@@ -149,5 +150,7 @@ def _graceful_preemption() -> Iterator[None]:
 
 def _missing_data(trials: Trials) -> list[str]:
     """Of the files that every trial reads."""
-    paths = [path for name in ("train", "valid", "test") for path in trials.plan.settings.get(name, ())]
+    plan = trials.plan
+    given = [(item, plan.settings.get(item.name)) for item in task_settings.declarations(plan.kind)]
+    paths = [path for item, x in given if item.spec.is_path and x for path in (x if item.is_list else [x])]
     return [path for path in paths if not (os.path.exists(path) or glob.glob(path, recursive=True))]  # noqa: PTH110, PTH207

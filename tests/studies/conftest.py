@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from seqjax.errors import Diverged
-from seqjax.tasks import memory
+from seqjax.studies import trials
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.migration import FORMAT_VERSION
 from seqjax.training.run_directory import RunDirectory
@@ -14,11 +14,12 @@ from seqjax.training.run_directory import RunDirectory
 def trained(monkeypatch):
     """Replaces training by a formula, and lists the runs. The test loss ranks them the other way round.
 
-    `memory.train.first` is called before each run, with its config and the number of runs so far.
+    `trials.train.first` is called before each run, with its config and the number of runs so far.
     """
     calls = []
 
-    def train(config, workdir, on_log=None):
+    def train(task, workdir, on_log=None):
+        config = task.config
         run, rate = RunDirectory(workdir), config.learning_rate or 0.1
         if run.result():
             return run.result()
@@ -31,7 +32,10 @@ def trained(monkeypatch):
         record = {"format_version": FORMAT_VERSION, "command": "train_memory", "pinned": {}}
         record |= {"data_files": {}, "data_sha256": {}, "settings": config.as_dict() | {"steps": 6}}
         run.write("run.json", json.dumps(record))
-        rows = [{"step": step, "seconds": step, "valid_loss": loss + 6 - step} for step in range(7)]
+        rows = [
+            {"step": step, "seconds": step, "valid_loss": loss + 6 - step, "valid_accuracy": loss}
+            for step in range(7)
+        ]
         for count, row in enumerate(rows if on_log else [], 1):
             run.write("metrics.jsonl", "\n".join(map(json.dumps, rows[:count])))
             on_log(row)
@@ -40,6 +44,6 @@ def trained(monkeypatch):
         return result
 
     train.first = lambda config, count: None
-    monkeypatch.setattr(memory, "train", train)
+    monkeypatch.setattr(trials, "train", train)
     monkeypatch.setattr(Checkpoints, "best", lambda self, abstract: self.require_scored())
     return calls

@@ -8,7 +8,8 @@ import pytest
 
 from seqjax.errors import UsageError
 from seqjax.studies import SweepConfig, sweep
-from seqjax.tasks import lm, memory
+from seqjax.tasks import memory
+from seqjax.training.run import train
 from tests import own_cells
 from tests.texts import sentences, snapshot, write
 
@@ -41,16 +42,16 @@ def assert_refused(message, *arguments):
 def test_other_starting_weights(monkeypatch):
     for seed, name in enumerate(["base", "other"]):
         memory.train(memory.Config(**TINY, seed=seed), name)
-    arguments, train = ("train_memory", TINY | {"init_from": "base"}, RATES), memory.train
+    arguments = "train_memory", TINY | {"init_from": "base"}, RATES
     assert grid(*arguments, 1) == grid(*arguments, 1)
 
-    def replacing_the_source(config, workdir, **options):
-        if config.learning_rate == 0.02:
+    def replacing_the_source(task, workdir, **options):
+        if task.config.learning_rate == 0.02:
             shutil.rmtree("base")
             Path("other").rename("base")
-        return train(config, workdir, **options)
+        return train(task, workdir, **options)
 
-    monkeypatch.setattr(memory, "train", replacing_the_source)
+    monkeypatch.setattr("seqjax.studies.trials.train", replacing_the_source)
     with pytest.raises(UsageError, match="base has changed since trial-001"):
         grid(*arguments, 2)
     assert_refused("base holds others", *arguments)
@@ -73,10 +74,10 @@ def test_data_that_only_a_later_trial_read():
 
 
 def test_data_that_changes_under_a_worker(monkeypatch):
-    def train(config, workdir, train=lm.train, **options):
-        write(Path("a"), sentences(20 + config.order))
-        return train(config, workdir, **options)
+    def rewriting(task, workdir, **options):
+        write(Path("a"), sentences(20 + task.config.order))
+        return train(task, workdir, **options)
 
-    monkeypatch.setattr(lm, "train", train)
+    monkeypatch.setattr("seqjax.studies.trials.train", rewriting)
     with pytest.raises(UsageError, match="the data has changed since trial-001"):
         grid("train_lm", NGRAM | {"train": "a"}, {"order": [1, 2]}, 2)

@@ -11,8 +11,7 @@ import sys
 import pytest
 
 from seqjax.errors import Interrupted, UsageError
-from seqjax.studies import Range, SweepConfig, sweep, worker
-from seqjax.tasks import memory
+from seqjax.studies import Range, SweepConfig, sweep, trials, worker
 from tests.studies.test_sweeps import Killed, read
 
 SIZES = "train_memory", {}, {"hidden_size": [2, 3, 4, 5, 9, 6]}, None
@@ -30,24 +29,24 @@ def raising(error, *sizes):
     "error", [KeyError("a"), SystemExit(1), OSError("a"), UsageError("a"), MemoryError()]
 )
 def test_trials_that_raise_are_recorded_at_every_start(trained, tmp_path, error):
-    memory.train.first = raising(error, 2, 3, 4, 9)
+    trials.train.first = raising(error, 2, 3, 4, 9)
     for _ in range(2):
         result = sweep(*SIZES, tmp_path)
         assert result["trials"] == {"failed": 4, "finished": 2} and result["best"]["trial"] == 6
     assert all(entry["message"] for entry in read(tmp_path / "trials.json")[:3])
-    memory.train.first = raising(error)
+    trials.train.first = raising(error)
     assert sweep(*SIZES, tmp_path)["best"]["settings"] == {"hidden_size": 9}
 
 
 def test_a_full_disk_or_a_signal_fails_no_trial(trained, tmp_path):
-    memory.train.first = raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 9)
+    trials.train.first = raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), 9)
     with pytest.raises(OSError, match="No space"):
         sweep(*SIZES, tmp_path)
-    memory.train.first = lambda config, count: signal.raise_signal(signal.SIGTERM)
+    trials.train.first = lambda config, count: signal.raise_signal(signal.SIGTERM)
     for _ in range(5):
         with pytest.raises(Interrupted, match="Stopped in trial 5"):
             sweep(*SIZES, tmp_path)
-    memory.train.first = raising(None)
+    trials.train.first = raising(None)
     assert sweep(*SIZES, tmp_path)["best"]["settings"] == {"hidden_size": 9}
 
 
@@ -86,7 +85,7 @@ def test_kills_of_the_whole_job_fail_only_a_trial_that_gets_no_further(
             raise Killed
 
     monkeypatch.setattr(worker, "run_in_subprocess", lambda trials, entry: trials.run(entry) and None)
-    memory.train.first = die
+    trials.train.first = die
     for _ in range(6 if gets_further else 3):
         with pytest.raises(Killed):
             sweep(*SIZES, folder)
@@ -94,7 +93,7 @@ def test_kills_of_the_whole_job_fail_only_a_trial_that_gets_no_further(
         left.rename(folder)
     if not gets_further:
         assert sweep(*SIZES, folder)["trials"] == {"finished": 5, "failed": 1}
-    memory.train.first = raising(None)
+    trials.train.first = raising(None)
     assert sweep(*SIZES, folder)["trials"] == {"finished": 6}
 
 
@@ -111,7 +110,7 @@ SEARCH = "train_memory", {}, {"learning_rate": Range(1e-4, 1, log=True)}, SweepC
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_either_file_of_trials_replaces_the_other(trained, tmp_path, damage):
     # Two workers, whose draws no single one would repeat.
-    memory.train.first = lambda config, count: count == 2 and sweep(*SEARCH, tmp_path)
+    trials.train.first = lambda config, count: count == 2 and sweep(*SEARCH, tmp_path)
     result, entries = sweep(*SEARCH, tmp_path), read(tmp_path / "trials.json")
     for name in ("journal.log", "trials.json"):
         damage(tmp_path / name)
@@ -126,7 +125,7 @@ def test_either_file_of_trials_replaces_the_other(trained, tmp_path, damage):
 
 def test_a_journal_that_is_damaged_under_a_worker_changes_nothing(trained, tmp_path):
     whole = sweep(*SEARCH, tmp_path / "whole")
-    memory.train.first = lambda config, count: DAMAGE["halved"](tmp_path / "cut/journal.log")
+    trials.train.first = lambda config, count: DAMAGE["halved"](tmp_path / "cut/journal.log")
     assert sweep(*SEARCH, tmp_path / "cut") == whole
 
 

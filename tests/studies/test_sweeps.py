@@ -11,7 +11,7 @@ import pytest
 
 from seqjax.errors import UsageError
 from seqjax.experiments import flags
-from seqjax.studies import Range, SweepConfig, sweep
+from seqjax.studies import Range, SweepConfig, sweep, trials
 from seqjax.tasks import memory
 from tests.texts import logged, sentences, write
 
@@ -55,7 +55,7 @@ def test_a_search_that_is_killed_draws_what_a_whole_one_does(trained, tmp_path, 
     vary = {"learning_rate": Range(1e-4, 1, log=True), "hidden_size": Range(1, 9)}
     arguments = "train_memory", {}, vary, SweepConfig(search=search, trials=12)
     whole = sweep(*arguments, tmp_path / "whole")
-    memory.train.first = dying_at(12 + 9)
+    trials.train.first = dying_at(12 + 9)
     with pytest.raises(Killed):
         sweep(*arguments, tmp_path / "killed")
     with (tmp_path / "killed/journal.log").open("a") as journal:
@@ -66,8 +66,8 @@ def test_a_search_that_is_killed_draws_what_a_whole_one_does(trained, tmp_path, 
 
 
 def test_a_small_space_is_not_repeated_and_trials_can_be_raised(trained, tmp_path):
-    for trials, count in ((2, 2), (50, 5)):
-        config = SweepConfig(search="tpe", trials=trials)
+    for limit, count in ((2, 2), (50, 5)):
+        config = SweepConfig(search="tpe", trials=limit)
         assert sweep("train_memory", {}, {"hidden_size": Range(1, 5)}, config, tmp_path)["trials"] == {
             "finished": count
         }
@@ -166,8 +166,8 @@ def test_data_that_is_missing_or_changes_stops_the_sweep(cli, tmp_path):
     result = json.loads(cli(*arguments, "--trials=4")[1])
     assert result["trials"] == {"finished": 4} and [*result["best"]["settings"]] == ["order"]
     write(tmp_path / "a.txt", "ab" * 99)
-    for trials in (4, 5):
-        status, _, log = cli(*arguments, f"--trials={trials}")
+    for limit in (4, 5):
+        status, _, log = cli(*arguments, f"--trials={limit}")
         assert status == 2 and "a.txt, differs from what the run was given" in log
     assert read(tmp_path / "sweep/result.json") == result
 
