@@ -57,7 +57,9 @@ def conclude(trials: Trials) -> dict[str, Any]:
             *(", ".join(apart), metric, len(groups)),
         )
         if other := _metric_that_ranks_all(runs):
-            _log.info("%s does: seqjax report %s --metrics=%s", other, shlex.quote(str(folder.path)), other)
+            _log.info(
+                "Another metric may: seqjax report %s --metrics=%s", shlex.quote(str(folder.path)), other
+            )
     elif not isinstance(trials.plan.task, type):
         result["best"] = bests[0]
         _log.info(

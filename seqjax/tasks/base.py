@@ -139,17 +139,11 @@ class BuiltInTask(Task):
     @staticmethod
     def likelihood_basis(run: ScoredRun, metric: str) -> dict[str, Any]:
         """Bits per character compare across vocabularies if unknown tokens cost, or bpe has none."""
-        tokenizer, stored = run.settings["tokenizer"], run.file("tokenizer.json")
-        basis = {
-            "vocabulary": (
-                tokenizer,
-                RunDirectory.sha256_of(stored) if stored else run.settings["vocab_size"],
-            )
-        }
-        if metric != "bits_per_character":
-            return basis
-        spells = charges_for_unknown({**run.scores}) or tokenizer == "bpe"
-        return {"charge for unknown tokens": spells, **({} if spells else basis)}
+        tokenizer, is_by_character = run.settings["tokenizer"], metric == "bits_per_character"
+        if is_by_character and (charges_for_unknown({**run.scores}) or tokenizer == "bpe"):
+            return {"charge for unknown tokens": True}
+        tokens = RunDirectory.sha256_of(run.file("tokenizer.json") or str(run.settings["vocab_size"]))
+        return {"vocabulary": (tokenizer, tokens)}
 
     def read_data(self, config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Any]:
         """The data, and `config` with all that it inherits and every default that shapes the model."""

@@ -53,11 +53,8 @@ class Task(BuiltInTask):
     @classmethod
     def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
         record, targets = run.record, sorted(json.loads(run.file("columns.json"))["targets"])
-        basis = {
-            "horizon": run.settings["horizon"],
-            "targets": targets,
-            "windows": record["windows"].get(run.split),
-        }
+        basis = {"horizon": run.settings["horizon"], "targets": targets}
+        basis["windows"] = record["windows"].get(run.split)
         if run.split not in record["data_sha256"] or not metric.endswith("_original"):
             # These place a split in the training file, and set the scale of the errors.
             rows = record["examples"]["train"], run.split == "test" and record["examples"]["valid"]
