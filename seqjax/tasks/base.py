@@ -29,7 +29,9 @@ from seqjax.training.config import RecurrentTrainingConfig, TrainingConfig
 from seqjax.training.devices import find_device
 from seqjax.training.divergence import MAX_NORMALISED_LOSS
 from seqjax.training.migration.rows import as_started
+from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.scored_run import ScoredRun
 from seqjax.training.splits import Source
 from seqjax.training.stored import has_started, stored_config
 from seqjax.training.task import Task
@@ -133,6 +135,15 @@ class BuiltInTask(Task):
         if (command := RunDirectory(workdir).existing_record()["command"]) != cls.command:
             raise UsageError(f"{workdir} holds a run of {command}, not {cls.trained_class.noun}")
         return load_run(workdir)
+
+    @staticmethod
+    def likelihood_basis(run: ScoredRun, metric: str) -> dict[str, Any]:
+        """Bits per character compare across vocabularies if unknown tokens cost, or bpe has none."""
+        tokenizer, is_by_character = run.settings["tokenizer"], metric == "bits_per_character"
+        if is_by_character and (charges_for_unknown({**run.scores}) or tokenizer == "bpe"):
+            return {"charge for unknown tokens": True}
+        tokens = RunDirectory.sha256_of(run.file("tokenizer.json") or str(run.settings["vocab_size"]))
+        return {"vocabulary": (tokenizer, tokens)}
 
     def read_data(self, config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Any]:
         """The data, and `config` with all that it inherits and every default that shapes the model."""
