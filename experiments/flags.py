@@ -17,6 +17,7 @@ from seqjax.errors import UsageError
 from seqjax.settings import Declaration, Section, Settings, Spec, as_flag
 
 _KIND_NAMES = {int: "a whole number", float: "a number"}
+_LISTED_FIRST = ("train", "valid", "test")
 _QUOTED = re.compile(r"\A(--\w+):=")
 # Takes the JSON of `--name:=JSON` through absl. No argument of a process can hold it.
 _JSON_FOLLOWS = "\0"
@@ -55,8 +56,8 @@ def describe(groups: Sequence[type[Settings]], own: Sequence[Declaration] = ()) 
     for group in groups:
         sections |= {name: section for name, section in _sections(group).items() if name not in sections}
     declared |= {item.name: item for item in own}
-    for name, section in sections.items():
-        entries[section].append(_describe(declared[name]))
+    for name in dict.fromkeys([*filter(sections.__contains__, _LISTED_FIRST), *sections]):
+        entries[sections[name]].append(_describe(declared[name]))
     entries[Section.GENERAL].append(
         _entry("--flagfile=", "A file of flags, one a line. The command line overrides it.")
     )

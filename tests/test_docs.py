@@ -147,12 +147,14 @@ def test_the_api_page_lists_every_public_name():
     sections = dict(
         re.findall(r"^## `(.*?)`\n(.*?)(?=^## |\Z)", (ROOT / "docs/api.md").read_text(), re.M | re.S)
     )
+    shared = (ROOT / "docs/api.md").read_text().partition("## The built-in tasks")[2].partition("\n## ")[0]
     modules += [f".tasks.{path.parent.name}" for path in ROOT.glob("seqjax/tasks/*/__init__.py")]
     for module in (f"seqjax{name}" for name in modules):
         if module in OPTIONAL.values() and not can_import(module):
             continue
         names = importlib.import_module(module).__all__
-        assert [name for name in names if not re.search(rf"`{name}[`(]", sections[module])] == []
+        text = sections[module] + shared * module.startswith("seqjax.tasks.")
+        assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -41,7 +41,9 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("command", [name for name in TRAINING_COMMANDS if name != "train_memory"])
+@pytest.mark.parametrize(
+    "command", [name for name in TRAINING_COMMANDS if name not in ("train", "train_memory")]
+)
 def test_a_mistake_in_a_flag_is_reported_before_the_data_is_read(cli, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "unreadable").write_bytes(b"\xff\0")

@@ -3,32 +3,24 @@
 import contextlib
 import logging
 import os
-import shlex
-import shutil
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
 
-from seqjax import plan
 from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.errors import Diverged, Interrupted, UsageError, described, disk_full_error
 from seqjax.memory import check_fits
-from seqjax.models import imports, trust
-from seqjax.models.config import RecurrentConfig
-from seqjax.models.named_cells import CELLS
-from seqjax.strict_json import to_json
-from seqjax.training import evaluation, task_settings
+from seqjax.training import evaluation, starting, task_settings
 from seqjax.training.checkpoints import Checkpoints, Progress
 from seqjax.training.collectives import all_gather, check_agreement, on_every_process, on_first_process, rank
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import determinism_options, find_device, on_device
 from seqjax.training.distributed import ProcessConfig, init_distributed
 from seqjax.training.divergence import describe_divergence
-from seqjax.training.finished import restore_assets, stored_files, stored_result, write_result
+from seqjax.training.finished import stored_files, write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
@@ -38,16 +30,12 @@ from seqjax.training.profiling import Profiler
 from seqjax.training.progress_bar import show_progress
 from seqjax.training.record import (
     Identity,
-    check_command,
-    check_resumable,
     config_fingerprint,
     make_record,
-    warn_if_not_reproducible,
 )
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
-from seqjax.training.source import describe_source
 from seqjax.training.step import TrainState, compiler_options
 from seqjax.training.stepper import Stepper, Traced, trace_task
 from seqjax.training.task import Task
@@ -75,7 +63,7 @@ def train(
         task = task_settings.with_flags(task, flags)
         run = RunDirectory.named_by_time(task.command) if workdir is None else RunDirectory(workdir)
         find_device(task.config)
-        on_every_process(_check_directory, task, run)
+        on_every_process(starting.check_directory, task, run)
         objects, is_from_flags = task_settings.objects(task), task_settings.is_from_flags(task)
         name = type(task).__name__
         if not isinstance(task := task.prepare(run), Task):
@@ -98,8 +86,8 @@ def train(
             # A wrong task leaves no directory behind.
             is_new = on_first_process(run.record) is None
             traced = trace_task(task, on_first_process(run.pinned)) if task.takes_steps and is_new else None
-            result = on_first_process(_claim, held, task, identity, run)
-            _remember_code(task)
+            result = on_first_process(starting.claim, held, task, identity, run)
+            starting.remember_code(task)
             if task.config.profile and (result or not task.takes_steps):
                 _log.warning("--profile: this run has no steps to take. To profile it, give a new --workdir.")
             if not result and task.takes_steps:
@@ -143,9 +131,8 @@ def _take_steps(
 
     parallel = DataParallel(devices, config, abstract_state)
     sizes = [f"--{name}" for name in _SIZES if hasattr(config, name) or hasattr(task, name)]
-    remedy = " or ".join(sizes or ["the model's size"]) + ", or give --fsdp" * bool(
-        devices[1:] and not config.fsdp
-    )
+    remedy = " or ".join(sizes) or "the model's size"
+    remedy += ", or give --fsdp" if devices[1:] and not config.fsdp else ""
     check_fits(parallel.bytes_on_each_device(), "the model, its gradients and its optimiser", remedy, device)
     with deferred_signals() as signals:
         progress, leaves = on_first_process(start)
@@ -153,30 +140,30 @@ def _take_steps(
         del leaves  # The host's copy.
         stepper, schedule = Stepper(task, parallel, traced.roles), schedule_state(config, progress.history)
         plans = stepper.plans(state, schedule) or traced.plans
-        record = on_first_process(_announce, task, identity, run, abstract_state.params, devices, plans)
+        record = on_first_process(
+            starting.announce, task, identity, run, abstract_state.params, devices, plans
+        )
         # Before anything is written, so that smaller sizes can be tried in the same directory.
         if not has_ended(config, progress):
             on_every_process(stepper.check, state, progress.step + 1, schedule)
-        on_first_process(_set_up, task, identity.files, run, record)
-        remaining = (
-            range(progress.step + 1, (config.steps or 0) + 1) if config.profile and rank() == 0 else range(0)
-        )
+        on_first_process(starting.set_up, task, identity.files, run, record)
+        last = (config.steps or 0) if config.profile and rank() == 0 else 0
         with (
             _reporting(task, run, progress, on_log) as report,
-            contextlib.closing(Profiler(run.path, remaining)) as profiler,
+            contextlib.closing(Profiler(run.path, range(progress.step + 1, last + 1))) as profiler,
         ):
             if on_first_process(needs_step_0):
                 state, progress = validate_start(task, parallel, checkpoints, state)
             run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, report, signals)
     if signal_number := max(all_gather(signals[0] if signals else 0)):
-        raise Interrupted(on_first_process(_how_to_resume, task, identity, run), signal_number)
+        raise Interrupted(on_first_process(starting.how_to_resume, task, identity, run), signal_number)
     return on_first_process(finish)
 
 
 def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict[str, Any]:
     """For a model that has a closed form, and is logged as one step."""
     _log.info("Starting a run in %s.", run.path)
-    _set_up(task, identity.files, run, make_record(task, identity, [device], None))
+    starting.set_up(task, identity.files, run, make_record(task, identity, [device], None))
     started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
     found = task.fit()
     is_pair = isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], dict)
@@ -186,9 +173,8 @@ def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict
             "arrays"
         )
     params, state = found
-    loss = checked_metrics(
-        task.evaluate(params, state, task.splits["train"]), f"{type(task).__name__}.evaluate"
-    )["loss"]
+    training = task.evaluate(params, state, task.splits["train"])
+    loss = checked_metrics(training, f"{type(task).__name__}.evaluate")["loss"]
     scores = _scores(task, params, state, run)
     row = {"step": 1, "loss": loss, "seconds": time.monotonic() - started} | validation_row(scores["valid"])
     if losses := describe_divergence(row, None, task.max_loss):
@@ -215,19 +201,6 @@ def _scores(task: Task, params: Params, state: Any, run: RunDirectory) -> dict[s
     return {name: checked_metrics(metrics, method) for name, metrics in scores.items()}
 
 
-def _check_directory(task: Task, run: RunDirectory) -> None:
-    """Before the data is read, which may take long."""
-    if record := run.record():
-        check_command(run.path, record, task)
-    if rank() == 0:
-        run.check_writable()
-
-
-def program() -> list[str]:
-    """How this user calls seqjax."""
-    return ["seqjax"] if shutil.which("seqjax") else [sys.executable, "-m", "seqjax"]
-
-
 def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainState:
     """On the host. With FSDP one device may not hold it all, so the optimiser's part is made by itself."""
     config, packing = task.config, task._packing
@@ -245,108 +218,6 @@ def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainSt
     if config.fsdp:
         state = state._replace(optimizer=jax.device_get(compute(lambda state: state.optimizer)))
     return state
-
-
-def _claim(held: contextlib.ExitStack, task: Task, identity: Identity, run: RunDirectory) -> Any:
-    """Takes the directory, unless it holds a different run, and returns the result if there is one."""
-    held.enter_context(run.claim())
-    held.enter_context(_noting_divergence(run))
-    if (record := run.record()) is None:
-        return None
-    config, checkpoints, result = task.config, Checkpoints(run.path), run.path / "result.json"
-    check_resumable(run.path, record, task, identity)
-    if not checkpoints.steps():
-        if result.exists() and config.steps:
-            raise UsageError(
-                f"the run in {run.path} has a result, but its checkpoints are missing. Restore them from a "
-                f"copy, or delete {result} to train again from the start"
-            )
-        return None
-    is_damaged = checkpoints.newest_is_damaged()
-    was_whole = not restore_assets(run, record, identity.files)
-    if is_damaged:
-        result.unlink(missing_ok=True)
-        checkpoints.set_newest_aside()
-    if record["settings"]["steps"] != config.steps or not result.exists():
-        return None
-    return stored_result(run, task, was_whole)
-
-
-def _remember_code(task: Task) -> None:
-    if isinstance(task.config, RecurrentConfig) and not task.config.cell_object:
-        trust.remember(CELLS, task.config.cell)
-    if name := _importable_name(task):
-        imports.import_class(task_settings.TASKS, name, [])
-        trust.remember(task_settings.TASKS, name)
-
-
-def _importable_name(task: Task) -> str | None:
-    name = task_settings.naming(type(task)).get("task", "")
-    return name if imports.resolves_to(name, type(task)) and not name.startswith("__main__:") else None
-
-
-def _announce(
-    task: Task,
-    identity: Identity,
-    run: RunDirectory,
-    params: Params,
-    devices: list[Any],
-    plans: list[plan.Plan],
-) -> dict[str, Any]:
-    """Says what is about to run, and returns its record."""
-    config, implementation = task.config, plan.describe(plans) or None
-    record = make_record(task, identity, devices, implementation)
-    size = sum(leaf.size for leaf in jax.tree.leaves(params))
-    where = (
-        devices[0].device_kind if len(devices) == 1 else f"{len(devices)} {devices[0].device_kind} devices"
-    )
-    how = f" with the {implementation} implementation" if implementation else ""
-    _log.info(f"{size:,} parameters, {'sharded over' if config.fsdp and devices[1:] else 'on'} {where}{how}.")
-    for note in plan.notes(plans):
-        _log.info("%s.", note)
-    if config.chunk_size and not implementation:
-        _log.warning("--chunk_size does nothing here, since the model runs no recurrent layer by unroll.")
-    if spare := -config.batch_size % len(devices):
-        _log.info(
-            "--batch_size=%d is padded with %d unused rows, to shard it evenly.", config.batch_size, spare
-        )
-    if (earlier := run.record()) is not None:
-        warn_if_not_reproducible(earlier, record)
-    return record
-
-
-def _how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
-    saved = f"Saved step {Checkpoints(run.path).latest().step:,} of {task.config.steps:,}."
-    is_built_in = task_settings.is_built_in(type(task))
-    if not (identity.is_from_flags and (is_built_in or _importable_name(task))):
-        return f"{saved} To resume, repeat the call from Python, with the workdir {run.path}"
-    flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
-    command = shlex.join([*program(), task.command if is_built_in else Task.command, *flags])
-    return f"{saved} To resume, run:\n  {command}"
-
-
-def _set_up(task: Task, assets: Mapping[str, str | bytes], run: RunDirectory, record: dict[str, Any]) -> None:
-    config, checkpoints = task.config, Checkpoints(run.path)
-    checkpoints.tidy()
-    (run.path / "result.json").unlink(missing_ok=True)
-    # What the weights were trained with stays as it is.
-    earlier = run.existing_record() if checkpoints.steps() else {}
-    if earlier.get("assets"):
-        assets = {}
-    record = record | {
-        "assets": earlier.get("assets") or {name: run.sha256_of(each) for name, each in assets.items()},
-        "cell_outputs": earlier.get("cell_outputs") or record["cell_outputs"],
-        **({"task_outputs": earlier["task_outputs"]} if "task_outputs" in earlier else {}),
-        "source": earlier.get("source")
-        if earlier
-        else config.init_from and describe_source(config.init_from),
-        "pinned": run.pinned(),
-    }
-    files = {"flags.cfg": task_settings.flagfile(task), **assets}
-    # run.json comes first in a new run, to mark the directory as a run's, and later after what it lists.
-    own = {"run.json": to_json(record, indent=2)}
-    for name, content in (files | own if earlier else own | files).items():
-        run.write(name, content)
 
 
 @contextlib.contextmanager
@@ -380,17 +251,6 @@ def _reporting(
         on_first_process(begin, task.config.steps)
         yield report
         on_first_process(opened.close)
-
-
-@contextlib.contextmanager
-def _noting_divergence(run: RunDirectory) -> Iterator[None]:
-    """In run.json, by which a report tells the run from one that is still training."""
-    try:
-        yield
-    except Diverged as error:
-        if "run.json" in run.written:
-            run.write("run.json", to_json(run.existing_record() | {"diverged": str(error)}, indent=2))
-        raise
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax._src import compiler
 
+import seqjax
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.tasks import forecaster, memory
 from seqjax.tasks.lm import causal
@@ -20,6 +21,7 @@ from seqjax.training.stepper import Stepper, trace_task
 from tests import texts
 from tests.arrays import assert_close
 from tests.training.small import TINY, train
+from tests.training.test_own_tasks import make
 
 # No axis of any array divides by four.
 ODD = {"hidden_size": 101, "cell": "gru", "learning_rate": 0.001}
@@ -70,6 +72,20 @@ def test_fsdp_saves_what_a_replicated_run_saves_and_resumes_exactly(tmp_path, se
     for steps in (2, 4):
         train(tmp_path / "resumed", **ODD | settings, fsdp=True, steps=steps)
     assert_close(saved("resumed"), saved("sharded"), 0)
+
+
+@pytest.mark.parametrize("name", ["Ridge", "Contrastive", "Weighted", "Linen", "Nnx", "Wave", "Centred"])
+def test_a_users_task_gives_what_it_does_on_one_device(name, tmp_path, monkeypatch):
+    """Six rows are padded to eight."""
+    task = make(name, **{"noise": 0.3} if name == "Ridge" else {})
+    settings = {"steps": 4, "batch_size": 6, "log_every": 1, "eval_every": 2, "learning_rate": 0.05}
+    seqjax.train(task, tmp_path / "four", fsdp=name in ("Nnx", "Wave"), **settings)
+    monkeypatch.setattr(
+        "seqjax.training.run.DataParallel", lambda devices, *rest: DataParallel(devices[:1], *rest)
+    )
+    seqjax.train(task, tmp_path / "one", **settings)
+    for four, one in zip(texts.logged(tmp_path / "four"), texts.logged(tmp_path / "one"), strict=True):
+        assert four == pytest.approx(one, rel=1e-4, abs=1e-6)
 
 
 def test_a_sharded_step_lowers_for_a_tpu():

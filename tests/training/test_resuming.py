@@ -23,7 +23,7 @@ def everything(workdir):
 
 def test_every_task_has_a_case(tmp_path):
     tasks = {cases(tmp_path)[name][0].__name__.replace("seqjax.tasks.", "train_") for name in NAMES}
-    assert tasks == set(TRAINING_COMMANDS)
+    assert tasks == set(TRAINING_COMMANDS) - {"train"}
 
 
 @pytest.mark.parametrize("name", slow_but(NAMES, "words", "memory"))
@@ -45,6 +45,6 @@ def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
 
 @pytest.mark.parametrize(("earlier", "warns"), [("reference", True), ("fused", False), ("fused+scan", False)])
 def test_another_implementation_is_a_warning(earlier, warns, caplog):
-    now = {"implementation": "fused+scan", "device_count": 1}
+    now = {"implementation": "fused+scan", "device_count": 1, "settings": {"chunk_size": None}}
     warn_if_not_reproducible(now | {"implementation": earlier}, now)
     assert ("will differ by rounding" in caplog.text) == warns

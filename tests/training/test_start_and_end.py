@@ -146,4 +146,4 @@ def test_a_blown_up_result_is_not_printed_again(here):
     ],
 )
 def test_poor_runs_are_told_from_diverged_ones(start, training, validation, has_diverged):
-    assert bool(describe_divergence({"loss": training, "valid_loss": validation}, start)) == has_diverged
+    assert bool(describe_divergence({"loss": training, "valid_loss": validation}, start, 1e6)) == has_diverged
