@@ -24,12 +24,12 @@ from seqjax.benchmark import timing, with_flax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.runner import Runner, jax_layers
 from seqjax.benchmark.with_seqjax import language_model_steps
+from seqjax.data.text.windows import TrainingBatch
 from seqjax.experiments import allocator, flags
 from seqjax.interop import linen
 from seqjax.interop.nnx import Recurrent
 from seqjax.models.regularizers import Regularizers
 from seqjax.tasks import lm
-from seqjax.tasks.lm.windows import TrainingBatch
 from seqjax.training import loop
 from seqjax.training.metrics_log import MetricsLog
 

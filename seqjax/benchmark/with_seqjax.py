@@ -12,10 +12,10 @@ from seqjax import plan
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.runner import Program, Runner, Unavailable, jax_layers, jax_steps
 from seqjax.cells.base import Params
+from seqjax.data.text.windows import TrainingBatch
 from seqjax.errors import UsageError
 from seqjax.scan import unroll
 from seqjax.tasks import lm
-from seqjax.tasks.lm.windows import TrainingBatch
 from seqjax.training.config import TrainingConfig
 from seqjax.training.objective import Padded, loss_of
 from seqjax.training.step import initial_state, make_train_step

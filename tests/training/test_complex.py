@@ -8,9 +8,9 @@ import pytest
 import seqjax
 from seqjax.data.text.corpus import read_text
 from seqjax.data.text.tokenizer import Tokenizer
+from seqjax.data.text.windows import scoring_windows
 from seqjax.tasks import lm
 from seqjax.tasks.lm import dynamic
-from seqjax.tasks.lm.windows import scoring_windows
 from seqjax.testing import check_cell
 from seqjax.training.config import TrainingConfig
 from seqjax.training.step import initial_state, make_accumulator, make_train_step

@@ -9,9 +9,9 @@ import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text.tokenizer import TokenizedText
+from seqjax.data.text.windows import ScoringBatch, scoring_windows
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks.lm.scoring import SCORING_BATCH_TOKENS, metrics
-from seqjax.tasks.lm.windows import ScoringBatch, scoring_windows
 from seqjax.training.evaluation import device_count, map_batches
 from seqjax.training.metrics import Metrics
 

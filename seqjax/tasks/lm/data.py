@@ -6,15 +6,15 @@ from typing import Any
 
 from seqjax.data.datasets.corpora import read_corpus
 from seqjax.data.text.corpus import Text, clipped, read_text
+from seqjax.data.text.endings import Ending, endings_of
+from seqjax.data.text.passages import without_copies
+from seqjax.data.text.splits import hold_out_unseen, shared_passages, without_shared_files
 from seqjax.data.text.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.base import Prepared, inheriting
 from seqjax.tasks.lm import ngram
 from seqjax.tasks.lm.config import COMMAND, Config
-from seqjax.tasks.lm.endings import Ending, endings_of
-from seqjax.tasks.lm.passages import without_copies
-from seqjax.tasks.lm.text_splits import hold_out_unseen, shared_passages, without_shared_files
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import Source
 from seqjax.training.stored import has_started, stored_config

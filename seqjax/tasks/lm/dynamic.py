@@ -12,12 +12,12 @@ import optax
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.text.tokenizer import TokenizedText
+from seqjax.data.text.windows import ScoringBatch, scoring_windows
 from seqjax.errors import Diverged
 from seqjax.models.language_model import LanguageModel
 from seqjax.settings import Section, Settings, setting
 from seqjax.tasks.lm.causal import score_window
 from seqjax.tasks.lm.scoring import metrics
-from seqjax.tasks.lm.windows import ScoringBatch, scoring_windows
 from seqjax.training.metrics import Metrics
 
 # The paper divides by each gradient's size on the training text, which a run does not keep.

@@ -15,6 +15,8 @@ from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.text.corpus import read_text, with_lf_line_ends
+from seqjax.data.text.endings import Ending
+from seqjax.data.text.splits import new_text
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.backbones import RecurrentBackbone
@@ -26,7 +28,6 @@ from seqjax.strict_json import to_json
 from seqjax.tasks.base import BuiltInModel, as_paths
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
 from seqjax.tasks.lm import fill_mask, ngram, output
-from seqjax.tasks.lm.text_splits import new_text
 from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)
@@ -64,9 +65,9 @@ class TrainedModel(BuiltInModel):
         """Scores text files as one stream. `dynamic` adds the scores of dynamic evaluation."""
         if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
             raise UsageError("--dynamic needs a neural model that predicts each next token")
-        text = self.tokenizer.tokenize(
-            new_text(read_text(as_paths(files), encoding), self.run.existing_record())
-        )
+        record, given = self.run.existing_record(), read_text(as_paths(files), encoding)
+        fingerprint = [Ending(*each) for each in record["training_fingerprint"]]
+        text = self.tokenizer.tokenize(new_text(given, fingerprint, record["data_sha256"]["train"]))
         counts = {"tokens": len(text.tokens), "unknown_tokens": text.unknown_tokens}
         adapted = dynamic_evaluation.score(self.model, self.params, text, dynamic) if dynamic else {}
         static = self.task.evaluate(self.params, self.state, text)

@@ -12,6 +12,7 @@ import numpy as np
 from seqjax.cells.base import Carry, Params
 from seqjax.data.batching import LazyRows
 from seqjax.data.text.tokenizer import TokenizedText
+from seqjax.data.text.windows import TrainingWindows
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
 from seqjax.tasks.base import BuiltInTask
@@ -19,7 +20,6 @@ from seqjax.tasks.lm import causal, data, masked, ngram
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.inference import Inputs, TrainedModel
 from seqjax.tasks.lm.scoring import from_loss
-from seqjax.tasks.lm.windows import TrainingWindows
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory

@@ -10,11 +10,10 @@ from unittest import mock
 import pytest
 
 from seqjax.data.text.corpus import Text
+from seqjax.data.text.endings import endings_of
+from seqjax.data.text.splits import new_text
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
-from seqjax.tasks.lm.data import prepare
-from seqjax.tasks.lm.endings import endings_of
-from seqjax.tasks.lm.text_splits import new_text
 from seqjax.training.run_directory import RunDirectory
 from tests.texts import config, sentences, write
 
@@ -31,8 +30,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def splits(workdir="run", **settings):
-    corpus, _ = prepare(config(**settings), RunDirectory(workdir))
-    return {name: corpus.tokenizer.decode(text.tokens.tolist()) for name, text in corpus.texts.items()}
+    task = lm.Task(config(**settings)).prepare(RunDirectory(workdir))
+    return {name: task.preprocessor.decode(text.tokens.tolist()) for name, text in task.splits.items()}
 
 
 @pytest.mark.parametrize("train", ["corpus", "corpus/*", ["corpus/book.txt", "corpus", "corpus/test.txt"]])
@@ -215,8 +214,7 @@ def test_an_edited_training_text_is_not_scored(source, tmp_path, seed):
 
 def scored(trained, given):
     fingerprint = endings_of(Text.of("trained", trained))[1]
-    record = {"training_fingerprint": fingerprint, "data_sha256": {"train": ""}}
-    return "".join(new_text(Text.of("given", given), record).pieces())
+    return "".join(new_text(Text.of("given", given), fingerprint, "").pieces())
 
 
 OLD, NEW = sentences(2000, seed=5), sentences(600, seed=6).upper()

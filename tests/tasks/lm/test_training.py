@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from seqjax.data.text.corpus import Text
+from seqjax.data.text.windows import TrainingBatch
 from seqjax.errors import Interrupted, UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.lm.causal import score, window_loss
 from seqjax.tasks.lm.task import CausalTask
-from seqjax.tasks.lm.windows import TrainingBatch
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.schedule_state import schedule_state
 from tests import reference

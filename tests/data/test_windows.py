@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.tasks.lm.windows import TrainingWindows, scoring_windows
+from seqjax.data.text.windows import TrainingWindows, scoring_windows
 
 
 def test_rows_continue_through_an_epoch_that_repeats_no_token():

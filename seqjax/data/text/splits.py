@@ -4,12 +4,11 @@ import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from seqjax.data.text.corpus import Spans, Text
+from seqjax.data.text.endings import Ending, find_fingerprint
+from seqjax.data.text.passages import find_copies, merged
 from seqjax.errors import UsageError
-from seqjax.tasks.lm.endings import Ending, find_fingerprint
-from seqjax.tasks.lm.passages import find_copies, merged
 
 _MAX_DROPPED_FRACTION = 0.9  # of the training text, to a held-out split
 
@@ -94,11 +93,11 @@ def hold_out_unseen(
     return text.hold_out_from(unseen, whole_words)
 
 
-def new_text(text: Text, record: Mapping[str, Any]) -> Text:
-    """`text` without the training text of the run of `record`, if it has grown from that."""
-    if not (fingerprint := [Ending(*each) for each in record["training_fingerprint"]]):
+def new_text(text: Text, fingerprint: Sequence[Ending], trained_sha256: str) -> Text:
+    """`text` without the training text that has this fingerprint, if it has grown from that."""
+    if not fingerprint:
         return text
-    is_own = text.sha256 == record["data_sha256"]["train"]
+    is_own = text.sha256 == trained_sha256
     if is_own or not (rest := text.without(find_fingerprint(text, fingerprint))).characters:
         _log.warning(f"{text.name} is the run's own text, so these scores are not held out.")
         return text

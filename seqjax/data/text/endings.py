@@ -9,8 +9,8 @@ import numpy as np
 
 from seqjax.data.text.cache import cached_json
 from seqjax.data.text.corpus import Spans, Text
+from seqjax.data.text.passages import MAX_COPIES, PROBE_CHARACTERS, PROBES, excerpts, merged
 from seqjax.data.text.vocabulary import code_points
-from seqjax.tasks.lm.passages import MAX_COPIES, PROBE_CHARACTERS, PROBES, excerpts, merged
 
 _ENDING_CHARACTERS = 1024
 # By edits, as a share of the distance between two endings.
