@@ -6,6 +6,7 @@ import seqjax
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.tasks import lm
+from seqjax.training.run_directory import RunDirectory
 from tests.arrays import assert_close, random_like
 from tests.texts import config, sentences, write
 
@@ -31,11 +32,13 @@ def test_a_language_model_as_a_function(finished_run, tmp_path):
     ],
     ids=["recurrent", "feedforward", "empty carry", "masked"],
 )
-def test_each_text_of_a_batch_gets_its_own_carry_and_logits(settings, text):
+def test_each_text_of_a_batch_gets_its_own_carry_and_logits(settings, text, finished_run):
     tokenizer, settings = Tokenizer.train("char", Text.of("", text), 99), config(**settings)
     model = settings.make_model(tokenizer.vocab_size)
     params = random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 0)
-    trained, texts = lm.TrainedModel(settings, tokenizer, model, params, 0), ["", "t\n\n", "hee", "the " * 4]
+    task = lm.Task(settings, preprocessor=tokenizer)
+    trained = lm.TrainedModel(task, params, None, 0, RunDirectory(finished_run))
+    texts = ["", "t\n\n", "hee", "the " * 4]
     carry, logits = jax.jit(trained.as_function())(params, trained.encode(texts))
     for row, text in enumerate(texts):
         start = [tokenizer.start_id]

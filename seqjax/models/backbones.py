@@ -36,6 +36,7 @@ class RecurrentBackbone(nn.Module):
         carry: Carry | None,
         regularizers: Regularizers | None,
         lengths: jax.Array | None = None,
+        resets: jax.Array | None = None,
     ) -> tuple[Carry, jax.Array]:
         carries = []
         for index, recurrent in enumerate(self.recurrent):
@@ -50,6 +51,7 @@ class RecurrentBackbone(nn.Module):
                 deterministic=regularizers is None,
                 weight_dropout=regularizers.weight_dropout if regularizers else 0.0,
                 lengths=lengths,
+                resets=resets,
                 implementation=self.implementation,
             )
             carries.append(last)
@@ -68,7 +70,7 @@ class RecurrentBackbone(nn.Module):
         return which_implementation(first, weights, xs, implementation=self.implementation) == "fused"
 
     def folded(
-        self, table: jax.Array, tokens: jax.Array, carry: Carry | None, lengths: jax.Array | None
+        self, table: jax.Array, tokens: jax.Array, carry: Carry | None, **options: Any
     ) -> tuple[Carry, jax.Array]:
         """Multiplies the embedding by the first input weights once a word, and not once a token."""
         first: Any = self.stack.layers[0]
@@ -80,9 +82,7 @@ class RecurrentBackbone(nn.Module):
             ),
             *others,
         )
-        return unroll(
-            stack, params, tokens[..., None], carry, lengths=lengths, implementation=self.implementation
-        )
+        return unroll(stack, params, tokens[..., None], carry, implementation=self.implementation, **options)
 
     @nn.nowrap
     def weights(self, params: Any) -> tuple[Params, ...]:
@@ -97,7 +97,8 @@ class RecurrentBackbone(nn.Module):
 class FeedForwardBackbone(nn.Module):
     """The network of Bengio et al. (2003): the last `context` embeddings side by side, through tanh layers.
 
-    Its carry is the embeddings that the next token still needs, and starts at zero.
+    Its carry is the embeddings that the next token still needs, and starts at zero. No reset may lie past
+    a row's length.
     """
 
     context: int
@@ -114,11 +115,22 @@ class FeedForwardBackbone(nn.Module):
         carry: Carry | None,
         regularizers: Regularizers | None,
         lengths: jax.Array | None = None,
+        resets: jax.Array | None = None,
     ) -> tuple[Carry, jax.Array]:
         *batch, steps, features = xs.shape
         earlier = jnp.zeros((*batch, self.context - 1, features), xs.dtype) if carry is None else carry
         history = jnp.concatenate([earlier, xs], -2)
-        ys = jnp.concatenate([history[..., lag : lag + steps, :] for lag in range(self.context)], -1)
+        parts = [history[..., lag : lag + steps, :] for lag in range(self.context)]
+        if resets is not None:
+            # The number of each embedding's document. Those of the carry are in the first.
+            own = jnp.cumsum(jnp.asarray(resets), -1)[..., None]
+            numbers = jnp.concatenate([jnp.zeros((*batch, self.context - 1, 1), own.dtype), own], -2)
+            parts = [
+                jnp.where(numbers[..., lag : lag + steps, :] == own, part, 0)
+                for lag, part in enumerate(parts)
+            ]
+            history = jnp.where(numbers == own.max(-2, keepdims=True, initial=0), history, 0)
+        ys = jnp.concatenate(parts, -1)
         for index, size in enumerate(self.hidden_sizes):
             if index and regularizers:
                 ys = regularizers.drop_features(self.make_rng("dropout"), ys, regularizers.hidden_dropout)

@@ -7,8 +7,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from seqjax import memory
+from seqjax.errors import UsageError
+
 # For counts of 1, 2 and more, where a text is too small or too regular to estimate them.
 _FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)
+# The counts are held in memory: up to 16 bytes for each, and more while they are sorted.
+_MAX_NGRAMS = 2**28
+_SORT_BYTES_PER_TOKEN = 40  # five arrays of int64
 
 
 class Level(NamedTuple):
@@ -84,6 +90,16 @@ class KneserNey:
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         orders = itertools.takewhile(lambda order: f"keys_{order}" in arrays, itertools.count(1))
         return cls(tuple(Level(*(arrays[f"{name}_{order}"] for name in Level._fields)) for order in orders))
+
+
+def check_size(count: int, order: int) -> None:
+    if count * order > _MAX_NGRAMS:
+        raise UsageError(
+            f"--order={order} times the {count:,} training tokens is more than the limit of "
+            f"{_MAX_NGRAMS:,} n-grams. Lower --order, or train on less text"
+        )
+    if order > 1:
+        memory.check_fits(count * _SORT_BYTES_PER_TOKEN, f"counting {count:,} tokens", "the amount of text")
 
 
 def _level(keys: np.ndarray, counts: np.ndarray, vocab_size: int, contexts: int) -> Level:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.layers import dropout
+from seqjax.models.softmax import are_equal, element_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +37,22 @@ class Regularizers:
             return dropout(key, xs, rate)
         return xs * dropout(key, jnp.ones_like(xs[..., :1, :]), rate)
 
-    def penalty(self, states: jax.Array, dropped: jax.Array, weights: Any) -> jax.Array:
-        """AR on the last layer's outputs after dropout, and TAR on their differences before it."""
+    def penalty(self, states: jax.Array, dropped: jax.Array, weights: Any, resets: Any = None) -> jax.Array:
+        """AR on the last layer's outputs after dropout, and TAR on their differences before it.
+
+        `weights` are the rows' shares. The difference across a reset counts as zero.
+        """
 
         def mean(values: jax.Array) -> jax.Array:
-            return jnp.sum(values.mean((-2, -1)) * weights)
+            if are_equal(weights):
+                return values.mean()
+            return jnp.sum(values * element_weights(values.shape, weights))
 
         total = jnp.zeros((), states.dtype)
         if self.activation_penalty:
             total += self.activation_penalty * mean(dropped**2)
         if self.temporal_penalty and states.shape[-2] > 1:
-            total += self.temporal_penalty * mean(jnp.diff(states, axis=-2) ** 2)
+            changes = jnp.diff(states, axis=-2)
+            changes = changes if resets is None else jnp.where(resets[..., 1:, None], 0, changes)
+            total += self.temporal_penalty * mean(changes**2)
         return total

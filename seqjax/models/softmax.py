@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from seqjax.cells.gates import add_bias
 from seqjax.cells.lookup import take_rows
@@ -44,10 +45,22 @@ def mean_loss(
 
     Its first derivatives come out of the same pass over the logits.
     """
-    shares = 1 / max(1, targets.size) if weights is None else weights[:, None] / targets.shape[-1]
-    return weighted_loss(
-        output, states, targets, jnp.full(targets.shape, shares, jnp.float32), implementation
-    )
+    shares = element_weights(targets.shape, weights)
+    return weighted_loss(output, states, targets, shares, implementation)
+
+
+def element_weights(shape: tuple[int, ...], weights: Any) -> jax.Array:
+    """Each element's share of a mean in which the rows have these shares, or else equal ones."""
+    if are_equal(weights):
+        return jnp.full(shape, 1 / max(1, math.prod(shape)), jnp.float32)
+    # Shares that are known now are rounded only once, so that rows of padding change no other's weight.
+    weights = weights.astype(float) / weights.sum(dtype=float) if isinstance(weights, np.ndarray) else weights
+    shares = weights.reshape(-1, *[1] * len(shape[1:])) / math.prod(shape[1:])
+    return jnp.full(shape, shares, jnp.float32)
+
+
+def are_equal(weights: Any) -> bool:
+    return weights is None or (isinstance(weights, np.ndarray) and bool((weights == weights[0]).all()))
 
 
 def weighted_loss(

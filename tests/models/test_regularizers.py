@@ -12,6 +12,7 @@ from tests.arrays import assert_close, random_like
 
 WORDS, SIZE = 40, 32
 TOKENS = np.random.default_rng(0).integers(WORDS, size=(16, 12))
+WEIGHTS = np.full(16, 1 / 16, np.float32)
 PLACES = ["input_dropout", "hidden_dropout", "output_dropout"]
 
 
@@ -27,7 +28,7 @@ def bound(model, params, seed=0):
 
 def training_loss(model, params):
     module = bound(model, params)
-    return module.training_loss(module.hidden_states(TOKENS, deterministic=False)[1], TOKENS)
+    return sum(module.training_loss(module.hidden_states(TOKENS, deterministic=False)[1], TOKENS, WEIGHTS))
 
 
 def transparent(**settings):
@@ -47,7 +48,9 @@ def factors(place, seed=0, **settings):
     states = module.hidden_states(TOKENS, deterministic=False)[1]
     if place != "output_dropout":
         return np.asarray(states)
-    reached = jax.grad(lambda states: bound(model, params, seed).training_loss(states, TOKENS))(states)
+    reached = jax.grad(lambda states: bound(model, params, seed).training_loss(states, TOKENS, WEIGHTS)[0])(
+        states
+    )
     return np.where(reached != 0, 4 / 3, 0)
 
 
@@ -90,7 +93,11 @@ def test_penalties_add_their_gradients_and_leave_the_reported_loss():
 
     def value_and_grad(**settings):
         model, params = build(output_dropout=0.5, **settings)
-        return jax.value_and_grad(lambda states: bound(model, params).training_loss(states, TOKENS))(states)
+
+        def parts(states):
+            return bound(model, params).training_loss(states, TOKENS, WEIGHTS)
+
+        return parts(states)[0], jax.grad(lambda states: sum(parts(states)))(states)
 
     plain, activation, temporal = (
         value_and_grad(**settings)

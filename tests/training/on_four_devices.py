@@ -11,7 +11,7 @@ from jax._src import compiler
 
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.tasks import forecaster, memory
-from seqjax.tasks.lm import causal
+from seqjax.tasks.lm import scoring
 from seqjax.tasks.memory.task import MemoryTask
 from seqjax.training import evaluation
 from seqjax.training.checkpoints import Checkpoints
@@ -109,9 +109,9 @@ def test_a_texts_streams_score_as_on_one_device(streams):
     params = model.init_params(jax.random.key(0))
     tokens = np.random.default_rng(0).integers(11, size=9000)
     text = TokenizedText(tokens, 0, len(tokens), 0, 0.0)
-    expected = causal.score(model, params, text, streams)
+    expected = scoring.score_causal(model, params, text, streams)
     with evaluation.on_devices(jax.devices(), params, {}) as params:
-        assert causal.score(model, params, text, streams) == pytest.approx(expected, rel=1e-6)
+        assert scoring.score_causal(model, params, text, streams) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("model", ["rnn", "ses", "ar", "kalman"])

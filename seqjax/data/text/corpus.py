@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias
 
+import numpy as np
+
 from seqjax.data.io.text import TextFile, find_files
 from seqjax.data.text.cache import cached_json
 from seqjax.errors import UsageError
@@ -20,6 +22,10 @@ Spans: TypeAlias = list[list[int]]
 _SPACE = re.compile(r"\s")
 
 _log = logging.getLogger(__name__)
+
+
+class _InMemory(TextFile):
+    """Text that no file holds."""
 
 
 class SourceFile(NamedTuple):
@@ -39,6 +45,8 @@ class Text:
     # Identifies the content, however it was encoded and wherever it was stored.
     sha256: str
     sources: tuple[SourceFile, ...] = ()
+    # The positions at which its files start, and any further documents. They are in order.
+    starts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64), compare=False)
 
     @classmethod
     def of(cls, name: str, content: str) -> Self:
@@ -47,7 +55,8 @@ class Text:
     @property
     def files(self) -> dict[str, str]:
         """The sha256 of each file that it came from."""
-        return {str(source.file.path): source.sha256 for source in self.sources}
+        named = (source for source in self.sources if not isinstance(source.file, _InMemory))
+        return {str(source.file.path): source.sha256 for source in named}
 
     @property
     def contents(self) -> dict[str, SourceFile]:
@@ -72,9 +81,9 @@ class Text:
                 yield piece[max(0, start - position) : stop - position]
                 position += len(piece)
 
-        return Text(
-            name, pieces, stop - start, hashlib.sha256(f"{self.sha256} {start} {stop}".encode()).hexdigest()
-        )
+        sha256 = hashlib.sha256(f"{self.sha256} {start} {stop}".encode()).hexdigest()
+        starts = self.starts[slice(*np.searchsorted(self.starts, [start, stop]))] - start
+        return Text(name, pieces, stop - start, sha256, starts=starts)
 
     def without(self, spans: Spans) -> "Text":
         """The text outside these spans of characters, which are in order and apart."""
@@ -88,10 +97,12 @@ class Text:
                 yield "".join(piece[a:b] for a, b in zip([0, *edges[1::2]], [*edges[::2], None], strict=True))
                 position += len(piece)
 
-        characters = self.characters - sum(stop - start for start, stop in spans)
-        return Text(
-            self.name, pieces, characters, hashlib.sha256(f"{self.sha256} {spans}".encode()).hexdigest()
-        )
+        firsts, stops = np.array([[0, 0], *spans]).T
+        removed, sha256 = np.cumsum(stops - firsts), hashlib.sha256(f"{self.sha256} {spans}".encode())
+        # A start inside a span moves to its end, so that what is left of two documents stays apart.
+        before = np.searchsorted(firsts, self.starts, "right") - 1
+        starts = np.maximum(self.starts, stops[before]) - removed[before]
+        return Text(self.name, pieces, self.characters - int(removed[-1]), sha256.hexdigest(), starts=starts)
 
     def _next_space(self, position: int) -> int:
         """Where the word at `position` ends, unless the text ends first."""
@@ -130,31 +141,45 @@ def read_text(
     return text.only(kept)
 
 
+def text_in_memory(name: str, content: str) -> Text:
+    """The text that a file of this content has."""
+    file = _InMemory(Path(name), "utf-8", None, content.encode())
+    return _joined(name, [(file, file.sha256())])
+
+
 def _joined(name: str, files: Sequence[tuple[TextFile, str]]) -> Text:
     """From files, each with the sha256 of its bytes."""
 
-    def numbered() -> Iterator[tuple[int, str]]:
+    def numbered() -> Iterator[tuple[int, str, str]]:
+        """Each piece with its file's number, and any line break that the file before it lacks."""
         ended = True
         for number, (file, _) in enumerate(files):
             for index, piece in enumerate(file.pieces()):
-                yield number, piece if index or ended else f"\n{piece}"
+                yield number, "" if index or ended else "\n", piece
                 ended = piece.endswith("\n")
 
-    def survey() -> tuple[int, str, list[tuple[str | None, int]]]:
+    def survey() -> tuple[int, str, list[tuple[str | None, int]], list[int]]:
         digest, characters, contents = hashlib.sha256(), 0, [_StrippedHash() for _ in files]
-        ends = [0] * len(files)
-        for number, piece in numbered():
+        ends, starts = [0] * len(files), dict[int, int]()
+        for number, line_break, own in numbered():
+            starts.setdefault(number, characters + len(line_break))
+            piece = line_break + own
             digest.update(piece.encode())
             contents[number].update(piece)
             ends[number] = characters = characters + len(piece)
         if not any(each.value for each in contents):
             raise UsageError(f"{name} is empty" + (", but for white space" if characters else ""))
-        return characters, digest.hexdigest(), [*zip((each.value for each in contents), ends, strict=True)]
+        found = [*zip((each.value for each in contents), ends, strict=True)]
+        return characters, digest.hexdigest(), found, [*starts.values()]
 
     key = [(sha256, file.path.suffix.lower(), file.encoding) for file, sha256 in files]
-    characters, sha256, contents = cached_json(["survey of files", key], survey)
+    characters, sha256, contents, starts = cached_json(["survey of files and starts", key], survey)
     sources = tuple(SourceFile(*pair, *found) for pair, found in zip(files, contents, strict=True))
-    return Text(name, lambda: (piece for _, piece in numbered()), characters, sha256, sources)
+
+    def pieces() -> Iterator[str]:
+        return (line_break + piece for _, line_break, piece in numbered())
+
+    return Text(name, pieces, characters, sha256, sources, np.array(starts, np.int64))
 
 
 class _StrippedHash:

@@ -23,6 +23,10 @@ DEFAULT_VOCAB_SIZES = {"char": 10_000, "word": 10_000, "bpe": 2_000}
 
 _ENCODE_BATCH_SIZE = 8
 _LONG_TEXT = 10**7
+_WORD = re.compile(r"\n|\S+")
+# Subwords show each byte as a character: a visible one as itself, and the others in turn from U+0100.
+_HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
+_TO_BYTES = {256 + index: byte for index, byte in enumerate(_HIDDEN_BYTES)}
 _COUNTS = struct.Struct("<qd")  # follow the tokens in the cache
 
 _log = logging.getLogger(__name__)
@@ -35,12 +39,19 @@ class TokenizedText:
     characters: int
     unknown_tokens: int  # A literal <unk> is not one.
     spelling: float  # nats for what the tokens leave out
+    starts: np.ndarray | None = None  # whether each token starts a document, if the state is reset there
 
     def head(self, count: int) -> "TokenizedText":
         """At most `count` tokens from the start, with their share of the other counts."""
         share = min(1, count / len(self.tokens))
         characters, unknown = round(share * self.characters), round(share * self.unknown_tokens)
-        return TokenizedText(self.tokens[:count], self.start_id, characters, unknown, share * self.spelling)
+        tokens, starts = self.tokens[:count], None if self.starts is None else self.starts[:count]
+        return TokenizedText(tokens, self.start_id, characters, unknown, share * self.spelling, starts)
+
+    def documents(self) -> Iterator[np.ndarray]:
+        """The tokens of each. A text without `starts` is one."""
+        firsts = [0] if self.starts is None else np.flatnonzero(self.starts).tolist()
+        return (self.tokens[first:stop] for first, stop in itertools.pairwise([*firsts, len(self.tokens)]))
 
 
 class Tokenizer:
@@ -112,6 +123,32 @@ class Tokenizer:
         if self.kind != "bpe":
             return [self.encode(text) for text in texts]
         return [np.array(each.ids, np.int32) for each in self._backend.encode_batch_fast(texts)]
+
+    def offsets(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        """The character at which each token of a text starts, some at a time."""
+        position = 0
+        for piece in vocabulary.cut_between_words(pieces):
+            if self.kind == "char":
+                yield position + np.arange(len(piece))
+            elif self.kind == "word":
+                yield position + np.fromiter(map(re.Match.start, _WORD.finditer(piece)), int)
+            else:
+                yield position + np.array([start for start, _ in self._backend.encode(piece).offsets], int)
+            position += len(piece)
+
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text, in UTF-8. A word or a line break comes with a space before it."""
+        if self.kind == "bpe":
+            return [token.translate(_TO_BYTES).encode("latin-1") for token in self.tokens()]
+        if self.kind == "char":
+            return [token.encode() for token in self.tokens()]
+        return [b" " + self.as_token_bytes(token) for token in self.tokens()]
+
+    def as_token_bytes(self, text: str) -> bytes:
+        """`text` as it stands within the joined `token_bytes`."""
+        if self.kind == "word":
+            text = " ".join("\n" if word == END_OF_LINE else word for word in vocabulary.words_of(text))
+        return text.encode()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from seqjax import memory
@@ -16,8 +17,7 @@ from seqjax.data.text.windows import ScoringBatch, scoring_windows
 from seqjax.errors import Diverged
 from seqjax.models.language_model import LanguageModel
 from seqjax.settings import Section, Settings, setting
-from seqjax.tasks.lm.causal import score_window
-from seqjax.tasks.lm.scoring import metrics
+from seqjax.tasks.lm.scoring import metrics, score_window
 from seqjax.training.metrics import Metrics
 
 # The paper divides by each gradient's size on the training text, which a run does not keep.
@@ -53,12 +53,16 @@ class DynamicConfig(Settings):
 
 
 def score(model: LanguageModel, params: Params, text: TokenizedText, config: DynamicConfig) -> Metrics:
+    """Each document starts from the trained weights, which would otherwise hand on what was read."""
     score_and_adapt = memory.guarded(_score_and_adapt, "dynamic evaluation", "--dynamic_length")
     score_only = memory.guarded(score_window, "dynamic evaluation", "--dynamic_length")
 
-    def sums() -> Iterator[jax.Array]:
-        state = jax.tree.map(jnp.copy, params), _RMSPROP.init(params), model.initial_carry(params, 1)
-        for batch in scoring_windows(text.tokens, text.start_id, 1, config.dynamic_length):
+    first = params, _RMSPROP.init(params), model.initial_carry(params, 1)
+
+    def sums(tokens: np.ndarray) -> Iterator[jax.Array]:
+        # An update uses its state up.
+        state = first if len(tokens) < config.dynamic_length else jax.tree.map(jnp.copy, first)
+        for batch in scoring_windows(tokens, text.start_id, 1, config.dynamic_length):
             if batch.mask.all():
                 state, total = score_and_adapt(model, config, params, state, batch)
             else:  # The last window has nothing after it to learn for.
@@ -68,7 +72,7 @@ def score(model: LanguageModel, params: Params, text: TokenizedText, config: Dyn
                 raise Diverged(f"dynamic evaluation diverged. Try a --dynamic_learning_rate below {rate:g}")
             yield total
 
-    return metrics(sums(), text)
+    return metrics((total for tokens in text.documents() for total in sums(tokens)), text)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "config"), donate_argnames="state")

@@ -48,8 +48,10 @@ def fill(
     return Prediction("".join(filled) + tail, found)
 
 
-def extend(line: str, tokenizer: Tokenizer, probabilities: Probabilities, count: int) -> Prediction:
-    ids = tokenizer.encode(line)
+def extend(
+    line: str, ids: np.ndarray, tokenizer: Tokenizer, probabilities: Probabilities, count: int
+) -> Prediction:
+    """Adds the likeliest token after `ids`, which are those of the line that the model reads."""
     options = _top_candidates(probabilities(ids, [len(ids)])[0], tokenizer, count)
     space = " " if tokenizer.kind == "word" and line[-1:].strip() else ""
     return Prediction(line + space + options[0][0] if options else line, [options])

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import logging
-import os
-import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -14,20 +13,22 @@ import numpy as np
 from seqjax import memory
 from seqjax.cells.base import Carry, Params
 from seqjax.data.io.row_settings import FileFormat
-from seqjax.data.text.corpus import read_text, with_lf_line_ends
+from seqjax.data.text.corpus import with_lf_line_ends
+from seqjax.data.text.documents import Documents, tokenize_documents
 from seqjax.data.text.endings import Ending
 from seqjax.data.text.splits import new_text
+from seqjax.data.text.strings import read_files_or_strings, strings_of
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
 from seqjax.models.probe import ProbeInputs
-from seqjax.models.sampling import SamplingConfig, sample
-from seqjax.strict_json import to_json
-from seqjax.tasks.base import BuiltInModel, as_paths
+from seqjax.models.sampling import DocumentEnds, SamplingConfig, sample, sample_ngram
+from seqjax.tasks.base import BuiltInModel
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
-from seqjax.tasks.lm import fill_mask, ngram, output
+from seqjax.tasks.lm import fill_mask, output
+from seqjax.tasks.lm.dynamic import DynamicConfig, Switch
 from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Inputs:
 
     tokens: Any  # [..., T]
     lengths: Any  # [...]: how many of each row's tokens are read
+    resets: Any = None  # [..., T]: the last token of each document, in whose place the next one starts
 
 
 class TrainedModel(BuiltInModel):
@@ -55,19 +57,23 @@ class TrainedModel(BuiltInModel):
     def model(self) -> Any:
         return self.task.model if self.task.takes_steps else KneserNey.from_arrays(self.params)
 
+    @functools.cached_property
+    def documents(self) -> Documents | None:
+        """Those between which the run resets its state."""
+        config, stored = self.config, self.run.existing_record().get("documents")
+        return stored and Documents(config.documents, config.document_separator, stored["end"])
+
     def evaluate(
-        self,
-        files: str | os.PathLike[str] | Sequence[str],
-        encoding: str = "utf-8",
-        *,
-        dynamic: dynamic_evaluation.DynamicConfig | None = None,
+        self, files: Any, encoding: str = "utf-8", *, dynamic: DynamicConfig | None = None
     ) -> Metrics:
-        """Scores text files as one stream. `dynamic` adds the scores of dynamic evaluation."""
+        """Scores files, or text in memory. `dynamic` adds the scores of dynamic evaluation."""
         if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
             raise UsageError("--dynamic needs a neural model that predicts each next token")
-        record, given = self.run.existing_record(), read_text(as_paths(files), encoding)
+        record, given = self.run.existing_record(), read_files_or_strings("the text", files, encoding)
         fingerprint = [Ending(*each) for each in record["training_fingerprint"]]
-        text = self.tokenizer.tokenize(new_text(given, fingerprint, record["data_sha256"]["train"]))
+        given = self.documents.marked(given) if self.documents else given
+        tokenize = tokenize_documents if self.documents else Tokenizer.tokenize
+        text = tokenize(self.tokenizer, new_text(given, fingerprint, record["data_sha256"]["train"]))
         counts = {"tokens": len(text.tokens), "unknown_tokens": text.unknown_tokens}
         adapted = dynamic_evaluation.score(self.model, self.params, text, dynamic) if dynamic else {}
         static = self.task.evaluate(self.params, self.state, text)
@@ -83,68 +89,66 @@ class TrainedModel(BuiltInModel):
             prompt.encode()
         except UnicodeEncodeError as error:
             raise UsageError("--prompt holds bytes that are not text in this terminal's encoding") from error
-        ids = tokenizer.encode(with_lf_line_ends(prompt))
+        parts = self._encode(with_lf_line_ends(prompt))
+        ids = np.concatenate(parts)
         if unknown := np.count_nonzero(ids == tokenizer.unknown_id):
             _log.warning("%d of the prompt's %d tokens are not in the vocabulary.", unknown, len(ids))
         sampling = sampling or SamplingConfig()
-        work, remedy = (
-            f"{sampling.num_samples:,} samples of {sampling.length:,} tokens",
-            "--num_samples or --length",
-        )
+        work = f"{sampling.num_samples:,} samples of {sampling.length:,} tokens"
+        remedy = "--num_samples or --length"
         # Each token is held as an id and as text.
         each = 4 + len(tokenizer.decode(range(tokenizer.vocab_size))) // tokenizer.vocab_size
         memory.check_fits(sampling.num_samples * (len(ids) + sampling.length) * each, work, remedy)
-        arguments = np.insert(ids, 0, tokenizer.start_id), sampling, tokenizer.unknown_id
+        arguments = np.insert(parts[-1], 0, tokenizer.start_id), sampling, tokenizer.unknown_id
         if isinstance(self.model, KneserNey):
-            samples = ngram.sample(self.model, *arguments)
+            samples = sample_ngram(self.model, *arguments)
         else:
-            samples = np.asarray(memory.guarded(sample, work, remedy)(self.model, self.params, *arguments))
+            ends = None
+            if self.documents and (tables := self.documents.automaton(tokenizer)):
+                ends = DocumentEnds(*tables, functools.reduce(tables[1].item, ids.tolist(), 0))
+            draw = memory.guarded(sample, work, remedy)
+            samples = np.asarray(draw(self.model, self.params, *arguments, ends))
         return [tokenizer.continuation(prompt, row.tolist()) for row in samples]
 
-    def predict(
-        self, line: str, mask_token: str = fill_mask.MASK_TOKEN, candidates: int = 5
-    ) -> fill_mask.Prediction:
-        """Fills in each `mask_token` of a line or, unless the model is masked, adds the next token."""
+    def predict(self, line: Any, mask_token: str = fill_mask.MASK_TOKEN, candidates: int = 5) -> Any:
+        """Fills in each `mask_token` of a line or, unless the model is masked, adds the next token.
+
+        It gives a `Prediction`, or a list of them for a list or a column of lines.
+        """
+        if not isinstance(line, str):
+            return [self.predict(each, mask_token, candidates) for each in strings_of("the text", line)]
         if self._is_masked:
             return fill_mask.fill(line, mask_token, self.tokenizer, self._probabilities, candidates)
         if mask_token in line:
             raise UsageError(
                 f"{mask_token} is in the input, and only an --objective=masked run fills in masks"
             )
-        return fill_mask.extend(line, self.tokenizer, self._probabilities, candidates)
+        return fill_mask.extend(line, self._encode(line)[-1], self.tokenizer, self._probabilities, candidates)
 
     def states(self, line: str, mask_token: str = fill_mask.MASK_TOKEN) -> tuple[list[str], np.ndarray]:
         """The tokens of a line, and the last layer's output `[tokens, features]` on reading each."""
         tokenizer = self.tokenizer
-        ids = fill_mask.encode(line, mask_token, tokenizer) if self._is_masked else tokenizer.encode(line)
+        parts = [fill_mask.encode(line, mask_token, tokenizer)] if self._is_masked else self._encode(line)
         tokens = [
             mask_token if index == tokenizer.vocab_size else tokenizer.decode_token(index)
-            for index in ids.tolist()
+            for index in np.concatenate(parts).tolist()
         ]
-        return tokens, self._read(ids)[1 : len(ids) + 1]
+        return tokens, np.concatenate([self._read(ids)[1 : len(ids) + 1] for ids in parts])
 
     def evaluate_command(
-        self,
-        paths: Sequence[str],
-        files: _Encoding,
-        switch: dynamic_evaluation.Switch,
-        dynamic: dynamic_evaluation.DynamicConfig,
+        self, paths: Sequence[str], files: _Encoding, switch: Switch, dynamic: DynamicConfig
     ) -> Metrics:
-        if not switch.dynamic and dynamic != dynamic_evaluation.DynamicConfig():
+        if not switch.dynamic and dynamic != DynamicConfig():
             raise UsageError("the --dynamic_ settings need --dynamic")
-        return self.evaluate(paths, files.encoding, dynamic=dynamic if switch.dynamic else None)
+        return self.evaluate([*map(Path, paths)], files.encoding, dynamic=dynamic if switch.dynamic else None)
 
     def predict_command(
         self, path: str, output_format: str, files: _Encoding, options: output.PredictionConfig
     ) -> None:
         if options.states:
-            sys.stdout.write(
-                to_json(output.write_states(self, path, files.encoding, options.states, options.blank))
-            )
+            output.write_states(self, path, files.encoding, options.states, options.blank)
         else:
-            output.write_predictions(
-                self, path, files.encoding, options, output_format == "jsonl", sys.stdout
-            )
+            output.write_predictions(self, path, files.encoding, options, output_format == "jsonl")
 
     def as_function(self) -> Callable[..., tuple[Carry, jax.Array]]:
         self._neural()
@@ -154,29 +158,32 @@ class TrainedModel(BuiltInModel):
         """Each row is a line break and a text. For a masked model, a second line break follows."""
         if isinstance(texts, str):
             raise TypeError("texts is one text; expected a list of them")
-        rows = [self.tokenizer.encode(with_lf_line_ends(text)) for text in texts]
+        parts = [self._encode(with_lf_line_ends(text)) for text in strings_of("texts", texts)]
+        rows = list(map(np.concatenate, parts))
         lengths = np.array([1 + len(ids) + self._is_masked for ids in rows], np.int32)
         tokens = np.full((len(rows), lengths.max(initial=1)), self.tokenizer.start_id, np.int32)
-        for row, ids in zip(tokens, rows, strict=True):
-            row[1 : 1 + len(ids)] = ids
-        return Inputs(tokens, lengths)
+        resets = np.zeros(tokens.shape, bool)
+        for row, ids in enumerate(rows):
+            tokens[row, 1 : 1 + len(ids)] = ids
+            resets[row, np.cumsum([*map(len, parts[row])])[:-1]] = True
+        return Inputs(tokens, lengths, resets if self.documents else None)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Each token, and its embedding."""
         self._neural()
+        if "embedding" not in self.params:
+            raise UsageError('the run\'s model has no parameter named "embedding"')
         return self.tokenizer.tokens(), np.asarray(self.params["embedding"])
 
     def probe_inputs(self, text: str | None) -> ProbeInputs:
         """The recurrent layers, on the embeddings of `text`."""
-        if not isinstance(backbone := self._neural().reader, RecurrentBackbone):
-            raise UsageError(f"the run has --model={self.config.model}, and so no recurrent layers")
+        if not isinstance(backbone := getattr(self._neural(), "reader", None), RecurrentBackbone):
+            model = "a model of its own" if self.config.model == "rnn" else f"--model={self.config.model}"
+            raise UsageError(f"the run has {model}, and so no recurrent layers to look into")
         if text is None:
             raise UsageError("give the text to analyse, with --text or --input")
         ids = self.tokenizer.encode(with_lf_line_ends(text))
-        xs, labels = (
-            np.asarray(self.params["embedding"])[ids],
-            [*map(self.tokenizer.decode_token, ids.tolist())],
-        )
+        xs, labels = self.token_vectors()[1][ids], [*map(self.tokenizer.decode_token, ids.tolist())]
         return ProbeInputs(backbone.stack, backbone.weights(self.params["reader"]), xs[None], labels)
 
     @property
@@ -188,15 +195,19 @@ class TrainedModel(BuiltInModel):
             raise UsageError("the run holds an n-gram model, which has no network, embeddings or states")
         return self.model
 
+    def _encode(self, text: str) -> list[np.ndarray]:
+        """The ids of each document."""
+        return (
+            self.documents.encode(self.tokenizer, text) if self.documents else [self.tokenizer.encode(text)]
+        )
+
     def _read(self, ids: np.ndarray) -> np.ndarray:
         """The states of a line between two line breaks."""
         length, line_break = len(ids) + 2, self.tokenizer.start_id
         # Padded to a power of two, so that few shapes are compiled.
         room = max(32, 1 << (length - 1).bit_length())
         tokens = np.pad(ids, (1, room - len(ids) - 1), constant_values=line_break)
-        return np.asarray(
-            _guarded_states(self._neural(), self.params, tokens, length if self._is_masked else None)
-        )
+        return np.asarray(_states(self._neural(), self.params, tokens, length if self._is_masked else None))
 
     def _probabilities(self, ids: np.ndarray, places: Sequence[int]) -> np.ndarray:
         """Of every token at each of these places in a line."""
@@ -210,12 +221,10 @@ class TrainedModel(BuiltInModel):
         return np.stack([_softmax(self.model, self.params, state) for state in states])
 
 
+@functools.partial(memory.guarded, what="reading a line", remedy="its length")
 @functools.partial(jax.jit, static_argnames="model")
 def _states(model: LanguageModel, params: Params, tokens: jax.Array, length: jax.Array | None) -> jax.Array:
     return model.bind({"params": params}).hidden_states(tokens, lengths=length)[1]
-
-
-_guarded_states = memory.guarded(_states, "reading a line", "its length")
 
 
 @functools.partial(jax.jit, static_argnames="model")

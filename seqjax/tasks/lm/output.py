@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import logging
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from seqjax.data.io.text import display_name, read_lines
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Section, Settings, setting
+from seqjax.strict_json import to_json
 from seqjax.tasks.lm.fill_mask import MASK_TOKEN
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class PredictionConfig(Settings):
 
 
 def write_predictions(
-    model: "TrainedModel", path: str, encoding: str, config: PredictionConfig, as_json: bool, file: TextIO
+    model: "TrainedModel", path: str, encoding: str, config: PredictionConfig, as_json: bool
 ) -> None:
     guessed, unknown = False, 0
     for line in _lines(path, encoding):
@@ -52,16 +54,14 @@ def write_predictions(
         unknown += model.tokenizer.spelling(line.replace(config.blank, "")).unknown_tokens
         candidates = [[{"token": t, "probability": p} for t, p in each] for each in prediction.candidates]
         row = {"text": prediction.text, "candidates": candidates}
-        print(json.dumps(row, ensure_ascii=False) if as_json else prediction.text, file=file, flush=True)
+        print(json.dumps(row, ensure_ascii=False) if as_json else prediction.text, flush=True)
     if unknown:
         _log.warning("%s of the input's tokens are not in the vocabulary.", f"{unknown:,}")
     if not guessed and model.config.objective == "masked":
         _log.warning("No line holds %s. If the mask token is another, give --blank.", config.blank)
 
 
-def write_states(
-    model: "TrainedModel", path: str, encoding: str, destination: str, mask_token: str
-) -> dict[str, object]:
+def write_states(model: "TrainedModel", path: str, encoding: str, destination: str, mask_token: str) -> None:
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
     check_output(destination, _STATES_WRITER, ".npz")
     tokens, lengths, states = [], [], [model.states("")[1]]
@@ -73,18 +73,10 @@ def write_states(
         # They are held as lines, as one array and as a file.
         size = 3 * len(tokens) * line_states.shape[1] * line_states.itemsize
         memory.check_fits(size, f"the states of the first {len(tokens):,} tokens", "the size of --input")
-    arrays = {
-        "tokens": np.array(tokens, str),
-        "states": np.concatenate(states),
-        "lengths": np.array(lengths, int),
-    }
-    save_npz(destination, arrays, _STATES_WRITER)
-    return {
-        "states": destination,
-        "lines": len(lengths),
-        "tokens": len(tokens),
-        "features": states[0].shape[1],
-    }
+    arrays = {"tokens": np.array(tokens, str), "states": np.concatenate(states)}
+    save_npz(destination, arrays | {"lengths": np.array(lengths, int)}, _STATES_WRITER)
+    counts = {"lines": len(lengths), "tokens": len(tokens), "features": states[0].shape[1]}
+    sys.stdout.write(to_json({"states": destination} | counts))
 
 
 def _lines(path: str, encoding: str) -> Iterator[str]:

@@ -12,14 +12,13 @@ import numpy as np
 from seqjax.cells.base import Carry, Params
 from seqjax.data.batching import LazyRows
 from seqjax.data.text.tokenizer import TokenizedText
-from seqjax.data.text.windows import TrainingWindows
-from seqjax.models.language_model import LanguageModel
+from seqjax.data.text.windows import TrainingBatch, TrainingWindows
+from seqjax.models.language_model import LanguageModel, corrupt
 from seqjax.models.ngram import KneserNey
 from seqjax.tasks.base import BuiltInTask
-from seqjax.tasks.lm import causal, data, masked, ngram
+from seqjax.tasks.lm import data, scoring
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.inference import Inputs, TrainedModel
-from seqjax.tasks.lm.scoring import from_loss
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
@@ -34,7 +33,15 @@ _MAX_TOKENS_COUNTED = 2**22
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task(BuiltInTask):
-    """Predicting tokens. A batch is a `TrainingBatch`, and the preprocessor is the tokeniser."""
+    """Predicting tokens. The preprocessor is the tokeniser.
+
+    A batch has the token ids `inputs` and `targets`, of shape `[B, T]`. `continues` says whether its rows go
+    on from those of the last batch, and `resets` is `None` or true where a document starts. `read_window`
+    heeds both. A masked model's inputs are corrupted in `batch_loss`. Scores are always of cross-entropy.
+
+    `make_model` may give a `LanguageModel` with another `reader`, or any Flax module with its public methods
+    and `vocab_size`.
+    """
 
     config: Config = Config()
 
@@ -64,10 +71,9 @@ class Task(BuiltInTask):
 
     @functools.cached_property
     def windows(self) -> TrainingWindows:
-        config, tokens = self.config, self.splits["train"].tokens
-        return TrainingWindows(
-            tokens, config.batch_size, config.sequence_length, config.seed, config.shift_windows
-        )
+        config, text = self.config, self.splits["train"]
+        settings = config.batch_size, config.sequence_length, config.seed, config.shift_windows
+        return TrainingWindows(text.tokens, *settings, text.start_id, text.starts)
 
     def batch(self, index: int) -> LazyRows:
         return LazyRows(self.config.batch_size, functools.partial(self.windows.batch, index))
@@ -87,7 +93,7 @@ class Task(BuiltInTask):
 
     def warm_start(self, params: Params, state: Any) -> tuple[Params, Any]:
         """A new model starts as a unigram model, which small steps would take long to reach."""
-        if self.config.init_from or self.config.init == "uniform":
+        if self.config.init_from or self.config.init == "uniform" or "output_bias" not in params:
             return super().warm_start(params, state)
         counts = np.bincount(self.windows.tokens[:_MAX_TOKENS_COUNTED], minlength=self.model.vocab_size)
         logs = np.log(counts + 1.0)
@@ -98,52 +104,53 @@ class Task(BuiltInTask):
         return self.config.model != "ngram"
 
     def fit(self) -> tuple[dict[str, Any], None]:
-        return KneserNey.fit(
-            self.splits["train"].tokens, self.preprocessor.vocab_size, self.config.order
-        ).arrays(), None
+        model = KneserNey.fit(self.splits["train"].tokens, self.preprocessor.vocab_size, self.config.order)
+        return model.arrays(), None
 
     def predict(self, params: Params, inputs: Any, carry: Carry | None = None) -> tuple[Carry, jax.Array]:
         """The last carry and logits `[..., T, V]`, from `Inputs` or tokens `[..., T]`."""
-        inputs, bound = (
-            inputs if isinstance(inputs, Inputs) else self._as_inputs(jnp.asarray(inputs)),
-            self.bound(params),
+        inputs = inputs if isinstance(inputs, Inputs) else self._as_inputs(jnp.asarray(inputs))
+        model, tokens, resets = self.bound(params), inputs.tokens, inputs.resets
+        tokens = tokens if resets is None else jnp.where(resets, self.preprocessor.start_id, tokens)
+        carry, states = model.hidden_states(tokens, carry, lengths=inputs.lengths, resets=resets)
+        return carry, model.logits(states)
+
+    def read_window(self, model: Any, batch: TrainingBatch, carry: Carry) -> tuple[Carry, jax.Array]:
+        """The next carry, and the states `[B, T, features]`, by a model from `bound`."""
+        if carry is not None:
+            initial = self.initial_carry(model.variables["params"], len(batch.inputs))
+            carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, initial)
+        deterministic = not model.has_rng("dropout")
+        last, states = model.hidden_states(
+            batch.inputs, carry, deterministic=deterministic, resets=batch.resets
         )
-        carry, states = bound.hidden_states(inputs.tokens, carry, lengths=inputs.lengths)
-        return carry, bound.logits(states)
+        return None if carry is None else last, states
 
     def batch_loss(
         self, params: Params, batch: Any, key: jax.Array | None, weights: Any, carry: Carry
     ) -> Any:
         """The "loss" that is logged leaves the penalties out, so that it compares with validation's."""
-        inputs, targets, positions, options = (
-            batch.inputs,
-            batch.targets,
-            None,
-            {"deterministic": key is None},
-        )
+        positions = None
         if self.config.objective == "masked":
             mask_key, key = (jax.random.key(0), None) if key is None else jax.random.split(key)
-            targets = inputs
-            inputs, positions = masked.corrupt(mask_key, inputs, self.config.mask_rate, self.model.vocab_size)
-        else:
-            initial = self.initial_carry(params, len(inputs))
-            carry = jax.tree.map(lambda old, new: jnp.where(batch.continues, old, new), carry, initial)
-        bound = self.bound(params, key)
-        last, states = bound.hidden_states(inputs, carry, **options)
-        loss, penalty = bound.training_loss(states, targets, weights, positions, **options)
+            inputs, positions = corrupt(mask_key, batch.inputs, self.config.mask_rate, self.model.vocab_size)
+            batch = batch._replace(inputs=inputs, targets=batch.inputs)
+        model = self.bound(params, key)
+        carry, states = self.read_window(model, batch, carry)
+        loss, penalty = model.training_loss(
+            states, batch.targets, weights, positions, deterministic=key is None, resets=batch.resets
+        )
         is_penalised = self.config.activation_penalty or self.config.temporal_penalty
-        metrics = {"loss": loss, "penalty": penalty} if is_penalised else {}
-        return loss + penalty, metrics, None if carry is None else last
+        return loss + penalty, {"loss": loss, "penalty": penalty} if is_penalised else {}, carry
 
     def evaluate(self, params: Params, state: Any, split: TokenizedText, streams: int = 1) -> Metrics:
         if not self.takes_steps:
             is_training = self.prepared and split is self.splits["train"]
-            return ngram.score(
-                KneserNey.from_arrays(params), split.head(_MAX_VALIDATION_TOKENS) if is_training else split
-            )
+            text = split.head(_MAX_VALIDATION_TOKENS) if is_training else split
+            return scoring.score_ngram(KneserNey.from_arrays(params), text)
         if self.config.objective == "masked":
-            return masked.score(self.model, params, split, self.config.sequence_length)
-        return causal.score(self.model, params, split, streams)
+            return scoring.score_masked(self.model, params, split, self.config.sequence_length)
+        return scoring.score_causal(self.model, params, split, streams)
 
     def validate(self, params: Params, state: Any, step: int) -> tuple[Any, Metrics]:
         text = self.splits["valid"].head(_MAX_VALIDATION_TOKENS)
@@ -154,7 +161,8 @@ class Task(BuiltInTask):
         if charges_for_unknown(result["valid"]):
             return result
         return result | {
-            name: from_loss(result[name]["loss"], self.splits[name]) for name in result.keys() & self.splits
+            name: scoring.from_loss(result[name]["loss"], self.splits[name])
+            for name in result.keys() & self.splits
         }
 
     def _as_inputs(self, tokens: jax.Array) -> Inputs:

@@ -9,8 +9,9 @@ import pytest
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
+from seqjax.models.language_model import corrupt
 from seqjax.tasks import lm
-from seqjax.tasks.lm import fill_mask, masked
+from seqjax.tasks.lm import fill_mask
 from tests.arrays import assert_close
 from tests.texts import config, sentences, write
 
@@ -43,7 +44,7 @@ def run(tmp_path_factory):
 
 def test_training_hides_a_share_of_each_row_in_berts_proportions():
     tokens = np.random.default_rng(0).integers(1000, size=(500, 40), dtype=np.int32)
-    shown, at = map(np.asarray, masked.corrupt(jax.random.key(0), tokens, 0.15, 1000))
+    shown, at = map(np.asarray, corrupt(jax.random.key(0), tokens, 0.15, 1000))
     asked = np.zeros(tokens.shape, bool)
     np.put_along_axis(asked, at, True, 1)
     assert (asked.sum(1) == 6).all() and asked.any(0).all() and (shown == tokens)[~asked].all()

@@ -10,8 +10,9 @@ import pytest
 
 from seqjax.data.datasets.corpora import CORPORA
 from seqjax.errors import UsageError
+from seqjax.models import ngram
 from seqjax.tasks import lm
-from seqjax.tasks.lm import ngram
+from seqjax.tasks.lm import scoring
 from tests.texts import logged, sentences, snapshot, write
 
 
@@ -47,7 +48,7 @@ def test_a_run_killed_before_its_result_finishes(run, cli, tmp_path):
 
 
 def test_the_stored_model_scores_alike_in_pieces_of_any_size(run, text_file, monkeypatch):
-    monkeypatch.setattr(ngram, "_CHUNK_TOKENS", 7)
+    monkeypatch.setattr(scoring, "_NGRAM_TOKENS", 7)
     expected = json.loads((run / "result.json").read_text())["test"]["loss"]
     assert lm.load(run).evaluate(text_file)["loss"] == pytest.approx(expected, rel=1e-12)
 

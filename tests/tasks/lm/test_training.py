@@ -11,8 +11,7 @@ from seqjax.data.text.corpus import Text
 from seqjax.data.text.windows import TrainingBatch
 from seqjax.errors import Interrupted, UsageError
 from seqjax.tasks import lm
-from seqjax.tasks.lm.causal import score, window_loss
-from seqjax.tasks.lm.task import CausalTask
+from seqjax.tasks.lm.scoring import score_causal
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.schedule_state import schedule_state
 from tests import reference
@@ -43,7 +42,7 @@ def test_a_text_is_scored_as_one_stream(finished_run, tmp_path):
     }
     metrics = trained.evaluate(write(tmp_path / "test.txt", text))
     assert metrics == pytest.approx(expected | {"tokens": len(text), "unknown_tokens": 1}, rel=1e-6)
-    in_streams = score(
+    in_streams = score_causal(
         trained.model, trained.params, trained.tokenizer.tokenize(Text.of("", text)), streams=3
     )
     assert in_streams == pytest.approx(expected, rel=1e-5)
@@ -51,16 +50,14 @@ def test_a_text_is_scored_as_one_stream(finished_run, tmp_path):
 
 def test_the_state_is_carried_between_windows(finished_run):
     trained = lm.load(finished_run)
-    model, tokens = (
-        config(dropout=0).make_model(trained.tokenizer.vocab_size),
-        trained.tokenizer.encode(sentences(2)),
-    )
+    task = lm.Task(config(dropout=0), preprocessor=trained.tokenizer)
+    tokens = trained.tokenizer.encode(sentences(2))
 
     def loss(carry, start, continues):
         batch = TrainingBatch(tokens[None, start : start + 8], tokens[None, start + 1 : start + 9], continues)
-        return window_loss(model, trained.params, carry, batch, jax.random.key(0))
+        return task.batch_loss(trained.params, batch, jax.random.key(0), np.ones(1), carry)
 
-    _, carry = loss(model.initial_carry(trained.params, 1), 0, False)
+    *_, carry = loss(task.initial_carry(trained.params, 1), 0, False)
     assert_close(loss(carry, 8, True)[0], reference_losses(trained, tokens)[8:16].mean())
     assert_close(loss(carry, 8, False)[0], reference_losses(trained, tokens[8:17]).mean())
 
@@ -153,7 +150,7 @@ def test_a_signal_in_the_last_step_or_in_scoring_is_heeded(text_file, tmp_path, 
     # The first validation is of step 0.
     for method, call, stop in (("validate", 1, Interrupted), ("score", 0, KeyboardInterrupt)):
         with monkeypatch.context() as patch, pytest.raises(stop):
-            patch.setattr(CausalTask, method, signalling(getattr(CausalTask, method), call))
+            patch.setattr(lm.Task, method, signalling(getattr(lm.Task, method), call))
             lm.train(config(train=text_file, steps=1), tmp_path)
     assert lm.train(config(train=text_file, steps=1), tmp_path)["step"] == 1
 
