@@ -17,7 +17,7 @@ def test_rows_continue_through_an_epoch_that_repeats_no_token():
 
 @given(count=st.integers(1, 2000), streams=st.integers(1, 9), length=st.integers(1, 300))
 def test_scoring_counts_every_token_once(count, streams, length):
-    batches = list(scoring_windows(np.arange(count), -1, streams, length))
+    batches = [batch[:3] for batch in scoring_windows(np.arange(count), -1, streams, length)]
     inputs, targets, mask = (np.concatenate(parts, axis=1) for parts in zip(*batches, strict=True))
     assert targets[mask].tolist() == list(range(count))
     assert np.array_equal(inputs[mask], targets[mask] - 1)
