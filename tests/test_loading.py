@@ -32,12 +32,12 @@ def test_a_language_model_as_a_function(finished_run, tmp_path):
     ],
     ids=["recurrent", "feedforward", "empty carry", "masked"],
 )
-def test_each_text_of_a_batch_gets_its_own_carry_and_logits(settings, text, finished_run):
+def test_each_text_of_a_batch_gets_its_own_carry_and_logits(settings, text, tmp_path):
     tokenizer, settings = Tokenizer.train("char", Text.of("", text), 99), config(**settings)
     model = settings.make_model(tokenizer.vocab_size)
     params = random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 0)
     task = lm.Task(settings, preprocessor=tokenizer)
-    trained = lm.TrainedModel(task, params, None, 0, RunDirectory(finished_run))
+    trained = lm.TrainedModel(task, params, None, 0, RunDirectory(tmp_path))
     texts = ["", "t\n\n", "hee", "the " * 4]
     carry, logits = jax.jit(trained.as_function())(params, trained.encode(texts))
     for row, text in enumerate(texts):

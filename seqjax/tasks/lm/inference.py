@@ -60,8 +60,10 @@ class TrainedModel(BuiltInModel):
     @functools.cached_property
     def documents(self) -> Documents | None:
         """Those between which the run resets its state."""
-        config, stored = self.config, self.run.existing_record().get("documents")
-        return stored and Documents(config.documents, config.document_separator, stored["end"])
+        if not (config := self.config).has_documents:
+            return None
+        end = self.run.existing_record()["documents"]["end"]
+        return Documents(config.documents, config.document_separator, end)
 
     def evaluate(
         self, files: Any, encoding: str = "utf-8", *, dynamic: DynamicConfig | None = None
