@@ -38,6 +38,7 @@ from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
 from seqjax.training.step import TrainState, compiler_options
 from seqjax.training.stepper import Stepper, Traced, trace_task
+from seqjax.training.stored import check_source
 from seqjax.training.task import Task
 
 OnLog: TypeAlias = Callable[[Row], None] | None
@@ -209,6 +210,7 @@ def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainSt
         return jax.jit(lambda: part(init_state()), compiler_options=compiler_options(config))()
 
     state = compute(lambda state: state._replace(optimizer=None) if config.fsdp else state)
+    check_source(task)
     found = task.warm_start(*packing.unpack(state.params, state.buffers))
     if not (isinstance(found, tuple) and len(found) == 2):
         raise UsageError(

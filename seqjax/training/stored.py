@@ -52,6 +52,14 @@ def check_task_outputs(task: Task, record: dict[str, Any], path: Path, training:
             )
 
 
+def check_source(task: Task) -> None:
+    """Weights that this very class trained mean nothing to it once its code has changed."""
+    if task.config.init_from and (name := task_settings.naming(type(task)).get("task")):
+        source = RunDirectory(task.config.init_from)
+        if source.existing_record()["settings"].get("task") == name:
+            stored_task(source, task)
+
+
 def has_started(run: RunDirectory, command: str) -> bool:
     """Whether the run has weights, and the files that go with them, which are otherwise made again."""
     record = run.record()

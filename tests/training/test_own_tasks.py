@@ -201,6 +201,8 @@ def test_a_run_refuses_other_settings_data_tasks_and_code(tmp_path, monkeypatch)
     monkeypatch.setattr(Ridge, "predict", lambda self, params, x: x @ params["w"] - params["b"])
     with pytest.raises(UsageError, match=r"the code of tests\.own_tasks:Ridge has changed"):
         seqjax.load(tmp_path)
+    with pytest.raises(UsageError, match="has changed"):
+        seqjax.train(Ridge(), tmp_path / "tuned", steps=2, init_from=tmp_path)
     stored = json.dumps(json.loads((tmp_path / "run.json").read_text())["task_outputs"]["batch"])
     assert not any(f"{value:.3f}"[:-1] in stored for value in rows(12, 0)["y"])
 
