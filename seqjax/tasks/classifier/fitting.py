@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
+from seqjax.data.standardiser import Standardiser
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.hub import read_token_table
@@ -21,7 +22,6 @@ from seqjax.tasks.classifier.preprocessor import (
 )
 from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
 from seqjax.tasks.classifier.tfidf import TfidfNgrams
-from seqjax.tasks.standardiser import Standardiser
 from seqjax.training.splits import Source
 
 _log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from seqjax.data.holding_out import rows_to_score
 from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.rows import RowReader
@@ -33,7 +34,7 @@ from seqjax.tasks.classifier.scoring import (
     log_probabilities,
     majority_confusion,
 )
-from seqjax.tasks.splitting import rows_to_score, stored_split_keys
+from seqjax.tasks.splitting import stored_split_keys
 from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from seqjax.tasks.standardiser import Standardiser
+from seqjax.data.standardiser import Standardiser
 
 # Fewer values than this give no standard deviation to rely on.
 MIN_VALUES = 8

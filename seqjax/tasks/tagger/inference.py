@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
+from seqjax.data.holding_out import rows_to_score
 from seqjax.data.io.conll import MAX_WORDS, TaggedFile
 from seqjax.data.io.row_settings import FileFormat, TagFormat
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.tagger import Inputs
 from seqjax.tasks.base import BuiltInModel, File, Files, as_sources
-from seqjax.tasks.splitting import rows_to_score, stored_split_keys
+from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.tagger import scoring
 from seqjax.tasks.tagger.data import Tagged
 from seqjax.tasks.tagger.sentences import Sentences

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from seqjax.data.batching import Ragged
+from seqjax.data.holding_out import rows_to_score
 from seqjax.data.io.pairs import cleaned, read_sources
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.tables import name_of
@@ -20,7 +21,7 @@ from seqjax.models.probe import ProbeInputs
 from seqjax.models.translator import Inputs
 from seqjax.pictures import save_png
 from seqjax.tasks.base import BuiltInModel, File, Files, Plot, as_sources
-from seqjax.tasks.splitting import rows_to_score, stored_split_keys
+from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.translator import scoring
 from seqjax.tasks.translator.alignment import Alignment
 from seqjax.tasks.translator.bleu import NO_SACREBLEU

@@ -11,12 +11,12 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged
 from seqjax.data.io.pairs import cleaned
+from seqjax.data.standardiser import Standardiser
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.spelling import Spelling
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError, shortened
 from seqjax.models.translator import Inputs, Translator
-from seqjax.tasks.standardiser import Standardiser
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
 from seqjax.tasks.translator.pairs import Pairs
 from seqjax.training.migration.names import migrated_translator_facts
