@@ -155,8 +155,9 @@ class BuiltInTask(Task):
         if not (isinstance(data, Mapping) and data.keys() <= {*SPLITS}):
             raise UsageError(f"data is {described(data)}; expected a dict of any of {listed(SPLITS)}")
         for split in data:
-            if getattr(self.config, split, ()) or (
-                split == "train" and getattr(self.config, "dataset", None)
+            # A task that has no --train draws its data, and --dataset only says of what form.
+            if hasattr(self.config, split) and (
+                getattr(self.config, split) or (split == "train" and getattr(self.config, "dataset", None))
             ):
                 raise UsageError(f"the {split} data is given twice: in `data` and in the config. Give one")
         prepared, config = self.read_data(as_started(self.config, self.command, run.record()), run, data)
