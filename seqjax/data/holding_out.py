@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -35,6 +35,15 @@ class Split(Generic[_Rows]):
             # Of which rows they are, whatever columns of them the model reads.
             "valid_sha256": content_hash([valid.keys().tobytes().hex(), *map(repr, valid.answers())]),
         }
+
+
+def read_splits(data: Mapping[str, Any], read: Callable[..., Any], settings: Any) -> dict[str, Any]:
+    """Calls `read(data, settings, training's schema, name)`. An object under two names is read once."""
+    train = read(data["train"], settings, None, 'data["train"]')
+    return {
+        split: train if each is data["train"] else read(each, settings, train.schema, f'data["{split}"]')
+        for split, each in data.items()
+    }
 
 
 def hold_out(
@@ -93,7 +102,8 @@ def _held_out_splits(rows: Mapping[str, Rows]) -> list[str]:
 def _is_named_as(rows: Rows, train: Rows) -> bool:
     """The counts tell a named set's made test split from its training rows, whose files it shares."""
     if len(rows.files) != len(train.files) or not rows.files:
-        return rows.name == train.name
+        # All DataFrames may have one name.
+        return rows.name == train.name and np.array_equal(rows.keys(), train.keys())
     return len(rows.origins) == len(train.origins) and all(map(os.path.samefile, rows.files, train.files))
 
 

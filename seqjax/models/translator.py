@@ -104,12 +104,16 @@ class Translator(Network):
     ) -> tuple[jax.Array, jax.Array | None]:
         """With the gold tokens as its inputs: the decoder's states, and its top attention `[B, T, S]`."""
         memory, weights = self.encode(inputs, deterministic), None
-        previous = jnp.pad(inputs.target[:, :-1], [(0, 0), (1, 0)], constant_values=self.end_id)
-        xs = self._decoder_inputs(previous, memory, deterministic)
+        xs = self.shifted_targets(inputs, memory, deterministic)
         for index, recurrent in enumerate(self.recurrent_decoder):
             _, ys = recurrent(xs, deterministic=deterministic, implementation=self.implementation)
             xs, weights = self._after_layer(index, xs, ys, memory, deterministic)
         return xs, weights
+
+    def shifted_targets(self, inputs: Inputs, memory: Memory, deterministic: bool = True) -> jax.Array:
+        """The first decoder layer's inputs under teacher forcing."""
+        previous = jnp.pad(inputs.target[:, :-1], [(0, 0), (1, 0)], constant_values=self.end_id)
+        return self._decoder_inputs(previous, memory, deterministic)
 
     def initial_carry(self, batch_shape: tuple[int, ...]) -> Carry:
         return Stack(self.cells).initial_carry(self._decoder_weights(), batch_shape)

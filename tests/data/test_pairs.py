@@ -8,8 +8,8 @@ import pytest
 from seqjax.data.io.pairs import read_sources
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.schema import Schema
+from seqjax.data.text.pairs import Pairs
 from seqjax.errors import UsageError
-from seqjax.tasks.translator.pairs import read_pairs
 from tests.labelled import as_csv
 from tests.sequences import as_tsv
 from tests.texts import write
@@ -65,7 +65,8 @@ SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
 )
 def test_files_as_people_save_them(tmp_path, files):
     paths = [str(write(tmp_path / name, text)) for name, text in files.items()]
-    pairs, schema = read_pairs(paths, FileFormat())
+    pairs = Pairs.read(paths, FileFormat())
+    schema = pairs.schema
     assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
     found = list(read_sources(paths[0], FileFormat(), schema))
     assert found == SOURCES[: 2 if "b.tsv" in files else None]
@@ -74,7 +75,7 @@ def test_files_as_people_save_them(tmp_path, files):
 @pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
 def test_a_later_table_may_lack_the_ids_or_the_targets(tmp_path, name):
     trained_on, path = Schema(header=False, text_column="1", label_column="2"), tmp_path / name
-    pairs, _ = read_pairs([str(write(path, as_tsv(PAIRS[:3])))], FileFormat(), trained_on)
+    pairs = Pairs.read([str(write(path, as_tsv(PAIRS[:3])))], FileFormat(), trained_on)
     assert (pairs.sources, pairs.targets) == (SOURCES[:3], TARGETS[:3])
     for rows in (PAIRS[:3], zip("123", SOURCES, strict=False)):
         assert list(read_sources(str(write(path, as_tsv(rows))), FileFormat(), trained_on)) == SOURCES[:3]
@@ -83,16 +84,16 @@ def test_a_later_table_may_lack_the_ids_or_the_targets(tmp_path, name):
 def test_ids_where_the_training_table_had_sources_are_refused(tmp_path):
     path = str(write(tmp_path / "a.tsv", as_tsv((str(i), *pair) for i, pair in enumerate(PAIRS))))
     with pytest.raises(UsageError, match="may have ids where the training table had texts"):
-        read_pairs([path], FileFormat(), Schema(header=False, text_column="0", label_column="1"))
+        Pairs.read([path], FileFormat(), Schema(header=False, text_column="0", label_column="1"))
 
 
 def test_vectors_and_frames(tmp_path):
     frames, captions = np.arange(24.0).reshape(4, 3, 2), str(write(tmp_path / "a.txt", "\n".join(TARGETS)))
     np.savez(tmp_path / "frames.npz", x=frames, lengths=[3, 1, 2, 3])
     np.savez(tmp_path / "vectors.npz", x=frames[:, 0], captions=TARGETS)
-    pairs, _ = read_pairs([str(tmp_path / "frames.npz"), captions], FileFormat())
+    pairs = Pairs.read([str(tmp_path / "frames.npz"), captions], FileFormat())
     assert pairs.sources[2].tolist() == frames[2, :2].tolist() and pairs.targets == TARGETS
-    pairs, _ = read_pairs([str(tmp_path / "vectors.npz")], FileFormat())
+    pairs = Pairs.read([str(tmp_path / "vectors.npz")], FileFormat())
     assert np.array_equal(pairs.sources, frames[:, :1]) and pairs.targets == TARGETS
 
 
@@ -115,11 +116,12 @@ def test_vectors_and_frames(tmp_path):
 )
 def test_a_fault_is_named(tmp_path, files, message):
     with pytest.raises(UsageError, match=message):
-        read_pairs([str(write(tmp_path / name, text)) for name, text in files.items()], FileFormat())
+        Pairs.read([str(write(tmp_path / name, text)) for name, text in files.items()], FileFormat())
 
 
 def read(tmp_path, content, name="a.tsv", **flags):
-    pairs, schema = read_pairs([str(write(tmp_path / name, content))], FileFormat(**flags))
+    pairs = Pairs.read([str(write(tmp_path / name, content))], FileFormat(**flags))
+    schema = pairs.schema
     return list(zip(pairs.sources, pairs.targets, strict=True)), schema
 
 
@@ -195,7 +197,7 @@ def test_numbers_may_be_translated(tmp_path, rows):
 def test_a_dataframe_stands_in_for_parquet(tmp_path):
     pd.DataFrame({"translation": [{"en": a, "fr": b} for a, b in PAIRS]}).to_parquet(tmp_path / "a.parquet")
     for source in (str(tmp_path / "a.parquet"), pd.DataFrame(PAIRS, columns=["en", "fr"])):
-        pairs, _ = read_pairs([source], FileFormat())
+        pairs = Pairs.read([source], FileFormat())
         assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
 
 
@@ -217,11 +219,11 @@ def test_a_last_source_without_its_target_is_no_footer(tmp_path):
 def test_a_later_file_is_translated_in_the_runs_direction(tmp_path, name, content):
     _, schema = read(tmp_path, as_tsv([("en", "fr"), *PAIRS]))
     path = str(write(tmp_path / name, content))
-    pairs, _ = read_pairs([path], FileFormat(), schema)
+    pairs = Pairs.read([path], FileFormat(), schema)
     assert (pairs.sources, pairs.targets) == (SOURCES, TARGETS)
     assert list(read_sources(path, FileFormat(), schema)) == SOURCES
     with pytest.raises(UsageError, match="--text_column"):
-        read_pairs([str(write(tmp_path / "b.csv", as_csv(PAIRS, ("de", "fr"))))], FileFormat(), schema)
+        Pairs.read([str(write(tmp_path / "b.csv", as_csv(PAIRS, ("de", "fr"))))], FileFormat(), schema)
 
 
 @pytest.mark.parametrize("name", ["b.tsv", "b.txt"])

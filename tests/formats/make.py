@@ -14,7 +14,7 @@ import numpy as np
 import seqjax
 from seqjax import interop
 from seqjax.__main__ import main
-from seqjax.tasks.memory.data import adding
+from seqjax.data.datasets.memory_problems import adding
 from seqjax.training.migration import FORMAT_VERSION
 from tests import labelled, own_cells, sequences, texts
 

@@ -1,21 +1,23 @@
 """Which rows a classifier, a tagger and a translator train on."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.holding_out import Split, hold_out
+from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.splits import SplitKeys
+from seqjax.data.text.pairs import Pairs
 from seqjax.errors import UsageError
-from seqjax.tasks import classifier, tagger, translator
-from seqjax.tasks.classifier import splits
-from seqjax.tasks.tagger import data as tagger_preparation
-from seqjax.tasks.translator import data as translator_preparation
-from seqjax.training.run_directory import RunDirectory
+from seqjax.tasks import classifier, splitting, tagger, translator
 from tests import labelled, sequences
 from tests.data.test_labelled_sets import local
 from tests.formats.make import INPUTS, KINDS
@@ -50,17 +52,26 @@ def saved(task, rows, name=None):
     return write(Path(f"{name or ''}{INPUTS[task]}").absolute(), text)
 
 
-def split(task, **settings):
+def given_and_chosen(task, data=None, **settings):
+    """The rows by split, before and after they are held apart. Nothing is fitted to them."""
+    found = []
+
+    def watched(given, *arguments, **options):
+        found.extend([given, hold_out(given, *arguments, **options)[0]])
+        raise InterruptedError
+
+    with mock.patch.object(splitting, "hold_out", watched), contextlib.suppress(InterruptedError):
+        TASKS[task].train(TASKS[task].Config(**settings), "unused", data=data)
+    return found
+
+
+def split(task, data=None, **settings):
     """The inputs of the training and validation rows."""
-    config, run = TASKS[task].Config(**settings), RunDirectory("unused")
+    _, rows = given_and_chosen(task, data, **settings)
     if task == "classifier":
-        source = config.init_from and RunDirectory(config.init_from)
-        rows = splits.make_split(splits.read_given(config)[0], config, run, source).rows
         return [rows[name].frame["sequence"].tolist() for name in ("train", "valid")]
     if task == "tagger":
-        rows = tagger_preparation.prepare(config, run)[0].sentences.rows
         return [list(map(" ".join, rows[name].words)) for name in ("train", "valid")]
-    rows = translator_preparation.prepare(config, run)[0].pairs.rows
     return [rows[name].sources for name in ("train", "valid")]
 
 
@@ -117,8 +128,7 @@ def test_every_tag_stays_in_training():
 
 def test_a_named_set_trains_on_no_copy_of_a_held_out_row():
     local(LABELLED_SETS["sms_spam"].files["train"][0].path)
-    given, _ = splits.read_given(config := classifier.Config(dataset="sms_spam"))
-    rows = splits.make_split(given, config, RunDirectory("unused"), None).rows
+    given, rows = given_and_chosen("classifier", dataset="sms_spam")
     train, valid, test = (
         {"".join(text.lower().split()) for text in each.frame["sequence"]} for each in rows.values()
     )
@@ -182,6 +192,31 @@ def test_a_link_names_the_same_file(task):
     assert split(task, train=path, valid=link) == [texts(rows)] * 2
 
 
+@pytest.mark.parametrize("task", ["tagger", "translator"])
+@pytest.mark.parametrize("form", [list, lambda rows: pd.DataFrame(rows, columns=["text", "labels"])])
+def test_data_in_memory_is_held_apart_as_files_are(task, form):
+    def given(rows):
+        return form([(text, answer.split() if task == "tagger" else answer) for text, answer in rows])
+
+    rows, later = made(task, 200), made(task, 50, 180)
+    train = given(rows)
+    assert split(task, {"train": train}) == split(task, train=saved(task, rows))
+    expected = [texts(rows[:180]), texts(later)]
+    assert split(task, {"train": train, "valid": given(later)}) == expected
+    assert split(task, {"train": train}, valid=saved(task, later)) == expected
+    assert split(task, {"valid": given(later)}, train=saved(task, rows)) == expected
+    assert split(task, {"train": train, "valid": train}) == [texts(rows)] * 2
+    with pytest.raises(UsageError, match="name one file as both"):
+        split(task, {"train": train, "valid": given(rows)})
+
+
+def test_rows_that_only_share_a_name_are_held_apart():
+    rows = made("translator", 230)
+    parts = {"train": rows[:200], "valid": rows[180:]}
+    given = {name: Pairs.read(each, FileFormat(), name="the DataFrame") for name, each in parts.items()}
+    assert hold_out(given, SplitKeys())[0]["train"].sources == texts(rows[:180])
+
+
 @pytest.mark.parametrize("possible", [50, 300, 1000, 5000])
 def test_independent_draws_share_no_more_than_chance_explains(possible):
     rng = np.random.default_rng(0)
@@ -219,9 +254,9 @@ def test_rows_that_a_run_has_seen_score_neither_it_nor_its_successor(task, cli):
 def test_runs_that_read_other_columns_of_the_same_rows_compare():
     rows = [(f"a review that is number {index}", index, index % 3) for index in range(100)]
     path = write(Path("a.csv"), labelled.as_csv(rows, ("text", "price", "label")))
-    configs = (classifier.Config(train=path, numeric_columns=columns) for columns in ((), "price"))
     first, second = (
-        splits.make_split(splits.read_given(c)[0], c, RunDirectory("unused"), None) for c in configs
+        Split(given_and_chosen("classifier", train=path, numeric_columns=columns)[1], {})
+        for columns in ((), "price")
     )
     assert first.describe() == second.describe()
 

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Self
 
+from seqjax.data.datasets.memory_problems import PROBLEMS, Problem
 from seqjax.errors import UsageError
 from seqjax.models.config import MAX_WIDTH
 from seqjax.settings import Section, setting
-from seqjax.tasks.memory.data import PROBLEMS, Problem
 from seqjax.training.config import RecurrentTrainingConfig
+
+COMMAND = "train_memory"
 
 _DEFAULT_STEPS = 4000
 
@@ -32,15 +34,16 @@ class Config(RecurrentTrainingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.epochs is not None:
-            raise UsageError("--epochs: the data is drawn without end, so give --steps")
         self.check_batch(self.length)
 
     @property
     def problem(self) -> Problem:
         return PROBLEMS[self.dataset]
 
-    def with_training_defaults(self) -> Self:
+    def with_training_defaults(self, steps_per_epoch: int | None) -> Self:
+        if self.epochs is not None and not steps_per_epoch:
+            raise UsageError("--epochs: the data is drawn without end, so give --steps")
         rate = 0.1 if self.optimizer == "sgd" else 0.003 if self.cell == "elman" else 0.01
         config = self.only_with("num_layers", range(2, self.num_layers + 1), "dropout")
-        return config.with_defaults(self.planned_steps(1, _DEFAULT_STEPS), rate)
+        epoch = steps_per_epoch or 1
+        return config.with_defaults(self.planned_steps(epoch, _DEFAULT_STEPS), rate, batches_per_epoch=epoch)

@@ -1,53 +1,42 @@
-"""Generated problems whose answer lies far back in the sequence."""
+"""A memory problem's splits: drawn, or the user's own sequences of the same form."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-HELD_OUT_ROWS = 512
-
-_SYMBOLS, _RECALLED = 8, 10
-_BLANK, _CUE = _SYMBOLS, _SYMBOLS + 1
-
-
-class Examples(NamedTuple):
-    inputs: np.ndarray  # [N, T, D]
-    targets: np.ndarray  # [N, answers]: what is asked for at the last steps
-
-
-def adding(rng: np.random.Generator, count: int, length: int) -> Examples:
-    """Uniform numbers, with one marked in each half. Their sum is asked for (Hochreiter and Schmidhuber)."""
-    inputs, rows = np.zeros((count, length, 2), np.float32), np.arange(count)[:, None]
-    inputs[..., 0] = rng.random((count, length), np.float32)
-    marked = rng.integers([0, length // 2], [length // 2, length], (count, 2))
-    inputs[rows, marked, 1] = 1
-    return Examples(inputs, inputs[rows, marked, 0].sum(axis=1, keepdims=True))
+from seqjax.data.datasets.memory_problems import HELD_OUT_ROWS, Examples
+from seqjax.data.holding_out import hold_out
+from seqjax.data.splits import SplitKeys
+from seqjax.data.text.pairs import Pairs
+from seqjax.memory import check_fits
+from seqjax.models.config import LAYER_SETTINGS
+from seqjax.tasks.base import Prepared, inheriting, source_run
+from seqjax.tasks.memory.config import COMMAND, Config
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.splits import source_of
 
 
-def copying(rng: np.random.Generator, count: int, length: int) -> Examples:
-    """Ten symbols, and a cue `length` steps after the last, on which to repeat them (Arjovsky et al.)."""
-    tokens = np.full((count, length + 2 * _RECALLED), _BLANK, np.int32)
-    tokens[:, :_RECALLED] = rng.integers(_SYMBOLS, size=(count, _RECALLED))
-    tokens[:, -_RECALLED - 1] = _CUE
-    return Examples(np.eye(_CUE + 1, dtype=np.float32)[tokens], tokens[:, :_RECALLED])
+def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
+    if source := source_run(config, run, COMMAND):
+        config = inheriting(config, source, COMMAND, ("dataset", *LAYER_SETTINGS))
+    problem = config.problem
+    given = {split: problem.examples(each, f'data["{split}"]') for split, each in data.items()}
+    if "train" in given:
+        splits = _held_apart(given, data)
+    else:
+        steps = max(HELD_OUT_ROWS, config.batch_size) * (config.length + problem.extra_steps)
+        # As float32, beside the numbers that they are made from.
+        check_fits(steps * (problem.features + 1) * 4, "the sequences", "--length")
+        splits = {split: problem.held_out(split, config.length) for split in ("valid", "test")} | given
+    return Prepared(None, splits, {split: source_of(each) for split, each in given.items()}, {}), config
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    draw: Callable[[np.random.Generator, int, int], Examples]
-    features: int
-    answers: int
-    classes: int | None = None  # `None` where an answer is a number
-    extra_steps: int = 0  # besides the length
-
-    def held_out(self, split: str, length: int) -> Examples:
-        """The same for every seed."""
-        return self.draw(np.random.default_rng({"valid": 1, "test": 2}[split]), HELD_OUT_ROWS, length)
-
-
-PROBLEMS = {
-    "adding": Problem(adding, 2, 1),
-    "copying": Problem(copying, _CUE + 1, _RECALLED, _SYMBOLS, 2 * _RECALLED),
-}
+def _held_apart(given: Mapping[str, Examples], data: Mapping[str, Any]) -> dict[str, Examples]:
+    """By the rules of the other tasks, which also hold out a tenth if there is no validation split."""
+    rows: dict[str, Pairs] = {}
+    for split, (inputs, targets) in given.items():
+        name = "train" if data[split] is data["train"] else split
+        rows[split] = Pairs(f'data["{name}"]', [*inputs], [*map(tuple, targets)], {}, np.zeros(len(inputs)))
+    rows, _ = hold_out(rows, SplitKeys(), noun="sequences", advice='Give data["valid"]')
+    return {split: Examples(np.stack(each.sources), np.array(each.targets)) for split, each in rows.items()}

@@ -1,7 +1,6 @@
 """Training on a memory problem."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,61 +10,49 @@ import optax
 from scipy import special
 
 from seqjax.cells.base import Params
-from seqjax.errors import UsageError
-from seqjax.memory import check_fits
-from seqjax.models.config import LAYER_SETTINGS
+from seqjax.data.datasets.memory_problems import Examples
 from seqjax.models.recall import Recall
-from seqjax.tasks.base import BuiltInTask, Prepared, inheriting, source_run
-from seqjax.tasks.memory.config import Config
-from seqjax.tasks.memory.data import HELD_OUT_ROWS, Examples
+from seqjax.tasks.base import BuiltInTask
+from seqjax.tasks.memory import data
+from seqjax.tasks.memory.config import COMMAND, Config
 from seqjax.tasks.memory.inference import TrainedModel
 from seqjax.training.metrics import Metrics
-from seqjax.training.run_directory import RunDirectory
+from seqjax.training.splits import count_rows, take
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task(BuiltInTask):
-    """The adding or the copying problem. A batch is `Examples`."""
+    """The adding or the copying problem. A batch holds `inputs` `[B, T, D]` and `targets` `[B, answers]`.
+
+    Another model is any Flax module whose `__call__(inputs, deterministic=True)` gives what `predict` does.
+    """
 
     config: Config = Config()
 
-    command, trained_class = "train_memory", TrainedModel
+    command, trained_class = COMMAND, TrainedModel
     reported_metrics = ("loss", "mse", "accuracy")
-
-    def read_data(
-        self, config: Config, run: RunDirectory, data: Mapping[str, Any]
-    ) -> tuple[Prepared, Config]:
-        if data:
-            raise UsageError(
-                "a memory problem draws its own data. For yours, write a subclass of seqjax.Task"
-            )
-        if source := source_run(config, run, self.command):
-            config = inheriting(config, source, self.command, ("dataset", *LAYER_SETTINGS))
-        rows, problem = max(HELD_OUT_ROWS, config.batch_size), config.problem
-        # As float32, beside the numbers that they are made from.
-        check_fits(
-            rows * (config.length + problem.extra_steps) * (problem.features + 1) * 4,
-            "the sequences",
-            "--length",
-        )
-        splits = {split: problem.held_out(split, config.length) for split in ("valid", "test")}
-        return Prepared(None, splits, {}, {}), config
+    read_data = staticmethod(data.read_data)
 
     def default_config(self) -> Config:
-        return self.config.with_training_defaults()
+        epoch = self.order.steps_per_epoch if "train" in self.splits else None
+        return self.config.with_training_defaults(epoch)
 
     def describe(self) -> dict[str, Any]:
-        rows = (self.config.steps or 0) * self.config.accumulation_steps * self.config.batch_size
-        return {"examples": {"train": rows, **dict.fromkeys(self.splits, HELD_OUT_ROWS)}}
+        drawn = (self.config.steps or 0) * self.config.accumulation_steps * self.config.batch_size
+        return {"examples": {"train": drawn} | {name: count_rows(x) for name, x in self.splits.items()}}
 
     def batch(self, index: int) -> Examples:
-        config = self.config
-        return config.problem.draw(
-            np.random.default_rng([0, config.seed, index]), config.batch_size, config.length
-        )
+        if "train" in self.splits:
+            return take(self.splits["train"], self.order.batch(index)[0])
+        rng = np.random.default_rng([0, self.config.seed, index])
+        return self.config.problem.draw(rng, self.config.batch_size, self.config.length)
 
     def count_tokens(self, index: int) -> int:
-        return self.config.batch_size * (self.config.length + self.config.problem.extra_steps)
+        """Every sequence has the same length."""
+        config, own = self.config, self.splits.get("train")
+        return config.batch_size * (
+            own.inputs.shape[1] if own else config.length + config.problem.extra_steps
+        )
 
     def make_model(self) -> Recall:
         config, problem = self.config, self.config.problem

@@ -3,12 +3,15 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from seqjax.data.datasets.sequence_sets import TAGGED_SETS
+from seqjax.data.holding_out import read_splits
 from seqjax.data.io.conll import MAX_WORDS
 from seqjax.data.io.hashes import content_hash
+from seqjax.data.text.sentences import Sentences
+from seqjax.data.text.spans import are_span_tags
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks import lm
@@ -18,9 +21,6 @@ from seqjax.tasks.splitting import split_rows
 from seqjax.tasks.tagger import pretrained
 from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.preprocessor import Examples, Preprocessor
-from seqjax.tasks.tagger.scoring import warn_of_new_tags
-from seqjax.tasks.tagger.sentences import Sentences
-from seqjax.tasks.tagger.spans import are_span_tags
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import Source
 from seqjax.training.stored import stored_config
@@ -35,11 +35,6 @@ _MODEL_SETTINGS = (
 )
 
 
-class Tagged(NamedTuple):
-    examples: Examples
-    tags: Sequence[Sequence[str]]  # as written, with any that training lacks
-
-
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     source, language_model = source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:
@@ -48,9 +43,7 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
     elif source:
         config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
         config = config.or_else(label_column=stored_config(source, Config, COMMAND).label_column)
-    files = config.files_by_split(TAGGED_SETS, {})
-    given = {"train": Sentences.read(files.pop("train"), config)}
-    given |= {split: Sentences.read(paths, config, given["train"].schema) for split, paths in files.items()}
+    given = read_splits(config.files_by_split(TAGGED_SETS, data), Sentences.read, config)
     advice = "End each with an empty line, or give --valid"
     chosen = split_rows(given, run, source, _read_training, noun="sentences", advice=advice)
     sentences = chosen.rows
@@ -65,9 +58,8 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
             f"{split}: {len(each.words):,} sentences, {sum(map(len, each.words)):,} words, from {each.name}"
         )
         if split != "train":
-            warn_of_new_tags(each, preprocessor)
-            splits[split] = preprocessor.encode(each.words, each.tags)
-    sources = {split: each.source() for split, each in given.items()}
+            splits[split] = encode_held_out(each, preprocessor)
+    sources = {split: Source(each.name, each.sha256(), each.files) for split, each in given.items()}
     if config.vectors and preprocessor.vector_words:
         sources["vectors"] = Source(
             config.vectors, content_hash([list(preprocessor.vector_words), preprocessor.vectors]), {}
@@ -75,8 +67,17 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
     config = config.with_tag_defaults(are_span_tags(preprocessor.tags))
     words = {name: sum(map(len, each.words)) for name, each in sentences.items()}
     facts = chosen.describe() | {"words": words, "schema": dataclasses.asdict(sentences["train"].schema)}
-    tagged = {name: Tagged(examples, sentences[name].tags) for name, examples in splits.items()}
-    return Prepared(preprocessor, tagged, sources, facts, chosen.files, language_model), config
+    return Prepared(preprocessor, splits, sources, facts, chosen.files, language_model), config
+
+
+def encode_held_out(sentences: Sentences, preprocessor: Preprocessor) -> Examples:
+    known = set(preprocessor.tags)
+    if new := [tag for tags in sentences.tags for tag in tags if tag not in known]:
+        _log.warning(
+            f"{sentences.name}: {len(new):,} words have tags that training lacks "
+            f"({listed(sorted(set(new)), 5)}). They count as errors, and are left out of the loss."
+        )
+    return preprocessor.encode(sentences.words, sentences.tags)
 
 
 def _fit(train: Sentences, config: Config, language_model: lm.TrainedModel | None) -> Preprocessor:

@@ -9,16 +9,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-import jax
 import numpy as np
 
-from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged
 from seqjax.data.text.tokenizer import load_backend
 from seqjax.data.text.vocabulary import numbered, word_level
 from seqjax.errors import UsageError, shortened
-from seqjax.layers import Bidirectional
-from seqjax.models.tagger import Inputs, Tagger
+from seqjax.models.tagger import Inputs
 from seqjax.tasks.tagger.config import Config
 from seqjax.training.run_directory import RunDirectory, as_archive
 
@@ -40,6 +37,7 @@ class Examples:
     spellings: Ragged  # of pairs of characters: one read forwards, and one backwards
     vector_rows: np.ndarray | None
     tags: Ragged | None  # -1 for one that training lacks
+    written_tags: Sequence[Sequence[str]] | None
     widths: np.ndarray  # that each sentence needs, for its words and its characters
 
 
@@ -83,6 +81,7 @@ class Preprocessor:
             Ragged(np.stack([forwards.values, backwards.values], 1), forwards.lengths),
             None if self.vectors is None else np.array(list(map(self.vector_row, forms))),
             None if tags is None else Ragged.of([[tag_ids.get(tag, -1) for tag in each] for each in tags]),
+            tags,
             np.maximum(rows.lengths, -(-letters // _CHARACTERS_PER_STEP)),
         )
 
@@ -100,25 +99,6 @@ class Preprocessor:
         spelled = Ragged(examples.spellings.joined(forms[real]), ends[:, -1])
         characters = spelled.padded(np.arange(len(rows)), width * _CHARACTERS_PER_STEP).swapaxes(1, 2)
         return Inputs(lengths, examples.words[forms], characters, np.maximum(ends - 1, 0), vectors)
-
-    def make_model(self, config: Config) -> Tagger:
-        layers = [Bidirectional(cell) if config.bidirectional else cell for cell in config.make_cells()]
-        return Tagger(
-            tags=len(self.tags),
-            stack=config.make_stack(layers, config.dropout),
-            vocab_size=len(self.words),
-            embedding_size=config.embedding_size,
-            character_count=len(self.characters) + 1,
-            character_cell=config.make_cell(config.character_size) if config.character_size else None,
-            crf=bool(config.crf),
-            dropout=config.dropout,
-            word_dropout=config.word_dropout,
-            implementation=config.implementation,
-            dtype=config.dtype,
-        )
-
-    def init_params(self, model: Tagger, key: jax.Array) -> Params:
-        return model.init(key, self.inputs(self.encode([[]]), np.zeros(1, int), 1))["params"]
 
     def files(self) -> dict[str, str | bytes]:
         files: dict[str, str | bytes] = {

@@ -5,20 +5,18 @@ import json
 from collections.abc import Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
-from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged
 from seqjax.data.io.pairs import cleaned
 from seqjax.data.standardiser import Standardiser
 from seqjax.data.text.corpus import Text
+from seqjax.data.text.pairs import Pairs
 from seqjax.data.text.spelling import Spelling
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError, shortened
-from seqjax.models.translator import Inputs, Translator
+from seqjax.models.translator import Inputs
 from seqjax.tasks.translator.config import MAX_LENGTH, Config
-from seqjax.tasks.translator.pairs import Pairs
 from seqjax.training.migration.names import migrated_translator_facts
 from seqjax.training.run_directory import RunDirectory
 
@@ -98,25 +96,6 @@ class Preprocessor:
 
     def decode(self, ids: np.ndarray) -> str:
         return cleaned(self.target.decode(ids.tolist()))
-
-    def make_model(self, config: Config) -> Translator:
-        config.make_stack(config.make_cells())  # It checks that --residual suits the sizes.
-        return Translator(
-            cells=tuple(config.make_cells()),
-            source_vocab_size=self.source.vocab_size if isinstance(self.source, Tokenizer) else 0,
-            target_vocab_size=self.target.vocab_size,
-            end_id=self.target.start_id,
-            embedding_size=config.embedding_size,
-            attention=config.attention,
-            residual=config.residual,
-            dropout=config.dropout,
-            implementation=config.implementation,
-            dtype=config.dtype,
-        )
-
-    def init_params(self, model: Translator, key: jax.Array) -> Params:
-        source = "" if isinstance(self.source, Tokenizer) else self.source.mean[None]
-        return model.init(key, self.encode("", [source], [""]).inputs(np.zeros(1, int), 1, 1))["params"]
 
     def files(self) -> dict[str, str]:
         files, facts = {_TARGET_FILE: self.target.to_json()}, dict[str, Any](length_ratio=self.length_ratio)

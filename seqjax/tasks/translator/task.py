@@ -1,4 +1,4 @@
-"""Training a translator."""
+"""A translator's batches, model, loss, search and scores."""
 
 import dataclasses
 import functools
@@ -9,52 +9,37 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from seqjax.cells.base import Params
-from seqjax.data.batching import TrainingBuckets
+from seqjax.data.batching import Ragged, scoring_batches, scoring_width
+from seqjax.data.text import bleu
+from seqjax.data.text.tokenizer import Tokenizer
+from seqjax.memory import check_fits
 from seqjax.models import softmax
+from seqjax.models.beam_search import SearchResult, beam_search
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.base import BuiltInTask, check_batch
-from seqjax.tasks.translator import data, scoring
-from seqjax.tasks.translator.config import COMMAND, Config
+from seqjax.tasks.translator import data
+from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config, SearchConfig
 from seqjax.tasks.translator.inference import TrainedModel
-from seqjax.tasks.translator.preprocessor import Preprocessor
+from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
+from seqjax.training.evaluation import map_batches
 from seqjax.training.metrics import Metrics
 from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
 
-_USUAL_WIDTH = 256
-
-
-class PairBuckets(TrainingBuckets):
-    """Buckets by the longer side of each pair, with sources measured in their usual ratio to targets.
-
-    Attributes:
-      pair_widths: those of the sources and the targets, by the bucket's width.
-    """
-
-    def __init__(self, train: data.Encoded, config: Config) -> None:
-        assert train.examples.targets
-        sources, targets = (
-            train.examples.sources.lengths[train.rows],
-            train.examples.targets.lengths[train.rows],
-        )
-        ratio = targets.sum() / sources.sum()
-        sizes = np.maximum(targets, np.round(sources * ratio).astype(int))
-        usual_width = None if config.max_length else math.ceil(_USUAL_WIDTH * min(1, ratio))
-        super().__init__(sizes, config.batch_size, config.seed, usual_width=usual_width)
-        self.pair_widths = {
-            width: (int(sources[sizes <= width].max()), int(targets[sizes <= width].max()))
-            for width in self.widths
-        }
-        steps = (max(pair) * self.sizes[width] for width, pair in self.pair_widths.items())
-        self.peak_width = math.ceil(max(steps) / config.batch_size)
+_SEARCH_BATCH_STEPS = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task(BuiltInTask):
-    """Sequence to sequence. A batch is the model's `Inputs`."""
+    """Sequence to sequence. A batch is the model's `Inputs`: sources, targets and their lengths.
+
+    Another model is a subclass of `models.translator.Translator`, or a Flax module with its public methods,
+    `end_id` and `attention`. The scores come from the model, so they compare whatever `loss` is.
+    """
 
     config: Config = Config()
 
@@ -67,15 +52,15 @@ class Task(BuiltInTask):
         return dataclasses.replace(self, preprocessor=Preprocessor.load(run, self.config.tokenizer))
 
     @functools.cached_property
-    def order(self) -> PairBuckets:
-        return PairBuckets(self.splits["train"], self.config)
+    def order(self) -> data.PairBuckets:
+        return data.PairBuckets(self.splits["train"], self.config)
 
     def default_config(self) -> Config:
         steps = self.splits["train"].examples.sources.values
         check_batch(self.config, self.order.peak_width, steps if steps.ndim > 1 else None)
         config = self.config.with_training_defaults(self.order.steps_per_epoch, self.order.mean_width)
         _log.info(config.describe_length(self.order.steps_per_epoch))
-        scoring.check_search(self.model, config)
+        self._check_search(config.beam_size)
         return config
 
     def rows(self, rows: np.ndarray, width: int) -> Inputs:
@@ -87,33 +72,150 @@ class Task(BuiltInTask):
         return int(train.examples.targets.lengths[train.rows[self.order.batch(index)[0]]].sum())
 
     def make_model(self) -> Translator:
-        return self.preprocessor.make_model(self.config)
+        config, source, target = self.config, self.preprocessor.source, self.preprocessor.target
+        config.make_stack(config.make_cells())  # It checks that --residual suits the sizes.
+        return Translator(
+            cells=tuple(config.make_cells()),
+            source_vocab_size=source.vocab_size if isinstance(source, Tokenizer) else 0,
+            target_vocab_size=target.vocab_size,
+            end_id=target.start_id,
+            embedding_size=config.embedding_size,
+            attention=config.attention,
+            residual=config.residual,
+            dropout=config.dropout,
+            implementation=config.implementation,
+            dtype=config.dtype,
+        )
 
     def init(self, key: jax.Array) -> Params:
-        return self.preprocessor.init_params(self.model, key)
+        source = self.preprocessor.source
+        examples = self.preprocessor.encode(
+            "", ["" if isinstance(source, Tokenizer) else source.mean[None]], [""]
+        )
+        return self.model.init(key, examples.inputs(np.zeros(1, int), 1, 1))["params"]
 
     def predict(self, params: Params, inputs: Inputs) -> jax.Array:
         """Logits `[B, T, V]`, for each target token given those before it."""
         return self.bound(params)(inputs)
 
-    def batch_loss(self, params: Params, batch: Inputs, key: jax.Array | None, weights: Any) -> Any:
-        """The "loss" that is logged leaves the smoothing out, so that it compares with validation's."""
+    def row_weights(self, batch: Inputs) -> Any:
+        return batch.target_lengths
+
+    def loss(self, params: Params, batch: Inputs, key: jax.Array | None) -> Any:
+        """Each pair's nats a token. The logged "loss" has no smoothing, so it compares with validation's."""
         bound = self.bound(params, key)
         states, output = bound.teacher_forcing(batch, deterministic=key is None)[0], bound.output()
-        is_real = (jnp.arange(batch.target.shape[1])[None] < batch.target_lengths[:, None]) & (
-            weights[:, None] > 0
-        )
-        shares = is_real / jnp.maximum(is_real.sum(), 1)
-        loss = softmax.weighted_loss(output, states, batch.target, shares, self.model.implementation)
+        nats = optax.softmax_cross_entropy_with_integer_labels(output.logits(states), batch.target)
+        smoothed = nats + self.config.label_smoothing * softmax.smoothing_term(output, states, batch.target)
+        return jnp.sum(_shares(batch) * smoothed, 1), {"loss": jnp.sum(_shares(batch) * nats, 1)}
+
+    def batch_loss(self, params: Params, batch: Inputs, key: jax.Array | None, weights: Any) -> Any:
+        """The mean of `loss`, without holding all the logits. It is used unless a subclass changes that."""
+        bound, shares = self.bound(params, key), weights[:, None] * _shares(batch)
+        states, output = bound.teacher_forcing(batch, deterministic=key is None)[0], bound.output()
+        loss = softmax.weighted_loss(output, states, batch.target, shares, self.config.implementation)
         smoothing = jnp.sum(shares * softmax.smoothing_term(output, states, batch.target))
         return loss + self.config.label_smoothing * smoothing, {"loss": loss}
-
-    def evaluate(self, params: Params, state: Any, split: data.Encoded, **search: Any) -> Metrics:
-        config = dataclasses.replace(self.config, **search)
-        return scoring.score(self.model, params, self.preprocessor, split.examples, split.pairs, config)
 
     def validate(self, params: Params, state: Any, step: int) -> tuple[Any, Metrics]:
         """Searching is slow, so it is greedy, and done only if it selects the checkpoint."""
         if self.select_by == "loss":
-            return state, scoring.likelihood(self.model, params, self.splits["valid"].examples)
-        return state, self.evaluate(params, state, self.splits["valid"], beam_size=1)
+            return state, self._likelihood(params, self.splits["valid"].examples)
+        return state, self.evaluate(params, state, self.splits["valid"], SearchConfig(beam_size=1))
+
+    def evaluate(
+        self, params: Params, state: Any, split: data.Encoded, search: SearchConfig | None = None
+    ) -> Metrics:
+        """The translations are those that `predict` gives."""
+        examples, pairs, _ = split
+        metrics = self._likelihood(params, examples)
+        if not bleu.has_sacrebleu() or not math.isfinite(metrics["loss"]):
+            return metrics
+        references = bleu.references_by_source(pairs)
+        rows = np.array(list(references))
+        sources = Ragged(examples.sources.joined(rows), examples.sources.lengths[rows])
+        found = zip(rows, self.search(params, Examples(sources), search), strict=True)
+        texts = [self.preprocessor.decode(ids) if len(pairs.sources[row]) else "" for row, ids in found]
+        return metrics | bleu.bleu_and_chrf(texts, list(references.values()), self.config.bleu_tokenizer)
+
+    def search(self, params: Params, examples: Examples, search: SearchConfig | None) -> list[np.ndarray]:
+        """The tokens of each source's translation, without the end token."""
+        own = {name: getattr(self.config, name) for name in SearchConfig().as_dict()}
+        search = (search or SearchConfig()).or_else(**own)
+        self._check_search(search.beam_size)
+        lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
+
+        def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Any, ...]:
+            rows, _, width = batch
+            limits = self.preprocessor.limits(np.append(lengths[rows], [width]), self.config.max_length)
+            options = search.beam_size, int(limits[-1]), search.length_penalty
+            return examples.inputs(rows, _source_width(examples, width)), limits[:-1], *options
+
+        batches = scoring_batches(lengths, MAX_LENGTH, steps=_SEARCH_BATCH_STEPS)
+        for (rows, real, _), (tokens, counts, _) in map_batches(_search, self.model, params, batches, inputs):
+            found |= {row: tokens[index, : counts[index] - 1] for index, row in enumerate(rows[:real])}
+        return [found[row] for row in range(len(lengths))]
+
+    def _check_search(self, beam_size: Any) -> None:
+        """Each hypothesis holds logits, their log-softmax and its totals."""
+        rows = _SEARCH_BATCH_STEPS // int(scoring_width(np.zeros(())))
+        tokens = self.preprocessor.target.vocab_size
+        check_fits(rows * beam_size * 3 * tokens * 4, f"a search among {tokens:,} tokens", "--beam_size")
+
+    def _likelihood(self, params: Params, examples: Examples) -> Metrics:
+        """Over the target tokens, under teacher forcing."""
+        sources, targets = examples.sources, examples.targets
+        assert targets
+
+        def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Inputs]:
+            rows, _, width = batch
+            target_width = width if sources.values.ndim == 1 else scoring_width(targets.lengths[rows].max())
+            return (examples.inputs(rows, _source_width(examples, width), int(target_width)),)
+
+        batches = scoring_batches(np.maximum(sources.lengths, targets.lengths), MAX_LENGTH)
+        found = map_batches(_losses, self.model, params, batches, inputs)
+        nats = sum(np.asarray(losses, np.float64)[:real].sum() for (_, real, _), losses in found)
+        loss = float(nats / targets.lengths.sum())
+        return {
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "bits_per_character": float((nats + examples.spelling) / math.log(2) / examples.characters),
+            "unknown_share": examples.unknown_tokens / len(targets.values),
+        }
+
+
+def _shares(batch: Inputs) -> jax.Array:
+    """`[B, T]`: each target token's share of its row."""
+    lengths = batch.target_lengths[:, None]
+    return (jnp.arange(batch.target.shape[1])[None] < lengths) / jnp.maximum(lengths, 1)
+
+
+def _source_width(examples: Examples, width: int) -> int:
+    are_single_vectors = examples.sources.values.ndim == 2 and examples.sources.lengths.max() <= 1
+    return 1 if are_single_vectors else width
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _losses(model: Translator, params: Params, inputs: Inputs) -> jax.Array:
+    losses = model.bind({"params": params}).losses(inputs)
+    return jnp.where(jnp.arange(losses.shape[1])[None] < inputs.target_lengths[:, None], losses, 0)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "beams", "width"))
+def _search(
+    model: Translator,
+    params: Params,
+    inputs: Inputs,
+    limits: jax.Array,
+    beams: int,
+    width: int,
+    penalty: float,
+) -> SearchResult:
+    def call(method: str) -> functools.partial:
+        return functools.partial(model.apply, {"params": params}, method=method)
+
+    step = functools.partial(call("step"), call("encode")(inputs))
+    carry = call("initial_carry")((len(limits), beams))
+    return beam_search(
+        step, carry, limits, beams=beams, width=width, end_id=model.end_id, length_penalty=penalty
+    )

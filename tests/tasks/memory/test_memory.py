@@ -1,12 +1,15 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import seqjax
+from seqjax.data.datasets.memory_problems import adding, copying
 from seqjax.errors import UsageError
 from seqjax.tasks import memory
-from seqjax.tasks.memory.data import adding, copying
+from seqjax.training.run_directory import RunDirectory
+from tests.arrays import assert_equal
 from tests.texts import logged
 
 
@@ -27,14 +30,12 @@ def test_copying_asks_for_the_first_ten_symbols():
     assert set(targets.ravel()) == set(range(8))
 
 
-def test_no_held_out_row_is_trained_on():
-    config = memory.Config(length=5, batch_size=512)
-    parts = [config.held_out_examples("valid"), config.held_out_examples("test")]
-    parts += [
-        memory.Config(length=5, batch_size=512, seed=s).training_examples(i)
-        for s in (0, 1, 2)
-        for i in (0, 1)
+def test_no_held_out_row_is_trained_on(tmp_path):
+    tasks = [
+        memory.Task(memory.Config(length=5, batch_size=512, seed=seed)).prepare(RunDirectory(tmp_path))
+        for seed in (0, 1, 2)
     ]
+    parts = [*tasks[0].splits.values(), *(task.batch(index) for task in tasks for index in (0, 1))]
     assert len({row.tobytes() for part in parts for row in part.inputs}) == 8 * 512
 
 
@@ -68,13 +69,54 @@ def test_a_longer_problem_can_start_from_a_shorter_one(adder, tmp_path):
 @pytest.mark.slow
 def test_copying_is_scored_on_the_recalled_symbols(tmp_path):
     config = memory.Config(dataset="copying", length=2, steps=30)
-    result, (inputs, targets) = memory.train(config, tmp_path / "run"), config.held_out_examples("test")
+    result, (inputs, targets) = memory.train(config, tmp_path / "run"), config.problem.held_out("test", 2)
     model = memory.load(tmp_path / "run")
     assert result["test"]["accuracy"] == np.mean(model.predict(inputs) == targets)
     assert result["test"]["loss"] == pytest.approx(np.log(8), abs=0.2)
     np.savez(tmp_path / "a.npz", inputs=inputs, targets=targets + 1)
     with pytest.raises(UsageError, match="from 0 to 7"):
         model.evaluate(tmp_path / "a.npz")
+
+
+def test_every_form_of_data_in_memory_is_read_alike():
+    problem, (x, y) = memory.Config().problem, adding(np.random.default_rng(0), 2, 2)
+    pairs, frame = list(zip(x, y[:, 0], strict=True)), pd.DataFrame({"x": list(x), "targets": y[:, 0]})
+    for data in [(x, y), [x.tolist(), y[:, 0].tolist()], pairs, {"inputs": x, "targets": y}, frame]:
+        assert_equal(tuple(problem.examples(data, "")), (x, y))
+    for data in [x, x.tolist(), list(x), (x, y)]:
+        assert_equal(problem.inputs(data, ""), x)
+    for data, message in [(x, "no array 'targets'"), ((x * np.nan, y), "NaN"), (None, "expected numbers")]:
+        with pytest.raises(UsageError, match=message):
+            problem.examples(data, "")
+
+
+def test_given_sequences_are_held_apart_and_served_in_epochs(tmp_path):
+    def prepared(data, **settings):
+        return memory.Task(memory.Config(**settings), in_memory=data).prepare(RunDirectory(tmp_path))
+
+    def rows(*parts):
+        return {(x.tobytes(), y.item()) for part in parts for x, y in zip(*part, strict=True)}
+
+    x, y = adding(np.random.default_rng(0), 230, 7)
+    task = prepared({"train": (x, y)}, epochs=2, batch_size=8)
+    train, valid = task.splits.values()
+    assert rows(train, valid) == rows((x, y)) and len(train.inputs) + len(valid.inputs) == 230
+    steps = -(-len(train.inputs) // 8)
+    assert task.default_config().steps == 2 * steps and task.count_tokens(0) == 8 * 7
+    assert rows(*map(task.batch, range(steps))) == rows(train)
+    task = prepared({"train": (x[:200], y[:200]), "valid": (x[180:], y[180:])})
+    assert rows(task.splits["train"]) == rows((x[:180], y[:180]))
+    task = prepared({"test": (x, y)}, length=3)
+    assert task.batch(0).inputs.shape == (32, 3, 2) and rows(task.splits["test"]) == rows((x, y))
+    with pytest.raises(UsageError, match="drawn without end"):
+        prepared({}, epochs=1).default_config()
+
+
+def test_the_layers_are_probed_on_a_file(adder, tmp_path):
+    np.savez(tmp_path / "a.npz", x=(x := adding(np.random.default_rng(0), 3, 9).inputs))
+    probe = memory.load(adder).probe_inputs(None, str(tmp_path / "a.npz"))
+    assert_equal(probe.xs, x)
+    assert [label == "+" for label in probe.labels] == (x[0, :, 1] == 1).tolist()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from seqjax.tasks.tagger.spans import are_span_tags, find_spans, span_scores
+from seqjax.data.text.spans import are_span_tags, find_spans, span_scores
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import sacrebleu
 
+from seqjax.data.text.bleu import bleu_and_chrf, references_by_source
+from seqjax.data.text.pairs import Pairs
 from seqjax.tasks import translator
-from seqjax.tasks.translator.bleu import bleu_and_chrf, references_by_source
-from seqjax.tasks.translator.pairs import Pairs
 from seqjax.tasks.translator.preprocessor import Preprocessor
 from tests.sequences import NUMBERS, as_tsv
 from tests.texts import write

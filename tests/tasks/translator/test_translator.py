@@ -6,9 +6,9 @@ import sacrebleu
 from scipy.special import log_softmax
 
 import seqjax
+from seqjax.data.text import bleu
 from seqjax.errors import UsageError
 from seqjax.tasks import translator
-from seqjax.tasks.translator import scoring
 from tests.sequences import NUMBERS, as_tsv, pairs, translating
 from tests.texts import write
 
@@ -118,6 +118,18 @@ def test_sources_of_numbers(tmp_path, frames):
     with pytest.raises(UsageError, match="holds text, and the model takes vectors of"):
         model.predict(["eins"])
 
+    # What `analyze` looks at is the encoder on the first frames, or the decoder on a lone vector.
+    first = sources[0] if frames else sources[0].ravel()
+    np.savez(tmp_path / "b.npz", x=first[None])
+    stack, weights, xs, labels = model.probe_inputs(None, str(tmp_path / "b.npz"))
+    inputs, name = model.encode([(first, *model.predict([first]))]), "encoder" if frames else "decoder_0"
+    _, seen = model.model.apply({"params": model.params}, inputs, capture_intermediates=True)
+    expected = seen["intermediates"][f"recurrent_{name}"]["__call__"][0][1]
+    np.testing.assert_allclose(seqjax.unroll(stack, weights, xs)[1], expected, atol=1e-5)
+    assert len(labels) == xs.shape[1] > 1
+    with pytest.raises(UsageError, match=r"Name a \.npz file"):
+        model.probe_inputs(None)
+
 
 @pytest.mark.slow
 def test_another_run_is_a_start_and_bleu_can_select(run, tmp_path):
@@ -137,7 +149,7 @@ def test_another_run_is_a_start_and_bleu_can_select(run, tmp_path):
 
 
 def test_without_sacrebleu_there_is_a_loss_and_advice(run, cli, monkeypatch):
-    monkeypatch.setattr(scoring, "has_sacrebleu", lambda: False)
+    monkeypatch.setattr(bleu, "has_sacrebleu", lambda: False)
     _, output, log = cli("evaluate", f"--workdir={run}", f"--test={run.parent}/test.tsv")
     assert "loss" in output and "bleu" not in output and "pip install sacrebleu" in log
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from seqjax.tasks.translator.pairs import Pairs
+from seqjax.data.text.pairs import Pairs
 
 NO_SACREBLEU = "BLEU and chrF need sacrebleu, which seqjax's translate extra brings: pip install sacrebleu"
 

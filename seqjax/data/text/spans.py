@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from seqjax.training.metrics import Metrics
-
 # Besides IOB1 and IOB2, there are IOBES and its other spellings: BILOU, BMES and BMEWO.
 _SPAN_TAG = re.compile(r"O|[BIMESLUW]([-_].+)?")
 _OPENS, _CLOSES = "BSUW", "ESLUW"
@@ -30,7 +28,7 @@ def find_spans(tags: Sequence[str]) -> set[tuple[int, int, str]]:
     return spans
 
 
-def span_scores(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> Metrics:
+def span_scores(true: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]) -> dict[str, float]:
     """Over all sentences' spans, of which one is right if its ends and its type are. 0 / 0 is 0."""
     right = expected = found = 0
     for theirs, ours in zip(map(find_spans, true), map(find_spans, predicted), strict=True):
