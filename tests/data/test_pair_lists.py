@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from seqjax.data.io.conll import TaggedFile
 from seqjax.data.io.row_settings import FileFormat, TagFormat
-from seqjax.data.io.schema import Schema
 from seqjax.data.text.pairs import Pairs, sources_in_memory
 from seqjax.data.text.sentences import Sentences, words_to_tag
 from seqjax.errors import UsageError
@@ -46,13 +46,17 @@ PAIR_FORMS = {
 }
 
 
+def to_tag(frame):
+    return TaggedFile(frame, TagFormat(), known_tags={"O"})
+
+
 @pytest.mark.parametrize("form", TAGGED_FORMS)
 def test_sentences_are_those_of_the_file(form, tmp_path):
     data, path = TAGGED_FORMS[form], write(tmp_path / "a.txt", sequences.as_columns(TAGGED))
     before, expected = repr(copy.deepcopy(data)), Sentences.read(path, TagFormat())
     found = Sentences.read(data, TagFormat())
     assert (found.words, found.tags, found.sha256()) == (expected.words, TAGS, expected.sha256())
-    assert words_to_tag(data, TagFormat(), Schema(), {"O"}) == expected.words and repr(data) == before
+    assert words_to_tag(data, to_tag) == expected.words and repr(data) == before
 
 
 @pytest.mark.parametrize("form", PAIR_FORMS)
@@ -61,7 +65,7 @@ def test_pairs_are_those_of_the_file(form, tmp_path):
     before, expected = repr(copy.deepcopy(data)), Pairs.read(path, FileFormat())
     found = Pairs.read(data, FileFormat())
     assert (found.sources, found.targets, found.sha256()) == (expected.sources, TARGETS, expected.sha256())
-    assert sources_in_memory(data, found.schema) == expected.sources and repr(data) == before
+    assert sources_in_memory(data) == expected.sources and repr(data) == before
 
 
 @pytest.mark.parametrize("shape", [(7, 3), (7, 2), (7, 4, 3)], ids=str)
@@ -72,7 +76,7 @@ def test_vectors_are_those_of_the_file(shape, tmp_path):
     for data in [(x, TARGETS), list(zip(x, TARGETS, strict=True)), dicts, frame, {"x": x, "y": TARGETS}]:
         found = Pairs.read(data, FileFormat())
         assert found.sha256() == expected.sha256()
-        np.testing.assert_array_equal(sources_in_memory(data, found.schema), expected.sources)
+        np.testing.assert_array_equal(sources_in_memory(data, lambda own=found.schema: own), expected.sources)
     assert frame["x"][0].shape == shape[1:]
 
 
@@ -85,9 +89,9 @@ def test_iterators_and_whole_numbers_are_read():
 def test_each_row_to_predict_keeps_its_place():
     words = [[], ["a", "b"], [], ["c"]]
     for data in (words, pd.DataFrame({"tokens": words}), [{"tokens": each} for each in words]):
-        assert words_to_tag(data, TagFormat(), Schema(), {"O"}) == words
+        assert words_to_tag(data, to_tag) == words
     frame = pd.DataFrame({"source": ["a", "", None, "b"]})
-    assert sources_in_memory(frame, Schema("lines")) == ["a", "", "", "b"]
+    assert sources_in_memory(frame) == ["a", "", "", "b"]
 
 
 @pytest.mark.parametrize(
@@ -137,4 +141,4 @@ def test_pairs_with_no_single_reading_are_refused(data, message):
 
 def test_lists_of_words_are_not_taken_for_sources_and_targets():
     with pytest.raises(UsageError, match=r"sources\[0\] is not a text"):
-        sources_in_memory([["eins", "zwei", "drei"], ["vier", "vier", "eins"]], Schema())
+        sources_in_memory([["eins", "zwei", "drei"], ["vier", "vier", "eins"]])

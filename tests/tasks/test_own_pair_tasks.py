@@ -89,6 +89,12 @@ def test_data_in_memory_gives_the_run_that_its_files_do(name, tmp_path):
     assert train_on_files(run) == result
 
 
+def test_a_plain_module_is_scored_in_the_precision_of_its_run(tmp_path):
+    config, data = memory.Config(**settings("memory", dtype="bfloat16")), {"test": rows("memory", 9, 1)}
+    result = own_pair_tasks.MemoryModel.train(config, tmp_path, data=data)
+    assert memory.load(tmp_path).evaluate(data["test"])["mse"] == pytest.approx(result["test"]["mse"])
+
+
 @each_task
 def test_a_subclass_changes_the_loss(name, tmp_path):
     """Plain gradient descent on twice the loss is that at twice the rate."""

@@ -1,7 +1,7 @@
 """The sources and targets of a split."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -73,12 +73,16 @@ class Pairs:
         return content_hash([*self.sources, *self.targets])
 
 
-def sources_in_memory(data: Any, trained_on: Schema) -> list[Any]:
-    """From sources alone, DataFrames or dicts, or from tuples that hold the targets too."""
+def sources_in_memory(data: Any, read_schema: Callable[[], Schema] = Schema) -> list[Any]:
+    """From sources alone, DataFrames or dicts, or from tuples that hold the targets too.
+
+    `read_schema` gives that of the training table, which only another table needs.
+    """
     if isinstance(data, str):
         raise TypeError("sources is one text; expected a list of them")
     items, settings = pair_lists.as_items(data, name := "the input"), FileFormat()
     if items and all(isinstance(each, pd.DataFrame) for each in items):
+        trained_on = read_schema()
         frames = (_with_arrays(each, settings, trained_on) for each in items)
         return [source for frame in frames for source in read_sources(frame, settings, trained_on)]
     sources = list(map(_as_source, items))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -76,17 +76,16 @@ class Sentences:
         return cut(self.words), cut(self.tags)
 
 
-def words_to_tag(
-    data: Any, settings: TagFormat, trained_on: Schema, known_tags: Collection[str]
-) -> list[list[str]]:
+def words_to_tag(data: Any, open_frame: Callable[[pd.DataFrame], TaggedFile]) -> list[list[str]]:
     """From texts, lists of words, or any data in memory that `Sentences` reads. Empty sentences are kept."""
     if isinstance(data, str):
         raise TypeError("sentences is one text; expected a list of them")
     items = pair_lists.as_items(data, name := "the input")
     if items and all(isinstance(each, pd.DataFrame) for each in items):
-        files = (TaggedFile(each, settings, trained_on, known_tags) for each in items)
         # An empty line is a row whose list is empty.
-        return [each.words for file in files for each in file if each.words or not each.lines[-1]]
+        return [
+            each.words for file in map(open_frame, items) for each in file if each.words or not each.lines[-1]
+        ]
     rows = [row.split() if isinstance(row, str) else row for row in items]
     if not all(pair_lists.is_list(row) and all(map(pair_lists.is_text, row)) for row in rows):
         return [words for words, _ in _from_lists(items, name)]

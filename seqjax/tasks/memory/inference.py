@@ -24,8 +24,8 @@ class TrainedModel(BuiltInModel):
             parts = [self.config.problem.examples(path, os.fspath(path)) for path in given]
         else:
             parts = [self.config.problem.examples(given, "the data")]
-        scores = [self.task.evaluate(self.params, self.state, part) for part in parts]
-        counts = [len(part.inputs) for part in parts]
+        scores = list(map(super().evaluate, parts))
+        counts = [int(each.pop("examples")) for each in scores]
         means = {name: float(np.average([s[name] for s in scores], weights=counts)) for name in scores[0]}
         return means | {"examples": sum(counts)}
 

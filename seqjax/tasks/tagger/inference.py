@@ -1,5 +1,6 @@
 """A trained tagger, loaded from its run directory."""
 
+import functools
 import itertools
 import sys
 import typing
@@ -47,14 +48,15 @@ class TrainedModel(BuiltInModel):
 
     def predict(self, sentences: Any, **reading: Any) -> list[list[str]]:
         """Tags lists of words, texts with spaces between their words, or data in memory."""
-        return self.task.tag(self.params, self.preprocessor.encode(self._words(sentences, **reading)))[0]
+        words = words_to_tag(sentences, functools.partial(self._open, **reading))
+        return self.task.tag(self.params, self.preprocessor.encode(words))[0]
 
     def predict_file(self, path: File, *, as_lines: bool | None = None, **reading: Any) -> Iterator[str]:
         """The file's text with the tags put in, a part at a time. The path "-" is standard input.
 
         `as_lines` says whether it has a sentence on each line. By default its content decides.
         """
-        file = TaggedFile(as_sources(path)[0], self._format(**reading), self.schema, self.labels, as_lines)
+        file = self._open(path, as_lines, **reading)
         sentences = iter(file)
         while group := list(itertools.islice(sentences, _PREDICT_BATCH_SIZE)):
             tags, _ = self.task.tag(self.params, self.preprocessor.encode([each.words for each in group]))
@@ -71,7 +73,7 @@ class TrainedModel(BuiltInModel):
 
     def encode(self, sentences: Any) -> Inputs:
         """What `predict` takes, as one padded batch."""
-        if not (words := self._words(sentences)):
+        if not (words := words_to_tag(sentences, self._open)):
             raise ValueError("sentences is empty; expected at least one")
         examples, longest = self.preprocessor.encode(words), max(1, *map(len, words))
         inputs = self.preprocessor.inputs(examples, np.arange(len(words)), max(1, int(examples.widths.max())))
@@ -95,8 +97,8 @@ class TrainedModel(BuiltInModel):
         xs = np.asarray(self.task.bound(self.params).features(self.encode([words])))
         return ProbeInputs(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)
 
-    def _words(self, sentences: Any, **reading: Any) -> list[list[str]]:
-        return words_to_tag(sentences, self._format(**reading), self.schema, self.labels)
+    def _open(self, path: File, as_lines: bool | None = None, **reading: Any) -> TaggedFile:
+        return TaggedFile(as_sources(path)[0], self._format(**reading), self.schema, self.labels, as_lines)
 
     def _format(self, **given: Any) -> TagFormat:
         return TagFormat(comments=self.config.comments, **given)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.cells.precision import mixed_precision
 from seqjax.data.batching import TrainingBuckets, scoring_batches
 from seqjax.data.text.spans import are_span_tags, span_scores
 from seqjax.layers import Bidirectional
@@ -138,9 +139,10 @@ class Task(BuiltInTask):
             return self.preprocessor.inputs(examples, rows, width), true, all_known
 
         batches = scoring_batches(widths, MAX_WIDTH)
-        for (rows, real, _), (best, losses) in map_batches(_apply, self.model, params, batches, inputs):
-            found |= {row: names[best[i, : lengths[row]]].tolist() for i, row in enumerate(rows[:real])}
-            nats += 0.0 if losses is None else float(losses[:real].sum(dtype=np.float64))
+        with mixed_precision(self.config.dtype):  # Another model may not set it by itself.
+            for (rows, real, _), (best, losses) in map_batches(_apply, self.model, params, batches, inputs):
+                found |= {row: names[best[i, : lengths[row]]].tolist() for i, row in enumerate(rows[:real])}
+                nats += 0.0 if losses is None else float(losses[:real].sum(dtype=np.float64))
         return [found[row] for row in range(len(lengths))], nats
 
 

@@ -48,7 +48,7 @@ class TrainedModel(BuiltInModel):
 
     def predict(self, sources: Any, *, search: SearchConfig | None = None) -> list[str]:
         """Translates texts, vectors `[D]`, frames `[S, D]` or data in memory. An empty source stays so."""
-        return self._translate("the input", sources_in_memory(sources, self.schema), search)
+        return self._translate("the input", sources_in_memory(sources, lambda: self.schema), search)
 
     def predict_file(
         self, path: File, file_format: FileFormat | None = None, *, search: SearchConfig | None = None
@@ -63,7 +63,7 @@ class TrainedModel(BuiltInModel):
         """Where the top layer attends while it writes each token of its translation."""
         if not self.model.attention:
             raise UsageError("the run has no attention: it was trained with --noattention")
-        inputs = self._translated(sources_in_memory([source], self.schema)[0], search)
+        inputs = self._translated(sources_in_memory([source])[0], search)
         _, weights = jax.jit(lambda params: self.task.bound(params).teacher_forcing(inputs))(self.params)
         source_labels = _labels(self.preprocessor.source, inputs.source[0])
         return Alignment(
@@ -93,7 +93,7 @@ class TrainedModel(BuiltInModel):
         """Pairs of a source and its target, as one padded batch."""
         if not (rows := list(pairs)) or any(isinstance(row, str) or len(row) != 2 for row in rows):
             raise ValueError("expected one or more pairs of a source and a target")
-        sources = sources_in_memory([source for source, _ in rows], self.schema)
+        sources = sources_in_memory([source for source, _ in rows])
         examples = self.preprocessor.encode("the input", sources, [cleaned(target) for _, target in rows])
         assert examples.targets
         widths = max(1, examples.sources.lengths.max()), examples.targets.lengths.max()

@@ -37,7 +37,7 @@ _SEARCH_BATCH_STEPS = 512
 class Task(BuiltInTask):
     """Sequence to sequence. A batch is the model's `Inputs`: sources, targets and their lengths.
 
-    Another model is a subclass of `models.translator.Translator`, or a Flax module with its public methods,
+    Another model is a subclass of `models.translator.Translator`, or a `Network` with its public methods,
     `end_id` and `attention`. The scores come from the model, so they compare whatever `loss` is.
     """
 
