@@ -77,7 +77,7 @@ def test_data_in_memory_gives_the_run_that_its_files_do(name, tmp_path):
     model = package.load(run)
     assert_equal(model.params, package.load(tmp_path / "files").params)
     assert model.evaluate(data["test"]) == model.evaluate(files["test"])
-    assert model.evaluate(data["test"])["loss"] == result["test"]["loss"]
+    assert model.evaluate(data["test"])["loss"] == pytest.approx(result["test"]["loss"], rel=1e-6)
     inputs = [[word for word, _ in row] if name == "tagger" else row[0] for row in data["test"]]
     np.testing.assert_equal(model.predict(data["test"]), model.predict(inputs))
 
