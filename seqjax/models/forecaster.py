@@ -109,7 +109,6 @@ class Forecaster(Network):
         xs = self._patches(values[..., None]) @ embedding + identities[:, :, None]
         xs += gaps(self._patches(missing[..., None].astype(xs.dtype)))
         xs = nn.relu(xs + self._context(inputs, (targets - shift) / scale, known[:, :lookback]))
-        self.sow("intermediates", "recurrent_inputs", xs)
         recurrent = Recurrent(self.stack, name="recurrent")
         carry, ys = recurrent(xs, deterministic=deterministic, implementation=self.implementation)
         kept = nn.Dropout(self.dropout, deterministic=deterministic)(jnp.ones_like(ys[..., -1, :]))

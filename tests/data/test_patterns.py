@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from seqjax.data.series.schema import Schema
+from seqjax.data.series.season import by_calendar
 from seqjax.data.series.stamps import Stamps
 from seqjax.data.series.timeline import Timeline, fit_steps
-from seqjax.tasks.forecaster.season import by_calendar
 from tests.marks import slow_but
 from tests.sequences import read_table
 from tests.texts import write

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from seqjax.data.series.schema import Schema
+from seqjax.data.series.season import by_calendar
 from seqjax.errors import UsageError
-from seqjax.tasks.forecaster.season import by_calendar
 from tests.sequences import read_table
 from tests.texts import write
 

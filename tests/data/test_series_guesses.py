@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from seqjax.data.series.roles import ROLE_FLAGS, roles_of
 from seqjax.data.series.schema import Schema
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
-from seqjax.tasks.forecaster.roles import roles_of
 from tests.marks import needs_pandas_3
 from tests.sequences import read_table
 from tests.texts import write
@@ -28,7 +28,8 @@ def csv(between=",", newest_first=False, **columns):
 
 
 def targets(table, **flags):
-    names = roles_of(table, forecaster.Config(**flags)).targets
+    config = forecaster.Config(**flags)
+    names = roles_of(table, True, **{flag: getattr(config, flag) for flag in ROLE_FLAGS}).targets
     return dict(zip(names, table.numbers(names).T.tolist(), strict=True))
 
 
@@ -84,10 +85,7 @@ def test_a_price_index_is_a_series(read, prices):
 def test_a_row_number_is_no_series(read, name):
     for times in ({"date": ISO}, {}):
         table = read(csv(**{name: range(1, 25)}, **times, x=X))
-        assert (
-            targets(table) == {"x": X}
-            and roles_of(table, forecaster.Config(target_columns="x")).covariates == []
-        )
+        assert targets(table) == {"x": X} and roles_of(table, True, target_columns=["x"]).covariates == []
     assert list(targets(table, target_columns=name)) == [name]
 
 

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Collection, Sequence
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,9 @@ from seqjax.data.series.stamps import Stamps, parse_stamps
 from seqjax.data.series.timeline import Timeline, fit_steps, series_off_steps
 from seqjax.errors import UsageError, listed, shortened
 
+# A series' cells in the id columns, of which a single series has none.
+Id: TypeAlias = tuple[str, ...]
+
 _log = logging.getLogger(__name__)
 
 
@@ -30,12 +33,13 @@ class SeriesTable:
     name: str
     schema: Schema
     cells: pd.DataFrame  # text, indexed by line; without the ids and the times
-    ids: list[tuple[str, ...]]
+    ids: list[Id]
     starts: np.ndarray  # each series' first row, and then the number of rows
     positions: np.ndarray  # each row's step in its series, from 0
     times: Stamps  # without a column of them, each series' rows count from 1
     has_times: bool
     parsed: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # a cache of `numbers`
+    floats: Collection[str] = ()  # columns that were floats in memory, to which no decimal comma applies
 
     def column(self, name: str, flag: str = "") -> str:
         """As this file spells it."""
@@ -49,9 +53,8 @@ class SeriesTable:
     def numbers(self, names: Sequence[str]) -> np.ndarray:
         """`[rows, columns]`, with NaN for what is missing."""
         for name in (name for name in names if name not in self.parsed):
-            self.parsed[name] = parse_numbers(
-                self.cells[self.column(name)], self.schema.decimal, self.name, name
-            )
+            decimal = "." if column_key(name) in self.floats else self.schema.decimal
+            self.parsed[name] = parse_numbers(self.cells[self.column(name)], decimal, self.name, name)
         return np.column_stack([self.parsed[name] for name in names])
 
     def texts(self, name: str) -> np.ndarray:
@@ -88,6 +91,9 @@ def read_series(source: TableSource, layout: TableFormat, flags: TimeFormat, usu
     table, cells, index = read_grid(source, layout, names, usual)
     file, filled = table.name, cells[(cells != "").any(axis=1)]
     separator = table.separator if len(table.columns) > 1 else ""
+    types = () if isinstance(source, str) else source.dtypes.items()
+    if floats := {column_key(str(name)) for name, dtype in types if dtype.kind == "f"}:
+        usual = dataclasses.replace(usual, decimal=usual.decimal or ".")
     schema = infer_schema(filled, file, flags, layout.decimal, separator, usual)
     id_names, time_names = (find_columns(cells, each) for each in (schema.id_column, schema.time_column))
     if not (time_names or id_names or schema.time_column):
@@ -114,7 +120,7 @@ def read_series(source: TableSource, layout: TableFormat, flags: TimeFormat, usu
     schema = dataclasses.replace(schema, header=table.has_names, unit=unit)
     _log.info("%s is read as %s: %s.", file, table.describe(), _described(schema, len(ids)))
     cells = cells.iloc[order].drop(columns=[*id_names, *time_names, *index])
-    return SeriesTable(file, schema, cells, ids, starts, positions, times, bool(time_names))
+    return SeriesTable(file, schema, cells, ids, starts, positions, times, bool(time_names), floats=floats)
 
 
 def _described(schema: Schema, count: int) -> str:
@@ -125,7 +131,7 @@ def _described(schema: Schema, count: int) -> str:
     return "; ".join([*facts, f"decimal mark {schema.decimal!r}"] if schema.decimal else facts)
 
 
-def _series_of_rows(columns: pd.DataFrame, file: str) -> tuple[list[tuple[str, ...]], np.ndarray]:
+def _series_of_rows(columns: pd.DataFrame, file: str) -> tuple[list[Id], np.ndarray]:
     """The ids, in an order that the file's own does not change, and each row's place among them."""
     if not columns.shape[1]:
         return [()], np.zeros(len(columns), int)

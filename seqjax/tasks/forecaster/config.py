@@ -7,6 +7,7 @@ from seqjax.cells import Cell
 from seqjax.data.datasets.sequence_sets import SERIES_SETS
 from seqjax.data.io.row_settings import TableFormat
 from seqjax.data.series.schema import TimeFormat
+from seqjax.data.series.season import MAX_STEPS
 from seqjax.errors import UsageError
 from seqjax.models.config import CELL_HELP, MAX_WIDTH
 from seqjax.settings import Section, as_flag, setting
@@ -14,7 +15,6 @@ from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_forecaster"
 
-MAX_STEPS = 100_000
 _MAX_STATES = 64
 _MAX_DEFAULT_LOOKBACK = 512
 _MAX_DEFAULT_PATCHES = 24

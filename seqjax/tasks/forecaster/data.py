@@ -9,60 +9,59 @@ import numpy as np
 
 from seqjax.data.datasets.sequence_sets import SERIES_SETS
 from seqjax.data.io.hashes import file_hashes
-from seqjax.data.series.reader import SeriesTable, read_series
+from seqjax.data.io.tables import TableSource
+from seqjax.data.series import season as seasons
+from seqjax.data.series.frames import as_table
+from seqjax.data.series.reader import Id, SeriesTable, read_series
+from seqjax.data.series.roles import ROLE_FLAGS, roles_of
 from seqjax.data.series.schema import Schema
+from seqjax.data.series.seen import Seen
 from seqjax.errors import UsageError, listed
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.base import Prepared, inheriting, source_run
-from seqjax.tasks.forecaster import season as seasons
 from seqjax.tasks.forecaster.config import COMMAND, Config
 from seqjax.tasks.forecaster.parts import Part, cut, observed
-from seqjax.tasks.forecaster.preprocessor import History, Id, Preprocessor
-from seqjax.tasks.forecaster.roles import roles_of
-from seqjax.tasks.forecaster.seen import Seen, seen_by
-from seqjax.tasks.forecaster.splits import Split
-from seqjax.training.migration.series import check_unit
-from seqjax.training.run_directory import RunDirectory
+from seqjax.tasks.forecaster.preprocessor import History, Preprocessor
+from seqjax.tasks.forecaster.windows import Split
+from seqjax.training.migration.series import check_unit, recovered_rows
+from seqjax.training.run_directory import RunDirectory, as_archive
 from seqjax.training.splits import Source
 from seqjax.training.stored import stored_config
 
 _log = logging.getLogger(__name__)
 
+_SEEN = "seen_rows.npz"
 _MODEL_SETTINGS = (
     *LAYER_SETTINGS,
     *("model", "lookback", "horizon", "patch_length", "embedding_size", "normalization", "decoding"),
-    *("rescale", "linear_path", "mix_targets", "target_columns", "category_columns"),
-    *("future_covariates", "log_transform"),
+    *("rescale", "linear_path", "mix_targets", *ROLE_FLAGS, "log_transform"),
 )
 
 
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     config, pinned = config.without_unused_settings(), run.pinned()
     if source := source_run(config, run, COMMAND):
-        if (kind := stored_config(source, Config, COMMAND).model) != "rnn":
+        if (kind := stored_config(source, type(config), COMMAND).model) != "rnn":
             raise UsageError(
                 f"--init_from={config.init_from} has --model={kind}, with no network to start from"
             )
         config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
     if config.dataset and not config.split:
         config = dataclasses.replace(config, **SERIES_SETS[config.dataset].settings)  # type: ignore[arg-type]
-    paths = {split: path for split, (path,) in config.files_by_split(SERIES_SETS, {}).items()}
+    given = config.files_by_split(SERIES_SETS, data)
+    tables = {split: as_table(each, f"the {split} data") for split, each in given.items()}
     skips_repeats = "scored_whole" not in pinned
-    preprocessor, files, parts = _read(paths, config, pinned)
+    preprocessor, files, parts = _read(tables, config, pinned)
     check_unit(run, preprocessor)
     sources = {
-        split: Source(each.name, preprocessor.checksum(each), file_hashes([paths[split]]))
+        split: Source(each.name, preprocessor.checksum(each), file_hashes([tables[split]]))
         for split, each in files.items()
     }
-    if (
-        skips_repeats
-        and not config.split
-        and "valid" in sources
-        and sources["valid"].sha256 == sources["train"].sha256
-    ):
+    is_repeated = "valid" in sources and sources["valid"].sha256 == sources["train"].sha256
+    if is_repeated and skips_repeats and not config.split:
         _log.info("--valid holds the same rows as --train, so it is left out.")
-        others = {split: path for split, path in paths.items() if split != "valid"}
-        preprocessor, files, parts = _read(others, dataclasses.replace(config, valid=()), pinned)
+        del tables["valid"]
+        preprocessor, files, parts = _read(tables, config, pinned)
     config, inherited = config.with_series_defaults(preprocessor.has_ids, preprocessor.takes_logs), Seen()
     if source:
         preprocessor, inherited = _inherit(preprocessor, files["train"], source, run, config)
@@ -98,21 +97,34 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
         _log.info(f"{split}: {rows[split]:,} rows, {len(each.origins):,} windows, from {each.name}")
     _log.info(f"Forecasting {config.horizon:,} steps from {config.lookback:,}, with a season of {season:,}.")
     facts = {"examples": rows, "windows": {name: len(each.origins) for name, each in splits.items()}}
-    return Prepared(preprocessor, splits, sources, facts, sum(own.values(), inherited).assets()), config
+    stored = {_SEEN: as_archive(sum(own.values(), inherited).arrays())}
+    return Prepared(preprocessor, splits, sources, facts, stored), config
+
+
+def seen_by(run: RunDirectory, given: SeriesTable) -> Seen:
+    """The rows that a run has trained or validated on. `given` is the table that they are wanted for."""
+    if (run.path / _SEEN).exists():
+        return Seen.from_arrays(run.read_arrays(_SEEN))
+    config, preprocessor = stored_config(run, Config, COMMAND), Preprocessor.load(run)
+    if (found := recovered_rows(run, config, preprocessor, given)) is None:
+        raise UsageError(f"{run.path / _SEEN} is missing, so the rows that the run has seen are not known")
+    season = config.season or 1
+    return sum((Seen.of(table, preprocessor.targets, rows, season) for table, rows in found), Seen())
 
 
 def _read(
-    paths: dict[str, str], config: Config, pinned: dict[str, Any]
+    tables: dict[str, TableSource], config: Config, pinned: dict[str, Any]
 ) -> tuple[Preprocessor, dict[str, SeriesTable], dict[str, Part]]:
     """The preprocessor, the files by flag, and the parts by split. Both of those are oldest first."""
-    named = [*config.target_columns, *config.category_columns, *config.future_covariates]
-    train = read_series(paths["train"], config, config, Schema(named, skips=not pinned.get("even_steps")))
-    roles = roles_of(train, config)
-    parts = cut(observed(train, roles.targets, roles.future), config)
+    flags = {flag: getattr(config, flag) for flag in ROLE_FLAGS}
+    named = [name for names in flags.values() for name in names]
+    train = read_series(tables["train"], config, config, Schema(named, skips=not pinned.get("even_steps")))
+    roles = roles_of(train, config.model == "rnn", **flags)
+    parts = cut(observed(train, roles.targets, roles.future), config, tables)
     preprocessor = Preprocessor.fit(parts["train"].table, parts["train"].rows, roles, config.log_transform)
     files = {"train": parts["train"].table}
-    for split in (name for name in ("valid", "test") if name in paths):
-        table = preprocessor.read(paths[split], config, config, any_unit=not train.schema.skips)
+    for split in (name for name in ("valid", "test") if name in tables):
+        table = preprocessor.read(tables[split], config, config, any_unit=not train.schema.skips)
         files[split] = observed(table, roles.targets, roles.future)
         parts[split] = Part.whole(files[split])
     return preprocessor, files, {name: parts[name] for name in ("train", "valid", "test") if name in parts}

@@ -3,48 +3,50 @@
 import logging
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import TableFormat
+from seqjax.data.io.tables import TableSource
+from seqjax.data.series.frames import as_history, as_table, is_table
 from seqjax.data.series.patterns import Even
-from seqjax.data.series.reader import SeriesTable
+from seqjax.data.series.reader import Id, SeriesTable
+from seqjax.data.series.scaling import Scale
 from seqjax.data.series.schema import TimeFormat
 from seqjax.data.series.stamps import Stamps
 from seqjax.data.series.timeline import Timeline
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
+from seqjax.models.probe import ProbeInputs
+from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.pictures import save_png
-from seqjax.tasks.base import BuiltInModel, File, Files, Plot, as_sources
+from seqjax.tasks.base import BuiltInModel, Plot
+from seqjax.tasks.forecaster import scoring
+from seqjax.tasks.forecaster.data import seen_by
 from seqjax.tasks.forecaster.output import Forecast, SeriesForecast
 from seqjax.tasks.forecaster.parts import Part, observed
-from seqjax.tasks.forecaster.preprocessor import History, Id
-from seqjax.tasks.forecaster.scaling import Scale
-from seqjax.tasks.forecaster.seen import seen_by
-from seqjax.tasks.forecaster.splits import Split
-from seqjax.tasks.forecaster.windows import Steps
+from seqjax.tasks.forecaster.preprocessor import History
+from seqjax.tasks.forecaster.windows import Split, Steps
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.series import with_calendar
 
 _log = logging.getLogger(__name__)
+
+_PROBED_ROWS = 64
 
 
 class TrainedModel(BuiltInModel):
     noun, formats = "a forecaster", ("csv", "jsonl")
 
     def evaluate(
-        self,
-        files: Files,
-        file_format: TableFormat | None = None,
-        times: TimeFormat | None = None,
+        self, files: Any, file_format: TableFormat | None = None, times: TimeFormat | None = None
     ) -> Metrics:
         """Scores a table. Its first `lookback` steps, and rows that the run has seen, are history only."""
-        path, *others = as_sources(files)
-        if others:
-            raise UsageError(f"--test names {1 + len(others)} files; expected one table")
-        table, preprocessor = self._read(path, file_format, times), self.preprocessor
+        path, preprocessor = as_table(files, "--test"), self.preprocessor
+        table = self._read(path, file_format, times)
         table = observed(table, preprocessor.targets, preprocessor.future)
         part = Part.whole(table).without(seen_by(self.run, table), preprocessor.targets)
         own_files = self.run.pinned().get("scored_whole", ())
@@ -56,26 +58,23 @@ class TrainedModel(BuiltInModel):
         scores = self.task.evaluate(self.params, self.state, split)
         return scores | {"examples": part.new_rows, "windows": len(split.origins)}
 
-    def predict(self, history: ArrayLike, id: str | int | Sequence[str | int] = ()) -> Forecast:
+    def predict(self, history: Any, id: str | int | Sequence[str | int] = ()) -> Forecast:
         """Continues `[steps, columns]`: the targets and then any covariates, with NaN for what is missing.
 
-        `id` names one of a run's many series. Without it, the history is that of a new one.
+        `id` names one of a run's many series. Without it, the history is that of a new one. A table that
+        also has times, ids or categories is read as by `predict_file`.
         """
-        key = tuple(map(str, np.atleast_1d(np.array(id, object))))
+        key, preprocessor = tuple(map(str, np.atleast_1d(np.array(id, object)))), self.preprocessor
+        if not key and is_table(history, preprocessor.columns, by_index=not preprocessor.has_ids):
+            return self.predict_file(history)
         steps, origins = self._last_steps({key: self._history(history)}, "the history")
-        timeline = Timeline(Even(1), Stamps(origins, origins))
-        return Forecast(
-            self.preprocessor.targets, self._forecasts(steps, origins, {(): timeline}), self.config.coverage
-        )
+        return self._forecast(steps, origins, {(): Timeline(Even(1), Stamps(origins, origins))})
 
     def predict_file(
-        self,
-        path: File,
-        file_format: TableFormat | None = None,
-        times: TimeFormat | None = None,
+        self, path: Any, file_format: TableFormat | None = None, times: TimeFormat | None = None
     ) -> Forecast:
-        """Continues each series of a table or a DataFrame. The path "-" is standard input."""
-        table = with_calendar(self._read(path, file_format, times))
+        """Continues each series of a table, in a file or in memory. The path "-" is standard input."""
+        table = with_calendar(self._read(as_table(path, "the input"), file_format, times))
         steps, origins = self._last_steps(self.preprocessor.histories(table), table.name)
         timelines = {
             key: table.timeline(first + np.searchsorted(table.positions[first:stop], known - 1))
@@ -83,15 +82,9 @@ class TrainedModel(BuiltInModel):
                 table.ids, table.starts, table.starts[1:], origins - steps.starts[:-1], strict=False
             )
         }
-        id_column, time_column = (
-            table.schema.id_column or "",
-            table.schema.time_column if table.has_times else None,
-        )
-        id_columns = id_column.split(",", len(table.ids[0]) - 1) if table.ids[0] else []
-        series = self._forecasts(steps, origins, timelines)
-        return Forecast(
-            self.preprocessor.targets, series, self.config.coverage, time_column or "step", id_columns
-        )
+        id_columns = (table.schema.id_column or "").split(",", len(table.ids[0]) - 1) if table.ids[0] else []
+        time_column = table.schema.time_column if table.has_times else "step"
+        return self._forecast(steps, origins, timelines, time_column=time_column, id_columns=id_columns)
 
     def evaluate_command(self, paths: Sequence[str], files: TableFormat, times: TimeFormat) -> Metrics:
         return self.evaluate(paths, files, times)
@@ -110,21 +103,43 @@ class TrainedModel(BuiltInModel):
         rows = [steps.windows(origins, self.config) for steps, origins in parts]
         return Inputs(*map(np.concatenate, zip(*rows, strict=True)))
 
-    def _read(self, source: File, layout: TableFormat | None, times: TimeFormat | None) -> SeriesTable:
-        return self.preprocessor.read(as_sources(source)[0], layout or TableFormat(), times or TimeFormat())
+    def probe_inputs(self, text: str | None, path: str | None) -> ProbeInputs:
+        """The recurrent layers, on windows from all over a table. The first is its first target's last."""
+        config, preprocessor = self.config, self.preprocessor
+        if not self.task.takes_steps:
+            raise UsageError(f"the run has --model={config.model}, and so no recurrent layers")
+        if text is not None or path is None:
+            raise UsageError(
+                f"a forecaster reads a table. Give one that has {listed(preprocessor.columns)} with --input"
+            )
+        (lookback, horizon), table = config.window, self._read(path, None, None)
+        # The recurrent layers read no covariate of the horizon, so the table need not have those.
+        ahead = [(0, horizon * bool(preprocessor.future)), (0, 0)]
+        histories = {
+            key: History(np.pad(numbers, ahead, constant_values=np.nan), np.pad(codes, ahead))
+            for key, (numbers, codes) in preprocessor.histories(table).items()
+        }
+        steps, lasts = self._last_steps(histories, table.name)
+        firsts = np.minimum(steps.starts[:-1] + lookback, lasts)
+        origins = np.concatenate(
+            [np.arange(last, first - 1, -1) for first, last in zip(firsts, lasts, strict=True)]
+        )
+        count = min(len(origins), max(1, _PROBED_ROWS // len(preprocessor.targets)))
+        inputs = steps.windows(origins[np.linspace(0, len(origins) - 1, count).astype(int)], config)
+        stack, weights, xs = recurrent_inputs(lambda: self.task.predict(self.params, inputs))
+        # Each step of the layers is a patch, which is named by its last step.
+        lags = np.arange(xs.shape[1])[::-1] * getattr(self.model, "patch_length", 1)
+        return ProbeInputs(stack, weights, xs, [f"t-{lag}" if lag else "t" for lag in lags])
 
-    def _history(self, history: ArrayLike) -> History:
-        preprocessor, values = self.preprocessor, np.asarray(history, float)
-        values = values[:, None] if values.ndim == 1 else values
-        if preprocessor.categories:
-            raise UsageError(
-                f"this model also needs the categories {listed(preprocessor.categories)}; use predict_file"
-            )
-        if values.ndim != 2 or values.shape[1] != len(preprocessor.columns) or not len(values):
-            raise UsageError(
-                f"the history has shape {values.shape}; expected [steps, {len(preprocessor.columns)}], "
-                f"for {listed(preprocessor.columns)}"
-            )
+    def _read(self, source: TableSource, layout: TableFormat | None, times: TimeFormat | None) -> SeriesTable:
+        return self.preprocessor.read(source, layout or TableFormat(), times or TimeFormat())
+
+    def _history(self, history: Any) -> History:
+        if categories := self.preprocessor.categories:
+            raise UsageError(f"this model also needs the categories {listed(categories)}; use predict_file")
+        values = as_history(
+            history, self.preprocessor.columns, in_memory=not (self.config.train or self.config.dataset)
+        )
         return History(values, np.zeros((len(values), 0), np.int32))
 
     def _last_steps(self, histories: dict[Id, History], name: str) -> tuple[Steps, np.ndarray]:
@@ -153,17 +168,16 @@ class TrainedModel(BuiltInModel):
         steps = Steps.of(encoded)
         return steps, steps.starts[:-1] + ends
 
-    def _forecasts(
-        self, steps: Steps, origins: np.ndarray, timelines: dict[Id, Timeline]
-    ) -> list[SeriesForecast]:
-        scorer, units = self.task.scorer(self.state), steps.scale_at(origins)
-        _, found, scale = map(
-            np.concatenate, zip(*scorer.forecasts(self.params, steps, origins), strict=True)
-        )
-        reach = scorer.widths() * scale
+    def _forecast(
+        self, steps: Steps, origins: np.ndarray, timelines: dict[Id, Timeline], **columns: Any
+    ) -> Forecast:
+        parts = scoring.forecasts(self.task, self.params, steps, origins)
+        _, found, scale = map(np.concatenate, zip(*parts, strict=True))
+        units, reach = steps.scale_at(origins), scoring.widths_of(self.state, self.config.window[1]) * scale
         histories = (
             Scale(*own).decode(steps.inputs.targets[first:origin])
             for first, origin, *own in zip(steps.starts[:-1], origins, *steps.scales, strict=True)
         )
-        bounds = map(units.decode, (found, scorer.bounded(found - reach, units), found + reach))
-        return list(map(SeriesForecast, timelines, *bounds, histories, timelines.values()))
+        bounds = map(units.decode, (found, self.preprocessor.bounded(found - reach, units), found + reach))
+        series = list(map(SeriesForecast, timelines, *bounds, histories, timelines.values()))
+        return Forecast(self.preprocessor.targets, series, self.config.coverage, **columns)

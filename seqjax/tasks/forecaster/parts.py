@@ -2,16 +2,16 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from seqjax.data.series.numbers import are_missing
 from seqjax.data.series.reader import SeriesTable
+from seqjax.data.series.seen import Seen
 from seqjax.errors import UsageError, listed
 from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.seen import Seen
 
 _log = logging.getLogger(__name__)
 
@@ -70,10 +70,13 @@ def observed(table: SeriesTable, targets: Sequence[str], future: Sequence[str]) 
     return table.take(rows <= np.repeat(lasts, np.diff(table.starts)))
 
 
-def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
-    """Each series gives up its own last rows, and any others that lie in the table's last times."""
-    lengths, shares = np.diff(table.starts), config.split or ((1.0, 0.0) if config.valid else (0.9, 0.1))
-    if not (config.split or config.valid):
+def cut(table: SeriesTable, config: Config, given: Collection[str]) -> dict[str, Part]:
+    """Each series gives up its own last rows, and any others that lie in the table's last times.
+
+    `given` names the splits that have a table of their own.
+    """
+    lengths, shares = np.diff(table.starts), config.split or ((1.0, 0.0) if "valid" in given else (0.9, 0.1))
+    if not (config.split or "valid" in given):
         _log.info("There is no --split or --valid, so the last tenth of the rows is held out.")
     totals, longest = np.cumsum(shares), int(lengths.max())
     if totals[-1] > max(longest, 1 + 1e-9):
@@ -87,7 +90,7 @@ def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
         ends = [
             count - longest + total if totals[-1] > 1 + 1e-9 else np.round(total * count) for total in totals
         ]
-        if table.ids[0] and config.horizon and not (config.split or config.valid):
+        if table.ids[0] and config.horizon and not (config.split or "valid" in given):
             ends[0] = np.minimum(ends[0], count - config.horizon)
         return np.sum([count - 1 - later >= end for end in ends], 0)
 
@@ -106,11 +109,11 @@ def cut(table: SeriesTable, config: Config) -> dict[str, Part]:
     names = dict(enumerate(("train", "valid", "test")[: len(shares)]))
     names = {index: split for index, split in names.items() if (found == index).any()}
     for split in ("valid", "test"):
-        if split in names.values() and getattr(config, split):
+        if split in names.values() and split in given:
             raise UsageError(
                 f"--{split} and {config.split_flag} both give a {split} split. Give it 0 rows in --split"
             )
-    if 0 not in names or not (1 in names or config.valid):
+    if 0 not in names or not (1 in names or "valid" in given):
         cause = f"{config.split_flag} leaves" if config.split else "it is too short, with"
         raise UsageError(
             f"{table.name} has {longest:,} rows{' in its longest series' * bool(table.ids[0])}: "

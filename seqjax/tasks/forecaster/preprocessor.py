@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,19 +14,17 @@ import pandas as pd
 from seqjax.data.io.hashes import content_hash
 from seqjax.data.io.row_settings import TableFormat
 from seqjax.data.io.tables import TableSource
+from seqjax.data.series.frames import named_by_position
 from seqjax.data.series.patterns import pattern_from
-from seqjax.data.series.reader import SeriesTable, read_series
+from seqjax.data.series.reader import Id, SeriesTable, read_series
+from seqjax.data.series.roles import Roles
+from seqjax.data.series.scaling import MIN_VALUES, Scale, logs_fit_better
 from seqjax.data.series.schema import NONE, Schema, TimeFormat
 from seqjax.data.series.timeline import Unit
 from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
-from seqjax.tasks.forecaster.roles import Roles
-from seqjax.tasks.forecaster.scaling import MIN_VALUES, Scale, logs_fit_better
 from seqjax.training.migration.series import migrated_columns
 from seqjax.training.run_directory import RunDirectory
-
-# A series' cells in the id columns, of which a single series has none.
-Id: TypeAlias = tuple[str, ...]
 
 _log = logging.getLogger(__name__)
 
@@ -107,7 +105,7 @@ class Preprocessor:
         self, source: TableSource, layout: TableFormat, flags: TimeFormat, any_unit: bool = False
     ) -> SeriesTable:
         """As the training file was read, unless the flags or the file say otherwise."""
-        table = read_series(source, layout, flags, self.schema)
+        table = read_series(named_by_position(source, self.columns), layout, flags, self.schema)
         if self.has_ids != bool(table.ids[0]):
             trained = f"many series, by {self.schema.id_column!r}" if self.has_ids else "a single series"
             raise UsageError(f"--id_column={flags.id_column}: the run was trained on {trained}")
@@ -168,6 +166,23 @@ class Preprocessor:
         known, coded = self._known_ahead
         inputs = Inputs(targets, numbers[:, ~known], codes[:, ~coded], numbers[:, known], codes[:, coded])
         return inputs, scale.columns(count)
+
+    def blank_inputs(self, lookback: int, horizon: int) -> Inputs:
+        """One window of zeros."""
+        (known, coded), whole = self._known_ahead, lookback + horizon
+        return Inputs(
+            np.zeros((1, lookback, len(self.targets)), np.float32),
+            np.zeros((1, lookback, np.sum(~known)), np.float32),
+            np.zeros((1, lookback, np.sum(~coded)), np.int32),
+            np.zeros((1, whole, known.sum()), np.float32),
+            np.zeros((1, whole, coded.sum()), np.int32),
+        )
+
+    def bounded(self, found: np.ndarray, units: Scale) -> np.ndarray:
+        """Forecasts with 0 in place of negative values, for targets such as counts."""
+        if not any(self.nonnegative):
+            return found
+        return np.maximum(found, np.where(self.nonnegative, units.encode(np.zeros(())), -np.inf))
 
     @functools.cached_property
     def _known_ahead(self) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ import pytest
 from seqjax.data.io.hashes import file_hashes
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
-from seqjax.tasks.forecaster.data import prepare
+from seqjax.tasks.forecaster.data import read_data
 from seqjax.training.run_directory import RunDirectory
 from tests.sequences import forecasting, series
 from tests.texts import write
@@ -52,7 +52,7 @@ def origins(**tables_and_settings):
         name: save(value, f"{name}.csv") if isinstance(value, pd.DataFrame) else value
         for name, value in tables_and_settings.items()
     }
-    splits = prepare(forecasting(**given), RunDirectory("new"))[0].splits
+    splits = read_data(forecasting(**given), RunDirectory("new"), {})[0].splits
     return {name: each.origins[[0, -1]].tolist() for name, each in splits.items() if name != "train"}
 
 
@@ -209,9 +209,10 @@ def test_a_run_of_format_1_keeps_its_steps_and_its_split(old):
     hours = pd.date_range("2021-03-01", periods=240, freq="h")
     table = series(180).assign(date=hours[hours.hour >= 6])
     config = forecaster.Config(train=save(table[:144], "a.csv"), valid=save(table), model="ar")
-    found = [prepare(config, RunDirectory(name)) for name in ("old", "new")]
+    found = [read_data(config, RunDirectory(name), {}) for name in ("old", "new")]
     assert [
-        (len(data.splits["train"].answers), data.rows["valid"], chosen.season) for data, chosen in found
+        (len(data.splits["train"].answers), data.facts["examples"]["valid"], chosen.season)
+        for data, chosen in found
     ] == [
         (8 * 24 - 6, 180, 24),
         (144, 36, 18),

@@ -12,7 +12,7 @@ import pytest
 
 from seqjax.errors import UsageError
 from seqjax.tasks import forecaster
-from seqjax.tasks.forecaster.data import prepare
+from seqjax.tasks.forecaster.data import read_data
 from seqjax.training.run_directory import RunDirectory
 from tests.marks import needs_pandas_3, slow_but
 from tests.sequences import forecasting, series
@@ -47,7 +47,8 @@ def train(table, workdir, **settings):
 
 
 def prepared(table, **settings):
-    return prepare(forecasting(train=save(table), **{"id_column": "shop"} | settings), RunDirectory("new"))[0]
+    config = forecasting(train=save(table), **{"id_column": "shop"} | settings)
+    return read_data(config, RunDirectory("new"), {})[0]
 
 
 def settings_of(model):
@@ -154,7 +155,7 @@ def test_series_that_end_together_are_cut_at_one_time(split):
 
 def test_short_series_each_hold_out_a_horizon():
     data = prepared(shops().groupby("shop").head(20).drop(columns="date"))
-    assert data.rows == {"train": 60, "valid": 20} and len(data.splits["valid"].origins) == 4
+    assert data.facts["examples"] == {"train": 60, "valid": 20} and len(data.splits["valid"].origins) == 4
 
 
 def test_empty_values_that_pad_a_series_change_nothing(run):
@@ -233,7 +234,7 @@ def test_future_covariates_shape_the_forecast(count):
 def test_only_future_covariates_reach_into_the_horizon():
     table = promoted(0, 60).assign(other=lambda each: each["price"] ** 2)
     config = forecasting(train=save(table), target_columns="sales", future_covariates="price")
-    data, config = prepare(config, RunDirectory("new"))
+    data, config = read_data(config, RunDirectory("new"), {})
     window = data.splits["train"].steps.windows(np.array([20]), config)
     scaled = (table[["price", "other"]] - table[:54].mean(numeric_only=True)) / table[:54].std(
         ddof=0, numeric_only=True
@@ -278,7 +279,7 @@ def test_a_run_resumes_from_its_flags_and_can_be_fine_tuned(cli):
     )
     # The source has trained on six tenths of each series.
     data = prepared(shops(), init_from="run", split=(0.5, 0.5))
-    assert data.rows["valid"] == 0.4 * len(shops())
+    assert data.facts["examples"]["valid"] == 0.4 * len(shops())
 
 
 def test_a_category_may_be_spelled_as_a_spreadsheet_saves_it():
@@ -299,7 +300,10 @@ def test_one_long_series_leaves_the_others_their_training_rows():
     days = series(1500)
     table = pd.concat([days.assign(shop="old"), *(days[-100:].assign(shop=name) for name in "abc")])
     data = prepared(table, model="ar")
-    assert len(data.preprocessor.series_scales) == 4 and data.rows == {"train": 1800 - 80, "valid": 4 * 20}
+    assert len(data.preprocessor.series_scales) == 4 and data.facts["examples"] == {
+        "train": 1800 - 80,
+        "valid": 4 * 20,
+    }
 
 
 def test_counts_get_no_negative_forecast():

@@ -1,6 +1,7 @@
 """Which of a table's columns are targets, and which are covariates."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from seqjax.data.io.tables import place
@@ -8,7 +9,8 @@ from seqjax.data.series.numbers import are_mostly_numbers
 from seqjax.data.series.reader import SeriesTable
 from seqjax.data.series.schema import is_identifier
 from seqjax.errors import UsageError, listed, shortened
-from seqjax.tasks.forecaster.config import Config
+
+ROLE_FLAGS = ("target_columns", "category_columns", "future_covariates")
 
 _log = logging.getLogger(__name__)
 
@@ -25,10 +27,10 @@ class Roles(NamedTuple):
     future: list[str]  # those of both kinds that are known in advance
 
 
-def roles_of(table: SeriesTable, config: Config) -> Roles:
+def roles_of(table: SeriesTable, takes_covariates: bool, **flags: Sequence[str]) -> Roles:
+    """`flags` are those of `ROLE_FLAGS` that are given."""
     named, coded, future = (
-        list(dict.fromkeys(table.column(name, flag) for name in getattr(config, flag)))
-        for flag in ("target_columns", "category_columns", "future_covariates")
+        list(dict.fromkeys(table.column(name, flag) for name in flags.get(flag, ()))) for flag in ROLE_FLAGS
     )
     if both := [name for name in named if name in future]:
         raise UsageError(f"{listed(both)} is in both --target_columns and --future_covariates")
@@ -54,7 +56,7 @@ def roles_of(table: SeriesTable, config: Config) -> Roles:
             f"besides any times, it has {listed(table.cells) or 'none'}"
         )
     wanted = [name for name in others if name in (*coded, *future) or (named and name not in labels)]
-    used = wanted if config.model == "rnn" else []
+    used = wanted if takes_covariates else []
     _log.info("Targets: %s.%s", listed(targets), f" Covariates: {listed(used)}." if used else "")
     if unused := [name for name in others if name not in used]:
         _log.info(

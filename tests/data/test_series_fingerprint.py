@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from seqjax.tasks.forecaster.fingerprint import Fingerprint
+from seqjax.data.series.fingerprint import Fingerprint
 
 STEPS, SEEN = np.arange(900.0), 600
 KINDS = {

@@ -8,7 +8,8 @@ from scipy import signal
 from seqjax.data.series.patterns import DAY, HOUR, MINUTE, MONTH, WEEK, Cycle, MonthDays
 from seqjax.data.series.schema import Schema
 from seqjax.data.series.stamps import UNIX_FORMATS
-from seqjax.tasks.forecaster.config import MAX_STEPS
+
+MAX_STEPS = 100_000  # of a season, a horizon or a window
 
 _MIN_AUTOCORRELATION = 0.3
 _MAX_COLUMNS, _MAX_SERIES, _MAX_LENGTH = 32, 256, 2**15

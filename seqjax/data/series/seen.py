@@ -4,21 +4,13 @@ import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from seqjax.data.series.reader import SeriesTable
-from seqjax.errors import UsageError
-from seqjax.tasks.forecaster.config import COMMAND, Config
-from seqjax.tasks.forecaster.fingerprint import Fingerprint
-from seqjax.tasks.forecaster.preprocessor import Id, Preprocessor
-from seqjax.training.migration.series import recovered_rows
-from seqjax.training.run_directory import RunDirectory, as_archive
-from seqjax.training.stored import stored_config
-
-FILE = "seen_rows.npz"
+from seqjax.data.series.fingerprint import Fingerprint
+from seqjax.data.series.reader import Id, SeriesTable
 
 
 class Rows(NamedTuple):
@@ -79,34 +71,22 @@ class Seen:
         found = np.concatenate(parts)
         return found | (found.mean(1, keepdims=True) > 0.5)
 
-    def assets(self) -> dict[str, bytes]:
+    def arrays(self) -> dict[str, np.ndarray]:
         """The series' arrays are joined, since an archive with some for each of thousands is slow."""
         arrays = {"roles": np.frombuffer(json.dumps([rows[1:] for rows in self.series]).encode(), np.uint8)}
         for field in dataclasses.fields(Fingerprint):
             parts = [getattr(rows.fingerprint, field.name) for rows in self.series]
             arrays |= {field.name: np.concatenate(parts), f"{field.name}_ends": np.cumsum([*map(len, parts)])}
-        return {FILE: as_archive(arrays)}
+        return arrays
 
     @classmethod
-    def load(cls, run: RunDirectory) -> Self:
-        if not (run.path / FILE).exists():
-            raise UsageError(f"{run.path / FILE} is missing, so the rows that the run has seen are not known")
-        arrays, names = run.read_arrays(FILE), (field.name for field in dataclasses.fields(Fingerprint))
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        names = (field.name for field in dataclasses.fields(Fingerprint))
         prints = map(Fingerprint, *(np.split(arrays[name], arrays[f"{name}_ends"][:-1]) for name in names))
         roles = json.loads(arrays["roles"].tobytes())
         return cls(
             tuple(Rows(each, tuple(key), *rest) for each, (key, *rest) in zip(prints, roles, strict=True))
         )
-
-
-def seen_by(run: RunDirectory, given: SeriesTable) -> Seen:
-    """`given` is the table that they are wanted for."""
-    if not (run.path / FILE).exists():
-        config, preprocessor = stored_config(run, Config, COMMAND), Preprocessor.load(run)
-        if (found := recovered_rows(run, config, preprocessor, given)) is not None:
-            season = config.season or 1
-            return sum((Seen.of(table, preprocessor.targets, rows, season) for table, rows in found), Seen())
-    return Seen.load(run)
 
 
 def _by_series(table: SeriesTable, targets: Sequence[str]) -> Iterator[tuple[Id, np.ndarray, np.ndarray]]:

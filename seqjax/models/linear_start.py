@@ -6,8 +6,6 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.memory import check_fits
 from seqjax.models.forecaster import Forecaster, Inputs, features, forward_fill, linear_gain
-from seqjax.tasks.forecaster.config import Config
-from seqjax.tasks.forecaster.splits import Split
 
 _MAX_LAGS = 1024
 _MAX_VALUES, _MAX_WINDOWS = 2**24, 2**14
@@ -20,15 +18,18 @@ def check_size(lookback: int, horizon: int) -> None:
     check_fits(16 * lookback * horizon, "the linear path", "--lookback or --horizon, or give --nolinear_path")
 
 
-def with_ridge_regression(params: Params, model: Forecaster, train: Split, config: Config) -> Params:
-    """`params`, with the linear path fitted to the training split, and a network that adds nothing yet."""
-    lookback, columns = config.window[0], sum(each.shape[1] for each in train.steps.inputs)
-    limit = max(1, _MAX_VALUES // ((lookback + model.horizon) * columns))
-    origins = train.thinned(min(limit, _MAX_WINDOWS)).origins
-    inputs, future = train.steps.windows(origins, config), train.future_targets(origins, model.horizon)
-    past = inputs.targets
-    if config.future_covariates:
-        kernel, effects = _effects(params, inputs, future, min(config.season or 1, lookback))
+def most_windows(steps: int, columns: int) -> int:
+    """How many to fit on, if each has so many steps with its horizon."""
+    return min(max(1, _MAX_VALUES // (steps * columns)), _MAX_WINDOWS)
+
+
+def with_ridge_regression(
+    params: Params, model: Forecaster, inputs: Inputs, future: np.ndarray, season: int
+) -> Params:
+    """`params`, with the linear path fitted to these windows, and a network that adds nothing yet."""
+    past, lookback = inputs.targets, inputs.targets.shape[1]
+    if "effects" in params:
+        kernel, effects = _effects(params, inputs, future, min(season, lookback))
         params = {
             **params,
             "effects": {"kernel": kernel},
