@@ -14,7 +14,7 @@ from seqjax.layers import Stack
 
 def recurrent_inputs(apply: Callable[[], Any]) -> tuple[Stack, Params, np.ndarray]:
     """Of the first `Recurrent` that `apply` calls: its layers, their weights and their inputs `[B, T, D]`."""
-    found = []
+    found: list[Any] = []
 
     def watch(call: Callable[..., Any], arguments: Any, options: Any, context: Any) -> Any:
         if isinstance(module := context.module, Recurrent) and context.method_name == "__call__":

@@ -183,8 +183,11 @@ class Task(BuiltInTask):
         found = self.bound(params, key)(batch.inputs, deterministic=key is None)
         errors = jnp.where(jnp.isnan(batch.future_targets), 0, found - jnp.nan_to_num(batch.future_targets))
         count = jnp.sum(~jnp.isnan(batch.future_targets), (1, 2)).clip(1)
-        mse, mae = jnp.sum(errors**2, (1, 2)) / count, jnp.sum(jnp.abs(errors), (1, 2)) / count
-        return mae if self.config.loss == "mae" else mse, {"loss": mse, "mae": mae}
+        mse = jnp.sum(errors**2, (1, 2)) / count
+        if self.config.loss != "mae":
+            return mse, {}
+        mae = jnp.sum(jnp.abs(errors), (1, 2)) / count
+        return mae, {"loss": mse, "mae": mae}
 
     def validate(self, params: Params, state: Any, step: int) -> tuple[Any, Metrics]:
         state = {"interval_widths": scoring.fit_widths(self, params, self.splits["train"], self.validation)}
