@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from seqjax.tasks.classifier.rows import read_named_set
+from seqjax.data.labelled import read_named_set
 
 RECIPES = Path(__file__).parent / "recipes"
 SEEDS = (0, 1, 2)

@@ -3,7 +3,7 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from seqjax.data.batching import MAX_BUCKETS, Ragged, TrainingBuckets, scoring_batches
-from seqjax.tasks.classifier.tfidf import TfidfNgrams
+from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.tasks.standardiser import Standardiser
 from seqjax.training.migration.rows import _stratified_tenth
 

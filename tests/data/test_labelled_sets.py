@@ -5,7 +5,7 @@ import pytest
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
-from seqjax.tasks.classifier.rows import read_labelled, read_named_set
+from seqjax.data.labelled import read_labelled, read_named_set
 
 
 def local(path):

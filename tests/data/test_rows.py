@@ -15,8 +15,8 @@ from seqjax.data.io import npz
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.io.rows import RowReader
 from seqjax.data.io.schema import Schema
+from seqjax.data.labelled import read_labelled
 from seqjax.errors import UsageError
-from seqjax.tasks.classifier.rows import read_labelled
 from tests.labelled import as_csv
 from tests.texts import write
 

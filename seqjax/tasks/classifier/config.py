@@ -8,12 +8,12 @@ from typing import Self
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.text.row_tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.errors import UsageError, shortened
 from seqjax.models.config import MAX_WIDTH
 from seqjax.models.feedforward import ACTIVATIONS
 from seqjax.settings import Section, as_flag, setting
 from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
-from seqjax.tasks.classifier.row_tokenizer import DEFAULT_VOCAB_SIZES
 
 COMMAND = "train_classifier"
 MAX_LENGTH = 100_000

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.labelled import LabelledRows
+from seqjax.data.text.row_tokenizer import suitable_kind
 from seqjax.errors import UsageError
 from seqjax.tasks import lm
 from seqjax.tasks.base import Prepared, source_run
@@ -13,8 +15,6 @@ from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_preprocessor, pretrained_source
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor, feature_count, stored_tokenizer
-from seqjax.tasks.classifier.row_tokenizer import suitable_kind
-from seqjax.tasks.classifier.rows import LabelledRows
 from seqjax.tasks.classifier.splits import find_labels, make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.training.checkpoints import Checkpoints

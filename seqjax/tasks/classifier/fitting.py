@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
+from seqjax.data.text.hub import read_token_table
+from seqjax.data.text.row_tokenizer import RowTokenizer
+from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
-from seqjax.tasks.classifier.hub import read_token_table
 from seqjax.tasks.classifier.preprocessor import (
     Examples,
     Preprocessor,
@@ -19,8 +21,6 @@ from seqjax.tasks.classifier.preprocessor import (
     feature_count,
     numbers_of,
 )
-from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
-from seqjax.tasks.classifier.tfidf import TfidfNgrams
 from seqjax.tasks.standardiser import Standardiser
 from seqjax.training.splits import Source
 

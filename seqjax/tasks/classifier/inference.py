@@ -14,6 +14,7 @@ from seqjax.data.io.hashes import file_hashes
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.rows import RowReader
 from seqjax.data.io.tables import TableSource, format_by_name, name_of
+from seqjax.data.labelled import LabelledRows
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Inputs
 from seqjax.models.probe import ProbeInputs
@@ -25,7 +26,6 @@ from seqjax.tasks.classifier import report
 from seqjax.tasks.classifier.model import make_stack
 from seqjax.tasks.classifier.output import Predictions, write_csv, write_json_lines
 from seqjax.tasks.classifier.preprocessor import Examples
-from seqjax.tasks.classifier.rows import LabelledRows
 from seqjax.tasks.classifier.scoring import (
     Scores,
     accuracy_and_macro_f1,

@@ -11,9 +11,9 @@ import pandas as pd
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.schema import Schema
 from seqjax.data.io.tables import place
+from seqjax.data.labelled import LabelledRows, read_labelled, read_named_set
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.tasks.classifier.config import Config
-from seqjax.tasks.classifier.rows import LabelledRows, read_labelled, read_named_set
 from seqjax.tasks.splitting import Split, split_rows
 from seqjax.training.run_directory import RunDirectory
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.errors import UsageError
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks import lm
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.preprocessor import Preprocessor
-from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
 from seqjax.tasks.lm import transfer
 from seqjax.tasks.lm.data import TOKENIZER_FILE
 from seqjax.training.run_directory import RunDirectory

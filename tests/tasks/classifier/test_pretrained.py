@@ -7,9 +7,9 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from seqjax.data.io.vectors import read_vectors
+from seqjax.data.text.hub import read_token_table
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier
-from seqjax.tasks.classifier.hub import read_token_table
 from tests.labelled import as_csv, config
 from tests.texts import write
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.errors import UsageError
-from seqjax.tasks.classifier.row_tokenizer import RowTokenizer
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = f"{_WEIGHTS}.index.json"

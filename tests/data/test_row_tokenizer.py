@@ -5,7 +5,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqjax.tasks.classifier.row_tokenizer import RowTokenizer, suitable_kind
+from seqjax.data.text.row_tokenizer import RowTokenizer, suitable_kind
 
 
 def pieces(kind, text, max_length=20, lowercase=True):
