@@ -1,24 +1,25 @@
-"""The labelled rows of a split, from files or from a named data set."""
+"""The labelled rows of a split, from files, from memory or from a named data set."""
 
 import collections
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.hashes import content_hash, file_hashes
+from seqjax.data.io.labelled_objects import as_tables
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.io.rows import RowReader
 from seqjax.data.io.schema import Schema
-from seqjax.data.io.tables import TableSource, name_of
 from seqjax.data.splits import folded, row_keys
 from seqjax.errors import UsageError
+
+MADE_TEST = "a fixed fifth of"  # starts the name of a test split that is not official
 
 # A shorter text, such as an empty one or a name, may be that of many different rows.
 _MIN_DISTINCTIVE_LENGTH = 20
@@ -45,11 +46,12 @@ class LabelledRows:
                     inputs[index] = "|".join([text, *map(str, cells)])
         return row_keys(inputs)
 
-    def answers(self) -> list[str]:
+    def answers(self) -> list[Any]:
         return self.frame["label"].tolist()
 
     def classes(self) -> list[tuple[str]]:
-        return [(label,) for label in self.answers()]
+        """Numbers count as one class."""
+        return [(label if isinstance(label, str) else "",) for label in self.answers()]
 
     def take(self, chosen: np.ndarray, name: str | None = None) -> Self:
         return dataclasses.replace(self, name=name or self.name, frame=self.frame[chosen])
@@ -61,26 +63,34 @@ class LabelledRows:
 
 
 def read_labelled(
-    files: Sequence[TableSource], settings: RowSettings, trained_on: Schema | None = None
+    data: Any, settings: RowSettings, trained_on: Schema | None = None, name: str | None = None
 ) -> tuple[LabelledRows, Schema]:
-    """The rows of these files, and the first one's schema."""
-    frames, schemas, skipped = [], [], collections.Counter[str]()
-    for file in files:
-        reader = RowReader(file, settings, labelled=True, trained_on=trained_on)
+    """The rows of files or objects, and the first one's schema. `name` stands for objects in messages."""
+    frames, readers, tables = [], [], as_tables(data, settings, name or "the data")
+    for table in tables:
+        own_name = None if isinstance(table, str) else name
+        reader = RowReader(table, settings, labelled=True, trained_on=trained_on, name=own_name)
         if not (parts := list(reader)):
             raise UsageError(f"{reader.name} has no rows")
         frames += parts
-        schemas.append(reader.schema)
-        skipped += reader.skipped
-    name = ", ".join(map(name_of, files))
-    return LabelledRows(name, pd.concat(frames, ignore_index=True), file_hashes(files), skipped), schemas[0]
+        readers.append(reader)
+    names = ", ".join(reader.name for reader in readers)
+    skipped = sum((reader.skipped for reader in readers), collections.Counter[str]())
+    rows = LabelledRows(names, pd.concat(frames, ignore_index=True), file_hashes(tables), skipped)
+    return rows, readers[0].schema
 
 
-def read_named_set(name: str, label_delimiter: str | None = None) -> dict[str, LabelledRows]:
+def read_named_set(
+    name: str, label_delimiter: str | None = None, regression: bool = False
+) -> dict[str, LabelledRows]:
     """The official splits. A set that has none gets a fixed test split, of about a fifth."""
     named = LABELLED_SETS[name]
-    settings = RowSettings.from_stored(named.settings)
-    settings = dataclasses.replace(settings, label_delimiter=label_delimiter or settings.label_delimiter)
+    delimiter = label_delimiter or named.settings.get("label_delimiter")
+    settings = RowSettings.from_stored(
+        {**named.settings, "label_delimiter": delimiter, "regression": regression}
+    )
+    if regression and settings.format == "lines":
+        raise UsageError(f"--regression needs numbers, and the labels of --dataset={name} are classes")
     splits = {
         split: _a_file_a_class(paths, settings)
         if settings.format == "lines"
@@ -93,7 +103,7 @@ def read_named_set(name: str, label_delimiter: str | None = None) -> dict[str, L
     rows = splits["train"]
     digests = (hashlib.sha256(text.encode()).digest() for text in rows.frame["sequence"])
     tested = np.array([int.from_bytes(digest) % 5 == 0 for digest in digests])
-    return {"train": rows.take(~tested), "test": rows.take(tested, f"a fixed fifth of {rows.name}")}
+    return {"train": rows.take(~tested), "test": rows.take(tested, f"{MADE_TEST} {rows.name}")}
 
 
 def _a_file_a_class(paths: list[str], settings: RowSettings) -> LabelledRows:

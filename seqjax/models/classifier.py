@@ -1,11 +1,13 @@
-"""A model that gives each sequence one label."""
+"""A model that gives each sequence one label, or one number."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from seqjax.cells.base import Params
 from seqjax.cells.lookup import Lookup, take_rows
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
@@ -16,6 +18,8 @@ from seqjax.models.feedforward import FeedForward
 _EMBEDDING_STD = 0.1
 # An n-gram's weight moves only when a row holds it, so it gets a larger effective learning rate.
 _NGRAM_GAIN = 6.0
+# A standardised number spans less than logits do.
+_REGRESSION_NGRAM_GAIN = 1.5
 
 
 class Inputs(NamedTuple):
@@ -40,7 +44,7 @@ class Classifier(Network):
     n-grams, a linear model of them is a second head. Each head is trained by itself.
     """
 
-    classes: int
+    classes: int  # 1 for a number
     pooling: str
     stack: Stack | None = None
     hidden_sizes: tuple[int, ...] = ()
@@ -71,10 +75,23 @@ class Classifier(Network):
             heads.append(self._score_ngrams(*inputs.ngrams))
         return jnp.stack(heads, 1)
 
+    @nn.nowrap
+    def recurrent_part(self, params: Params, inputs: Inputs) -> tuple[Stack, Params, jax.Array]:
+        """The recurrent layers, their parameters, and the vectors `[B, T, D]` that they get of `inputs`."""
+        stack, weights = self.stack, params["recurrent"]["weights"]
+        assert stack
+        if lookup := self._lookup:
+            first = Bidirectional(lookup.cell) if isinstance(stack.layers[0], Bidirectional) else lookup.cell
+            stack = dataclasses.replace(stack, layers=(first, *stack.layers[1:]))
+            return stack, weights, jax.nn.one_hot(inputs.tokens, self.table_size)
+        _, sown = self.apply({"params": params}, inputs, mutable="intermediates")
+        return stack, weights, sown["intermediates"]["recurrent_inputs"][0]
+
     @property
-    def _looks_up(self) -> bool:
+    def _lookup(self) -> Lookup | None:
         first = self.stack and self.stack.layers[0]
-        return isinstance(first.forward if isinstance(first, Bidirectional) else first, Lookup)
+        cell = first.forward if isinstance(first, Bidirectional) else first
+        return cell if isinstance(cell, Lookup) else None
 
     def _read(self, inputs: Inputs, perturbation: jax.Array | None, deterministic: bool) -> jax.Array:
         tokens, xs = inputs.tokens, inputs.vectors
@@ -89,7 +106,7 @@ class Classifier(Network):
         if tokens is not None and self.embedding_size is None:
             if self.stack is None and self.pooling != "concat":
                 return pooling.bag(tokens, mask, self.table_size, self.pooling)
-            xs = tokens[..., None] if self._looks_up else jax.nn.one_hot(tokens, self.table_size)
+            xs = tokens[..., None] if self._lookup else jax.nn.one_hot(tokens, self.table_size)
         elif self.reads_text:
             if tokens is not None:
                 start = nn.initializers.normal(_EMBEDDING_STD if xs is None else 0.0)
@@ -134,4 +151,5 @@ class Classifier(Network):
         table = self.param("ngram_weights", nn.initializers.zeros, (self.ngram_count, self.classes))
         # At zero, a balanced batch's gradient would be pure rounding, which Adam scales up to a full step.
         bias = self.param("ngram_bias", nn.initializers.constant(1e-3), (self.classes,))
-        return _NGRAM_GAIN * (jnp.sum(weights[..., None] * jnp.take(table, indices, axis=0), 1) + bias[None])
+        gain = _NGRAM_GAIN if self.classes > 1 else _REGRESSION_NGRAM_GAIN
+        return gain * (jnp.sum(weights[..., None] * jnp.take(table, indices, axis=0), 1) + bias[None])

@@ -20,7 +20,13 @@ def read_archive(path: str, wanted: Collection[str] = (), vectors: bool = False)
 
     The `wanted` arrays must have one. With `vectors`, `[N, D]` is sequences of one step.
     """
-    arrays = _load(path)
+    return as_columns(path, _load(path), wanted, vectors)
+
+
+def as_columns(
+    path: str, arrays: dict[str, np.ndarray], wanted: Collection[str] = (), vectors: bool = False
+) -> dict[str, Any]:
+    """As `read_archive`, of arrays in memory. `path` names them in messages."""
     lengths_name = next((name for name in arrays if name.casefold() in _LENGTHS), None)
     numeric = {
         name: array

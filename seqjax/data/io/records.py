@@ -162,9 +162,9 @@ def ts_records(lines: Iterable[str], name: str) -> Iterator[Record]:
     for number, line in enumerate(map(str.strip, lines), 1):
         if line.startswith(("@", "#", "%")) or not line:
             tag = column_key(line)
-            if tag.startswith(("@timestamps true", "@targetlabel true")):
-                raise UsageError(f"{name}, line {number}: time stamps and regression targets are not read")
-            has_labels = has_labels or tag.startswith("@classlabel true")
+            if tag.startswith("@timestamps true"):
+                raise UsageError(f"{name}, line {number}: time stamps are not read")
+            has_labels = has_labels or tag.startswith(("@classlabel true", "@targetlabel true"))
             continue
         parts = line.split(":")
         label = parts.pop() if has_labels else ""

@@ -93,6 +93,7 @@ class RowSettings(FileFormat):
     label_delimiter: str | None = setting(
         None, "Only the part of each label before this counts: with a colon, LOC:city is LOC."
     )
+    regression: bool = setting(False, "Learn a number for each row, and not a class.")
 
     def coarse_label(self, label: str) -> str:
         return label.partition(self.label_delimiter)[0].strip() if self.label_delimiter else label

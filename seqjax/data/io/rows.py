@@ -1,7 +1,7 @@
 """Rows to classify, from any table.
 
 They come as pandas frames with the columns "file", "line" and "sequence" (a text, or an array `[T, D]`), and
-as asked for "label", "number:NAME", "category:NAME" and "kept:NAME".
+as asked for "label" (a text, or in regression a number), "number:NAME", "category:NAME" and "kept:NAME".
 """
 
 import logging
@@ -9,13 +9,14 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.io.schema import Schema, are_codes, are_numbers, is_id_name, schema_of
 from seqjax.data.io.tables import Table, TableSource, format_by_name, open_table, place
-from seqjax.data.series.numbers import parse_numbers
+from seqjax.data.series.numbers import decimal_mark, parse_numbers
 from seqjax.errors import UsageError, listed, shortened
 
 _log = logging.getLogger(__name__)
@@ -25,7 +26,10 @@ _MIN_LINES = 3
 
 
 class RowReader:
-    """One pass over a source. `trained_on` is tried where `settings` leave things open."""
+    """One pass over a source. `trained_on` is tried where `settings` leave things open.
+
+    `name` stands for a DataFrame in messages.
+    """
 
     def __init__(
         self,
@@ -36,6 +40,7 @@ class RowReader:
         trained_on: Schema | None = None,
         known_labels: Collection[str] = (),
         keep: Sequence[str] = (),
+        name: str | None = None,
     ) -> None:
         self._settings, trained_on = settings, trained_on or Schema()
         groups = {"number": settings.numeric_columns, "category": settings.category_columns, "kept": keep}
@@ -53,12 +58,18 @@ class RowReader:
             surely_columns=bool({settings.text_column, settings.label_column} - {None, "text", "label"}),
             labelled=labelled,
         )
+        table.name = name or table.name
         self.name, self.skipped = table.name, table.skipped
         self.schema = infer_schema(table, table.preview(), settings, trained_on, labelled, known_labels)
         text, label = self.schema.text_column or "text", self.schema.label_column or "label"
         self._required = {"sequence": table.position(text, "text_column")}
         if labelled:
             self._required["label"] = table.position(label, "label_column")
+        # Numbers that were never text have a decimal point, whatever the run's files have.
+        are_typed = table.format in ("npz", "ts") or (
+            isinstance(source, pd.DataFrame) and label in source.select_dtypes("number")
+        )
+        self._label_decimal = "." if are_typed else settings.decimal
         # The run's name for the text serves wherever the text is.
         aliases = {name: text for name in [trained_on.text_column] if name and not table.has(name)}
         self._optional = {role: table.position(aliases.get(name, name)) for role, name in extras.items()}
@@ -82,6 +93,8 @@ class RowReader:
                 frame[column] = parse_numbers(frame[column], self._settings.decimal, self.name, name)
             if "label" in frame:
                 frame["label"] = pd.Series(self._labels(frame["label"]), frame.index, object)
+                if self._settings.regression:
+                    frame["label"] = self._as_numbers(frame["label"])
             yield frame.assign(file=pd.Series(self.name, frame.index, object), line=frame.index)
 
     def _labels(self, cells: pd.Series) -> list[str]:
@@ -91,6 +104,12 @@ class RowReader:
                 cause = f"several labels, {shortened(cell)}; a classifier learns one" if label else "no label"
                 raise UsageError(f"{place(self.name, (cells == cell).idxmax())}: the row has {cause}")
         return [labels[cell] for cell in cells.tolist()]
+
+    def _as_numbers(self, labels: pd.Series) -> np.ndarray:
+        decimal, table = self._label_decimal, self._table
+        if not decimal and (table.format == "table" or labels.str.contains(",").any()):
+            decimal = decimal_mark(labels.to_frame(), self.name, None, table.separator)
+        return parse_numbers(labels, decimal, self.name, self.schema.label_column or "label", required=True)
 
 
 def infer_schema(
@@ -108,7 +127,7 @@ def infer_schema(
         elif (
             settings.format is None and table.format == "labelled_lines" and trained_on.format != table.format
         ):
-            _check_labelled_lines(table.name, rows)
+            _check_labelled_lines(table.name, rows, settings.regression)
         return Schema(table.format)
     text, label = (
         next(filter(table.has, names), names[0]) for names in _candidates(settings, trained_on, table.format)
@@ -121,7 +140,8 @@ def infer_schema(
         text = "0"
     elif len(cells) == 2 and table.format != "npz":
         if not (table.has_names or table.has(text) or table.has(label) or settings.label_column):
-            label = min(cells, key=lambda name: (len(set(cells[name])), len("".join(cells[name]))))
+            numeric = [name for name in cells if settings.regression and are_numbers(cells[name])]
+            label = min(numeric or cells, key=lambda name: (len(set(cells[name])), len("".join(cells[name]))))
         if table.has(text) and not (table.has(label) or settings.label_column) and labelled:
             label = _other_column(table, text, cells, "label")
         elif table.has(label) and not (table.has(text) or settings.text_column):
@@ -169,7 +189,7 @@ def _check_for_leading_labels(
         )
 
 
-def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]]) -> None:
+def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]], regression: bool) -> None:
     quoted = [line for line in map(" ".join, rows) if re.match(r'"|\S+ ".*"\s*$', line)]
     if len(quoted) > len(rows) / 2:
         raise UsageError(
@@ -178,7 +198,9 @@ def _check_labelled_lines(name: str, rows: Sequence[Sequence[str]]) -> None:
         )
     # Labels take few values, where the first words of texts take many.
     firsts, lasts = {label for label, _ in rows}, {" ".join(row).split()[-1] for row in rows}
-    if 1 < len(lasts) < len(firsts) / 2 and all(any(map(str.isalnum, last)) for last in lasts):
+    are_targets = are_numbers(firsts) and (regression or not all(map(str.isdecimal, firsts)))
+    are_words = all(any(map(str.isalnum, last)) for last in lasts)
+    if 1 < len(lasts) < len(firsts) / 2 and are_words and not are_targets:
         raise UsageError(
             f"{name}: the labels may be the lines' last words ({listed(sorted(lasts), 5)}). If so, save "
             "it as a table with the columns text and label. If they are the first words, give "

@@ -206,7 +206,7 @@ def name_of(source: TableSource) -> str:
 
 def place(name: str, line: object) -> str:
     """Where a row came from, for a message."""
-    has_lines = name != _DATAFRAME and format_by_name(name) not in ("npz", "parquet")
+    has_lines = not name.startswith((_DATAFRAME, 'data["')) and format_by_name(name) not in ("npz", "parquet")
     return f"{name}, {'line' if has_lines else 'row'} {line}"
 
 

@@ -73,8 +73,10 @@ def decimal_mark(table: pd.DataFrame, file: str, usual: str | None, separator: s
     return usual
 
 
-def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str) -> np.ndarray:
-    """Numbers from text that is indexed by line, with NaN for those that are missing."""
+def parse_numbers(
+    cells: pd.Series, decimal: str | None, file: str, column: str, required: bool = False
+) -> np.ndarray:
+    """Numbers from text that is indexed by line, with NaN for those that are missing, unless `required`."""
 
     def refuse(bad: pd.Series, cause: str) -> None:
         if bad.any():
@@ -82,7 +84,8 @@ def parse_numbers(cells: pd.Series, decimal: str | None, file: str, column: str)
             raise UsageError(f"{place(file, line)}: {column!r} is {shortened(cells[line])}, {cause}")
 
     missing, values = are_missing(cells), to_numbers(cells, decimal)
-    refuse(~missing & ~(values.abs() < 1e150), "which is not a plain, finite number. Empty means missing")
+    advice = " of less than 1e150, which each row needs" if required else ". Empty means missing"
+    refuse((required | ~missing) & ~(values.abs() < 1e150), f"which is not a plain, finite number{advice}")
     if decimal is None and (commas := cells.str.contains(",")).any():
         doubtful = cells.map(_bare).str.fullmatch(_DOUBTFUL)
         refuse(doubtful & commas, f"where the comma may mark thousands or a fraction. {_GIVE_DECIMAL}")

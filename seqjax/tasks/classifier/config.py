@@ -17,6 +17,7 @@ from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_classifier"
 MAX_LENGTH = 100_000
+CLASS_METRICS, REGRESSION_METRICS = ("accuracy", "macro_f1"), ("mse", "rmse", "mae", "r2", "pearson")
 
 _VALIDATIONS = 10
 
@@ -134,8 +135,9 @@ class Config(DataConfig, RowSettings):
     )
     select_by: str = setting(
         "loss",
-        "The validation metric for checkpoint selection and early stopping.",
-        choices=("loss", "accuracy", "macro_f1"),
+        "The validation metric for checkpoint selection and early stopping. Those from mse on are for "
+        "--regression.",
+        choices=("loss", *CLASS_METRICS, *REGRESSION_METRICS),
         section=Section.VALIDATION,
     )
     patience: int = setting(
@@ -172,6 +174,14 @@ class Config(DataConfig, RowSettings):
         delimiter = LABELLED_SETS[self.dataset].settings.get("label_delimiter") if self.dataset else None
         return RowSettings.from_stored(self.as_dict()).or_else(label_delimiter=delimiter)
 
+    def for_its_labels(self) -> Self:
+        """Without what is only for classes. This comes after --init_from, which may bring --regression."""
+        metrics = ("loss", *(REGRESSION_METRICS if self.regression else CLASS_METRICS))
+        if self.select_by not in metrics:
+            cause = "is not for --regression" if self.regression else "needs --regression"
+            raise UsageError(f"--select_by={self.select_by} {cause}; expected one of {', '.join(metrics)}")
+        return self.only_with("regression", [False], "class_weights", "label_smoothing")
+
     def with_text_defaults(self, suitable_tokenizer: str) -> Self:
         config = self
         if not self.hub_model:
@@ -186,10 +196,10 @@ class Config(DataConfig, RowSettings):
             word_dropout=0.0 if letters else 0.1,
         )
 
-    def with_numeric_defaults(self) -> Self:
+    def with_numeric_defaults(self, source: str) -> Self:
         for name in ("tokenizer", "one_hot", "vectors", "hub_model", "ngrams", "adversarial"):
             if value := getattr(self, name):
-                raise UsageError(f"{as_flag(name, value)} is for text, and {self.train[0]} holds numbers")
+                raise UsageError(f"{as_flag(name, value)} is for text, and {source} holds numbers")
         return self.or_else(ngrams=0, dropout=0.1, word_dropout=0.0, adversarial=0.0)
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float, valid_rows: int) -> Self:

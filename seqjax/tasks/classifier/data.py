@@ -5,18 +5,22 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from seqjax.data.classes import find_labels
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
+from seqjax.data.label_scale import LabelScale
 from seqjax.data.labelled import LabelledRows
-from seqjax.data.text.row_tokenizer import suitable_kind
+from seqjax.data.text.row_tokenizer import RowTokenizer, suitable_kind
 from seqjax.errors import UsageError
+from seqjax.models.config import LAYER_SETTINGS
+from seqjax.models.language_model import LanguageModel
 from seqjax.tasks import lm
 from seqjax.tasks.base import Prepared, source_run
-from seqjax.tasks.classifier import transfer
 from seqjax.tasks.classifier.config import COMMAND, Config
 from seqjax.tasks.classifier.fitting import Vocabulary, check_for_tokens, fit_preprocessor, pretrained_source
 from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor, feature_count, stored_tokenizer
-from seqjax.tasks.classifier.splits import find_labels, make_split, read_given
+from seqjax.tasks.classifier.splits import make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
+from seqjax.tasks.lm.data import TOKENIZER_FILE
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.migration import rows as migration
 from seqjax.training.run_directory import RunDirectory
@@ -27,43 +31,39 @@ _log = logging.getLogger(__name__)
 
 _PREPROCESSOR_SETTINGS = (
     *("tokenizer", "lowercase", "vocab_size", "kmer_size", "ngrams", "vectors", "hub_model"),
-    *("numeric_columns", "category_columns"),
+    *("numeric_columns", "category_columns", "regression"),
 )
 _MODEL_SETTINGS = (
-    *("model", "cell", "cell_options", "hidden_size", "num_layers", "bidirectional", "pooling", "activation"),
-    *("last_hidden_size", "residual", "embedding_size", "one_hot", "freeze_embeddings"),
+    *LAYER_SETTINGS,
+    *("model", "bidirectional", "pooling", "activation", "embedding_size", "one_hot", "freeze_embeddings"),
 )
 _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 
 
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     """No text is held after this."""
-    source, language_model = source_run(config, run, COMMAND), None
+    source, language_model, preprocessor = source_run(config, run, COMMAND), None, None
     if source and source.existing_record()["command"] == LM_COMMAND:
-        language_model = lm.load(source.path)
-        source = None
-        config = transfer.adopt_settings(config, language_model)
-    given, schema = read_given(config)
-    labels = (
-        ()
-        if source
-        else find_labels(given["train"], guessed=schema.format == "labelled_lines" and not config.format)
-    )
+        source, language_model = None, lm.load(source.path)
+        config = _with_settings_of(language_model, config)
+    elif source:
+        preprocessor, config = _inherit(config, source)
+    given, schema = read_given(config := config.for_its_labels(), data)
+    guessed = schema.format == "labelled_lines" and not config.format
+    labels = () if source or config.regression else find_labels(given["train"], guessed, bool(run.record()))
     check_for_tokens(given["train"].frame["sequence"].map(len).to_numpy(), given["train"].frame, config)
     split = make_split(given, config, run, source)
-    rows, frame = split.rows, split.rows["train"].frame
-    if source:
-        preprocessor, config = _inherit(config, source)
-        splits = {"train": preprocessor.encode(frame)}
+    rows, train = split.rows, split.rows["train"]
+    if preprocessor:
+        examples = preprocessor.encode(train.frame)
+        if config.regression:
+            scale = LabelScale.fit(examples.labels, train.name, preprocessor.label_scale)
+            preprocessor = dataclasses.replace(preprocessor, label_scale=scale)
     else:
-        config = _with_input_defaults(config, rows["train"])
-        ready = (
-            transfer.vocabulary(config, language_model) if language_model else _stored_subwords(config, run)
-        )
-        trained_labels = set(frame["label"])
-        labels = tuple(label for label in labels if label in trained_labels)
-        preprocessor, examples = fit_preprocessor(frame, labels, config, ready)
-        splits = {"train": examples}
+        config = _with_input_defaults(config, train)
+        ready = _ready_vocabulary(config, run, language_model)
+        preprocessor, examples = fit_preprocessor(train, labels, config, ready)
+    splits = {"train": examples}
     splits |= {name: preprocessor.encode(each.frame) for name, each in rows.items() if name != "train"}
     if config.pooling == "concat" and not (source or preprocessor.truncates):
         # Each position has weights of its own.
@@ -81,20 +81,35 @@ def _with_input_defaults(config: Config, rows: LabelledRows) -> Config:
     if feature_count(sequences[0]) is not None:
         if config.init_from:
             raise UsageError(f"--init_from={config.init_from} reads text, and {rows.name} holds numbers")
-        return config.with_numeric_defaults()
+        return config.with_numeric_defaults(rows.name)
     if config.dataset:
         return config.with_text_defaults(str(LABELLED_SETS[config.dataset].settings.get("tokenizer", "word")))
     return config.with_text_defaults(suitable_kind([text for text in sequences if isinstance(text, str)]))
 
 
-def _stored_subwords(config: Config, run: RunDirectory) -> Vocabulary | None:
-    """Another version of the library may merge in another order, so a resume keeps the run's own subwords."""
-    if (
-        has_started(run, COMMAND)
-        and stored_config(run, Config, COMMAND).tokenizer == config.tokenizer == "bpe"
-    ):
-        return stored_tokenizer(run, config, config.longest_row), None
-    return None
+def _ready_vocabulary(config: Config, run: RunDirectory, source: lm.TrainedModel | None) -> Vocabulary | None:
+    if source:
+        tokenizer = RowTokenizer.load(source.run.path / TOKENIZER_FILE, config.longest_row)
+        return tokenizer, source.token_vectors()[1]
+    # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
+    stored = has_started(run, COMMAND) and stored_config(run, Config, COMMAND).tokenizer
+    return (
+        (stored_tokenizer(run, config, config.longest_row), None)
+        if stored == config.tokenizer == "bpe"
+        else None
+    )
+
+
+def _with_settings_of(source: lm.TrainedModel, config: Config) -> Config:
+    """A classifier takes a language model's tokeniser, embedding and recurrent layers."""
+    if not isinstance(source.model, LanguageModel):
+        raise UsageError(f"--init_from={config.init_from}: an n-gram model has no weights to give")
+    values = {name: getattr(source.config, name) for name in ("tokenizer", "vocab_size", "embedding_size")}
+    values |= {"lowercase": False, "one_hot": False, "vectors": None, "hub_model": None}
+    if config.model == source.config.model == "rnn":
+        values |= {name: getattr(source.config, name) for name in LAYER_SETTINGS}
+        values |= {"bidirectional": True} if source.config.objective == "masked" else {}
+    return config.inheriting(str(config.init_from), values)
 
 
 def _inherit(config: Config, source: RunDirectory) -> tuple[Preprocessor, Config]:

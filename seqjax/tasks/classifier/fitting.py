@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
+from seqjax.data.label_scale import LabelScale
+from seqjax.data.labelled import LabelledRows
 from seqjax.data.text.hub import read_token_table
 from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.data.text.tfidf import TfidfNgrams
@@ -36,16 +38,18 @@ Vocabulary: TypeAlias = tuple[RowTokenizer, np.ndarray | None]  # with any pretr
 
 
 def fit_preprocessor(
-    frame: pd.DataFrame, labels: tuple[str, ...], config: Config, ready: Vocabulary | None
+    rows: LabelledRows, labels: tuple[str, ...], config: Config, ready: Vocabulary | None
 ) -> tuple[Preprocessor, Examples]:
     """The preprocessor, and the training rows encoded. Unless one is `ready`, it makes a vocabulary."""
-    features = feature_count(frame["sequence"].iloc[0])
-    check_sequences(frame, features)
+    frame, label_counts = rows.frame, rows.frame["label"].value_counts()
+    labels = tuple(label for label in labels if label in label_counts)
+    check_sequences(frame, features := feature_count(frame["sequence"].iloc[0]))
     preprocessor = Preprocessor(
         labels,
-        frame["label"].value_counts()[list(labels)].to_numpy(),
+        label_counts[list(labels)].to_numpy(),
         config.longest_row,
         truncates=config.max_length is not None,
+        label_scale=LabelScale.fit(frame["label"].to_numpy(), rows.name) if config.regression else None,
         numeric_columns=config.numeric_columns,
         number_scale=Standardiser.fit(numbers_of(frame, config.numeric_columns))
         if config.numeric_columns
@@ -69,7 +73,7 @@ def fit_preprocessor(
     # Layers from a language model have to make up for the scaling, and only the standard cells can.
     if pretrained is not None and (config.has_standard_cell or not config.init_from):
         pretrained = _standardised(pretrained, counts, config)
-    max_ngrams = min(_MAX_NGRAMS, _MAX_NGRAM_WEIGHTS // len(labels))
+    max_ngrams = min(_MAX_NGRAMS, _MAX_NGRAM_WEIGHTS // max(1, len(labels)))
     return dataclasses.replace(
         preprocessor,
         table_rows=None if config.freeze_embeddings else _table_rows(counts),

@@ -1,42 +1,44 @@
 """A trained classifier, loaded from its run directory."""
 
+import csv
 import dataclasses
+import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 
 from seqjax.data.io.hashes import file_hashes
+from seqjax.data.io.labelled_objects import as_tables
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.io.rows import RowReader
 from seqjax.data.io.tables import TableSource, format_by_name, name_of
 from seqjax.data.labelled import LabelledRows
 from seqjax.errors import UsageError
-from seqjax.models.classifier import Inputs
+from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.probe import ProbeInputs
 from seqjax.outputs import check_output
 from seqjax.pictures import save_png
 from seqjax.settings import Settings, setting
-from seqjax.tasks.base import BuiltInModel, File, Files, as_sources
-from seqjax.tasks.classifier import report
-from seqjax.tasks.classifier.model import make_stack
-from seqjax.tasks.classifier.output import Predictions, write_csv, write_json_lines
+from seqjax.spreadsheets import as_text
+from seqjax.tasks.base import BuiltInModel
 from seqjax.tasks.classifier.preprocessor import Examples
-from seqjax.tasks.classifier.scoring import (
-    Scores,
-    accuracy_and_macro_f1,
-    head_logits,
-    log_probabilities,
-    majority_confusion,
-)
 from seqjax.tasks.splitting import rows_to_score, stored_split_keys
 from seqjax.training.metrics import Metrics
 
 _log = logging.getLogger(__name__)
+
+_PROBE_ROWS, _NOISE_STEPS = 64, 256
+
+
+class Predictions(NamedTuple):
+    labels: list[Any]  # the classes, or in regression numbers
+    probabilities: np.ndarray  # [rows, classes], in the order of `TrainedModel.labels`
+    kept: dict[str, list[str]]  # columns copied from the input
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,41 +69,41 @@ class TrainedModel(BuiltInModel):
 
     def evaluate(
         self,
-        files: Files,
+        files: Any,
         file_format: FileFormat | None = None,
         *,
         confusion: str | os.PathLike[str] | None = None,
     ) -> Metrics:
-        """Scores labelled files, and logs the per-class table. `confusion` names a picture to write."""
-        split_keys, paths = stored_split_keys(self.run), as_sources(files)
+        """Scores labelled files or rows in memory, and logs a table. `confusion` names a picture to write."""
+        if confusion is not None and self.config.regression:
+            raise UsageError(f"--confusion is for classes, and {self.run.path} was trained with --regression")
+        split_keys, tables = (
+            stored_split_keys(self.run),
+            as_tables(files, file_format or FileFormat(), "the data"),
+        )
         keys, truncated = list[np.ndarray](), 0
         # The rows are read once, and only the last of them settles which are to be scored.
-        whole, new = Scores.empty(len(self.labels)), Scores.empty(len(self.labels))
-        for path in paths:
-            reader, before = self._open(path, file_format, labelled=True), whole.confusion.sum()
+        whole, new = self.task.empty_scores(), self.task.empty_scores()
+        for table in tables:
+            reader, before = self._open(table, file_format, labelled=True), len(whole)
             for frame in reader:
                 examples = self.preprocessor.encode(frame)
                 truncated += examples.truncated
-                assert examples.labels is not None
                 keys.append(LabelledRows(reader.name, frame, {}).keys())
-                log_p, is_new = self._log_probabilities(examples), split_keys.are_new(keys[-1])
-                whole.add(log_p, examples.labels)
-                new.add(log_p[is_new], examples.labels[is_new])
-            if whole.confusion.sum() == before:
+                answers, is_new = self._answers(examples), split_keys.are_new(keys[-1])
+                whole.add(answers, examples.labels)
+                new.add(answers[is_new], examples.labels[is_new])
+            if len(whole) == before:
                 raise UsageError(f"{reader.name} has no rows")
-        name = ", ".join(map(name_of, paths))
+        name = ", ".join(map(name_of, tables))
         scores = whole if rows_to_score(split_keys, np.concatenate(keys), name).all() else new
-        _log.info("%s", report.class_table(scores.confusion, self.preprocessor))
+        _log.info("%s", scores.table())
         if confusion is not None:
-            save_png(confusion, report.draw_confusion(scores.confusion, self.preprocessor))
-        baseline, _ = accuracy_and_macro_f1(
-            majority_confusion(scores.confusion, self.preprocessor.label_counts)
-        )
-        counts = {"examples": int(scores.confusion.sum()), "cut_examples": truncated}
-        return scores.metrics() | {"majority_accuracy": baseline} | counts
+            save_png(confusion, scores.draw_confusion())
+        return scores.metrics() | scores.baseline() | {"examples": len(scores), "cut_examples": truncated}
 
-    def predict(self, sequences: Iterable[str | np.ndarray]) -> Predictions:
-        """Labels texts, or arrays `[T, D]`. A model that has further columns needs `predict_file`."""
+    def predict(self, sequences: Any) -> Predictions:
+        """Labels texts, arrays `[T, D]`, or the rows of a DataFrame, a dict of columns or a list of dicts."""
         if (frame := self._frame(sequences)).empty:
             return Predictions([], np.zeros((0, len(self.labels))), {})
         return self._predict(self.preprocessor.encode(frame), {})
@@ -112,24 +114,22 @@ class TrainedModel(BuiltInModel):
     def predict_command(self, path: str, output_format: str, files: FileFormat, kept: Kept) -> None:
         parts = self.predict_file(path, files, keep=kept.keep_columns)
         if output_format == "jsonl":
-            write_json_lines(parts, self.labels, sys.stdout)
+            _write_json_lines(parts, self.labels)
         else:
-            write_csv(parts, self.labels, kept.keep_columns, sys.stdout)
+            _write_csv(parts, self.labels, kept.keep_columns)
 
-    def encode(self, sequences: Iterable[str | np.ndarray]) -> Inputs:
+    def encode(self, sequences: Any) -> Inputs:
         """What `predict` takes, as one padded batch."""
         if (frame := self._frame(sequences)).empty:
             raise ValueError("sequences is empty; expected at least one")
-        examples, whole = self.preprocessor.encode(frame), self.model.pooling == "concat"
-        width = self.preprocessor.max_length if whole else max(1, int(examples.sequences.lengths.max()))
-        return self.preprocessor.inputs(examples, np.arange(len(examples)), width)
+        return self._padded(self.preprocessor.encode(frame))
 
     def predict_file(
-        self, path: File, file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
+        self, path: Any, file_format: FileFormat | None = None, *, keep: Sequence[str] = ()
     ) -> Iterator[Predictions]:
         """Labels a file's rows in order, a few thousand at a time. The path "-" is standard input."""
         truncated = 0
-        for frame in self._open(as_sources(path)[0], file_format, labelled=False, keep=keep):
+        for frame in self._unlabelled(path, file_format, keep):
             examples = self.preprocessor.encode(frame)
             truncated += examples.truncated
             yield self._predict(examples, {name: frame[f"kept:{name}"].tolist() for name in keep})
@@ -155,29 +155,41 @@ class TrainedModel(BuiltInModel):
             has_one = has_one | learned
         return tokens[has_one].tolist(), vectors[has_one]
 
-    def probe_inputs(self, text: str | None) -> ProbeInputs:
-        """The recurrent layers, on what they get of `text`."""
-        if self.model.stack is None or self.preprocessor.tokenizer is None:
-            raise UsageError("the run has no recurrent layers that read text")
-        if text is None:
-            raise UsageError("give the text to analyse, with --text or --input")
-        inputs, tokens = self.encode([text]), self.preprocessor.tokenizer.tokens()
-        labels = [tokens[index] for index in self.preprocessor.encode(self._frame([text])).sequences.values]
-        if self.config.one_hot:
-            xs = jax.nn.one_hot(inputs.tokens, self.model.table_size)
+    def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
+        """The recurrent layers, on what they get of `text` or of the first rows of the file `path`."""
+        if not (isinstance(self.model, Classifier) and self.model.stack):
+            raise UsageError("the run has no recurrent layers to look into")
+        tokenizer, scale = self.preprocessor.tokenizer, self.preprocessor.step_scale
+        if path and (scale or format_by_name(path)):
+            frame = next(iter(self._open(path, None, labelled=False)), None)
+            if frame is None:
+                raise UsageError(f"{path} has no rows")
+            rows = frame["sequence"].tolist()[:_PROBE_ROWS]
+        elif text is not None:
+            rows = [text]
+        elif scale:
+            _log.info("There is no --input, so the layers get white noise on the scale of the training rows.")
+            rows = [np.random.default_rng(0).normal(scale.mean, scale.std, (_NOISE_STEPS, len(scale.mean)))]
         else:
-            _, sown = self.model.apply({"params": self.params}, inputs, mutable="intermediates")
-            (xs,) = sown["intermediates"]["recurrent_inputs"]
-        stack = make_stack(self.config, self.config.make_cells())
-        return ProbeInputs(
-            stack, self.params["recurrent"]["weights"], np.asarray(xs)[:, : len(labels)], labels
-        )
+            raise UsageError("give the text to analyse, with --text or --input")
+        # The further columns join after the recurrent layers, so any values will do.
+        frame = pd.DataFrame({"file": path or "--text", "sequence": pd.Series(rows, dtype=object)})
+        frame[[f"number:{name}" for name in self.config.numeric_columns]] = np.nan
+        frame[[f"category:{name}" for name in self.config.category_columns]] = ""
+        examples = dataclasses.replace(self.preprocessor, truncates=True).encode(frame)
+        stack, params, xs = self.model.recurrent_part(self.params, self._padded(examples))
+        tokens, lengths = tokenizer and tokenizer.tokens(), examples.sequences.lengths
+        labels = [tokens[index] for index in examples.sequences[0]] if tokens else []
+        return ProbeInputs(stack, params, np.asarray(xs)[lengths >= lengths[0], : lengths[0]], labels)
 
-    def _frame(self, sequences: Iterable[str | np.ndarray]) -> pd.DataFrame:
+    def _frame(self, sequences: Any) -> pd.DataFrame:
         if isinstance(sequences, str):
             raise TypeError("sequences is one text; expected a list of them")
+        sequences = sequences if isinstance(sequences, pd.DataFrame | Mapping) else list(sequences)
+        if not isinstance(sequences, list) or any(isinstance(row, Mapping) for row in sequences):
+            return pd.concat([*self._unlabelled(sequences)] or [pd.DataFrame()], ignore_index=True)
         if columns := self.config.numeric_columns + self.config.category_columns:
-            raise UsageError(f"this model also needs the columns {', '.join(columns)}; use predict_file")
+            raise UsageError(f"this model also needs the columns {', '.join(columns)}; give a DataFrame")
         rows = [row.strip() if isinstance(row, str) else np.asarray(row, float) for row in sequences]
         for index, row in enumerate(rows):
             if not isinstance(row, str) and not (row.ndim == 2 and np.isfinite(row).all()):
@@ -185,22 +197,30 @@ class TrainedModel(BuiltInModel):
         sequence = pd.Series(rows, dtype=object)
         return pd.DataFrame({"file": "the input", "line": sequence.index + 1, "sequence": sequence})
 
-    def _log_probabilities(self, examples: Examples) -> np.ndarray:
-        log_p = np.empty((len(examples), len(self.labels)))
-        for rows, logits in head_logits(self.model, self.params, self.preprocessor, examples):
-            log_p[rows] = log_probabilities(logits, self.state["blend"])
-        return log_p
+    def _padded(self, examples: Examples) -> Inputs:
+        width = self.task.fixed_width or max(1, int(examples.sequences.lengths.max()))
+        return self.preprocessor.inputs(examples, np.arange(len(examples)), width)
+
+    def _answers(self, examples: Examples) -> np.ndarray:
+        rows, outputs = map(
+            np.concatenate, zip(*self.task.batched_outputs(self.params, examples), strict=True)
+        )
+        return self.task.answers(outputs[np.argsort(rows)], self.state)
 
     def _predict(self, examples: Examples, kept: dict[str, list[str]]) -> Predictions:
-        log_p = self._log_probabilities(examples)
-        return Predictions([self.labels[index] for index in log_p.argmax(axis=1)], np.exp(log_p), kept)
+        answers = self._answers(examples)
+        if self.config.regression:
+            return Predictions(answers.tolist(), np.zeros((len(answers), 0)), kept)
+        return Predictions([self.labels[index] for index in answers.argmax(axis=1)], np.exp(answers), kept)
+
+    def _unlabelled(
+        self, data: Any, file_format: FileFormat | None = None, keep: Sequence[str] = ()
+    ) -> Iterator[pd.DataFrame]:
+        for table in as_tables(data, file_format or FileFormat(), "the data"):
+            yield from self._open(table, file_format, labelled=False, keep=keep)
 
     def _open(
-        self,
-        source: TableSource,
-        file_format: FileFormat | None,
-        labelled: bool,
-        keep: Sequence[str] = (),
+        self, source: TableSource, file_format: FileFormat | None, labelled: bool, keep: Sequence[str] = ()
     ) -> RowReader:
         run = self.config.row_settings()
         given = (file_format or FileFormat()).or_else(decimal=run.decimal)
@@ -214,3 +234,31 @@ class TrainedModel(BuiltInModel):
         return RowReader(
             source, settings, labelled=labelled, trained_on=schema, known_labels=self.labels, keep=keep
         )
+
+
+def _write_csv(parts: Iterable[Predictions], labels: Sequence[str], keep: Sequence[str]) -> None:
+    """The label, each class's probability, and the kept columns. The header waits for the first rows."""
+    writer, kept = csv.writer(sys.stdout, lineterminator="\n"), dict.fromkeys(keep)
+    columns = ["label", *(f"p_{label}" for label in labels)]
+    header = [columns + [as_text(f"input_{name}" if name.casefold() in columns else name) for name in kept]]
+    for part in parts:
+        rows = zip(part.labels, part.probabilities.tolist(), *part.kept.values(), strict=True)
+        writer.writerows(header)
+        writer.writerows(
+            [as_text(label) if labels else label, *(f"{p:.8f}" for p in probabilities), *map(as_text, cells)]
+            for label, probabilities, *cells in rows
+        )
+        sys.stdout.flush()
+        header = []
+    writer.writerows(header)
+
+
+def _write_json_lines(parts: Iterable[Predictions], labels: Sequence[str]) -> None:
+    for part in parts:
+        rows = zip(part.labels, part.probabilities.tolist(), *part.kept.values(), strict=True)
+        for label, probabilities, *cells in rows:
+            row = {"label": label}
+            row |= {"probabilities": dict(zip(labels, probabilities, strict=True))} if labels else {}
+            row |= {"input": dict(zip(part.kept, cells, strict=True))} if cells else {}
+            sys.stdout.write(json.dumps(row, ensure_ascii=False) + "\n")
+        sys.stdout.flush()

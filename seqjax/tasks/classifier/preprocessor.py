@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from seqjax.data.batching import Ragged
 from seqjax.data.io.tables import place
+from seqjax.data.label_scale import LabelScale
 from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError, listed, shortened
@@ -28,7 +29,7 @@ class Examples:
     sequences: Ragged  # of token ids, or of standardised vectors
     numbers: np.ndarray | None
     categories: np.ndarray | None
-    labels: np.ndarray | None
+    labels: Any  # the classes' indices, or numbers in their own units; `None` if the rows have none
     truncated: int  # rows that were longer than the limit
 
     def __len__(self) -> int:
@@ -39,10 +40,11 @@ class Examples:
 class Preprocessor:
     """Everything here is fitted on the training split. What a model does not use is `None`."""
 
-    labels: tuple[str, ...]
+    labels: tuple[str, ...]  # the classes, of which regression has none
     label_counts: np.ndarray
     max_length: int
     truncates: bool  # whether a longer row is truncated, or else refused
+    label_scale: LabelScale | None = None
     tokenizer: RowTokenizer | None = None
     # For each token, its row in the model's own table. Row 0 is shared by all that have none.
     table_rows: np.ndarray | None = None
@@ -54,7 +56,7 @@ class Preprocessor:
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def encode(self, frame: pd.DataFrame) -> Examples:
-        labels = self._label_ids(frame) if "label" in frame else None
+        labels = self._encode_labels(frame) if "label" in frame else None
         numbers = categories = None
         if self.number_scale is not None:
             values = numbers_of(frame, self.numeric_columns)
@@ -90,6 +92,16 @@ class Preprocessor:
             ngrams=self.ngrams and self.ngrams(padded, lengths),
         )
 
+    def blank_inputs(self, width: int) -> Inputs:
+        """One row of no steps, with the shapes that a model is made for."""
+        scale, columns = self.step_scale, len(self.numeric_columns)
+        steps = np.zeros((0, len(scale.mean)), np.float32) if scale else np.zeros(0, np.int32)
+        numbers = np.zeros((1, 2 * columns), np.float32) if columns else None
+        categories = np.zeros((1, len(self.categories)), np.int32)
+        return self.inputs(
+            Examples(Ragged(steps, [0]), numbers, categories, None, 0), np.zeros(1, int), width
+        )
+
     def limited_to(self, max_length: int, truncates: bool) -> Self:
         tokenizer = self.tokenizer and dataclasses.replace(self.tokenizer, max_length=max_length)
         return dataclasses.replace(self, max_length=max_length, truncates=truncates, tokenizer=tokenizer)
@@ -97,6 +109,7 @@ class Preprocessor:
     def files(self) -> dict[str, str | bytes]:
         arrays = {
             "label_counts": self.label_counts,
+            "label_scale": np.array(dataclasses.astuple(self.label_scale)) if self.label_scale else None,
             "max_length": None if self.truncates else np.array(self.max_length),
             "table_rows": self.table_rows,
             "pretrained": self.pretrained,
@@ -127,6 +140,7 @@ class Preprocessor:
             label_counts=arrays["label_counts"],
             max_length=max_length,
             truncates=config.max_length is not None,
+            label_scale=LabelScale(*arrays["label_scale"].tolist()) if config.regression else None,
             tokenizer=None if "step_scale" in scales else stored_tokenizer(run, config, max_length),
             table_rows=arrays.get("table_rows"),
             pretrained=arrays.get("pretrained"),
@@ -139,7 +153,9 @@ class Preprocessor:
             categories=run.read_json(_CATEGORIES_FILE) if config.category_columns else {},
         )
 
-    def _label_ids(self, frame: pd.DataFrame) -> np.ndarray:
+    def _encode_labels(self, frame: pd.DataFrame) -> np.ndarray:
+        if self.label_scale:
+            return frame["label"].to_numpy(float)
         ids = pd.Index(self.labels).get_indexer(frame["label"]).astype(np.int32)
         if (ids < 0).any():
             row = frame.iloc[np.argmin(ids)]

@@ -10,9 +10,9 @@ from sklearn.linear_model import LogisticRegression
 
 from seqjax.data.batching import MAX_BUCKETS
 from seqjax.errors import Diverged, Interrupted, UsageError
+from seqjax.models.heads import fit_blend
 from seqjax.tasks import classifier
 from seqjax.tasks.classifier import scoring
-from seqjax.tasks.classifier.task import ClassifierTask
 from seqjax.training.checkpoints import Checkpoints
 from tests.labelled import as_csv, config, rows
 from tests.texts import logged, write
@@ -76,7 +76,7 @@ def test_the_loss_is_the_same_to_the_last_bit_in_any_order_and_batches():
     probabilities, labels = rng.dirichlet(np.ones(3), 1000), rng.integers(3, size=1000)
     weights, losses = np.float32([0.3, 1, 2]), set()
     for batches in range(1, 21):
-        scores = scoring.Scores.empty(3)
+        scores = scoring.Scores(("a", "b", "c"), np.ones(3))
         for batch in np.array_split(rng.permutation(1000), batches):
             scores.add(np.log(probabilities)[batch], labels[batch])
         losses.add(scores.loss(weights))
@@ -89,15 +89,15 @@ def test_the_blend_is_a_logistic_regression_on_the_heads():
     rng = np.random.default_rng(0)
     margins = rng.normal(size=(20_000, 2))
     labels = (rng.logistic(size=20_000) < margins @ [2, 0.3]).astype(int)
-    blend = scoring.fit_blend(np.stack([0 * margins, margins], axis=-1), labels, np.ones(20_000))
+    blend = fit_blend(np.stack([0 * margins, margins], axis=-1), labels, np.ones(20_000))
     oracle = LogisticRegression(C=1e6, fit_intercept=False).fit(margins, labels)
     np.testing.assert_allclose(blend, oracle.coef_[0], atol=0.01)
 
 
 def interrupt_at(monkeypatch, step):
-    batch = ClassifierTask.batch
+    batch = classifier.Task.batch
     monkeypatch.setattr(
-        ClassifierTask,
+        classifier.Task,
         "batch",
         lambda *args: (args[1] == step and signal.raise_signal(signal.SIGTERM)) or batch(*args),
     )
