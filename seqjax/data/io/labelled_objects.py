@@ -29,7 +29,7 @@ def as_tables(data: Any, columns: FileFormat, name: str) -> list[TableSource]:
         raise UsageError(f"{name} has no rows")
     if all(isinstance(item, _FILE) for item in items):
         tables = [item if isinstance(item, pd.DataFrame) else os.fspath(item) for item in items]
-        if tables[1:] and not any(isinstance(t, pd.DataFrame) or os.path.exists(t) for t in tables):  # noqa: PTH110
+        if tables[1:] and not any(map(_may_be_file, tables)):
             raise UsageError(
                 f"{name} holds texts that name no file, such as {tables[0]!r:.60}; expected {_FORMS}"
             )
@@ -45,6 +45,11 @@ def as_tables(data: Any, columns: FileFormat, name: str) -> list[TableSource]:
     if not are_pairs:
         raise UsageError(f"{name} is {described(data)}; expected {_FORMS}")
     return [_frame(dict(zip(roles, zip(*items, strict=True), strict=True)), name)]
+
+
+def _may_be_file(table: TableSource) -> bool:
+    """Tells a list of paths from a list of texts that lacks its labels."""
+    return not isinstance(table, str) or table.startswith(os.sep) or os.path.exists(table)  # noqa: PTH110
 
 
 def _is_pair(item: Any) -> bool:

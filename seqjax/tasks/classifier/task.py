@@ -61,7 +61,7 @@ class Task(BuiltInTask):
 
     def prepare(self, run: RunDirectory) -> Self:
         config = (task := super().prepare(run)).config
-        if config.adversarial and "perturbation" not in inspect.signature(task.model.__call__).parameters:
+        if config.adversarial and not _taken_by(task.model, perturbation=None):
             if self.config.adversarial:
                 raise UsageError("--adversarial needs a model that takes a `perturbation` of its embeddings")
             config = dataclasses.replace(config, adversarial=0.0)
@@ -308,7 +308,9 @@ class Task(BuiltInTask):
 
 def _taken_by(model: Any, **options: Any) -> dict[str, Any]:
     """Those that the model has parameters for."""
-    return {name: options[name] for name in options.keys() & inspect.signature(model.__call__).parameters}
+    parameters = inspect.signature(model.__call__).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def _outputs(model: Any, params: Params, inputs: Inputs, key: Any = None, perturbation: Any = None) -> Any:

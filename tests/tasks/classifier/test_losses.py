@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-import pytest
 from scipy.special import log_softmax
 
 from seqjax.tasks import classifier
@@ -49,4 +48,4 @@ def test_regression_minimises_each_heads_squared_error_in_variances(tmp_path):
     task, params, batch = task_and_batch(labels, tmp_path, ngrams=1, regression=True)
     predictions = labels.mean() + labels.std() * jax.jit(task.outputs)(params, batch.inputs)[..., 0]
     expected = ((predictions - labels[:, None]) ** 2).sum(1) / labels.var()
-    assert jax.jit(task.loss)(params, batch, None)[0] == pytest.approx(expected, 1e-4)
+    np.testing.assert_allclose(jax.jit(task.loss)(params, batch, None)[0], expected, 1e-4)

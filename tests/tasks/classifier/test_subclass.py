@@ -41,9 +41,8 @@ class Upper(classifier.Task):
 @pytest.mark.slow
 def test_another_model_serves_every_use_of_its_run(cli, table_file, tmp_path, monkeypatch):
     run, test = tmp_path / "a", write(tmp_path / "test.csv", as_csv(made := rows(30, 1)))
-    status, output, _ = cli(
-        "train", f"--task={__name__}:Counting", *flags(train=table_file, test=test), f"--workdir={run}"
-    )
+    settings = {"train": table_file, "test": test, "learning_rate": 0.2}
+    status, output, _ = cli("train", f"--task={__name__}:Counting", *flags(**settings), f"--workdir={run}")
     assert status == 0 and (scores := json.loads(output)["test"])["accuracy"] == 1
     assert scores.items() <= json.loads(cli("evaluate", f"--workdir={run}", f"--test={test}")[1]).items()
     lines = cli("predict", f"--workdir={run}", f"--input={test}", "--output_format=jsonl")[1].splitlines()
@@ -51,7 +50,7 @@ def test_another_model_serves_every_use_of_its_run(cli, table_file, tmp_path, mo
     function, params = seqjax.load(run)
     assert set(params) == {"votes"} and function(params, function.encode(["spy"])).argmax() == 0
 
-    task = Counting(config(train=table_file, test=test))
+    task = Counting(config(**settings))
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         interrupt_at(patch, 22)
         seqjax.train(task, tmp_path / "b")
