@@ -41,7 +41,8 @@ def as_tables(data: Any, columns: FileFormat, name: str) -> list[TableSource]:
     are_pairs = all(map(_is_pair, items))
     # Two rows look like two columns, so the type decides: zip(*rows) gives tuples too.
     if len(items) == 2 and (isinstance(data, tuple) or not are_pairs):
-        return [_frame(dict(zip(roles, items, strict=True)), name)]
+        inputs = dict(items[0].items()) if isinstance(items[0], pd.DataFrame) else {roles[0]: items[0]}
+        return [_frame(inputs | {roles[1]: items[1]}, name)]
     if not are_pairs:
         raise UsageError(f"{name} is {described(data)}; expected {_FORMS}")
     return [_frame(dict(zip(roles, zip(*items, strict=True), strict=True)), name)]

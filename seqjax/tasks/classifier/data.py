@@ -44,7 +44,7 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
     """No text is held after this."""
     source, language_model, preprocessor = source_run(config, run, COMMAND), None, None
     if source and source.existing_record()["command"] == LM_COMMAND:
-        source, language_model = None, lm.load(source.path)
+        language_model, source = lm.load(source.path), None
         config = _with_settings_of(language_model, config)
     elif source:
         preprocessor, config = _inherit(config, source)

@@ -24,6 +24,7 @@ FORMS = {
     "listed lists": [TEXTS, LABELS],
     "arrays": (np.array(TEXTS), np.array(LABELS)[:, None]),
     "series": (pd.Series(TEXTS, index=range(120, 0, -1)), pd.Series(LABELS, dtype="category")),
+    "frame and labels": (pd.DataFrame({"text": TEXTS, "id": range(120)}, index=range(120, 0, -1)), LABELS),
     "pairs": ROWS,
     "array of pairs": np.array(ROWS),
     "dicts": [{"label": label, "text": text} for text, label in ROWS],

@@ -234,13 +234,18 @@ def test_fine_tuning_keeps_the_models_units_unless_the_labels_have_others(run, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"ngrams": 1}, {"model": "mlp", "one_hot": True}, {"init_from": True}], ids=str
+    "settings",
+    [{"model": "linear", "ngrams": 1}, {"model": "mlp", "one_hot": True}, {"init_from": True}],
+    ids=str,
 )
 def test_texts_are_learned_about_as_well_as_by_ridge_regression(settings, tmp_path):
     (texts, labels), (others, truth) = (zip(*priced(n, n), strict=True) for n in (600, 100))
     if "init_from" in settings:
         book = write(tmp_path / "a.txt", "\n".join(texts))
-        lm.train(lm_config(train=book, steps=1, tokenizer="word"), tmp_path / "lm")
+        lm.train(
+            lm_config(train=book, steps=1, tokenizer="word", hidden_size=64, embedding_size=64),
+            tmp_path / "lm",
+        )
         settings = {"init_from": tmp_path / "lm"}
     given = classifier.Config(**settings, regression=True, steps=400, eval_every=100)
     result = classifier.train(
