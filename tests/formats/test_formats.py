@@ -89,7 +89,12 @@ def assert_resumes(run, cli, *arguments):
     status, output, log = cli(*arguments, f"--workdir={run}")
     assert status == 0 and (len(rows) == 1 or f"from step {saved}" in log) and saved < rows[-1]["step"], log
     changes = CORRECTED_EVERYWHERE.get(command_of(run), {}) | CORRECTED_IN_VALIDATION.get(command_of(run), {})
-    assert logged(run) == [
+    # Format 1 logged none of the metrics that a loss gives.
+    found = [
+        {name: value for name, value in new.items() if name in old or name.startswith("valid_")}
+        for new, old in zip(logged(run), rows, strict=True)
+    ]
+    assert found == [
         corrected(row, changes if row["step"] > saved and "valid_loss" in row else {}, "valid_")
         for row in rows
     ]
