@@ -222,6 +222,10 @@ class Config(DataConfig, RowSettings):
     def _default_learning_rate(self) -> float:
         if self.optimizer == "sgd":
             return 0.1
+        # A lone layer on pooled inputs needs large weights to reach the labels, and no other scales it up.
+        is_lone = self.model == "linear" and (self.one_hot or not (self.tokenizer or self.hub_model))
+        if self.regression and is_lone and self.pooling != "concat":
+            return 0.1
         gentle = self._is_pretrained or (self.model, self.cell) == ("rnn", "elman")
         rate = 0.003 if gentle else 0.006
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.

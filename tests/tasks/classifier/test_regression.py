@@ -270,6 +270,13 @@ def test_numeric_sequences_and_further_columns_are_learned_and_inherited(tmp_pat
 
 
 @pytest.mark.slow
+def test_a_linear_model_reaches_a_sum_of_many_steps_by_default(tmp_path):
+    x = np.random.default_rng(0).normal(size=(400, 30, 2))
+    settings = classifier.Config(regression=True, model="linear")
+    assert classifier.train(settings, tmp_path, data={"train": (x, x[..., 0].sum(1))})["valid"]["r2"] > 0.98
+
+
+@pytest.mark.slow
 def test_a_sweep_takes_the_highest_r2_and_is_reported(run, cli, tmp_path):
     given = flags(train=run.parent / "train.csv", model="linear", select_by="r2")
     given = [flag for flag in given if not flag.startswith("--learning_rate")]
