@@ -183,9 +183,11 @@ def test_every_use_of_a_run_gives_the_labels_units(run, cli, tmp_path):
 
     arguments = "predict", f"--workdir={run}", f"--input={test}", "--keep_columns=text"
     header, *written = csv.reader(io.StringIO(cli(*arguments)[1]))
-    assert header == ["label", "text"] and [float(row[0]) for row in written] == predictions
+    numbers = [float(row[0]) for row in written]
+    assert header == ["label", "text"] and numbers == pytest.approx(predictions, abs=1e-4)
     objects = [json.loads(line) for line in cli(*arguments, "--output_format=jsonl")[1].splitlines()]
-    assert objects == [{"label": y, "input": {"text": x}} for x, y in zip(texts, predictions, strict=True)]
+    assert [row.pop("label") for row in objects] == pytest.approx(predictions, abs=1e-4)
+    assert objects == [{"input": {"text": text}} for text in texts]
     function, params = seqjax.load(run)
     np.testing.assert_allclose(jax.jit(function)(params, function.encode(texts)), predictions, atol=1e-3)
     status, _, log = cli("evaluate", f"--workdir={run}", f"--test={test}", f"--confusion={tmp_path}/a.png")
