@@ -8,15 +8,16 @@ from typing import Self
 
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
+from seqjax.data.text.row_tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.errors import UsageError, shortened
 from seqjax.models.config import MAX_WIDTH
 from seqjax.models.feedforward import ACTIVATIONS
 from seqjax.settings import Section, as_flag, setting
 from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
-from seqjax.tasks.classifier.row_tokenizer import DEFAULT_VOCAB_SIZES
 
 COMMAND = "train_classifier"
 MAX_LENGTH = 100_000
+CLASS_METRICS, REGRESSION_METRICS = ("accuracy", "macro_f1"), ("mse", "rmse", "mae", "r2", "pearson")
 
 _VALIDATIONS = 10
 
@@ -134,8 +135,9 @@ class Config(DataConfig, RowSettings):
     )
     select_by: str = setting(
         "loss",
-        "The validation metric for checkpoint selection and early stopping.",
-        choices=("loss", "accuracy", "macro_f1"),
+        "The validation metric for checkpoint selection and early stopping. Those from mse on are for "
+        "--regression.",
+        choices=("loss", *CLASS_METRICS, *REGRESSION_METRICS),
         section=Section.VALIDATION,
     )
     patience: int = setting(
@@ -172,6 +174,14 @@ class Config(DataConfig, RowSettings):
         delimiter = LABELLED_SETS[self.dataset].settings.get("label_delimiter") if self.dataset else None
         return RowSettings.from_stored(self.as_dict()).or_else(label_delimiter=delimiter)
 
+    def for_its_labels(self) -> Self:
+        """Without what is only for classes. This comes after --init_from, which may bring --regression."""
+        metrics = ("loss", *(REGRESSION_METRICS if self.regression else CLASS_METRICS))
+        if self.select_by not in metrics:
+            cause = "is not for --regression" if self.regression else "needs --regression"
+            raise UsageError(f"--select_by={self.select_by} {cause}; expected one of {', '.join(metrics)}")
+        return self.only_with("regression", [False], "class_weights", "label_smoothing")
+
     def with_text_defaults(self, suitable_tokenizer: str) -> Self:
         config = self
         if not self.hub_model:
@@ -186,10 +196,10 @@ class Config(DataConfig, RowSettings):
             word_dropout=0.0 if letters else 0.1,
         )
 
-    def with_numeric_defaults(self) -> Self:
+    def with_numeric_defaults(self, source: str) -> Self:
         for name in ("tokenizer", "one_hot", "vectors", "hub_model", "ngrams", "adversarial"):
             if value := getattr(self, name):
-                raise UsageError(f"{as_flag(name, value)} is for text, and {self.train[0]} holds numbers")
+                raise UsageError(f"{as_flag(name, value)} is for text, and {source} holds numbers")
         return self.or_else(ngrams=0, dropout=0.1, word_dropout=0.0, adversarial=0.0)
 
     def with_training_defaults(self, steps_per_epoch: int, mean_width: float, valid_rows: int) -> Self:
@@ -211,6 +221,10 @@ class Config(DataConfig, RowSettings):
 
     def _default_learning_rate(self) -> float:
         if self.optimizer == "sgd":
+            return 0.1
+        # A lone layer on pooled inputs needs large weights to reach the labels, and no other scales it up.
+        is_lone = self.model == "linear" and (self.one_hot or not (self.tokenizer or self.hub_model))
+        if self.regression and is_lone and self.pooling != "concat":
             return 0.1
         gentle = self._is_pretrained or (self.model, self.cell) == ("rnn", "elman")
         rate = 0.003 if gentle else 0.006
