@@ -41,10 +41,10 @@ class Chorales(seqjax.Task):
     path: str = seqjax.setting(
         "jsb-chorales-quarter.json", "The chorales, by split.", is_path=True, defines_result=False
     )
-    dropout: float = seqjax.setting(0.3, "Dropout on the recurrent layers' outputs.", at_least=0, below=1)
+    dropout: float = seqjax.setting(0.5, "Dropout on the recurrent layers' outputs.", at_least=0, below=1)
     input_dropout: float = seqjax.setting(0.1, "Dropout on the notes that are read.", at_least=0, below=1)
     config: seqjax.RecurrentTrainingConfig = seqjax.RecurrentTrainingConfig(
-        cell="gru", hidden_size=256, batch_size=16, steps=1500, learning_rate=0.01
+        cell="gru", hidden_size=256, batch_size=16, steps=600, learning_rate=0.01, weight_decay=0.5
     )
 
     def data(self) -> dict[str, Any]:

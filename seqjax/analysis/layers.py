@@ -70,7 +70,8 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
     steps = questions.distance + 1
     if isinstance(subject, str):
         trained = load_run(subject)
-        given = _text(questions, encoding) if trained.reads_text else questions.text, questions.input
+        is_text = questions.input is None or trained.reads_text(questions.input)
+        given = _text(questions, encoding) if is_text else None, questions.input
         name, dtype = subject, trained.config.dtype
         probe = trained.probe_inputs(*given) or observed_inputs(trained, *given)
     else:

@@ -64,11 +64,6 @@ class TrainedModel:
     def config(self) -> Any:
         return self.task.config
 
-    @property
-    def reads_text(self) -> bool:
-        """Whether `analyze` gives `probe_inputs` the text of its --input."""
-        return False
-
     def __repr__(self) -> str:
         return f"<{type(self.task).__qualname__} of {self.run.path}, at step {self.step:,}>"
 
@@ -123,6 +118,10 @@ class TrainedModel:
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         raise UsageError("this run has no embeddings of words")
+
+    def reads_text(self, path: str) -> bool:
+        """Whether `analyze` gives `probe_inputs` the text of this --input."""
+        return False
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs | None:
         """The recurrent layers and their inputs. With `None`, `analyze` watches the loss call `unroll`."""

@@ -3,8 +3,8 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from seqjax.data.batching import MAX_BUCKETS, Ragged, TrainingBuckets, scoring_batches
-from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.data.standardiser import Standardiser
+from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.training.migration.rows import _stratified_tenth
 
 LENGTHS = np.sort(np.random.default_rng(0).lognormal(3, 0.6, 5000).astype(int))

@@ -11,6 +11,7 @@ import pandas as pd
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
 from seqjax.data.label_scale import LabelScale
 from seqjax.data.labelled import LabelledRows
+from seqjax.data.standardiser import Standardiser
 from seqjax.data.text.hub import read_token_table
 from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.data.text.tfidf import TfidfNgrams
@@ -23,7 +24,6 @@ from seqjax.tasks.classifier.preprocessor import (
     feature_count,
     numbers_of,
 )
-from seqjax.data.standardiser import Standardiser
 from seqjax.training.splits import Source
 
 _log = logging.getLogger(__name__)

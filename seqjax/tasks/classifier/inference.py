@@ -22,6 +22,7 @@ from seqjax.data.labelled import LabelledRows
 from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.probe import ProbeInputs
+from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.outputs import check_output
 from seqjax.pictures import save_png
 from seqjax.settings import Settings, setting
@@ -156,9 +157,12 @@ class TrainedModel(BuiltInModel):
             has_one = has_one | learned
         return tokens[has_one].tolist(), vectors[has_one]
 
+    def reads_text(self, path: str) -> bool:
+        return bool(self.preprocessor.tokenizer) and not format_by_name(path)
+
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on what they get of `text` or of the first rows of the file `path`."""
-        if not (isinstance(self.model, Classifier) and self.model.stack):
+        if isinstance(self.model, Classifier) and not self.model.stack:
             raise UsageError("the run has no recurrent layers to look into")
         tokenizer, scale = self.preprocessor.tokenizer, self.preprocessor.step_scale
         if path and (scale or format_by_name(path)):
@@ -178,7 +182,11 @@ class TrainedModel(BuiltInModel):
         frame[[f"number:{name}" for name in self.config.numeric_columns]] = np.nan
         frame[[f"category:{name}" for name in self.config.category_columns]] = ""
         examples = dataclasses.replace(self.preprocessor, truncates=True).encode(frame)
-        stack, params, xs = self.model.recurrent_part(self.params, self._padded(examples))
+        inputs = self._padded(examples)
+        if isinstance(self.model, Classifier):
+            stack, params, xs = self.model.recurrent_part(self.params, inputs)
+        else:
+            stack, params, xs = recurrent_inputs(lambda: self.task.outputs(self.params, inputs, None))
         tokens, lengths = tokenizer and tokenizer.tokens(), examples.sequences.lengths
         labels = [tokens[index] for index in examples.sequences[0]] if tokens else []
         return ProbeInputs(stack, params, np.asarray(xs)[lengths >= lengths[0], : lengths[0]], labels)

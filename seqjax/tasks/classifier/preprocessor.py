@@ -10,12 +10,12 @@ import pandas as pd
 from seqjax.data.batching import Ragged
 from seqjax.data.io.tables import place
 from seqjax.data.label_scale import LabelScale
+from seqjax.data.standardiser import Standardiser
 from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.data.text.tfidf import TfidfNgrams
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.models.classifier import Inputs
 from seqjax.tasks.classifier.config import Config
-from seqjax.data.standardiser import Standardiser
 from seqjax.training.run_directory import RunDirectory, as_archive
 
 TOKENIZER_FILE = "tokenizer.json"

@@ -103,7 +103,7 @@ class TrainedModel(BuiltInModel):
         rows = [steps.windows(origins, self.config) for steps, origins in parts]
         return Inputs(*map(np.concatenate, zip(*rows, strict=True)))
 
-    def probe_inputs(self, text: str | None, path: str | None) -> ProbeInputs:
+    def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on windows from all over a table. The first is its first target's last."""
         config, preprocessor = self.config, self.preprocessor
         if not self.task.takes_steps:

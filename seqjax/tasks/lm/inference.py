@@ -24,6 +24,7 @@ from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
 from seqjax.models.probe import ProbeInputs
+from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.models.sampling import DocumentEnds, SamplingConfig, sample, sample_ngram
 from seqjax.tasks.base import BuiltInModel
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
@@ -177,15 +178,23 @@ class TrainedModel(BuiltInModel):
             raise UsageError('the run\'s model has no parameter named "embedding"')
         return self.tokenizer.tokens(), np.asarray(self.params["embedding"])
 
-    def probe_inputs(self, text: str | None) -> ProbeInputs:
+    def reads_text(self, path: str) -> bool:
+        return True
+
+    def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on the embeddings of `text`."""
-        if not isinstance(backbone := getattr(self._neural(), "reader", None), RecurrentBackbone):
-            model = "a model of its own" if self.config.model == "rnn" else f"--model={self.config.model}"
-            raise UsageError(f"the run has {model}, and so no recurrent layers to look into")
+        backbone = getattr(self._neural(), "reader", None)
+        if self.config.model != "rnn":
+            raise UsageError(
+                f"the run has --model={self.config.model}, and so no recurrent layers to look into"
+            )
         if text is None:
             raise UsageError("give the text to analyse, with --text or --input")
         ids = self.tokenizer.encode(with_lf_line_ends(text))
-        xs, labels = self.token_vectors()[1][ids], [*map(self.tokenizer.decode_token, ids.tolist())]
+        labels = [*map(self.tokenizer.decode_token, ids.tolist())]
+        if not isinstance(backbone, RecurrentBackbone):
+            return ProbeInputs(*recurrent_inputs(lambda: self.task.predict(self.params, ids[None])), labels)
+        xs = self.token_vectors()[1][ids]
         return ProbeInputs(backbone.stack, backbone.weights(self.params["reader"]), xs[None], labels)
 
     @property

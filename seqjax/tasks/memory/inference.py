@@ -9,9 +9,11 @@ import numpy as np
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
-from seqjax.models.recall import Recall
+from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.tasks.base import BuiltInModel
 from seqjax.training.metrics import Metrics
+
+_PROBED_ROWS = 64
 
 
 class TrainedModel(BuiltInModel):
@@ -52,12 +54,12 @@ class TrainedModel(BuiltInModel):
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on a file's sequences, or else on drawn ones."""
-        if not isinstance(self.model, Recall):
-            return super().probe_inputs(text)
         if text is not None:
             raise UsageError(f"the run reads the {self.config.dataset} problem's numbers, and no text")
         problem = self.config.problem
         inputs = self.encode(path) if path else problem.held_out("valid", self.config.length).inputs
         marks = inputs[0].argmax(-1) if problem.classes else inputs[0, :, 1] == 1
         labels = [("01234567 :" if problem.classes else " +")[mark] for mark in marks.tolist()]
-        return ProbeInputs(self.model.stack, self.params["recurrent"]["weights"], inputs, labels)
+        return ProbeInputs(
+            *recurrent_inputs(lambda: self.task.predict(self.params, inputs[:_PROBED_ROWS])), labels
+        )

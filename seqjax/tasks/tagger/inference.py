@@ -16,6 +16,7 @@ from seqjax.data.io.row_settings import FileFormat, TagFormat
 from seqjax.data.text.sentences import Sentences, words_to_tag
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
+from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.base import BuiltInModel, File, as_sources
 from seqjax.tasks.splitting import stored_split_keys
@@ -87,13 +88,18 @@ class TrainedModel(BuiltInModel):
             return super().token_vectors()
         return list(self.preprocessor.words)[1:], np.asarray(self.params["embedding"])[1:]
 
+    def reads_text(self, path: str) -> bool:
+        return True
+
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The word layers, on `text`."""
-        if not isinstance(self.model, Tagger):
-            return super().probe_inputs(text)
         if text is None:
             raise UsageError("give the text to analyse, with --text or --input")
         words = text.split()[:MAX_WORDS]
+        if not isinstance(self.model, Tagger):
+            return ProbeInputs(
+                *recurrent_inputs(lambda: self.task.predict(self.params, self.encode([words]))), words
+            )
         xs = np.asarray(self.task.bound(self.params).features(self.encode([words])))
         return ProbeInputs(self.model.stack, self.params["recurrent"]["weights"], xs[:, : len(words)], words)
 

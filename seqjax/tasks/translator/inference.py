@@ -19,6 +19,7 @@ from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
 from seqjax.layers import Stack
 from seqjax.models.probe import ProbeInputs
+from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.models.translator import Inputs, Translator
 from seqjax.pictures import save_png
 from seqjax.tasks.base import BuiltInModel, File, Plot, as_sources
@@ -105,10 +106,11 @@ class TrainedModel(BuiltInModel):
             return super().token_vectors()
         return self.preprocessor.target.tokens(), np.asarray(self.params["target_embedding"])
 
+    def reads_text(self, path: str) -> bool:
+        return isinstance(self.preprocessor.source, Tokenizer)
+
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The encoder on `text`, or on a file's first vectors. For a lone vector, the first decoder layer."""
-        if not isinstance(self.model, Translator):
-            return super().probe_inputs(text)
         if text is not None:
             name, source = "the text", cleaned(text)
         elif isinstance(self.preprocessor.source, Tokenizer):
@@ -118,6 +120,9 @@ class TrainedModel(BuiltInModel):
         else:
             name, source = path, next(filter(len, read_sources(path, FileFormat(), self.schema)), "")
         steps, bound = self.preprocessor.encode(name, [source]).sources[0], self.task.bound(self.params)
+        if not isinstance(self.model, Translator):
+            inputs = self.encode([(source, "")])
+            return ProbeInputs(*recurrent_inputs(lambda: self.task.predict(self.params, inputs)), [])
         if text is not None or len(steps) > 1:
             xs, weights = np.asarray(bound.embed(steps[None])), self.params["recurrent_encoder"]["weights"]
             return ProbeInputs(
