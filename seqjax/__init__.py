@@ -13,13 +13,12 @@ if TYPE_CHECKING:
     from seqjax.cells.precision import mixed_precision
     from seqjax.data.batching import LazyRows
     from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
-    from seqjax.loading import load
     from seqjax.plan import which_implementation
+    from seqjax.runs import load, train
     from seqjax.scan import unroll
     from seqjax.settings import setting
     from seqjax.streaming import stream
     from seqjax.training.config import RecurrentTrainingConfig, TrainingConfig
-    from seqjax.training.run import train
     from seqjax.training.task import Task
 
 __version__ = "0.1.0"
@@ -54,8 +53,8 @@ __all__ = [
 ]
 
 # A name is imported when it is first used, so that the command line can answer without JAX.
-_MODULES = ("cells", "layers", "plan", "scan", "streaming", "loading")
-_TRAINING = ("settings", "data.batching", "training.config", "training.task", "training.run")
+_MODULES = ("cells", "layers", "plan", "scan", "streaming", "runs")
+_TRAINING = ("settings", "data.batching", "training.config", "training.task")
 
 if not TYPE_CHECKING:
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 from seqjax.errors import UsageError
 from seqjax.models.config import PrecisionConfig, RecurrentConfig
 from seqjax.settings import MAX_SEED, Section, as_flag, setting
-from seqjax.training import own_optimizer
 from seqjax.training.devices import DeviceConfig
 from seqjax.training.paths import numbers_by_pattern
 
 MAX_STEPS = 10**9
 
 _MAX_BATCH_TOKENS = 2**24
+_OPTIMIZERS = ("adamw", "sgd", "muon")
 _NUMBERS_BY_PATH = ("learning_rate_factors", "weight_decay_overrides")
 # An Optax optimiser is the whole update. With one, these settings have the values at which they add nothing.
 WITH_OPTAX: dict[str, Any] = {
@@ -62,7 +62,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     optimizer: str = setting(
         "adamw",
         "The optimiser. muon applies to the hidden layers' matrices, with adamw for the rest.",
-        choices=("adamw", "sgd", "muon"),
+        choices=_OPTIMIZERS,
         section=Section.OPTIMIZER,
     )
     learning_rate: float | None = setting(
@@ -188,7 +188,14 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         for name in _NUMBERS_BY_PATH:
             if isinstance(given := getattr(self, name), Mapping):
                 object.__setattr__(self, name, [f"{pattern}={number}" for pattern, number in given.items()])
-        if own := own_optimizer.as_setting(self.optimizer):
+        own = None
+        if self.optimizer not in _OPTIMIZERS:
+            from seqjax.training.own_optimizer import (
+                as_setting,  # Late, so that `seqjax.Task` needs no Optax.
+            )
+
+            own = as_setting(self.optimizer)
+        if own:
             object.__setattr__(self, "optimizer", "adamw")  # For the check of its choices.
         super().__post_init__()
         if own:

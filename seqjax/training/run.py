@@ -51,14 +51,7 @@ _log = logging.getLogger(__name__)
 def train(
     task: Task, workdir: str | os.PathLike[str] | None = None, *, on_log: OnLog = None, **flags: Any
 ) -> dict[str, Any]:
-    """Trains `task` on all devices, or resumes its run, and returns the scores of the best checkpoint.
-
-    Args:
-      task: an instance of a subclass of `Task`.
-      workdir: the run directory. By default it is `runs/<command>-<timestamp>`.
-      on_log: called with each row that is logged.
-      flags: any flag of `seqjax train`, or of the task. `optimizer` may be one of Optax's.
-    """
+    """As `seqjax.train`."""
     processes = {name: flags.pop(name) for name in ProcessConfig().as_dict() if name in flags}
     with init_distributed(ProcessConfig(**processes)):
         task = task_settings.with_flags(task, flags)

@@ -19,7 +19,6 @@ from seqjax.models.probe import ProbeInputs
 from seqjax.spreadsheets import as_text
 from seqjax.strict_json import to_json
 from seqjax.training import objective, splits
-from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.metrics import Metrics, checked_metrics
 from seqjax.training.outlines import outline, outlined_arrays
 from seqjax.training.paths import path_name
@@ -51,6 +50,8 @@ class TrainedModel:
 
     @classmethod
     def of(cls, task: "Task", run: RunDirectory) -> Self:
+        from seqjax.training.checkpoints import Checkpoints  # Late, so that `seqjax.Task` needs no Orbax.
+
         step, *packed = Checkpoints(run.path).best(task._packing.abstract)
         return cls(task, *task._packing.unpack(*packed), step, run)
 

@@ -131,8 +131,10 @@ def test_settings_that_do_not_go_together_fail_alone(trained, tmp_path):
 
 
 def test_a_sweep_in_which_nothing_ran_can_be_corrected(trained, tmp_path):
-    with pytest.raises(UsageError, match=r"no trial finished.*--epochs"):
-        sweep("train_memory", {"epochs": 1}, {"hidden_size": [2, 3]}, None, tmp_path)
+    with pytest.raises(UsageError, match=r"no trial finished.*limit of"):
+        sweep(
+            "train_memory", {"length": 100_000, "batch_size": 1000}, {"hidden_size": [2, 3]}, None, tmp_path
+        )
     assert sweep("train_memory", {}, {"hidden_size": [2, 3]}, None, tmp_path)["trials"] == {"finished": 2}
 
 

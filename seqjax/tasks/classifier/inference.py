@@ -183,6 +183,7 @@ class TrainedModel(BuiltInModel):
         frame[[f"category:{name}" for name in self.config.category_columns]] = ""
         examples = dataclasses.replace(self.preprocessor, truncates=True).encode(frame)
         inputs = self._padded(examples)
+        xs: Any
         if isinstance(self.model, Classifier):
             stack, params, xs = self.model.recurrent_part(self.params, inputs)
         else:

@@ -1,4 +1,4 @@
-"""`load`: a trained run as a function and its parameters."""
+"""`train` makes a run, and `load` opens one. Both import the rest late, since that brings Orbax and more."""
 
 import dataclasses
 import os
@@ -28,6 +28,26 @@ class RunFunction:
         return self.apply(params, *inputs, **options)
 
 
+def train(
+    task: "Task",
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    on_log: Callable[[dict[str, Any]], None] | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Trains `task` on all devices, or resumes its run, and returns the scores of the best checkpoint.
+
+    Args:
+      task: an instance of a subclass of `Task`.
+      workdir: the run directory. By default it is `runs/<command>-<timestamp>`.
+      on_log: called with each row that is logged.
+      flags: any flag of `seqjax train`, or of the task. `optimizer` may be one of Optax's.
+    """
+    from seqjax.training import run
+
+    return run.train(task, workdir, on_log=on_log, **flags)
+
+
 def load(
     workdir: str | os.PathLike[str], *, task: "Task | type[Task] | None" = None, trust_code: bool = False
 ) -> tuple[RunFunction, Params]:
@@ -38,7 +58,6 @@ def load(
       task: the run's task or its class, where that cannot be imported. The run's settings replace its own.
       trust_code: imports the modules of the run's task and cell even if you have not trained with them.
     """
-    # Imported late, since the tasks bring Flax, Orbax and more.
     from seqjax.models.trust import trusting
     from seqjax.tasks import load_run
 
