@@ -44,7 +44,16 @@ class Chorales(seqjax.Task):
     dropout: float = seqjax.setting(0.5, "Dropout on the recurrent layers' outputs.", at_least=0, below=1)
     input_dropout: float = seqjax.setting(0.1, "Dropout on the notes that are read.", at_least=0, below=1)
     config: seqjax.RecurrentTrainingConfig = seqjax.RecurrentTrainingConfig(
-        cell="gru", hidden_size=256, batch_size=16, steps=600, learning_rate=0.01, weight_decay=0.5
+        cell="gru",
+        hidden_size=256,
+        batch_size=16,
+        steps=450,
+        eval_every=30,
+        learning_rate=0.01,
+        schedule="constant",
+        weight_decay=0.5,
+        averaging="ema",
+        ema_decay=0.98,
     )
 
     def data(self) -> dict[str, Any]:

@@ -237,10 +237,6 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in self.declarations()}
 
-    def as_flags(self) -> list[str]:
-        """The command-line arguments that give these settings."""
-        return [as_flag(name, value) for name, value in self.as_dict().items()]
-
 
 def as_flag(name: str, value: Any) -> str:
     """One line that gives `value` back: `--name=text` or, where that would not, `--name:=JSON`."""

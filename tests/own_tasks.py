@@ -47,9 +47,7 @@ class Contrastive(Ridge):
 
     def batch_loss(self, params, batch, key, weights):
         distances = (self.predict(params, batch["x"])[:, None] - batch["y"][None]) ** 2
-        return -jnp.sum(
-            weights * jnp.diag(jax.nn.log_softmax(-distances, where=weights[None] > 0)), where=weights > 0
-        )
+        return -jnp.mean(jnp.diag(jax.nn.log_softmax(-distances)))
 
 
 class Weighted(Ridge):
@@ -92,12 +90,10 @@ class Nnx(Ridge):
         return nnx.Sequential(*layers)
 
     def predict(self, model, x):
-        model.eval()
         return model(x)[:, 0]
 
     def loss(self, model, batch, key):
-        found = self.predict(model, batch["x"]) if key is None else model(batch["x"])[:, 0]
-        return (found - batch["y"]) ** 2
+        return (self.predict(model, batch["x"]) - batch["y"]) ** 2
 
 
 class Equinox(Ridge):

@@ -1,5 +1,6 @@
 """The recurrent layers of any task, as its loss calls them."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -27,6 +28,9 @@ def observed_inputs(trained: TrainedModel, text: str | None, path: str | None) -
         jax.debug.callback(lambda found: values.append(jax.tree.map(np.array, found)), arrays)
 
     split = task.splits["valid"] if path is None else trained.read(path)
+    trained = dataclasses.replace(
+        trained, task=task._with(dataclasses.replace(task.config, batch_size=_MAX_ROWS))
+    )
     jax.clear_caches()  # A function that is already compiled would not call `unroll`, nor stop reporting.
     try:
         with scan.observing(observe):

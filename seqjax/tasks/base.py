@@ -238,11 +238,6 @@ def as_sources(files: Files) -> list[TableSource]:
     return [file if isinstance(file, pd.DataFrame) else os.fspath(file) for file in each]
 
 
-def as_paths(files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:
-    """From one file or several."""
-    return [os.fspath(path) for path in ([files] if isinstance(files, str | os.PathLike) else files)]
-
-
 def check_batch(config: TrainingConfig, width: int, vectors: np.ndarray | None) -> None:
     """Refuses what no memory would hold. Each step of a batch is given a row of `vectors`, on the host."""
     config.check_batch(width)

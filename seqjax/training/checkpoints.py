@@ -23,7 +23,7 @@ from seqjax.training.collectives import rank
 from seqjax.training.migration.arrays import unindexed_arrays
 from seqjax.training.migration.names import migrated_arrays, migrated_progress
 from seqjax.training.packing import Buffers
-from seqjax.training.paths import path_name
+from seqjax.training.paths import by_path, path_name
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.step import TrainState
 
@@ -214,9 +214,15 @@ class Checkpoints:
     def _model(self, step: int, abstract: tuple[Params, Buffers] | None) -> tuple[Params, Buffers]:
         stored, prefix = self._load(step, "params"), f"{_BUFFERS}.state."
         if abstract is not None:
-            return self._filled(abstract[0], stored, step), self._filled(
-                {_BUFFERS: abstract[1]}, stored, step
-            )[_BUFFERS]
+            unused = {name for name in stored if not name.startswith(_BUFFERS)} - by_path(abstract[0]).keys()
+            params, buffers = (
+                self._filled(each, stored, step) for each in (abstract[0], {_BUFFERS: abstract[1]})
+            )
+            if unused:
+                raise UsageError(
+                    f"{self._root / str(step)} holds another model, which also has {min(unused)}"
+                )
+            return params, buffers[_BUFFERS]
         state = {name.removeprefix(prefix): stored.pop(name) for name in [*stored] if name.startswith(prefix)}
         return stored, {"state": state or None}
 

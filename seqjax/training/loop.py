@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +50,7 @@ def validate_start(
         return state, Progress(last_row=to_json(row))
     progress = Progress(
         best_step=0,
-        best_metric=task.selection_metric(metrics),
+        best_metric=_selection_metric(task, metrics),
         starting_loss=metrics["loss"],
         last_row=to_json(row),
     )
@@ -119,7 +120,7 @@ def run_steps(
                 row |= validation_row(metrics)
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
-                progress = _after_validation(config, progress, step, task.selection_metric(metrics))
+                progress = _after_validation(config, progress, step, _selection_metric(task, metrics))
                 schedule = _announced(schedule, schedule_state(config, progress.history))
                 last = last or _should_stop_early(config, progress)
                 saving = saving or last or progress.best_step == step
@@ -174,6 +175,12 @@ def _validate(task: Task, parallel: DataParallel, state: TrainState, step: int) 
     leaves, metrics = on_every_process(validate_here, (parallel.whole_params(state), state.buffers))
     fitted = jax.tree.unflatten(jax.tree.structure(state.buffers["state"]), parallel.replicate(leaves))
     return state._replace(buffers=state.buffers | {"state": fitted}), metrics
+
+
+def _selection_metric(task: Task, metrics: Metrics) -> float:
+    """One that is undefined, as a correlation with constant outputs is, loses to any other."""
+    value = float(task.selection_metric(metrics))
+    return value if math.isfinite(value) else math.copysign(sys.float_info.max, -1 if value < 0 else 1)
 
 
 def _save(state: TrainState, progress: Progress, config: TrainingConfig, checkpoints: Checkpoints) -> None:

@@ -46,13 +46,20 @@ def loss_of(
     task: "Task", weights: Params, buffers: Buffers, carry: Carry, padded: Padded, key: jax.Array | None
 ) -> tuple[jax.Array, Outcome]:
     """The scalar to minimise, from a task's packed arrays."""
-    name = _loss_method(task)
-    method, names = f"{type(task).__name__}.{name}", _parameters(getattr(task, name))
-    params, state = task._packing.unpack(weights, buffers)
+    name, is_users = _loss_method(task)
+    method, names = f"{type(task).__name__}.{name}", {**_parameters(getattr(task, name))}
+    if is_users and any(each.kind is each.VAR_KEYWORD for each in names.values()):  # It hands them on.
+        overridden = (vars(base).get(each) for base in type(task).__mro__ for each in ("loss", "batch_loss"))
+        names |= {
+            label: each
+            for function in filter(None, overridden)
+            for label, each in _parameters(function).items()
+        }
+    params, state = task._packing.unpack(weights, buffers, training=key is not None)
     batch, size = padded.batch, splits.count_rows(padded.batch)
     extras = {each: value for each, value in zip(_EXTRAS, (state, carry), strict=True) if each in names}
-    if size > padded.rows and ("state" in extras or buffers.get("others")):
-        # Batch statistics would count the padding.
+    if size > padded.rows and is_users:
+        # Batch statistics, or a loss across rows, would count the padding.
         (batch, extras), size = _trimmed(batch, extras, padded.rows), padded.rows
     shares, total = _row_weights(task, batch, size, padded.rows)
     if name == "loss":
@@ -94,7 +101,7 @@ def inputs_of(task: "Task", batch: Any) -> tuple[Any, ...]:
     """`predict`'s arguments: a batch's arrays by their names, or else its only one, or else the batch."""
     _, *parameters = (p for p in _parameters(task.predict).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
     names = [each.name for each in parameters if each.default is each.empty and each.name != "state"]
-    named = batch._asdict() if hasattr(batch, "_asdict") else batch if isinstance(batch, Mapping) else {}
+    named = _by_name(batch)
     if all(name in named for name in names):
         return tuple(named[name] for name in names)
     if len(names) == 1 and (
@@ -107,6 +114,20 @@ def inputs_of(task: "Task", batch: Any) -> tuple[Any, ...]:
         f"{type(task).__name__}.predict takes {listed(names)}, and the data holds {described(batch)}. Give "
         "its parameters the arrays' names, or call one `batch` to get them all"
     )
+
+
+def _options_of(task: "Task", batch: Any) -> dict[str, Any]:
+    """The batch's arrays for the parameters of `predict` that `inputs_of` leaves out."""
+    optional = (
+        p.name
+        for p in _parameters(task.predict).values()
+        if p.default is not p.empty or p.kind is p.KEYWORD_ONLY
+    )
+    return {name: _by_name(batch)[name] for name in optional if name in _by_name(batch) and name != "state"}
+
+
+def _by_name(batch: Any) -> Mapping[str, Any]:
+    return batch._asdict() if hasattr(batch, "_asdict") else batch if isinstance(batch, Mapping) else {}
 
 
 class Programs(NamedTuple):
@@ -126,7 +147,7 @@ class Programs(NamedTuple):
         def predict(_: None, packed: Any, batch: Any) -> Any:
             params, state = task._packing.unpack(*packed)
             found, rows = (
-                with_state(task.predict, state)(params, *inputs_of(task, batch)),
+                with_state(task.predict, state)(params, *inputs_of(task, batch), **_options_of(task, batch)),
                 splits.count_rows(batch),
             )
             if not all(np.shape(leaf)[:1] == (rows,) for leaf in jax.tree.leaves(found) or [None]):
@@ -161,10 +182,16 @@ def _over_batches(program: Callable[..., Any], task: "Task", params: Params, sta
     return (outputs for _, outputs in found)
 
 
-def _loss_method(task: "Task") -> str:
-    """The one that is overridden last, so that a subclass may change either. `Task` itself has both."""
-    own = next(vars(base) for base in type(task).__mro__ if {"loss", "batch_loss"} & vars(base).keys())
-    return "batch_loss" if "batch_loss" in own and "_lacks" not in own else "loss"
+def _loss_method(task: "Task") -> tuple[str, bool]:
+    """Which to call, and whether it is a user's. Their `loss` goes before a built-in `batch_loss`."""
+    owners = {
+        name: next(base for base in type(task).__mro__ if name in vars(base))
+        for name in ("batch_loss", "loss")
+    }
+    for name, owner in owners.items():
+        if not owner.__module__.startswith(("seqjax.tasks.", "seqjax.training.")):
+            return name, True
+    return "batch_loss" if owners["batch_loss"].__module__.startswith("seqjax.tasks.") else "loss", False
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -174,12 +201,13 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def _call(
     function: Callable[..., Any], method: str, params: Params, batch: Any, key: Any, **named: Any
 ) -> Any:
-    arguments = (params, batch) if "key" in _parameters(function) else (params, batch, key)
-    named |= {"key": key} if len(arguments) == 2 else {}
+    names, arguments, named = _parameters(function), [params, batch], {"key": key} | named
+    if not (usual := named.keys() & {"key", "weights"}) <= names.keys():  # They have other names.
+        arguments += [named.pop(name) for name in sorted(usual)]
     try:
         inspect.signature(function).bind(*arguments, **named)
     except TypeError as error:
-        expected = "params, batch, key" + ", weights" * ("weights" in named)
+        expected = "params, batch, key" + ", weights" * method.endswith("batch_loss")
         raise UsageError(
             f"{method} takes ({', '.join(_parameters(function))}); expected ({expected})"
         ) from error

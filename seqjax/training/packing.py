@@ -50,12 +50,14 @@ class Packing:
         state = self._state_tree.unflatten(self._arrays(state, self._state, method, "state"))
         return self._params_tree.unflatten(weights), {"state": state, "others": others}
 
-    def unpack(self, weights: Params, buffers: Buffers) -> tuple[Params, Any]:
+    def unpack(self, weights: Params, buffers: Buffers, training: bool = False) -> tuple[Params, Any]:
+        """Unless for `training`, modules are in their evaluation mode."""
         if not self._task.takes_steps:
             return weights, buffers["state"]
         sources = {"weight": iter(jax.tree.leaves(weights)), "buffer": iter(buffers["others"])}
         state = _filled(self._state, {"buffer": iter(jax.tree.leaves(buffers["state"]))})
-        return self._params_tree.unflatten(_filled(self._params, sources)), self._state_tree.unflatten(state)
+        params = self._params_tree.unflatten(_filled(self._params, sources))
+        return params if training else _in_evaluation(params), self._state_tree.unflatten(state)
 
     def _learn(self, key: jax.Array) -> tuple[Params, Buffers]:
         params, state = self._task.init(key), self._task.init_state(key)
@@ -126,6 +128,20 @@ def _leaves(tree: Any, role: str, in_equinox: bool = False) -> Iterator[_Leaf]:
             yield _Leaf(role if takes_gradient else "buffer", jax.ShapeDtypeStruct(array.shape, array.dtype))
         else:
             yield _Leaf("static", node)
+
+
+def _in_evaluation(params: Params) -> Params:
+    equinox, nnx = sys.modules.get("equinox"), sys.modules.get("flax.nnx")
+    kinds = tuple(library.Module for library in (equinox, nnx) if library)
+
+    def switched(node: Any) -> Any:
+        if equinox and isinstance(node, equinox.Module):
+            return equinox.nn.inference_mode(node)
+        if nnx and isinstance(node, nnx.Module):
+            node.eval()
+        return node
+
+    return jax.tree.map(switched, params, is_leaf=lambda node: isinstance(node, kinds))
 
 
 def _filled(leaves: list[_Leaf], sources: Mapping[str, Iterator[Any]]) -> list[Any]:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 _log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
@@ -44,7 +46,7 @@ def show_progress(
         bar.update(line, completed=step, description=figures)
         if "valid_loss" in row:
             scores = (
-                f"{name} {row[f'valid_{name}']:.4f}"
+                f"{name} {np.float64(row[f'valid_{name}']):.4f}"
                 for name in dict.fromkeys(shown)
                 if f"valid_{name}" in row
             )

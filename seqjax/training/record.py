@@ -1,11 +1,10 @@
 """run.json: what a run was made from, and whether a command may continue it."""
 
 import dataclasses
-import json
 import logging
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from seqjax.training import own_optimizer, task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
+from seqjax.training.metrics import is_maximized
 from seqjax.training.migration import FORMAT_VERSION, misreading
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import RunDirectory
@@ -75,6 +75,7 @@ def config_fingerprint(task: Task, identity: Identity) -> dict[str, Any]:
     declared = task_settings.declarations(type(task))
     facts = {f"--{item.name}": values.get(item.name) for item in declared if not item.spec.is_path}
     facts |= {f"the --{name} data": source.sha256 for name, source in identity.sources.items()}
+    facts |= {"the task": type(task).__name__, **identity.objects}
     for name, content in identity.files.items():
         facts[name] = RunDirectory.sha256_of(content)
     return facts
@@ -136,23 +137,26 @@ def check_resumable(path: Path, record: dict[str, Any], task: Task, identity: Id
 
 
 def _own_differences(record: dict[str, Any], task: Task, identity: Identity) -> list[str]:
-    """A field that is newer than the run counts as its default."""
-    stored, differences = record["settings"], []
-    values = json.loads(json.dumps(task_settings.own_settings(task)))
-    for item in (
-        item for item in declarations_of(type(task)) if item.spec.defines_result and item.name in values
+    """A field that the run lacks is newer than it, or is infinite. Either way it had its default."""
+    stored, entry, differences = record["settings"], record.get("task", {}), []
+    for item in (item for item in declarations_of(type(task)) if item.spec.defines_result):
+        ours = item.checked(getattr(task, item.name))
+        is_default = getattr(task, item.name) == item.default or ours == item.default
+        theirs = stored.get(item.name, ours if is_default else "its default")
+        if theirs != (list(ours) if isinstance(ours, tuple) else ours):
+            differences.append(f"it has {as_flag(item.name, theirs)}, not {as_flag(item.name, ours)}")
+    if entry and _selection(entry["select_by"], entry["maximize"]) != _selection(
+        task.select_by, task.maximize
     ):
-        theirs = stored.get(
-            item.name, values[item.name] if getattr(task, item.name) == item.default else None
-        )
-        if theirs != values[item.name]:
-            differences.append(
-                f"it has {as_flag(item.name, theirs)}, not {as_flag(item.name, values[item.name])}"
-            )
+        differences.append(f"its best checkpoint has the {_selection(entry['select_by'], entry['maximize'])}")
     for name in sorted({*identity.objects, *record.get("task", {}).get("objects", ())}):
         if (theirs := stored.get(name, "the default")) != (ours := identity.objects.get(name, "the default")):
             differences.append(f"its {name} is {theirs}, not {ours}")
     return differences
+
+
+def _selection(metric: str, maximize: Collection[str]) -> str:
+    return f"{'highest' if is_maximized(metric, maximize) else 'lowest'} {metric}"
 
 
 def _data_differences(record: dict[str, Any], identity: Identity) -> list[str]:
@@ -162,7 +166,8 @@ def _data_differences(record: dict[str, Any], identity: Identity) -> list[str]:
             differences.append(f"it has no --{name} data")
         elif source.sha256 != stored[name]:
             what = f"--{name} data, {source.name}," if source.name else f"{name} data"
-            differences.append(f"the {what} differs from what the run was given")
+            hint = "" if source.name else " (if it is random, give it a seed)"
+            differences.append(f"the {what} differs from what the run was given{hint}")
     return differences + [f"its --{name} data is missing" for name in stored if name not in identity.sources]
 
 

@@ -22,7 +22,7 @@ from seqjax.training.distributed import ProcessConfig, init_distributed
 from seqjax.training.divergence import describe_divergence
 from seqjax.training.finished import stored_files, write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
-from seqjax.training.metrics import Metrics, checked_metrics
+from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
 from seqjax.training.optimizers import with_fingerprint
 from seqjax.training.parallel import DataParallel
@@ -63,12 +63,10 @@ def train(
         if not isinstance(task := task.prepare(run), Task):
             raise UsageError(f"{name}.prepare returned {described(task)}; expected the task, or a copy of it")
         if task.takes_steps:
-            task = task_settings.with_config(task, task.default_config())
+            task = task._with(task.default_config())
             if task.config.uses_optax:
                 init = task._packing.init
-                task = task_settings.with_config(
-                    task, with_fingerprint(task.config, lambda key: init(key)[0])
-                )
+                task = task._with(with_fingerprint(task.config, lambda key: init(key)[0]))
         identity = Identity(task.sources(), stored_files(task), objects, is_from_flags)
         with on_device(task.config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
             if jax.process_count() > 1:
@@ -192,7 +190,10 @@ def _scores(task: Task, params: Params, state: Any, run: RunDirectory) -> dict[s
         raise UsageError(
             f'{method} returned {described(scores)}; expected metrics by split, "valid" among them'
         )
-    return {name: checked_metrics(metrics, method) for name, metrics in scores.items()}
+    scores = {name: checked_metrics(metrics, method) for name, metrics in scores.items()}
+    for name, metrics in scores.items():
+        warn_if_undefined(metrics, f"the {name} split")
+    return scores
 
 
 def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainState:

@@ -5,6 +5,7 @@ A leaf is an array, or any object with a length whose `[rows]` reads those rows.
 
 import dataclasses
 import hashlib
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ import jax
 import numpy as np
 
 from seqjax.errors import UsageError, described
+
+_log = logging.getLogger(__name__)
 
 _BYTES_AT_ONCE = 2**26
 _SAMPLED_ROWS = 64
@@ -50,7 +53,15 @@ def checked_splits(found: Any, method: str, needed: Collection[str]) -> dict[str
         raise UsageError(f"{method} returned {described(found)}; expected a dict of splits that has {names}")
     if wrong := [name for name in found if not isinstance(name, str) or name == "step"]:
         raise UsageError(f"{method} returned a split named {wrong[0]!r}; give it another name")
-    return {name: checked_split(split, method, f"[{name!r}]") for name, split in found.items()}
+    checked = {name: checked_split(split, method, f"[{name!r}]") for name, split in found.items()}
+    for path, leaf in jax.tree.leaves_with_path(checked):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" and leaf.size and np.isnan(leaf.min()):
+            _log.warning(
+                "%s returned NaN in %s. Unless the loss masks it, the run diverges.",
+                method,
+                jax.tree_util.keystr(path),
+            )
+    return checked
 
 
 def checked_split(split: Any, method: str, place: str = "", scalars: bool = False) -> Any:
@@ -70,6 +81,13 @@ def checked_split(split: Any, method: str, place: str = "", scalars: bool = Fals
                 f"{method} returned {described(leaf)}{where}; expected an array of numbers with the rows "
                 "first"
             )
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu" and leaf.size:
+            limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            if limits.dtype != leaf.dtype and not limits.min <= leaf.min() <= leaf.max() <= limits.max:
+                raise UsageError(
+                    f"{method} returned {described(leaf)}{where}, with numbers that JAX's {limits.dtype} "
+                    "cannot hold. Shift or renumber them"
+                )
         if has_rows(leaf):
             counts.setdefault(len(leaf), where)
         return leaf

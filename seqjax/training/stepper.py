@@ -22,7 +22,6 @@ from seqjax.training.roles import Roles, find_roles
 from seqjax.training.schedule_state import ScheduleState
 from seqjax.training.step import Sums, TrainState, initial_state, make_accumulator, make_train_step
 from seqjax.training.task import Task
-from seqjax.training.task_outputs import first_rows
 
 
 class Traced(NamedTuple):
@@ -34,8 +33,7 @@ class Traced(NamedTuple):
 def trace_task(task: Task, pinned: Mapping[str, Any]) -> Traced:
     """Calls the task's methods on shapes alone, so that a wrong one fails before anything runs."""
     config, name, packing = task.config, type(task).__name__, task._packing
-    splits.checked_split(task.batch(0), f"{name}.batch", scalars=True)
-    batch = splits.checked_split(first_rows(task), f"{name}.batch", scalars=True)
+    batch = task._first_batch()
     padded = Padded(batch, splits.count_rows(batch))
 
     def with_carry(weights: Params, buffers: Any) -> tuple[Params, Any, Any]:

@@ -43,12 +43,13 @@ def check_task_outputs(task: Task, record: dict[str, Any], path: Path, training:
         return
     found = task_outputs(task, stored["batch"], training)
     for name, rows in stored["outputs"].items():
-        if (training or name != "training loss") and not agree({name: rows}, found):
+        if (training or not name.startswith("training")) and not agree({name: rows}, found):
+            what = "another " * ("loss" in name) or "other "
             raise UsageError(
-                f"the code of {record['settings']['task']} has changed since the run in {path} was trained: "
-                f"{type(task).__name__} gives {'another' if 'loss' in name else 'other'} {name} for fixed "
-                "inputs, so the weights no longer mean what they did. Restore the code, or train afresh in a "
-                "new --workdir"
+                f"the code of {record['settings']['task']} has changed since the run in {path} was trained, "
+                f"or {type(task).__name__} is not that class: it gives {what}{name.partition(' with ')[0]} "
+                "for fixed inputs, so the weights no longer mean what they did. Restore the code, or train "
+                "afresh in a new --workdir"
             )
 
 

@@ -71,7 +71,7 @@ class Task:
     def batch_loss(
         self, params: Params, batch: Any, key: jax.Array | None, weights: Any, *_: Any, **extras: Any
     ) -> Any:
-        """As `loss`, but one scalar. The rows' `weights` sum to 1, and are 0 for those that pad the batch."""
+        """As `loss`, but one scalar. The rows' `weights` sum to 1."""
         return objective.weighted_rows(self, params, batch, key, weights, extras)
 
     def row_weights(self, batch: Any) -> Any:
@@ -114,7 +114,19 @@ class Task:
 
     def sources(self) -> Mapping[str, Source]:
         """What identifies the data. A resume refuses other data, and a report keeps its scores apart."""
-        return {name: splits.source_of(split) for name, split in self.splits.items()}
+        found = {name: splits.source_of(split) for name, split in self.splits.items()}
+        if type(self).batch is Task.batch or not self.takes_steps:
+            return found
+        # Of one seed, so that runs with others have the same data.
+        method, task = f"{type(self).__name__}.batch", self._with(dataclasses.replace(self.config, seed=0))
+        first, again = (splits.source_of(task._first_batch()) for _ in range(2))
+        if first != again:
+            raise UsageError(
+                f"{method} returned two different batches for the index 0. Draw from the index and "
+                "self.config.seed alone, as with np.random.default_rng([self.config.seed, index]), or no run "
+                "could resume"
+            )
+        return found | {"drawn": first}
 
     def describe(self) -> Mapping[str, Any]:
         """Entries for run.json, among them "examples": the size of each split."""
@@ -159,6 +171,9 @@ class Task:
         """What checkpoint selection and early stopping minimise."""
         if (value := metrics.get(self.select_by)) is None:
             raise UsageError(f"select_by is {self.select_by!r}; expected one of {', '.join(metrics)}")
+        is_all = type(self).validate is Task.validate and type(self).score is Task.score
+        if is_all and (unknown := [name for name in self.maximize if name not in metrics]):
+            raise UsageError(f"maximize has {unknown[0]!r}; expected a tuple of any of {', '.join(metrics)}")
         # Such metrics often tie, so the loss breaks ties.
         return 1e-9 * metrics["loss"] - value if is_maximized(self.select_by, self.maximize) else value
 
@@ -188,7 +203,8 @@ class Task:
     def splits(self) -> Mapping[str, Any]:
         """What `data` gives, read once."""
         needed = ("train", "valid") if type(self).batch is Task.batch else ("valid",)
-        return splits.checked_splits(self.data(), f"{type(self).__name__}.data", needed)
+        with jax.ensure_compile_time_eval():  # It may first be asked for inside `init`.
+            return splits.checked_splits(self.data(), f"{type(self).__name__}.data", needed)
 
     @functools.cached_property
     def order(self) -> TrainingBuckets:
@@ -203,6 +219,26 @@ class Task:
     @functools.cached_property
     def _programs(self) -> objective.Programs:
         return objective.Programs.of(self)
+
+    def _with(self, config: TrainingConfig) -> Self:
+        """A copy that shares the data, whichever of the two reads it first."""
+        copy = dataclasses.replace(self, config=config)
+        vars(copy).update(
+            {"splits": self.splits} if "splits" in vars(self) else {"data": lambda: self.splits}
+        )
+        if "order" in vars(self) and (config.batch_size, config.seed) == (
+            self.config.batch_size,
+            self.config.seed,
+        ):
+            vars(copy)["order"] = self.order
+        return copy
+
+    def _first_batch(self) -> Any:
+        method = f"{type(self).__name__}.batch"
+        batch = splits.checked_split(self.batch(0), method, scalars=True)
+        return splits.checked_split(
+            splits.take(batch, np.arange(splits.count_rows(batch))), method, scalars=True
+        )
 
     def _lacks(self, method: str) -> UsageError:
         return UsageError(f"{type(self).__name__} has no method {method}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import hashlib
 import inspect
 import math
 import re
@@ -86,6 +87,15 @@ def check_class(cls: type[Task]) -> None:
             f"self.config.{clash[0]}, and `config: seqjax.TrainingConfig = "
             f"seqjax.TrainingConfig({clash[0]}=...)` sets its default"
         )
+    if shadowed := [
+        each
+        for each in config.as_dict()
+        if isinstance(getattr(cls, each, None), int | float | str) and not hasattr(Task, each)
+    ]:
+        raise UsageError(
+            f"{name}.{shadowed[0]} would not set --{shadowed[0]}. Rename it, or give the flag's default with "
+            f"`config: seqjax.TrainingConfig = seqjax.TrainingConfig({shadowed[0]}=...)`"
+        )
     taken = {*dir(Task), *_COMMANDS_OWN, *NamedTask.__dataclass_fields__, *ProcessConfig().as_dict()}
     if clash := sorted(fields & taken - {"config", "select_by", "maximize", "_flagged"}):
         raise UsageError(f"{name} has a field {clash[0]}, and seqjax uses that name. Rename it")
@@ -102,6 +112,11 @@ def with_flags(task: _Task, values: Mapping[str, Any]) -> _Task:
     if not isinstance(task, Task):
         raise UsageError(f"the task is {described(task)}; expected an instance of a subclass of seqjax.Task")
     names = [item.name for item in declarations(type(task))]
+    if "data" in values and hasattr(task, "in_memory"):
+        task, values = (
+            dataclasses.replace(task, **{"in_memory": values["data"]}),
+            {k: v for k, v in values.items() if k != "data"},
+        )
     if not isinstance(task.config, expected := type(default_config(type(task)))):
         raise UsageError(
             f"config is {described(task.config)}; expected a {expected.__module__}.{expected.__name__}"
@@ -121,13 +136,6 @@ def from_stored(given: _Task | type[_Task], values: Mapping[str, Any]) -> _Task:
     if cell := getattr(task and task.config, "cell_object", None):
         named_cells.describe(cell)  # The stored settings then find it.
     return _make(cls, type(task.config if task else default_config(cls)).from_stored(values), values, task)
-
-
-def with_config(task: _Task, config: TrainingConfig) -> _Task:
-    """A copy that keeps the data that has been read."""
-    copy = dataclasses.replace(task, config=config)
-    vars(copy).update({name: vars(task)[name] for name in vars(task).keys() & {"splits", "order"}})
-    return copy
 
 
 def own_settings(task: Task) -> dict[str, Any]:
@@ -167,15 +175,19 @@ def flagfile(task: Task) -> str:
 
 
 def _description(value: Any) -> str:
-    """The same in every process. Of an array it is the shape, since the data is compared by itself."""
+    """The same in every process. It holds no data: an array is its shape, and most else is a hash."""
 
     def text(leaf: Any) -> str:
-        return (
+        found = (
             described(leaf) if hasattr(leaf, "shape") else getattr(leaf, "__qualname__", None) or repr(leaf)
         )
+        return re.sub(r" at 0x[0-9a-f]+", "", " ".join(found.split()))
 
-    texts = jax.tree.map(text, value) if isinstance(value, dict | list | tuple) else text(value)
-    return re.sub(r" at 0x[0-9a-f]+", "", " ".join(str(texts).split()))[:1000]
+    is_model = callable(value) and dataclasses.is_dataclass(value)  # such as a cell
+    if is_model or hasattr(value, "shape") or hasattr(value, "__qualname__") or value is None:
+        return text(value)[:1000]
+    content = sorted(map(text, value)) if isinstance(value, set | frozenset) else jax.tree.map(text, value)
+    return f"{type(value).__name__} {hashlib.sha256(text(content).encode()).hexdigest()[:12]}"
 
 
 def _config_with(config: TrainingConfig, values: Mapping[str, Any]) -> TrainingConfig:

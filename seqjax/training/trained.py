@@ -19,7 +19,7 @@ from seqjax.models.probe import ProbeInputs
 from seqjax.spreadsheets import as_text
 from seqjax.strict_json import to_json
 from seqjax.training import objective, splits
-from seqjax.training.metrics import Metrics, checked_metrics
+from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
 from seqjax.training.outlines import outline, outlined_arrays
 from seqjax.training.paths import path_name
 from seqjax.training.run_directory import RunDirectory
@@ -52,8 +52,8 @@ class TrainedModel:
     def of(cls, task: "Task", run: RunDirectory) -> Self:
         from seqjax.training.checkpoints import Checkpoints  # Late, so that `seqjax.Task` needs no Orbax.
 
-        step, *packed = Checkpoints(run.path).best(task._packing.abstract)
-        return cls(task, *task._packing.unpack(*packed), step, run)
+        step, weights, buffers = Checkpoints(run.path).best(task._packing.abstract)
+        return cls(task, *task._packing.unpack(weights, buffers), step, run)
 
     @classmethod
     def weights_of(cls, task: "Task", workdir: str) -> tuple[Params, Any]:
@@ -80,9 +80,9 @@ class TrainedModel:
         """Scores a split, or a file that the task's `read` makes into one."""
         with self._reading(data) as split:
             metrics = self.task.evaluate(self.params, self.state, split)
-        return checked_metrics(metrics, f"{type(self.task).__name__}.evaluate") | {
-            "examples": splits.count_rows(split)
-        }
+        metrics = checked_metrics(metrics, f"{type(self.task).__name__}.evaluate")
+        warn_if_undefined(metrics, "this data")
+        return metrics | {"examples": splits.count_rows(split)}
 
     def predict(self, data: Any, /, *_: Any, **options: Any) -> Any:
         """The predictions for every row of a split or a file."""

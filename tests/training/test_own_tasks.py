@@ -160,6 +160,7 @@ def test_an_epoch_reads_each_row_once_and_a_large_loss_is_no_divergence(tmp_path
     assert result["valid"]["loss"] > 1e9
 
 
+@pytest.mark.slow
 def test_a_task_that_cannot_be_imported_is_loaded_by_its_class(tmp_path):
     @dataclasses.dataclass(frozen=True)
     class Local(Ridge):
@@ -180,6 +181,7 @@ def test_a_task_that_cannot_be_imported_is_loaded_by_its_class(tmp_path):
     assert_close(function(params, x), 3 * np.sin(x) @ params["w"])
 
 
+@pytest.mark.slow
 def test_a_run_refuses_other_settings_data_tasks_and_code(tmp_path, monkeypatch):
     def refused(message, task, **settings):
         with pytest.raises(UsageError, match=message):
@@ -207,10 +209,15 @@ def test_a_run_refuses_other_settings_data_tasks_and_code(tmp_path, monkeypatch)
     assert not any(f"{value:.3f}"[:-1] in stored for value in rows(12, 0)["y"])
 
 
+@pytest.mark.slow
 def test_init_from_takes_the_parameters_and_the_state(tmp_path):
     first = seqjax.train(make("Linen"), tmp_path / "first", steps=4, learning_rate=0.1)
     seqjax.train(make("Linen"), tmp_path / "second", steps=1, seed=1, init_from=tmp_path / "first")
     assert logged(tmp_path / "second")[0]["valid_loss"] == first["valid"]["loss"]
+    seqjax.train(Ridge(), tmp_path / "larger", steps=1)
+    smaller = {"init": lambda self, key: {"w": jnp.ones(3)}, "predict": lambda self, p, x: x @ p["w"]}
+    with pytest.raises(UsageError, match="another model, which also has b"):
+        seqjax.train(type("Smaller", (Ridge,), smaller)(), tmp_path / "third", init_from=tmp_path / "larger")
 
 
 @pytest.mark.slow
@@ -252,6 +259,100 @@ def test_a_cell_may_be_an_object(tmp_path):
     assert seqjax.load(tmp_path, task=tasks[0])[0].trained.config.make_cell() == cells[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Nnx", "Equinox"])
+def test_a_loaded_module_is_in_evaluation_mode(name, tmp_path):
+    result, valid = seqjax.train(make(name), tmp_path, steps=4, learning_rate=0.1), rows(7, 1)
+    function, model = seqjax.load(tmp_path)
+    alone = np.concatenate([function(model, x[None]) for x in valid["x"]])
+    assert np.mean((alone - valid["y"]) ** 2) == pytest.approx(result["valid"]["loss"], rel=1e-5)
+
+
+def test_a_selection_metric_that_starts_undefined_is_beaten(tmp_path):
+    class Undefined(Ridge):
+        select_by = "f1_macro"
+
+        def validate(self, params, state, step):
+            return state, {"loss": 1.0, "f1_macro": [np.nan, 0.5, 0.7, np.nan][step]}
+
+    assert seqjax.train(Undefined(), tmp_path, steps=3, schedule="plateau")["step"] == 2
+
+
+def test_predict_gets_optional_arrays_and_a_parents_batch_loss_is_kept(tmp_path):
+    class Raised(Ridge):
+        def batch_loss(self, params, batch, key, shares):
+            value, metrics = super().batch_loss(params, batch, key, shares)
+            return value + 1000, metrics
+
+    class Child(Raised):
+        def loss(self, params, batch, key):
+            return jnp.sum(batch["x"] * params["w"][None], 1) * 0
+
+        def predict(self, params, x, y=None):
+            return y
+
+    assert seqjax.train(Child(), tmp_path, steps=1)["valid"]["loss"] == 1000
+    assert_close(seqjax.load(tmp_path, task=Child)[0].trained.predict(rows(4, 0)), rows(4, 0)["y"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"select_by": "mae"}, "its best checkpoint has the lowest loss"),
+        ({"batch": lambda self, index: rows(4, index + 1)}, "the drawn data differs"),
+        ({"limit": np.inf}, "it has --limit=0.5, not --limit=inf"),
+        ({"extra": 1e-3}, "another loss"),
+        ({"squash": staticmethod(jax.nn.relu)}, "another loss"),
+    ],
+)
+def test_a_resume_refuses_small_changes(members, message, tmp_path):
+    def task(limit=0.5, **changes):
+        @dataclasses.dataclass(frozen=True)
+        class Base(Ridge):
+            limit: float = np.inf
+            extra, squash, predict = 0.0, staticmethod(jnp.tanh), seqjax.Task.predict
+
+            def batch(self, index):
+                return rows(4, index)
+
+            def loss(self, params, batch, key):
+                error = self.squash(batch["x"] @ params["w"] + params["b"]) - 10 * batch["y"]
+                return error**2 + self.extra * jnp.sum(params["w"] ** 2), {"mae": jnp.abs(error)}
+
+        return type("Edited", (Base,), changes)(limit=limit)
+
+    seqjax.train(task(), tmp_path, steps=1)
+    with pytest.raises(UsageError, match=message):
+        seqjax.train(task(**members), tmp_path, steps=1)
+
+
+@pytest.mark.slow
+def test_data_is_read_once_and_a_run_holds_none(tmp_path):
+    reads = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Sized(Ridge):
+        people: object = None
+
+        def data(self):
+            reads.append(x := jax.random.normal(jax.random.key(0), (12, 3)))
+            return {name: {"x": x, "y": x[:, 0]} for name in ("train", "valid")}
+
+        def init(self, key):
+            return {"w": jnp.zeros(self.splits["train"]["x"].shape[1]), "b": 0.0}
+
+        def default_config(self):
+            return dataclasses.replace(super().default_config(), batch_size=3)
+
+        def loss(self, params, batch, key):
+            return super().loss(params, batch, key)[0], {"rows": len(batch["y"])}
+
+    seqjax.train(task := Sized(people=[{"name": "Ada"}]), tmp_path, steps=1)
+    assert len(reads) == 1 and logged(tmp_path)[-1]["rows"] == 3
+    assert seqjax.load(tmp_path, task=task) and "Ada" not in (tmp_path / "run.json").read_text()
+
+
 def error_of(self, params, batch):
     return self.predict(params, batch["x"]) - batch["y"]
 
@@ -279,6 +380,9 @@ WRONG = [
         "data returned a value of type float",
     ),
     ("data", lambda self: {"train": np.array(["a"]), "valid": rows(3, 0)}, "data returned an array of <U1"),
+    ("data", lambda self: dict.fromkeys(["train", "valid"], np.full(2, 2**40)), "int32 cannot hold"),
+    ("batch", lambda self, index: rows(4, None), "batch returned two different batches"),
+    ("learning_rate", 0.5, "learning_rate would not set --learning_rate"),
     ("data", seqjax.Task.data, r"has no method data"),
     ("init", lambda self, key: None, "init returned None; expected a pytree"),
     (
@@ -347,6 +451,7 @@ def test_a_wrong_task_fails_before_anything_is_written(method, function, message
         ({"evaluate": lambda *_: {"mae": 1}}, "Wrong.evaluate returned a dict of 'mae'"),
         ({"evaluate": lambda *_: {"loss": np.ones(2)}}, r"Wrong.evaluate returned .* \(2,\) as 'loss'"),
         ({"validate": lambda *_: {"loss": 1}}, "Wrong.validate returned a dict of 'loss'"),
+        ({"maximize": ("sise",)}, "maximize has 'sise'"),
         ({"select_by": "rmse"}, "select_by is 'rmse'; expected one of loss, mae, size"),
     ],
 )
