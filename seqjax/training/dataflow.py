@@ -1,4 +1,7 @@
-"""What a function does with its parameters, found by following them through its jaxpr."""
+"""What a function does with its parameters, found by following them through its jaxpr.
+
+Every run needs this, so it imports none of JAX's unstable names.
+"""
 
 import dataclasses
 import math
@@ -6,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
 
 from seqjax.cells import marks
 
@@ -38,7 +40,7 @@ class Uses:
         flows = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def read(variables: Iterable[Any]) -> list[Flow]:
-            return [Flow() if isinstance(x, core.Literal) else flows.get(x, Flow()) for x in variables]
+            return [Flow() if hasattr(x, "val") else flows.get(x, Flow()) for x in variables]
 
         for equation in jaxpr.eqns:
             flows.update(zip(equation.outvars, self._apply(equation, read(equation.invars)), strict=True))
@@ -105,13 +107,16 @@ def trace(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
 
 def _bodies(equation: Any) -> list[Any]:
     """The jaxprs that give its outputs, from the last of its inputs."""
-    params = {
-        name: value for name, value in equation.params.items() if name not in ("cond_jaxpr", "update_jaxpr")
-    }
+    options = (value for name, value in equation.params.items() if name not in ("cond_jaxpr", "update_jaxpr"))
+    found = (
+        getattr(x, "jaxpr", x) for each in options for x in (each if isinstance(each, tuple) else [each])
+    )
     return [
         body
-        for body in core.jaxprs_in_params(params)
-        if len(body.outvars) == len(equation.outvars) and len(body.invars) <= len(equation.invars)
+        for body in found
+        if hasattr(body, "eqns")
+        and len(body.outvars) == len(equation.outvars)
+        and len(body.invars) <= len(equation.invars)
     ]
 
 
