@@ -24,6 +24,7 @@ def test_the_accelerator_check_leaves_one_file(tmp_path):
     assert results["training"]["step"] == 4 and results["elman"]["rows"][0]["speedup"]["flax"] > 0
 
 
+@pytest.mark.slow
 def test_the_accelerator_check_names_the_tests_that_fail(tmp_path):
     (tmp_path / "test_two.py").write_text("def test_good(): pass\ndef test_bad(): raise ValueError('why')\n")
     tests = runpy.run_path(ROOT / "launch/check_accelerator.py")["tests"]

@@ -53,6 +53,7 @@ def test_a_grus_gates_give_its_outputs():
 @pytest.mark.parametrize(
     "cell", [seqjax.LayerNormLSTM(4), seqjax.MogrifierLSTM(4), seqjax.MinGRU(4)], ids=str
 )
+@pytest.mark.slow
 def test_the_share_of_the_state_that_is_kept_is_a_gate(cell):
     params = random_params(cell)
     carry, _ = seqjax.unroll(cell, params, XS[:-1])
@@ -83,6 +84,7 @@ def test_a_language_models_reading_gives_its_states(finished_run):
 
 
 @pytest.mark.parametrize("subject", slow_but(["fresh", "lm", "classifier", "one_hot", "memory"], "lm"))
+@pytest.mark.slow
 def test_the_command_draws_both(subject, cli, tmp_path, finished_run, classifier_run, table_file):
     workdir = {"lm": finished_run, "classifier": classifier_run}.get(subject, tmp_path / "run")
     flags = [f"--workdir={workdir}", "--text=the $big$ old cat sees a spy _ \\ one"]

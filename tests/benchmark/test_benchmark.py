@@ -71,6 +71,7 @@ def test_the_command_prints_a_table_and_writes_files(cli, tmp_path):
     ),
     ids=str,
 )
+@pytest.mark.slow
 def test_the_peers_compute_the_same_function(torch, settings):
     rows = by_method(benchmark.run(benchmark.Config(**SMALL, **settings)))
     assert rows["scan"]["speedup"].keys() == {"flax", "torch"}, rows

@@ -18,6 +18,7 @@ def feed(monkeypatch, data):
     )
 
 
+@pytest.mark.slow
 def test_flags_cfg_repeats_a_headerless_run_and_evaluate_agrees(cli, tmp_path):
     train, test = (write(tmp_path / f"{n}.tsv", as_csv(rows(n, n), None, delimiter="\t")) for n in (90, 30))
     arguments = [*flags(train=train, test=test, model="linear"), "--noheader"]

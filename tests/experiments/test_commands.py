@@ -27,6 +27,7 @@ def test_help_shows_only_the_commands_own_flags(cli, name):
     assert "platform" not in absl_flags.FLAGS
 
 
+@pytest.mark.slow
 def test_flags_cfg_repeats_a_run_even_from_a_resaved_file(cli, finished_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "windows.txt", sentences(400).replace("\n", "\r\n").encode("utf-8-sig"))

@@ -94,6 +94,7 @@ def test_the_kalman_filter_with_any_matrices_and_missing_values(values):
     np.testing.assert_allclose(carry.covariance, theirs.predicted_state_cov[..., -1], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_one_state_has_the_likeliest_parameters(values):
     xs = values[:, 1] + np.random.default_rng(1).normal(0, 0.7, 300)
     params = StateSpace(1, 4).fit([xs[:, None]])
@@ -107,6 +108,7 @@ def test_one_state_has_the_likeliest_parameters(values):
     )
 
 
+@pytest.mark.slow
 def test_a_state_space_model_finds_a_cycle_unaided(values):
     model, xs = StateSpace(5, 7), values[:, :1]
     params = model.fit([xs[:-7]])

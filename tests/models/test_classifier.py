@@ -50,6 +50,7 @@ def pooled_by_hand(model, params, xs):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_padded_row_gives_what_it_gives_alone(stack, pooling):
     model = Classifier(3, pooling, stack, table_size=7, embedding_size=4, dropout=0.5, word_dropout=0.5)
     inputs = Inputs(LENGTHS, TOKENS)

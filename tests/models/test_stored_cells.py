@@ -89,6 +89,7 @@ def test_a_strangers_code_is_not_run(cli, trained, here, monkeypatch, use, case)
     assert not [*trained.rglob("*.ran"), *here.rglob("*.ran")]
 
 
+@pytest.mark.slow
 def test_only_the_user_can_give_trust(cli, trained, here, monkeypatch):
     monkeypatch.setenv("SEQJAX_CACHE", str(here / "cache"))
     assert cli("report", "run")[0] == 0
@@ -187,11 +188,13 @@ class Delayed(Gated):
         return jnp.concatenate([carry[..., 1:, :], h[..., None, :]], -2), h
 
 
+@pytest.mark.slow
 def test_an_edit_that_acts_after_a_long_delay_shows():
     assert not agree(cell_outputs(Delayed(8), False), cell_outputs(Delayed(8, "skip"), False))
 
 
 @pytest.mark.parametrize("cell", [Gated(64), own_cells.Leaky(5), own_cells.Rotating(5)], ids=repr)
+@pytest.mark.slow
 def test_the_outputs_do_not_depend_on_how_jax_is_set_up(cell):
     stored = json.loads(json.dumps(cell_outputs(cell, False), allow_nan=False))
     assert len(stored) == 6 and any(row[0] for rows in stored.values() for row in rows)

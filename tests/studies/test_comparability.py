@@ -110,6 +110,7 @@ def test_a_stored_run_that_trained_on_its_validation_text_stands_apart(copy, tmp
     assert [row["group"] for row in rows_of(tmp_path)] == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_groups_are_ranked_and_drawn_apart(copy, tmp_path):
     for name, kind, loss in [("a", "lm", 3), ("b", "memory", 0.5), ("c", "masked", 2), ("d", "lm", 1)]:
         copy(kind, name, valid={"loss": loss})

@@ -28,6 +28,7 @@ def raising(error, *sizes):
 @pytest.mark.parametrize(
     "error", [KeyError("a"), SystemExit(1), OSError("a"), UsageError("a"), MemoryError()]
 )
+@pytest.mark.slow
 def test_trials_that_raise_are_recorded_at_every_start(trained, tmp_path, error):
     trials.train.first = raising(error, 2, 3, 4, 9)
     for _ in range(2):
@@ -108,6 +109,7 @@ SEARCH = "train_memory", {}, {"learning_rate": Range(1e-4, 1, log=True)}, SweepC
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.slow
 def test_either_file_of_trials_replaces_the_other(trained, tmp_path, damage):
     # Two workers, whose draws no single one would repeat.
     trials.train.first = lambda config, count: count == 2 and sweep(*SEARCH, tmp_path)

@@ -106,6 +106,7 @@ def test_numeric_rows_may_be_longer_than_any_in_training(tmp_path):
         assert set(task_of(classifier, config, tmp_path).splits["test"].sequences.lengths) == {steps}
 
 
+@pytest.mark.slow
 def test_concat_refuses_a_row_that_it_has_no_weights_for(table_file, tmp_path):
     classifier.train(labelled.config(train=table_file, model="linear", pooling="concat", steps=1), tmp_path)
     longest = max(len(text.replace(",", " ,").split()) for text, _ in labelled.rows(120))

@@ -89,7 +89,7 @@ def test_a_users_task_gives_what_it_does_on_one_device(name, tmp_path, monkeypat
 
 
 def test_a_sharded_step_lowers_for_a_tpu():
-    task = memory.Task(memory.Config(**TINY | ODD, fsdp=True).with_training_defaults())
+    task = memory.Task(memory.Config(**TINY | ODD, fsdp=True).with_training_defaults(None))
     traced = trace_task(task, {})
     state = traced.init_state()
     parallel = DataParallel(jax.devices(), task.config, jax.eval_shape(lambda: state))

@@ -26,7 +26,7 @@ def test_every_task_has_a_case(tmp_path):
     assert tasks == set(TRAINING_COMMANDS) - {"train"}
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES, "words", "memory"))
+@pytest.mark.parametrize("name", slow_but(NAMES, "words"))
 def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
     write_data(tmp_path)
     task, config = cases(tmp_path)[name]

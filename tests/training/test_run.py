@@ -109,6 +109,7 @@ def test_a_constant_rate_lets_a_run_go_on(text_file, tmp_path):
     assert outcome(tmp_path / "extended") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_default_that_moves_with_the_steps_is_named(text_file, tmp_path):
     settings = {"train": text_file, "schedule": "constant", "averaging": "tail"}
     lm.train(config(**settings, steps=4), tmp_path)
@@ -179,6 +180,7 @@ def test_the_best_checkpoint_outlives_worse_ones(tmp_path):
     assert lm.load(tmp_path / "run").evaluate(valid)["loss"] == result["valid"]["loss"]
 
 
+@pytest.mark.slow
 def test_divergence_names_its_step_and_keeps_a_good_checkpoint(text_file, tmp_path):
     # A decay this strong multiplies the weights by about -100 at every step.
     settings = {"cell": "elman", "learning_rate": 1, "weight_decay": 101, "schedule": "constant", "steps": 60}

@@ -76,6 +76,7 @@ def test_other_starting_weights_are_refused_and_moved_ones_are_not(here):
     assert snapshot(here / "tuned") == before
 
 
+@pytest.mark.slow
 def test_a_run_that_stands_in_for_its_source_is_mended(here):
     result = train("tuned", init_from="a", steps=2)
     shutil.rmtree("tuned/checkpoints/2")

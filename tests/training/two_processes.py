@@ -19,7 +19,10 @@ class Unpicklable(Exception):
 
 
 def outcome(workdir, process, owner, name, error):
-    planted = mock.Mock(side_effect=error) if rank() == process else getattr(owner, name)
+    def fail(self=None, params=None, inputs=None, *rest):
+        raise error
+
+    planted = fail if rank() == process else getattr(owner, name)
     try:
         with mock.patch.object(owner, name, planted):
             train(workdir, on_log=Hooks.on_log)

@@ -69,6 +69,7 @@ def test_a_run_that_starts_from_another_takes_its_vectors(tmp_path, reviews, hub
     assert classifier.train(settings, tmp_path / "second") == result
 
 
+@pytest.mark.slow
 def test_a_resume_compares_the_vectors(tmp_path, reviews):
     settings = config(**reviews, model="linear", steps=1, vectors=write(tmp_path / "v.txt", GLOVE))
     classifier.train(settings, tmp_path / "run")

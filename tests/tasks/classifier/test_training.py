@@ -177,6 +177,7 @@ def test_a_recurrent_model_learns_order_from_numeric_sequences(tmp_path):
         model.predict(["text"])
 
 
+@pytest.mark.slow
 def test_further_columns_are_used_and_scaled_on_the_training_split(tmp_path):
     def table(name, made):
         return write(tmp_path / name, as_csv(made, ("text", "price", "shop", "label")))
@@ -218,6 +219,7 @@ def test_other_inputs_and_models_learn_and_load(table_file, tmp_path, settings):
     assert result["test"].items() <= classifier.load(tmp_path / "run").evaluate(test).items()
 
 
+@pytest.mark.slow
 def test_a_run_can_start_from_another(classifier_run, tmp_path):
     source, other = (
         shutil.copytree(classifier_run, tmp_path / "source"),

@@ -43,6 +43,7 @@ def test_a_classifier_starts_with_the_language_models_states(settings, bidirecti
     assert classifier.train(config, tmp_path / "run") == result
 
 
+@pytest.mark.slow
 def test_a_model_without_recurrent_layers_takes_the_embedding(finished_run, table_file, cli, tmp_path):
     flags = f"--train={table_file}", f"--init_from={finished_run}", "--model=mlp", "--freeze_embeddings"
     assert cli("train_classifier", *flags, "--steps=1", f"--workdir={tmp_path}")[0] == 0

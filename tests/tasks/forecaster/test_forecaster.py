@@ -132,6 +132,7 @@ def test_later_rows_change_nothing_that_is_fitted(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_predict_continues_the_dates(run, cli, tmp_path):
     table = holed(60).rename(columns={"date": "=day"})
     path = save(tmp_path / "a.csv", table[["drift", "=day", "wave"]][::-1])
@@ -209,6 +210,7 @@ def test_the_network_alone_learns_the_wave(tmp_path, settings):
     assert scores["mse"] < scores["seasonal_naive_mse"] < 0.1  # The season is found without dates.
 
 
+@pytest.mark.slow
 def test_a_test_file_is_scored_as_evaluate_scores_it(cli, tmp_path):
     train, test = save(tmp_path / "a.csv", series(200)), save(tmp_path / "b.csv", series(50, seed=1))
     output = cli(

@@ -100,6 +100,7 @@ def test_an_updated_test_file_scores_as_its_new_rows_do(model):
 
 
 @pytest.mark.parametrize("table", [TABLE, TABLE[COLUMNS]], ids=["times", "no times"])
+@pytest.mark.slow
 def test_each_file_starts_after_what_came_before(table):
     expected = {"valid": [150, 195], "test": [200, 255]}
     assert origins(train=table[:150], valid=table[:200], test=table) == expected

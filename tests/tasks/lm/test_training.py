@@ -105,6 +105,7 @@ def test_a_moved_run_generates_from_any_prompt(finished_run, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_run_can_start_from_another(finished_run, tmp_path):
     other = write(tmp_path / "other.txt", sentences(100, seed=2) + "NEW")
     # The model's sizes come with it.
@@ -136,6 +137,7 @@ def test_a_model_with_an_empty_carry_resumes(text_file, tmp_path):
     assert outcome(tmp_path / "extended") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_signal_in_the_last_step_or_in_scoring_is_heeded(text_file, tmp_path, monkeypatch):
     def signalling(function, call):
         calls = itertools.count()
@@ -226,6 +228,7 @@ def test_a_run_resumes_bit_for_bit(settings, tmp_path):
     assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_sampled_softmax_learns_the_true_frequencies(tmp_path):
     # Words drawn independently, so that nothing beats their entropy, and a biased estimate falls short of it.
     shares = 1 / np.arange(1, 201) ** 1.3

@@ -10,6 +10,7 @@ from tests.arrays import assert_close
 from tests.texts import sentences, write
 
 
+@pytest.mark.slow
 def test_dynamic_evaluation_is_reported_apart_and_gains_from_repetition(finished_run, cli, tmp_path):
     arguments = (
         "evaluate",
@@ -41,6 +42,7 @@ def test_dynamic_evaluation_scores_each_piece_before_it_learns_from_it(finished_
         assert (dynamic == static) == same
 
 
+@pytest.mark.slow
 def test_dynamic_decay_goes_back_towards_the_trained_weights(finished_run, tmp_path):
     trained, path = lm.load(finished_run), write(tmp_path / "a.txt", "gof god " * 100)
     losses = [
@@ -131,6 +133,7 @@ def test_mistakes_with_predict_are_explained(finished_run, cli, tmp_path, flag, 
         ("predict --input=in.txt --states=s.npz", 2**20, "Lower the size of --input"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_fit_in_memory_is_refused(
     finished_run, cli, tmp_path, monkeypatch, command, memory, message
 ):

@@ -61,6 +61,7 @@ def test_a_gru_learns_to_add(adder, cli, tmp_path):
     np.testing.assert_allclose(function(params, function.encode(inputs))[:, 0, 0], sums, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_longer_problem_can_start_from_a_shorter_one(adder, tmp_path):
     memory.train(memory.Config(init_from=adder, length=14, steps=1, learning_rate=1e-6), tmp_path)
     assert logged(tmp_path)[0]["loss"] < 0.03 and memory.load(tmp_path).config.cell == "gru"

@@ -53,6 +53,7 @@ def test_a_sentence_gets_the_same_logits_alone_and_beside_others(run):
     assert function.trained.predict(sentences)[::2] == [["B-PER", "O", "B-PER"], []]
 
 
+@pytest.mark.slow
 def test_vectors_reach_words_that_training_lacks(tmp_path):
     words = {f"{kind}{index}": kind for kind in "nv" for index in range(60)}
     vectors = write(
@@ -67,6 +68,7 @@ def test_vectors_reach_words_that_training_lacks(tmp_path):
     assert set(result["valid"]) == {"loss", "accuracy"}
 
 
+@pytest.mark.slow
 def test_another_tagger_is_a_start_until_the_run_has_its_own(run, files, tmp_path):
     source = shutil.copytree(run, tmp_path / "source")
     config = tagger.Config(train=files["test"], init_from=source, steps=1, learning_rate=1e-6, batch_size=16)

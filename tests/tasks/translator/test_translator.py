@@ -34,6 +34,7 @@ def test_it_learns_to_reverse_and_evaluate_repeats_the_result(run, cli):
     assert result["bleu"] > 90 and scores == result | {"examples": 40}
 
 
+@pytest.mark.slow
 def test_the_metrics_are_those_of_the_logits_and_the_printed_translations(run, cli, tmp_path):
     rows = [(source, target.replace("two", "one").replace("four", "five")) for source, target in TEST]
     paths = [
