@@ -17,6 +17,7 @@ from seqjax.tasks.lm import scoring
 from seqjax.training import evaluation
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.parallel import DataParallel
+from seqjax.training.run_directory import RunDirectory
 from seqjax.training.stepper import Stepper, trace_task
 from tests import texts
 from tests.arrays import assert_close
@@ -88,8 +89,10 @@ def test_a_users_task_gives_what_it_does_on_one_device(name, tmp_path, monkeypat
         assert four == pytest.approx(one, rel=1e-4, abs=1e-6)
 
 
-def test_a_sharded_step_lowers_for_a_tpu():
-    task = memory.Task(memory.Config(**TINY | ODD, fsdp=True).with_training_defaults(None))
+def test_a_sharded_step_lowers_for_a_tpu(tmp_path):
+    task = memory.Task(memory.Config(**TINY | ODD, fsdp=True).with_training_defaults(None)).prepare(
+        RunDirectory(tmp_path)
+    )
     traced = trace_task(task, {})
     state = traced.init_state()
     parallel = DataParallel(jax.devices(), task.config, jax.eval_shape(lambda: state))
