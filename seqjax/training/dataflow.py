@@ -108,7 +108,7 @@ def trace(function: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
 def _bodies(equation: Any) -> list[Any]:
     """The jaxprs that give its outputs, from the last of its inputs."""
     options = (value for name, value in equation.params.items() if name not in ("cond_jaxpr", "update_jaxpr"))
-    found = (
+    found: Iterable[Any] = (
         getattr(x, "jaxpr", x) for each in options for x in (each if isinstance(each, tuple) else [each])
     )
     return [
