@@ -104,9 +104,7 @@ def inputs_of(task: "Task", batch: Any) -> tuple[Any, ...]:
     named = _by_name(batch)
     if all(name in named for name in names):
         return tuple(named[name] for name in names)
-    if len(names) == 1 and (
-        names == ["batch"] or not isinstance(batch, Mapping | tuple) or batch is not named
-    ):
+    if len(names) == 1 and (names == ["batch"] or not isinstance(batch, Mapping)):
         return (batch[0],) if type(batch) in (tuple, list) and names != ["batch"] else (batch,)
     if len(names) == len(named) == 1:
         return tuple(named.values())

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Params
+from seqjax.cells.shapes import is_key
 from seqjax.errors import UsageError, described
 from seqjax.training.paths import path_name
 
@@ -71,8 +72,7 @@ class Packing:
         if isinstance(params, Mapping) and "batch_stats" in params:
             raise UsageError(
                 f'{method} returned "batch_stats" among the parameters. They take no gradient, so return '
-                "them "
-                "from init_state"
+                "them from init_state"
             )
         packed = self.pack(params, state)
         names = collections.Counter(path_name(path) for path, _ in jax.tree.leaves_with_path(packed))
@@ -95,7 +95,7 @@ class Packing:
                 arrays.append(None)
             elif np.shape(x) != leaf.value.shape:
                 raise refuse(described(x), described(leaf.value))
-            elif _is_key(leaf.value):
+            elif is_key(leaf.value):
                 arrays.append(jax.random.key_data(x))
             elif jnp.issubdtype(jnp.result_type(x), jnp.inexact) > jnp.issubdtype(
                 leaf.value.dtype, jnp.inexact
@@ -124,7 +124,7 @@ def _leaves(tree: Any, role: str, in_equinox: bool = False) -> Iterator[_Leaf]:
             yield from _leaves(node, role if is_module else "buffer", is_module)
         elif isinstance(node, (jax.Array, np.ndarray, np.generic, *numbers)):
             array = jnp.asarray(node)
-            takes_gradient = not _is_key(array) and jnp.issubdtype(array.dtype, jnp.inexact)
+            takes_gradient = not is_key(array) and jnp.issubdtype(array.dtype, jnp.inexact)
             yield _Leaf(role if takes_gradient else "buffer", jax.ShapeDtypeStruct(array.shape, array.dtype))
         else:
             yield _Leaf("static", node)
@@ -149,15 +149,11 @@ def _filled(leaves: list[_Leaf], sources: Mapping[str, Iterator[Any]]) -> list[A
         if leaf.role == "static":
             return leaf.value
         array = next(sources[leaf.role])
-        if not _is_key(leaf.value):
+        if not is_key(leaf.value):
             return array
         return jax.random.wrap_key_data(array, impl=_key_implementation(leaf.value))
 
     return list(map(fill, leaves))
-
-
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _key_implementation(abstract: Any) -> Any:

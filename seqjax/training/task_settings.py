@@ -6,7 +6,6 @@ import hashlib
 import inspect
 import math
 import re
-import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ import jax
 from seqjax.cells import Cell
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, named_cells
-from seqjax.settings import Declaration, Section, Settings, as_flag, declarations_of, default_of, setting
+from seqjax.settings import Declaration, Settings, as_flag, declarations_of, default_of, setting
 from seqjax.training.config import WITH_OPTAX, TrainingConfig
 from seqjax.training.distributed import ProcessConfig
 from seqjax.training.task import Task
@@ -58,13 +57,7 @@ def declarations(cls: type[Task]) -> list[Declaration]:
     """Every flag, with this task's default."""
     check_class(cls)
     config = default_config(cls)
-    own = [
-        dataclasses.replace(
-            item, spec=dataclasses.replace(item.spec, section=item.spec.section or Section.TASK)
-        )
-        for item in declarations_of(cls)
-    ]
-    return own + [
+    return declarations_of(cls) + [
         dataclasses.replace(item, default=getattr(config, item.name)) for item in config.declarations()
     ]
 
@@ -72,8 +65,7 @@ def declarations(cls: type[Task]) -> list[Declaration]:
 def check_class(cls: type[Task]) -> None:
     name, fields = cls.__name__, {field.name for field in dataclasses.fields(cls)}
     for each, hint in inspect.get_annotations(cls).items():
-        is_shared = typing.get_origin(hint) is typing.ClassVar or "ClassVar" in str(hint)
-        if "__dataclass_fields__" not in vars(cls) and not is_shared:
+        if "__dataclass_fields__" not in vars(cls) and "ClassVar" not in str(hint):
             raise UsageError(
                 f"{name} has the field {each}, so declare it with @dataclasses.dataclass(frozen=True)"
             )
@@ -97,7 +89,7 @@ def check_class(cls: type[Task]) -> None:
             f"`config: seqjax.TrainingConfig = seqjax.TrainingConfig({shadowed[0]}=...)`"
         )
     taken = {*dir(Task), *_COMMANDS_OWN, *NamedTask.__dataclass_fields__, *ProcessConfig().as_dict()}
-    if clash := sorted(fields & taken - {"config", "select_by", "maximize", "_flagged"}):
+    if clash := sorted(fields & taken - {"config", "select_by", "maximize"}):
         raise UsageError(f"{name} has a field {clash[0]}, and seqjax uses that name. Rename it")
 
 
