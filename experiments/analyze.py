@@ -8,7 +8,7 @@ from seqjax.analysis import VectorSpace, layers
 from seqjax.errors import UsageError
 from seqjax.experiments.command import command
 from seqjax.models.config import RecurrentConfig
-from seqjax.outputs import check_output
+from seqjax.pictures import PICTURE_FILE, check_picture
 from seqjax.settings import Section, Settings, setting
 from seqjax.strict_json import to_json
 from seqjax.training.devices import DeviceConfig, on_device
@@ -34,7 +34,7 @@ class WordQuestions(Settings):
     analogies: str | None = setting(None, "A file of `a b c d` questions to score.", is_path=True)
     count: int = setting(10, "Words in each answer.", at_least=1)
     plot: str | None = setting(
-        None, "Plot words on their first two principal components (PCA) in this .png file.", is_path=True
+        None, f"Plot words on their first two principal components (PCA) in {PICTURE_FILE}.", is_path=True
     )
     words: tuple[str, ...] = setting(
         (),
@@ -75,7 +75,7 @@ def main(subject: Subject, words: WordQuestions, inside: layers.Questions, fresh
     pictures = {"plot": words.plot, "gradient_flow": inside.gradient_flow, "gates": inside.gates}
     for flag, path in pictures.items():
         if path:
-            check_output(path, f"seqjax analyze --{flag}", ".png")
+            check_picture(path, f"seqjax analyze --{flag}")
     with on_device(subject):
         results = _answer(subject, words) if words.asked else {}
         if inside.asked:

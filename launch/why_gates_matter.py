@@ -47,9 +47,11 @@ def gradient_flow(folder: Path) -> None:
     for name, (stack, params, xs, _) in readings.items():
         curves[name] = gradient_norms(stack, params, xs[:64])
         print(f"{name}: gradient norm {curves[name][0]:.1e} at distance 0, {curves[name][-1]:.1e} at 99")
-    (PICTURES / "gradient-flow.png").write_bytes(draw_gradient_norms(curves))
+    (PICTURES / "gradient-flow.png").write_bytes(to_png(draw_gradient_norms(curves)))
     stack, params, xs, labels = readings["gru"]
-    (PICTURES / "gates.png").write_bytes(draw_gate_activity(gate_activity(stack, params, xs[0]), labels))
+    (PICTURES / "gates.png").write_bytes(
+        to_png(draw_gate_activity(gate_activity(stack, params, xs[0]), labels))
+    )
 
 
 def clipping(folder: Path) -> None:

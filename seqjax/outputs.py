@@ -6,10 +6,11 @@ Each such file names its `writer`, such as "seqjax predict --states", in its met
 import io
 import json
 import os
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from seqjax.errors import UsageError
 from seqjax.strict_json import to_json
 
 _JSON_KEY = "written_by"
+_VECTOR_WRITERS = {b"%PDF": rb"/Creator \((.*?)\)", b"<?xml": rb"<dc:source>(.*?)</dc:source>"}
 
 
 def check_output(path: str | os.PathLike[str], writer: str | None, suffix: str | None = None) -> None:
@@ -66,7 +68,12 @@ def _writer_of(path: Path) -> str | None:
             head = file.read(32)
             file.seek(0)
             if head.startswith(b"\x89PNG"):
-                return writer_of_png(file)
+                from PIL.PngImagePlugin import PngImageFile  # Comes with Matplotlib.
+
+                return PngImageFile(file).info.get("Source")
+            for start, pattern in _VECTOR_WRITERS.items():
+                if head.startswith(start) and (found := re.search(pattern, file.read())):
+                    return found[1].decode()
             if head.startswith(b"PK"):
                 return zipfile.ZipFile(file).comment.decode()
             # Spares parsing a data set.
@@ -75,9 +82,3 @@ def _writer_of(path: Path) -> str | None:
     except (OSError, SyntaxError, ValueError, zipfile.BadZipFile):  # Pillow raises SyntaxError.
         pass
     return None
-
-
-def writer_of_png(file: BinaryIO) -> str | None:
-    from PIL.PngImagePlugin import PngImageFile  # Comes with Matplotlib.
-
-    return PngImageFile(file).info.get("Source")

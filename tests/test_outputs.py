@@ -10,12 +10,14 @@ from matplotlib.figure import Figure
 from seqjax import benchmark
 from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_json, save_npz
-from seqjax.pictures import save_png, to_png
+from seqjax.pictures import save_picture, to_bytes, to_png
 
 SAVERS = {
     ".json": lambda path, writer, value: save_json(path, {"value": value}, writer),
     ".npz": lambda path, writer, value: save_npz(path, {"value": np.array(value)}, writer),
-    ".png": lambda path, writer, value: save_png(path, to_png(Figure((value, 1)), writer)),
+    **dict.fromkeys(
+        (".png", ".pdf", ".svg"), lambda path, writer, value: save_picture(path, Figure((value, 1)), writer)
+    ),
 }
 
 
@@ -41,7 +43,7 @@ def test_only_its_writer_replaces_an_output(tmp_path, suffix):
 def test_a_users_file_is_kept_whatever_it_holds(tmp_path, suffix):
     def zipped(file):
         with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("a.png", to_png(Figure((1, 1)), "seqjax one"))
+            archive.writestr("a.png", to_bytes(Figure((1, 1)), ".png", "seqjax one", 50))
 
     contents = [
         b"day,sales\n1,2\n",
@@ -50,6 +52,8 @@ def test_a_users_file_is_kept_whatever_it_holds(tmp_path, suffix):
         b"\x89PNG\r\n\x1a\n\0\0",
         saved(lambda file: np.savez(file, states=np.ones(2))),
         saved(Figure((1, 1)).savefig),
+        saved(lambda file: Figure((1, 1)).savefig(file, format="pdf")),
+        saved(lambda file: Figure((1, 1)).savefig(file, format="svg")),
         saved(zipped),
         to_png(Figure((1, 1))),
     ]

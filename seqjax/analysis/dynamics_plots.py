@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.pictures import add_legend, as_label, to_png
+from seqjax.pictures import add_legend, as_label
 
 _MAX_UNITS = 128
 
@@ -23,15 +23,15 @@ def plot_gradient_norms(axes: Any, curves: Mapping[str, np.ndarray]) -> None:
     add_legend(axes, lines, list(curves))
 
 
-def draw_gradient_norms(curves: Mapping[str, np.ndarray]) -> bytes:
+def draw_gradient_norms(curves: Mapping[str, np.ndarray]) -> Any:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     plot_gradient_norms(figure.subplots(), curves)
-    return to_png(figure, "seqjax analyze --gradient_flow")
+    return figure
 
 
-def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]) -> bytes:
+def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]) -> Any:
     """A panel for each gate, with time across. Units are in one order throughout: by how slowly h changes."""
     from matplotlib.figure import Figure
 
@@ -55,7 +55,7 @@ def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]
         for axes in panels:
             axes.tick_params(length=0)
     panels[-1].set_xlabel("step (each row is a unit, the slowest at the top)")
-    return to_png(figure, "seqjax analyze --gates")
+    return figure
 
 
 def _slowest_first(values: np.ndarray) -> np.ndarray:

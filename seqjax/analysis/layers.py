@@ -18,7 +18,7 @@ from seqjax.memory import check_fits, tree_bytes
 from seqjax.models.cell_checks import check_takes_and_gives_arrays
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.probe import ProbeInputs
-from seqjax.pictures import save_png
+from seqjax.pictures import PICTURE_FILE, save_picture
 from seqjax.settings import MAX_SEED, Section, Settings, setting
 from seqjax.tasks import load_run
 
@@ -35,12 +35,12 @@ _SATURATED = 0.1
 class Questions(Settings):
     gradient_flow: str | None = setting(
         None,
-        "Plot gradient norm against distance in time (vanishing and exploding gradients) in this .png file.",
+        f"Plot gradient norm against distance in time (vanishing and exploding gradients) in {PICTURE_FILE}.",
         is_path=True,
         section=Section.DYNAMICS,
     )
     gates: str | None = setting(
-        None, "Plot each gate's activations over time in this .png file.", is_path=True
+        None, f"Plot each gate's activations over time in {PICTURE_FILE}.", is_path=True
     )
     text: str | None = setting(None, "The input text for --gradient_flow and --gates.", excludes=("input",))
     input: str | None = setting(
@@ -88,12 +88,18 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
             _log.info("The input has %d steps, which is less than --distance needs.", xs.shape[1])
         with mixed_precision(dtype):
             norms = gradient_norms(stack, params, windows(xs, steps))[:steps]
-        save_png(questions.gradient_flow, draw_gradient_norms({name: norms}))
+        save_picture(
+            questions.gradient_flow, draw_gradient_norms({name: norms}), "seqjax analyze --gradient_flow"
+        )
         results["gradient_flow"] = {"plot": questions.gradient_flow, "norms": norms.tolist()}
     if questions.gates:
         with mixed_precision(dtype):
             activity = gate_activity(stack, params, xs[0, : questions.distance], (questions.layer or 0) - 1)
-        save_png(questions.gates, draw_gate_activity(activity, labels[: questions.distance]))
+        save_picture(
+            questions.gates,
+            draw_gate_activity(activity, labels[: questions.distance]),
+            "seqjax analyze --gates",
+        )
         if len(activity) == 1:
             _log.info("The cell names no gates, so only its output is drawn.")
         saturation = {

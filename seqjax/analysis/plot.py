@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.pictures import as_label, to_png
+from seqjax.pictures import as_label
 
 _FONT_SIZE = 9
 
@@ -17,7 +17,7 @@ def principal_components(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (left * singular)[:, :2], singular[:2] ** 2 / max(np.sum(singular**2), 1e-30)
 
 
-def draw_words(words: Sequence[str], vectors: np.ndarray) -> bytes:
+def draw_words(words: Sequence[str], vectors: np.ndarray) -> Any:
     from matplotlib.figure import Figure
 
     points, shares = principal_components(vectors)
@@ -30,7 +30,7 @@ def draw_words(words: Sequence[str], vectors: np.ndarray) -> bytes:
     axes.margins(0.12)
     figure.draw_without_rendering()  # Settles the layout, which the labels' places depend on.
     _label(axes, words, points)
-    return to_png(figure, "seqjax analyze --plot")
+    return figure
 
 
 def _label(axes: Any, words: Sequence[str], points: np.ndarray) -> None:

@@ -12,7 +12,7 @@ from seqjax.analysis.analogies import read_analogies
 from seqjax.analysis.plot import draw_words
 from seqjax.data.io.vectors import read_vectors
 from seqjax.errors import UsageError, listed, shortened
-from seqjax.pictures import save_png
+from seqjax.pictures import save_picture
 from seqjax.tasks import load_run
 
 _BATCH_COSINES = 2**24
@@ -73,7 +73,9 @@ class VectorSpace:
             raise UsageError(
                 f"a plot takes 2 to {_MAX_WORDS_DRAWN:,} different words, and not {len(indices):,}"
             )
-        save_png(path, draw_words([self.words[i] for i in indices], self._units[indices]))
+        save_picture(
+            path, draw_words([self.words[i] for i in indices], self._units[indices]), "seqjax analyze --plot"
+        )
 
     def _find(self, word: str) -> int | None:
         spellings = (word, _folded(word), f"Ġ{word}", _folded(f"Ġ{word}"))

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from seqjax.benchmark.config import PEERS
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
-from seqjax.pictures import save_png, to_png
+from seqjax.pictures import save_picture
 
 _Row = dict[str, Any]
 
@@ -89,7 +89,7 @@ def save_plot(results: dict[str, Any], path: Path) -> None:
     figure.legend(
         handles=[*handles, *grid[0, 0].lines], loc="outside upper center", ncols=3 * columns, frameon=False
     )
-    save_png(path, to_png(figure, "seqjax benchmark"))
+    save_picture(path, figure, "seqjax benchmark")
 
 
 def _is_timed(results: dict[str, Any]) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.pictures import add_legend, as_label, to_png
-from seqjax.studies.tables import PLOT_WRITER, Figures
+from seqjax.pictures import add_legend, as_label
+from seqjax.studies.figures import Figures
 from seqjax.training.migration.names import migrated_benchmark_rows
 
 _CASE = ("cell", "pass", "shape", "method")
@@ -55,13 +55,13 @@ class Benchmarks:
         for case, timed in self._cases.items():
             row: dict[str, Any] = dict(zip(self._keys, case, strict=True))
             for source, figures in timed.items():
-                row[times[source]] = Figures([1000 * figures["seconds"]])
+                row[times[source]] = Figures.of([1000 * figures["seconds"]])
                 if source != first and first in timed:
-                    row[gains[source]] = Figures([timed[first]["seconds"] / figures["seconds"]])
+                    row[gains[source]] = Figures.of([timed[first]["seconds"] / figures["seconds"]])
             rows.append(row)
         return rows, [*self._keys, *times.values(), *gains.values()]
 
-    def draw(self) -> bytes:
+    def draw(self) -> Any:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(9, 1.5 + 0.19 * len(self._cases)), layout="constrained")
@@ -75,7 +75,7 @@ class Benchmarks:
         axes.grid(alpha=0.3, which="both")
         names = [f"{source} ({device})" for source, device in self._devices.items()]
         add_legend(figure, marks, names, loc="outside upper center", ncols=2, frameon=False)
-        return to_png(figure, PLOT_WRITER)
+        return figure
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

@@ -11,8 +11,9 @@ from typing import Any
 from seqjax.errors import UsageError
 from seqjax.studies.comparability import bases, changed_input, differences, grouped
 from seqjax.studies.curves import Curve, draw_groups
+from seqjax.studies.figures import Figures
 from seqjax.studies.summaries import FINISHED, Summary
-from seqjax.studies.tables import GROUP, Figures
+from seqjax.studies.tables import GROUP
 from seqjax.training.task import Task
 
 _FILES = ("train", "valid", "test")
@@ -26,7 +27,7 @@ class Line:
 
     def figures(self, split: str, metric: str) -> Figures | None:
         values = [value for run in self.runs if (value := run.score(split, metric)) is not None]
-        return Figures(values) if values else None
+        return Figures.of(values) if values else None
 
 
 class Comparison:
@@ -68,7 +69,7 @@ class Comparison:
             row: dict[str, Any] = {GROUP: number, "run": self._name(line), **line.settings}
             row |= {column: line.figures(*which) for column, which in scores.items()}
             row["runs"] = len(line.runs) if several else None
-            row["seconds"] = round(Figures(seconds).mean) if seconds else None
+            row["seconds"] = round(Figures.of(seconds).mean) if seconds else None
             speeds = [each[_SPEED] for run in line.runs for each in run.rows if each.get(_SPEED)]
             row[_SPEED] = round(statistics.median(speeds)) if speeds else None
             row["status"] = _status(line.runs[0]) if unfinished else None
@@ -84,7 +85,7 @@ class Comparison:
         )
         return "\n".join([apart] * bool(self._apart) + [seeds] * self._seeds_apart) or None
 
-    def draw(self) -> bytes:
+    def draw(self) -> Any:
         def curve(line: Line) -> Curve:
             return Curve(self._label(line), [run.rows for run in line.runs], line.runs[0].status == FINISHED)
 

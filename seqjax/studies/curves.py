@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from seqjax.errors import UsageError
-from seqjax.pictures import add_legend, to_png
-from seqjax.studies.tables import PLOT_WRITER
+from seqjax.pictures import add_legend
 from seqjax.training.metrics_log import Row
 
 _MAX_COLOURS = 20
@@ -18,7 +17,7 @@ class Curve(NamedTuple):
     is_finished: bool
 
 
-def draw_groups(groups: Sequence[Sequence[Curve]], metric: str) -> bytes:
+def draw_groups(groups: Sequence[Sequence[Curve]], metric: str) -> Any:
     from matplotlib.figure import Figure
 
     rows = (row for group in groups for curve in group for log in curve.logs for row in log)
@@ -36,7 +35,7 @@ def draw_groups(groups: Sequence[Sequence[Curve]], metric: str) -> bytes:
         _draw(part, group, metric)
         if len(groups) > 1:
             part.axes[0].set_title(f"group {number}", loc="left")
-    return to_png(figure, PLOT_WRITER)
+    return figure
 
 
 def _draw(figure: Any, curves: Sequence[Curve], metric: str) -> None:

@@ -4,8 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from seqjax.errors import UsageError
-from seqjax.outputs import check_output
-from seqjax.pictures import save_png
+from seqjax.pictures import PICTURE_FILE, check_picture, save_picture
 from seqjax.settings import Settings, setting
 from seqjax.studies.benchmarks import Benchmarks
 from seqjax.studies.comparison import Comparison
@@ -26,13 +25,15 @@ class ReportConfig(Settings):
         (), "The metrics to show. The first ranks and is drawn. Default: all but baselines."
     )
     output_format: str = setting("table", "How the table is written.", choices=("table", "markdown", "csv"))
-    plot: str | None = setting(None, "Draw the curves, by step and by time, in this .png file.", is_path=True)
+    plot: str | None = setting(
+        None, f"Draw the curves, by step and by time, in {PICTURE_FILE}.", is_path=True
+    )
 
 
 def report(config: ReportConfig) -> str:
     """Returns the table, and draws any plot."""
     if config.plot:
-        check_output(config.plot, PLOT_WRITER, ".png")
+        check_picture(config.plot, PLOT_WRITER)
     paths = list(dict.fromkeys(map(Path, config.runs)))
     subject: Benchmarks | Comparison
     if missing := [path for path in paths if not path.exists()]:
@@ -49,7 +50,7 @@ def report(config: ReportConfig) -> str:
             raise UsageError(f"{paths[0]} has no trial yet")
         subject = Comparison(list(runs.values()), config.metrics)
     if config.plot:
-        save_png(config.plot, subject.draw())
+        save_picture(config.plot, subject.draw(), PLOT_WRITER)
     table = render(*subject.table(), config.output_format)
     note = subject.note() if isinstance(subject, Comparison) and config.output_format != "csv" else None
     return f"{table}\n{note}\n" if note else table

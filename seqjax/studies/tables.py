@@ -2,40 +2,16 @@
 
 import csv
 import io
-import math
 import re
-import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from seqjax.pictures import as_label
 from seqjax.spreadsheets import as_text
+from seqjax.studies.figures import Figures
 
 GROUP = "group"
 PLOT_WRITER = "seqjax report --plot"
-
-
-class Figures(NamedTuple):
-    """One measurement from each of several runs."""
-
-    values: Sequence[float]
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.values)
-
-    @property
-    def std(self) -> float | None:
-        """The sample standard deviation, where there is one."""
-        return statistics.stdev(self.values) if len(self.values) > 1 and math.isfinite(self.mean) else None
-
-    def __str__(self) -> str:
-        size = abs(self.mean)
-        if not math.isfinite(size) or size >= 1e7 or 0 < size < 1e-4:
-            form = ".2e"
-        else:
-            form = f",.{max(0, 3 - math.floor(math.log10(size or 1)))}f"
-        return f"{self.mean:{form}}" + ("" if self.std is None else f" ± {self.std:{form}}")
 
 
 def render(rows: Sequence[dict[str, Any]], columns: Sequence[str], style: str) -> str:

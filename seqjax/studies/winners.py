@@ -12,8 +12,8 @@ from seqjax.settings import as_flag
 from seqjax.strict_json import to_json
 from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases, differences, grouped
+from seqjax.studies.figures import Figures
 from seqjax.studies.summaries import FINISHED, UNFINISHED, Summary
-from seqjax.studies.tables import Figures
 from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
 from seqjax.training.checkpoints import Checkpoints
@@ -118,7 +118,7 @@ def _describe(entry: Entry, runs: list[Summary]) -> dict[str, Any]:
         best[split] = dict(runs[0].result[split])
         for name in best[split]:
             if values := [value for run in runs if (value := run.score(split, name)) is not None]:
-                best[split][name] = Figures(values).mean
+                best[split][name] = Figures.of(values).mean
     return best
 
 

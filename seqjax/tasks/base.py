@@ -19,7 +19,7 @@ from seqjax.data.io.schema import Schema
 from seqjax.data.io.tables import TableSource
 from seqjax.errors import UsageError, described, listed
 from seqjax.memory import check_fits
-from seqjax.outputs import check_output
+from seqjax.pictures import PICTURE_FILE, check_picture
 from seqjax.settings import Section, Settings, setting
 from seqjax.tasks import load_run
 from seqjax.training import run as runs
@@ -76,14 +76,14 @@ class DataConfig(RecurrentTrainingConfig):
 class Plot(Settings):
     plot: str | None = setting(
         None,
-        "Draw the forecast, or a translator's attention on the first source, in this .png file.",
+        f"Draw the forecast, or a translator's attention on the first source, in {PICTURE_FILE}.",
         is_path=True,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.plot:
-            check_output(self.plot, "seqjax predict --plot", ".png")
+            check_picture(self.plot, "seqjax predict --plot")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

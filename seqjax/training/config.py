@@ -46,11 +46,18 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     epochs: float | None = setting(
         None, "Passes over the training data, in place of --steps.", above=0, excludes=("steps",)
     )
+    parameters: int | None = setting(
+        None,
+        "The number of parameters to aim for, in place of --hidden_size, which is chosen to come nearest.",
+        at_least=1,
+        section=Section.MODEL,
+    )
     accumulation_steps: int = setting(
         1,
         "Gradient accumulation: batches whose gradients are averaged for each step.",
         at_least=1,
         at_most=2**16,
+        section=Section.TRAINING,
     )
     chunk_size: int | None = setting(
         None,

@@ -20,12 +20,12 @@ from seqjax.training.curves import draw_curves
 from seqjax.training.devices import determinism_options, find_device, on_device
 from seqjax.training.distributed import ProcessConfig, init_distributed
 from seqjax.training.divergence import describe_divergence
-from seqjax.training.finished import stored_files, write_result
+from seqjax.training.finished import write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
 from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
-from seqjax.training.optimizers import with_fingerprint
 from seqjax.training.parallel import DataParallel
+from seqjax.training.preparing import prepared
 from seqjax.training.profiling import Profiler
 from seqjax.training.progress_bar import show_progress
 from seqjax.training.record import (
@@ -58,16 +58,7 @@ def train(
         run = RunDirectory.named_by_time(task.command) if workdir is None else RunDirectory(workdir)
         find_device(task.config)
         on_every_process(starting.check_directory, task, run)
-        objects, is_from_flags = task_settings.objects(task), task_settings.is_from_flags(task)
-        name = type(task).__name__
-        if not isinstance(task := task.prepare(run), Task):
-            raise UsageError(f"{name}.prepare returned {described(task)}; expected the task, or a copy of it")
-        if task.takes_steps:
-            task = task._with(task.default_config())
-            if task.config.uses_optax:
-                init = task._packing.init
-                task = task._with(with_fingerprint(task.config, lambda key: init(key)[0]))
-        identity = Identity(task.sources(), stored_files(task), objects, is_from_flags)
+        task, identity = prepared(task, run)
         with on_device(task.config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
             if jax.process_count() > 1:
                 if not task.takes_steps:

@@ -23,8 +23,7 @@ from seqjax.errors import UsageError
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
-from seqjax.outputs import check_output
-from seqjax.pictures import save_png
+from seqjax.pictures import PICTURE_FILE, check_picture, save_picture
 from seqjax.settings import Settings, setting
 from seqjax.spreadsheets import as_text
 from seqjax.tasks.base import BuiltInModel
@@ -46,13 +45,13 @@ class Predictions(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Confusion(Settings):
     confusion: str | None = setting(
-        None, "Draw a classifier's confusion matrix in this .png file.", is_path=True
+        None, f"Draw a classifier's confusion matrix in {PICTURE_FILE}.", is_path=True
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.confusion:
-            check_output(self.confusion, "seqjax evaluate --confusion", ".png")
+            check_picture(self.confusion, "seqjax evaluate --confusion")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,7 +100,7 @@ class TrainedModel(BuiltInModel):
         scores = whole if rows_to_score(split_keys, np.concatenate(keys), name).all() else new
         _log.info("%s", scores.table())
         if confusion is not None:
-            save_png(confusion, scores.draw_confusion())
+            save_picture(confusion, scores.draw_confusion(), "seqjax evaluate --confusion")
         return scores.metrics() | scores.baseline() | {"examples": len(scores), "cut_examples": truncated}
 
     def predict(self, sequences: Any) -> Predictions:

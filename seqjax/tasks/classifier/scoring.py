@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from seqjax.data.label_scale import LabelScale, exact_mean, rms
-from seqjax.pictures import as_label, to_png
+from seqjax.pictures import as_label
 from seqjax.training.metrics import Metrics
 
 _MAX_CLASSES_DRAWN = 120
@@ -57,7 +57,7 @@ class Scores:
         rule = "-" * len(lines[0])
         return "\n".join([lines[0], rule, *lines[1:-2], rule, *lines[-2:], ""])
 
-    def draw_confusion(self) -> bytes:
+    def draw_confusion(self) -> Any:
         """Each row is shaded by share, so that small classes show as clearly as large ones."""
         from matplotlib.figure import Figure
 
@@ -92,7 +92,7 @@ class Scores:
             axes.text(
                 column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=9
             )
-        return to_png(figure, "seqjax evaluate --confusion")
+        return figure
 
 
 def _class_scores(confusion: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

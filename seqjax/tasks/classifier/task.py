@@ -21,6 +21,7 @@ from seqjax.errors import UsageError, described, listed, shortened
 from seqjax.layers import Bidirectional
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.heads import blended, fit_blend, log_probabilities, squared_hinge
+from seqjax.pictures import to_png
 from seqjax.tasks.base import BuiltInTask, check_batch
 from seqjax.tasks.classifier import data
 from seqjax.tasks.classifier.config import CLASS_METRICS, COMMAND, REGRESSION_METRICS, Config
@@ -222,7 +223,7 @@ class Task(BuiltInTask):
             results[name] = scores.metrics() | (scores.baseline() if self.config.regression else {})
             if not self.config.regression:
                 run.write(f"classes_{name}.txt", scores.table())
-                run.write(f"confusion_{name}.png", scores.draw_confusion())
+                run.write(f"confusion_{name}.png", to_png(scores.draw_confusion()))
             if name == "valid":  # A sweep's log must not show its trials' test scores.
                 _log.info("On the validation split:\n%s", scores.table())
         return results

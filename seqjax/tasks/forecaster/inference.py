@@ -22,7 +22,7 @@ from seqjax.errors import UsageError, listed
 from seqjax.models.forecaster import Inputs
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
-from seqjax.pictures import save_png
+from seqjax.pictures import save_picture
 from seqjax.tasks.base import BuiltInModel, Plot
 from seqjax.tasks.forecaster import scoring
 from seqjax.tasks.forecaster.data import seen_by
@@ -94,7 +94,7 @@ class TrainedModel(BuiltInModel):
     ) -> None:
         forecast = self.predict_file(path, files, times)
         if picture.plot:
-            save_png(picture.plot, forecast.draw())
+            save_picture(picture.plot, forecast.draw(), "seqjax predict --plot")
         (forecast.write_json_lines if output_format == "jsonl" else forecast.write_csv)(sys.stdout)
 
     def encode(self, histories: Iterable[ArrayLike]) -> Inputs:

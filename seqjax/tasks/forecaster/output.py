@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from seqjax.data.series.timeline import Timeline
-from seqjax.pictures import as_label, to_png
+from seqjax.pictures import as_label
 from seqjax.spreadsheets import as_text
 
 MAX_SERIES_DRAWN = 8
@@ -81,7 +81,7 @@ class Forecast:
                 row = {**named, "time": time, **dict(zip(("forecast", "lower", "upper"), parts, strict=True))}
                 file.write(json.dumps(row, ensure_ascii=False) + "\n")
 
-    def draw(self) -> bytes:
+    def draw(self) -> Any:
         """History, forecast and interval, for the first few series, as a PNG."""
         from matplotlib.figure import Figure
 
@@ -102,7 +102,7 @@ class Forecast:
         figure.legend(
             *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, title=title
         )
-        return to_png(figure, "seqjax predict --plot")
+        return figure
 
     def _draw_panel(self, axes: Any, each: SeriesForecast, column: int) -> None:
         """By steps: on an axis of time, closed hours would take up most of the room."""

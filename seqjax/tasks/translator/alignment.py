@@ -1,10 +1,10 @@
 """A translator's attention, and its picture."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqjax.pictures import as_label, to_png
+from seqjax.pictures import as_label
 
 _MAX_LABELS = 60
 
@@ -14,7 +14,7 @@ class Alignment(NamedTuple):
     target: list[str]
     weights: np.ndarray  # [target, source]; each row sums to 1
 
-    def draw(self) -> bytes:
+    def draw(self) -> Any:
         """As a PNG."""
         from matplotlib.figure import Figure
 
@@ -30,4 +30,4 @@ class Alignment(NamedTuple):
             axis.set_ticks(places, labels, rotation=angle, parse_math=False)
         axes.set(xlabel="source", ylabel="translation")
         figure.colorbar(image, label="attention")
-        return to_png(figure, "seqjax predict --plot")
+        return figure

@@ -21,7 +21,7 @@ from seqjax.layers import Stack
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.models.translator import Inputs, Translator
-from seqjax.pictures import save_png
+from seqjax.pictures import save_picture
 from seqjax.tasks.base import BuiltInModel, File, Plot, as_sources
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.translator.alignment import Alignment
@@ -83,7 +83,7 @@ class TrainedModel(BuiltInModel):
         plot = picture.plot
         for source, text in self.predict_file(path, files, search=search):
             if plot and len(source):
-                save_png(plot, self.alignment(source, search=search).draw())
+                save_picture(plot, self.alignment(source, search=search).draw(), "seqjax predict --plot")
                 plot = None
             row = ({"source": source} if isinstance(source, str) else {}) | {"translation": text}
             print(json.dumps(row, ensure_ascii=False) if output_format == "jsonl" else text, flush=True)

@@ -8,6 +8,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 import seqjax
+from seqjax.pictures import to_bytes
 from seqjax.tasks import forecaster
 from tests.sequences import forecasting, series
 from tests.texts import logged, write
@@ -141,7 +142,9 @@ def test_predict_continues_the_dates(run, cli, tmp_path):
     assert status == 0 and written["'=day"].tolist() == [f"2020-03-0{day}" for day in range(1, 6)]
     np.testing.assert_allclose(written[["wave", "drift"]], found.values, rtol=1e-8)
     np.testing.assert_allclose(written[["wave_upper", "drift_upper"]], found.upper, rtol=1e-8)
-    assert (tmp_path / "a.png").read_bytes() == forecaster.load(run).predict_file(path).draw()
+    assert (tmp_path / "a.png").read_bytes() == to_bytes(
+        forecaster.load(run).predict_file(path).draw(), ".png", "seqjax predict --plot", 200
+    )
     rows = cli("predict", f"--workdir={run}", f"--input={path}", "--output_format=jsonl")[1].splitlines()
     assert json.loads(rows[0])["lower"]["wave"] == found.lower[0, 0]
     other = save(tmp_path / "b.csv", series(60, seed=1))

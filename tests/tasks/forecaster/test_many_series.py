@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from seqjax.errors import UsageError
+from seqjax.pictures import to_png
 from seqjax.tasks import forecaster
 from seqjax.tasks.forecaster.data import read_data
 from seqjax.training.run_directory import RunDirectory
@@ -262,7 +263,7 @@ def test_a_large_counter_keeps_its_digits(start):
 def test_a_plot_takes_dates_up_to_9999():
     days = np.arange("9999-11-01", "9999-12-30", dtype="M8[D]").astype(str)
     train(table := series(59).assign(date=days), "run", id_column=None, model="ar", order=1)
-    assert forecaster.load("run").predict_file(table).draw().startswith(b"\x89PNG")
+    assert to_png(forecaster.load("run").predict_file(table).draw()).startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 import seqjax
 from seqjax.data.text import bleu
 from seqjax.errors import UsageError
+from seqjax.pictures import to_bytes
 from seqjax.tasks import translator
 from tests.sequences import NUMBERS, as_tsv, pairs, translating
 from tests.texts import write
@@ -85,7 +86,9 @@ def test_predict_keeps_the_lines_and_draws_the_attention(run, cli, tmp_path):
     alignment = translator.load(run).alignment("$x$ eins zwei", search=translator.SearchConfig(beam_size=1))
     assert alignment[:2] == (["$x$", "eins", "zwei", "<eos>"], ["two", "one", "=six", "<eos>"])
     assert alignment.weights[:3].argmax(1).tolist() == [2, 1, 0]
-    assert (tmp_path / "a.png").read_bytes() == alignment.draw()
+    assert (tmp_path / "a.png").read_bytes() == to_bytes(
+        alignment.draw(), ".png", "seqjax predict --plot", 200
+    )
 
 
 @pytest.mark.slow
