@@ -61,6 +61,9 @@ class Benchmarks:
             rows.append(row)
         return rows, [*self._keys, *times.values(), *gains.values()]
 
+    def notes(self) -> list[str]:
+        return []
+
     def draw(self) -> Any:
         from matplotlib.figure import Figure
 

@@ -43,5 +43,13 @@ class Figures(NamedTuple):
         return self.text()
 
 
+def places(column: Sequence[Figures]) -> dict[Figures, int]:
+    """Where to round each. They share a place as far as each spread then keeps one or two digits."""
+    spread = [each.place for each in column if each.std]
+    shared = min(max(spread), min(spread) + 1) if spread else -math.inf
+    # A mean without a spread keeps two digits at least.
+    return {each: int(max(each.place, min(shared, each.place + 2))) for each in column}
+
+
 def _first_place(value: float) -> int:
     return math.floor(math.log10(abs(value))) if math.isfinite(value) else 0

@@ -1,15 +1,24 @@
 """A table and a plot of runs, sweeps or benchmark files."""
 
 import dataclasses
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from seqjax.errors import UsageError
 from seqjax.pictures import PICTURE_FILE, check_picture, save_picture
 from seqjax.settings import Settings, setting
+from seqjax.studies import run_plots
 from seqjax.studies.benchmarks import Benchmarks
+from seqjax.studies.collecting import collect
 from seqjax.studies.comparison import Comparison
-from seqjax.studies.summaries import Summary, summaries
-from seqjax.studies.tables import PLOT_WRITER, render
+from seqjax.studies.run_table import RunTable
+from seqjax.studies.tables import STYLES, render
+
+_PLOT_WRITER = "seqjax report --plot"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,36 +30,68 @@ class ReportConfig(Settings):
         required=True,
         positional=True,
     )
+    by: tuple[str, ...] = setting(
+        (),
+        "A row for each value of these settings, with the other settings that were best on validation data.",
+    )
     metrics: tuple[str, ...] = setting(
         (), "The metrics to show. The first ranks and is drawn. Default: all but baselines."
     )
-    output_format: str = setting("table", "How the table is written.", choices=("table", "markdown", "csv"))
-    plot: str | None = setting(
-        None, f"Draw the curves, by step and by time, in {PICTURE_FILE}.", is_path=True
+    columns: tuple[str, ...] = setting(
+        (),
+        "The columns to show, in order: any settings, scores such as valid_loss, run, parameters and so on.",
     )
+    output_format: str = setting("table", "How the table is written.", choices=STYLES)
+    plot: str | None = setting(
+        None, f"Draw the learning curves, by step and by time, in {PICTURE_FILE}.", is_path=True
+    )
+    against: tuple[str, ...] = setting(
+        (), "Plot the validation score against these settings, or against parameters, in place of the curves."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.against and not self.plot:
+            raise UsageError("--against is for a plot; give --plot=FILE.pdf")
 
 
 def report(config: ReportConfig) -> str:
     """Returns the table, and draws any plot."""
     if config.plot:
-        check_picture(config.plot, PLOT_WRITER)
+        check_picture(config.plot, _PLOT_WRITER)
     paths = list(dict.fromkeys(map(Path, config.runs)))
-    subject: Benchmarks | Comparison
     if missing := [path for path in paths if not path.exists()]:
         raise UsageError(f"{missing[0]} does not exist")
     if all(path.is_file() for path in paths):
-        subject = Benchmarks(paths)
-    elif stray := [path for path in paths if path.is_file()]:
+        if config.by or config.against:
+            raise UsageError(
+                f"--{'by' if config.by else 'against'} is for runs, and these are benchmark files"
+            )
+        benchmarks = Benchmarks(paths)
+        return _write(config, benchmarks, benchmarks.draw)
+    if stray := [path for path in paths if path.is_file()]:
         raise UsageError(f"{stray[0]} is a file, among directories. Give either runs or benchmark files")
-    else:
-        runs: dict[Path, Summary] = {}
-        for run in (run for path in paths for run in summaries(path)):
-            runs.setdefault(run.path.resolve(), run)
-        if not runs:
-            raise UsageError(f"{paths[0]} has no trial yet")
-        subject = Comparison(list(runs.values()), config.metrics)
+    comparison = Comparison(collect(paths), config.metrics, config.by, [*config.columns, *config.against])
+    runs = RunTable(comparison, config.output_format)
+    table = _write(config, runs, lambda: run_plots.draw(comparison, config.against))
+    for warning in runs.warnings():
+        _log.warning("%s", warning)
+    return table
+
+
+def _write(config: ReportConfig, subject: Benchmarks | RunTable, draw: Callable[[], Any]) -> str:
+    rows, columns = subject.table()
+    columns = _checked(config.columns, rows, columns) or columns
     if config.plot:
-        save_picture(config.plot, subject.draw(), PLOT_WRITER)
-    table = render(*subject.table(), config.output_format)
-    note = subject.note() if isinstance(subject, Comparison) and config.output_format != "csv" else None
-    return f"{table}\n{note}\n" if note else table
+        save_picture(config.plot, draw(), _PLOT_WRITER)
+    return render(rows, columns, config.output_format, subject.notes())
+
+
+def _checked(wanted: Sequence[str], rows: Sequence[dict[str, Any]], usual: Sequence[str]) -> list[str]:
+    known = {name for row in rows for name, cell in row.items() if cell is not None}
+    if unknown := [name for name in wanted if name not in known]:
+        raise UsageError(
+            f"--columns={unknown[0]}: expected a setting, or one of "
+            f"{', '.join(filter(known.__contains__, usual))}"
+        )
+    return [*wanted]

@@ -1,25 +1,27 @@
-"""What runs have reached, read from their directories. No model is loaded, and no user's code imported."""
+"""What a run has reached, read from its directory. No model is loaded, and no user's code imported."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from seqjax.errors import UsageError
-from seqjax.studies import folder as files
-from seqjax.studies.trial_store import read_entries
 from seqjax.tasks import TRAINING_COMMANDS, task_of
 from seqjax.training import task_settings
+from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.metrics import is_maximized
 from seqjax.training.metrics_log import Row, logged_rows
 from seqjax.training.migration.results import ended_diverged
-from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
+from seqjax.training.run_directory import RunDirectory
 from seqjax.training.scored_run import ScoredRun
 from seqjax.training.task import Task
 
-FINISHED, UNFINISHED = "finished", "unfinished"
+FINISHED, UNFINISHED, UNREADABLE = "finished", "unfinished", "unreadable"
+SPEEDS = ("tokens_per_second", "examples_per_second")
 
 # Where they differ, so do the data or the starting weights.
 _SOURCE_SETTINGS = ("train", "valid", "test", "dataset", "vectors", "hub_model", "init_from")
@@ -33,15 +35,43 @@ class Summary:
     settings: dict[str, Any]  # those that define the result, but for the seed
     status: str
     metric: str  # what it is ranked by
-    record: dict[str, Any]  # run.json; empty for a trial that started no run
+    record: dict[str, Any]  # run.json; empty if there is none, or the run cannot be read
     result: dict[str, Any]  # as in result.json; for an unfinished run, its best validation so far
     pooled_data: dict[str, Any] | None = None  # the checksums of all seeds of its trial, if they differ
+    varied: dict[str, Any] | None = None  # the settings of its trial, in a sweep
+    has_lost: bool = False  # in a sweep, which shows only its winners' test scores
+    cause: str | None = None  # of a failure, or of its being unreadable
 
     @functools.cached_property
     def rows(self) -> list[Row]:
         withdrawn = self.record["pinned"].get("withdrawn_scores", []) if self.record else []
-        rows = logged_rows(RunDirectory(self.path))
+        rows = logged_rows(RunDirectory(self.path)) if self.record else ()
         return [{name: row[name] for name in row if name not in withdrawn} for row in rows]
+
+    @functools.cached_property
+    def parameters(self) -> int | None:
+        """Counted in a checkpoint, if the record lacks it."""
+        if "parameters" in self.record or not self.record:
+            return self.record.get("parameters")
+        with contextlib.suppress(UsageError, OSError):
+            return Checkpoints(self.path).count_parameters()
+        return None
+
+    @property
+    def chosen(self) -> set[str]:
+        """The names of the settings that someone chose, and that do not merely follow from others."""
+        derived = self.record.get("derived", ())
+        return self.settings.keys() - {*derived} if self.varied is None else {*self.varied}
+
+    @functools.cached_property
+    def all_settings(self) -> dict[str, Any]:
+        """With those that do not define the result."""
+        return hashable((self.varied or {}) | self.record.get("settings", {})) | self.settings
+
+    def speed(self, unit: str) -> float | None:
+        """The median of the log, which a busy moment hardly moves."""
+        speeds = [row[unit] for row in self.rows if row["step"] and row.get(unit)]
+        return statistics.median(speeds) if speeds else None
 
     @property
     def task(self) -> str:
@@ -108,21 +138,6 @@ class Summary:
         return dataclasses.replace(self, status=status, result={"valid": scores}, pooled_data=None)
 
 
-def summaries(path: Path) -> Iterator[Summary]:
-    """Of a run, of a sweep's runs, or of the runs and sweeps in a folder."""
-    if (path / SWEEP_FILE).exists():
-        yield from _of_sweep(path)
-    elif (path / "run.json").exists():
-        yield summary(path)
-    elif inside := sorted(
-        {file.parent for name in ("run.json", SWEEP_FILE) for file in path.glob(f"*/{name}")}
-    ):
-        for each in inside:
-            yield from summaries(each)
-    else:
-        raise UsageError(f"{path} holds no run or sweep")
-
-
 def summary(path: Path, metric: str | None = None) -> Summary:
     """Of one run. A sweep gives its own `metric`."""
     run = RunDirectory(path)
@@ -138,7 +153,7 @@ def summary(path: Path, metric: str | None = None) -> Summary:
         }
         metric = metric or stored.get("select_by") or task.reported_metrics[0]
     left_out = free - {*_SOURCE_SETTINGS} | {"seed"}
-    settings = _hashable({name: value for name, value in stored.items() if name not in left_out})
+    settings = hashable({name: value for name, value in stored.items() if name not in left_out})
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})
     if (result := run.result()) is None:
         return found.so_far()
@@ -158,32 +173,5 @@ def pooled(runs: list[Summary]) -> list[Summary]:
     return [dataclasses.replace(run, pooled_data=shared) for run in runs]
 
 
-def _of_sweep(path: Path) -> Iterator[Summary]:
-    """Only winners keep their test scores, so that nobody chooses by them."""
-    definition = files.definition(path)
-    assert definition
-    flags, winners = definition["flags"], files.winners(path)
-    metric, named = flags["metric"], {name: flags[name] for name in flags.keys() & {"task"}}
-    for entry in read_entries(path):
-        name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
-        paths = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
-        runs = [summary(each, metric) for each in paths if (each / "run.json").exists()]
-        if not runs:
-            status, settings = (
-                "missing" if outcome == FINISHED else outcome,
-                _hashable(entry["settings"] | named),
-            )
-            yield Summary(name, paths[0], flags["command"], settings, status, metric, {}, {})
-            continue
-        is_whole = outcome == FINISHED and all(run.status == FINISHED for run in runs)
-        for run in pooled(runs) if is_whole else runs:
-            yield dataclasses.replace(
-                run,
-                name=name if is_whole or len(runs) == 1 else run.name,
-                status=run.status if outcome == FINISHED else outcome,
-                result={k: v for k, v in run.result.items() if k == "valid" or entry["number"] in winners},
-            )
-
-
-def _hashable(settings: dict[str, Any]) -> dict[str, Any]:
+def hashable(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}

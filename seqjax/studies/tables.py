@@ -1,4 +1,4 @@
-"""A table, for a terminal, as Markdown or as CSV."""
+"""A table, for a terminal, or as Markdown, CSV or LaTeX."""
 
 import csv
 import io
@@ -8,24 +8,48 @@ from typing import Any
 
 from seqjax.pictures import as_label
 from seqjax.spreadsheets import as_text
-from seqjax.studies.figures import Figures
+from seqjax.studies import latex
+from seqjax.studies.figures import Figures, places
 
 GROUP = "group"
-PLOT_WRITER = "seqjax report --plot"
+STYLES = ("table", "markdown", "csv", "latex")
+
+_LONGEST_CELL = 300
+_NUMBER = re.compile(r"-?\d[\d.]*(e[-+]\d+)?")
 
 
-def render(rows: Sequence[dict[str, Any]], columns: Sequence[str], style: str) -> str:
-    """Cells are text, whole numbers or `Figures`. A column that no row has is left out."""
+def render(
+    rows: Sequence[dict[str, Any]], columns: Sequence[str], style: str, notes: Sequence[str] = ()
+) -> str:
+    """Cells are text, whole numbers or `Figures`. A column that no row has is left out. CSV has no notes."""
     columns = [name for name in dict.fromkeys(columns) if any(row.get(name) is not None for row in rows)]
     if style == "csv":
         return _as_csv(rows, columns)
-    lines = [
-        columns,
-        *(["" if row.get(name) is None else str(row[name]) for name in columns] for row in rows),
-    ]
-    lines = [[as_label(cell, 200) for cell in line] for line in lines]
-    numeric = [any(isinstance(row.get(name), Figures | int) for row in rows) for name in columns]
-    return _as_markdown(lines, numeric) if style == "markdown" else _for_a_terminal(lines, numeric)
+    cells = [[row.get(name) for row in rows] for name in columns]
+    numeric = [all(not isinstance(x, str) or not x or _NUMBER.fullmatch(x) for x in each) for each in cells]
+    header = [as_label(name, _LONGEST_CELL) for name in columns]
+    body = [[*line] for line in zip(*(_texts(each, style) for each in cells), strict=True)]
+    notes = [as_label(note, 10 * _LONGEST_CELL) for note in notes]
+    if style == "latex":
+        return latex.tabular(header, body, numeric, notes)
+    if style == "markdown":
+        table, notes = _as_markdown([header, *body], numeric), [*map(_for_markdown, notes)]
+    else:
+        table = _for_a_terminal([header, *body], numeric)
+    return "\n".join([table, *notes, ""]) if notes else table
+
+
+def _texts(column: Sequence[Any], style: str) -> list[str]:
+    def text(cell: Any) -> str:
+        if isinstance(cell, Figures):
+            return (latex.figures if style == "latex" else Figures.text)(cell, rounding[cell])
+        plain = (
+            "" if cell is None else f"{cell:,}" if isinstance(cell, int) else as_label(cell, _LONGEST_CELL)
+        )
+        return latex.escaped(plain) if style == "latex" else plain
+
+    rounding = places([cell for cell in column if isinstance(cell, Figures)])
+    return [*map(text, column)]
 
 
 def _as_csv(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> str:
@@ -45,12 +69,14 @@ def _as_csv(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> str:
 
 
 def _as_markdown(lines: list[list[str]], numeric: list[bool]) -> str:
-    # An underscore within a word is no emphasis.
-    header, *body = (
-        [re.sub(r"[\\`*|<>\[\]~$&]|\b_|_\b", r"\\\g<0>", cell) for cell in line] for line in lines
-    )
+    header, *body = ([*map(_for_markdown, line)] for line in lines)
     rule = ["---:" if right else "---" for right in numeric]
     return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *body))
+
+
+def _for_markdown(text: str) -> str:
+    """An underscore within a word is no emphasis."""
+    return re.sub(r"[\\`*|<>\[\]~$&]|\b_|_\b", r"\\\g<0>", text)
 
 
 def _for_a_terminal(lines: list[list[str]], numeric: list[bool]) -> str:

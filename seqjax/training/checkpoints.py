@@ -175,6 +175,10 @@ class Checkpoints:
         params, buffers = model if abstract is None else jax.device_put(model)
         return best, params, buffers
 
+    def count_parameters(self) -> int:
+        params, _ = self._of_the_best(lambda step: self._model(step, None))[1]
+        return sum(array.size for array in params.values())
+
     def best_checksum(self) -> tuple[int, int]:
         """The step of `best`, and the checksum of its arrays."""
         return self._of_the_best(lambda step: self._metadata(step)["checksums"]["params"])

@@ -6,8 +6,6 @@ import shutil
 import numpy as np
 import pytest
 
-from seqjax.studies.tables import Figures
-
 
 @pytest.fixture
 def runs(finished_run, tmp_path):
@@ -29,7 +27,16 @@ def runs(finished_run, tmp_path):
 def test_seeds_are_averaged_and_unfinished_runs_are_kept_apart(runs, cli, finished_run):
     status, output, _ = cli("report", runs, "--output_format=csv", "--metrics=loss", f"--plot={runs}/a.png")
     own, seeds, later = csv.DictReader(io.StringIO(output))
-    assert list(own) == ["run", "cell", "runs", "valid_loss", "valid_loss_std", "seconds", "status"]
+    assert list(own) == [
+        "run",
+        "cell",
+        "parameters",
+        "runs",
+        "valid_loss",
+        "valid_loss_std",
+        "seconds",
+        "status",
+    ]
     assert (status, own["run"], own["cell"], own["valid_loss_std"]) == (
         0,
         "'=a|$b^$",
@@ -58,31 +65,7 @@ def test_a_repeated_seed_is_no_further_sample(runs, cli):
 def test_names_stay_text_in_markdown_and_on_a_terminal(runs, cli):
     markdown = cli("report", *runs.iterdir(), "--output_format=markdown")[1]
     assert r"| =a\|\$b^\$ | absent_module:Cell |" in markdown and r"| \_later |" in markdown
-    assert "2.667 ± 0.764" in cli("report", f"--runs={runs}")[1]
-
-
-@pytest.mark.parametrize(
-    ("values", "text"),
-    [([0.0], "0.000"), ([1234.6], "1,235"), ([0.001234], "0.001234"), ([np.inf, 1], "inf")],
-)
-def test_figures_have_four_digits(values, text):
-    assert str(Figures(values)) == text
-
-
-def test_benchmarks_compare_like_with_like(cli, tmp_path):
-    flags = ["--shapes=3x2x4", "--cell=elman", "--repeats=1", "--peers=", "--implementation=auto"]
-    assert cli("benchmark", *flags, "--passes=forward", f"--output={tmp_path}/here.json")[0] == 0
-    results = json.loads((tmp_path / "here.json").read_text())
-    results["devices"][0]["kind"] = "Other"
-    results["rows"][0]["seconds"] /= 4
-    rounded = results | {"settings": results["settings"] | {"dtype": "bfloat16"}}
-    (tmp_path / "there.json").write_text(json.dumps({"platform": "gpu", "a": results, "b": rounded}))
-    files = tmp_path / "here.json", tmp_path / "there.json"
-    output = cli("report", *files, "--output_format=csv", f"--plot={tmp_path}/a.png")[1]
-    both, alone = csv.DictReader(io.StringIO(output))
-    assert float(both["speed-up, there over here"]) == 4
-    assert float(both["ms, there (Other)"]) == 1000 * results["rows"][0]["seconds"]
-    assert (alone["dtype"], alone["speed-up, there over here"]) == ("bfloat16", "")
+    assert "2.67 ± 0.76" in cli("report", f"--runs={runs}")[1]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,165 @@
+"""The rows of a report on runs, and what a reader must know about them."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from seqjax.settings import as_flag
+from seqjax.studies.comparison import Comparison, Line, best_by, best_of_each
+from seqjax.studies.edges import edge
+from seqjax.studies.summaries import FINISHED, SPEEDS, UNREADABLE, Summary
+from seqjax.studies.tables import GROUP
+from seqjax.tasks import task_of
+from seqjax.training import task_settings
+from seqjax.training.task import Task
+
+_OWN_COLUMNS = (GROUP, "run", "parameters", "runs", "seconds", *SPEEDS, "status", "cause")
+
+
+class RunTable:
+    """A row for each line or, with `by`, for the best line of each value."""
+
+    def __init__(self, comparison: Comparison, style: str) -> None:
+        self._comparison, self._is_for_a_paper, by = comparison, style == "latex", comparison.by
+        self._lines: dict[Line, int | None] = {
+            line: number if comparison.apart else None
+            for number, group in enumerate(comparison.groups, 1)
+            for line in (best_by(group, by) if by else group)
+        }
+        # A value whose every trial failed still gets its row.
+        standing = best_of_each(comparison.lines, lambda line: line.values(by))
+        for line in comparison.unscored:
+            if not by or line in standing or line.first.status == UNREADABLE:
+                self._lines[line] = None
+
+    def table(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """The rows, and the columns that are shown by default."""
+        comparison, lines = self._comparison, [*self._lines]
+        scores = {
+            f"{split}_{name}": (split, name) for split in comparison.splits for name in comparison.metrics
+        }
+
+        def column(setting: str) -> str:
+            return f"{setting}_setting" if setting in _OWN_COLUMNS or setting in scores else setting
+
+        # Counting may read every row's checkpoint.
+        is_counted = (
+            bool(comparison.by)
+            or "parameters" in comparison.shown
+            or any("parameters" in line.first.record for line in lines)
+        )
+        rows = []
+        for line, number in self._lines.items():
+            row: dict[str, Any] = {column(name): text for name, text in line.settings.items()}
+            row |= {GROUP: number, "run": line.name, "runs": len(line.runs), "status": _status(line.first)}
+            row["cause"] = line.first.cause and line.first.cause.replace(
+                str(line.first.path), line.first.path.name
+            )
+            row |= {name: line.score(*which) for name, which in scores.items()}
+            row |= {unit: line.over_seeds(functools.partial(Summary.speed, unit=unit)) for unit in SPEEDS}
+            seconds = line.over_seeds(lambda run: run.rows[-1]["seconds"] if run.rows else None)
+            row["seconds"] = seconds and round(seconds.mean)
+            count = line.over_seeds(lambda run: run.parameters) if is_counted else None
+            row["parameters"] = count if count is None or count.std else round(count.mean)
+            rows.append(row)
+        counts = {len(line.runs) for line in lines if line.is_finished}
+        columns = [
+            GROUP,
+            *map(column, comparison.by),
+            *["run"] * (not comparison.by),
+            *map(column, self._settings()),
+            "parameters",
+            # A page is narrow, and a caption can give the number of seeds.
+            *["runs"] * (len(counts) > 1 if self._is_for_a_paper else max(counts, default=1) > 1),
+            *scores,
+            *["seconds"] * (not self._is_for_a_paper),
+            *(SPEEDS if comparison.by else SPEEDS[1:]),
+            *["status", "cause"] * any(not line.is_finished for line in lines),
+        ]
+        return rows, columns
+
+    def notes(self) -> list[str]:
+        """What the figures mean."""
+        comparison, notes = self._comparison, []
+        counts = sorted({len(line.runs) for line in self._lines if line.is_finished})
+        if comparison.by and (others := [name for name in comparison.varied if name not in comparison.by]):
+            notes.append(f"Each row has the {_joined(others)} with the best validation {comparison.metric}.")
+        if (comparison.by or self._is_for_a_paper) and counts and counts[-1] > 1:
+            seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
+            notes.append(f"Figures are the mean and the sample standard deviation over {seeds} seeds.")
+        if comparison.apart:
+            notes.append(
+                f"The groups differ in their {', '.join(comparison.apart)}, so {comparison.metric} ranks "
+                "only within one."
+            )
+        if _have_data_by_seed([line.first for line in comparison.lines]):
+            notes.append(
+                "Some seeds have other data, and so no mean. If the task's data depends on config.seed, "
+                "seqjax sweep --seeds takes their mean."
+            )
+        return notes
+
+    def warnings(self) -> Iterator[str]:
+        """What may make the rows of `by` an unfair comparison."""
+        comparison = self._comparison
+        if not comparison.by:
+            return
+        hidden = Counter(
+            run.status for line in comparison.lines if line not in self._lines for run in line.runs
+        )
+        if left_out := [f"{count} {status}" for status, count in hidden.items() if status != FINISHED]:
+            yield f"Runs that are left out: {', '.join(left_out)}. A report without --by lists them."
+        runs = [run for line in self._lines if line.is_finished for run in line.runs]
+        if len({repr([run.record.get("devices"), run.record.get("host")]) for run in runs}) > 1:
+            yield "The runs were timed on different hardware, so their speeds do not compare."
+        for line in filter(lambda line: line.is_finished, self._lines):
+            yield from self._edges(line)
+
+    def _settings(self) -> list[str]:
+        """With `by`, one that only follows from others is shown if the rows differ in it."""
+        comparison = self._comparison
+        return [
+            name
+            for name in comparison.differing
+            if not comparison.by
+            or name in comparison.varied
+            or len({line.settings.get(name) for line in self._lines if line.first.record}) > 1
+        ]
+
+    def _edges(self, best: Line) -> Iterator[str]:
+        comparison = self._comparison
+        rivals = [
+            line for line in comparison.lines if line.values(comparison.by) == best.values(comparison.by)
+        ]
+        declared = {item.name: item for item in task_settings.declarations(task_of(best.first.command))}
+        row = " ".join(as_flag(name, best.settings.get(name)) for name in comparison.by)
+        for name in comparison.varied:
+            value, tried = (
+                best.first.all_settings.get(name),
+                [line.first.all_settings.get(name) for line in rivals],
+            )
+            if end := edge(value, tried, declared.get(name)):
+                yield (
+                    f"With {row}, the best {as_flag(name, value)} is at the edge of its range: the {end} "
+                    "that was tried."
+                )
+
+
+def _joined(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _have_data_by_seed(runs: Sequence[Summary]) -> bool:
+    first: dict[str, Summary] = {}
+    for run in (run for run in runs if run.command == Task.command and run.status == FINISHED):
+        other = first.setdefault(repr(run.settings), run)
+        if other.data != run.data and other.record["settings"]["seed"] != run.record["settings"]["seed"]:
+            return True
+    return False
+
+
+def _status(run: Summary) -> str:
+    if run.status == FINISHED or not run.rows:
+        return run.status
+    return f"{run.status} at step {run.rows[-1]['step']:,} of {run.settings['steps'] or 1:,}"

@@ -1,0 +1,228 @@
+"""`report --by` and its plots, on runs whose scores and logs are written here."""
+
+import csv
+import io
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from seqjax.studies import ReportConfig, report, reports
+from seqjax.training.run_directory import RunDirectory
+
+STORED = Path(__file__).parents[1] / "formats" / "1"
+RATES, SEEDS = (0.001, 0.01, 0.1), (0, 1, 2)
+# By cell, rate and seed. The best single run and the best test score are not those of the best mean.
+LOSSES = {
+    "gru": [[2.0, 2.1, 2.3], [1.5, 1.6, 1.8], [1.0, 2.5, 2.5]],
+    "lstm": [[1.9, 1.9, 2.0], [1.7, 1.7, 1.8], [1.2, 1.3, 1.5]],
+}
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    record, entries = RunDirectory(STORED / "memory").record(), []
+    for number, (cell, rate) in enumerate(itertools.product(LOSSES, RATES), 1):
+        losses, settings = LOSSES[cell][RATES.index(rate)], {"cell": cell, "learning_rate": rate}
+        entries.append(
+            {"number": number, "settings": settings, "outcome": "finished", "valid": np.mean(losses)}
+        )
+        for seed, loss in enumerate(losses):
+            (run := tmp_path / f"sweep/trial-{number:03d}-seed-{seed}").mkdir(parents=True)
+            own = record["settings"] | settings | {"seed": seed, "hidden_size": len(cell), "steps": 30}
+            rows = [
+                {"step": step, "seconds": step * (1 + seed), "valid_loss": loss + (30 - step) / 10}
+                | {"tokens_per_second": 100 * (1 + seed) if step > 10 else 1}
+                for step in (0, 10, 20, 30)
+            ]
+            (run / "run.json").write_text(
+                json.dumps(record | {"settings": own, "parameters": 1000 * len(cell)})
+            )
+            (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            (run / "result.json").write_text(
+                json.dumps({"step": 30, "valid": {"loss": loss}, "test": {"loss": 9 - loss}})
+            )
+    flags = {"command": "train_memory", "metric": "loss", "seeds": SEEDS}
+    (tmp_path / "sweep/sweep.json").write_text(json.dumps({"format_version": 2, "flags": flags}))
+    (tmp_path / "sweep/trials.json").write_text(json.dumps(entries))
+    return tmp_path / "sweep"
+
+
+def rows_of(path, **settings):
+    return [*csv.DictReader(io.StringIO(report(ReportConfig(runs=path, output_format="csv", **settings))))]
+
+
+def figure_of(path, monkeypatch, **settings):
+    figures = []
+    monkeypatch.setattr(reports, "save_picture", lambda path, figure, writer: figures.append(figure))
+    report(ReportConfig(runs=path, plot=path / "a.pdf", **settings))
+    return figures[0]
+
+
+def labels(figure):
+    return [text.get_text().strip() for legend in figure.subfigs[0].legends for text in legend.get_texts()]
+
+
+@pytest.mark.parametrize("is_a_sweep", [True, False])
+def test_each_value_gets_its_best_mean_on_validation_data(sweep, is_a_sweep):
+    if not is_a_sweep:
+        (sweep / "sweep.json").unlink()
+    rows = rows_of(sweep, by="cell")
+    assert [(row["cell"], row["learning_rate"], row["parameters"], row["runs"]) for row in rows] == [
+        ("lstm", "0.1", "4000", "3"),
+        ("gru", "0.01", "3000", "3"),
+    ]
+    for row, losses in zip(rows, [LOSSES["lstm"][2], LOSSES["gru"][1]], strict=True):
+        names = ["valid_loss", "valid_loss_std", "test_loss", "tokens_per_second", "tokens_per_second_std"]
+        expected = [np.mean(losses), np.std(losses, ddof=1), 9 - np.mean(losses), 200, 100]
+        assert [float(row[name]) for name in names] == pytest.approx(expected)
+
+
+def test_numbers_rise_and_several_settings_cross(sweep):
+    assert [(row["learning_rate"], row["cell"]) for row in rows_of(sweep, by="learning_rate")] == [
+        ("0.001", "lstm"),
+        ("0.01", "gru"),
+        ("0.1", "lstm"),
+    ]
+    assert [row["cell"] for row in rows_of(sweep, by=["cell", "learning_rate"])] == ["lstm"] * 3 + ["gru"] * 3
+
+
+def test_only_a_winner_at_the_edge_is_named(sweep, cli):
+    status, output, log = cli("report", sweep, "--by=cell", "--output_format=latex")
+    assert status == 0 and r"lstm & 4 & 0.1 & 4,000 & $1.33 \pm 0.15$" in output and "over 3 seeds" in output
+    assert "--cell=lstm, the best --learning_rate=0.1 is at the edge" in log and "gru" not in log
+
+
+def test_columns_are_chosen_from_all_that_is_known(sweep):
+    columns = ["run", "batch_size", "test_loss", "parameters"]
+    assert [*rows_of(sweep, by="cell", columns=columns)[0]] == [*columns[:3], "test_loss_std", "parameters"]
+
+
+def test_a_setting_with_a_columns_name_keeps_its_value(sweep):
+    for path in sweep.glob("*/run.json"):
+        record = json.loads(path.read_text())
+        record["settings"]["parameters"] = 999 * len(record["settings"]["cell"])
+        path.write_text(json.dumps(record))
+    rows = rows_of(sweep, by="parameters")
+    assert [(row["parameters_setting"], row["parameters"]) for row in rows] == [
+        ("2997", "3000"),
+        ("3996", "4000"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("run.json", "{", "run.json is not valid JSON"),
+        ("run.json", '{"format_version": 99}', "Upgrade seqjax"),
+        ("run.json", '{"format_version": 2, "command": "train_memory", "settings": {}}', "is damaged"),
+        ("result.json", "[]", "result.json is damaged"),
+        ("result.json", '{"step": 1, "valid": {"loss": [1]}}', "is damaged"),
+        ("metrics.jsonl", '{"step": 1}', "is damaged"),
+    ],
+)
+@pytest.mark.parametrize("by", [(), "cell"])
+def test_a_run_that_cannot_be_read_is_a_row_with_its_cause(sweep, name, content, cause, by):
+    (sweep / "trial-006-seed-2" / name).write_text(content)
+    best, *_, lost = rows_of(sweep, by=by)
+    assert (float(best["valid_loss"]), best["runs"], best["status"]) == (1.25, "2", "finished")
+    assert (lost["cell"], lost["status"], lost["valid_loss"]) == ("lstm", "unreadable", "")
+    assert cause in lost["cause"] and "trial-006-seed-2" in lost["cause"]
+
+
+def test_a_damaged_sweep_and_a_run_without_its_record_are_rows(sweep):
+    shutil.copytree(STORED / "memory", sweep.parent / "whole")
+    (shutil.copytree(STORED / "memory", sweep.parent / "lost") / "run.json").unlink()
+    (sweep / "sweep.json").write_text("[")
+    assert {row["run"]: row["status"] for row in rows_of(sweep.parent)} == {
+        "whole": "finished",
+        "lost": "unreadable",
+        "sweep": "unreadable",
+    }
+
+
+def test_a_trial_with_a_diverged_seed_does_not_win_and_a_value_that_failed_keeps_its_row(sweep, cli):
+    entries = json.loads((sweep / "trials.json").read_text())
+    entries[5]["outcome"] = "diverged"
+    entries.append(
+        {
+            "number": 7,
+            "settings": {"cell": "elman", "learning_rate": 0.1},
+            "outcome": "failed",
+            "message": "why",
+        }
+    )
+    (sweep / "trials.json").write_text(json.dumps(entries))
+    assert [(row["cell"], row["learning_rate"], row["cause"]) for row in rows_of(sweep, by="cell")] == [
+        ("gru", "0.01", ""),
+        ("lstm", "0.01", ""),
+        ("elman", "0.1", "why"),
+    ]
+    assert "left out: 3 diverged" in cli("report", sweep, "--by=cell")[2]
+
+
+def test_the_parameters_of_a_run_that_did_not_record_them_are_counted():
+    # The memory problem has 2 inputs and 1 output.
+    for row in rows_of(STORED / "sweep", by="cell", columns=["cell", "hidden_size", "parameters"]):
+        width, gates = int(row["hidden_size"]), {"elman": 1, "gru": 3}[row["cell"]]
+        assert int(row["parameters"]) == gates * width * (2 + width + 1) + width + 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--by=cel", "Those that differ are cell, hidden_size, learning_rate"),
+        ("--by=seed", "means over the seeds"),
+        ("--columns=cell,speed", "--columns=speed: expected"),
+        ("--against=cell", "give --plot"),
+        ("--against=size --plot=a.png", "--against=size: the runs have no such setting"),
+        ("--plot=a.jpg", ".png, .pdf or .svg"),
+    ],
+)
+def test_mistakes_are_named(sweep, cli, monkeypatch, flags, message):
+    monkeypatch.chdir(sweep)
+    status, output, log = cli("report", sweep, *flags.split())
+    assert (status, output) == (2, "") and message in log
+
+
+def test_the_figure_has_a_mean_and_a_band_for_each_row_and_the_score_against_the_rate(sweep, monkeypatch):
+    figure = figure_of(sweep, monkeypatch, by="cell")
+    by_step, by_time, by_rate = figure.subfigs[0].axes
+    assert labels(figure) == ["lstm", "gru"]
+    curves = np.add.outer(LOSSES["lstm"][2], [2, 1, 0])
+    np.testing.assert_allclose(by_step.lines[0].get_xydata().T, [[10, 20, 30], curves.mean(0)])
+    np.testing.assert_allclose(by_time.lines[0].get_xdata(), [20, 40, 60])
+    band = by_step.collections[0].get_paths()[0].vertices[:, 1]
+    assert band.max() == pytest.approx(curves[:, 0].mean() + curves[:, 0].std(ddof=1))
+    assert (by_rate.get_xlabel(), by_rate.get_xscale()) == ("learning rate", "log")
+    for bars, cell in zip(by_rate.containers, ["lstm", "gru"], strict=True):
+        np.testing.assert_allclose(bars.lines[0].get_xydata().T, [RATES, np.mean(LOSSES[cell], 1)])
+
+
+def test_labels_name_only_what_was_varied(sweep, monkeypatch):
+    assert labels(figure_of(sweep, monkeypatch))[0] == "lstm, learning rate 0.1"
+    assert labels(figure_of(sweep, monkeypatch, against="learning_rate")) == ["lstm", "gru"]
+
+
+def test_against_the_size_each_point_has_its_count(sweep, monkeypatch):
+    (axes,) = figure_of(sweep, monkeypatch, by="learning_rate", against="parameters").subfigs[0].axes
+    expected = [[3000, np.mean(LOSSES["gru"][0])], [4000, np.mean(LOSSES["lstm"][0])]]
+    np.testing.assert_allclose(axes.containers[0].lines[0].get_xydata(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "start"), [("a.pdf", b"%PDF"), ("a.SVG", b"<?xml")])
+def test_a_vector_figure_is_the_same_each_time_and_has_no_type_3_font(sweep, cli, name, start):
+    for path in sweep.glob("*/run.json"):
+        path.write_text(path.read_text().replace('"gru"', r'"$\\bad_{:Cell$"'))
+    versions = []
+    for _ in range(2):
+        assert (
+            cli("report", sweep, "--by=cell", "--against=learning_rate,cell", f"--plot={sweep / name}")[0]
+            == 0
+        )
+        versions.append((sweep / name).read_bytes())
+    assert versions[0] == versions[1] and versions[0].startswith(start) and b"/Type3" not in versions[0]
