@@ -7,20 +7,28 @@ import json
 import os
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
 from seqjax.errors import UsageError
-from seqjax.settings import Declaration, Section, Settings, Spec, as_flag
+from seqjax.settings import DERIVED, Declaration, Section, Settings, Spec, as_flag
+from seqjax.training.flagfile import Derivation
 
 _KIND_NAMES = {int: "a whole number", float: "a number"}
 _LISTED_FIRST = ("train", "valid", "test")
 _QUOTED = re.compile(r"\A(--\w+):=")
 # Takes the JSON of `--name:=JSON` through absl. No argument of a process can hold it.
 _JSON_FOLLOWS = "\0"
+
+
+class _Layer(NamedTuple):
+    """The command line, or one flagfile."""
+
+    values: dict[str, Any]
+    derivation: Derivation
 
 
 class _FlagValues(flags.FlagValues):
@@ -39,13 +47,40 @@ def given(
     declarations: Sequence[Declaration],
     ignoring: Callable[[Path], bool] = lambda path: False,
     ignore_others: bool = False,
+    stored: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The values that the arguments and their flagfiles set, but for the flagfiles that it is `ignoring`.
 
-    The command line overrides flagfiles, and a later file an earlier. An undeclared flag is an error,
-    unless it is to `ignore_others`.
+    The command line overrides flagfiles, a later file an earlier, and all of them a run's `stored` lines. An
+    undeclared flag is an error, unless it is to `ignore_others`.
     """
-    return _given(arguments, {item.name: item for item in declarations}, (), ignoring, ignore_others)
+    declared = {item.name: item for item in declarations}
+    layers = [*_layers(stored, declared, (Path("run.json"),), ignoring, ignore_others)] if stored else []
+    layers += _layers(arguments, declared, (), ignoring, ignore_others)
+    # flags.cfg lists every flag, set or not. On the command line this is a shell variable that was not set.
+    if layers[-1].values.get("train") == () and not layers[-1].values.get("dataset"):
+        raise UsageError("--train is empty; expected a file")
+    as_written = _merged([layer.values for layer in layers], declared)
+    current, still_derived = [], dict[str, Any]()
+    for values, derivation in layers:
+        # A line that has been edited is given.
+        derived = {
+            name: value
+            for name, value in derivation.given.items()
+            if name in values and as_flag(name, values[name]) == as_flag(name, derivation.derived[name])
+        }
+        still_derived = {name: value for name, value in still_derived.items() if name not in values}
+        if derivation.applies_to(values, as_written):
+            still_derived |= derived
+        else:
+            was_set = {
+                name: declared[name].checked(x)
+                for name, x in derived.items()
+                if not _is_default(declared[name], x)
+            }
+            values = {name: value for name, value in values.items() if name not in derived} | was_set
+        current.append(values)
+    return _merged(current, declared) | ({DERIVED: still_derived} if still_derived else {})
 
 
 def describe(groups: Sequence[type[Settings]], own: Sequence[Declaration] = ()) -> str:
@@ -89,15 +124,30 @@ def _entry(flag: str, text: str) -> str:
     return f"  {flag}\n" + textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
 
 
-def _given(
-    arguments: Sequence[str],
+def _is_default(item: Declaration, value: Any) -> bool:
+    return as_flag(item.name, value) == as_flag(item.name, item.default)
+
+
+def _merged(layers: Sequence[dict[str, Any]], declared: dict[str, Declaration]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        displaced = {
+            other for name, value in layer.items() if value for other in declared[name].spec.excludes
+        }
+        values = {name: value for name, value in values.items() if name not in displaced} | layer
+    return values
+
+
+def _layers(
+    lines: Sequence[str],
     declared: dict[str, Declaration],
     within: tuple[Path, ...],
     ignoring: Callable[[Path], bool],
     ignore_others: bool,
-) -> dict[str, Any]:
-    """The values that `arguments` set. `within` are the flagfiles that led here."""
+) -> Iterator[_Layer]:
+    """Those of the flagfiles that `lines` name, and then their own. `within` are the files that led here."""
     where = f"{within[-1]}: " if within else ""
+    arguments = [line for line in lines if not within or (line and not line.startswith(("#", "//")))]
     flag_values = _FlagValues()
     for item in declared.values():
         if item.kind is bool and not item.is_list:
@@ -118,38 +168,32 @@ def _given(
         raise UsageError(f"{where}{stray[0]!r} is not a flag. Write --name=value, with commas in a list")
     if any(name.startswith(_JSON_FOLLOWS) for name in flag_values.flagfile):
         raise UsageError(f"{where}--flagfile takes a plain name. Write --flagfile=FILE")
-    paths = [Path(name).expanduser() for name in flag_values.flagfile]
-    layers = [
-        _given(_lines(path, within), declared, (*within, path), ignoring, ignore_others)
-        for path in paths
-        if not ignoring(path)
-    ]
+    for path in (_found(name, within) for name in flag_values.flagfile):
+        if not ignoring(path):
+            yield from _layers(_lines(path, within), declared, (*within, path), ignoring, ignore_others)
     present = [item for item in declared.values() if flag_values[item.name].present]
-    layers.append({item.name: convert(item, flag_values[item.name].value, where) for item in present})
+    values = {item.name: convert(item, flag_values[item.name].value, where) for item in present}
     if stray:
-        layers[-1][positional[0]] = (*layers[-1].get(positional[0], ()), *stray)
-    # flags.cfg lists every flag, set or not. On the command line this is a shell variable that was not set.
-    if not within and layers[-1].get("train") == () and not layers[-1].get("dataset"):
-        raise UsageError("--train is empty; expected a file")
-    values: dict[str, Any] = {}
-    for layer in layers:
-        displaced = {
-            other for name, value in layer.items() if value for other in declared[name].spec.excludes
-        }
-        values = {name: value for name, value in values.items() if name not in displaced} | layer
-    return values
+        values[positional[0]] = (*values.get(positional[0], ()), *stray)
+    yield _Layer(values, Derivation.of(lines if within else (), where))
+
+
+def _found(name: str, within: tuple[Path, ...]) -> Path:
+    """Beside the flagfile that names it, or else from the current directory."""
+    path = Path(name).expanduser()
+    beside = within[-1].parent / path if within else path
+    return path if path.exists() and not beside.exists() else beside
 
 
 def _lines(path: Path, within: tuple[Path, ...]) -> list[str]:
     if path.resolve() in map(Path.resolve, within):
         raise UsageError(f"the flagfile {path} includes itself")
     try:
-        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n")]
+        return [line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n")]
     except OSError as error:
         raise UsageError(f"cannot read the flagfile {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"the flagfile {path} is not UTF-8; save it as that") from error
-    return [line for line in lines if line and not line.startswith(("#", "//"))]
 
 
 def convert(item: Declaration, text: Any, where: str) -> Any:

@@ -7,19 +7,26 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.settings import Declaration, Settings, setting
 from seqjax.strict_json import to_json
-from seqjax.tasks import task_named
+from seqjax.tasks import TRAINING_COMMANDS, task_named
 from seqjax.training import task_settings
 from seqjax.training.collectives import rank
+from seqjax.training.config import TrainingConfig
 from seqjax.training.distributed import ProcessConfig, init_distributed
+from seqjax.training.flagfile import INCIDENTAL, flagfile
+from seqjax.training.record import is_same_class
 from seqjax.training.run import train
+from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Task
 from seqjax.training.task_settings import NamedTask
 
 _TENSORBOARD_EXTRAS = ("torch", "google.cloud.storage", "boto3", "comet_ml")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,21 +42,24 @@ def training_command(name: str, summary: str) -> Callable[[Sequence[str]], int]:
     def call(arguments: Sequence[str]) -> None:
         if asks_for_help(arguments):
             usage = f"usage: seqjax {name} [--flag=value ...]"
-            resuming = "The same command with the same --workdir resumes."
+            resuming = "--workdir=RUN alone resumes that run, and so does the same command again."
             print(usage, summary, resuming, describe_flags(name, arguments, [Launch]), sep="\n\n")
             return
-        cls, declared = task_flags(name, arguments)
-        values = trusting.given(arguments, [*declared, *Launch.declarations()])
+        command, stored = _run_to_resume(name, arguments)
+        cls, declared = task_flags(command, arguments, stored)
+        values = trusting.given(arguments, [*declared, *Launch.declarations()], stored=stored)
         configure_jax(values)
         _launch(task_settings.from_flags(cls, values), Launch.from_flags(values))
 
     return lambda arguments: run(arguments, call, tuned=not asks_for_help(arguments))
 
 
-def task_flags(command: str, arguments: Sequence[str]) -> tuple[type[Task], list[Declaration]]:
+def task_flags(
+    command: str, arguments: Sequence[str], stored: Sequence[str] = ()
+) -> tuple[type[Task], list[Declaration]]:
     """The task that a training command's arguments name, and its flags."""
     naming = NamedTask.declarations() if command == Task.command else []
-    cls = task_named(command, trusting.given(arguments, naming, ignore_others=True) if naming else {})
+    cls = task_named(command, trusting.given(arguments, naming, True, stored) if naming else {})
     return cls, [*naming, *task_settings.declarations(cls)]
 
 
@@ -63,6 +73,30 @@ def describe_flags(command: str, arguments: Sequence[str], groups: Sequence[type
     cls, declared = (Task, []) if is_open else task_flags(command, arguments)
     config = type(task_settings.default_config(cls))
     return flags.describe([*naming, config, *groups, trusting.Trust], declared)
+
+
+def _run_to_resume(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The command and the flags of the run in --workdir, unless the arguments describe a run themselves."""
+    free = [item for item in TrainingConfig.declarations() if item.name in {"steps", "epochs", *INCIDENTAL}]
+    naming = NamedTask.declarations() if command == Task.command else []
+    try:
+        values = flags.given(arguments, [*Launch.declarations(), *naming, *free])
+    except UsageError:
+        return command, []
+    if not values.get("workdir") or (record := RunDirectory(values["workdir"]).record()) is None:
+        return command, []
+    own = Task.command if "task" in record else record["command"]
+    if own not in TRAINING_COMMANDS or (own != command and (command != Task.command or "task" in values)):
+        return command, []  # Training says whose run it is.
+    if values.get("task") and not is_same_class(values["task"], record["settings"]["task"]):
+        return command, []
+    if not record.get("is_from_flags", True):
+        raise UsageError(
+            f"the run in {values['workdir']} was given data or objects in Python, which it does not store. "
+            "To resume it, repeat that call"
+        )
+    _log.info("Taking the flags of the run in %s.", values["workdir"])
+    return own, flagfile(record).split("\n")
 
 
 def _launch(task: Task, launch: Launch) -> None:

@@ -30,10 +30,13 @@ def take_flag(arguments: Sequence[str]) -> tuple[bool, list[str]]:
 
 
 def given(
-    arguments: Sequence[str], declarations: Sequence[Declaration], ignore_others: bool = False
+    arguments: Sequence[str],
+    declarations: Sequence[Declaration],
+    ignore_others: bool = False,
+    stored: Sequence[str] = (),
 ) -> dict[str, Any]:
     """As `flags.given`. A class or folder from a run's own flagfile needs the trust that the run would."""
-    values = flags.given(arguments, declarations, ignore_others=ignore_others)
+    values = flags.given(arguments, declarations, ignore_others=ignore_others, stored=stored)
     for kind in (TASKS, CELLS):
         if names := _names(kind, values):
             own = flags.given(arguments, declarations, _belongs_to_a_run, ignore_others)

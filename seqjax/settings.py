@@ -21,6 +21,8 @@ from typing import Any, Literal, Self
 from seqjax.errors import UsageError
 
 MAX_SEED = 2**32 - 1
+# Among the values of flags: those that a stored run derived, each with what it had been given.
+DERIVED = "_derived"
 
 _PATH_UNIONS = ({str, Path}, {str, os.PathLike}, {str, os.PathLike[str]})
 
@@ -172,6 +174,7 @@ class Settings:
 
     # The settings that flags gave, which tells a default that was asked for from one that was left alone.
     _flagged: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    _derived: Any = dataclasses.field(default=(), compare=False, repr=False)  # See `DERIVED`.
 
     @classmethod
     def declarations(cls) -> list[Declaration]:

@@ -10,12 +10,12 @@ from seqjax.errors import UsageError, described
 from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.curves import draw_curves
+from seqjax.training.flagfile import flagfile
 from seqjax.training.loop import check_ending, has_ended
 from seqjax.training.metrics_log import logged_rows
 from seqjax.training.migration.results import is_to_be_scored_again
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 from seqjax.training.task import Task
-from seqjax.training.task_settings import flagfile
 
 _log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def stored_result(run: RunDirectory, task: Task, was_whole: bool) -> dict[str, A
         _log.warning("%s is %s, so the run is scored again.", run.path / scores[0], faults[scores[0]])
         return None
     if fault := faults.get("flags.cfg"):
-        _replace(run, "flags.cfg", fault, flagfile(task))
+        _replace(run, "flags.cfg", fault, flagfile(record))
     if fault := faults.get("curves.png"):
         _replace(run, "curves.png", fault, draw_curves(list(logged_rows(run)), progress.best_step))
     if faults and "outputs" in record:

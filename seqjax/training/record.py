@@ -42,6 +42,7 @@ class Identity:
     files: Mapping[str, str | bytes]  # that it stores
     objects: dict[str, str]  # the fields that no flag can give, as the user gave them
     is_from_flags: bool  # whether flags.cfg repeats it
+    derived: dict[str, Any]  # the settings that were filled in or changed, with what they were given as
 
 
 def make_record(
@@ -58,6 +59,8 @@ def make_record(
         "implementation": implementation,
         "git_commit": _git_commit(),
         "settings": named | task_settings.own_settings(task) | identity.objects | config.as_dict(),
+        "derived": identity.derived,
+        "is_from_flags": identity.is_from_flags,
         "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
     }
     if not named:
@@ -96,11 +99,15 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
         _log.warning("The run's --chunk_size has changed, so results will differ by rounding.")
 
 
-def check_command(path: Path, record: dict[str, Any], task: Task) -> None:
+def is_same_class(first: str, second: str) -> bool:
     """A class may move to another module, as from a notebook to a file."""
+    return re.split("[.:]", first)[-1] == re.split("[.:]", second)[-1]
+
+
+def check_command(path: Path, record: dict[str, Any], task: Task) -> None:
     theirs = record["settings"].get("task", record["command"])
     ours = task_settings.naming(type(task)).get("task", task.command)
-    if re.split("[.:]", theirs)[-1] != re.split("[.:]", ours)[-1] or record["command"] != task.command:
+    if not is_same_class(theirs, ours) or record["command"] != task.command:
         raise UsageError(
             f"cannot resume the run in {path}: it was made by {theirs}, not {ours}. Give a new --workdir"
         )

@@ -21,6 +21,7 @@ from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.collectives import rank
 from seqjax.training.finished import restore_assets, stored_result
+from seqjax.training.flagfile import flagfile
 from seqjax.training.record import (
     Identity,
     check_command,
@@ -128,7 +129,7 @@ def set_up(task: Task, assets: Mapping[str, str | bytes], run: RunDirectory, rec
         else config.init_from and describe_source(config.init_from),
         "pinned": run.pinned(),
     }
-    files = {"flags.cfg": task_settings.flagfile(task), **assets}
+    files = {"flags.cfg": flagfile(record), **assets}
     # run.json comes first in a new run, to mark the directory as a run's, and later after what it lists.
     own = {"run.json": to_json(record, indent=2)}
     for name, content in (files | own if earlier else own | files).items():
@@ -140,8 +141,7 @@ def how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
     is_built_in = task_settings.is_built_in(type(task))
     if not (identity.is_from_flags and (is_built_in or _importable_name(task))):
         return f"{saved} To resume, repeat the call from Python, with the workdir {run.path}"
-    flags = [f"--flagfile={run.path / 'flags.cfg'}", f"--workdir={run.path}"]
-    command = shlex.join([*program(), task.command if is_built_in else Task.command, *flags])
+    command = shlex.join([*program(), task.command if is_built_in else Task.command, f"--workdir={run.path}"])
     return f"{saved} To resume, run:\n  {command}"
 
 

@@ -14,7 +14,7 @@ import jax
 from seqjax.cells import Cell
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, named_cells
-from seqjax.settings import Declaration, Settings, as_flag, declarations_of, default_of, setting
+from seqjax.settings import DERIVED, Declaration, Settings, declarations_of, default_of, setting
 from seqjax.training.config import WITH_OPTAX, TrainingConfig
 from seqjax.training.distributed import ProcessConfig
 from seqjax.training.task import Task
@@ -96,7 +96,8 @@ def check_class(cls: type[Task]) -> None:
 def from_flags(cls: type[_Task], values: Mapping[str, Any]) -> _Task:
     """Takes the values that belong to the task."""
     check_class(cls)
-    return _make(cls, _config_with(default_config(cls), values), values)
+    config = _config_with(default_config(cls), values)
+    return _make(cls, dataclasses.replace(config, _derived=values.get(DERIVED, ())), values)
 
 
 def with_flags(task: _Task, values: Mapping[str, Any]) -> _Task:
@@ -161,9 +162,9 @@ def is_from_flags(task: Task) -> bool:
     return all(others) and not (objects(task) or task.config.uses_optax)
 
 
-def flagfile(task: Task) -> str:
-    values = naming(type(task)) | own_settings(task) | task.config.as_dict()
-    return "".join(f"{as_flag(name, value)}\n" for name, value in values.items())
+def as_dict(task: Task) -> dict[str, Any]:
+    """The value of every flag."""
+    return naming(type(task)) | own_settings(task) | task.config.as_dict()
 
 
 def _description(value: Any) -> str:

@@ -12,8 +12,8 @@ from seqjax.errors import UsageError
 from seqjax.experiments import flags
 from seqjax.settings import as_flag
 from seqjax.tasks import TRAINING_COMMANDS, classifier, forecaster, lm, memory, tagger, task_of, translator
+from seqjax.training.flagfile import flagfile
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.task_settings import flagfile
 from tests.texts import write
 
 RECIPES = Path(__file__).parents[2] / "launch" / "recipes"
@@ -51,12 +51,15 @@ def test_settings_survive_being_written_as_flags(tmp_path):
         tie_output=True,
         cell_options=["forget_bias=2"],
     )
-    assert parse(f"--flagfile={write(tmp_path / 'flags.cfg', flagfile(lm.Task(config)))}") == config
+    assert (
+        parse(f"--flagfile={write(tmp_path / 'flags.cfg', flagfile({'settings': config.as_dict()}))}")
+        == config
+    )
 
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 def test_settings_that_are_not_set_survive_too(task, tmp_path):
-    path = write(tmp_path / "flags.cfg", flagfile(task.Task()))
+    path = write(tmp_path / "flags.cfg", flagfile({"settings": task.Config().as_dict()}))
     assert parse(f"--flagfile={path}", task=task) == task.Config()
 
 

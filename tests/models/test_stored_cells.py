@@ -27,6 +27,7 @@ USES = {
     "init_from": "train_lm --train=text.txt --init_from=run --workdir=new --steps=1 --batch_size=2",
     "transfer": "train_classifier --train=rows.csv --init_from=run --workdir=new",
     "flagfile": "train_lm --flagfile=run/flags.cfg --workdir=run",
+    "workdir": "train_lm --workdir=run",
     "nested flagfile": "train_lm --flagfile=mine.cfg --workdir=new",
     "sweep": "sweep train_lm --flagfile=run/flags.cfg --vary_dropout=0,0.1 --workdir=new",
 }
