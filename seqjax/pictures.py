@@ -48,19 +48,19 @@ def check_picture(path: str | os.PathLike[str], writer: str) -> None:
 
 def save_picture(path: str | os.PathLike[str], figure: Any, writer: str) -> None:
     check_picture(path, writer)
-    outputs.save(path, to_bytes(figure, Path(path).suffix.lower(), writer, dpi=200), writer)
+    outputs.save(path, to_bytes(figure, Path(path).suffix.lower(), writer), writer)
 
 
 def to_png(figure: Any) -> bytes:
-    return to_bytes(figure, ".png", None, dpi=110)
+    return to_bytes(figure, ".png", None)
 
 
-def to_bytes(figure: Any, suffix: str, writer: str | None, dpi: int) -> bytes:
+def to_bytes(figure: Any, suffix: str, writer: str | None) -> bytes:
     import matplotlib
 
     image, metadata = io.BytesIO(), _METADATA[suffix] | {"Creator" if suffix == ".pdf" else "Source": writer}
     with warnings.catch_warnings(), matplotlib.rc_context(_STYLE):
         # The font lacks some scripts, and draws a box for each such letter.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(image, format=suffix[1:], dpi=dpi, metadata=metadata)
+        figure.savefig(image, format=suffix[1:], dpi=150, metadata=metadata)
     return image.getvalue()

@@ -43,7 +43,7 @@ def test_only_its_writer_replaces_an_output(tmp_path, suffix):
 def test_a_users_file_is_kept_whatever_it_holds(tmp_path, suffix):
     def zipped(file):
         with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("a.png", to_bytes(Figure((1, 1)), ".png", "seqjax one", 50))
+            archive.writestr("a.png", to_bytes(Figure((1, 1)), ".png", "seqjax one"))
 
     contents = [
         b"day,sales\n1,2\n",

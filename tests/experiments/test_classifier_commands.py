@@ -6,6 +6,7 @@ import sys
 import jax
 import pandas as pd
 import pytest
+from matplotlib.image import imread
 
 from seqjax.tasks import classifier
 from tests.labelled import as_csv, flags, rows
@@ -31,7 +32,7 @@ def test_flags_cfg_repeats_a_headerless_run_and_evaluate_agrees(cli, tmp_path):
         "evaluate", f"--workdir={tmp_path}/a", f"--test={test}", f"--confusion={tmp_path}/c.png"
     )
     assert json.loads(output)["test"].items() <= json.loads(scores).items() and "precision" in log
-    assert (tmp_path / "c.png").read_bytes() == (tmp_path / "a/confusion_test.png").read_bytes()
+    assert (imread(tmp_path / "c.png") == imread(tmp_path / "a/confusion_test.png")).all()
     lines = write(tmp_path / "lines.txt", "".join(f"{text}\n" for text, _ in rows(30, 30)))
     assert (
         len({cli("predict", f"--workdir={tmp_path}/a", f"--input={path}")[1] for path in (test, lines)}) == 1

@@ -143,7 +143,7 @@ def test_predict_continues_the_dates(run, cli, tmp_path):
     np.testing.assert_allclose(written[["wave", "drift"]], found.values, rtol=1e-8)
     np.testing.assert_allclose(written[["wave_upper", "drift_upper"]], found.upper, rtol=1e-8)
     assert (tmp_path / "a.png").read_bytes() == to_bytes(
-        forecaster.load(run).predict_file(path).draw(), ".png", "seqjax predict --plot", 200
+        forecaster.load(run).predict_file(path).draw(), ".png", "seqjax predict --plot"
     )
     rows = cli("predict", f"--workdir={run}", f"--input={path}", "--output_format=jsonl")[1].splitlines()
     assert json.loads(rows[0])["lower"]["wave"] == found.lower[0, 0]

@@ -86,9 +86,7 @@ def test_predict_keeps_the_lines_and_draws_the_attention(run, cli, tmp_path):
     alignment = translator.load(run).alignment("$x$ eins zwei", search=translator.SearchConfig(beam_size=1))
     assert alignment[:2] == (["$x$", "eins", "zwei", "<eos>"], ["two", "one", "=six", "<eos>"])
     assert alignment.weights[:3].argmax(1).tolist() == [2, 1, 0]
-    assert (tmp_path / "a.png").read_bytes() == to_bytes(
-        alignment.draw(), ".png", "seqjax predict --plot", 200
-    )
+    assert (tmp_path / "a.png").read_bytes() == to_bytes(alignment.draw(), ".png", "seqjax predict --plot")
 
 
 @pytest.mark.slow
