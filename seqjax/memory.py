@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from seqjax.errors import UsageError
@@ -19,10 +20,14 @@ def tree_bytes(tree: Any) -> int:
     return sum(each.size * each.dtype.itemsize for each in types)
 
 
+def parameter_count(params: Any) -> int:
+    """Integers, such as the keys of an n-gram table, are no parameters."""
+    return sum(leaf.size for leaf in jax.tree.leaves(params) if jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
 def check_fits(size: int, what: str, remedy: str, device: Any = None) -> None:
     """Raises if `size` bytes exceed all the memory of `device`, which is by default the host."""
-    limit = ((device and device.memory_stats()) or {}).get("bytes_limit") or host_bytes()
-    if size > limit:
+    if size > (limit := device_bytes(device)):
         holder = "this machine" if device is None or device.platform == "cpu" else f"the {device.device_kind}"
         raise UsageError(
             f"{what} would need {size / 2**30:,.1f} GiB of memory, and {holder} has {limit / 2**30:,.1f}. "
@@ -44,12 +49,21 @@ def guarded(function: Any, what: str, remedy: str) -> Callable[..., Any]:
 
 
 def check_program(compiled: Any, what: str, remedy: str) -> None:
-    if (sizes := compiled.memory_analysis()) is not None:
-        size = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        devices = compiled.runtime_executable().local_devices()
-        # A CPU's devices share its memory.
-        copies = len(devices) if devices[0].platform == "cpu" else 1
-        check_fits(copies * (size + sizes.temp_size_in_bytes), what, remedy, devices[0])
+    check_fits(program_bytes(compiled) or 0, what, remedy, compiled.runtime_executable().local_devices()[0])
+
+
+def program_bytes(compiled: Any) -> int | None:
+    """XLA's count of its arguments, results and scratch memory, on one device."""
+    if (sizes := compiled.memory_analysis()) is None:
+        return None
+    size = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    devices = compiled.runtime_executable().local_devices()
+    # A CPU's devices share its memory.
+    return (len(devices) if devices[0].platform == "cpu" else 1) * (size + sizes.temp_size_in_bytes)
+
+
+def device_bytes(device: Any = None) -> int:
+    return ((device and device.memory_stats()) or {}).get("bytes_limit") or host_bytes()
 
 
 def host_bytes() -> int:

@@ -33,6 +33,7 @@ def train(
     workdir: str | os.PathLike[str] | None = None,
     *,
     on_log: Callable[[dict[str, Any]], None] | None = None,
+    dry_run: bool = False,
     **flags: Any,
 ) -> dict[str, Any]:
     """Trains `task` on all devices, or resumes its run, and returns the scores of the best checkpoint.
@@ -41,11 +42,12 @@ def train(
       task: an instance of a subclass of `Task`.
       workdir: the run directory. By default it is `runs/<command>-<timestamp>`.
       on_log: called with each row that is logged.
+      dry_run: trains and writes nothing, and returns the run's "parameters", "layers", "memory" and "steps".
       flags: any flag of `seqjax train`, or of the task. `optimizer` may be one of Optax's.
     """
     from seqjax.training import run
 
-    return run.train(task, workdir, on_log=on_log, **flags)
+    return run.train(task, workdir, on_log=on_log, dry_run=dry_run, **flags)
 
 
 def load(

@@ -78,7 +78,10 @@ class RecurrentConfig(PrecisionConfig):
         object.__setattr__(
             self, "cell_object", named_cells.find_object(self.cell, self.cell_options, self.cell_object)
         )
-        self.make_cell()
+        if not getattr(self, "parameters", None):
+            self.make_cell()
+        elif not self.cell_object:  # The width may be yet to choose, and the cell may refuse the default.
+            imports.find_class(named_cells.CELLS, self.cell, self.cell_folder)
         # Kept with the run, which then finds its cell from any directory.
         object.__setattr__(self, "cell_folder", imports.source_folder(self.cell))
 

@@ -122,12 +122,14 @@ class BuiltInTask(Task):
         *,
         data: Mapping[str, Any] | None = None,
         on_log: runs.OnLog = None,
+        dry_run: bool = False,
     ) -> dict[str, Any]:
         """Trains in `workdir`, or resumes the run there, and returns its result.
 
-        `data` holds DataFrames, lists or arrays for any of "train", "valid" and "test".
+        `data` holds DataFrames, lists or arrays for any of "train", "valid" and "test". `dry_run` is as for
+        `seqjax.train`.
         """
-        return runs.train(cls(config=config, in_memory=data), workdir, on_log=on_log)
+        return runs.train(cls(config=config, in_memory=data), workdir, on_log=on_log, dry_run=dry_run)
 
     @classmethod
     def load(cls, workdir: str | os.PathLike[str]) -> Any:

@@ -23,6 +23,7 @@ from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.tasks.lm.data import TOKENIZER_FILE
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.migration import rows as migration
+from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import Source
 from seqjax.training.stored import has_started, stored_config
@@ -40,6 +41,7 @@ _MODEL_SETTINGS = (
 _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 
 
+@for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     """No text is held after this."""
     source, language_model, preprocessor = source_run(config, run, COMMAND), None, None

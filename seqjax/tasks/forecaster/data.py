@@ -24,6 +24,7 @@ from seqjax.tasks.forecaster.parts import Part, cut, observed
 from seqjax.tasks.forecaster.preprocessor import History, Preprocessor
 from seqjax.tasks.forecaster.windows import Split
 from seqjax.training.migration.series import check_unit, recovered_rows
+from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory, as_archive
 from seqjax.training.splits import Source
 from seqjax.training.stored import stored_config
@@ -38,6 +39,7 @@ _MODEL_SETTINGS = (
 )
 
 
+@for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     config, pinned = config.without_unused_settings(), run.pinned()
     if source := source_run(config, run, COMMAND):

@@ -20,6 +20,7 @@ from seqjax.models import ngram
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.base import SPLITS, Prepared, inheriting, source_run
 from seqjax.tasks.lm.config import COMMAND, Config
+from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import Source
 from seqjax.training.stored import has_started, stored_config
@@ -35,6 +36,7 @@ _MODEL_SETTINGS = (
 )
 
 
+@for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     started, as_given = has_started(run, COMMAND), run.pinned().get("every_file", False)
     tokenizer, endings, files = None, [], []

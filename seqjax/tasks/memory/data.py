@@ -13,10 +13,12 @@ from seqjax.memory import check_fits
 from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.base import Prepared, inheriting, source_run
 from seqjax.tasks.memory.config import COMMAND, Config
+from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import source_of
 
 
+@for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     if source := source_run(config, run, COMMAND):
         config = inheriting(config, source, COMMAND, ("dataset", *LAYER_SETTINGS))

@@ -21,6 +21,7 @@ from seqjax.tasks.splitting import split_rows
 from seqjax.tasks.tagger import pretrained
 from seqjax.tasks.tagger.config import COMMAND, Config
 from seqjax.tasks.tagger.preprocessor import Examples, Preprocessor
+from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import Source
 from seqjax.training.stored import stored_config
@@ -35,6 +36,7 @@ _MODEL_SETTINGS = (
 )
 
 
+@for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     source, language_model = source_run(config, run, COMMAND), None
     if source and source.existing_record()["command"] == LM_COMMAND:

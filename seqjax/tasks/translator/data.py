@@ -19,6 +19,7 @@ from seqjax.tasks.base import Prepared, inheriting, source_run
 from seqjax.tasks.splitting import split_rows
 from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
+from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import Source
 from seqjax.training.stored import has_started, stored_config
@@ -58,6 +59,7 @@ class PairBuckets(TrainingBuckets):
         self.peak_width = math.ceil(max(steps) / config.batch_size)
 
 
+@for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     if not has_sacrebleu():
         if config.select_by != "loss":
