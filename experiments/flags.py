@@ -14,7 +14,7 @@ from typing import Any
 from absl import flags
 
 from seqjax.errors import UsageError
-from seqjax.settings import Declaration, Section, Settings, Spec, as_flag
+from seqjax.settings import Declaration, Section, Settings, Spec, as_flag, displaced_by
 
 _KIND_NAMES = {int: "a whole number", float: "a number"}
 _LISTED_FIRST = ("train", "valid", "test")
@@ -133,9 +133,7 @@ def _given(
         raise UsageError("--train is empty; expected a file")
     values: dict[str, Any] = {}
     for layer in layers:
-        displaced = {
-            other for name, value in layer.items() if value for other in declared[name].spec.excludes
-        }
+        displaced = displaced_by(layer, declared)
         values = {name: value for name, value in values.items() if name not in displaced} | layer
     return values
 

@@ -14,7 +14,7 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -71,6 +71,8 @@ class Spec:
     is_path: bool = False
     # Settings that cannot be combined with this one. On the command line it displaces them from a flagfile.
     excludes: Sequence[str] = ()
+    # Settings that this one chooses. Either displaces the other from a flagfile, but a run stores both.
+    chooses: Sequence[str] = ()
     # False for what may change when a run is resumed.
     defines_result: bool = True
     # A list that also takes the arguments that are not flags.
@@ -109,6 +111,16 @@ def declarations_of(cls: Any) -> list[Declaration]:
     """The fields of a dataclass that a flag can give: numbers, texts, booleans, paths and lists of them."""
     found = (_declaration(cls, field) for field in dataclasses.fields(cls) if field.init and field.compare)
     return list(filter(None, found))
+
+
+def displaced_by(values: Mapping[str, Any], declared: Mapping[str, Declaration]) -> set[str]:
+    """The settings that give way when `values` are laid over them."""
+    given = {name for name, value in values.items() if value}
+    specs = {name: item.spec for name, item in declared.items()}
+    others = {
+        other for name in given & specs.keys() for other in (*specs[name].excludes, *specs[name].chooses)
+    }
+    return others | {name for name, spec in specs.items() if given & {*spec.chooses}}
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
@@ -197,9 +209,11 @@ class Settings:
                 if value and getattr(self, other):
                     raise UsageError(f"--{item.name} and --{other} are both set; give only one")
 
-    def overridden(self, displaced: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
-        """A copy with flags laid over it."""
-        return dataclasses.replace(self, **{**displaced, **given}, _flagged=self._flagged | {*given})
+    def overridden(self, displaced: Collection[str], given: Mapping[str, Any]) -> Self:
+        """A copy with flags laid over it. Those of other groups are only noted."""
+        defaults = {item.name: item.default for item in self.declarations()}
+        values = {name: given.get(name, defaults[name]) for name in defaults.keys() & {*displaced, *given}}
+        return dataclasses.replace(self, **values, _flagged=self._flagged - {*displaced} | {*given})
 
     def or_else(self, **defaults: Any) -> Self:
         """A copy in which those of these settings that are `None` take the given values."""

@@ -50,6 +50,8 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         None,
         "The number of parameters to aim for, in place of --hidden_size, which is chosen to come nearest.",
         at_least=1,
+        at_most=10**15,
+        chooses=("hidden_size",),
         section=Section.MODEL,
     )
     accumulation_steps: int = setting(
@@ -152,6 +154,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         "Fine-tune: start from the model, any tokeniser and the best weights of this run, which is of the "
         "same task or, for a classifier or a tagger, a language model.",
         is_path=True,
+        excludes=("parameters",),
         defines_result=False,
         section=Section.GENERAL,
     )

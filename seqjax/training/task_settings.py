@@ -14,7 +14,8 @@ import jax
 from seqjax.cells import Cell
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, named_cells
-from seqjax.settings import Declaration, Settings, as_flag, declarations_of, default_of, setting
+from seqjax.settings import Declaration, Settings, as_flag, declarations_of, default_of, displaced_by, setting
+from seqjax.training import widths
 from seqjax.training.config import WITH_OPTAX, TrainingConfig
 from seqjax.training.distributed import ProcessConfig
 from seqjax.training.task import Task
@@ -185,19 +186,24 @@ def _description(value: Any) -> str:
 def _config_with(config: TrainingConfig, values: Mapping[str, Any]) -> TrainingConfig:
     """A value that is given displaces what it excludes."""
     declared = {item.name: item for item in config.declarations()}
-    if not (given := {name: value for name, value in values.items() if name in declared}):
+    if not values:
         return config
-    displaced = {other for name, value in given.items() if value for other in declared[name].spec.excludes}
+    given = {name: value for name, value in values.items() if name in declared}
+    displaced = displaced_by(values, declared)
     if isinstance(given.get("cell"), Cell):  # It brings its own.
         displaced |= {"hidden_size", "cell_options"}
     if not isinstance(given.get("optimizer", ""), str):  # So does one of Optax's.
         displaced |= WITH_OPTAX.keys()
-    return config.overridden({name: declared[name].default for name in displaced}, given)
+    return config.overridden(displaced, values)
 
 
 def _make(
     cls: type[_Task], config: TrainingConfig, values: Mapping[str, Any], task: _Task | None = None
 ) -> _Task:
+    if config.parameters and "hidden_size" in cls.__dataclass_fields__.keys() - values.keys():
+        # Until its width is chosen, the task needs one that it accepts.
+        usual = [width for width in [getattr(task or cls, "hidden_size", None)] if width]
+        return widths.first_accepted(lambda n: _make(cls, config, {**values, "hidden_size": n}, task), usual)
     own = {}
     for item in declarations_of(cls):
         if item.name in values or task:
