@@ -27,6 +27,9 @@ class Launch(ProcessConfig):
     """Where a run happens, which is no part of what it is."""
 
     workdir: str | None = setting(None, "The run directory. Default: runs/<command>-<timestamp>.")
+    dry_run: bool = setting(
+        False, "Print the model's parameters by layer, its memory and its steps, and train nothing."
+    )
 
 
 def training_command(name: str, summary: str) -> Callable[[Sequence[str]], int]:
@@ -70,7 +73,7 @@ def _launch(task: Task, launch: Launch) -> None:
         if not (is_first := rank() == 0):
             logging.getLogger("seqjax").setLevel(logging.ERROR)
         _import_tensorboard_alone()
-        result = train(task, launch.workdir)
+        result = train(task, launch.workdir, dry_run=launch.dry_run)
     if is_first:
         sys.stdout.write(to_json(result))
 

@@ -20,6 +20,7 @@ from seqjax.training.curves import draw_curves
 from seqjax.training.devices import determinism_options, find_device, on_device
 from seqjax.training.distributed import ProcessConfig, init_distributed
 from seqjax.training.divergence import describe_divergence
+from seqjax.training.dry_run import describe_run
 from seqjax.training.finished import write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
@@ -49,7 +50,12 @@ _log = logging.getLogger(__name__)
 
 
 def train(
-    task: Task, workdir: str | os.PathLike[str] | None = None, *, on_log: OnLog = None, **flags: Any
+    task: Task,
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    on_log: OnLog = None,
+    dry_run: bool = False,
+    **flags: Any,
 ) -> dict[str, Any]:
     """As `seqjax.train`."""
     processes = {name: flags.pop(name) for name in ProcessConfig().as_dict() if name in flags}
@@ -59,6 +65,8 @@ def train(
         find_device(task.config)
         on_every_process(starting.check_directory, task, run)
         task, identity = prepared(task, run)
+        if dry_run:
+            return describe_run(task, identity, run)
         with on_device(task.config) as device, _explaining_a_full_disk(run), contextlib.ExitStack() as held:
             if jax.process_count() > 1:
                 if not task.takes_steps:

@@ -23,7 +23,7 @@ from seqjax.training.task import Task
 TASKS = imports.Kind("task", Task, {}, "Decay")
 
 _Task = TypeVar("_Task", bound=Task)
-_COMMANDS_OWN = ("workdir", "flagfile", "trust_code", "help", "on_log")
+_COMMANDS_OWN = ("workdir", "dry_run", "flagfile", "trust_code", "help", "on_log")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
