@@ -164,6 +164,7 @@ def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict
             "arrays"
         )
     params, state = found
+    starting.note_size(run, params)
     training = task.evaluate(params, state, task.splits["train"])
     loss = checked_metrics(training, f"{type(task).__name__}.evaluate")["loss"]
     scores = _scores(task, params, state, run)

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
-
 from seqjax import plan
 from seqjax.cells.base import Params
 from seqjax.errors import Diverged, UsageError
+from seqjax.memory import parameter_count
 from seqjax.models import imports, trust
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.named_cells import CELLS
@@ -92,7 +91,7 @@ def announce(
     """Says what is about to run, and returns its record."""
     config, implementation = task.config, plan.describe(plans) or None
     record = make_record(task, identity, devices, implementation)
-    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    size = record["parameters"] = parameter_count(params)
     where = (
         devices[0].device_kind if len(devices) == 1 else f"{len(devices)} {devices[0].device_kind} devices"
     )
@@ -133,6 +132,12 @@ def set_up(task: Task, assets: Mapping[str, str | bytes], run: RunDirectory, rec
     own = {"run.json": to_json(record, indent=2)}
     for name, content in (files | own if earlier else own | files).items():
         run.write(name, content)
+
+
+def note_size(run: RunDirectory, params: Params) -> None:
+    """Of a model without steps, whose size only the fit gives."""
+    _log.info(f"{(size := parameter_count(params)):,} parameters.")
+    run.write("run.json", to_json(run.existing_record() | {"parameters": size}, indent=2))
 
 
 def how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
