@@ -10,7 +10,7 @@ from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.experiments.training import describe_flags, task_flags
-from seqjax.settings import Declaration, Settings, Spec, setting
+from seqjax.settings import Declaration, Settings, Spec, displaced_by, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, sweep
 from seqjax.studies.plan import swept_flags
@@ -58,7 +58,8 @@ def _sweep(command: str = "", *arguments: str) -> None:
         # On the command line, either form of a flag displaces the other from a flagfile.
         name, excluded = f"vary_{item.name}", item.spec.excludes
         own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))
-        varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=excluded))
+        others = [*displaced_by({item.name: True}, {each.name: each for each in swept})]
+        varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=others))
     values = trusting.given(
         arguments, [*Output.declarations(), *SweepConfig.declarations(), *naming, *own, *varied.values()]
     )

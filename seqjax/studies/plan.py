@@ -10,7 +10,7 @@ from seqjax.errors import UsageError, described
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
 from seqjax.models.named_cells import CELLS
-from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, setting
+from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, displaced_by, setting
 from seqjax.studies.space import Space
 from seqjax.tasks import TRAINING_COMMANDS, task_named
 from seqjax.training import task_settings
@@ -199,9 +199,7 @@ def _task_and_flags(
         )
     task, declared = task_settings.with_flags(given, {}), task_settings.declarations(type(given))
     values = task_settings.own_settings(task) | task.config.as_dict()
-    displaced = {
-        other for item in declared if item.name in {*settings, *vary} for other in item.spec.excludes
-    }
+    displaced = displaced_by(dict.fromkeys([*settings, *vary], True), {item.name: item for item in declared})
     own = {
         item.name: values[item.name]
         for item in declared
