@@ -88,7 +88,9 @@ class RecurrentConfig(PrecisionConfig):
     def _describe(self, cell: Cell) -> None:
         """Sets the flags that give this cell."""
         name, options = named_cells.describe(cell)
-        values = {"cell_options": options, "hidden_size": cell.hidden_size}
+        values: dict[str, Any] = {"cell_options": options}
+        if not getattr(self, "parameters", None):  # That chooses the width.
+            values["hidden_size"] = cell.hidden_size
         for flag, value in values.items():
             if getattr(self, flag) not in (value, self.__dataclass_fields__[flag].default):
                 raise UsageError(

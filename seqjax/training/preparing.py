@@ -24,7 +24,7 @@ def prepared(task: Task, run: RunDirectory) -> tuple[Task, Identity]:
         return found
 
     if task.config.parameters:
-        task = sized(task, run, prepare, lambda each: trace_task(_with_defaults(each), run.pinned()))
+        task = sized(task, prepare, lambda each: trace_task(_with_defaults(each), run.pinned()))
     else:
         task = prepare(task)
     task = _with_defaults(task) if task.takes_steps else task

@@ -11,8 +11,8 @@ import jax
 from seqjax.errors import UsageError
 from seqjax.settings import Declaration, as_flag
 from seqjax.training import task_settings, widths
+from seqjax.training.config import TrainingConfig
 from seqjax.training.reading_once import reading_once, share_data
-from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Task
 
 _NEAR = 0.1  # of the target
@@ -21,9 +21,7 @@ _MAX_OWN_WIDTH = 2**22
 _log = logging.getLogger(__name__)
 
 
-def sized(
-    task: Task, run: RunDirectory, prepare: Callable[[Task], Task], check: Callable[[Task], Any]
-) -> Task:
+def sized(task: Task, prepare: Callable[[Task], Task], check: Callable[[Task], Any]) -> Task:
     """What `prepare` gives at the chosen width. `check` traces all of such a task, and not only `init`."""
     target, item = task.config.parameters, _declaration(task)
     assert target
@@ -31,7 +29,7 @@ def sized(
 
     def at(width: int) -> Task:
         if width not in tasks:
-            blank = share_data(_with_width(task, item.checked(width)), "given")
+            blank = share_data(_with_value(task, item.name, item.checked(width)), "given")
             tasks[width] = found if (found := prepare(blank)) is blank else share_data(found, "prepared")
         return tasks[width]
 
@@ -50,17 +48,15 @@ def sized(
         return found, found.nearest(starts)
 
     with reading_once():
-        # Settings that followed the width are stored as numbers, with which another width might be nearer.
-        stored = (run.record() or {}).get("settings", {})
-        if given and (stored.get("parameters"), stored.get("hidden_size")) == (target, given):
-            return at(given)
         found, width = search(shapes_at)
-        # A built-in task's `init` applies its model. A user's may refuse a width only in its loss.
         if not (found.is_level or task_settings.is_built_in(type(task))):
-            try:
+            try:  # A built-in task's `init` applies its model. A user's may refuse a width only in its loss.
                 checked_shapes_at(width)
             except widths.REFUSALS:
                 found, width = search(checked_shapes_at)
+            # A run stores the sizes that followed its width. Held at those, another width may be nearer.
+            if given not in (None, width) and (blank := _without_derived(task, prepare)) is not task:
+                return sized(blank, prepare, check)
         _announce(found, width, target, given)
         return at(width)
 
@@ -91,20 +87,30 @@ def _declaration(task: Task) -> Declaration:
 
 
 def _given_width(task: Task, item: Declaration) -> int | None:
-    """One that the user asked for beside the target. A cell object must have some width, so its is none."""
-    config = task.config
-    width = getattr(config if hasattr(config, item.name) else task, item.name)
-    if item.name in config._flagged:
-        return width
-    unasked = item.default, getattr(getattr(config, "cell_object", None), item.name, None)
-    return None if "parameters" in config._flagged or width in unasked else width
+    """One that the user asked for beside the target."""
+    width, flagged = _value(task, item.name), task.config._flagged
+    return width if item.name in flagged or ("parameters" not in flagged and width != item.default) else None
 
 
-def _with_width(task: Task, width: int) -> Task:
-    config: Any = task.config
-    if hasattr(config, "hidden_size"):
-        return dataclasses.replace(task, config=dataclasses.replace(config, hidden_size=width))
-    return dataclasses.replace(task, **{"hidden_size": width})  # type: ignore[arg-type]
+def _without_derived(task: Task, prepare: Callable[[Task], Task]) -> Task:
+    """Leaves open the sizes that `prepare` would give the same values."""
+    for item in task_settings.declarations(type(task)):
+        is_size = item.kind is int and item.name not in ("hidden_size", *TrainingConfig.__dataclass_fields__)
+        if is_size and item.default not in (value := _value(task, item.name), dataclasses.MISSING):
+            with contextlib.suppress(*widths.REFUSALS), unlogged():
+                blank = _with_value(task, item.name, item.default)
+                task = blank if _value(prepare(blank), item.name) == value else task
+    return task
+
+
+def _value(task: Task, name: str) -> Any:
+    return getattr(task.config if hasattr(task.config, name) else task, name)
+
+
+def _with_value(task: Task, name: str, value: Any) -> Task:
+    if hasattr(task.config, name):
+        return dataclasses.replace(task, config=dataclasses.replace(task.config, **{name: value}))
+    return dataclasses.replace(task, **{name: value})
 
 
 def _announce(found: widths.Search, width: int, target: int, given: int | None) -> None:
