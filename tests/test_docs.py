@@ -117,7 +117,9 @@ def test_commands(page, users_files, cli):
                 program = next(argument for argument in arguments if not argument.startswith("--"))
             assert (ROOT / program).is_file()
             continue
-        status, output, log = cli(*arguments, *SMALL.get(arguments[0], []))
+        small = SMALL.get(arguments[0], [])
+        small = [flag for flag in small if not ("--parameters=" in line and "--hidden_size" in flag)]
+        status, output, log = cli(*arguments, *small)
         assert status == 0 and output, f"{line}\n{log}"
 
 
