@@ -27,8 +27,8 @@ def first_accepted(make: Callable[[int], _Found], widths: Iterable[int]) -> _Fou
         try:
             return make(width)
         except REFUSALS as error:
-            errors.append(error)
-    raise errors[0]
+            errors.append((error, error.__traceback__))  # The same error may be raised again, and grow.
+    raise errors[0][0].with_traceback(errors[0][1])
 
 
 class Search:

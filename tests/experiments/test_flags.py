@@ -160,7 +160,7 @@ def test_help_groups_every_flag_by_subject(cli, command):
     sections = _sections(cli(command, "--help")[1])
     shown = [flag for flags in sections.values() for flag in flags]
     assert len(shown) == len(set(shown)) and set(shown) > task_of(command)().config.as_dict().keys()
-    assert max(map(len, sections.values())) <= 20 and len(sections["General"]) == 5
+    assert max(map(len, sections.values())) <= 20 and len(sections["General"]) == 6
     assert {"cell", "hidden_size"} <= {*sections["Model"]} and "learning_rate" in sections["Optimiser"]
 
 
