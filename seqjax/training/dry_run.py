@@ -55,7 +55,7 @@ def describe_run(task: Task, identity: Identity, run: RunDirectory) -> dict[str,
 
 
 def _outline(task: Task) -> dict[str, Any]:
-    settings = task_settings.naming(type(task)) | task_settings.own_settings(task) | task.config.as_dict()
+    settings = task_settings.as_dict(task)
     if not task.takes_steps:
         return {"parameters": None, "steps": None, "settings": settings}
     count = memory.parameter_count(task._packing.abstract[0])

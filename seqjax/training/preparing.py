@@ -14,21 +14,25 @@ from seqjax.training.task import Task
 def prepared(task: Task, run: RunDirectory) -> tuple[Task, Identity]:
     """Writes nothing in `run`."""
     objects, is_from_flags = task_settings.objects(task), task_settings.is_from_flags(task)
+    given, derived = task_settings.as_dict(task), dict(task.config._derived)
 
-    def prepare(given: Task) -> Task:
-        if not isinstance(found := given.prepare(run), Task):
+    def prepare(each: Task) -> Task:
+        if not isinstance(found := each.prepare(run), Task):
             raise UsageError(
-                f"{type(given).__name__}.prepare returned {described(found)}; expected the task, or a copy "
+                f"{type(each).__name__}.prepare returned {described(found)}; expected the task, or a copy "
                 "of it"
             )
         return found
 
     if task.config.parameters:
         task = sized(task, prepare, lambda each: trace_task(_with_defaults(each), run.pinned()))
+        derived["hidden_size"] = None  # Even if it was given too, or is the default.
     else:
         task = prepare(task)
     task = _with_defaults(task) if task.takes_steps else task
-    return task, Identity(task.sources(), stored_files(task), objects, is_from_flags)
+    final = task_settings.as_dict(task)
+    derived = {name: value for name, value in given.items() if value != final.get(name, value)} | derived
+    return task, Identity(task.sources(), stored_files(task), objects, is_from_flags, derived)
 
 
 def _with_defaults(task: Task) -> Task:
