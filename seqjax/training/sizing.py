@@ -44,7 +44,7 @@ def sized(task: Task, prepare: Callable[[Task], Task], check: Callable[[Task], A
 
     def search(shapes: Callable[[int], widths.Shapes]) -> tuple[widths.Search, int]:
         found = widths.Search(shapes, target, int(item.spec.at_most or _MAX_OWN_WIDTH))
-        starts = item.spec.choices or [64, *[item.default] * isinstance(item.default, int)]
+        starts = item.spec.choices or [item.default if isinstance(item.default, int) and item.default else 64]
         return found, found.nearest(starts)
 
     with reading_once():

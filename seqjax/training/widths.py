@@ -44,9 +44,11 @@ class Search:
         self._sizes: list[set[int]] = []
         self.counts: dict[int, int] = {}
 
-    def nearest(self, starts: Iterable[int]) -> int:
-        """The narrowest of the nearest widths."""
+    def nearest(self, starts: Sequence[int]) -> int:
+        """The narrowest of the nearest widths. All of `starts` are among those tried."""
         start = first_accepted(self._count, starts)
+        while self._try(starts):
+            pass
         for factor in (4, 16):  # A multiple keeps to the rule that the start keeps to.
             if len({*self.counts.values()}) == 1:
                 self._try([factor * start])

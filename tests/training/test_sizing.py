@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,16 @@ class Heads(Layer):
 
     def __post_init__(self):
         assert self.hidden_size % self.heads == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Listed(Layer):
+    hidden_size: Literal[1, 2, 99, 5000] = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Required(Layer):
+    hidden_size: int = dataclasses.field()
 
 
 class FussyLoss(Layer):
@@ -120,6 +131,7 @@ def test_a_field_is_chosen_and_the_data_is_read_once():
         (Following(), {}, (4, 416)),
         (Following(), {"extra": 3}, (100, 403)),
         (Heads(), {"heads": 7}, (98, 392)),
+        (Listed(), {}, (99, 396)),
         (FussyLoss(), {}, (100, 400)),
         (Features(), {}, (20, 420)),
         (Stacked(), {"cell": "elman"}, (18, 4 + 18 * (3 + 18 + 1))),
@@ -130,6 +142,10 @@ def test_a_field_is_chosen_and_the_data_is_read_once():
 )
 def test_a_users_task(task, flags, expected):
     assert chosen(task, parameters=403, **flags) == expected
+
+
+def test_a_field_needs_no_default():
+    assert chosen(task_settings.from_flags(Required, {"parameters": 40})) == (10, 40)
 
 
 def built_in(name, **flags):
@@ -213,6 +229,9 @@ def test_flagfiles_resuming_and_repeating(cli, tmp_path):
     assert train("c", sized, "--hidden_size=3") == (None, 3, 22)
     assert train("d", plain, "--parameters=200") == expected
     assert train("e", sized, f"--init_from={tmp_path / 'a'}") == (None, *expected[1:])
+    assert train("a") == expected
+    _, output, log = cli("train_memory", f"--flagfile={tmp_path / 'b/flags.cfg'}", "--cell=gru", "--dry_run")
+    assert json.loads(output)["settings"]["hidden_size"] == 7, log
     status, _, log = cli("train_memory", *SMALL, "--parameters=400", f"--workdir={tmp_path / 'a'}")
     assert status == 2 and "it has --parameters=200, not --parameters=400" in log
 
