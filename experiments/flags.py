@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from seqjax.errors import UsageError
-from seqjax.settings import DERIVED, Declaration, Section, Settings, Spec, as_flag
+from seqjax.settings import DERIVED, Declaration, Section, Settings, Spec, as_flag, displaced_by
 from seqjax.training.flagfile import Derivation
 
 _KIND_NAMES = {int: "a whole number", float: "a number"}
@@ -125,15 +125,14 @@ def _entry(flag: str, text: str) -> str:
 
 
 def _is_default(item: Declaration, value: Any) -> bool:
-    return as_flag(item.name, value) == as_flag(item.name, item.default)
+    is_left_open = value is None and not item.is_optional
+    return is_left_open or as_flag(item.name, value) == as_flag(item.name, item.default)
 
 
 def _merged(layers: Sequence[dict[str, Any]], declared: dict[str, Declaration]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for layer in layers:
-        displaced = {
-            other for name, value in layer.items() if value for other in declared[name].spec.excludes
-        }
+        displaced = displaced_by(layer, declared)
         values = {name: value for name, value in values.items() if name not in displaced} | layer
     return values
 

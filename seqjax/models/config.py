@@ -78,14 +78,19 @@ class RecurrentConfig(PrecisionConfig):
         object.__setattr__(
             self, "cell_object", named_cells.find_object(self.cell, self.cell_options, self.cell_object)
         )
-        self.make_cell()
+        if not getattr(self, "parameters", None):
+            self.make_cell()
+        elif not self.cell_object:  # The width may be yet to choose, and the cell may refuse the default.
+            imports.find_class(named_cells.CELLS, self.cell, self.cell_folder)
         # Kept with the run, which then finds its cell from any directory.
         object.__setattr__(self, "cell_folder", imports.source_folder(self.cell))
 
     def _describe(self, cell: Cell) -> None:
         """Sets the flags that give this cell."""
         name, options = named_cells.describe(cell)
-        values = {"cell_options": options, "hidden_size": cell.hidden_size}
+        values: dict[str, Any] = {"cell_options": options}
+        if not getattr(self, "parameters", None):  # That chooses the width.
+            values["hidden_size"] = cell.hidden_size
         for flag, value in values.items():
             if getattr(self, flag) not in (value, self.__dataclass_fields__[flag].default):
                 raise UsageError(
