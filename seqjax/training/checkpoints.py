@@ -18,6 +18,7 @@ from orbax.checkpoint import v1 as orbax
 
 from seqjax.cells.base import Params
 from seqjax.errors import UsageError, disk_full_error, is_out_of_memory
+from seqjax.memory import parameter_count
 from seqjax.training import damage
 from seqjax.training.collectives import rank
 from seqjax.training.migration.arrays import unindexed_arrays
@@ -176,8 +177,7 @@ class Checkpoints:
         return best, params, buffers
 
     def count_parameters(self) -> int:
-        params, _ = self._of_the_best(lambda step: self._model(step, None))[1]
-        return sum(array.size for array in params.values())
+        return parameter_count(self._of_the_best(lambda step: self._model(step, None)[0])[1])
 
     def best_checksum(self) -> tuple[int, int]:
         """The step of `best`, and the checksum of its arrays."""
