@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, indent: int | None = None, ensure_ascii: bool = True) -> str:
     """One line unless `indent` is given. Infinities and NaN, which JSON lacks, become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False) + "\n"
+    return json.dumps(_finite(value), indent=indent, ensure_ascii=ensure_ascii, allow_nan=False) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -4,6 +4,7 @@ It depends only on the vocabulary and the text. docs/language-models.md gives th
 """
 
 import collections
+import functools
 import math
 from collections.abc import Collection
 
@@ -28,6 +29,10 @@ class Spelling:
 
     def nats(self) -> float:
         return 0.0
+
+    def nats_of(self, unknown: str) -> float:
+        """The cost of one unknown token's own text."""
+        return len(unknown.encode()) * math.log(256)
 
 
 class CharacterSpelling(Spelling):
@@ -67,15 +72,22 @@ class WordSpelling(Spelling):
         self._gaps.add(piece)
 
     def nats(self) -> float:
-        frequencies = 1 + _count_bytes(
-            [word for word in self._vocabulary if word not in (UNKNOWN, END_OF_LINE)]
-        )
         return (
-            float(self._bytes @ np.log(frequencies.sum() / frequencies))
+            float(self._bytes @ self._costs)
             + _choices([self._counts[UNKNOWN], self.unknown_tokens])
             + _choices([self._counts["\n"], self._counts[END_OF_LINE]])
             + self._gaps.nats()
         )
+
+    def nats_of(self, unknown: str) -> float:
+        return 0.0 if unknown == UNKNOWN else float(_count_bytes([unknown]) @ self._costs)
+
+    @functools.cached_property
+    def _costs(self) -> np.ndarray:
+        frequencies = 1 + _count_bytes(
+            [word for word in self._vocabulary if word not in (UNKNOWN, END_OF_LINE)]
+        )
+        return np.log(frequencies.sum() / frequencies)
 
 
 class _Gaps:
