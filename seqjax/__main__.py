@@ -18,6 +18,7 @@ COMMANDS = {
     "evaluate": "score a run on a file",
     "predict": "give a run's predictions for a file",
     "generate": "sample text from a language model",
+    "score": "give each line's log-probability under a language model",
     "analyze": "look into word vectors, gradient flow and gates",
     "sweep": "search over the settings of a training command",
     "report": "compare runs, a sweep's trials, or benchmark files",

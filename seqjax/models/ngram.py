@@ -52,15 +52,17 @@ class KneserNey:
             keys, indices, contexts = longer_keys, longer, len(keys)
         return cls((*levels, _level(keys, np.bincount(indices, minlength=len(keys)), vocab_size, contexts)))
 
-    def probabilities(self, tokens: np.ndarray) -> np.ndarray:
-        """Of each token, given those before it."""
+    def probabilities(self, tokens: np.ndarray, starts: np.ndarray | None = None) -> np.ndarray:
+        """Of each token, given those before it. No context reaches back past one of the places `starts`."""
         result, contexts = np.full(len(tokens), 1 / self.vocab_size), np.zeros(len(tokens), np.int64)
         for level in self.levels:
             known = contexts >= 0
             indices = _find(level.keys, contexts * self.vocab_size + tokens)
             result[known] *= level.backoffs[contexts[known]]
             result[indices >= 0] += level.discounted[indices[indices >= 0]]
-            contexts = np.concatenate([[-1], indices[:-1]])
+            contexts = np.insert(indices, 0, -1)[:-1]
+            if starts is not None:
+                contexts[starts] = -1
         return result
 
     def distribution(self, history: np.ndarray) -> np.ndarray:

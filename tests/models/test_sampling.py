@@ -6,7 +6,7 @@ import pytest
 import seqjax
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
-from seqjax.models.sampling import SamplingConfig, choose_token, sample
+from seqjax.models.sampling import Sample, SamplingConfig, choose_token, sample
 from tests.arrays import random_like
 
 PROBABILITIES = np.array([0.1, 0.4, 0.2, 0.3])
@@ -37,13 +37,16 @@ def test_tokens_are_drawn_in_the_right_proportions(settings, weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prompt", [[3], [3, 1, 4]])
+@pytest.mark.parametrize(
+    "prompt", [[3], [3, 1, 4], [3, 1, 4, 1] * 16, [3, 1, 4, 1, 5] * 13, [2, 7, 1] * 50], ids=len
+)
 def test_greedy_samples_are_what_the_model_predicts(prompt):
     model = LanguageModel(9, 4, RecurrentBackbone(seqjax.Stack([seqjax.LSTM(32)] * 2)))
     params = random_like(jax.eval_shape(model.init_params, jax.random.key(0)), 3, scale=1.0)
     params["output_bias"][:] = 0  # which would make one token the likeliest everywhere
     config = SamplingConfig(length=12, num_samples=2, temperature=0)
-    first, second = sample(model, params, np.array(prompt), config, 0).tolist()
+    samples = [Sample(np.array(prompt), np.array([0, seed], np.uint32)) for seed in range(2)]
+    first, second = (each.tokens for each in sample(model, params, samples, config, 0))
     _, logits = model.apply({"params": params}, np.array(prompt + first))
     assert first == second == (logits[len(prompt) - 1 : -1, 1:].argmax(-1) + 1).tolist()
     assert len(set(first)) > 1

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,14 +24,12 @@ from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
-from seqjax.models.sampling import DocumentEnds, SamplingConfig, sample, sample_ngram
+from seqjax.models.sampling import SamplingConfig
 from seqjax.tasks.base import BuiltInModel
 from seqjax.tasks.lm import dynamic as dynamic_evaluation
-from seqjax.tasks.lm import fill_mask, output
+from seqjax.tasks.lm import fill_mask, generation, line_scores, output
 from seqjax.tasks.lm.dynamic import DynamicConfig, Switch
 from seqjax.training.metrics import Metrics
-
-_log = logging.getLogger(__name__)
 
 _Encoding = Annotated[FileFormat, "encoding"]
 
@@ -70,7 +67,7 @@ class TrainedModel(BuiltInModel):
         self, files: Any, encoding: str = "utf-8", *, dynamic: DynamicConfig | None = None
     ) -> Metrics:
         """Scores files, or text in memory. `dynamic` adds the scores of dynamic evaluation."""
-        if dynamic and (self._is_masked or isinstance(self.model, KneserNey)):
+        if dynamic and (self.is_masked or isinstance(self.model, KneserNey)):
             raise UsageError("--dynamic needs a neural model that predicts each next token")
         record, given = self.run.existing_record(), read_files_or_strings("the text", files, encoding)
         fingerprint = [Ending(*each) for each in record["training_fingerprint"]]
@@ -83,35 +80,29 @@ class TrainedModel(BuiltInModel):
         adapted.pop("unknown_share", None)
         return static | counts | {f"dynamic_{name}": value for name, value in adapted.items()}
 
-    def generate(self, prompt: str = "", sampling: SamplingConfig | None = None) -> list[str]:
-        """Samples, each of which starts with `prompt`."""
-        tokenizer = self.tokenizer
-        if self._is_masked:
-            raise UsageError("a masked language model does not continue a text; predict fills in its masks")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise UsageError("--prompt holds bytes that are not text in this terminal's encoding") from error
-        parts = self._encode(with_lf_line_ends(prompt))
-        ids = np.concatenate(parts)
-        if unknown := np.count_nonzero(ids == tokenizer.unknown_id):
-            _log.warning("%d of the prompt's %d tokens are not in the vocabulary.", unknown, len(ids))
+    def score(self, text: Any, *, end_of_line: bool = True, per_token: bool = False) -> Any:
+        """A line's log-probability, in the dict that `seqjax score` writes, or a list of them for many lines.
+
+        The keywords are the flags of that command.
+        """
+        lines = [line.replace("\r\n", "\n").removesuffix("\n") for line in strings_of("the text", text)]
+        scores = line_scores.score_lines(self, lines, end_of_line, per_token)
+        return scores[0] if isinstance(text, str) else scores
+
+    def generate(self, prompt: Any = "", sampling: SamplingConfig | None = None) -> Any:
+        """A list of samples, each of which starts with `prompt`. For many prompts, a list of such lists."""
         sampling = sampling or SamplingConfig()
-        work = f"{sampling.num_samples:,} samples of {sampling.length:,} tokens"
-        remedy = "--num_samples or --length"
-        # Each token is held as an id and as text.
-        each = 4 + len(tokenizer.decode(range(tokenizer.vocab_size))) // tokenizer.vocab_size
-        memory.check_fits(sampling.num_samples * (len(ids) + sampling.length) * each, work, remedy)
-        arguments = np.insert(parts[-1], 0, tokenizer.start_id), sampling, tokenizer.unknown_id
-        if isinstance(self.model, KneserNey):
-            samples = sample_ngram(self.model, *arguments)
-        else:
-            ends = None
-            if self.documents and (tables := self.documents.automaton(tokenizer)):
-                ends = DocumentEnds(*tables, functools.reduce(tables[1].item, ids.tolist(), 0))
-            draw = memory.guarded(sample, work, remedy)
-            samples = np.asarray(draw(self.model, self.params, *arguments, ends))
-        return [tokenizer.continuation(prompt, row.tolist()) for row in samples]
+        texts = [each["prompt"] + each["continuation"] for each in self.continuations(prompt, sampling)]
+        count = sampling.num_samples
+        return (
+            texts if isinstance(prompt, str) else [texts[n : n + count] for n in range(0, len(texts), count)]
+        )
+
+    def continuations(self, prompts: Any, sampling: SamplingConfig | None = None) -> Iterator[dict[str, Any]]:
+        """Each sample as it is drawn, in the dict that `seqjax generate --output_format=jsonl` writes."""
+        if self.is_masked:
+            raise UsageError("a masked language model does not continue a text; predict fills in its masks")
+        return generation.continuations(self, strings_of("the prompt", prompts), sampling or SamplingConfig())
 
     def predict(self, line: Any, mask_token: str = fill_mask.MASK_TOKEN, candidates: int = 5) -> Any:
         """Fills in each `mask_token` of a line or, unless the model is masked, adds the next token.
@@ -120,18 +111,20 @@ class TrainedModel(BuiltInModel):
         """
         if not isinstance(line, str):
             return [self.predict(each, mask_token, candidates) for each in strings_of("the text", line)]
-        if self._is_masked:
+        if self.is_masked:
             return fill_mask.fill(line, mask_token, self.tokenizer, self._probabilities, candidates)
         if mask_token in line:
             raise UsageError(
                 f"{mask_token} is in the input, and only an --objective=masked run fills in masks"
             )
-        return fill_mask.extend(line, self._encode(line)[-1], self.tokenizer, self._probabilities, candidates)
+        return fill_mask.extend(
+            line, self.document_ids(line)[-1], self.tokenizer, self._probabilities, candidates
+        )
 
     def states(self, line: str, mask_token: str = fill_mask.MASK_TOKEN) -> tuple[list[str], np.ndarray]:
         """The tokens of a line, and the last layer's output `[tokens, features]` on reading each."""
         tokenizer = self.tokenizer
-        parts = [fill_mask.encode(line, mask_token, tokenizer)] if self._is_masked else self._encode(line)
+        parts = [fill_mask.encode(line, mask_token, tokenizer)] if self.is_masked else self.document_ids(line)
         tokens = [
             mask_token if index == tokenizer.vocab_size else tokenizer.decode_token(index)
             for index in np.concatenate(parts).tolist()
@@ -161,9 +154,9 @@ class TrainedModel(BuiltInModel):
         """Each row is a line break and a text. For a masked model, a second line break follows."""
         if isinstance(texts, str):
             raise TypeError("texts is one text; expected a list of them")
-        parts = [self._encode(with_lf_line_ends(text)) for text in strings_of("texts", texts)]
+        parts = [self.document_ids(with_lf_line_ends(text)) for text in strings_of("texts", texts)]
         rows = list(map(np.concatenate, parts))
-        lengths = np.array([1 + len(ids) + self._is_masked for ids in rows], np.int32)
+        lengths = np.array([1 + len(ids) + self.is_masked for ids in rows], np.int32)
         tokens = np.full((len(rows), lengths.max(initial=1)), self.tokenizer.start_id, np.int32)
         resets = np.zeros(tokens.shape, bool)
         for row, ids in enumerate(rows):
@@ -198,7 +191,7 @@ class TrainedModel(BuiltInModel):
         return ProbeInputs(backbone.stack, backbone.weights(self.params["reader"]), xs[None], labels)
 
     @property
-    def _is_masked(self) -> bool:
+    def is_masked(self) -> bool:
         return self.config.objective == "masked"
 
     def _neural(self) -> LanguageModel:
@@ -206,8 +199,8 @@ class TrainedModel(BuiltInModel):
             raise UsageError("the run holds an n-gram model, which has no network, embeddings or states")
         return self.model
 
-    def _encode(self, text: str) -> list[np.ndarray]:
-        """The ids of each document."""
+    def document_ids(self, text: str) -> list[np.ndarray]:
+        """The token ids of each document in a text."""
         return (
             self.documents.encode(self.tokenizer, text) if self.documents else [self.tokenizer.encode(text)]
         )
@@ -218,7 +211,7 @@ class TrainedModel(BuiltInModel):
         # Padded to a power of two, so that few shapes are compiled.
         room = max(32, 1 << (length - 1).bit_length())
         tokens = np.pad(ids, (1, room - len(ids) - 1), constant_values=line_break)
-        return np.asarray(_states(self._neural(), self.params, tokens, length if self._is_masked else None))
+        return np.asarray(_states(self._neural(), self.params, tokens, length if self.is_masked else None))
 
     def _probabilities(self, ids: np.ndarray, places: Sequence[int]) -> np.ndarray:
         """Of every token at each of these places in a line."""
@@ -228,7 +221,7 @@ class TrainedModel(BuiltInModel):
         if len(places) > 1:
             size = 8 * len(places) * self.tokenizer.vocab_size  # The rows, and then their stack.
             memory.check_fits(size, f"a line with {len(places):,} masks", "their number")
-        states = self._read(ids)[np.add(places, self._is_masked)]
+        states = self._read(ids)[np.add(places, self.is_masked)]
         return np.stack([_softmax(self.model, self.params, state) for state in states])
 
 

@@ -1,26 +1,22 @@
 """A language model's predictions for a file, a line at a time."""
 
 import dataclasses
-import json
 import logging
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from seqjax import memory
-from seqjax.data.io.text import display_name, read_lines
-from seqjax.errors import UsageError
 from seqjax.outputs import check_output, save_npz
 from seqjax.settings import Section, Settings, setting
 from seqjax.strict_json import to_json
 from seqjax.tasks.lm.fill_mask import MASK_TOKEN
+from seqjax.tasks.lm.lines import json_line, lines_of
 
 if TYPE_CHECKING:
     from seqjax.tasks.lm.inference import TrainedModel
 
-_MAX_LINE_CHARACTERS = 2**18
 _STATES_WRITER = "seqjax predict --states"
 
 _log = logging.getLogger(__name__)
@@ -48,16 +44,16 @@ def write_predictions(
     model: "TrainedModel", path: str, encoding: str, config: PredictionConfig, as_json: bool
 ) -> None:
     guessed, unknown = False, 0
-    for line in _lines(path, encoding):
+    for line in lines_of(path, encoding):
         prediction = model.predict(line, config.blank, config.candidates)
         guessed = guessed or bool(prediction.candidates)
         unknown += model.tokenizer.spelling(line.replace(config.blank, "")).unknown_tokens
         candidates = [[{"token": t, "probability": p} for t, p in each] for each in prediction.candidates]
         row = {"text": prediction.text, "candidates": candidates}
-        print(json.dumps(row, ensure_ascii=False) if as_json else prediction.text, flush=True)
+        print(json_line(row) if as_json else prediction.text, flush=True)
     if unknown:
         _log.warning("%s of the input's tokens are not in the vocabulary.", f"{unknown:,}")
-    if not guessed and model.config.objective == "masked":
+    if not guessed and model.is_masked:
         _log.warning("No line holds %s. If the mask token is another, give --blank.", config.blank)
 
 
@@ -65,7 +61,7 @@ def write_states(model: "TrainedModel", path: str, encoding: str, destination: s
     """Saves all lines' `tokens` and `states` end to end, and each line's count in `lengths`."""
     check_output(destination, _STATES_WRITER, ".npz")
     tokens, lengths, states = [], [], [model.states("")[1]]
-    for line in _lines(path, encoding):
+    for line in lines_of(path, encoding):
         line_tokens, line_states = model.states(line, mask_token)
         tokens += line_tokens
         lengths.append(len(line_tokens))
@@ -77,13 +73,3 @@ def write_states(model: "TrainedModel", path: str, encoding: str, destination: s
     save_npz(destination, arrays | {"lengths": np.array(lengths, int)}, _STATES_WRITER)
     counts = {"lines": len(lengths), "tokens": len(tokens), "features": states[0].shape[1]}
     sys.stdout.write(to_json({"states": destination} | counts))
-
-
-def _lines(path: str, encoding: str) -> Iterator[str]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if len(line) > _MAX_LINE_CHARACTERS:
-            raise UsageError(
-                f"{display_name(path)}, line {number}: longer than the limit of "
-                f"{_MAX_LINE_CHARACTERS:,} characters"
-            )
-        yield line.removesuffix("\n")

@@ -128,7 +128,6 @@ def test_mistakes_with_predict_are_explained(finished_run, cli, tmp_path, flag, 
     ("command", "memory", "message"),
     [
         ("generate --length=1000000 --num_samples=10000", 2**35, "10,000 samples of 1,000,000 tokens would"),
-        ("generate --length=1 --num_samples=10000", 2**19, "Lower --num_samples"),  # for their carries
         ("evaluate --test=in.txt --dynamic --dynamic_length=65536", 2**20, "Lower --dynamic_length"),
         ("predict --input=in.txt --states=s.npz", 2**20, "Lower the size of --input"),
     ],
