@@ -30,6 +30,7 @@ _ROWS_ON_A_CPU, _ROWS_ON_AN_ACCELERATOR = 8, 128
 # A prompt's whole windows are read at once, and the rest of it a step at a time.
 _WINDOW = 64
 _MAX_STEPS, _STEPS_BETWEEN_CHECKS = 512, 16
+_FEW_WORDS = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -233,10 +234,10 @@ def _advance(
     def step(index: jax.Array, state: tuple[_Rows, jax.Array]) -> tuple[_Rows, jax.Array]:
         rows, found = state
         carry, logits = read(weights, (rows.carry, rows.token))
-        # Taking a row at a time, a CPU skips those that are free.
+        # Taking a row at a time, a CPU skips those that are free. That pays if the vocabulary is large.
         tokens = jax.lax.platform_dependent(
             (rows.seeds, rows.time, logits, rows.prompt),
-            cpu=functools.partial(jax.lax.map, draw),
+            cpu=functools.partial(jax.lax.map, draw) if logits.shape[1] > _FEW_WORDS else jax.vmap(draw),
             default=jax.vmap(draw),
         )
         new = rows._replace(carry=carry, token=tokens, time=rows.time + 1)
