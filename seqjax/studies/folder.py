@@ -1,6 +1,5 @@
 """The files of a sweep."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,11 @@ def make(folder: RunDirectory) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"--workdir={folder.path}: cannot write there: {error.strerror}") from error
-    names = folder.names()
+    check(folder)
+
+
+def check(folder: RunDirectory) -> None:
+    names = folder.names() if folder.path.is_dir() else []
     if names and SWEEP_FILE not in names:
         if has_runs(folder.path):
             raise UsageError(f"{folder.path / SWEEP_FILE} is missing. Restore it, or give a new --workdir")
@@ -52,13 +55,9 @@ def define(folder: RunDirectory, flags: dict[str, Any]) -> None:
     folder.write(SWEEP_FILE, to_json({"format_version": FORMAT_VERSION, "flags": flags}, indent=2))
 
 
-def differences(stored: dict[str, Any], flags: dict[str, Any]) -> dict[str, str]:
-    old, new = stored["flags"], json.loads(to_json(flags))
-    return {
-        name: f"its --{name} is {json.dumps(old[name]) if name in old else 'not given'}"
-        for name in {**old, **new}
-        if old.get(name) != new.get(name)
-    }
+def withdraw_result(path: Path) -> None:
+    for name in (RESULT_FILE, BEST_FILE):
+        (path / name).unlink(missing_ok=True)
 
 
 def has_runs(path: Path) -> bool:

@@ -47,10 +47,12 @@ def run_in_subprocess(trials: Trials, entry: Entry) -> str | None:
     ) as child:
         assert child.stdin and child.stdout
         try:
-            pickle.dump((plan.command, plan.naming, sent, trials.store.folder, entry), child.stdin)
+            given = plan.command, plan.naming, sent, trials.store.folder, entry, trials.warnings
+            pickle.dump(given, child.stdin)
             child.stdin.flush()
             for line in child.stdout:
-                _log.info("%s", line.decode(errors="replace").rstrip())
+                _log.warning("%s", text := line.decode(errors="replace").rstrip())
+                trials.warnings.shown.add(text)
         except BaseException:
             child.terminate()  # It saves its state first.
             child.stdout.read()
@@ -64,16 +66,17 @@ def run_in_subprocess(trials: Trials, entry: Entry) -> str | None:
 
 
 def _main() -> int:
-    command, naming, sent, folder, entry = pickle.load(sys.stdin.buffer)
+    command, naming, sent, folder, entry, warnings = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
     logger = logging.getLogger("seqjax")
     logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
+        logger.setLevel(logging.ERROR)  # The worker has said what it imports.
         kind, plan = task_named(command, naming), pickle.loads(sent)
+        logger.setLevel(logging.INFO)
         plan = dataclasses.replace(plan, task=kind) if plan.task is Task else plan
-        Trials(plan, TrialStore(folder)).run(entry)
+        Trials(plan, TrialStore(folder), warnings).run(entry)
     except KeyboardInterrupt:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

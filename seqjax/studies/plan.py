@@ -1,9 +1,11 @@
 """What a sweep is to do, checked before anything runs."""
 
 import dataclasses
+import functools
 import importlib.util
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from seqjax.errors import UsageError, described
@@ -11,7 +13,8 @@ from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
 from seqjax.models.named_cells import CELLS
 from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, setting
-from seqjax.studies.space import Space
+from seqjax.strict_json import to_json
+from seqjax.studies.space import FLAGFILE, Range, Space
 from seqjax.tasks import TRAINING_COMMANDS, task_named
 from seqjax.training import task_settings
 from seqjax.training.task import Task
@@ -78,11 +81,14 @@ class Plan:
         settings: Mapping[str, Any],
         vary: Mapping[str, Any],
         config: SweepConfig,
+        former_search: str | None = None,
     ) -> "Plan":
+        """A begun sweep keeps its `former_search` if it can, since the default depends on --trials."""
         task, settings = _task_and_flags(given, settings, vary)
         kind = task if isinstance(task, type) else type(task)
         declared = {item.name: item for item in swept_flags(kind)}
-        if unknown := (settings.keys() | vary.keys()) - declared.keys():
+        flagfiles = _named_settings(vary[FLAGFILE]) if FLAGFILE in vary else {}
+        if unknown := (vary.keys() - {FLAGFILE}).union(settings, *flagfiles.values()) - declared.keys():
             is_field = (name := min(unknown)) in kind.__dataclass_fields__
             raise UsageError(
                 f"no flag can give {name}, so set it in the task that is swept"
@@ -94,14 +100,21 @@ class Plan:
                 "nothing varies. Give values, as in --vary_hidden_size=16,32, or several --seeds"
             )
         fixed = {name: declared[name].checked(settings[name]) for name in settings if name not in vary}
-        space, seed = Space(vary, declared), fixed.pop("seed", declared["seed"].default)
+        seed = fixed.pop("seed", declared["seed"].default)
+        if flagfiles:
+            fixed, flagfiles = _shared_and_own(fixed, flagfiles, {"seed", *vary}, declared)
+            vary = {**vary, FLAGFILE: flagfiles}
+        space = Space(vary, declared)
+        if space.is_grid or former_search != "grid":
+            config = config.or_else(search=former_search)
         config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
             search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
             metric=config.metric or cls(task, fixed, space, config)._default_metric(),
         )
         if isinstance(task_settings.default_config(kind), RecurrentConfig):
-            for cell in space.describe().get("cell", ()):
-                find_class(CELLS, cell, fixed.get("cell_folder"))
+            for own in flagfiles.values() or [{}]:
+                for cell in space.describe().get("cell", [own["cell"]] if "cell" in own else []):
+                    find_class(CELLS, cell, (fixed | own).get("cell_folder"))
         # What a user's class measures shows only when it is first validated.
         if (
             config.metric not in kind.reported_metrics
@@ -141,11 +154,41 @@ class Plan:
     def command(self) -> str:
         return Task.command if self.naming else self.kind.command
 
+    @functools.cached_property
+    def varied(self) -> set[str]:
+        """The settings that differ between trials, by an axis or between flagfiles."""
+        files = self.space.flagfiles.values()
+        return {
+            item.name
+            for item in task_settings.declarations(self.kind)
+            if item.name in self.space.axes
+            or len({repr(own.get(item.name, item.default)) for own in files}) > 1
+        }
+
     @property
     def varies_data(self) -> bool:
         """Whether it may. What locates the data does not define the result, since the content does."""
         free = [item for item in task_settings.declarations(self.kind) if not item.spec.defines_result]
-        return any(item.name in self.space.axes for item in [*free, *declarations_of(self.kind)])
+        return any(item.name in self.varied for item in [*free, *declarations_of(self.kind)])
+
+    def settings_at(self, point: Mapping[str, Any]) -> dict[str, Any]:
+        """All that a trial with these varied settings is given, but for the seed."""
+        own = self.space.flagfiles[point[FLAGFILE]] if FLAGFILE in point else {}
+        return self.settings | own | {name: point[name] for name in point if name != FLAGFILE}
+
+    def with_seeds(self, seeds: Sequence[int]) -> "Plan":
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, seeds=tuple(seeds)))
+
+    def grown_to(self, flags: Mapping[str, Any]) -> "Plan":
+        """The plan that another worker's `flags` define. This user has not named it, so it must not train."""
+        declared = {item.name: item for item in swept_flags(self.kind)}
+        axes = {name: flags[f"vary_{name}"] for name in declared if f"vary_{name}" in flags}
+        vary = {name: Range(**axis) if isinstance(axis, dict) else axis for name, axis in axes.items()}
+        vary |= {FLAGFILE: flags["flagfiles"]} if "flagfiles" in flags else {}
+        settings = {name: value for name, value in self.settings.items() if name in _MUTABLE_FLAGS}
+        settings |= {name: value for name, value in flags.items() if name in declared}
+        config = dataclasses.replace(self.config, seeds=flags["seeds"], search=flags["search"])
+        return Plan(self.task, settings, Space(vary, declared), config)
 
     def task_with(self, settings: Mapping[str, Any]) -> Task:
         if isinstance(self.task, type):
@@ -153,15 +196,13 @@ class Plan:
         return task_settings.with_flags(self.task, settings)
 
     def flags(self) -> dict[str, Any]:
-        """What defines the sweep. Workers may differ in their devices, and may raise the number of trials."""
+        """What defines the sweep, as JSON gives it."""
         varied = {f"vary_{name}": axis for name, axis in self.space.describe().items()}
         objects = {} if isinstance(self.task, type) else task_settings.objects(self.task)
         flags = {"command": self.command, **self.naming, **objects, **self.settings, **varied}
-        return {
-            name: value
-            for name, value in (flags | self.config.as_dict()).items()
-            if name not in _MUTABLE_FLAGS
-        }
+        if self.space.flagfiles:
+            flags["flagfiles"] = {label: _defining(own) for label, own in self.space.flagfiles.items()}
+        return json.loads(to_json(_defining(flags | self.config.as_dict())))
 
     def _default_metric(self) -> str:
         kind, stock = self.kind, stock_class(self.kind)
@@ -169,11 +210,13 @@ class Plan:
             return given
         if isinstance(own := getattr(kind, "select_by", None), str) and (own != "loss" or stock is not Task):
             return own
-        for name in sorted(self.space.axes.keys() & kind.metric_if_varied.keys()):
+        for name in sorted(self.varied & kind.metric_if_varied.keys()):
             return kind.metric_if_varied[name]
         if own is stock.select_by and stock is not Task:  # A built-in task's may depend on its data.
             return stock.reported_metrics[0]
-        return own if isinstance(own, str) else self.task_with(self.settings | self.space.corner()).select_by
+        return (
+            own if isinstance(own, str) else self.task_with(self.settings_at(self.space.corner())).select_by
+        )
 
 
 def swept_flags(cls: type[Task]) -> list[Declaration]:
@@ -181,6 +224,41 @@ def swept_flags(cls: type[Task]) -> list[Declaration]:
     if clash := {item.name for item in declared} & SweepConfig().as_dict().keys():
         raise UsageError(f"{cls.__name__} has a field {min(clash)}, which is a flag of a sweep. Rename it")
     return declared
+
+
+def _defining(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Workers may differ in their devices, and may raise the number of trials."""
+    return {name: value for name, value in flags.items() if name not in _MUTABLE_FLAGS}
+
+
+def _named_settings(axis: Any) -> dict[str, dict[str, Any]]:
+    named = axis.items() if isinstance(axis, Mapping) else ()
+    if not named or not all(isinstance(label, str) and isinstance(own, Mapping) for label, own in named):
+        raise UsageError(
+            f'vary["{FLAGFILE}"] is {described(axis)}; expected dicts of settings by name, as in '
+            '{"small": {"hidden_size": 8}, "deep": {"num_layers": 2}}'
+        )
+    return {label: dict(own) for label, own in named}
+
+
+def _shared_and_own(
+    fixed: Mapping[str, Any],
+    flagfiles: Mapping[str, Mapping[str, Any]],
+    replaced: Collection[str],
+    declared: Mapping[str, Declaration],
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Lays each file over the `fixed` settings. Returns what they all give, and what else each gives."""
+    laid = {}
+    for label, own in flagfiles.items():
+        try:
+            own = {name: declared[name].checked(own[name]) for name in own if name not in replaced}
+        except UsageError as error:
+            raise UsageError(f"{label}: {error}") from error
+        displaced = {other for name in own if own[name] for other in declared[name].spec.excludes}
+        laid[label] = {name: fixed[name] for name in fixed if name not in displaced} | own
+    first, *others = laid.values()
+    shared = dict(item for item in first.items() if all(item in other.items() for other in others))
+    return shared, {label: {k: v for k, v in own.items() if k not in shared} for label, own in laid.items()}
 
 
 def _task_and_flags(

@@ -26,14 +26,14 @@ def draw(
     space: Space, search: str, seed: int, entries: Sequence[Entry], ranks: Mapping[int, float]
 ) -> dict[str, Any] | None:
     """Settings that no entry has, if any are found. `ranks` are of finished trials, and lower is better."""
+    tried = [entry["settings"] for entry in entries]
     if search == "grid":
-        return space.grid_point(len(entries))
+        return next(space.untried(tried), None)
     distributions = {name: _distribution(axis) for name, axis in space.axes.items()}
     with _quietly():
         study = optuna.create_study()
     if search == "tpe":
         study.add_trials(_as_trial(entry, ranks.get(entry["number"]), distributions) for entry in entries)
-    tried = [entry["settings"] for entry in entries]
     for attempt in range(_MAX_REPEATED_DRAWS):
         # A seed for each draw, so that a worker that starts again does not repeat its draws.
         own_seed = int(np.random.SeedSequence([seed, len(entries), attempt]).generate_state(1)[0])

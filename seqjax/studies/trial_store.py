@@ -44,15 +44,17 @@ class TrialStore:
             self.folder.write(TRIALS_FILE, to_json(entries, indent=2))
 
     def record(self, entry: Entry, outcome: str, **details: Any) -> Entry:
-        """Adds the trial, or replaces what is known of it."""
-        entry = {"number": entry["number"], "settings": entry["settings"], "outcome": outcome, **details}
+        """Adds the trial, or replaces its outcome. Its settings stay: they may have gained an axis."""
+        number = entry["number"]
         with self.lock:
-            if entry["number"] in self._trial_locks:
-                self._trial_locks[entry["number"]].check()
+            if number in self._trial_locks:
+                self._trial_locks[number].check()
             entries = self.entries()
-            if entry["number"] > len(entries) + 1:
+            if number > len(entries) + 1:
                 raise _damaged(self.folder.path)
-            entries[entry["number"] - 1 : entry["number"]] = [entry]
+            settings = [*entries, entry][number - 1]["settings"]
+            entry = {"number": number, "settings": settings, "outcome": outcome, **details}
+            entries[number - 1 : number] = [entry]
             self.write(entries)
         return entry
 

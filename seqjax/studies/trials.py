@@ -16,12 +16,14 @@ from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases, changed_input, differences
 from seqjax.studies.plan import Plan
 from seqjax.studies.summaries import FINISHED, Summary, pooled, summary
+from seqjax.studies.trial_log import Warnings
 from seqjax.studies.trial_store import Entry, TrialStore
 from seqjax.training.checkpoints import Checkpoints, Damaged
 from seqjax.training.metrics_log import Row
 from seqjax.training.migration.results import ask_for_new_scores
 from seqjax.training.migration.studies import former_defaults
-from seqjax.training.run import train
+from seqjax.training.progress_bar import labelled
+from seqjax.training.run import OnLog, train
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Task
 
@@ -46,9 +48,19 @@ _OUTCOMES: dict[type, str] = {_TrialPruned: "pruned", Diverged: "diverged"}
 class Trials:
     plan: Plan
     store: TrialStore
+    warnings: Warnings = dataclasses.field(default_factory=Warnings)
     _finished: dict[int, list[Summary]] = dataclasses.field(default_factory=dict)
     # The inputs that have been repeated, and the runs that this worker made.
     _checked: set[str | Path] = dataclasses.field(default_factory=set)
+
+    def with_plan(self, plan: Plan) -> "Trials":
+        finished = self._finished if plan.config.seeds == self.plan.config.seeds else {}
+        return dataclasses.replace(self, plan=plan, _finished=finished)
+
+    def stored_flags(self) -> dict[str, Any]:
+        """The sweep's definition, which a later command may have grown."""
+        stored = files.definition(self.store.folder.path)
+        return stored["flags"] if stored else self.plan.flags()
 
     def paths(self, entry: Entry) -> list[Path]:
         names = (files.run_name(entry["number"], seed) for seed in self.plan.config.seeds)
@@ -61,7 +73,7 @@ class Trials:
         if (own := self.paths(entry)[0]).joinpath("run.json").exists():
             with contextlib.suppress(UsageError):  # Training says what is wrong with it.
                 runs = [(entry["settings"], RunDirectory(own).existing_record()), *runs]
-        given = self.plan.settings | entry["settings"]
+        given = self.plan.settings_at(entry["settings"])
         former = former_defaults(entry["settings"], runs)
         return given | {name: value for name, value in former.items() if given.get(name) is None}
 
@@ -99,7 +111,6 @@ class Trials:
 
     def run(self, entry: Entry) -> Entry:
         """Whatever goes wrong with this trial alone is its outcome."""
-        number, metric = entry["number"], self.plan.metric
         try:
             mean = self._train(entry)
         except (Exception, SystemExit) as error:
@@ -109,15 +120,25 @@ class Trials:
             outcome = _OUTCOMES.get(type(error), "failed")
             is_known = isinstance(error, _TrialPruned | Diverged | UsageError) or is_out_of_memory(error)
             message = (str(error) or "out of memory") if is_known else f"{type(error).__name__}: {error}"
-            _log.warning("Trial %d %s: %s", number, outcome, message, exc_info=not is_known)
+            if not is_known:
+                with self.warnings.alone():
+                    _log.error("A trial raised %s", message, exc_info=True)
             return self.store.record(entry, outcome, message=message)
-        _log.info("Trial %d finished, with validation %s %.5g.", number, metric, mean)
-        return self.store.record(entry, FINISHED, valid=mean)
+        with self.store.lock:
+            if {*(seeds := self.stored_flags()["seeds"])} <= {*self.plan.config.seeds}:
+                return self.store.record(entry, FINISHED, valid=mean)
+        return self.with_plan(self.plan.with_seeds(seeds)).run(entry)
+
+    def _train_run(self, settings: dict[str, Any], path: Path, on_log: OnLog = None) -> dict[str, Any]:
+        with self.warnings.alone(), labelled(path.name):
+            return train(self.plan.task_with(settings), path, on_log=on_log)
 
     def _repeat(self, entry: Entry, seed: int, run: Summary) -> None:
+        if not self.plan.space.holds(entry["settings"]):
+            return  # It is a later command's, and may name code that this one does not.
         _log.info("Checking that trial %d would still read the same.", number := entry["number"])
         try:
-            train(self.plan.task_with(self.settings(entry) | {"seed": seed}), run.path)
+            self._train_run(self.settings(entry) | {"seed": seed}, run.path)
         except (Damaged, Diverged):
             return  # No fault of the inputs.
         except UsageError as error:
@@ -135,10 +156,16 @@ class Trials:
     def _train(self, entry: Entry) -> float:
         plan, paths, values = self.plan, self.paths(entry), []
         metric, settings = plan.metric, self.settings(entry)
-        for seed, path in zip(plan.config.seeds, paths, strict=True):
+        # Finished runs come first. They refuse inputs that have changed, and their trial is past pruning.
+        runs = sorted(
+            zip(plan.config.seeds, paths, strict=True), key=lambda run: not (run[1] / "result.json").exists()
+        )
+        for seed, path in runs:
             self._asks_for_new_scores(path)
-            on_log = functools.partial(self._watch, path) if path == paths[0] else None
-            scores = train(plan.task_with(settings | {"seed": seed}), path, on_log=on_log)["valid"]
+            on_log = functools.partial(self._watch, path) if path == runs[0][1] else None
+            # A loser's weights may have been deleted, and its score stands.
+            result = None if Checkpoints(path).steps() else RunDirectory(path).result()
+            scores = (result or self._train_run(settings | {"seed": seed}, path, on_log))["valid"]
             self._checked.add(path)
             self._check_unchanged(summary(path, metric), seed)
             self._check_metric([name for name, value in scores.items() if not isinstance(value, str)])
@@ -146,7 +173,7 @@ class Trials:
                 raise Diverged(f"its {metric} is not finite")
             values.append(scores[metric])
         self._finished.pop(entry["number"], None)
-        if unlike := differences(bases(self.finished_runs(entry), metric)):
+        if unlike := differences(bases(pooled([summary(path, metric) for path in paths]), metric)):
             raise UsageError(
                 f"its seeds differ in their {', '.join(unlike)}, so they have no mean. "
                 f"Delete {self.store.folder.path / files.trial_name(entry['number'])}-* to train them anew"

@@ -12,8 +12,11 @@ from seqjax.settings import as_flag
 from seqjax.strict_json import to_json
 from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases, differences, grouped
+from seqjax.studies.edges import Edge, edge
 from seqjax.studies.figures import Figures
+from seqjax.studies.plan import Plan, swept_flags
 from seqjax.studies.summaries import FINISHED, UNFINISHED, Summary
+from seqjax.studies.trial_log import as_flags
 from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
 from seqjax.training.checkpoints import Checkpoints
@@ -38,7 +41,9 @@ def conclude(trials: Trials) -> dict[str, Any]:
     if not counts[FINISHED]:
         kind = Diverged if entries[0]["outcome"] == "diverged" else UsageError
         raise kind(f"no trial finished. The first {entries[0]['outcome']}: {entries[0].get('message')}")
-    runs = trials.readable(entries)
+    # A tie goes to the first in the grid, in whatever order that grew.
+    space, is_grid = trials.plan.space, trials.plan.config.search == "grid"
+    runs = trials.readable(sorted(entries, key=lambda e: space.place(e["settings"])) if is_grid else entries)
     groups, apart = _rankings(runs, metric)
     for entry in entries:
         if entry["outcome"] == FINISHED and entry["number"] not in runs:
@@ -46,6 +51,16 @@ def conclude(trials: Trials) -> dict[str, Any]:
     for run in (run for group in groups for run in runs[group[0]]):
         Checkpoints(run.path).best(None)  # Raises if the winner's weights are damaged.
     bests = [_describe(entries[group[0] - 1], runs[group[0]]) for group in groups]
+    for group, best in zip(groups, bests, strict=True):
+        rivals = [entries[number - 1] for number in group] if apart else entries
+        if edges := _edges(trials.plan, best["settings"], rivals):
+            best["at_edge"] = edges
+            places = (f"{as_flag(name, best['settings'][name])} ({end})" for name, end in edges.items())
+            _log.warning(
+                "The best, trial %d, lies at the edge of its range: %s. A better value may lie beyond. "
+                "The same command with a wider range keeps the finished trials.",
+                *(best["trial"], ", ".join(places)),
+            )
     if apart:
         result["groups_differ_in"] = apart
         result["groups"] = [
@@ -104,7 +119,7 @@ def _check_that_it_lost(trials: Trials, entry: Entry, winners: list[list[Summary
         trials.finished_runs(entry)
     except UsageError as error:
         command = shlex.join(
-            ["seqjax", trials.plan.command, *_as_flags(trials.plan.naming | trials.settings(entry))]
+            ["seqjax", trials.plan.command, *as_flags(trials.plan.naming | trials.settings(entry))]
         )
         raise UsageError(
             f"trial {entry['number']} may be the best, but {error}. Restore that run, or make it again: "
@@ -122,14 +137,20 @@ def _describe(entry: Entry, runs: list[Summary]) -> dict[str, Any]:
     return best
 
 
+def _edges(plan: Plan, settings: dict[str, Any], rivals: Sequence[Entry]) -> dict[str, Edge]:
+    """A setting that all of its rivals share did not make it win."""
+    found = {
+        item.name: edge(settings[item.name], plan.space.axes[item.name], item)
+        for item in swept_flags(plan.kind)
+        if item.name in settings and any(e["settings"][item.name] != settings[item.name] for e in rivals)
+    }
+    return {name: end for name, end in sorted(found.items()) if end}
+
+
 def _flagfile(trials: Trials, entry: Entry, score: float) -> str:
     plan, stored = trials.plan, trials.finished_runs(entry)[0].record["settings"]
     settings = plan.naming | trials.settings(entry) | {"seed": plan.config.seeds[0]}
     if stored.get("cell_folder"):  # By default it is the directory in which the sweep ran.
         settings["cell_folder"] = stored["cell_folder"]
     header = f"# For {plan.command}: trial {entry['number']}, with validation {plan.metric} {score:.5g}."
-    return "\n".join([header, *_as_flags(settings), ""])
-
-
-def _as_flags(settings: dict[str, Any]) -> list[str]:
-    return [as_flag(*item) for item in settings.items()]
+    return "\n".join([header, *as_flags(settings), ""])

@@ -10,17 +10,18 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from seqjax.errors import Interrupted, UsageError
-from seqjax.settings import as_flag
 from seqjax.studies import folder as files
-from seqjax.studies import search, winners
+from seqjax.studies import growth, search, winners
 from seqjax.studies.isolation import run_in_subprocess
 from seqjax.studies.summaries import UNFINISHED
+from seqjax.studies.trial_log import log_trial
 from seqjax.studies.trial_store import Entry
 from seqjax.studies.trials import Trials
 from seqjax.training import task_settings
@@ -43,24 +44,34 @@ def work(trials: Trials) -> dict[str, Any]:
     has_waited = False
     while True:
         with store.lock:
-            if (taken := _take(trials, to_retry)) is None and has_waited:
+            # If the sweep has grown, this worker takes its seeds, and only trials that its own flags give.
+            flags = trials.stored_flags()
+            trials = trials.with_plan(trials.plan.with_seeds(flags["seeds"]))
+            taken = _take(trials, to_retry) if growth.has_same_points(trials.plan.flags(), flags) else None
+            if taken is None and has_waited:
+                if flags != trials.plan.flags():
+                    _log.info("The sweep has grown, and this command does not give its further trials.")
+                    trials = trials.with_plan(trials.plan.grown_to(flags))
                 return winners.conclude(trials)
-            for name in (files.RESULT_FILE, files.BEST_FILE) if taken else ():
-                (store.folder.path / name).unlink(missing_ok=True)
+            if taken:
+                files.withdraw_result(store.folder.path)
         has_waited = taken is None
         if taken is None:
             store.has_workers()  # One that died on another machine keeps its trial until its lease ends.
             continue
         entry, lock = taken
         to_retry.discard(entry["number"])
+        started = time.monotonic()
         try:
-            faults.append(_attempt(trials, entry).get("message"))
+            ended = _attempt(trials, entry)
         except Interrupted as stop:
             where = f"The same command with --workdir={store.folder.path} resumes."
             raise Interrupted(f"Stopped in trial {entry['number']}. {where}", stop.signal_number) from stop
         finally:
             lock.release()
             jax.clear_caches()
+        log_trial(ended, trials.plan.config.trials or 1, trials.plan.metric, time.monotonic() - started)
+        faults.append(ended.get("message"))
         # A missing file would use up every trial of a search.
         alike = faults[-_SAME_FAILURES_TO_STOP:] == [fault := faults[-1]] * _SAME_FAILURES_TO_STOP
         if fault and alike and any(path in fault for path in _missing_data(trials)):
@@ -70,15 +81,18 @@ def work(trials: Trials) -> dict[str, Any]:
 def _take(trials: Trials, to_retry: set[int]) -> tuple[Entry, Lock] | None:
     """A trial that has lost its worker, or else a new one, or else one that failed; and its lock."""
     store, config, space = trials.store, trials.plan.config, trials.plan.space
-    entries = store.entries()
+    number = len(stored := store.entries()) + 1
+    entries = [entry for entry in stored if space.holds(entry["settings"])]
+    if any(entry["settings"].keys() != space.axes.keys() for entry in stored):
+        return None  # A command was killed as it added an axis.
     for entry in entries:
         if entry["outcome"] == UNFINISHED and (lock := store.hold(entry["number"])):
             return entry, lock
-    if len(entries) < (config.trials or 1):
+    if len(entries if config.search == "grid" else stored) < (config.trials or 1):
         ranks = winners.ranks(trials, entries) if config.search == "tpe" else {}
         settings = search.draw(space, str(config.search), config.search_seed, entries, ranks)
-        if settings is not None and (lock := store.hold(len(entries) + 1)):
-            return store.record({"number": len(entries) + 1, "settings": settings}, UNFINISHED), lock
+        if settings is not None and (lock := store.hold(number)):
+            return store.record({"number": number, "settings": settings}, UNFINISHED), lock
     for entry in entries:
         if (
             entry["number"] in to_retry
@@ -91,7 +105,6 @@ def _take(trials: Trials, to_retry: set[int]) -> tuple[Entry, Lock] | None:
 
 def _attempt(trials: Trials, entry: Entry) -> Entry:
     store, number, history = trials.store, entry["number"], _history(entry)
-    _log.info("Trial %d: %s", number, " ".join(as_flag(*item) for item in entry["settings"].items()))
     steps = (
         max((row["step"] for row in logged_rows(RunDirectory(p))), default=0) for p in trials.paths(entry)
     )
@@ -100,7 +113,6 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
 
     def killed(how: str, deaths: int) -> Entry:
         message = f"{how}, perhaps for lack of memory"
-        _log.warning("Trial %d failed: %s", number, message)
         return store.record(entry, "failed", message=message, **history | {"deaths": deaths})
 
     if history["deaths"] >= _MAX_DEATHS:
@@ -109,7 +121,7 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
         try:
             if history["deaths"]:
                 store.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
-                _log.info("Its last worker died, so it goes on in a process of its own.")
+                _log.info("The last worker of trial %d died, so it goes on in a process of its own.", number)
                 if how := run_in_subprocess(trials, entry):
                     return killed(f"its process {how}", 1)
                 # It may have failed only for want of this process's device, or of a notebook's classes.

@@ -1,6 +1,7 @@
 """Progress on standard error: a bar on a terminal, and plain lines in a log."""
 
 import contextlib
+import contextvars
 import datetime
 import logging
 import sys
@@ -13,6 +14,17 @@ import numpy as np
 _log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
+_label = contextvars.ContextVar("label", default="")
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Names the run on its bar, where it is one of several."""
+    token = _label.set(label)
+    try:
+        yield
+    finally:
+        _label.reset(token)
 
 
 @contextlib.contextmanager
@@ -25,8 +37,14 @@ def show_progress(
 
     on_terminal = sys.stderr.isatty()
     columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
+    label = [TextColumn(_label.get())] if _label.get() else []
     bar = Progress(
-        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
+        *label,
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
     )
     line = bar.add_task("compiling", total=steps, completed=first_step)
     # The pace is taken from the first row on, which leaves compiling out.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from typing import Any
 
-_DECIDE_DEFAULTS = ("model", "tokenizer", "train", "dataset", "vectors", "hub_model", "init_from")
+_DECIDE_DEFAULTS = ("model", "tokenizer", "train", "dataset", "vectors", "hub_model", "init_from", "flagfile")
 _DECIDE_SCORES = (
     "validates_step_0",
     "permuted_split",
