@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from seqjax.errors import UsageError
 from seqjax.experiments import flags
 from seqjax.models import imports, trust
 from seqjax.models.named_cells import CELLS
@@ -34,6 +35,11 @@ def given(
 ) -> dict[str, Any]:
     """As `flags.given`. A class or folder from a run's own flagfile needs the trust that the run would."""
     values = flags.given(arguments, declarations, ignore_others=ignore_others)
+    # Those files could lie outside the run, where they would pass for the user's own.
+    if (varied := values.get("vary_flagfile")) and varied != flags.given(
+        arguments, declarations, _belongs_to_a_run, ignore_others
+    ).get("vary_flagfile"):
+        raise UsageError("--vary_flagfile is in a flagfile of a run or sweep. Give it on the command line")
     for kind in (TASKS, CELLS):
         if names := _names(kind, values):
             own = flags.given(arguments, declarations, _belongs_to_a_run, ignore_others)
