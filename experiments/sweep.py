@@ -14,7 +14,8 @@ from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.experiments.training import describe_flags, task_flags
 from seqjax.settings import Declaration, Settings, Spec, as_flag, setting
 from seqjax.strict_json import to_json
-from seqjax.studies import Range, SweepConfig, sweep
+from seqjax.studies import Range, SweepConfig, list_trials, sweep
+from seqjax.studies.dry_run import as_text
 from seqjax.studies.plan import swept_flags
 from seqjax.studies.space import FLAGFILE, Axis
 from seqjax.tasks import TRAINING_COMMANDS
@@ -39,6 +40,7 @@ _RANGE = re.compile(r"(log:)?([-+.\de]+?)\.\.([-+.\de]+)")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Output(Settings):
     workdir: str | None = setting(None, "The sweep's directory. Default: runs/sweep-<timestamp>.")
+    dry_run: bool = setting(False, "List the trials and their sizes, and train nothing.")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -95,8 +97,9 @@ def _sweep(command: str = "", *arguments: str) -> None:
         settings = {name: settings[name] for name in settings.keys() & {"seed"}}
         values |= {name: x for name, x in first.items() if all(each.get(name) == x for each in held.values())}
     configure_jax(values)
-    result = sweep(cls, settings, vary, SweepConfig.from_flags(values), Output.from_flags(values).workdir)
-    sys.stdout.write(to_json(result))
+    output = Output.from_flags(values)
+    given = cls, settings, vary, SweepConfig.from_flags(values), output.workdir
+    sys.stdout.write(as_text(list_trials(*given)) if output.dry_run else to_json(sweep(*given)))
 
 
 def _labelled(names: Sequence[str]) -> dict[str, Path]:

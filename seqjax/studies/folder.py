@@ -1,5 +1,6 @@
 """The files of a sweep."""
 
+import glob
 import re
 from pathlib import Path
 from typing import Any
@@ -66,10 +67,9 @@ def has_runs(path: Path) -> bool:
 
 def highest_trial(path: Path) -> int:
     """Of those that have a run."""
-    names = (
-        re.fullmatch(r"trial-(\d+)-seed-\d+", file.parent.name) for file in path.glob("trial-*/run.json")
-    )
-    return max((int(name[1]) for name in names if name), default=0)
+    names = map(re.compile(r"trial-(\d+)-seed-\d+").fullmatch, glob.glob("trial-*", root_dir=path))  # noqa: PTH207
+    runs = sorted(((int(name[1]), name[0]) for name in names if name), reverse=True)
+    return next((number for number, name in runs if (path / name / "run.json").exists()), 0)
 
 
 def winners(path: Path) -> list[int]:

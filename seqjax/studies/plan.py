@@ -165,7 +165,7 @@ class Plan:
             or len({repr(own.get(item.name, item.default)) for own in files}) > 1
         }
 
-    @property
+    @functools.cached_property
     def varies_data(self) -> bool:
         """Whether it may. What locates the data does not define the result, since the content does."""
         free = [item for item in task_settings.declarations(self.kind) if not item.spec.defines_result]

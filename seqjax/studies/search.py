@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
     raise UsageError("a sweep needs Optuna, which seqjax's sweep extra brings: pip install optuna") from error
 
 _MAX_REPEATED_DRAWS = 100
-_STARTUP_TRIALS = 6
+STARTUP_TRIALS = 6
 
 
 def draw(
@@ -38,7 +38,7 @@ def draw(
         # A seed for each draw, so that a worker that starts again does not repeat its draws.
         own_seed = int(np.random.SeedSequence([seed, len(entries), attempt]).generate_state(1)[0])
         if search == "tpe" and attempt < 3:
-            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_STARTUP_TRIALS, seed=own_seed)
+            study.sampler = optuna.samplers.TPESampler(n_startup_trials=STARTUP_TRIALS, seed=own_seed)
         else:
             study.sampler = optuna.samplers.RandomSampler(own_seed)
         trial = study.ask(distributions)

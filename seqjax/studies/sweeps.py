@@ -33,9 +33,7 @@ def sweep(
     """
     from seqjax.studies.worker import work  # Needs Optuna, which a report does not.
 
-    folder = RunDirectory.named_by_time("sweep") if workdir is None else RunDirectory(workdir)
-    config, begun = config or SweepConfig(), files.has_runs(folder.path) and files.definition(folder.path)
-    plan = Plan.of(command, settings, vary, config, begun["flags"]["search"] if begun else None)
+    plan, folder = planned(command, settings, vary, config, workdir)
     files.make(folder)
     with (store := TrialStore(folder)).lock:
         stored = files.definition(folder.path)
@@ -55,3 +53,16 @@ def sweep(
     if done >= (plan.config.trials or 0) and done < plan.space.size:
         _log.info("To try further settings, raise --trials.")
     return work(trials.with_plan(plan))
+
+
+def planned(
+    command: str | Task | type[Task],
+    settings: Mapping[str, Any],
+    vary: Mapping[str, Axis],
+    config: SweepConfig | None,
+    workdir: str | os.PathLike[str] | None,
+) -> tuple[Plan, RunDirectory]:
+    folder = RunDirectory.named_by_time("sweep") if workdir is None else RunDirectory(workdir)
+    begun = files.has_runs(folder.path) and files.definition(folder.path)
+    search = begun["flags"]["search"] if begun else None
+    return Plan.of(command, settings, vary, config or SweepConfig(), search), folder

@@ -117,13 +117,10 @@ class Trials:
             # A full disk is no fault of these settings, which might yet win.
             if isinstance(error, _EndOfSweep) or disk_full_error(error):
                 raise
-            outcome = _OUTCOMES.get(type(error), "failed")
-            is_known = isinstance(error, _TrialPruned | Diverged | UsageError) or is_out_of_memory(error)
-            message = (str(error) or "out of memory") if is_known else f"{type(error).__name__}: {error}"
-            if not is_known:
+            if not _is_known(error):
                 with self.warnings.alone():
-                    _log.error("A trial raised %s", message, exc_info=True)
-            return self.store.record(entry, outcome, message=message)
+                    _log.error("A trial raised %s", cause(error), exc_info=True)
+            return self.store.record(entry, _OUTCOMES.get(type(error), "failed"), message=cause(error))
         with self.store.lock:
             if {*(seeds := self.stored_flags()["seeds"])} <= {*self.plan.config.seeds}:
                 return self.store.record(entry, FINISHED, valid=mean)
@@ -239,6 +236,14 @@ class Trials:
             self.check_inputs(entries := self.store.entries())
             if finished and all(each.record["data_sha256"] != run.data for each in finished.values()):
                 self._repeat(entries[max(finished) - 1], seed, finished[max(finished)])
+
+
+def cause(error: BaseException) -> str:
+    return (str(error) or "out of memory") if _is_known(error) else f"{type(error).__name__}: {error}"
+
+
+def _is_known(error: BaseException) -> bool:
+    return isinstance(error, _TrialPruned | Diverged | UsageError) or is_out_of_memory(error)
 
 
 def _inputs(run: Summary) -> str:

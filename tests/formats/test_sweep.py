@@ -42,13 +42,9 @@ def test_it_resumes_without_training(cli, folder, monkeypatch, lost):
 
 @pytest.mark.slow
 def test_it_grows(cli, folder):
-    # As if it had been given a third cell, and stopped after two trials.
-    definition = json.loads((folder / "sweep.json").read_text())
-    definition["flags"]["vary_cell"].append("min_gru")
-    (folder / "sweep.json").write_text(json.dumps(definition))
     before = contents(folder, "trial-*/**/*")
-    status, output, log = cli(*SWEEP.split(), "--vary_cell=elman,gru,min_gru", "--trials=3")
-    assert status == 0 and log.count("Starting") == 2, log
+    status, output, log = cli(*SWEEP.split(), "--vary_cell=min_gru,elman,gru", "--seeds=0,1,2")
+    assert status == 0 and len([*folder.glob("trial-*/result.json")]) == 9, log
     assert before.items() <= contents(folder, "trial-*/**/*").items()
 
     def loss(trial):

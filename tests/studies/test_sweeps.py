@@ -194,7 +194,7 @@ def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):
 
     status, output, log = cli(*arguments)
     best = json.loads(output)["best"]
-    assert log.count("Resuming") == 1 and "Starting" not in log
+    assert log.count(" of 3 (") == 1 and "Trial 1 of 3" in log and "step" not in log
     assert [[row["step"] for row in logged(run)] for run in tmp_path.glob("trial-*")] == [[*range(41)]] * 3
     rows = list(csv.DictReader(io.StringIO(cli("report", tmp_path, "--output_format=csv")[1])))
     assert [row["test_loss"] for row in rows] == [str(best["test"]["loss"]), "", ""]
