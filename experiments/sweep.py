@@ -12,7 +12,7 @@ from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.experiments.training import describe_flags, task_flags
-from seqjax.settings import Declaration, Settings, Spec, as_flag, setting
+from seqjax.settings import Declaration, Settings, Spec, as_flag, displaced_by, setting
 from seqjax.strict_json import to_json
 from seqjax.studies import Range, SweepConfig, list_trials, sweep
 from seqjax.studies.dry_run import as_text
@@ -76,7 +76,8 @@ def _sweep(command: str = "", *arguments: str) -> None:
         # On the command line, either form of a flag displaces the other from a flagfile.
         name, excluded = f"vary_{item.name}", item.spec.excludes
         own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))
-        varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=excluded))
+        others = [*displaced_by({item.name: True}, {each.name: each for each in swept})]
+        varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=others))
     of_the_sweep = [*Output.declarations(), *SweepConfig.declarations(), _FLAGFILES, *varied.values()]
     values = trusting.given(arguments, known := [*of_the_sweep, *naming, *own])
     settings = {item.name: values[item.name] for item in own if item.name in values}

@@ -12,7 +12,7 @@ from seqjax.errors import UsageError, described
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
 from seqjax.models.named_cells import CELLS
-from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, setting
+from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, displaced_by, setting
 from seqjax.strict_json import to_json
 from seqjax.studies.space import FLAGFILE, Range, Space
 from seqjax.tasks import TRAINING_COMMANDS, task_named
@@ -254,7 +254,7 @@ def _shared_and_own(
             own = {name: declared[name].checked(own[name]) for name in own if name not in replaced}
         except UsageError as error:
             raise UsageError(f"{label}: {error}") from error
-        displaced = {other for name in own if own[name] for other in declared[name].spec.excludes}
+        displaced = displaced_by(own, declared)
         laid[label] = {name: fixed[name] for name in fixed if name not in displaced} | own
     first, *others = laid.values()
     shared = dict(item for item in first.items() if all(item in other.items() for other in others))
@@ -277,9 +277,7 @@ def _task_and_flags(
         )
     task, declared = task_settings.with_flags(given, {}), task_settings.declarations(type(given))
     values = task_settings.own_settings(task) | task.config.as_dict()
-    displaced = {
-        other for item in declared if item.name in {*settings, *vary} for other in item.spec.excludes
-    }
+    displaced = displaced_by(dict.fromkeys([*settings, *vary], True), {item.name: item for item in declared})
     own = {
         item.name: values[item.name]
         for item in declared
