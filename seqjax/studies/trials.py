@@ -70,7 +70,7 @@ class Trials:
         """But for the seed. A sweep keeps the defaults that it began with."""
         found = self.readable(entries := self.store.entries())
         runs = [(entries[number - 1]["settings"], each[0].record) for number, each in found.items()]
-        if (own := self.paths(entry)[0]).joinpath("run.json").exists():
+        if own := next((path for path in self.paths(entry) if (path / "run.json").exists()), None):
             with contextlib.suppress(UsageError):  # Training says what is wrong with it.
                 runs = [(entry["settings"], RunDirectory(own).existing_record()), *runs]
         given = self.plan.settings_at(entry["settings"])

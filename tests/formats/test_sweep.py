@@ -69,9 +69,10 @@ def test_new_trials_keep_the_defaults_and_the_split_that_their_sweep_began_with(
     (first.parent / "sweep.json").write_text(json.dumps({"format_version": 1, "flags": flags}))
     entry = {"number": 1, "settings": {"cell": "gru"}, "outcome": "finished", "valid": 1.0}
     (first.parent / "trials.json").write_text(json.dumps([entry]))
-    status, output, log = cli(*arguments)
+    status, output, log = cli(*arguments, "--seeds=1,0")
     assert status == 0 and json.loads(output)["trials"] == {"finished": 2}, log
     assert "--ngrams=2\n" in (first.parent / "best.cfg").read_text()
+    assert "--ngrams=2\n" in (first.with_name("trial-001-seed-1") / "flags.cfg").read_text()
     second = first.with_name("trial-002-seed-0")
     assert "--ngrams=2\n" in (second / "flags.cfg").read_text()
     # Scored again, the stored run records the rows that it holds out.
