@@ -133,9 +133,12 @@ def summary(path: Path, metric: str | None = None) -> Summary:
     if entry := record.get("task"):
         free, metric = {*entry["free_settings"]}, metric or entry["select_by"]
     else:
-        free = stored.keys() - {
-            item.name for item in task_settings.declarations(task) if item.spec.defines_result
+        defaults = {
+            each.name: each.default for each in task_settings.declarations(task) if each.spec.defines_result
         }
+        # A setting that is newer than the run had its default, so the run pools with later seeds.
+        stored = stored | {name: value for name, value in defaults.items() if name not in stored}
+        free = stored.keys() - defaults.keys()
         metric = metric or stored.get("select_by") or task.reported_metrics[0]
     left_out = free - {*_SOURCE_SETTINGS} | {"seed"}
     settings = _hashable({name: value for name, value in stored.items() if name not in left_out})
