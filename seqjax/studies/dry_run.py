@@ -50,7 +50,7 @@ def list_trials(
         is_over |= entry["outcome"] == "finished" and {*seeds} == {*former_seeds}
         left = 0 if is_over else sum(not (path / "result.json").exists() for path in trials.paths(entry))
         key = repr([item for item in entry["settings"].items() if item[0] not in _SAME_OUTLINE])
-        with trials.warnings.alone(), _noting_errors(found := {}):
+        with trials.warnings.alone(), _noting_errors(found := dict[str, Any]()):
             plan.task_with(plan.settings_at(entry["settings"]))
             if key not in outlines and (len(outlines) < _OUTLINES or time.monotonic() < deadline):
                 with _noting_errors(outlines.setdefault(key, {})):

@@ -69,9 +69,9 @@ class Trials:
     def settings(self, entry: Entry) -> dict[str, Any]:
         """But for the seed. A sweep keeps the defaults that it began with."""
         found = self.readable(entries := self.store.entries())
-        runs = [(entries[number - 1]["settings"], each[0].record) for number, each in found.items()]
-        if own := next((path for path in self.paths(entry) if (path / "run.json").exists()), None):
-            with contextlib.suppress(UsageError):  # Training says what is wrong with it.
+        runs = [(entries[number - 1]["settings"], run.record) for number in found for run in found[number]]
+        for own in self.paths(entry):
+            with contextlib.suppress(UsageError):  # It has not begun, or training says what is wrong with it.
                 runs = [(entry["settings"], RunDirectory(own).existing_record()), *runs]
         given = self.plan.settings_at(entry["settings"])
         former = former_defaults(entry["settings"], runs)
