@@ -172,6 +172,8 @@ def _layers(
             yield from _layers(_lines(path, within), declared, (*within, path), ignoring, ignore_others)
     present = [item for item in declared.values() if flag_values[item.name].present]
     values = {item.name: convert(item, flag_values[item.name].value, where) for item in present}
+    if "vary_flagfile" in values:
+        values["vary_flagfile"] = tuple(str(_found(name, within)) for name in values["vary_flagfile"])
     if stray:
         values[positional[0]] = (*values.get(positional[0], ()), *stray)
     yield _Layer(values, Derivation.of(lines if within else (), where))

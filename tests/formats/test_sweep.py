@@ -42,13 +42,9 @@ def test_it_resumes_without_training(cli, folder, monkeypatch, lost):
 
 @pytest.mark.slow
 def test_it_grows(cli, folder):
-    # As if it had been given a third cell, and stopped after two trials.
-    definition = json.loads((folder / "sweep.json").read_text())
-    definition["flags"]["vary_cell"].append("min_gru")
-    (folder / "sweep.json").write_text(json.dumps(definition))
     before = contents(folder, "trial-*/**/*")
-    status, output, log = cli(*SWEEP.split(), "--vary_cell=elman,gru,min_gru", "--trials=3")
-    assert status == 0 and log.count("Starting") == 2, log
+    status, output, log = cli(*SWEEP.split(), "--vary_cell=min_gru,elman,gru", "--seeds=0,1,2")
+    assert status == 0 and len([*folder.glob("trial-*/result.json")]) == 9, log
     assert before.items() <= contents(folder, "trial-*/**/*").items()
 
     def loss(trial):
@@ -73,9 +69,10 @@ def test_new_trials_keep_the_defaults_and_the_split_that_their_sweep_began_with(
     (first.parent / "sweep.json").write_text(json.dumps({"format_version": 1, "flags": flags}))
     entry = {"number": 1, "settings": {"cell": "gru"}, "outcome": "finished", "valid": 1.0}
     (first.parent / "trials.json").write_text(json.dumps([entry]))
-    status, output, log = cli(*arguments)
+    status, output, log = cli(*arguments, "--seeds=1,0")
     assert status == 0 and json.loads(output)["trials"] == {"finished": 2}, log
     assert "--ngrams=2\n" in (first.parent / "best.cfg").read_text()
+    assert "--ngrams=2\n" in (first.with_name("trial-001-seed-1") / "flags.cfg").read_text()
     second = first.with_name("trial-002-seed-0")
     assert "--ngrams=2\n" in (second / "flags.cfg").read_text()
     # Scored again, the stored run records the rows that it holds out.
