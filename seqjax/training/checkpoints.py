@@ -37,9 +37,9 @@ _PLAIN_PATH = re.compile(r"[\w/.-]+", re.ASCII)
 class Damaged(UsageError):
     """A checkpoint's files are not what was written."""
 
-    def __init__(self, message: str, evidence: str = "") -> None:
+    def __init__(self, message: str, evidence: str = "", finding: str = "") -> None:
         super().__init__(message)
-        self.evidence = evidence
+        self.evidence, self.finding = evidence, finding  # The finding is the message without its remedy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +55,14 @@ class Progress:
     # The selection metric at each regular validation after step 0, if the schedule depends on it.
     history: Sequence[float] = ()
     last_row: str | None = None  # of metrics.jsonl, whose last line a crash can tear
+    decay_start: int | None = None  # of --schedule=wsd, whose checkpoint a longer run goes on from
 
 
 class Checkpoints:
-    """Keeps the two latest checkpoints and the best. Reading creates nothing, and is safe during training."""
+    """Keeps the two latest checkpoints, that of any `decay_start`, and the best as of each of those.
+
+    Reading creates nothing, and is safe during training.
+    """
 
     def __init__(self, run_directory: Path, check_claim: Callable[[], None] = lambda: None) -> None:
         self._root, self._check_claim = run_directory.resolve() / "checkpoints", check_claim
@@ -123,8 +127,7 @@ class Checkpoints:
             self._verify(steps[-1])
         except Damaged as error:
             for step in steps[-2:-1]:
-                self._verify(step)
-                self._verify_best_of(step)
+                self.check_resumable(step)
             _log.warning(
                 "The checkpoint of step %d is damaged, and is set aside: %s",
                 steps[-1],
@@ -133,6 +136,18 @@ class Checkpoints:
             return True
         self._verify_best_of(steps[-1])
         return False
+
+    def check_resumable(self, step: int) -> None:
+        """Raises `Damaged` unless that checkpoint is whole, and so are the best weights up to it."""
+        self._verify(step)
+        self._verify_best_of(step)
+
+    def discard_after(self, step: int) -> None:
+        """The newest first, so that what a kill leaves is an earlier state of the run."""
+        self._check_claim()
+        for later in reversed(self.steps()):
+            if later > step:
+                self._discard(later)
 
     def set_newest_aside(self) -> None:
         newest = self._root / str(self.steps()[-1])
@@ -144,13 +159,12 @@ class Checkpoints:
         """Deletes checkpoints that are no longer needed, and whatever a killed run left half done."""
         self._check_claim()
         steps = self.steps()
-        needed: set[int | None] = {*steps[-2:], self.latest().best_step}
-        with contextlib.suppress(Damaged):  # Nothing could go back to it.
-            needed |= {self._progress(step).best_step for step in steps[-2:]}
+        needed: set[int | None] = {*steps[-2:], self.latest().decay_start}
+        for step in [step for step in steps if step in needed]:
+            with contextlib.suppress(Damaged):  # Nothing could go back to it.
+                needed.add(self._progress(step).best_step)
         for step in set(steps) - needed:
-            # Renamed first: a checkpoint that is half deleted must not look like one.
-            (self._root / str(step)).rename(self._root / f"{step}.discarded")
-            self._known.pop(step, None)
+            self._discard(step)
         for pattern in ("*.discarded", "*.orbax-checkpoint-tmp*"):
             for path in self._root.glob(pattern):
                 shutil.rmtree(path)
@@ -178,6 +192,11 @@ class Checkpoints:
     def best_checksum(self) -> tuple[int, int]:
         """The step of `best`, and the checksum of its arrays."""
         return self._of_the_best(lambda step: self._metadata(step)["checksums"]["params"])
+
+    def _discard(self, step: int) -> None:
+        """`tidy` deletes it. A checkpoint that is half deleted must not look like one."""
+        (self._root / str(step)).rename(self._root / f"{step}.discarded")
+        self._known.pop(step, None)
 
     def _of_the_best(self, read: Callable[[int], Any]) -> tuple[int, Any]:
         while True:
@@ -267,8 +286,8 @@ class Checkpoints:
     def _damaged(self, step: int, evidence: str) -> Damaged:
         is_newest = step >= max(self.steps(), default=step + 1)
         remedy = "repeat the training command to make it again" if is_newest else "restore it from a copy"
-        message = f"cannot read the checkpoint {self._root / str(step)}: {evidence}. To mend that, {remedy}"
-        return Damaged(message, evidence)
+        finding = f"cannot read the checkpoint {self._root / str(step)}: {evidence}"
+        return Damaged(f"{finding}. To mend that, {remedy}", evidence, finding)
 
 
 @contextlib.contextmanager

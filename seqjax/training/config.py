@@ -15,6 +15,7 @@ from seqjax.training.paths import numbers_by_pattern
 MAX_STEPS = 10**9
 
 _MAX_BATCH_TOKENS = 2**24
+_WSD_WARMUP_STEPS = 10
 _OPTIMIZERS = ("adamw", "sgd", "muon")
 _NUMBERS_BY_PATH = ("learning_rate_factors", "weight_decay_overrides")
 # An Optax optimiser is the whole update. With one, these settings have the values at which they add nothing.
@@ -77,9 +78,16 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     )
     schedule: str = setting(
         "cosine",
-        "The learning-rate schedule after warm-up. step is step decay, and plateau is reduce-on-plateau.",
-        choices=("cosine", "linear", "constant", "step", "plateau"),
+        "The learning-rate schedule after warm-up. step is step decay, and plateau is reduce-on-plateau. wsd "
+        "is warm-up, stable, decay: a higher --steps extends a finished run from before its decay.",
+        choices=("cosine", "linear", "constant", "step", "plateau", "wsd"),
         section=Section.SCHEDULE,
+    )
+    decay_fraction: float = setting(
+        0.2,
+        "The last fraction of the steps, over which --schedule=wsd decays linearly to zero (the cooldown).",
+        above=0,
+        at_most=1,
     )
     decay_factor: float = setting(
         0.5, "Learning-rate decay factor (gamma) of --schedule=step and plateau.", above=0, below=1
@@ -95,7 +103,8 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     )
     warmup_steps: int | None = setting(
         None,
-        "Steps of linear learning-rate warm-up. Default: a twentieth of a cosine or linear run.",
+        "Steps of linear learning-rate warm-up. Default: a twentieth of a cosine or linear run, and "
+        f"{_WSD_WARMUP_STEPS} with wsd.",
         at_least=0,
         at_most=MAX_STEPS,
     )
@@ -131,7 +140,8 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     ema_decay: float = setting(0.99, "The decay per step of --averaging=ema.", above=0, below=1)
     average_start: int | None = setting(
         None,
-        "--averaging=tail averages the steps after this one. Default: the last quarter of the run.",
+        "--averaging=tail averages the steps after this one. Default: the last quarter of the run, or the "
+        "decay of --schedule=wsd.",
         at_least=0,
         at_most=MAX_STEPS,
     )
@@ -164,7 +174,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     )
     eval_every: int | None = setting(
         None,
-        "Steps between validations. Default: chosen from the length of the run.",
+        "Steps between validations. Default: chosen from the length of the run, or with wsd of an epoch.",
         at_least=1,
         defines_result=False,
         section=Section.VALIDATION,
@@ -177,7 +187,8 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     )
     log_every: int | None = setting(
         None,
-        "Steps between logged metrics. Default: a hundredth of the run, and at most 100.",
+        "Steps between logged metrics. Default: a hundredth of the run, and at most 100. With wsd it grows "
+        "from 1 to 100.",
         at_least=1,
         defines_result=False,
     )
@@ -244,6 +255,15 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
         """Whether validation results change the steps that follow."""
         return self.schedule == "plateau" or self.averaging == "nonmonotone"
 
+    def decay_start(self, steps: int | None = None) -> int:
+        """The steps before the decay of --schedule=wsd, in a run of `steps`: by default, this one."""
+        steps = steps or self.steps
+        assert steps
+        return steps - max(1, round(self.decay_fraction * steps))
+
+    def logs_at(self, step: int) -> bool:
+        return step % (self.log_every or (1 if step < 100 else 10 if step < 10_000 else 100)) == 0
+
     def check_batch(self, width: int) -> None:
         """Refuses a batch, of rows that are `width` steps long, that no memory would hold."""
         if self.batch_size * width > _MAX_BATCH_TOKENS:
@@ -284,6 +304,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
             config.only_with("schedule", ("step", "plateau"), "decay_factor")
             .only_with("schedule", ("step",), "decay_every", "decay_after")
             .only_with("schedule", ("plateau",), "plateau_patience")
+            .only_with("schedule", ("wsd",), "decay_fraction")
             .only_with("averaging", ("tail",), "average_start")
             .only_with("averaging", ("nonmonotone",), "average_patience")
             .only_with("averaging", ("ema",), "ema_decay")
@@ -304,6 +325,13 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
             "checkpoint_every": min(math.ceil(steps / 10), 1000),
             "log_every": min(math.ceil(steps / 100), 100),
         }
+        if self.schedule == "wsd":  # Up to its decay, a run must be the start of any longer one.
+            defaults |= {
+                "warmup_steps": _WSD_WARMUP_STEPS,
+                "average_start": self.decay_start(steps) if self.averaging == "tail" else None,
+                "eval_every": min(max(epoch, 100), 5000),
+                "log_every": None,
+            }
         return dataclasses.replace(config.or_else(**defaults), steps=steps, epochs=None)
 
 

@@ -75,9 +75,12 @@ def run_steps(
     Only the first process reports and saves.
     """
     config = task.config
-    assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
+    assert config.steps and config.eval_every and config.checkpoint_every
     schedule = schedule_state(config, progress.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
+    progress = dataclasses.replace(
+        progress, decay_start=config.decay_start() if config.schedule == "wsd" else None
+    )
     poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
     started, tokens, since = time.monotonic() - progress.seconds, 0, time.monotonic()
     for step in range(progress.step + 1, config.steps + 1):
@@ -93,8 +96,8 @@ def run_steps(
         last = step == config.steps
         stopping = step % poll_every == 0 and any(all_gather(bool(signals)))
         validating = last or step % config.eval_every == 0
-        logging = validating or step % config.log_every == 0
-        saving = last or stopping or step % config.checkpoint_every == 0
+        logging = validating or config.logs_at(step)
+        saving = last or stopping or step % config.checkpoint_every == 0 or step == progress.decay_start
         start = progress.last_row if step == 1 else None
         if not (logging or saving or start):
             continue

@@ -33,6 +33,9 @@ def learning_rate(config: TrainingConfig, step: ArrayLike) -> jax.Array:
     step = jnp.asarray(step)
     rising = peak * (step + 1) / (config.warmup_steps + 1)
     rate = jnp.where(step < config.warmup_steps, rising, after_warmup(step - config.warmup_steps))
+    if config.schedule == "wsd":
+        start = config.decay_start()
+        return rate * jnp.where(step <= start, 1.0, (config.steps - step) / (config.steps - start))
     if config.decay_every is None:
         return rate
     return rate * config.decay_factor ** jnp.maximum(0.0, step // config.decay_every + 1 - config.decay_after)

@@ -30,8 +30,8 @@ from seqjax.training.task_outputs import shared_outline, task_outputs
 
 _log = logging.getLogger(__name__)
 
-# Their defaults depend on --steps, and they define the result.
-_STEP_DEPENDENT_SETTINGS = ("eval_every", "average_start")
+# Their defaults may depend on --steps, and they define the result.
+_STEP_DEPENDENT_SETTINGS = ("warmup_steps", "eval_every", "average_start")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,18 +185,25 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
     if "optimizer" in changed and (stored.uses_optax or config.uses_optax):
         return [own_optimizer.describe_difference(stored.optimizer, config.optimizer)]
     note = ""
-    if "steps" in changed and set(changed) <= {"steps", "warmup_steps", *_STEP_DEPENDENT_SETTINGS}:
+    if "steps" in changed and set(changed) <= {"steps", *_STEP_DEPENDENT_SETTINGS}:
         assert config.steps and stored.steps
-        used = np.arange(steps_taken)
+        is_wsd = config.schedule == "wsd"
+        used = np.arange(min(steps_taken, stored.decay_start()) if is_wsd else steps_taken)
+        same_rates = config.uses_optax or np.array_equal(
+            learning_rate(stored, used), learning_rate(config, used)
+        )
         if config.steps < stored.steps:
             note = ", and a run cannot be shortened"
-        elif config.uses_optax or np.array_equal(learning_rate(stored, used), learning_rate(config, used)):
-            kept = [
-                as_flag(name, getattr(stored, name)) for name in changed if name in _STEP_DEPENDENT_SETTINGS
-            ]
+        elif same_rates or is_wsd:
+            averaged = min(stored.average_start or 0, config.average_start or 0) < len(used)
+            matters = {"warmup_steps": not same_rates, "eval_every": True, "average_start": averaged}
+            kept = [as_flag(name, getattr(stored, name)) for name in changed if matters.get(name)]
             return [f"to raise its --steps, keep {' '.join(kept)}"] if kept else []
         else:
-            note = ", which changes learning rates that were already used (--schedule=constant would not)"
+            note = (
+                ", which changes learning rates that were already used (a run with --schedule=wsd or "
+                "--schedule=constant can be extended)"
+            )
         changed = ["steps"]
     return [
         f"it has {as_flag(name, getattr(stored, name))}, not {as_flag(name, getattr(config, name))}{note}"
