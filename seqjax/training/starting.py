@@ -20,6 +20,7 @@ from seqjax.strict_json import to_json
 from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.collectives import rank
+from seqjax.training.extending import rewind
 from seqjax.training.finished import restore_assets, stored_result
 from seqjax.training.record import (
     Identity,
@@ -58,6 +59,7 @@ def claim(held: contextlib.ExitStack, task: Task, identity: Identity, run: RunDi
                 f"copy, or delete {result} to train again from the start"
             )
         return None
+    rewind(run, record, config)
     is_damaged = checkpoints.newest_is_damaged()
     was_whole = not restore_assets(run, record, identity.files)
     if is_damaged:
