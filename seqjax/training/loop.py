@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -82,15 +81,18 @@ def run_steps(
         progress, decay_start=config.decay_start() if config.schedule == "wsd" else None
     )
     poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
-    started, tokens, since = time.monotonic() - progress.seconds, 0, time.monotonic()
+    stopwatch, tokens, since = stepper.stopwatch, 0, progress.seconds
     for step in range(progress.step + 1, config.steps + 1):
         if _should_stop_early(config, progress):
             _log.info("Early stopping: %d validations found no better model (--patience).", config.patience)
             return
-        state, count = stepper.take(state, step, schedule, profiler if profiler.traces(step) else None)
+        if step in profiler.steps[:1]:
+            with stopwatch.paused():
+                profiler.start()
+        state, count = stepper.take(state, step, schedule, profiler if step in profiler.steps else None)
         if step in profiler.steps[-1:]:
-            writing = profiler.close()
-            started, since = started + writing, since + writing
+            with stopwatch.paused():
+                profiler.close()
         tokens += count
 
         last = step == config.steps
@@ -102,15 +104,15 @@ def run_steps(
         if not (logging or saving or start):
             continue
 
-        train_metrics = parallel.to_host(state.train_metrics)  # The loop's only wait for an accelerator.
-        paused = time.monotonic()
+        stopwatch.pause()  # It waits for an accelerator, as the steps in between do not.
+        train_metrics = parallel.to_host(state.train_metrics)
         if train_metrics.first_bad_step:
             raise _diverged("loss or its gradient", int(train_metrics.first_bad_step), config, checkpoints)
         row = {
             "step": step,
             **train_metrics.means(),
-            f"{stepper.unit}_per_second": tokens / (paused - since),
-            "seconds": paused - started,
+            f"{stepper.unit}_per_second": tokens / (stopwatch.seconds - since),
+            "seconds": stopwatch.seconds,
         }
         if not config.uses_optax:
             row["learning_rate"] = float(np.asarray(rate(step - 1)) * schedule.lr_scale)
@@ -130,13 +132,13 @@ def run_steps(
             on_first_process(report, row)
             progress = dataclasses.replace(progress, last_row=to_json(row))
             empty = parallel.replicate(MetricAccumulator.empty(train_metrics.others))
-            state, tokens, since = state._replace(train_metrics=empty), 0, paused
+            state, tokens, since = state._replace(train_metrics=empty), 0, stopwatch.seconds
         if saving:
-            progress = dataclasses.replace(progress, step=step, seconds=time.monotonic() - started)
+            progress = dataclasses.replace(progress, step=step, seconds=stopwatch.seconds)
             _save(parallel.gather_state(state), progress, config, checkpoints)
         if stopping:
             return
-        since += time.monotonic() - paused
+        stopwatch.resume()
 
 
 def has_ended(config: TrainingConfig, progress: Progress) -> bool:

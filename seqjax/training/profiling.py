@@ -5,7 +5,6 @@ import gzip
 import json
 import logging
 import re
-import time
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +24,14 @@ class Profiler:
         self.steps = remaining[: _WARM_UP_STEPS + _STEPS][-_STEPS:]
         self._folder, self._programs, self._is_tracing = run / "profile", list[Any](), False
 
-    def traces(self, step: int) -> bool:
-        """Starts the trace at its first step."""
-        if step in self.steps and not self._is_tracing:
-            options = jax.profiler.ProfileOptions()
-            options.python_tracer_level = 0  # It would slow the host down.
-            jax.profiler.start_trace(self._folder, profiler_options=options)
-            self._is_tracing = True
-        return self._is_tracing
+    def start(self) -> None:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # It would slow the host down.
+        jax.profiler.start_trace(self._folder, profiler_options=options)
+        self._is_tracing = True
 
-    def close(self) -> float:
-        """Writes any trace, and returns the seconds that took."""
-        started = time.monotonic()
+    def close(self) -> None:
+        """Writes any trace."""
         if self._is_tracing:
             self._is_tracing, earlier = False, {*self._folder.rglob("*.trace.json.gz")}
             jax.profiler.stop_trace()
@@ -45,7 +40,6 @@ class Profiler:
                 self._name_passes(trace["traceEvents"])
                 named.write_bytes(gzip.compress(json.dumps(trace).encode(), 1))
                 _log.info("The profile is in %s, for Perfetto. XProf reads its folder.", named)
-        return time.monotonic() - started
 
     def call(self, program: Any) -> contextlib.AbstractContextManager[Any]:
         """Marks one run of a compiled program, which must end inside it."""

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -38,6 +37,7 @@ from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
 from seqjax.training.step import TrainState, compiler_options
 from seqjax.training.stepper import Stepper, Traced, trace_task
+from seqjax.training.stopwatch import Stopwatch
 from seqjax.training.stored import check_source
 from seqjax.training.task import Task
 
@@ -137,7 +137,8 @@ def _take_steps(
         ):
             if on_first_process(needs_step_0):
                 state, progress = validate_start(task, parallel, checkpoints, state)
-            run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, report, signals)
+            with stepper.stopwatch.running(progress.seconds):
+                run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, report, signals)
     if signal_number := max(all_gather(signals[0] if signals else 0)):
         raise Interrupted(on_first_process(starting.how_to_resume, task, identity, run), signal_number)
     return on_first_process(finish)
@@ -147,8 +148,9 @@ def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict
     """For a model that has a closed form, and is logged as one step."""
     _log.info("Starting a run in %s.", run.path)
     starting.set_up(task, identity.files, run, make_record(task, identity, [device], None))
-    started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
-    found = task.fit()
+    stopwatch, checkpoints = Stopwatch(), Checkpoints(run.path, run.check_claim)
+    with stopwatch.running():
+        found = stopwatch.pending = task.fit()
     is_pair = isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], dict)
     if not is_pair or not all(hasattr(x, "shape") for part in found for x in dict(part or {}).values()):
         raise UsageError(
@@ -159,7 +161,7 @@ def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict
     training = task.evaluate(params, state, task.splits["train"])
     loss = checked_metrics(training, f"{type(task).__name__}.evaluate")["loss"]
     scores = _scores(task, params, state, run)
-    row = {"step": 1, "loss": loss, "seconds": time.monotonic() - started} | validation_row(scores["valid"])
+    row = {"step": 1, "loss": loss, "seconds": stopwatch.seconds} | validation_row(scores["valid"])
     if losses := describe_divergence(row, None, task.max_loss):
         raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
     run.check_claim()

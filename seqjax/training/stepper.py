@@ -15,12 +15,14 @@ from seqjax.cells.precision import mixed_precision
 from seqjax.errors import UsageError, described, is_out_of_memory
 from seqjax.memory import check_program
 from seqjax.training import splits
+from seqjax.training.collectives import on_every_process
 from seqjax.training.objective import Padded, loss_of
 from seqjax.training.parallel import DataParallel
 from seqjax.training.profiling import Profiler
 from seqjax.training.roles import Roles, find_roles
 from seqjax.training.schedule_state import ScheduleState
 from seqjax.training.step import Sums, TrainState, initial_state, make_accumulator, make_train_step
+from seqjax.training.stopwatch import Stopwatch
 from seqjax.training.task import Task
 
 
@@ -75,6 +77,7 @@ class Stepper:
     def __init__(self, task: Task, parallel: DataParallel, roles: Roles) -> None:
         self._task, self._parallel, self._batches = task, parallel, task.config.accumulation_steps
         self.unit = "examples" if task.count_tokens(0) is None else "tokens"
+        self.stopwatch = Stopwatch()
 
         def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Any]:
             return loss_of(task, parallel.gathered(params), *arguments)
@@ -104,6 +107,7 @@ class Stepper:
             tokens += (self._task.count_tokens(index) or 0) if self.unit == "tokens" else arguments[1].rows
             with self._parallel.scope(), profiler.call(program) if profiler else contextlib.nullcontext():
                 state, sums = (function(*arguments), None) if index == indices[-1] else function(*arguments)
+                self.stopwatch.pending = state
                 if profiler or self._parallel.waits_for_each_step:
                     jax.block_until_ready(state)
         return state, tokens
@@ -112,14 +116,17 @@ class Stepper:
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
     ) -> tuple[Any, Any, Any]:
         function, arguments = self._call(state, index, schedule, sums)
-        if (
-            kind := (function, arguments[1].rows, *map(np.shape, jax.tree.leaves(arguments[1])))
-        ) not in self._programs:
-            with self._parallel.scope():
-                program = function.lower(*arguments).compile()
-            check_program(program, "a training step", "--batch_size, the rows' length or the model's size")
-            self._programs[kind] = program
+        kind = function, arguments[1].rows, *map(np.shape, jax.tree.leaves(arguments[1]))
+        if kind not in self._programs:
+            with self.stopwatch.paused():  # Until the slowest process has compiled.
+                on_every_process(self._compile, kind, function, arguments)
         return function, arguments, self._programs[kind]
+
+    def _compile(self, kind: Any, function: Any, arguments: Any) -> None:
+        with self._parallel.scope():
+            program = function.lower(*arguments).compile()
+        check_program(program, "a training step", "--batch_size, the rows' length or the model's size")
+        self._programs[kind] = program
 
     def _call(
         self, state: TrainState, index: int, schedule: ScheduleState, sums: Sums | None
