@@ -11,11 +11,12 @@ from seqjax.strict_json import to_json
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.curves import draw_curves
 from seqjax.training.loop import check_ending, has_ended
-from seqjax.training.metrics_log import logged_rows
+from seqjax.training.metrics_log import TEXTS_FILE, logged_rows
 from seqjax.training.migration.results import is_to_be_scored_again
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 from seqjax.training.task import Task
 from seqjax.training.task_settings import flagfile
+from seqjax.training.tensorboard import add_result
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _OWN_NAMES = (
     "result.json",
     "flags.cfg",
     "metrics.jsonl",
+    TEXTS_FILE,
     "curves.png",
     "checkpoints",
     "profile",
@@ -33,6 +35,8 @@ _OWN_NAMES = (
 
 def write_result(run: RunDirectory, result: dict[str, Any]) -> dict[str, Any]:
     """Ends a run. Its record gets the sha256 of each file that it has made."""
+    run.check_claim()
+    add_result(run.path, result)
     run.write("result.json", to_json(result, indent=2))
     record = run.existing_record()
     names = sorted(run.written - {"run.json", *record["assets"]})

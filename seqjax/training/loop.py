@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,6 +24,7 @@ from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
 from seqjax.training.profiling import Profiler
+from seqjax.training.reporting import Reporter
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 from seqjax.training.step import MetricAccumulator, TrainState
 from seqjax.training.stepper import Stepper
@@ -37,7 +37,7 @@ _STEPS_BETWEEN_POLLS = 10
 
 
 def validate_start(
-    task: Task, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState
+    task: Task, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState, reporter: Reporter
 ) -> tuple[TrainState, Progress]:
     """Validates and saves step 0, so that the starting weights can be the best checkpoint.
 
@@ -47,6 +47,7 @@ def validate_start(
     row = validation_row(metrics)
     if not math.isfinite(metrics["loss"]):  # Initial weights may overflow on a long text, and yet train.
         return state, Progress(last_row=to_json(row))
+    reporter.texts(0, parallel, fitted)
     progress = Progress(
         best_step=0,
         best_metric=_selection_metric(task, metrics),
@@ -65,7 +66,7 @@ def run_steps(
     checkpoints: Checkpoints,
     state: TrainState,
     progress: Progress,
-    report: Callable[[Row], None],
+    reporter: Reporter,
     signals: list[int],
 ) -> None:
     """Trains from `progress` until the last step or early stopping (both validated), or a signal. All save.
@@ -117,7 +118,7 @@ def run_steps(
         if not config.uses_optax:
             row["learning_rate"] = float(np.asarray(rate(step - 1)) * schedule.lr_scale)
         if start:
-            on_first_process(report, row | {"step": 0, "seconds": 0.0} | json.loads(start))
+            reporter.row(row | {"step": 0, "seconds": 0.0} | json.loads(start))
             progress = dataclasses.replace(progress, last_row=None)
         if logging:
             if validating:
@@ -125,11 +126,12 @@ def run_steps(
                 row |= validation_row(metrics)
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
+                reporter.texts(step, parallel, state)
                 progress = _after_validation(config, progress, step, _selection_metric(task, metrics))
                 schedule = _announced(schedule, schedule_state(config, progress.history))
                 last = last or _should_stop_early(config, progress)
                 saving = saving or last or progress.best_step == step
-            on_first_process(report, row)
+            reporter.row(row)
             progress = dataclasses.replace(progress, last_row=to_json(row))
             empty = parallel.replicate(MetricAccumulator.empty(train_metrics.others))
             state, tokens, since = state._replace(train_metrics=empty), 0, stopwatch.seconds

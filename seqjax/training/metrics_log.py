@@ -1,23 +1,22 @@
-"""metrics.jsonl, and TensorBoard events that mirror it."""
+"""metrics.jsonl and texts.jsonl, and the TensorBoard events that mirror them."""
 
 import contextlib
 import json
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from seqjax.strict_json import to_json
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.tensorboard import Events
 
 Row: TypeAlias = dict[str, Any]
 
-_NAME = "metrics.jsonl"
-_SECONDS_BETWEEN_FLUSHES = 5
+_METRICS, TEXTS_FILE = "metrics.jsonl", "texts.jsonl"
 
 
-def logged_rows(run: RunDirectory) -> Iterator[Row]:
+def logged_rows(run: RunDirectory, name: str = _METRICS) -> Iterator[Row]:
     """The rows so far, but for any that a kill or a full disk tore."""
-    with contextlib.suppress(FileNotFoundError), (run.path / _NAME).open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), (run.path / name).open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):
                 if isinstance(row := json.loads(line), dict) and "step" in row:
@@ -28,38 +27,33 @@ class MetricsLog:
     """Opens the log at a checkpoint's `step`, and drops later rows. `last_row` is the checkpoint's copy."""
 
     def __init__(self, run: RunDirectory, step: int, last_row: str | None = None) -> None:
-        # Not SummaryWriter, whose thread would keep a failed write from us.
-        from tensorboardX.event_file_writer import EventsWriter
-
         # The row of step 0 is written anew with step 1.
         rows = {row["step"]: row for row in logged_rows(run) if step and row["step"] <= step}
         if step and last_row:
             rows.setdefault(json.loads(last_row)["step"], json.loads(last_row))
-        run.write(_NAME, "".join(map(to_json, rows.values())))
-        for events in run.path.glob("events.out.tfevents.*.seqjax"):
-            events.unlink()
-        self._path, self._flushed = run.path / _NAME, time.monotonic()
-        self._events = EventsWriter(str(run.path.resolve() / "events"), filename_suffix=".seqjax")
+        run.write(_METRICS, "".join(map(to_json, rows.values())))
+        texts = [row for row in logged_rows(run, TEXTS_FILE) if (step or last_row) and row["step"] <= step]
+        if (run.path / TEXTS_FILE).exists():
+            run.write(TEXTS_FILE, "".join(json.dumps(row) + "\n" for row in texts))
+            run.written.remove(TEXTS_FILE)  # No result rests on it.
+        self._run, self._events = run, Events(run.path, run.existing_record()["settings"])
         for row in rows.values():
-            self._add_event(row)
+            self._events.add_row(row)
+        for row in texts:
+            self._events.add_texts(row["step"], row.get("texts", {}))
 
     def append(self, row: Row) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(to_json(row))
-        self._add_event(row)
-        if time.monotonic() > self._flushed + _SECONDS_BETWEEN_FLUSHES:
-            self._events.flush()
-            self._flushed = time.monotonic()
+        self._append(_METRICS, to_json(row))
+        self._events.add_row(row)
+
+    def append_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        self._run.check_claim()
+        self._append(TEXTS_FILE, json.dumps({"step": step, "texts": dict(texts)}) + "\n")
+        self._events.add_texts(step, texts)
 
     def close(self) -> None:
         self._events.close()
 
-    def _add_event(self, row: Row) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        event = Event(step=row["step"], wall_time=time.time())
-        for name, value in row.items():
-            if name != "step" and value is not None:
-                tag = name.replace("_", "/", 1) if name.startswith("valid_") else f"train/{name}"
-                event.summary.value.add(tag=tag, simple_value=value)
-        self._events.write_event(event)
+    def _append(self, name: str, line: str) -> None:
+        with (self._run.path / name).open("a", encoding="utf-8") as file:
+            file.write(line)

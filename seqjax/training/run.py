@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
@@ -22,16 +22,16 @@ from seqjax.training.divergence import describe_divergence
 from seqjax.training.finished import write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
-from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
+from seqjax.training.metrics_log import MetricsLog, logged_rows
 from seqjax.training.parallel import DataParallel
 from seqjax.training.preparing import prepared
 from seqjax.training.profiling import Profiler
-from seqjax.training.progress_bar import show_progress
 from seqjax.training.record import (
     Identity,
     config_fingerprint,
     make_record,
 )
+from seqjax.training.reporting import OnLog, Reporter
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
@@ -40,8 +40,6 @@ from seqjax.training.stepper import Stepper, Traced, trace_task
 from seqjax.training.stopwatch import Stopwatch
 from seqjax.training.stored import check_source
 from seqjax.training.task import Task
-
-OnLog: TypeAlias = Callable[[Row], None] | None
 
 _SIZES = ("hidden_size", "num_layers", "embedding_size")
 
@@ -131,14 +129,15 @@ def _take_steps(
             on_every_process(stepper.check, state, progress.step + 1, schedule)
         on_first_process(starting.set_up, task, identity.files, run, record)
         last = (config.steps or 0) if config.profile and rank() == 0 else 0
+        reporter = Reporter(task, run, on_log)
         with (
-            _reporting(task, run, progress, on_log) as report,
+            reporter.opened(progress),
             contextlib.closing(Profiler(run.path, range(progress.step + 1, last + 1))) as profiler,
         ):
             if on_first_process(needs_step_0):
-                state, progress = validate_start(task, parallel, checkpoints, state)
+                state, progress = validate_start(task, parallel, checkpoints, state, reporter)
             with stepper.stopwatch.running(progress.seconds):
-                run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, report, signals)
+                run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, reporter, signals)
     if signal_number := max(all_gather(signals[0] if signals else 0)):
         raise Interrupted(on_first_process(starting.how_to_resume, task, identity, run), signal_number)
     return on_first_process(finish)
@@ -207,39 +206,6 @@ def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainSt
     if config.fsdp:
         state = state._replace(optimizer=jax.device_get(compute(lambda state: state.optimizer)))
     return state
-
-
-@contextlib.contextmanager
-def _reporting(
-    task: Task, run: RunDirectory, progress: Progress, on_log: OnLog
-) -> Iterator[Callable[[Row], None]]:
-    """Yields what the first process does with each row. The curves are drawn however training ends."""
-    assert task.config.steps
-    shown = ["loss", task.select_by, *task.reported_metrics[:2]]
-    outputs: list[Callable[[Row], None]] = []
-
-    def draw() -> None:
-        if rows := list(logged_rows(run)):
-            run.write("curves.png", draw_curves(rows, Checkpoints(run.path).latest().best_step))
-
-    def begin(steps: int) -> None:
-        opened.callback(draw)
-        log = opened.enter_context(contextlib.closing(MetricsLog(run, progress.step, progress.last_row)))
-        outputs.extend(
-            filter(
-                None, [log.append, opened.enter_context(show_progress(progress.step, steps, shown)), on_log]
-            )
-        )
-
-    def report(row: Row) -> None:
-        run.check_claim()
-        for output in outputs:
-            output(row)
-
-    with contextlib.ExitStack() as opened:
-        on_first_process(begin, task.config.steps)
-        yield report
-        on_first_process(opened.close)
 
 
 @contextlib.contextmanager

@@ -167,6 +167,10 @@ class Task:
         """The state, which this may calibrate, and the figures that select a checkpoint."""
         return state, self.evaluate(params, state, self.splits["valid"])
 
+    def text_summaries(self, params: Params, state: Any) -> Mapping[str, str]:
+        """Texts by name, such as samples, for TensorBoard. One process asks for them at each validation."""
+        return {}
+
     def selection_metric(self, metrics: Metrics) -> float:
         """What checkpoint selection and early stopping minimise."""
         if (value := metrics.get(self.select_by)) is None:

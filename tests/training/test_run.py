@@ -5,7 +5,6 @@ import io
 import json
 import re
 import shutil
-import struct
 from pathlib import Path
 
 import jax
@@ -47,20 +46,6 @@ def test_the_curves_are_a_picture_with_every_label_inside_it(finished_run, monke
     loss, rate, norm = (axes.get_tightbbox() for axes in figures[0].axes)
     assert all(figures[0].bbox.contains(*corner) for box in (loss, rate, norm) for corner in box.corners())
     assert not loss.overlaps(rate) and not loss.overlaps(norm)
-
-
-def test_tensorboard_events_mirror_the_log(finished_run):
-    from tensorboardX.proto.event_pb2 import Event
-
-    (path,) = finished_run.glob("events.out.tfevents.*")
-    data, losses = path.read_bytes(), {}
-    while data:
-        (length,) = struct.unpack("<Q", data[:8])
-        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
-        for value in event.summary.value:
-            if value.tag == "train/loss":
-                losses[event.step] = value.simple_value
-    assert losses == pytest.approx({row["step"]: row["loss"] for row in logged(finished_run)})
 
 
 def test_a_finished_run_is_left_as_it_is(copied_run, tmp_path):

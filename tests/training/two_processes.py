@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from seqjax.tasks.memory import Task
-from seqjax.training import run
+from seqjax.training import reporting
 from seqjax.training.collectives import all_gather, rank
 from seqjax.training.distributed import ProcessConfig, init_distributed
 from tests.training.small import train
@@ -44,8 +44,8 @@ def main(folder, address, process_id):
         "validation in 1": (1, Task, "validate", Unpicklable("planted", 1)),
         "a batch of 1": (1, Task, "predict", KeyError("planted")),
         "on_log": (0, Hooks, "on_log", SystemExit("planted")),
-        "opening the log": (0, run, "MetricsLog", KeyError("planted")),
-        "the curves": (0, run, "draw_curves", KeyError("planted")),
+        "opening the log": (0, reporting, "MetricsLog", KeyError("planted")),
+        "the curves": (0, reporting, "draw_curves", KeyError("planted")),
         "scoring": (0, Task, "score", KeyError("planted")),
     }
     with init_distributed(ProcessConfig(coordinator=address, num_processes=2, process_id=int(process_id))):

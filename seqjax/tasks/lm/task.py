@@ -11,6 +11,7 @@ import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.batching import LazyRows
+from seqjax.data.text.documents import Documents
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.data.text.windows import TrainingBatch, TrainingWindows
 from seqjax.models.language_model import LanguageModel, corrupt
@@ -19,6 +20,7 @@ from seqjax.tasks.base import BuiltInTask
 from seqjax.tasks.lm import data, scoring
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.inference import Inputs, TrainedModel
+from seqjax.tasks.lm.preview import preview
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
@@ -164,6 +166,18 @@ class Task(BuiltInTask):
         text = self.splits["valid"].head(_MAX_VALIDATION_TOKENS)
         streams = min(_MAX_VALIDATION_STREAMS, len(text.tokens) // _MIN_VALIDATION_STREAM_LENGTH)
         return state, self.evaluate(params, state, text, max(1, streams))
+
+    def text_summaries(self, params: Params, state: Any) -> dict[str, str]:
+        if self.config.objective == "masked":
+            return {}
+        return {"sample": preview(self.model, params, self.preprocessor, self._document_ends)}
+
+    @functools.cached_property
+    def _document_ends(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if not (config := self.config).has_documents:
+            return None
+        end = self.describe()["documents"]["end"]
+        return Documents(config.documents, config.document_separator, end).automaton(self.preprocessor)
 
     def amend(self, result: dict[str, Any]) -> dict[str, Any]:
         if charges_for_unknown(result["valid"]):
