@@ -25,7 +25,7 @@ def run(tmp_path_factory, text_file):
 
 def test_it_writes_the_usual_directory_and_repeats_from_its_flags(run, finished_run, cli, tmp_path):
     ours, usual = ({path.name.split(".")[0] for path in each.iterdir()} for each in (run, finished_run))
-    assert ours == usual
+    assert ours == usual - {"texts"}  # Only a network writes samples.
     result, before = json.loads((run / "result.json").read_text()), snapshot(run)
     assert (
         logged(run)[0]["valid_loss"] == result["valid"]["loss"] == pytest.approx(3 * math.log(4) / 5, rel=0.1)
