@@ -5,8 +5,6 @@ import json
 import logging
 import math
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,6 +24,7 @@ from seqjax.training.metrics_log import Row
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.parallel import DataParallel
 from seqjax.training.profiling import Profiler
+from seqjax.training.reporting import Reporter
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 from seqjax.training.step import MetricAccumulator, TrainState
 from seqjax.training.stepper import Stepper
@@ -38,7 +37,7 @@ _STEPS_BETWEEN_POLLS = 10
 
 
 def validate_start(
-    task: Task, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState
+    task: Task, parallel: DataParallel, checkpoints: Checkpoints, state: TrainState, reporter: Reporter
 ) -> tuple[TrainState, Progress]:
     """Validates and saves step 0, so that the starting weights can be the best checkpoint.
 
@@ -48,6 +47,7 @@ def validate_start(
     row = validation_row(metrics)
     if not math.isfinite(metrics["loss"]):  # Initial weights may overflow on a long text, and yet train.
         return state, Progress(last_row=to_json(row))
+    reporter.texts(0, parallel, fitted)
     progress = Progress(
         best_step=0,
         best_metric=_selection_metric(task, metrics),
@@ -66,7 +66,7 @@ def run_steps(
     checkpoints: Checkpoints,
     state: TrainState,
     progress: Progress,
-    report: Callable[[Row], None],
+    reporter: Reporter,
     signals: list[int],
 ) -> None:
     """Trains from `progress` until the last step or early stopping (both validated), or a signal. All save.
@@ -75,44 +75,50 @@ def run_steps(
     Only the first process reports and saves.
     """
     config = task.config
-    assert config.steps and config.eval_every and config.log_every and config.checkpoint_every
+    assert config.steps and config.eval_every and config.checkpoint_every
     schedule = schedule_state(config, progress.history)
     rate = jax.jit(lambda step: learning_rate(config, step))
+    progress = dataclasses.replace(
+        progress, decay_start=config.decay_start() if config.schedule == "wsd" else None
+    )
     poll_every = 1 if jax.process_count() == 1 else _STEPS_BETWEEN_POLLS
-    started, tokens, since = time.monotonic() - progress.seconds, 0, time.monotonic()
+    stopwatch, tokens, since = stepper.stopwatch, 0, progress.seconds
     for step in range(progress.step + 1, config.steps + 1):
         if _should_stop_early(config, progress):
             _log.info("Early stopping: %d validations found no better model (--patience).", config.patience)
             return
-        state, count = stepper.take(state, step, schedule, profiler if profiler.traces(step) else None)
+        if step in profiler.steps[:1]:
+            with stopwatch.paused():
+                profiler.start()
+        state, count = stepper.take(state, step, schedule, profiler if step in profiler.steps else None)
         if step in profiler.steps[-1:]:
-            writing = profiler.close()
-            started, since = started + writing, since + writing
+            with stopwatch.paused():
+                profiler.close()
         tokens += count
 
         last = step == config.steps
         stopping = step % poll_every == 0 and any(all_gather(bool(signals)))
         validating = last or step % config.eval_every == 0
-        logging = validating or step % config.log_every == 0
-        saving = last or stopping or step % config.checkpoint_every == 0
+        logging = validating or config.logs_at(step)
+        saving = last or stopping or step % config.checkpoint_every == 0 or step == progress.decay_start
         start = progress.last_row if step == 1 else None
         if not (logging or saving or start):
             continue
 
-        train_metrics = parallel.to_host(state.train_metrics)  # The loop's only wait for an accelerator.
-        paused = time.monotonic()
+        stopwatch.pause()  # It waits for an accelerator, as the steps in between do not.
+        train_metrics = parallel.to_host(state.train_metrics)
         if train_metrics.first_bad_step:
             raise _diverged("loss or its gradient", int(train_metrics.first_bad_step), config, checkpoints)
         row = {
             "step": step,
             **train_metrics.means(),
-            f"{stepper.unit}_per_second": tokens / (paused - since),
-            "seconds": paused - started,
+            f"{stepper.unit}_per_second": tokens / (stopwatch.seconds - since),
+            "seconds": stopwatch.seconds,
         }
         if not config.uses_optax:
             row["learning_rate"] = float(np.asarray(rate(step - 1)) * schedule.lr_scale)
         if start:
-            on_first_process(report, row | {"step": 0, "seconds": 0.0} | json.loads(start))
+            reporter.row(row | {"step": 0, "seconds": 0.0} | json.loads(start))
             progress = dataclasses.replace(progress, last_row=None)
         if logging:
             if validating:
@@ -120,20 +126,21 @@ def run_steps(
                 row |= validation_row(metrics)
                 if not math.isfinite(row["valid_loss"]):
                     raise _diverged("validation loss", step, config, checkpoints)
+                reporter.texts(step, parallel, state)
                 progress = _after_validation(config, progress, step, _selection_metric(task, metrics))
                 schedule = _announced(schedule, schedule_state(config, progress.history))
                 last = last or _should_stop_early(config, progress)
                 saving = saving or last or progress.best_step == step
-            on_first_process(report, row)
+            reporter.row(row)
             progress = dataclasses.replace(progress, last_row=to_json(row))
             empty = parallel.replicate(MetricAccumulator.empty(train_metrics.others))
-            state, tokens, since = state._replace(train_metrics=empty), 0, paused
+            state, tokens, since = state._replace(train_metrics=empty), 0, stopwatch.seconds
         if saving:
-            progress = dataclasses.replace(progress, step=step, seconds=time.monotonic() - started)
+            progress = dataclasses.replace(progress, step=step, seconds=stopwatch.seconds)
             _save(parallel.gather_state(state), progress, config, checkpoints)
         if stopping:
             return
-        since += time.monotonic() - paused
+        stopwatch.resume()
 
 
 def has_ended(config: TrainingConfig, progress: Progress) -> bool:

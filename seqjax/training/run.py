@@ -3,9 +3,8 @@
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
@@ -24,25 +23,24 @@ from seqjax.training.dry_run import describe_run
 from seqjax.training.finished import write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
-from seqjax.training.metrics_log import MetricsLog, Row, logged_rows
+from seqjax.training.metrics_log import MetricsLog, logged_rows
 from seqjax.training.parallel import DataParallel
 from seqjax.training.preparing import prepared
 from seqjax.training.profiling import Profiler
-from seqjax.training.progress_bar import show_progress
 from seqjax.training.record import (
     Identity,
     config_fingerprint,
     make_record,
 )
+from seqjax.training.reporting import OnLog, Reporter
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.signals import deferred_signals
 from seqjax.training.step import TrainState, compiler_options
 from seqjax.training.stepper import Stepper, Traced, trace_task
+from seqjax.training.stopwatch import Stopwatch
 from seqjax.training.stored import check_source
 from seqjax.training.task import Task
-
-OnLog: TypeAlias = Callable[[Row], None] | None
 
 _SIZES = ("hidden_size", "num_layers", "embedding_size")
 
@@ -139,13 +137,15 @@ def _take_steps(
             on_every_process(stepper.check, state, progress.step + 1, schedule)
         on_first_process(starting.set_up, task, identity.files, run, record)
         last = (config.steps or 0) if config.profile and rank() == 0 else 0
+        reporter = Reporter(task, run, on_log)
         with (
-            _reporting(task, run, progress, on_log) as report,
+            reporter.opened(progress),
             contextlib.closing(Profiler(run.path, range(progress.step + 1, last + 1))) as profiler,
         ):
             if on_first_process(needs_step_0):
-                state, progress = validate_start(task, parallel, checkpoints, state)
-            run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, report, signals)
+                state, progress = validate_start(task, parallel, checkpoints, state, reporter)
+            with stepper.stopwatch.running(progress.seconds):
+                run_steps(task, parallel, stepper, profiler, checkpoints, state, progress, reporter, signals)
     if signal_number := max(all_gather(signals[0] if signals else 0)):
         raise Interrupted(on_first_process(starting.how_to_resume, task, identity, run), signal_number)
     return on_first_process(finish)
@@ -155,8 +155,9 @@ def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict
     """For a model that has a closed form, and is logged as one step."""
     _log.info("Starting a run in %s.", run.path)
     starting.set_up(task, identity.files, run, make_record(task, identity, [device], None))
-    started, checkpoints = time.monotonic(), Checkpoints(run.path, run.check_claim)
-    found = task.fit()
+    stopwatch, checkpoints = Stopwatch(), Checkpoints(run.path, run.check_claim)
+    with stopwatch.running():
+        found = stopwatch.pending = task.fit()
     is_pair = isinstance(found, tuple) and len(found) == 2 and isinstance(found[0], dict)
     if not is_pair or not all(hasattr(x, "shape") for part in found for x in dict(part or {}).values()):
         raise UsageError(
@@ -168,7 +169,7 @@ def _fit(task: Task, identity: Identity, run: RunDirectory, device: Any) -> dict
     training = task.evaluate(params, state, task.splits["train"])
     loss = checked_metrics(training, f"{type(task).__name__}.evaluate")["loss"]
     scores = _scores(task, params, state, run)
-    row = {"step": 1, "loss": loss, "seconds": time.monotonic() - started} | validation_row(scores["valid"])
+    row = {"step": 1, "loss": loss, "seconds": stopwatch.seconds} | validation_row(scores["valid"])
     if losses := describe_divergence(row, None, task.max_loss):
         raise Diverged(f"the fit has diverged, with {losses}. Try a smaller model")
     run.check_claim()
@@ -214,39 +215,6 @@ def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainSt
     if config.fsdp:
         state = state._replace(optimizer=jax.device_get(compute(lambda state: state.optimizer)))
     return state
-
-
-@contextlib.contextmanager
-def _reporting(
-    task: Task, run: RunDirectory, progress: Progress, on_log: OnLog
-) -> Iterator[Callable[[Row], None]]:
-    """Yields what the first process does with each row. The curves are drawn however training ends."""
-    assert task.config.steps
-    shown = ["loss", task.select_by, *task.reported_metrics[:2]]
-    outputs: list[Callable[[Row], None]] = []
-
-    def draw() -> None:
-        if rows := list(logged_rows(run)):
-            run.write("curves.png", draw_curves(rows, Checkpoints(run.path).latest().best_step))
-
-    def begin(steps: int) -> None:
-        opened.callback(draw)
-        log = opened.enter_context(contextlib.closing(MetricsLog(run, progress.step, progress.last_row)))
-        outputs.extend(
-            filter(
-                None, [log.append, opened.enter_context(show_progress(progress.step, steps, shown)), on_log]
-            )
-        )
-
-    def report(row: Row) -> None:
-        run.check_claim()
-        for output in outputs:
-            output(row)
-
-    with contextlib.ExitStack() as opened:
-        on_first_process(begin, task.config.steps)
-        yield report
-        on_first_process(opened.close)
 
 
 @contextlib.contextmanager
