@@ -21,6 +21,7 @@ from seqjax.training.metrics import is_maximized
 from seqjax.training.migration import FORMAT_VERSION, misreading
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.outlines import outline
 from seqjax.training.source import source_difference
 from seqjax.training.splits import Source
 from seqjax.training.stored import check_task_outputs, stored_settings
@@ -56,10 +57,12 @@ def make_record(
         "data_files": {path: sha256 for source in sources.values() for path, sha256 in source.files.items()},
         "data_sha256": {name: source.sha256 for name, source in sources.items()},
         "implementation": implementation,
-        "git_commit": _git_commit(),
+        "git_commit": git_commit(),
         "settings": named | task_settings.own_settings(task) | identity.objects | config.as_dict(),
         "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
     }
+    if task.takes_steps:  # So that the model can be timed where its data is not.
+        record["first_batch"] = {"outline": outline(task._first_batch()), "tokens": task.count_tokens(0)}
     if not named:
         return record
     record["task"] = task_entry(task, record, [*identity.objects])
@@ -204,7 +207,7 @@ def _setting_differences(stored: TrainingConfig, config: TrainingConfig, steps_t
     ]
 
 
-def _git_commit() -> str | None:
+def git_commit() -> str | None:
     """The commit of seqjax's own checkout, if it runs from one."""
     root = Path(__file__).resolve().parents[2]
     if not (root / ".git").exists():
