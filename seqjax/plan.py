@@ -39,6 +39,8 @@ class Plan(NamedTuple):
         return next(choice for choice in self.choices if choice.use == use)
 
 
+# What "auto" stands for, so that a task that names no implementation can be timed on each.
+default_implementation = jax.make_user_context("auto")
 _recorded: contextvars.ContextVar[list[Plan] | None] = contextvars.ContextVar("plans", default=None)
 
 
@@ -81,6 +83,7 @@ def make_plan(
         raise ValueError(
             f"implementation is {implementation!r}; expected one of {', '.join(dispatch.IMPLEMENTATIONS)}"
         )
+    implementation = default_implementation.value if implementation == "auto" else implementation
     given = {name for name, value in options.items() if value is not None}
     call = _Call(
         "reference" if marks.inspecting.value else implementation,
