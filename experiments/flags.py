@@ -106,6 +106,7 @@ def _given(
                 flag_values[item.name].parser = _BooleanOrUnset()
         else:
             flags.DEFINE_string(item.name, None, "A setting.", flag_values)
+            flag_values[item.name].boolean = item.spec.is_switch
     flags.DEFINE_multi_string("flagfile", [], "A file of flags.", flag_values)
     try:
         quoted = [_QUOTED.sub(rf"\1={_JSON_FOLLOWS}", each) for each in arguments]

@@ -75,6 +75,8 @@ class Spec:
     defines_result: bool = True
     # A list that also takes the arguments that are not flags.
     positional: bool = False
+    # A text that may also be given as --name or --noname, which are "true" and "false".
+    is_switch: bool = False
 
 
 def setting(default: Any, help: str = "", **spec: Any) -> Any:
