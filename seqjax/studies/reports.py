@@ -39,7 +39,7 @@ def report(config: ReportConfig) -> str:
     if missing := [path for path in paths if not path.exists()]:
         raise UsageError(f"{missing[0]} does not exist")
     if all(path.is_file() for path in paths):
-        subject = Benchmarks(paths)
+        subject = Benchmarks(paths, config.metrics)
     elif stray := [path for path in paths if path.is_file()]:
         raise UsageError(f"{stray[0]} is a file, among directories. Give either runs or benchmark files")
     else:
