@@ -50,6 +50,11 @@ class Case:
     optimizer: str = "adamw"
 
     @property
+    def names(self) -> dict[str, str]:
+        """What its rows start with."""
+        return {"cell": self.label, "pass": self.kind, "shape": str(self.shape), "dtype": self.dtype}
+
+    @property
     def stack(self) -> Stack:
         return Stack([Bidirectional(self.cell) if self.bidirectional else self.cell] * self.num_layers)
 

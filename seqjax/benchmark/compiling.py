@@ -12,11 +12,12 @@ from seqjax.benchmark import launches, offline, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import Config
 from seqjax.benchmark.runner import Program, Unavailable, describe_failure
+from seqjax.benchmark.setups import describe_setup
 from seqjax.cells.precision import mixed_precision
 from seqjax.errors import UsageError, is_out_of_memory
 from seqjax.memory import check_fits
 from seqjax.models.cell_checks import check_takes_and_gives_arrays
-from seqjax.training.devices import describe_machine, on_device
+from seqjax.training.devices import on_device
 
 _log = logging.getLogger(__name__)
 
@@ -32,12 +33,11 @@ def run(config: Config) -> dict[str, Any]:
             check_fits(case.weight_bytes(), f"--shapes={case.shape}", "that or --num_layers")
         offline.compile_for(jax.numpy.sin, 0.0, target=target)  # The compiler's start is no row's cost.
         for number, case in enumerate(cases, 1):
-            _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
-            names = {"cell": case.label, "pass": case.kind, "shape": str(case.shape)}
+            _log.info("%d/%d  %s", number, len(cases), ", ".join(case.names.values()))
             with mixed_precision(case.dtype):
-                rows += [names | {"method": method} | _row(case, method, target) for method in methods]
+                rows += [case.names | {"method": method} | _row(case, method, target) for method in methods]
     return {
-        **describe_machine(devices),
+        **describe_setup(devices, [case.cell for case in cases]),
         "settings": config.with_preset().as_dict(),
         "rows": rows,
         "summary": [],

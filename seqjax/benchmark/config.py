@@ -2,15 +2,17 @@
 
 import dataclasses
 import itertools
-import re
+import math
+from collections.abc import Iterable
 from typing import Any, Self
 
-from seqjax.benchmark.cases import Case, Shape
+from seqjax.benchmark.cases import Case
 from seqjax.benchmark.offline import TARGETS
+from seqjax.benchmark.sizes import SIZES, check_count, parse_shapes, parse_sizes
 from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
-from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import RecurrentConfig
 from seqjax.settings import Section, setting
 from seqjax.training.devices import DeviceConfig
 
@@ -19,6 +21,7 @@ PEERS = ("flax", "torch", "cudnn")
 _LAYERS = {
     "cell": ("elman", "gru", "lstm"),
     "passes": ("forward", "training"),
+    "dtype": ("float32",),
     "num_layers": 1,
     "vocab_size": 65,
     "optimizer": "adamw",
@@ -32,7 +35,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "char_lm": _STEPS | {"shapes": ["64x32x256x64"]},
     "word_lm": _STEPS | {"shapes": ["20x20x200"], "num_layers": 2, "vocab_size": 10_000, "optimizer": "sgd"},
 }
-_MAX_ELEMENTS = 2**32
+# A run has its own.
+_OF_THE_MODEL = (
+    *("preset", "shapes", "cell", "cell_options", "num_layers", "bidirectional", "time_major"),
+    *("padding", "resets", "vocab_size", "optimizer", "compile_for"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +51,17 @@ class Config(DeviceConfig):
         section=Section.BENCHMARK,
     )
     shapes: tuple[str, ...] = setting(
-        (), "Shapes as TxBxH or TxBxHxD: steps, batch, hidden units, and input features if they are not H."
+        (),
+        "Shapes as TxBxH or TxBxHxD: steps, batch, hidden units, and input features if they are not H. "
+        "Any of them may be a range, as in 128x1..64x256.",
+    )
+    batch_size: tuple[str, ...] = setting(
+        (), "Batch sizes in place of the shapes' B: a,b,c, or a range LOW..HIGH, which doubles."
+    )
+    sequence_length: tuple[str, ...] = setting((), "Lengths in place of the shapes' T, given likewise.")
+    hidden_size: tuple[str, ...] = setting((), "Widths in place of the shapes' H, given likewise.")
+    workdir: str | None = setting(
+        None, "A run to time: its training step, its forward pass and its recurrent layers.", is_path=True
     )
     cell: tuple[str, ...] = setting(
         (), f"Cells to time: {', '.join(BY_NAME)} or module:Class. gru is both of its forms."
@@ -61,9 +78,9 @@ class Config(DeviceConfig):
     peers: tuple[str, ...] = setting(
         PEERS, "Baselines to compare with; cudnn is tried on NVIDIA devices only.", choices=PEERS
     )
-    dtype: str = setting(
-        "float32",
-        "The dtype of the matmuls' operands.",
+    dtype: tuple[str, ...] = setting(
+        (),
+        "The dtypes of the matmuls' operands. Default: float32, or that of --workdir.",
         choices=("float32", "bfloat16"),
         section=Section.MODEL,
     )
@@ -88,11 +105,35 @@ class Config(DeviceConfig):
         choices=tuple(TARGETS),
     )
 
+    def __post_init__(self) -> None:
+        """From Python, sizes may be numbers."""
+        for name in SIZES:
+            given = getattr(self, name)
+            each = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+            object.__setattr__(self, name, [*map(str, each)])
+        super().__post_init__()
+        for item in self.declarations():
+            value = getattr(self, item.name)
+            if item.is_list and item.name != "cell_options":
+                object.__setattr__(self, item.name, tuple(dict.fromkeys(value)))
+            if self.workdir and item.name in _OF_THE_MODEL and value != item.default:
+                raise UsageError(f"--workdir times a run as it is, so it takes no --{item.name}")
+        check_count(math.prod(map(len, self.sizes().values())))
+
+    def sizes(self) -> dict[str, list[int]]:
+        """Those that are given, by their flags."""
+        return {name: parse_sizes(name, getattr(self, name)) for name in SIZES if getattr(self, name)}
+
     def with_preset(self) -> Self:
+        if self.workdir:
+            return self
         unset = {name: value for name, value in PRESETS[self.preset].items() if not getattr(self, name)}
+        if "shapes" in unset and self.sizes():  # A curve holds the other sizes fixed.
+            unset["shapes"] = [unset["shapes"][len(unset["shapes"]) // 2]]
         return dataclasses.replace(self, **unset)
 
     def cases(self) -> list[Case]:
+        """Those that differ only in their dtype are neighbours. A run's are known only once it is read."""
         config = self.with_preset()
         if "step" in config.passes and (self.bidirectional or self.time_major or self.padding or self.resets):
             raise UsageError(
@@ -100,22 +141,16 @@ class Config(DeviceConfig):
             )
         if self.compile_for and self.profile:
             raise UsageError("--compile_for runs nothing, so it takes no --profile")
-        names = (
-            "dtype",
-            "num_layers",
-            "bidirectional",
-            "time_major",
-            "padding",
-            "resets",
-            "vocab_size",
-            "optimizer",
-        )
+        names = ("num_layers", "bidirectional", "time_major", "padding", "resets", "vocab_size", "optimizer")
         shared = {name: getattr(config, name) for name in names}
+        forms = [(name, *form) for name in config.cell for form in self._forms(name)]
+        shapes = parse_shapes(config.shapes, self.sizes())
+        check_count(len(forms) * len(config.passes) * len(shapes) * len(config.dtype))
         return [
-            Case(label, self._cell(name, options, shape.hidden), shape, kind, **shared)
-            for name in config.cell
-            for label, options in self._forms(name)
-            for kind, shape in itertools.product(config.passes, map(_parse_shape, config.shapes))
+            Case(label, _cell(name, options, shape.hidden, dtype), shape, kind, dtype, **shared)
+            for (name, label, options), kind, shape, dtype in itertools.product(
+                forms, config.passes, shapes, config.dtype
+            )
         ]
 
     def _forms(self, name: str) -> list[tuple[str, tuple[str, ...]]]:
@@ -123,19 +158,6 @@ class Config(DeviceConfig):
             return [(name, ()), ("gru reset_after=true", ("reset_after=true",))]
         return [(" ".join([name, *self.cell_options]), self.cell_options)]
 
-    def _cell(self, name: str, options: tuple[str, ...], hidden_size: int) -> Cell:
-        return RecurrentConfig(
-            cell=name, cell_options=options, hidden_size=hidden_size, dtype=self.dtype
-        ).make_cell()
 
-
-def _parse_shape(text: str) -> Shape:
-    if not re.fullmatch(r"[1-9]\d{0,9}(x[1-9]\d{0,9}){2,3}", text.lower()):
-        raise UsageError(
-            f"--shapes={text}: expected TxBxH or TxBxHxD in positive numbers, such as 128x32x256"
-        )
-    sizes = [int(size) for size in text.lower().split("x")]
-    shape = Shape(sizes[0], sizes[1], sizes[2], sizes[-1])
-    if max(sizes[2:]) > MAX_WIDTH or shape.steps * shape.batch * max(sizes[2:]) > _MAX_ELEMENTS:
-        raise UsageError(f"--shapes={text}: the limits are {MAX_WIDTH:,} for H and D, and 2^32 for T x B x H")
-    return shape
+def _cell(name: str, options: tuple[str, ...], hidden_size: int, dtype: str) -> Cell:
+    return RecurrentConfig(cell=name, cell_options=options, hidden_size=hidden_size, dtype=dtype).make_cell()

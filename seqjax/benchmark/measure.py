@@ -1,172 +1,133 @@
-"""Running the benchmark: build the runners, check that they agree, and time them."""
+"""Running the benchmark: time each case's runners in turns, and work out their figures."""
 
-import dataclasses
 import functools
+import itertools
 import logging
 import statistics
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from seqjax.benchmark import compiling, timing, with_cudnn, with_flax, with_seqjax, with_torch
+from seqjax.benchmark import compiling, layers, timing
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import PEERS, Config
-from seqjax.benchmark.runner import Runner, Unavailable, describe_failure
-from seqjax.cells.precision import mixed_precision
-from seqjax.errors import is_out_of_memory
+from seqjax.benchmark.runner import Entry
+from seqjax.benchmark.setups import describe_setup
+from seqjax.benchmark.with_run import RunModel, StoredRun
 from seqjax.memory import check_fits
 from seqjax.models.cell_checks import check_takes_and_gives_arrays
-from seqjax.training.devices import describe_machine, on_device
+from seqjax.training.devices import on_device
+from seqjax.training.task import Task
 
 _log = logging.getLogger(__name__)
 
-# Of the norm of the difference, relative to the norm of the scan's result.
-_FLOAT32_TOLERANCE = 2e-3
-_ROUNDED_TOLERANCE = 0.1
-_SHORT_STEPS = 16
+_Row = dict[str, Any]
 
 
-def run(config: Config) -> dict[str, Any]:
-    """Times every case, and returns what the JSON file holds."""
+def run(config: Config, *, task: Task | type[Task] | None = None, trust_code: bool = False) -> dict[str, Any]:
+    """Times every case, and returns what the JSON file holds.
+
+    `task` and `trust_code` open the run of `config.workdir`, as they do in `seqjax.load`.
+    """
     if config.compile_for:
         return compiling.run(config)
-    cases, rows = config.cases(), []
+    models: Sequence[RunModel] = []
+    if config.workdir:
+        with on_device(config):
+            stored = StoredRun(config.workdir, task, trust_code)
+            config = stored.with_defaults(config)
+            models, cases = stored.subjects(config)
+    else:
+        config, cases = config.with_preset(), config.cases()
     with on_device(config) as device:
         for case in cases:
             check_takes_and_gives_arrays(case.cell)
             check_fits(case.min_bytes(), f"--shapes={case.shape}", "that or --num_layers", device)
-        peak = timing.matmul_flops_per_second(device.platform, config.dtype)
-        for number, case in enumerate(cases, 1):
-            _log.info("%d/%d  %s, %s, %s", number, len(cases), case.label, case.kind, case.shape)
-            with mixed_precision(case.dtype):
-                rows += _measure(case, config, device, peak)
-        machine = describe_machine([device])
-    if torch := sys.modules.get("torch"):
-        machine["versions"]["torch"] = torch.__version__
-    return {
-        **machine,
-        "settings": config.with_preset().as_dict(),
-        "matmul_peak_gflops": peak / 1e9,
-        "rows": rows,
-        "summary": _summarise(rows),
-    }
+        peak = functools.cache(functools.partial(timing.matmul_flops_per_second, device.platform))
 
+        def entries(subject: Case | RunModel) -> list[Entry]:
+            if isinstance(subject, RunModel):
+                return subject.entries(config.implementation)
+            return layers.entries(subject, config, device, peak(subject.dtype))
 
-def _measure(case: Case, config: Config, device: Any, peak: float) -> list[dict[str, Any]]:
-    builders = _builders(case, config, device)
-    exact = case.dtype == "float32" and (device.platform == "cpu" or config.matmul_precision == "highest")
-    runners, notes, definitions = {}, {}, {}
-    for name, (variant, build) in builders.items():
-        try:
-            runner = build(variant)
-            if variant not in definitions:
-                definitions[variant] = (
-                    runner if name == "scan" else with_seqjax.build(variant, "scan")
-                ).results
-            tolerance, drift = _FLOAT32_TOLERANCE if exact else _ROUNDED_TOLERANCE, None
-            try:
-                _check(runner, definitions[variant], tolerance)
-            except Unavailable:
-                # The standard cells get weights under which rounding errors fade. Others may be chaotic.
-                if case.is_standard or case.shape.steps <= _SHORT_STEPS:
-                    raise
-                short = dataclasses.replace(variant, shape=variant.shape._replace(steps=_SHORT_STEPS))
-                _check(build(short), with_seqjax.build(short, "scan").results, tolerance)
-                drift = f"agrees with the scan over {_SHORT_STEPS} steps, and drifts from it over the whole"
-            runners[name] = runner
-            form = "timed with reset_after=true, the only form that it has" if variant != case else None
-            notes[name] = "; ".join(filter(None, [form, drift, runner.note])) or None
-        except Unavailable as error:
-            notes[name] = str(error)
-        except Exception as error:
-            if not (is_out_of_memory(error) or name in PEERS):
-                raise
-            notes[name] = describe_failure(error)
-
-    samples = timing.time_interleaved({name: entry.call for name, entry in runners.items()}, config.repeats)
-    if config.profile:
-        _trace(case, config.profile, {name: entry for name, entry in runners.items() if name not in PEERS})
-    medians = {name: statistics.median(seconds) for name, seconds in samples.items()}
-    rows = []
-    for name in sorted(builders, key=[*config.implementation, *PEERS].index):
-        row: dict[str, Any] = {
-            "cell": case.label,
-            "pass": case.kind,
-            "shape": str(case.shape),
-            "method": name,
-            "note": notes.get(name),
+        rows = _measure([*models, *cases], entries, config)
+        return {
+            **describe_setup([device], [*(each.task for each in models), *(each.cell for each in cases)]),
+            "settings": config.as_dict(),
+            "matmul_peak_gflops": {case.dtype: peak(case.dtype) / 1e9 for case in cases},
+            "rows": rows,
+            "summary": _summarise(rows),
         }
-        if name in runners:
-            row |= _figures(case, runners[name], samples[name], peak)
-            peers = [] if name in PEERS else [peer for peer in PEERS if peer in medians]
-            row["speedup"] = {peer: medians[peer] / medians[name] for peer in peers}
-        rows.append(row)
+
+
+def _measure(subjects: Sequence[Any], entries: Callable[[Any], list[Entry]], config: Config) -> list[_Row]:
+    """The dtypes of a case are compared, so they take turns too."""
+    by_case = itertools.groupby(subjects, lambda each: [each.names[n] for n in ("cell", "pass", "shape")])
+    groups, rows = [(names, list(group)) for names, group in by_case], []
+    for number, (names, group) in enumerate(groups, 1):
+        _log.info("%d/%d  %s", number, len(groups), ", ".join(names))
+        rows += _timed([entry for subject in group for entry in entries(subject)], "-".join(names), config)
     return rows
 
 
-def _builders(case: Case, config: Config, device: Any) -> dict[str, tuple[Case, Callable[[Case], Runner]]]:
-    peers: dict[str, Callable[[Case], Runner]] = {
-        "flax": with_flax.build,
-        "torch": lambda case: with_torch.build(case, device.platform, config.matmul_precision),
+def _timed(entries: list[Entry], name: str, config: Config) -> list[_Row]:
+    keys = [(entry.row["method"], entry.row["dtype"]) for entry in entries]
+    calls = {
+        " ".join(key): entry.runner.call for key, entry in zip(keys, entries, strict=True) if entry.runner
     }
-    if "nvidia" in device.device_kind.lower() or "cuda" in device.client.platform_version.lower():
-        peers["cudnn"] = lambda case: with_cudnn.build(case, config.matmul_precision)
-    # The scan goes first, since the others are checked against it.
-    ours = sorted(config.implementation, key=lambda name: name != "scan")
-    return {
-        **{name: (case, functools.partial(with_seqjax.build, implementation=name)) for name in ours},
-        **{name: (case.as_peers_have_it(), peers[name]) for name in config.peers if name in peers},
-    }
+    samples = timing.time_interleaved(calls, config.repeats)
+    if config.profile:
+        # Apart from the timed calls, which tracing would slow.
+        with jax.profiler.trace(f"{config.profile}/{name.replace(' ', '-')}"):
+            for label in (label for label in calls if not label.startswith(PEERS)):
+                with jax.profiler.TraceAnnotation(f"seqjax {label}"):
+                    calls[label]()
+    rows, first = [], config.dtype[0]
+    for (method, dtype), entry in zip(keys, entries, strict=True):
+        baselines = {peer: f"{peer} {dtype}" for peer in PEERS if method not in PEERS}
+        baselines |= {first: f"{method} {first}"} if dtype != first else {}
+        theirs = {baseline: samples[label] for baseline, label in baselines.items() if label in samples}
+        rows.append(entry.row | _figures(entry, samples.get(f"{method} {dtype}", []), theirs))
+    return rows
 
 
-def _check(runner: Runner, expected: dict[str, np.ndarray], tolerance: float) -> None:
-    for name, values in expected.items():
-        difference, size = np.linalg.norm(runner.results[name] - values), np.linalg.norm(values)
-        # An update is a small difference of two losses, and carries the rounding of both.
-        rounding = 1e-6 * np.linalg.norm(expected.get("losses", 0))
-        if not difference <= tolerance * size + rounding:
-            raise Unavailable(
-                f"not timed: its {name} differ from the scan's by {difference / size:.1e} of their norm"
-            )
-
-
-def _figures(case: Case, runner: Runner, samples: list[float], peak: float) -> dict[str, Any]:
+def _figures(entry: Entry, samples: list[float], baselines: dict[str, list[float]]) -> _Row:
+    if entry.runner is None:
+        return {}
     low, median, high = map(float, np.percentile(samples, [25, 50, 75]))
+    speedups = {name: statistics.median(theirs) / median for name, theirs in baselines.items()}
+    stds = {
+        name: timing.product_std(*map(timing.relative_std, (samples, theirs)))
+        for name, theirs in baselines.items()
+    }
     return {
-        "implementation": runner.implementation,
+        "implementation": entry.runner.implementation,
         "seconds": median,
         "spread": (high - low) / median,
         "samples": samples,
-        "tokens_per_second": case.real_tokens() / median,
-        "gflops": case.flops() / median / 1e9,
-        "share_of_peak": case.flops() / median / peak,
-        "compile_seconds": runner.compile_seconds,
-        "memory_bytes": runner.memory_bytes,
+        **{name: amount / median for name, amount in entry.work.items()},
+        "compile_seconds": entry.runner.compile_seconds,
+        "memory_bytes": entry.runner.memory_bytes,
+        "speedup": speedups,
+        "speedup_std": {name: std and std * speedups[name] for name, std in stds.items()},
     }
 
 
-def _trace(case: Case, directory: str, runners: dict[str, Runner]) -> None:
-    """Apart from the timed calls, which tracing would slow."""
-    with jax.profiler.trace(f"{directory}/{case.label.replace(' ', '-')}-{case.kind}-{case.shape}"):
-        for name, runner in runners.items():
-            with jax.profiler.TraceAnnotation(f"seqjax {name}"):
-                runner.call()
-
-
-def _summarise(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    groups: dict[tuple[str, ...], list[float]] = {}
-    for row in rows:
+def _summarise(rows: list[_Row]) -> list[_Row]:
+    groups: dict[tuple[str, ...], list[tuple[float, float | None]]] = {}
+    for row in (row for row in rows if row["method"] not in PEERS):
         for peer, speedup in row.get("speedup", {}).items():
-            groups.setdefault((row["cell"], row["pass"], row["method"], peer), []).append(speedup)
-    return [
-        dict(zip(("cell", "pass", "method", "peer"), key, strict=True))
-        | {
-            "geometric_mean": statistics.geometric_mean(speedups),
-            "lowest": min(speedups),
-            "shapes": len(speedups),
-        }
-        for key, speedups in groups.items()
-    ]
+            key = (row["cell"], row["pass"], row["dtype"], row["method"], peer)
+            groups.setdefault(key, []).append((speedup, row["speedup_std"][peer]))
+    summary = []
+    for key, found in groups.items():
+        mean, lowest = statistics.geometric_mean(x for x, _ in found), min(found, key=lambda each: each[0])
+        relative = timing.product_std(*(std and std / x for x, std in found))
+        summary.append(
+            dict(zip(("cell", "pass", "dtype", "method", "peer"), key, strict=True))
+            | {"geometric_mean": mean, "geometric_mean_std": relative and mean * relative / len(found)}
+            | {"lowest": lowest[0], "lowest_std": lowest[1], "shapes": len(found)}
+        )
+    return summary

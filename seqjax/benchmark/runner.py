@@ -32,6 +32,15 @@ class Runner:
     note: str | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A row before it is timed."""
+
+    row: dict[str, Any]  # its cell, pass, shape, dtype, method and note
+    runner: Runner | None  # if it can run
+    work: dict[str, float]  # what one call does, by the name of the rate
+
+
 def describe_failure(error: Exception) -> str:
     if is_out_of_memory(error):
         return "out of memory"

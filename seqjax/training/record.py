@@ -20,8 +20,8 @@ from seqjax.training.devices import describe_machine
 from seqjax.training.metrics import is_maximized
 from seqjax.training.migration import FORMAT_VERSION, misreading
 from seqjax.training.optimizers import learning_rate
-from seqjax.training.run_directory import RunDirectory
 from seqjax.training.outlines import outline
+from seqjax.training.run_directory import RunDirectory
 from seqjax.training.source import source_difference
 from seqjax.training.splits import Source
 from seqjax.training.stored import check_task_outputs, stored_settings

@@ -64,4 +64,4 @@ def test_the_command_reports_a_users_cell_beside_flax(cli, tmp_path):
     assert auto["implementation"] == "scan" and "no method linear_form" in associative["note"]
     assert (auto["launches"], auto["memory_bytes"]) == (scan["launches"], scan["memory_bytes"])
     assert 4 <= scan["launches_per_step"] == scan["launches"] / 40 <= 6 < flax["launches_per_step"]
-    assert f"{flax['launches_per_step']:.2f}" in table and flax["compile_seconds"] > 0
+    assert f"{flax['launches']:,}" in table and flax["compile_seconds"] > 0

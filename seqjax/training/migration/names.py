@@ -38,8 +38,14 @@ def migrated_translator_facts(facts: dict[str, Any]) -> dict[str, Any]:
     return _renamed(facts, {"stretch": "length_ratio"})
 
 
-def migrated_benchmark_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [_renamed(row, _BENCHMARK_KEYS) for row in rows]
+def migrated_benchmark(results: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one dtype, and did not tell its code. It ran on the same code only as its like."""
+    if "code" in results:
+        return results
+    rows = [
+        {"dtype": results["settings"]["dtype"]} | _renamed(row, _BENCHMARK_KEYS) for row in results["rows"]
+    ]
+    return results | {"rows": rows, "code": {"seqjax": None}, "environment": {}}
 
 
 def _is_format_1(metadata: dict[str, Any]) -> bool:
