@@ -116,7 +116,7 @@ def _figures(entry: Entry, samples: list[float], baselines: dict[str, list[float
 
 
 def _summarise(rows: list[_Row]) -> list[_Row]:
-    groups: dict[tuple[str, ...], list[tuple[float, float | None]]] = {}
+    groups: dict[Any, list[tuple[float, float | None]]] = {}
     for row in (row for row in rows if row["method"] not in PEERS):
         for peer, speedup in row.get("speedup", {}).items():
             key = (row["cell"], row["pass"], row["dtype"], row["method"], peer)

@@ -30,6 +30,7 @@ from seqjax.tasks import load_run
 from seqjax.training import splits, task_settings
 from seqjax.training.objective import Padded, loss_of
 from seqjax.training.outlines import ROWS, drawn
+from seqjax.training.own_optimizer import OptaxOptimizer
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.step import compiler_options, make_train_step
 from seqjax.training.stepper import trace_task
@@ -90,8 +91,8 @@ class RunModel:
     @contextlib.contextmanager
     def _using(self, implementation: str) -> Iterator[Task]:
         """A step has one batch, whatever the run accumulates. Only a step needs the run's optimiser."""
-        own = {"implementation": implementation} if hasattr(self.task.config, "implementation") else {}
-        own |= {} if self.names.get("pass") == "step" else {"optimizer": "sgd"}
+        own: dict[str, Any] = {} if self.names.get("pass") == "step" else {"optimizer": "sgd"}
+        own |= {"implementation": implementation} if hasattr(self.task.config, "implementation") else {}
         task = self.task._with(dataclasses.replace(self.task.config, accumulation_steps=1, **own))
         vars(task)["_first_batch"] = lambda: self.batch
         with plan.default_implementation(implementation):
@@ -99,6 +100,8 @@ class RunModel:
 
     def _runner(self, implementation: str) -> Runner:
         with self._using(implementation) as task:
+            if task.config.uses_optax and not isinstance(task.config.optimizer, OptaxOptimizer):
+                raise Unavailable("its Optax optimiser can only be given in Python, in the config of `task`")
             jax.clear_caches()  # Only a first tracing shows the plans.
             traced = trace_task(task, self.trained.run.pinned())
             if implementation != "auto" and implementation not in plan.describe(traced.plans):
@@ -125,14 +128,14 @@ class StoredRun:
             self._task = task_settings.from_stored(task or type(self._trained.task), self._record["settings"])
         # No run can store one of Optax's.
         own = task.config.optimizer if isinstance(task, Task) and task.config.uses_optax else None
-        self._optimizer = {"optimizer": own} if own else {}
+        self._optimizer: dict[str, Any] = {"optimizer": own} if own else {}
         if not self._trained.task.takes_steps:
             raise UsageError(f"the model of {workdir} is fitted without steps, so it has none to time")
 
     def with_defaults(self, config: Config) -> Config:
         """What `config` leaves alone is as the run has it."""
         ours, left = self._task.config, Config()
-        defaults = {
+        defaults: dict[str, Any] = {
             "dtype": [ours.dtype],
             "passes": ["forward", "training", "step"],
             "implementation": [getattr(ours, "implementation", "auto"), *left.implementation],
@@ -173,23 +176,31 @@ class StoredRun:
         models.sort(key=lambda model: model.names["pass"])
         return models, sorted(cases.values(), key=lambda case: (case.label, case.kind, case.shape))
 
+    @functools.cached_property
+    def _prepared(self) -> RunModel | Exception:
+        """As it was trained, so that a failure is the data's and no size's."""
+        try:
+            return self._on_its_data({})
+        except (UsageError, OSError) as error:
+            return error
+
+    def _on_its_data(self, sizes: dict[str, int]) -> RunModel:
+        task = task_settings.with_flags(self._task, sizes).prepare(self._run)
+        return RunModel(self._trained, task, task._first_batch(), task.count_tokens(0), None)
+
     def _sized(self, sizes: dict[str, int]) -> RunModel:
         """With its first batch, or a random one of that shape if the data cannot be read."""
-        task = task_settings.with_flags(self._task, sizes)
-        try:
-            task = task.prepare(self._run)
-            return RunModel(self._trained, task, task._first_batch(), task.count_tokens(0), None)
-        except (UsageError, OSError) as error:
-            first = self._record.get("first_batch")
-            if first is None or "sequence_length" in sizes:
-                needs = "--sequence_length" if first else "a run that stored no outline of a batch"
-                raise UsageError(f"{error}. To be timed, {needs} needs the training data") from error
-            note = f"on a random batch in the shape of the run's first, without the data: {error}"
-        task = task_settings.with_flags(self._trained.task, sizes)
+        if isinstance(found := self._prepared, RunModel):
+            return self._on_its_data(sizes) if sizes else found
+        if (first := self._record.get("first_batch")) is None or "sequence_length" in sizes:
+            needs = "--sequence_length" if first else "a run that stored no outline of a batch"
+            raise UsageError(f"{found}. To be timed, {needs} needs the training data") from found
+        task, batch = task_settings.with_flags(self._trained.task, sizes), drawn(first["outline"], "inputs")
         rows = task.config.batch_size
-        batch = splits.take(drawn(first["outline"], "inputs"), np.arange(rows) % ROWS)
+        check_fits(tree_bytes(batch) * rows // ROWS, "a batch", "--batch_size")
         tokens = first["tokens"] and first["tokens"] * rows / self._task.config.batch_size
-        return RunModel(self._trained, task, batch, tokens, note)
+        note = f"on a random batch in the shape of the run's first, without the data: {found}"
+        return RunModel(self._trained, task, splits.take(batch, np.arange(rows) % ROWS), tokens, note)
 
 
 def _steps(step: Any, state: Any, batch: Padded, schedule: Any) -> Program:
@@ -210,9 +221,9 @@ def _steps(step: Any, state: Any, batch: Padded, schedule: Any) -> Program:
 def _forward(task: Task, state: Any, batch: Padded) -> Program:
     arguments = state.params, state.buffers, state.carry, batch
 
-    def loss(*given: Any) -> jax.Array:
+    def loss(params: Any, buffers: Any, carry: Any, batch: Padded) -> jax.Array:
         with mixed_precision(task.config.dtype):
-            return loss_of(task, *given, key=None)[1].metrics["loss"]
+            return loss_of(task, params, buffers, carry, batch, None)[1].metrics["loss"]
 
     def start(compiled: Any) -> Any:
         return lambda: compiled(*arguments).block_until_ready(), {"losses": np.array(compiled(*arguments))}
@@ -225,12 +236,16 @@ def _cases(layer: Any, shape: Shape, dtype: str) -> Iterator[Case]:
     if isinstance(layer, Stack):
         for each in layer.layers:
             yield from _cases(each, shape, dtype)
-            shape = shape._replace(features=each.output_size)  # type: ignore[arg-type]
+            shape = shape._replace(features=each.output_size)
         return
     is_twice = isinstance(layer, Bidirectional) and layer.forward == layer.backward
     cell: Any = layer.forward if is_twice else layer
     sizes = shape.features, getattr(cell, "hidden_size", None), cell.output_size
-    if isinstance(cell, Cell) and all(isinstance(size, int) for size in sizes):
+    if (
+        isinstance(cell, Cell)
+        and dataclasses.is_dataclass(cell)
+        and all(isinstance(size, int) for size in sizes)
+    ):
         rounds = {field.name: field.default for field in dataclasses.fields(cell) if field.name == "dtype"}
         name, options = named_cells.describe(dataclasses.replace(cell, **rounds))
         label = " ".join([name, *options])
@@ -239,8 +254,8 @@ def _cases(layer: Any, shape: Shape, dtype: str) -> Iterator[Case]:
 
 
 def _model_shape(layers: list[Case], given: dict[str, int], rows: int) -> str:
-    """T and H are those of the widest layer, unless they are given."""
-    steps, _, hidden, _ = max((case.shape for case in layers), key=lambda s: (s[2], s[0]), default="----")
+    """T and H are those of the last layer, unless they are given."""
+    steps, _, hidden, _ = layers[-1].shape if layers else ("-",) * 4
     return f"{given.get('sequence_length', steps)}x{rows}x{given.get('hidden_size', hidden)}"
 
 

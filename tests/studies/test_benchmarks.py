@@ -156,11 +156,11 @@ def test_curves_have_error_bars_on_log_axes(write):
         row(x, 2 * x, 3 * x, shape=s, dtype=d) for s, x in shapes.items() for d in ("float32", "bfloat16")
     ]
     figure = Benchmarks([write("a", *rows)]).draw()
-    assert [axes.get_xlabel() for axes in figure.axes] == ["Batch size", "Sequence length"]
+    assert [axes.get_xlabel() for axes in figure.axes] == ["Sequence length", "Batch size"]
     assert {(axes.get_xscale(), axes.get_yscale(), len(axes.containers)) for axes in figure.axes} == {
         ("log", "log", 2)
     }
-    line, _, (bars,) = figure.axes[0].containers[0]
+    line, _, (bars,) = figure.axes[1].containers[0]
     np.testing.assert_allclose(line.get_xydata(), [[1, 2], [2, 4], [4, 8]])
     np.testing.assert_allclose(np.array(bars.get_segments())[..., 1], [[1, 3], [2, 6], [4, 12]])
 

@@ -9,7 +9,8 @@ from seqjax.studies.figures import Figures
 
 _AXES = {"T": "Sequence length", "B": "Batch size", "H": "Hidden size", "D": "Input size"}
 _COLOURS, _DASHES = 7, ("-", "--", ":", "-.")  # LINE_STYLES has that many colours
-_MAX_LINES, _MAX_TICKS, _MAX_COLUMNS = 8, 9, 3
+_MAX_LINES, _MAX_COLUMNS = 8, 3
+_DIGITS_ACROSS = 36  # that fit under an axis
 
 
 class Point(NamedTuple):
@@ -23,7 +24,7 @@ class Point(NamedTuple):
 
 class _Curve(NamedTuple):
     axis: str | None
-    fixed: str
+    fixed: tuple[str, ...]  # the other sizes
     places: dict[str, int]  # of its shapes, on that axis
 
 
@@ -64,7 +65,7 @@ def draw(points: Sequence[Point], label: str) -> Any:
             below = [
                 min(std, 0.9 * mean) for mean, std in zip(means, stds, strict=True)
             ]  # The axis has no 0.
-            style = styles[line] | ({} if curve.axis else {"linestyle": "none"})
+            style: dict[str, Any] = styles[line] | ({} if curve.axis else {"linestyle": "none"})
             handles[line] = axes.errorbar(
                 [x + shift for x in xs], means, [below, stds], capsize=1.5, elinewidth=0.8, **style
             )
@@ -86,41 +87,44 @@ def draw(points: Sequence[Point], label: str) -> Any:
 def _curves(shapes: Sequence[str]) -> list[_Curve]:
     """The longest that cover the shapes. D is a size of its own unless it always equals H."""
     sizes = {shape: shape.split("x") for shape in shapes}
-    count, groups = min(len(_AXES), max(map(len, sizes.values()))), dict[tuple[str, str], dict[str, int]]()
+    count, groups = min(len(_AXES), max(map(len, sizes.values()))), dict[Any, dict[str, int]]()
     for index, axis in enumerate([*_AXES][:count]):
         for shape, parts in sizes.items():
             named = dict(zip(_AXES, [*parts, *parts[-1:] * count][:count], strict=False))
             if named[axis].isdecimal() and (index < 3 or parts[3:]):
-                fixed = ", ".join(f"{n} = {size}" for n, size in named.items() if n != axis and size != "-")
+                fixed = tuple(f"{n} = {size}" for n, size in named.items() if n != axis and size != "-")
                 groups.setdefault((axis, fixed), {})[shape] = int(named[axis])
     curves, left = [], dict.fromkeys(sizes)
     for key, places in sorted(groups.items(), key=lambda item: -len(item[1])):
         if len(places) > 1 and left.keys() & places:
-            curves.append(_Curve(*key, places))
+            curves.append(_Curve(key[0], key[1], places))
             left = {shape: None for shape in left if shape not in places}
     if left and all(len(curve.places) < 3 for curve in curves):  # These are pairs by chance.
         curves, left = [], dict.fromkeys(sizes)
-    return curves + [_Curve(None, "", {shape: n for n, shape in enumerate(left)})] * bool(left)
+    return curves + [_Curve(None, (), {shape: n for n, shape in enumerate(left)})] * bool(left)
 
 
 def _panels(points: Sequence[Point]) -> dict[Any, _Panel]:
-    """Cells, and then the sizes that are held fixed, share a panel while its lines stay few."""
-    curves = _curves([point.shape for point in points])
-    placed = [(point, curve) for point in points for curve in curves if point.shape in curve.places]
-    cells, fixed = {point.cell for point in points}, {curve.fixed for curve in curves}
-    count = len({(point.method, point.side) for point in points})
-    by_cell = len(cells) > 1 and count * len(cells) <= _MAX_LINES
-    count *= len(cells) if by_cell else 1
-    by_size = len({curve.axis for curve in curves}) == 1 < len(fixed) and count * len(fixed) <= _MAX_LINES
+    """Cells with the same curves, and then the sizes held fixed, share a panel while its lines stay few."""
+    cells = dict.fromkeys(point.cell for point in points)
+    curves = {cell: _curves([point.shape for point in points if point.cell == cell]) for cell in cells}
+    first, methods = curves[points[0].cell], {point.method for point in points}
+    is_alike = all(each == first for each in curves.values()) and all(curve.axis for curve in first)
+    most = min(_COLOURS, _MAX_LINES // len({point.side for point in points})) // len(methods)
+    by_cell = is_alike and 1 < len(cells) <= most
+    most //= len(cells) if by_cell else 1
+    by_size = is_alike and len({curve.axis for curve in first}) == 1 < len(first) <= most
+    moved = {size for curve in first if by_size for size in curve.fixed}
+    moved -= {size for size in moved if all(size in curve.fixed for curve in first)}
     panels: dict[Any, _Panel] = {}
-    for point, curve in placed:
-        cell = as_label(point.cell, 50)
-        line = ", ".join([point.cell] * by_cell + [point.method] + [curve.fixed] * by_size), point.side
-        parts = ", ".join([cell] * (not by_cell) + [point.kind]), "" if by_size else curve.fixed
+    for point, curve in ((p, curve) for p in points for curve in curves[p.cell] if p.shape in curve.places):
+        names = [point.cell] * by_cell + [point.method] + [size for size in curve.fixed if size in moved]
+        subject = [as_label(point.cell, 50)] * (not by_cell) + [point.kind]
+        parts = ", ".join(subject), ", ".join(size for size in curve.fixed if size not in moved)
         key = "\n".join(filter(None, parts)), curve.axis, "" if by_cell else point.cell
         shared, lines = panels.setdefault(key, (curve._replace(places={}), {}))
         shared.places.update(curve.places)
-        lines.setdefault(line, {})[curve.places[point.shape]] = point.value
+        lines.setdefault((", ".join(names), point.side), {})[curve.places[point.shape]] = point.value
     return panels
 
 
@@ -144,7 +148,7 @@ def _lay_out(axes: Any, curve: _Curve, label: str, lowest: float) -> None:
         sizes = sorted({*curve.places.values()})
         axes.set_xscale("log", base=2)
         # The sizes themselves, as far as their labels have room.
-        ticks, room = sizes[:1], (sizes[-1] / sizes[0]) ** (0.99 / (_MAX_TICKS - 1))
+        ticks, room = sizes[:1], (sizes[-1] / sizes[0]) ** ((len(str(sizes[-1])) + 1) / _DIGITS_ACROSS)
         for size in sizes[1:]:
             ticks += [size] * (size >= ticks[-1] * room)
         axes.set_xticks(ticks, [*map(str, ticks)])
