@@ -96,8 +96,8 @@ def test_a_run_is_only_read_and_needs_no_data(cli, tmp_path):
     shape = f"{config.sequence_length}x{config.batch_size}x{config.hidden_size}"
     assert [(model.names["shape"], model.note) for model in models] == [(shape, None)] * 2
     assert [(case.label, case.dtype) for case in cases] == [("lstm", "float32"), ("lstm", "bfloat16")]
-    with pytest.raises(UsageError, match="batch_size"):  # That is no reason to do without the data.
-        subjects(str(run), batch_size=2**20)
+    with pytest.raises(UsageError, match=r"tokens in a step$"):  # No reason to do without the data.
+        subjects(str(run), batch_size=2**20, sequence_length=32)
     text.unlink()
     flags = "--passes=step", "--repeats=1", "--implementation=scan", "--noplot", f"--output={tmp_path}/b.json"
     assert cli("benchmark", f"--workdir={run}", *flags)[0] == 0

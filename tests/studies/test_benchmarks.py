@@ -10,7 +10,7 @@ import pytest
 import seqjax
 from seqjax.benchmark import setups
 from seqjax.errors import UsageError
-from seqjax.studies.benchmarks import Benchmarks
+from seqjax.studies.benchmarks import Benchmarks, print_tables
 
 # As the first release wrote it.
 OLD = Path(__file__).with_name("benchmark_format_1.json")
@@ -169,3 +169,12 @@ def test_unrelated_shapes_are_listed(write):
     shapes = ["128x32x64", "35x20x192", "128x32x256"]
     (axes,) = Benchmarks([write("a", *(row(1, 2, shape=shape) for shape in shapes))]).draw().axes
     assert [label.get_text() for label in axes.get_xticklabels()] == shapes
+
+
+def test_launches_are_shown_where_nothing_was_timed(write, capsys):
+    names = {name: value for name, value in row(1).items() if isinstance(value, str)}
+    counted = names | {"note": None, "launches": 1234, "launches_per_step": 4.625, "compile_seconds": 1.2345}
+    path = write("a", counted, settings={"compile_for": "h100"}, summary=[])
+    print_tables(json.loads(path.read_text()))
+    assert capsys.readouterr().out.split()[-3:] == ["4.625", "1,234", "1.2"]
+    assert only_row(path)["launches a step"].mean == 4.625
