@@ -67,7 +67,7 @@ def report(config: ReportConfig) -> str:
             raise UsageError(
                 f"--{'by' if config.by else 'against'} is for runs, and these are benchmark files"
             )
-        benchmarks = Benchmarks(paths)
+        benchmarks = Benchmarks(paths, config.metrics)
         return _write(config, benchmarks, benchmarks.draw)
     if stray := [path for path in paths if path.is_file()]:
         raise UsageError(f"{stray[0]} is a file, among directories. Give either runs or benchmark files")
