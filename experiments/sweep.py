@@ -76,7 +76,7 @@ def _sweep(command: str = "", *arguments: str) -> None:
         # On the command line, either form of a flag displaces the other from a flagfile.
         name, excluded = f"vary_{item.name}", item.spec.excludes
         own.append(dataclasses.replace(item, spec=dataclasses.replace(item.spec, excludes=(name, *excluded))))
-        others = [*displaced_by({item.name: True}, {each.name: each for each in swept})]
+        others = [item.name, *displaced_by({item.name: True}, {each.name: each for each in swept})]
         varied[item.name] = Declaration(name, str, True, False, (), Spec("Values to try.", excludes=others))
     of_the_sweep = [*Output.declarations(), *SweepConfig.declarations(), _FLAGFILES, *varied.values()]
     values = trusting.given(arguments, known := [*of_the_sweep, *naming, *own])

@@ -25,6 +25,7 @@ from seqjax.training.task import Task
 from seqjax.training.task_settings import NamedTask
 
 _TENSORBOARD_EXTRAS = ("torch", "google.cloud.storage", "boto3", "comet_ml")
+_OF_THE_LENGTH = ("steps", "epochs", "average_start")
 
 _log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def describe_flags(command: str, arguments: Sequence[str], groups: Sequence[type
 
 def _run_to_resume(command: str, arguments: Sequence[str]) -> tuple[str, list[str]]:
     """The command and the flags of the run in --workdir, unless the arguments describe a run themselves."""
-    free = [item for item in TrainingConfig.declarations() if item.name in {"steps", "epochs", *INCIDENTAL}]
+    free = [item for item in TrainingConfig.declarations() if item.name in {*_OF_THE_LENGTH, *INCIDENTAL}]
     naming = NamedTask.declarations() if command == Task.command else []
     try:
         values = flags.given(arguments, [*Launch.declarations(), *naming, *free])

@@ -148,14 +148,14 @@ def bookkeeping_cost() -> None:
 
         return call
 
-    rows: list[dict[str, Any]] = []
+    started = time.perf_counter()
     with (
         tempfile.TemporaryDirectory() as workdir,
         mock.patch.object(loop, "_save", timed(loop._save)),
         mock.patch.object(MetricsLog, "append", timed(MetricsLog.append)),
     ):
-        result = lm.train(lm.Config(dataset="tinyshakespeare"), workdir, on_log=rows.append)
-    seconds, loss = rows[-1]["seconds"], result["valid"]["loss"]
+        result = lm.train(lm.Config(dataset="tinyshakespeare"), workdir)
+    seconds, loss = time.perf_counter() - started, result["valid"]["loss"]
     print(f"checkpoints and logging: {sum(spent) / seconds:.1%} of a {seconds:.0f} s run to loss {loss:.3f}")
 
 

@@ -29,8 +29,9 @@ from seqjax.models.trust import trusting
 from seqjax.tasks import load_run
 from seqjax.training import splits, task_settings
 from seqjax.training.objective import Padded, loss_of
-from seqjax.training.outlines import ROWS, drawn
+from seqjax.training.outlines import drawn, outlined_arrays
 from seqjax.training.own_optimizer import OptaxOptimizer
+from seqjax.training.reading_once import reading_once
 from seqjax.training.schedule_state import schedule_state
 from seqjax.training.step import compiler_options, make_train_step
 from seqjax.training.stepper import trace_task
@@ -156,9 +157,10 @@ class StoredRun:
         identity = digest([json.dumps(self._record["settings"], sort_keys=True).encode()])
         names = {"cell": f"run {self._run.path.name}", "run": identity}
         models, cases = list[RunModel](), dict[tuple[str, ...], Case]()
-        for values in itertools.product(*sizes.values()):
-            given = dict(zip(sizes, values, strict=True))
-            sized = self._sized(given)
+        points = [dict(zip(sizes, values, strict=True)) for values in itertools.product(*sizes.values())]
+        with reading_once():
+            each_size = [*map(self._sized, points)]
+        for given, sized in zip(points, each_size, strict=True):
             for dtype in config.dtype:
                 task = sized.task._with(
                     dataclasses.replace(sized.task.config, dtype=dtype, **self._optimizer)
@@ -179,28 +181,47 @@ class StoredRun:
     @functools.cached_property
     def _prepared(self) -> RunModel | Exception:
         """As it was trained, so that a failure is the data's and no size's."""
+        # Without a file, a task may fall back on a named data set.
+        if (
+            not getattr(self._task, "in_memory", True)
+            and {"train": [], "dataset": None}.items() <= self._record["settings"].items()
+        ):
+            return UsageError("the run was given its data in Python")
         try:
-            return self._on_its_data({})
+            model = self._on_its_data({})
         except (UsageError, OSError) as error:
             return error
+        found, stored = model.task.sources(), self._record["data_sha256"]
+        if any(found[name].sha256 != stored[name] for name in found.keys() & stored.keys()):
+            return UsageError("the data has changed since the run was trained")
+        return model
 
     def _on_its_data(self, sizes: dict[str, int]) -> RunModel:
         task = task_settings.with_flags(self._task, sizes).prepare(self._run)
         return RunModel(self._trained, task, task._first_batch(), task.count_tokens(0), None)
 
     def _sized(self, sizes: dict[str, int]) -> RunModel:
-        """With its first batch, or a random one of that shape if the data cannot be read."""
+        """A batch of another size has the same rows. One drawn anew could have another length."""
+        model = self._with_a_batch({name: size for name, size in sizes.items() if name != "batch_size"})
+        own, count = self._task.config.batch_size, splits.count_rows(model.batch)
+        if (rows := sizes.get("batch_size", own)) == own and not model.note:
+            return model
+        task = model.task._with(dataclasses.replace(model.task.config, batch_size=rows))
+        check_fits(tree_bytes(model.batch) * rows // count, "a batch", "--batch_size")
+        batch, tokens = splits.take(model.batch, np.arange(rows) % count), model.tokens
+        return dataclasses.replace(model, task=task, batch=batch, tokens=tokens and tokens * rows / own)
+
+    def _with_a_batch(self, sizes: dict[str, int]) -> RunModel:
+        """Its first, or random rows of that shape if the data cannot be read."""
         if isinstance(found := self._prepared, RunModel):
             return self._on_its_data(sizes) if sizes else found
-        if (first := self._record.get("first_batch")) is None or "sequence_length" in sizes:
-            needs = "--sequence_length" if first else "a run that stored no outline of a batch"
+        first = self._record.get("first_batch")
+        if not (first and outlined_arrays(first["outline"])) or "sequence_length" in sizes:
+            needs = "--sequence_length" if "sequence_length" in sizes else "this run"
             raise UsageError(f"{found}. To be timed, {needs} needs the training data") from found
         task, batch = task_settings.with_flags(self._trained.task, sizes), drawn(first["outline"], "inputs")
-        rows = task.config.batch_size
-        check_fits(tree_bytes(batch) * rows // ROWS, "a batch", "--batch_size")
-        tokens = first["tokens"] and first["tokens"] * rows / self._task.config.batch_size
         note = f"on a random batch in the shape of the run's first, without the data: {found}"
-        return RunModel(self._trained, task, splits.take(batch, np.arange(rows) % ROWS), tokens, note)
+        return RunModel(self._trained, task, batch, first["tokens"], note)
 
 
 def _steps(step: Any, state: Any, batch: Padded, schedule: Any) -> Program:

@@ -8,6 +8,7 @@ from typing import Any
 from seqjax.errors import UsageError
 from seqjax.studies import folder as files
 from seqjax.studies.comparability import bases
+from seqjax.studies.plan import SweepConfig
 from seqjax.studies.summaries import FINISHED, SPEEDS, UNREADABLE, Summary, hashable, pooled, summary
 from seqjax.studies.trial_store import read_entries
 from seqjax.training.run_directory import SWEEP_FILE
@@ -81,7 +82,8 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
     definition = files.definition(path)
     assert definition
     flags, winners = definition["flags"], files.winners(path)
-    metric, named = flags["metric"], {name: flags[name] for name in flags.keys() & {"task"}}
+    metric, of_the_sweep = flags["metric"], {"command", "flagfiles", *SweepConfig().as_dict()}
+    fixed = {name: flags[name] for name in flags if name not in of_the_sweep and not name.startswith("vary_")}
     for entry in read_entries(path):
         name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
         paths = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
@@ -91,7 +93,7 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
             name,
             paths[0],
             flags["command"],
-            hashable(entry["settings"] | named),
+            hashable(fixed | entry["settings"]),
             outcome,
             metric,
             {},

@@ -56,7 +56,7 @@ class Comparison:
         shown: Sequence[str] = (),
     ) -> None:
         """`shown` are names of any further settings and scores that are wanted."""
-        self.by, self.shown = list(dict.fromkeys(by)), shown
+        self.by, self.asked, self.shown = list(dict.fromkeys(by)), metrics, shown
         if not by:  # So that nobody chooses by test scores.
             runs = [
                 dataclasses.replace(run, result={"valid": run.result.get("valid", {})})

@@ -32,12 +32,10 @@ def figures(cell: Figures, place: int) -> str:
     return f"${text}$"
 
 
-def tabular(
-    header: Sequence[str], body: Sequence[Sequence[str]], numeric: Sequence[bool], notes: Sequence[str]
-) -> str:
-    """The body is LaTeX already. The notes become comments, from which to write a caption."""
+def tabular(header: Sequence[str], body: Sequence[Sequence[str]], numeric: Sequence[bool]) -> str:
+    """The body is LaTeX already."""
     names = [escaped(name.replace("_per_", "/").replace("_", " ")) for name in header]
     first, *rows = (" & ".join(line) + r" \\" for line in (names, *body))
     start = rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in numeric)}}}"
     table = [start, r"\toprule", first, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join([*table, *(f"% {note}" for note in notes), ""])
+    return "\n".join([*table, ""])

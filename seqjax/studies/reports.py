@@ -14,7 +14,7 @@ from seqjax.studies.benchmarks import Benchmarks
 from seqjax.studies.collecting import collect
 from seqjax.studies.comparison import Comparison
 from seqjax.studies.run_table import RunTable
-from seqjax.studies.tables import STYLES, render
+from seqjax.studies.tables import GROUP, STYLES, render
 
 _PLOT_WRITER = "seqjax report --plot"
 
@@ -72,7 +72,7 @@ def report(config: ReportConfig) -> str:
     if stray := [path for path in paths if path.is_file()]:
         raise UsageError(f"{stray[0]} is a file, among directories. Give either runs or benchmark files")
     comparison = Comparison(collect(paths), config.metrics, config.by, [*config.columns, *config.against])
-    runs = RunTable(comparison, config.output_format)
+    runs = RunTable(comparison, config.output_format == "latex")
     table = _write(config, runs, lambda: run_plots.draw(comparison, config.against))
     for warning in runs.warnings():
         _log.warning("%s", warning)
@@ -81,10 +81,15 @@ def report(config: ReportConfig) -> str:
 
 def _write(config: ReportConfig, subject: Benchmarks | RunTable, draw: Callable[[], Any]) -> str:
     rows, columns = subject.table()
-    columns = _checked(config.columns, rows, columns) or columns
+    if config.columns:  # Without the last two, a row could pass for what it is not.
+        columns = [*_checked(config.columns, rows, columns), *filter(columns.__contains__, (GROUP, "status"))]
     if config.plot:
         save_picture(config.plot, draw(), _PLOT_WRITER)
-    return render(rows, columns, config.output_format, subject.notes())
+    if config.output_format not in ("csv", "latex"):
+        return render(rows, columns, config.output_format, subject.notes())
+    for note in subject.notes():  # Such a file holds the table alone.
+        _log.info("%s", note)
+    return render(rows, columns, config.output_format)
 
 
 def _checked(wanted: Sequence[str], rows: Sequence[dict[str, Any]], usual: Sequence[str]) -> list[str]:

@@ -86,11 +86,11 @@ def _numeric_settings(comparison: Comparison) -> list[str]:
 
 
 def _other_settings(comparison: Comparison, against: Sequence[str]) -> list[str]:
-    """Each of their combinations gets a curve, unless most would be single points, as in a random search."""
+    """Each of their combinations gets a curve, unless there would be many single points, as in a search."""
     sizes = ["hidden_size"] * ("parameters" in against)
     names = [name for name in comparison.varied if name not in (*against, *sizes)]
     count = len({line.values(names) for line in comparison.lines})
-    return names if count <= min(len(LINE_STYLES), len(comparison.lines) / 2) else []
+    return names if count <= min(len(LINE_STYLES), max(_MAX_TICKS, len(comparison.lines) / 2)) else []
 
 
 def _series(comparison: Comparison, group: list[Line], names: Sequence[str], by_value: bool) -> list[_Series]:

@@ -12,6 +12,7 @@ from seqjax.studies.summaries import FINISHED, SPEEDS, UNREADABLE, Summary
 from seqjax.studies.tables import GROUP
 from seqjax.tasks import task_of
 from seqjax.training import task_settings
+from seqjax.training.migration.results import times_count_compiling
 from seqjax.training.task import Task
 
 _OWN_COLUMNS = (GROUP, "run", "parameters", "runs", "seconds", *SPEEDS, "status", "cause")
@@ -20,8 +21,9 @@ _OWN_COLUMNS = (GROUP, "run", "parameters", "runs", "seconds", *SPEEDS, "status"
 class RunTable:
     """A row for each line or, with `by`, for the best line of each value."""
 
-    def __init__(self, comparison: Comparison, style: str) -> None:
-        self._comparison, self._is_for_a_paper, by = comparison, style == "latex", comparison.by
+    def __init__(self, comparison: Comparison, is_for_a_paper: bool) -> None:
+        """A paper's page is narrow, so its table leaves out what only repeats or records."""
+        self._comparison, self._is_for_a_paper, by = comparison, is_for_a_paper, comparison.by
         self._lines: dict[Line, int | None] = {
             line: number if comparison.apart else None
             for number, group in enumerate(comparison.groups, 1)
@@ -30,7 +32,11 @@ class RunTable:
         # A value whose every trial failed still gets its row.
         standing = best_of_each(comparison.lines, lambda line: line.values(by))
         for line in comparison.unscored:
-            if not by or line in standing or line.first.status == UNREADABLE:
+            if (
+                not by
+                or (line in standing and line.settings.keys() >= {*by})
+                or line.first.status == UNREADABLE
+            ):
                 self._lines[line] = None
 
     def table(self) -> tuple[list[dict[str, Any]], list[str]]:
@@ -70,9 +76,8 @@ class RunTable:
             *["run"] * (not comparison.by),
             *map(column, self._settings()),
             "parameters",
-            # A page is narrow, and a caption can give the number of seeds.
             *["runs"] * (len(counts) > 1 if self._is_for_a_paper else max(counts, default=1) > 1),
-            *scores,
+            *(name for name, (_, metric) in scores.items() if metric not in self._repeats()),
             *["seconds"] * (not self._is_for_a_paper),
             *(SPEEDS if comparison.by else SPEEDS[1:]),
             *["status", "cause"] * any(not line.is_finished for line in lines),
@@ -101,8 +106,11 @@ class RunTable:
         return notes
 
     def warnings(self) -> Iterator[str]:
-        """What may make the rows of `by` an unfair comparison."""
+        """What may make the comparison unfair."""
         comparison = self._comparison
+        runs = [run for line in self._lines if line.is_finished for run in line.runs]
+        if len({times_count_compiling(run.record["pinned"]) for run in runs}) > 1:
+            yield "Some runs are of an earlier seqjax, whose seconds count compiling and validation too."
         if not comparison.by:
             return
         hidden = Counter(
@@ -110,11 +118,16 @@ class RunTable:
         )
         if left_out := [f"{count} {status}" for status, count in hidden.items() if status != FINISHED]:
             yield f"Runs that are left out: {', '.join(left_out)}. A report without --by lists them."
-        runs = [run for line in self._lines if line.is_finished for run in line.runs]
         if len({repr([run.record.get("devices"), run.record.get("host")]) for run in runs}) > 1:
             yield "The runs were timed on different hardware, so their speeds do not compare."
         for line in filter(lambda line: line.is_finished, self._lines):
             yield from self._edges(line)
+
+    def _repeats(self) -> set[str]:
+        if not self._is_for_a_paper or self._comparison.metric != "loss":
+            return set()
+        tasks = {task_of(line.first.command) for line in self._lines if line.first.record}
+        return {name for task in tasks for name in task._loss_in_other_units} - {*self._comparison.asked}
 
     def _settings(self) -> list[str]:
         """With `by`, one that only follows from others is shown if the rows differ in it."""

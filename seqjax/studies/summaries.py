@@ -145,6 +145,7 @@ def summary(path: Path, metric: str | None = None) -> Summary:
     if (command := record["command"]) not in TRAINING_COMMANDS:
         raise UsageError(f"{path} holds a run of {command}, which this seqjax lacks. Upgrade seqjax")
     task, stored = task_of(command), record["settings"]
+    stored = task._reported_settings(stored)
     if entry := record.get("task"):
         free, metric = {*entry["free_settings"]}, metric or entry["select_by"]
     else:

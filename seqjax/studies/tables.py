@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"-?\d[\d.]*(e[-+]\d+)?")
 def render(
     rows: Sequence[dict[str, Any]], columns: Sequence[str], style: str, notes: Sequence[str] = ()
 ) -> str:
-    """Cells are text, whole numbers or `Figures`. A column that no row has is left out. CSV has no notes."""
+    """Cells are text, whole numbers or `Figures`. A column that no row has is left out."""
     columns = [name for name in dict.fromkeys(columns) if any(row.get(name) is not None for row in rows)]
     if style == "csv":
         return _as_csv(rows, columns)
@@ -31,7 +31,7 @@ def render(
     body = [[*line] for line in zip(*(_texts(each, style) for each in cells), strict=True)]
     notes = [as_label(note, 10 * _LONGEST_CELL) for note in notes]
     if style == "latex":
-        return latex.tabular(header, body, numeric, notes)
+        return latex.tabular(header, body, numeric)
     if style == "markdown":
         table, notes = _as_markdown([header, *body], numeric), [*map(_for_markdown, notes)]
     else:

@@ -113,6 +113,7 @@ class BuiltInTask(Task):
     prepared: Any = dataclasses.field(default=None, kw_only=True, compare=False, repr=False)
 
     max_loss: ClassVar[float] = MAX_NORMALISED_LOSS
+    _loss_in_other_units: ClassVar[tuple[str, ...]] = ("perplexity", "bits_per_character")
 
     @classmethod
     def train(
@@ -146,6 +147,11 @@ class BuiltInTask(Task):
             return {"charge for unknown tokens": True}
         tokens = RunDirectory.sha256_of(run.file("tokenizer.json") or str(run.settings["vocab_size"]))
         return {"vocabulary": (tokenizer, tokens)}
+
+    @classmethod
+    def _reported_settings(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """A baseline has no cell, and must not pass for the default one."""
+        return stored if stored.get("model", "rnn") == "rnn" else stored | {"cell": stored["model"]}
 
     def read_data(self, config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Any]:
         """The data, and `config` with all that it inherits and every default that shapes the model."""

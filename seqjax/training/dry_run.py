@@ -87,6 +87,9 @@ def _model(task: Task, run: RunDirectory) -> dict[str, Any]:
         if total <= available:  # An accelerator's compiler may allocate, to try its kernels.
             function, arguments = stepper._call(placed, 0, schedule, None)
             with parallel.scope():
+                if last := task.config.accumulation_steps - 1:  # That batch has the sums, and the update.
+                    sums = jax.eval_shape(function, *arguments)[1]
+                    function, arguments = stepper._call(placed, last, schedule, sums)
                 step = memory.program_bytes(function.lower(*arguments).compile())
     return {
         "implementation": plan.describe(plans) or None,

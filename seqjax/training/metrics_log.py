@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -33,7 +34,7 @@ class MetricsLog:
             rows.setdefault(json.loads(last_row)["step"], json.loads(last_row))
         run.write(_METRICS, "".join(map(to_json, rows.values())))
         texts = [row for row in logged_rows(run, TEXTS_FILE) if (step or last_row) and row["step"] <= step]
-        if (run.path / TEXTS_FILE).exists():
+        if os.path.lexists(run.path / TEXTS_FILE):
             run.write(TEXTS_FILE, "".join(json.dumps(row) + "\n" for row in texts))
             run.written.remove(TEXTS_FILE)  # No result rests on it.
         self._run, self._events = run, Events(run.path, run.existing_record()["settings"])

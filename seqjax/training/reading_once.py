@@ -62,6 +62,8 @@ def share_data(task: Task, stage: str) -> Task:
 def _without_width(task: Task) -> Task:
     """A copy on which any arithmetic with the width raises."""
     blind, config = copy.copy(task), copy.copy(task.config)
+    for name in vars(blind).keys() - {field.name for field in dataclasses.fields(task)}:
+        del vars(blind)[name]  # It may be cached from the width.
     vars(blind).update(config=config)
     vars(config if hasattr(config, "hidden_size") else blind).update(hidden_size=object())
     return blind

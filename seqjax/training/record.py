@@ -65,7 +65,8 @@ def make_record(
         "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
     }
     if task.takes_steps:  # So that the model can be timed where its data is not.
-        record["first_batch"] = {"outline": outline(task._first_batch()), "tokens": task.count_tokens(0)}
+        tokens = task.count_tokens(0)
+        record["first_batch"] = {"outline": outline(task._first_batch()), "tokens": tokens and int(tokens)}
     if not named:
         return record
     record["task"] = task_entry(task, record, [*identity.objects])

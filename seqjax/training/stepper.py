@@ -104,7 +104,7 @@ class Stepper:
         sums, tokens, indices = None, 0, range((step - 1) * self._batches, step * self._batches)
         for index in indices:
             function, arguments, program = self._prepare(state, index, schedule, sums)
-            tokens += (self._task.count_tokens(index) or 0) if self.unit == "tokens" else arguments[1].rows
+            tokens += int(self._task.count_tokens(index) or 0) if self.unit == "tokens" else arguments[1].rows
             with self._parallel.scope(), profiler.call(program) if profiler else contextlib.nullcontext():
                 state, sums = (function(*arguments), None) if index == indices[-1] else function(*arguments)
                 self.stopwatch.pending = state

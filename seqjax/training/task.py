@@ -52,6 +52,7 @@ class Task:
     command: ClassVar[str] = "train"
     trained_class: ClassVar[type[TrainedModel]] = TrainedModel
     max_loss: ClassVar[float] = np.inf
+    _loss_in_other_units: ClassVar[tuple[str, ...]] = ()  # metrics that a paper's table can do without
 
     def data(self) -> Mapping[str, Any]:
         """Splits by name: "train", "valid" and any others. Each is a pytree of arrays with the rows first."""
@@ -215,6 +216,10 @@ class Task:
         """The training rows of each batch, which are shuffled anew in each epoch."""
         lengths = np.ones(splits.count_rows(self.splits["train"]), int)
         return TrainingBuckets(lengths, self.config.batch_size, self.config.seed)
+
+    @classmethod
+    def _reported_settings(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored
 
     @functools.cached_property
     def _packing(self) -> Packing:

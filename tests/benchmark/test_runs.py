@@ -12,8 +12,8 @@ from seqjax import benchmark
 from seqjax.benchmark import timing
 from seqjax.benchmark.with_run import StoredRun
 from seqjax.errors import UsageError
-from seqjax.tasks import lm
-from tests import texts
+from seqjax.tasks import classifier, lm
+from tests import labelled, texts
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +78,20 @@ def test_a_runs_layers_are_found_at_each_size(own_run):
         subjects(own_run[0], sequence_length=4)
 
 
+def test_every_batch_size_has_the_first_batchs_length(tmp_path):
+    rows = [(" ".join(["word"] * (3 if n % 2 else 200) + [str(n)]), "ab"[n % 4 > 1]) for n in range(80)]
+    table = texts.write(tmp_path / "a.csv", labelled.as_csv(rows))
+    classifier.train(labelled.config(train=table, steps=1), tmp_path / "run")
+    models, _ = subjects(str(tmp_path / "run"), passes="forward", batch_size="1..32")
+    lengths, sizes, _ = zip(*(model.names["shape"].split("x") for model in models), strict=True)
+    assert len({*lengths}) == 1 and sizes == ("1", "2", "4", "8", "16", "32")
+
+
+def test_a_run_on_data_in_memory_reads_no_other(tmp_path):
+    lm.train(texts.config(steps=1), tmp_path, data={"train": texts.sentences(100)})
+    assert "given its data in Python" in subjects(str(tmp_path), passes="forward")[0][0].note
+
+
 def test_a_runs_code_is_imported_only_if_it_is_trusted(own_run, cli, tmp_path):
     run = shutil.copytree(own_run[0], tmp_path / "run")
     record = json.loads((run / "run.json").read_text())
@@ -98,6 +112,8 @@ def test_a_run_is_only_read_and_needs_no_data(cli, tmp_path):
     assert [(case.label, case.dtype) for case in cases] == [("lstm", "float32"), ("lstm", "bfloat16")]
     with pytest.raises(UsageError, match=r"tokens in a step$"):  # No reason to do without the data.
         subjects(str(run), batch_size=2**20, sequence_length=32)
+    texts.write(text, texts.sentences(100, seed=1))
+    assert "has changed" in subjects(str(run), passes="forward")[0][0].note
     text.unlink()
     flags = "--passes=step", "--repeats=1", "--implementation=scan", "--noplot", f"--output={tmp_path}/b.json"
     assert cli("benchmark", f"--workdir={run}", *flags)[0] == 0

@@ -65,6 +65,18 @@ def test_flags_over_a_flagfile_give_what_they_give_after_its_command(first, furt
     assert settings_of(f"--flagfile=again.cfg {further}") == expected
 
 
+@pytest.mark.parametrize("flags", ["--flagfile=flags.cfg", "--vary_flagfile=flags.cfg"])
+def test_a_sweep_over_a_flagfile_derives_each_trials_own(cli, monkeypatch, flags):
+    settings_of("--train=a.txt", "flags.cfg")
+    tasks = []
+    monkeypatch.setattr("seqjax.studies.dry_run.outline", tasks.append)
+    cli("sweep", "train_lm", flags, "--vary_cell=elman,gru", "--dry_run")
+    assert [(task.config.cell, task.config.learning_rate) for task in tasks] == [
+        ("elman", None),
+        ("gru", None),
+    ]
+
+
 def test_an_unchanged_run_keeps_its_defaults_when_the_rules_change(monkeypatch):
     first = settings_of("--train=a.txt", "flags.cfg")
     monkeypatch.setattr(lm.Config, "_default_learning_rate", lambda self: 0.5)

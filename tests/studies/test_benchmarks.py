@@ -67,7 +67,6 @@ def test_two_files_of_one_machine_are_repetitions(write):
         ({"host": {"id": "another"}}, "id another"),
         ({"versions": {"jax": "9"}}, "jax 9"),
         ({"environment": {"OMP_NUM_THREADS": "977"}}, "OMP_NUM_THREADS 977"),
-        ({"git_commit": "abc"}, "commit abc"),
         ({"code": {"seqjax": "edited"}}, "seqjax edited"),
         ({"settings": {"matmul_precision": "highest"}}, "precision highest"),
     ],
@@ -109,8 +108,12 @@ def test_dtypes_pair_up_within_a_file_and_across_files(write):
     assert [*speedups(apart)] == ["gpu bfloat16 over cpu float32"]
 
 
+def test_a_commit_that_changes_no_code_is_a_repetition(write):
+    assert not speedups(only_row(write("a", row(1, 2)), write("b", row(3, 4), git_commit="abc")))
+
+
 def test_one_round_supports_two_digits(write):
-    paths = write("a", row(1.911)), write("b", row(1), git_commit="abc")
+    paths = write("a", row(1.911)), write("b", row(1), code={"seqjax": "edited"})
     assert [*map(str, speedups(only_row(*paths)).values())] == ["1.9"]
     assert any("spread is unknown" in note for note in Benchmarks(paths).notes())
 

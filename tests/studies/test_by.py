@@ -92,7 +92,7 @@ def test_numbers_rise_and_several_settings_cross(sweep):
 
 def test_only_a_winner_at_the_edge_is_named(sweep, cli):
     status, output, log = cli("report", sweep, "--by=cell", "--output_format=latex")
-    assert status == 0 and r"lstm & 4 & 0.1 & 4,000 & $1.33 \pm 0.15$" in output and "over 3 seeds" in output
+    assert status == 0 and r"lstm & 4 & 0.1 & 4,000 & $1.33 \pm 0.15$" in output and "over 3 seeds" in log
     assert "--cell=lstm, the best --learning_rate=0.1 is at the edge" in log and "gru" not in log
 
 
@@ -164,6 +164,38 @@ def test_a_trial_with_a_diverged_seed_does_not_win_and_a_value_that_failed_keeps
     assert "left out: 3 diverged" in cli("report", sweep, "--by=cell")[2]
 
 
+def test_chosen_columns_hide_no_status_and_a_trial_without_a_run_has_the_sweeps_settings(sweep):
+    definition = json.loads((sweep / "sweep.json").read_text())
+    definition["flags"]["num_layers"] = 2
+    (sweep / "sweep.json").write_text(json.dumps(definition))
+    entries = json.loads((sweep / "trials.json").read_text())
+    entries.append({"number": 7, "settings": {"cell": "elman"}, "outcome": "failed"})
+    (sweep / "trials.json").write_text(json.dumps(entries))
+    assert rows_of(sweep, by="num_layers", columns="num_layers") == [
+        {"num_layers": "1", "status": "finished"},
+        {"num_layers": "2", "status": "failed"},
+    ]
+    assert [row["hidden_size"] for row in rows_of(sweep, by="hidden_size")] == ["3", "4"]
+
+
+def test_latex_repeats_the_loss_in_other_units_only_if_asked():
+    config = {"runs": STORED / "lm", "output_format": "latex"}
+    table = report(ReportConfig(**config))
+    assert "valid loss" in table and "perplexity" not in table
+    assert "valid perplexity" in report(ReportConfig(**config, metrics=["loss", "perplexity"]))
+
+
+def test_a_baseline_does_not_pass_for_a_cell():
+    assert {row["cell"] for row in rows_of([STORED / "lm", STORED / "ngram"], by="cell")} == {"lstm", "ngram"}
+
+
+def test_times_of_two_definitions_are_not_mixed_without_a_word(sweep, cli):
+    assert "count compiling" not in cli("report", sweep)[2]
+    record = json.loads((path := sweep / "trial-001-seed-0/run.json").read_text())
+    path.write_text(json.dumps(record | {"pinned": {}}))
+    assert "count compiling" in cli("report", sweep)[2]
+
+
 def test_the_parameters_of_a_run_that_did_not_record_them_are_counted():
     # The memory problem has 2 inputs and 1 output.
     for row in rows_of(STORED / "sweep", by="cell", columns=["cell", "hidden_size", "parameters"]):
@@ -205,6 +237,7 @@ def test_the_figure_has_a_mean_and_a_band_for_each_row_and_the_score_against_the
 def test_labels_name_only_what_was_varied(sweep, monkeypatch):
     assert labels(figure_of(sweep, monkeypatch))[0] == "lstm, learning rate 0.1"
     assert labels(figure_of(sweep, monkeypatch, against="learning_rate")) == ["lstm", "gru"]
+    assert len(labels(figure_of(sweep, monkeypatch, against="parameters"))) == 6
 
 
 def test_against_the_size_each_point_has_its_count(sweep, monkeypatch):

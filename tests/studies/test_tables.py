@@ -52,7 +52,7 @@ def test_a_column_shares_its_decimals():
 
 def test_latex_has_mathematics_in_its_figures_alone():
     rows = [{"my_name": "a_b & 5%", "n": 12_345, "x": Figures(-1234.5, 1.2)}, {"x": Figures(2e-6, 1e-7)}]
-    assert render(rows, ["my_name", "n", "x"], "latex", ["one\ntwo"]).splitlines() == [
+    assert render(rows, ["my_name", "n", "x"], "latex").splitlines() == [
         r"\begin{tabular}{lrr}",
         r"\toprule",
         r"my name & n & x \\",
@@ -61,7 +61,6 @@ def test_latex_has_mathematics_in_its_figures_alone():
         r" &  & $(2.0 \pm 0.1) \times 10^{-6}$ \\",
         r"\bottomrule",
         r"\end{tabular}",
-        r"% one\ntwo",
     ]
 
 
@@ -77,7 +76,7 @@ def test_no_special_character_is_left_in_latex():
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs LaTeX")
 def test_latex_prints_the_users_text(tmp_path):
     rows = [{"name": text, "x": Figures(math.inf)} for text in AWKWARD]
-    table = render(rows, ["name", "x"], "latex", ["\\end{document}"])
+    table = render(rows, ["name", "x"], "latex")
     (tmp_path / "a.tex").write_text(
         f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{table}END\\end{{document}}"
     )

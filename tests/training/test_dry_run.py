@@ -72,3 +72,12 @@ def test_each_task_has_its_own_epochs(name, tmp_path):
 def test_a_fit_is_not_made():
     found = seqjax.train(built_in("lm", model="ngram"), dry_run=True)
     assert (found["parameters"], found["steps"], found["layers"]) == (None, None, [])
+
+
+@pytest.mark.slow
+def test_an_accumulated_step_holds_the_sums_too(cli):
+    def step(batches):
+        output = cli("train_memory", *flags(hidden_size=256, accumulation_steps=batches), "--dry_run")[1]
+        return json.loads(output)["memory"]
+
+    assert step(2)["step"] >= step(1)["step"] + step(1)["gradients"] / 2

@@ -1,6 +1,7 @@
 """--parameters."""
 
 import dataclasses
+import functools
 import json
 import math
 from typing import Literal
@@ -297,3 +298,29 @@ def test_a_fit_stores_its_size(tmp_path):
     seqjax.train(built_in("forecaster", model="ar", order=3), tmp_path)
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(seqjax.load(tmp_path)[1]))
     assert RunDirectory(tmp_path).record()["parameters"] == count == 2 * (3 + 1)
+
+
+@pytest.mark.slow
+def test_data_that_depends_on_something_cached_from_the_width_is_not_shared(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Taught(seqjax.Task):
+        hidden_size: int = 64
+
+        @functools.cached_property
+        def scale(self):
+            return 1.0 * self.hidden_size
+
+        def data(self):
+            return dict.fromkeys(("train", "valid"), np.full((4, 1), self.scale, "f"))
+
+        def count_tokens(self, index):
+            return np.int64(4)
+
+        def init(self, key):
+            return self.scale * jnp.zeros((self.hidden_size, self.splits["train"].shape[1]))
+
+        def loss(self, params, batch, key):
+            return (batch[:, 0] - params.sum()) ** 2
+
+    sized = seqjax.train(Taught(), tmp_path / "a", parameters=5, steps=1)
+    assert sized == seqjax.train(Taught(5), tmp_path / "b", steps=1)

@@ -64,13 +64,12 @@ def _read(path: Path) -> list[tuple[dict[str, Any], list[Row]]]:
 
 
 def _facts(results: dict[str, Any]) -> dict[str, Any]:
-    settings, commit = results["settings"], results.get("git_commit")
+    settings = results["settings"]
     return {
         "device": str(results["devices"][0]["kind"]),
         **{f"host {name}": value for name, value in results["host"].items()},
         **results["versions"],
         **results["environment"],
-        "commit": commit and commit[:8],
         **{f"code of {name}": value for name, value in results["code"].items()},
         **{name: settings.get(name) or None for name in ("matmul_precision", "deterministic", "compile_for")},
     }

@@ -82,7 +82,7 @@ class Forecast:
                 file.write(json.dumps(row, ensure_ascii=False) + "\n")
 
     def draw(self) -> Any:
-        """History, forecast and interval, for the first few series, as a PNG."""
+        """History, forecast and interval, for the first few series."""
         from matplotlib.figure import Figure
 
         count = len(self.series) * len(self.columns)

@@ -15,7 +15,7 @@ class Alignment(NamedTuple):
     weights: np.ndarray  # [target, source]; each row sums to 1
 
     def draw(self) -> Any:
-        """As a PNG."""
+        """A Matplotlib figure."""
         from matplotlib.figure import Figure
 
         width, height = (0.24 * min(len(tokens), _MAX_LABELS) for tokens in (self.source, self.target))

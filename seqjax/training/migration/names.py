@@ -39,13 +39,13 @@ def migrated_translator_facts(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrated_benchmark(results: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one dtype, and did not tell its code. It ran on the same code only as its like."""
+    """Format 1 had one dtype, and told its code by the commit alone."""
     if "code" in results:
         return results
     rows = [
         {"dtype": results["settings"]["dtype"]} | _renamed(row, _BENCHMARK_KEYS) for row in results["rows"]
     ]
-    return results | {"rows": rows, "code": {"seqjax": None}, "environment": {}}
+    return results | {"rows": rows, "code": {"seqjax": results.get("git_commit")}, "environment": {}}
 
 
 def _is_format_1(metadata: dict[str, Any]) -> bool:

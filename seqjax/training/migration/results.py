@@ -13,6 +13,11 @@ from seqjax.training.run_directory import RunDirectory
 _EARLIER = "result.earlier.json"
 
 
+def times_count_compiling(pinned: dict[str, Any]) -> bool:
+    """As those of every run that started in format 1 do."""
+    return "former_readers" in pinned
+
+
 def ask_for_new_scores(run: RunDirectory, metric: str) -> bool:
     """If its `metric` is of an older definition, repeating the run's command will now score it again.
 
