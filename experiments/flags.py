@@ -8,6 +8,7 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -201,7 +202,7 @@ def _lines(path: Path, within: tuple[Path, ...]) -> list[str]:
 def convert(item: Declaration, text: Any, where: str) -> Any:
     if isinstance(text, str) and text.startswith(_JSON_FOLLOWS):
         return _from_json(item, text.removeprefix(_JSON_FOLLOWS), where)
-    read = flags.BooleanParser().parse if item.kind is bool else item.kind
+    read: Any = {bool: flags.BooleanParser().parse, int: _whole_number}.get(item.kind, item.kind)
     try:
         if item.is_optional and text == "":
             return None
@@ -210,10 +211,16 @@ def convert(item: Declaration, text: Any, where: str) -> Any:
             if item.spec.is_path and "," in text and os.path.exists(text):  # noqa: PTH110
                 return (text,)
             return tuple(map(read, filter(None, next(csv.reader([text], skipinitialspace=True)))))
-        return item.kind(text)
+        return read(text)
     except (ValueError, csv.Error) as error:
         expected = _KIND_NAMES.get(item.kind, "values with commas between")
         raise UsageError(f"{where}--{item.name}={text}: expected {expected}") from error
+
+
+def _whole_number(text: str) -> int:
+    """3e5 is one too."""
+    is_exact = re.fullmatch(r"[\d.]+e\d\d?", text) and Fraction(text).denominator == 1
+    return int(Fraction(text) if is_exact else text)
 
 
 def _from_json(item: Declaration, text: str, where: str) -> Any:

@@ -1,6 +1,7 @@
 """Finding the runs under a path. One that cannot be read is kept, with the cause."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from seqjax.training.run_directory import SWEEP_FILE
 _SIGNS = ("run.json", "flags.cfg", "metrics.jsonl", SWEEP_FILE, files.TRIALS_FILE)
 # What JSON of another shape raises where it is used.
 _MALFORMED = (KeyError, TypeError, AttributeError, ValueError, IndexError)
+
+_log = logging.getLogger(__name__)
 
 
 def collect(paths: Sequence[Path]) -> list[Summary]:
@@ -84,10 +87,13 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
     flags, winners = definition["flags"], files.winners(path)
     metric, of_the_sweep = flags["metric"], {"command", "flagfiles", *SweepConfig().as_dict()}
     fixed = {name: flags[name] for name in flags if name not in of_the_sweep and not name.startswith("vary_")}
+    if not winners:
+        _log.warning("The sweep in %s has not finished, so the report may lack some trials.", path)
     for entry in read_entries(path):
         name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
         paths = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
         own: dict[str, Any] = {"varied": entry["settings"], "has_lost": entry["number"] not in winners}
+        own["seeds"] = len(paths)
         cause = entry.get("message") if outcome == "failed" else None
         bare = Summary(
             name,

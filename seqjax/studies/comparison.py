@@ -27,6 +27,11 @@ class Line:
     def is_finished(self) -> bool:
         return self.first.status == FINISHED
 
+    @property
+    def seeds(self) -> int:
+        """As many as it has or, in a sweep, should have."""
+        return max(len(self.runs), self.first.seeds)
+
     def over_seeds(self, measure: Callable[[Summary], float | None]) -> Figures | None:
         values = [value for run in self.runs if (value := measure(run)) is not None]
         return Figures.of(values) if values else None

@@ -1,5 +1,6 @@
 """A table in LaTeX, with the rules of the booktabs package."""
 
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ _ESCAPES = str.maketrans(
     # After the end of a row, these would be its arguments.
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
 )
+_TEXT_WIDTH = 7  # inches, across both columns of a page
+
+_log = logging.getLogger(__name__)
 
 
 def escaped(text: str) -> str:
@@ -35,7 +39,15 @@ def figures(cell: Figures, place: int) -> str:
 def tabular(header: Sequence[str], body: Sequence[Sequence[str]], numeric: Sequence[bool]) -> str:
     """The body is LaTeX already."""
     names = [escaped(name.replace("_per_", "/").replace("_", " ")) for name in header]
+    if (inches := _width([names, *body])) > _TEXT_WIDTH:
+        _log.warning("The table is about %.0f inches wide. To fit a page, choose its --columns.", inches)
     first, *rows = (" & ".join(line) + r" \\" for line in (names, *body))
     start = rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in numeric)}}}"
     table = [start, r"\toprule", first, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
     return "\n".join([*table, ""])
+
+
+def _width(lines: Sequence[Sequence[str]]) -> float:
+    """In inches at 10 points, where a digit takes 5 and a column's margins 12."""
+    letters = [[len(re.sub(r"\\[a-z]+|[\\${}]", "", cell)) for cell in line] for line in lines]
+    return sum(5 * max(column) + 12 for column in zip(*letters, strict=True)) / 72.27

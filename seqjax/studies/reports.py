@@ -97,6 +97,6 @@ def _checked(wanted: Sequence[str], rows: Sequence[dict[str, Any]], usual: Seque
     if unknown := [name for name in wanted if name not in known]:
         raise UsageError(
             f"--columns={unknown[0]}: expected a setting, or one of "
-            f"{', '.join(filter(known.__contains__, usual))}"
+            f"{', '.join(filter(known.__contains__, dict.fromkeys(usual)))}"
         )
     return [*wanted]

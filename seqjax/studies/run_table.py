@@ -69,7 +69,7 @@ class RunTable:
             count = line.over_seeds(lambda run: run.parameters) if is_counted else None
             row["parameters"] = count if count is None or count.std else round(count.mean)
             rows.append(row)
-        counts = {len(line.runs) for line in lines if line.is_finished}
+        counts = {n for line in lines if line.is_finished for n in (len(line.runs), line.seeds)}
         columns = [
             GROUP,
             *map(column, comparison.by),
@@ -77,10 +77,11 @@ class RunTable:
             *map(column, self._settings()),
             "parameters",
             *["runs"] * (len(counts) > 1 if self._is_for_a_paper else max(counts, default=1) > 1),
-            *(name for name, (_, metric) in scores.items() if metric not in self._repeats()),
+            *(name for name, which in scores.items() if self._is_shown(*which)),
             *["seconds"] * (not self._is_for_a_paper),
             *(SPEEDS if comparison.by else SPEEDS[1:]),
-            *["status", "cause"] * any(not line.is_finished for line in lines),
+            *["status"] * any(not line.is_finished for line in lines),
+            *["cause"] * (not self._is_for_a_paper),
         ]
         return rows, columns
 
@@ -111,6 +112,8 @@ class RunTable:
         runs = [run for line in self._lines if line.is_finished for run in line.runs]
         if len({times_count_compiling(run.record["pinned"]) for run in runs}) > 1:
             yield "Some runs are of an earlier seqjax, whose seconds count compiling and validation too."
+        for line in self._lines if self._is_for_a_paper else ():
+            yield from [f"{line.name} ({_status(line.first)}): {line.first.cause}"] * bool(line.first.cause)
         if not comparison.by:
             return
         hidden = Counter(
@@ -121,13 +124,20 @@ class RunTable:
         if len({repr([run.record.get("devices"), run.record.get("host")]) for run in runs}) > 1:
             yield "The runs were timed on different hardware, so their speeds do not compare."
         for line in filter(lambda line: line.is_finished, self._lines):
-            yield from self._edges(line)
+            row = " ".join(as_flag(name, line.settings.get(name)) for name in comparison.by)
+            if len(line.runs) < line.seeds:
+                yield f"With {row}, the best trial has only {len(line.runs)} of its {line.seeds} seeds."
+            yield from self._edges(line, row)
 
-    def _repeats(self) -> set[str]:
-        if not self._is_for_a_paper or self._comparison.metric != "loss":
-            return set()
-        tasks = {task_of(line.first.command) for line in self._lines if line.first.record}
-        return {name for task in tasks for name in task._loss_in_other_units} - {*self._comparison.asked}
+    def _is_shown(self, split: str, metric: str) -> bool:
+        """A paper shows the validation score that chose, and the others on test data if there is any."""
+        comparison, runs = self._comparison, [line.first for line in self._lines if line.first.record]
+        if not self._is_for_a_paper or metric == comparison.metric:
+            return True
+        if split == "valid" and all(run.score("test", metric) is not None for run in runs):
+            return False
+        repeats = {name for run in runs for name in task_of(run.command)._loss_in_other_units}
+        return metric in comparison.asked or comparison.metric != "loss" or metric not in repeats
 
     def _settings(self) -> list[str]:
         """With `by`, one that only follows from others is shown if the rows differ in it."""
@@ -140,13 +150,15 @@ class RunTable:
             or len({line.settings.get(name) for line in self._lines if line.first.record}) > 1
         ]
 
-    def _edges(self, best: Line) -> Iterator[str]:
+    def _edges(self, best: Line, row: str) -> Iterator[str]:
         comparison = self._comparison
+        group = next((each for each in comparison.groups if best in each), [])
         rivals = [
-            line for line in comparison.lines if line.values(comparison.by) == best.values(comparison.by)
+            line
+            for line in [*group, *comparison.unscored]
+            if line.values(comparison.by) == best.values(comparison.by)
         ]
         declared = {item.name: item for item in task_settings.declarations(task_of(best.first.command))}
-        row = " ".join(as_flag(name, best.settings.get(name)) for name in comparison.by)
         for name in comparison.varied:
             value, tried = (
                 best.first.all_settings.get(name),

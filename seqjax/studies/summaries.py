@@ -39,6 +39,7 @@ class Summary:
     result: dict[str, Any]  # as in result.json; for an unfinished run, its best validation so far
     pooled_data: dict[str, Any] | None = None  # the checksums of all seeds of its trial, if they differ
     varied: dict[str, Any] | None = None  # the settings of its trial, in a sweep
+    seeds: int = 1  # that its trial is meant to have
     has_lost: bool = False  # in a sweep, which shows only its winners' test scores
     cause: str | None = None  # of a failure, or of its being unreadable
 

@@ -44,6 +44,12 @@ def test_the_command_line_overrides_a_flagfile_wherever_it_stands(tmp_path):
     assert parse(recipe, "--dataset=ptb").train == ()
 
 
+def test_a_whole_number_may_have_an_exponent():
+    assert (parse("--parameters=3e5").parameters, parse("--steps=1.5e3").steps) == (300_000, 1500)
+    with pytest.raises(UsageError, match="expected a whole number"):
+        parse("--steps=1.55e1")
+
+
 def test_settings_survive_being_written_as_flags(tmp_path):
     config = lm.Config(
         train=["/a, b.txt", '/"c"', "/#é"],

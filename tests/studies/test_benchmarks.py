@@ -52,7 +52,7 @@ def speedups(found):
 
 
 def test_two_files_of_one_machine_are_repetitions(write):
-    paths = write("a", row(9, 10, 11)), write("b", row(17, 20, 23), versions={"torch": "2"})
+    paths = write("a", row(9, 10, 11)), write("b", row(17, 20, 23), versions={"a peer": "2"})
     found = only_row(*paths)
     assert found["ms"] == pytest.approx((15, np.sqrt(np.var([10, 20], ddof=1) + (1 + 9) / 2)))
     assert found["repetitions"] == 2 and not speedups(found)

@@ -48,6 +48,7 @@ def sweep(tmp_path):
     flags = {"command": "train_memory", "metric": "loss", "seeds": SEEDS}
     (tmp_path / "sweep/sweep.json").write_text(json.dumps({"format_version": 2, "flags": flags}))
     (tmp_path / "sweep/trials.json").write_text(json.dumps(entries))
+    (tmp_path / "sweep/result.json").write_text(json.dumps({"best": {"trial": 6}}))
     return tmp_path / "sweep"
 
 
@@ -183,6 +184,28 @@ def test_latex_repeats_the_loss_in_other_units_only_if_asked():
     table = report(ReportConfig(**config))
     assert "valid loss" in table and "perplexity" not in table
     assert "valid perplexity" in report(ReportConfig(**config, metrics=["loss", "perplexity"]))
+
+
+def test_gaps_in_a_sweep_show(sweep, cli):
+    log = cli("report", sweep, "--by=cell")[2]
+    assert "seeds." not in log and "not finished" not in log
+    for run in sweep.glob("trial-*-seed-[12]"):
+        shutil.rmtree(run)
+    (sweep / "result.json").unlink()
+    assert [row["runs"] for row in rows_of(sweep, by="cell")] == ["1", "1"]
+    log = cli("report", sweep, "--by=cell")[2]
+    assert "With --cell=gru, the best trial has only 1 of its 3 seeds" in log and "has not finished" in log
+
+
+def test_latex_has_the_other_scores_on_test_data_alone_and_says_when_it_is_too_wide(sweep, cli):
+    for path in sweep.glob("*/result.json"):
+        path.write_text(path.read_text().replace('"loss"', '"accuracy": 0.5, "loss"'))
+    _, output, log = cli("report", sweep, "--by=cell", "--output_format=latex")
+    assert "valid loss & test loss & test accuracy" in output and "inches wide" in log
+    assert (
+        "inches"
+        not in cli("report", sweep, "--by=cell", "--output_format=latex", "--columns=cell,test_loss")[2]
+    )
 
 
 def test_a_baseline_does_not_pass_for_a_cell():

@@ -69,7 +69,7 @@ def test_a_sweep_its_report_and_its_best_flags(cli, tmp_path, monkeypatch):
     assert "mine" not in sys.modules
     assert {int(row["width"]): float(row["valid_mae"]) for row in rows} == pytest.approx(means)
     assert [bool(row["far_mae"]) for row in rows] == [True, False]
-    assert all(row["runs"] == "2" and int(row["examples_per_second"]) > 0 for row in rows)
+    assert all(row["runs"] == "2" and float(row["examples_per_second"]) > 0 for row in rows)
 
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")

@@ -86,9 +86,9 @@ def write_scores(
                 print(*(row[name] for row in rows))
             else:
                 table.writerows([["line", *columns]] * (number == 1))
-                table.writerows(
-                    [number, as_text(row[columns[0]]), *map(row.get, columns[1:])] for row in rows
-                )
+                for text, *figures in ([*map(row.get, columns)] for row in rows):
+                    # One character is no formula, and a token must match its offsets.
+                    table.writerow([number, as_text(text) if text[1:] else text, *figures])
         sys.stdout.flush()
     if unknown:
         _log.warning(

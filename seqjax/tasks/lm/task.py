@@ -72,7 +72,7 @@ class Task(BuiltInTask):
             parameters, tokens, min(_MAX_VALIDATION_TOKENS, validated)
         )
         assert config.steps
-        epochs = config.steps * config.accumulation_steps * self.count_tokens(0) / tokens
+        epochs = config.steps * config.accumulation_steps / max(1, tokens // self.count_tokens(0))
         _log.info(
             f"A vocabulary of {self.preprocessor.vocab_size:,}; {config.steps:,} steps ({epochs:,.2f} "
             f"epochs) {config.describe_rate()} with dropout {config.dropout:g}."
