@@ -128,7 +128,10 @@ def test_examples_that_share_a_run_directory_share_its_settings():
     makers = collections.defaultdict(set)
     for page in PAGES:
         for line in re.findall(r"^seqjax (?:train|sweep).*", "".join(examples(page, "bash")), re.M):
-            makers[re.search(r"--workdir=(\S+)|$", line)[1]].add(frozenset(shlex.split(line, comments=True)))
+            words = shlex.split(
+                re.sub(r"(?<=--schedule=wsd) --steps=\d+", "", line), comments=True
+            )  # It extends.
+            makers[re.search(r"--workdir=(\S+)|$", line)[1]].add(frozenset(words))
         for name in re.findall(r'"(runs/.*?)"', "".join(examples(page, "python"))):
             makers[name].add(page.name)
     assert [name for name, each in makers.items() if name and len(each) > 1] == []
