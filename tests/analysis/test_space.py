@@ -52,6 +52,7 @@ def test_the_plane_is_that_of_the_principal_components():
     np.testing.assert_allclose(shares, oracle.explained_variance_ratio_)
 
 
+@pytest.mark.slow
 def test_runs_of_both_tasks_have_neighbours(cli, classifier_run, finished_run):
     output = cli("analyze", f"--workdir={classifier_run}", "--neighbours=spy", "--count=1")[1]
     assert list(json.loads(output)["neighbours"]["spy"]) == ["agent"]

@@ -81,6 +81,7 @@ def stamps(times):
 
 
 @pytest.mark.parametrize("name", slow_but(CALENDARS, *list(CALENDARS)[::3]))
+@pytest.mark.slow
 def test_the_pattern_goes_on(read, caplog, name):
     times, season = CALENDARS[name]
     for rows in (50, 51, 62) if len(times) < 100 or "month" in name else (240, 243):

@@ -126,6 +126,7 @@ def test_a_command_refuses_a_run_of_the_wrong_task(cli, classifier_run, finished
     )
 
 
+@pytest.mark.slow
 def test_predict_knows_the_labels_of_the_runs_own_lines_and_takes_a_dataframe(cli, tmp_path):
     lines = [f"{label} {text}\n" for text, label in rows(30)]
     own, other = (

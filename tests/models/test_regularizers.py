@@ -88,6 +88,7 @@ def test_weight_dropout_runs_a_window_with_one_thinned_recurrent_matrix():
     assert (masks[0] != masks[1]).any()
 
 
+@pytest.mark.slow
 def test_penalties_add_their_gradients_and_leave_the_reported_loss():
     states = np.random.default_rng(1).standard_normal((16, 12, SIZE), "f")
 

@@ -66,6 +66,7 @@ def test_edited_code():
     assert_refused("swept:Leaky.* has changed since", *arguments)
 
 
+@pytest.mark.slow
 def test_data_that_only_a_later_trial_read():
     files = [str(write(Path(name).absolute(), sentences(20 + n))) for n, name in enumerate("ab")]
     grid(*(arguments := ("train_lm", NGRAM, {"train": files})), 2)

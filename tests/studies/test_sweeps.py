@@ -51,6 +51,7 @@ def test_a_higher_accuracy_is_better(trained, tmp_path):
 
 
 @pytest.mark.parametrize("search", ["random", "tpe"])
+@pytest.mark.slow
 def test_a_search_that_is_killed_draws_what_a_whole_one_does(trained, tmp_path, search):
     vary = {"learning_rate": Range(1e-4, 1, log=True), "hidden_size": Range(1, 9)}
     arguments = "train_memory", {}, vary, SweepConfig(search=search, trials=12)

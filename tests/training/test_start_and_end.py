@@ -122,6 +122,7 @@ def test_a_report_shows_a_blown_up_run_of_format_1_as_diverged(cli, tmp_path):
     assert "diverged at step 4 of 4" in cli("report", run)[1]
 
 
+@pytest.mark.slow
 def test_a_blown_up_result_is_not_printed_again(here):
     with pytest.raises(Diverged):
         train("run", learning_rate=1e5)

@@ -59,6 +59,7 @@ def origins(**tables_and_settings):
 @pytest.mark.parametrize("columns", [["date", *COLUMNS], COLUMNS], ids=["times", "no times"])
 @pytest.mark.parametrize("start", [0, 100, 183])
 @pytest.mark.parametrize("revised", [False, True])
+@pytest.mark.slow
 def test_evaluate_scores_only_the_new_rows(run, start, columns, revised):
     model, table = forecaster.load(run), TABLE[start:].copy()
     table.loc[197:199, COLUMNS] += revised

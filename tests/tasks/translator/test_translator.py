@@ -77,6 +77,7 @@ def test_a_source_is_scored_against_all_its_references(run, tmp_path):
     assert logged[-1]["valid_bleu"] == model.evaluate(path, search=search)["bleu"]
 
 
+@pytest.mark.slow
 def test_predict_keeps_the_lines_and_draws_the_attention(run, cli, tmp_path):
     path = write(tmp_path / "a.txt", "\n$x$ eins zwei\tignored\n\ndrei\n")
     status, output, _ = cli(
