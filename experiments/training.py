@@ -22,6 +22,7 @@ from seqjax.training.record import is_same_class
 from seqjax.training.run import train
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.task import Task
+from seqjax.training.task_entry import defaults_sha256
 from seqjax.training.task_settings import NamedTask
 
 _TENSORBOARD_EXTRAS = ("torch", "google.cloud.storage", "boto3", "comet_ml")
@@ -92,7 +93,11 @@ def _run_to_resume(command: str, arguments: Sequence[str]) -> tuple[str, list[st
     own = Task.command if "task" in record else record["command"]
     if own not in TRAINING_COMMANDS or (own != command and (command != Task.command or "task" in values)):
         return command, []  # Training says whose run it is.
-    if values.get("task") and not is_same_class(values["task"], record["settings"]["task"]):
+    # With --task, the command may be the first one again, and mean defaults that have since been edited.
+    if values.get("task") and not (
+        is_same_class(values["task"], record["settings"]["task"])
+        and defaults_sha256(task_flags(command, arguments)[0]) == record["task"].get("defaults_sha256")
+    ):
         return command, []
     if not record.get("is_from_flags", True):
         raise UsageError(

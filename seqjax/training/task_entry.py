@@ -1,11 +1,14 @@
 """What run.json says of a user's task, since a report imports none."""
 
+import dataclasses
 from typing import Any
 
 from seqjax.errors import UsageError, described
 from seqjax.models import imports
+from seqjax.settings import as_flag
 from seqjax.strict_json import to_json
 from seqjax.training import task_settings
+from seqjax.training.run_directory import RunDirectory
 from seqjax.training.scored_run import ScoredRun
 from seqjax.training.task import Task
 
@@ -23,8 +26,15 @@ def task_entry(task: Task, record: dict[str, Any], objects: list[str]) -> dict[s
         "free_settings": [item.name for item in declared if not item.spec.defines_result],
         **{name: getattr(task, name) for name in ("select_by", "maximize", "reported_metrics")},
         "scored_by": scored_by(type(task)),
+        "defaults_sha256": defaults_sha256(type(task)),
         "comparison_basis": {metric: _own_basis(task, record, metric) for metric in metrics},
     }
+
+
+def defaults_sha256(cls: type[Task]) -> str:
+    declared = task_settings.declarations(cls)
+    flags = [as_flag(item.name, item.default) for item in declared if item.default is not dataclasses.MISSING]
+    return RunDirectory.sha256_of("\n".join(flags))
 
 
 def stock_class(cls: type[Task]) -> type[Task]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,19 @@ def test_a_workdir_alone_finds_a_users_task_but_not_data_in_memory(cli):
     lm.train(lm.Config(hidden_size=2, steps=1, batch_size=2), "memory", data={"train": texts.sentences(50)})
     status, _, log = cli("train_lm", "--workdir=memory")
     assert status == 2 and "repeat that call" in log
+
+
+@pytest.mark.slow
+def test_an_edited_default_is_not_overridden_by_the_stored_value(cli, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    code = (
+        "import dataclasses, tests.own_tasks as t\n@dataclasses.dataclass(frozen=True)\nclass A(t.Ridge):\n"
+    )
+    Path("edited.py").write_text(code + "    penalty: float = 0.5")
+    command = "train", "--task=edited:A", "--workdir=run"
+    output = cli(*command, "--steps=2", "--batch_size=4")[1]
+    assert cli(*command)[:2] == (0, output)
+    Path("edited.py").write_text(code + "    penalty: float = 0.25")
+    del sys.modules["edited"]
+    assert "it has --penalty=0.5, not --penalty=0.25" in cli(*command)[2]
+    del sys.modules["edited"]
