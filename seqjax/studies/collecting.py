@@ -92,9 +92,12 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
     for entry in read_entries(path):
         name, outcome = str(path / files.trial_name(entry["number"])), entry["outcome"]
         paths = [path / files.run_name(entry["number"], seed) for seed in flags["seeds"]]
-        own: dict[str, Any] = {"varied": entry["settings"], "has_lost": entry["number"] not in winners}
-        own["seeds"] = len(paths)
-        cause = entry.get("message") if outcome == "failed" else None
+        own: dict[str, Any] = {
+            "varied": entry["settings"],
+            "seeds": len(paths),
+            "has_lost": entry["number"] not in winners,
+            "cause": entry.get("message") if outcome == "failed" else None,
+        }
         bare = Summary(
             name,
             paths[0],
@@ -104,7 +107,6 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
             metric,
             {},
             {},
-            cause=cause,
             **own,
         )
         if not (runs := [_read(each, metric) for each in paths if _has_run(each)]):
@@ -121,6 +123,5 @@ def _of_sweep(path: Path) -> Iterator[Summary]:
                 run,
                 name=name if is_whole or len(runs) == 1 else run.name,
                 status=run.status if outcome == FINISHED else outcome,
-                cause=cause,
                 **own,
             )

@@ -14,6 +14,7 @@ from seqjax.studies.figures import Figures
 # In inches and points, for the full width of a paper's page.
 _WIDTH, _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW, _FONT_SIZE = 7.0, 3.4, 2.2, 0.17, 8
 _PANELS_IN_A_ROW, _MAX_SETTINGS, _MAX_GROUPS, _MAX_TICKS = 3, 4, 24, 6
+_FEW_SERIES = 6  # that get a legend even if each is a single point
 _GREY = {"color": "lightgray", "zorder": 1, "linewidth": 0.8}
 
 
@@ -90,7 +91,7 @@ def _other_settings(comparison: Comparison, against: Sequence[str]) -> list[str]
     sizes = ["hidden_size"] * ("parameters" in against)
     names = [name for name in comparison.varied if name not in (*against, *sizes)]
     count = len({line.values(names) for line in comparison.lines})
-    return names if count <= min(len(LINE_STYLES), max(_MAX_TICKS, len(comparison.lines) / 2)) else []
+    return names if count <= min(len(LINE_STYLES), max(_FEW_SERIES, len(comparison.lines) / 2)) else []
 
 
 def _series(comparison: Comparison, group: list[Line], names: Sequence[str], by_value: bool) -> list[_Series]:

@@ -112,8 +112,9 @@ class RunTable:
         runs = [run for line in self._lines if line.is_finished for run in line.runs]
         if len({times_count_compiling(run.record["pinned"]) for run in runs}) > 1:
             yield "Some runs are of an earlier seqjax, whose seconds count compiling and validation too."
-        for line in self._lines if self._is_for_a_paper else ():
-            yield from [f"{line.name} ({_status(line.first)}): {line.first.cause}"] * bool(line.first.cause)
+        for line in self._lines:
+            if self._is_for_a_paper and line.first.cause:
+                yield f"{line.name} ({_status(line.first)}): {line.first.cause}"
         if not comparison.by:
             return
         hidden = Counter(
@@ -160,10 +161,8 @@ class RunTable:
         ]
         declared = {item.name: item for item in task_settings.declarations(task_of(best.first.command))}
         for name in comparison.varied:
-            value, tried = (
-                best.first.all_settings.get(name),
-                [line.first.all_settings.get(name) for line in rivals],
-            )
+            value = best.first.all_settings.get(name)
+            tried = [line.first.all_settings.get(name) for line in rivals]
             if end := edge(value, tried, declared.get(name)):
                 yield (
                     f"With {row}, the best {as_flag(name, value)} is at the edge of its range: the {end} "

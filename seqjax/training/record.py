@@ -59,7 +59,7 @@ def make_record(
         "data_sha256": {name: source.sha256 for name, source in sources.items()},
         "implementation": implementation,
         "git_commit": git_commit(),
-        "settings": named | task_settings.own_settings(task) | identity.objects | config.as_dict(),
+        "settings": task_settings.as_dict(task) | identity.objects,
         "derived": identity.derived,
         "is_from_flags": identity.is_from_flags,
         "cell_outputs": config.cell_outputs() if isinstance(config, RecurrentConfig) else None,
