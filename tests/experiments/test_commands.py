@@ -69,7 +69,8 @@ def test_a_script_shows_a_bar_on_a_terminal(text_file, tmp_path):
         shown += os.read(ours, 4096)
     assert json.loads(process.communicate()[0])["step"] == 12
     os.close(ours)
-    assert "━" in shown.decode() and b"tokens/s" in shown and b" left" in shown
+    # So short a run may end between two redraws. Only the last state is sure to be drawn.
+    assert "━" in shown.decode() and b"12/12" in shown and b"tokens/s" in shown
 
 
 MISTAKES = [
