@@ -8,10 +8,7 @@ import contextlib
 import glob
 import logging
 import os
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -28,7 +25,7 @@ from seqjax.training import task_settings
 from seqjax.training.locks import Lock
 from seqjax.training.metrics_log import logged_rows
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.signals import PREEMPTION
+from seqjax.training.signals import raising_on_preemption
 
 _log = logging.getLogger(__name__)
 
@@ -117,7 +114,7 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
 
     if history["deaths"] >= _MAX_DEATHS:
         return killed(f"it was killed {_MAX_DEATHS} times without getting further", _MAX_DEATHS - 1)
-    with _graceful_preemption():
+    with raising_on_preemption():  # So that one outside the training loop is no death.
         try:
             if history["deaths"]:
                 store.record(entry, UNFINISHED, **history | {"deaths": history["deaths"] + 1})
@@ -138,26 +135,6 @@ def _attempt(trials: Trials, entry: Entry) -> Entry:
 
 def _history(entry: Entry) -> dict[str, int]:
     return {name: entry.get(name, 0) for name in ("deaths", "reached")}
-
-
-@contextlib.contextmanager
-def _graceful_preemption() -> Iterator[None]:
-    """A preemption raises, as Ctrl-C does, so that one outside the training loop is no death."""
-
-    def stop(number: int, frame: Any) -> None:
-        for each in free:  # A scheduler may signal again, while the trial is being recorded.
-            signal.signal(each, signal.SIG_IGN)
-        raise Interrupted("Interrupted.", number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    free = [number for number in PREEMPTION if is_main and signal.getsignal(number) is signal.SIG_DFL]
-    for number in free:
-        signal.signal(number, stop)
-    try:
-        yield
-    finally:
-        for number in free:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _missing_data(trials: Trials) -> list[str]:

@@ -1,10 +1,15 @@
-"""Deferring Ctrl-C and preemption until the loop can save a checkpoint."""
+"""Ctrl-C and preemption: deferred until the loop can save a checkpoint, or else raised."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
+
+from seqjax.errors import Interrupted
 
 # srun passes SIGUSR1 on, whereas SIGTERM makes it kill its tasks.
 PREEMPTION = (signal.SIGTERM, signal.SIGUSR1)
@@ -29,3 +34,37 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def raising_on_preemption() -> Iterator[None]:
+    """A preemption that has no other handler raises, as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    free = [number for number in PREEMPTION if signal.getsignal(number) is signal.SIG_DFL]
+
+    def handle(handler: Any) -> None:
+        for number in free:
+            signal.signal(number, handler)
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        handle(signal.SIG_IGN)  # A scheduler may signal again, while the caller cleans up.
+        raise Interrupted("Interrupted.", number)
+
+    def repeat_if_dropped(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised in a finaliser or in a callback of the GC, of which JAX has one."""
+        if isinstance(dropped := unraisable.exc_value, Interrupted):
+            handle(stop)
+            # Sent at once, it would be raised in this hook, and dropped again.
+            threading.Timer(0.01, os.kill, (os.getpid(), dropped.signal_number)).start()
+        else:
+            hook(unraisable)
+
+    hook, sys.unraisablehook = sys.unraisablehook, repeat_if_dropped
+    handle(stop)
+    try:
+        yield
+    finally:
+        handle(signal.SIG_DFL)
+        sys.unraisablehook = hook

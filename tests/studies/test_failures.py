@@ -1,12 +1,14 @@
 """Trials that raise or are killed, and a sweep's files that are damaged."""
 
 import errno
+import gc
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -49,6 +51,23 @@ def test_a_full_disk_or_a_signal_fails_no_trial(trained, tmp_path):
             sweep(*SIZES, tmp_path)
     trials.train.first = raising(None)
     assert sweep(*SIZES, tmp_path)["best"]["settings"] == {"hidden_size": 9}
+
+
+def test_a_signal_during_garbage_collection_is_heeded(trained, tmp_path):
+    def signal_once(phase, info):
+        gc.callbacks.remove(signal_once)
+        signal.raise_signal(signal.SIGTERM)
+
+    def first(config, count):
+        gc.callbacks.append(signal_once)
+        gc.collect(0)
+        for _ in range(3000):
+            time.sleep(0.01)
+        pytest.fail("the signal was lost")
+
+    trials.train.first = first
+    with pytest.raises(Interrupted, match="Stopped in trial 1"):
+        sweep(*SIZES, tmp_path)
 
 
 @pytest.mark.slow
