@@ -110,6 +110,25 @@ class Declaration:
         values = [value] if isinstance(value, str | os.PathLike | numbers.Number) else value
         return tuple(_checked(self, element) for element in values)
 
+    def bounds(self) -> dict[str, float]:
+        """The "lowest" and the "highest" value that a number may have, where it has one."""
+        spec = self.spec
+        if self.kind not in (int, float):
+            return {}
+        lows = [spec.at_least, None if spec.above is None else math.nextafter(spec.above, math.inf)]
+        highs = [spec.at_most, None if spec.below is None else math.nextafter(spec.below, -math.inf)]
+        choices = [
+            float(x) for x in (() if spec.choices is None else spec.choices) if isinstance(x, numbers.Real)
+        ]
+        low = max(x for x in [*lows, min(choices, default=-math.inf)] if x is not None)
+        high = min(x for x in [*highs, max(choices, default=math.inf)] if x is not None)
+        ends = {"lowest": (low, math.ceil), "highest": (high, math.floor)}
+        return {
+            name: inward(end) if self.kind is int else float(end)
+            for name, (end, inward) in ends.items()
+            if math.isfinite(end)
+        }
+
 
 def declarations_of(cls: Any) -> list[Declaration]:
     """The fields of a dataclass that a flag can give: numbers, texts, booleans, paths and lists of them."""

@@ -11,7 +11,6 @@ from seqjax.studies.edges import edge
 from seqjax.studies.summaries import FINISHED, SPEEDS, UNREADABLE, Summary
 from seqjax.studies.tables import GROUP
 from seqjax.tasks import task_of
-from seqjax.training import task_settings
 from seqjax.training.migration.results import times_count_compiling
 from seqjax.training.task import Task
 
@@ -159,11 +158,10 @@ class RunTable:
             for line in [*group, *comparison.unscored]
             if line.values(comparison.by) == best.values(comparison.by)
         ]
-        declared = {item.name: item for item in task_settings.declarations(task_of(best.first.command))}
         for name in comparison.varied:
             value = best.first.all_settings.get(name)
             tried = [line.first.all_settings.get(name) for line in rivals]
-            if end := edge(value, tried, declared.get(name)):
+            if end := edge(value, tried, best.first.bounds(name)):
                 yield (
                     f"With {row}, the best {as_flag(name, value)} is at the edge of its range: the {end} "
                     "that was tried."

@@ -93,6 +93,11 @@ class Summary:
         """None stands for all."""
         return self.entry.get("reported_metrics", task_of(self.command).reported_metrics)
 
+    def bounds(self, setting: str) -> dict[str, float]:
+        """As it was declared. Those of a user's fields were stored."""
+        built_in = {item.name: item.bounds() for item in task_settings.declarations(task_of(self.command))}
+        return (built_in | self.entry.get("bounds", {})).get(setting, {})
+
     def basis(self, metric: str, split: str = "valid", training_data: Any = None) -> dict[str, Any]:
         """The task's `comparison_basis`. What a user's class adds to that was stored."""
 

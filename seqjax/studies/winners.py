@@ -140,7 +140,7 @@ def _describe(entry: Entry, runs: list[Summary]) -> dict[str, Any]:
 def _edges(plan: Plan, settings: dict[str, Any], rivals: Sequence[Entry]) -> dict[str, Edge]:
     """A setting that all of its rivals share did not make it win."""
     found = {
-        item.name: edge(settings[item.name], plan.space.axes[item.name], item)
+        item.name: edge(settings[item.name], plan.space.axes[item.name], item.bounds())
         for item in swept_flags(plan.kind)
         if item.name in settings and any(e["settings"][item.name] != settings[item.name] for e in rivals)
     }

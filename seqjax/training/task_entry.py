@@ -5,7 +5,7 @@ from typing import Any
 
 from seqjax.errors import UsageError, described
 from seqjax.models import imports
-from seqjax.settings import as_flag
+from seqjax.settings import as_flag, declarations_of
 from seqjax.strict_json import to_json
 from seqjax.training import task_settings
 from seqjax.training.run_directory import RunDirectory
@@ -24,6 +24,7 @@ def task_entry(task: Task, record: dict[str, Any], objects: list[str]) -> dict[s
     return {
         "objects": objects,
         "free_settings": [item.name for item in declared if not item.spec.defines_result],
+        "bounds": {item.name: item.bounds() for item in declarations_of(type(task)) if item.bounds()},
         **{name: getattr(task, name) for name in ("select_by", "maximize", "reported_metrics")},
         "scored_by": scored_by(type(task)),
         "defaults_sha256": defaults_sha256(type(task)),

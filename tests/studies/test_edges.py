@@ -1,12 +1,17 @@
+import dataclasses
 import json
+import math
 
 import pytest
 
-from seqjax.studies import Range
+import seqjax
+from seqjax.settings import Declaration, Spec
+from seqjax.studies import Range, ReportConfig, report, sweep
 from seqjax.studies.edges import edge
 from seqjax.tasks import lm
+from tests.studies.own_tasks import Line
 
-DECLARED = {item.name: item for item in lm.Config.declarations()}
+BOUNDS = {item.name: item.bounds() for item in lm.Config.declarations()}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +36,44 @@ DECLARED = {item.name: item for item in lm.Config.declarations()}
     ],
 )
 def test_the_rule(name, value, tried, expected):
-    assert edge(value, tried, DECLARED.get(name)) == expected
+    assert edge(value, tried, BOUNDS.get(name, {})) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "expected"),
+    [
+        (int, {"above": 0, "below": 5}, {"lowest": 1, "highest": 4}),
+        (int, {"at_least": 0.5, "at_most": math.inf}, {"lowest": 1}),
+        (int, {"choices": range(2, 9), "at_most": 7}, {"lowest": 2, "highest": 7}),
+        (float, {"at_least": 0, "below": 1}, {"lowest": 0, "highest": 1 - 2**-53}),
+        (float, {"choices": [None, 0.5]}, {"lowest": 0.5, "highest": 0.5}),
+        (float, {}, {}),
+        (str, {"choices": ["a"]}, {}),
+    ],
+)
+def test_bounds(kind, spec, expected):
+    assert Declaration("x", kind, False, False, None, Spec("", **spec)).bounds() == expected
+
+
+@dataclasses.dataclass(frozen=True)
+class Offset(Line):
+    bounded: float = seqjax.setting(0.0, at_least=0)
+    free: float = 0.0
+
+    select_by = "mae"
+
+    def loss(self, params, batch, key):
+        loss, metrics = super().loss(params, batch, key)
+        return loss, metrics | {"mae": metrics["mae"] + self.bounded + self.free}
+
+
+@pytest.mark.slow
+def test_a_users_field_at_its_bound_is_at_no_edge(tmp_path, caplog):
+    result = sweep(Offset, {}, {"bounded": [0, 1], "free": [0, 1]}, workdir=tmp_path)
+    assert result["best"]["at_edge"] == {"free": "lowest"}
+    caplog.clear()
+    report(ReportConfig(runs=tmp_path, by="width"))
+    assert "--free=0" in caplog.text and "--bounded" not in caplog.text
 
 
 @pytest.mark.slow
