@@ -43,6 +43,7 @@ def raising_on_preemption() -> Iterator[None]:
         yield
         return
     free = [number for number in PREEMPTION if signal.getsignal(number) is signal.SIG_DFL]
+    raised, repeats = list[Interrupted](), list[threading.Timer]()
 
     def handle(handler: Any) -> None:
         for number in free:
@@ -50,14 +51,16 @@ def raising_on_preemption() -> Iterator[None]:
 
     def stop(number: int, frame: FrameType | None) -> None:
         handle(signal.SIG_IGN)  # A scheduler may signal again, while the caller cleans up.
-        raise Interrupted("Interrupted.", number)
+        raised.append(Interrupted("Interrupted.", number))
+        raise raised[-1]
 
     def repeat_if_dropped(unraisable: "sys.UnraisableHookArgs") -> None:
         """Python drops what is raised in a finaliser or in a callback of the GC, of which JAX has one."""
-        if isinstance(dropped := unraisable.exc_value, Interrupted):
+        if unraisable.exc_value in raised:
             handle(stop)
             # Sent at once, it would be raised in this hook, and dropped again.
-            threading.Timer(0.01, os.kill, (os.getpid(), dropped.signal_number)).start()
+            repeats.append(threading.Timer(0.01, os.kill, (os.getpid(), raised[-1].signal_number)))
+            repeats[-1].start()
         else:
             hook(unraisable)
 
@@ -66,5 +69,11 @@ def raising_on_preemption() -> Iterator[None]:
     try:
         yield
     finally:
+        for timer in repeats:
+            handle(signal.SIG_IGN)
+            timer.cancel()
+            timer.join()
         handle(signal.SIG_DFL)
         sys.unraisablehook = hook
+    if raised:  # It was caught, or wrapped in another exception that was.
+        raise raised[-1]

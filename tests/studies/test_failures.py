@@ -53,7 +53,8 @@ def test_a_full_disk_or_a_signal_fails_no_trial(trained, tmp_path):
     assert sweep(*SIZES, tmp_path)["best"]["settings"] == {"hidden_size": 9}
 
 
-def test_a_signal_during_garbage_collection_is_heeded(trained, tmp_path):
+@pytest.mark.parametrize("is_the_last_moment", [False, True])
+def test_a_signal_during_garbage_collection_is_heeded(trained, tmp_path, is_the_last_moment):
     def signal_once(phase, info):
         gc.callbacks.remove(signal_once)
         signal.raise_signal(signal.SIGTERM)
@@ -61,6 +62,8 @@ def test_a_signal_during_garbage_collection_is_heeded(trained, tmp_path):
     def first(config, count):
         gc.callbacks.append(signal_once)
         gc.collect(0)
+        if is_the_last_moment:
+            raise ValueError
         for _ in range(3000):
             time.sleep(0.01)
         pytest.fail("the signal was lost")
@@ -68,6 +71,20 @@ def test_a_signal_during_garbage_collection_is_heeded(trained, tmp_path):
     trials.train.first = first
     with pytest.raises(Interrupted, match="Stopped in trial 1"):
         sweep(*SIZES, tmp_path)
+
+
+def test_a_signal_that_becomes_another_exception_is_heeded(trained, tmp_path):
+    def first(config, count):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except BaseException as error:  # As Python 3.11 does around `__set_name__`.
+            raise RuntimeError from error
+
+    trials.train.first = first
+    with pytest.raises(Interrupted, match="Stopped in trial 1"):
+        sweep(*SIZES, tmp_path)
+    trials.train.first = raising(None)
+    assert sweep(*SIZES, tmp_path)["trials"] == {"finished": 6}
 
 
 @pytest.mark.slow
