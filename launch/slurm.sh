@@ -44,6 +44,15 @@ if [[ $nodes -gt 1 ]]; then
   command=(bash -c 'exec "$@" "--process_id=$SLURM_PROCID"' seqjax "${command[@]}")
 fi
 
+# srun passes SIGUSR1 on, and seqjax then saves and exits.
+step='' signalled=no out_of_time=no
+stop_step() {
+  signalled=yes
+  [[ -z $step ]] || kill -USR1 "$step" 2>/dev/null || true
+}
+trap 'out_of_time=yes; stop_step' USR1
+trap stop_step TERM
+
 # srun answers SIGTERM by killing its tasks, before they can save. Job control gives it a process group of its
 # own, which a signal to this script's does not reach. Since Slurm 22.05 it may not inherit the number of CPUs.
 set -m
@@ -51,10 +60,7 @@ srun --ntasks="$nodes" --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TAS
 step=$!
 set +m
 
-# srun passes SIGUSR1 on, and seqjax then saves and exits.
-out_of_time=no
-trap 'out_of_time=yes; kill -USR1 "$step" 2>/dev/null || true' USR1
-trap 'kill -USR1 "$step" 2>/dev/null || true' TERM
+[[ $signalled == no ]] || stop_step
 # A signal ends the wait, and not the step.
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
