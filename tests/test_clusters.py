@@ -34,7 +34,10 @@ STAND_INS = {
           describe) echo "${WORKERS:-1}" ;;
           scp) cp "$5" "${6#*:}" ;;
           ssh) echo "$7" >>workers
-            [[ -z $DROPS ]] || timeout --signal=HUP "$DROPS" bash -c "${8#--command=}"
+            if [[ -n $DROPS ]]; then
+              setsid bash -c "${8#--command=}" >/dev/null &
+              until [[ -e $MARK ]]; do sleep 0.01; done; kill -HUP -- -$!; wait
+            fi
             bash -c "${8#--command=}" ;;
         esac""",
     "saves_when_signalled": """
@@ -148,7 +151,7 @@ def test_a_job_on_a_tpu_outlives_its_connection(start, tmp_path):
 
 def test_a_command_that_gcloud_sends_again_starts_no_second_job(start, tmp_path):
     write_script(tmp_path / "seqjax/.venv/bin/seqjax", 'echo started >>"$MARK"; sleep 1; echo result; exit 3')
-    job = start("tpu_vm.sh", "name", "zone", "train_lm", DROPS="0.5")
+    job = start("tpu_vm.sh", "name", "zone", "train_lm", DROPS="yes")
     assert job.communicate()[0] == "result\n" and job.returncode == 3
     assert (tmp_path / "started").read_text() == "started\n"
 

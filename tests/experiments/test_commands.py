@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -70,7 +71,7 @@ def test_a_script_shows_a_bar_on_a_terminal(text_file, tmp_path):
     assert json.loads(process.communicate()[0])["step"] == 12
     os.close(ours)
     # So short a run may end between two redraws. Only the last state is sure to be drawn.
-    assert "━" in shown.decode() and b"12/12" in shown and b"tokens/s" in shown
+    assert re.search(r"━[^\r\n]*12/12[^\r\n]*tokens/s", shown.decode())
 
 
 MISTAKES = [

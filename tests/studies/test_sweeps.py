@@ -2,10 +2,9 @@ import csv
 import io
 import itertools
 import json
-import signal
+import os
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -175,17 +174,28 @@ def test_data_that_is_missing_or_changes_stops_the_sweep(cli, tmp_path):
     assert read(tmp_path / "sweep/result.json") == result
 
 
+STOPS_AT_STEP_10 = """
+import signal
+from seqjax.__main__ import main
+from seqjax.training.checkpoints import Checkpoints
+
+def save(self, state, progress, save=Checkpoints.save):
+    save(self, state, progress)
+    if progress.step == 10:
+        signal.raise_signal(signal.SIGSTOP)
+
+Checkpoints.save = save
+main()
+"""
+
+
 @pytest.mark.slow
 def test_two_workers_one_of_them_killed_then_a_report(cli, tmp_path):
     flags = ["--length=4", "--hidden_size=4", "--steps=40", "--eval_every=20", "--checkpoint_every=10"]
     arguments = ["sweep", "train_memory", *flags, "--vary_cell=elman,gru,lstm", f"--workdir={tmp_path}"]
-    command = [sys.executable, "-m", "seqjax", *arguments]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
-        while not (tmp_path / "trial-001-seed-0/checkpoints/10").exists():
-            assert first.poll() is None
-            time.sleep(0.002)
-        first.send_signal(signal.SIGSTOP)
+    with subprocess.Popen([sys.executable, "-c", STOPS_AT_STEP_10, *arguments]) as first:
         try:
+            assert os.WIFSTOPPED(os.waitpid(first.pid, os.WUNTRACED)[1])
             status, output, _ = cli(*arguments)
         finally:
             first.kill()
