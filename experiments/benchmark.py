@@ -6,13 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from absl import flags
+
 from seqjax import benchmark
 from seqjax.benchmark import offline
 from seqjax.errors import UsageError
 from seqjax.experiments import allocator
 from seqjax.experiments.command import command
 from seqjax.outputs import check_output, save_json
-from seqjax.pictures import PICTURE_FILE, check_picture, save_picture
+from seqjax.pictures import PICTURE_FILE, check_picture, is_a_picture, save_picture
 from seqjax.settings import Settings, setting
 from seqjax.studies.benchmarks import Benchmarks, print_tables
 from seqjax.studies.benchmarks.metrics import held
@@ -20,7 +22,6 @@ from seqjax.studies.benchmarks.plots import has_curves
 from seqjax.training.run_directory import RunDirectory
 
 _WRITER = "seqjax benchmark"
-_SWITCH = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,9 +36,11 @@ class Output(Settings):
     )
 
     def picture(self, beside: Path) -> Path | None:
-        if (switch := _SWITCH.get(self.plot.lower())) is None:
+        try:
+            is_wanted = flags.BooleanParser().parse(self.plot)
+        except ValueError:
             return Path(self.plot).expanduser()
-        return beside.with_suffix(".png") if switch else None
+        return beside.with_suffix(".png") if is_wanted else None
 
 
 # It times what a program that imports seqjax gets, compilation included.
@@ -58,7 +61,7 @@ def main(config: benchmark.Config, output: Output) -> None:
         allocator.keep_freed_memory()  # As the training commands do.
     else:
         config.cases()
-    if path.is_dir() or path.suffix.lower() in (".png", ".pdf", ".svg"):
+    if path.is_dir() or is_a_picture(path):
         raise UsageError(f"--output={path}: expected the name of a JSON file that can be written")
     path.parent.mkdir(parents=True, exist_ok=True)
     check_output(path, _WRITER)

@@ -17,12 +17,12 @@ _METADATA: dict[str, Any] = {".png": {}, ".pdf": {"CreationDate": None}, ".svg":
 # Publishers refuse Type 3 fonts, which are Matplotlib's default.
 _STYLE: Any = {"pdf.fonttype": 42, "svg.hashsalt": "seqjax"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart. The markers serve in grey print.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS, _DASHES = "os^Dv<>", ("-", "--", "-.")
 LINE_STYLES = tuple(
     {"color": colour, "marker": marker, "linestyle": dashes, "markersize": 3.5, "linewidth": 1.3}
     for dashes in _DASHES
-    for colour, marker in zip(_COLOURS, _MARKERS, strict=True)
+    for colour, marker in zip(COLOURS, _MARKERS, strict=True)
 )
 
 
@@ -39,9 +39,13 @@ def add_legend(holder: Any, handles: Sequence[Any], names: Sequence[str], **opti
         text.set_parse_math(False)
 
 
+def is_a_picture(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in _METADATA
+
+
 def check_picture(path: str | os.PathLike[str], writer: str) -> None:
     """Call it before the work. `writer` is the command and flag that may replace the file. See `outputs`."""
-    if Path(path).suffix.lower() not in _METADATA:
+    if not is_a_picture(path):
         raise UsageError(f"{path}: its name should end in .png, .pdf or .svg")
     outputs.check_output(path, writer)
 

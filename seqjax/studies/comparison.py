@@ -9,7 +9,7 @@ from typing import Any
 from seqjax.errors import UsageError
 from seqjax.studies.comparability import bases, changed_input, differences, grouped
 from seqjax.studies.differing import differing, names_a_split
-from seqjax.studies.figures import Figures
+from seqjax.studies.figures import Figures, as_number
 from seqjax.studies.summaries import FINISHED, Summary
 
 
@@ -161,10 +161,6 @@ def best_by(ranked: Sequence[Line], names: Sequence[str]) -> list[Line]:
         return True, places.setdefault((name, line.settings.get(name, "")), len(places))
 
     return sorted(lines, key=lambda line: [place(line, name) for name in names])
-
-
-def as_number(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def _metrics(runs: Sequence[Summary], asked: Sequence[str], scored: Sequence[str]) -> list[str]:

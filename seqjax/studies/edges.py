@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeAlias
 
+from seqjax.studies.figures import as_number
 from seqjax.studies.space import Range
 
 Edge: TypeAlias = Literal["lowest", "highest"]
@@ -17,8 +18,8 @@ def edge(value: Any, tried: Collection[Any] | Range, bounds: Mapping[str, float]
 
     What is no number is at no edge, and nor is the only number tried.
     """
-    ends = [tried.low, tried.high] if isinstance(tried, Range) else [*filter(_is_number, tried)]
-    if not _is_number(value) or len({*ends}) < 2:
+    ends = [tried.low, tried.high] if isinstance(tried, Range) else [*filter(_is_finite, tried)]
+    if not _is_finite(value) or len({*ends}) < 2:
         return None
     low, high, margin = min(ends), max(ends), _MARGIN if isinstance(tried, Range) else 0
     scale = math.log if isinstance(tried, Range) and tried.log else float
@@ -28,5 +29,5 @@ def edge(value: Any, tried: Collection[Any] | Range, bounds: Mapping[str, float]
     return "highest" if place >= 1 - margin and high < bounds.get("highest", math.inf) else None
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+def _is_finite(value: Any) -> bool:
+    return as_number(value) is not None and math.isfinite(value)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 _DIGITS_WITHOUT_A_SPREAD, _MAX_DIGITS = 4, 7  # float32 has seven
 
@@ -41,6 +41,10 @@ class Figures(NamedTuple):
 
     def __str__(self) -> str:
         return self.text()
+
+
+def as_number(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def places(column: Sequence[Figures]) -> dict[Figures, int]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from seqjax.errors import UsageError
 from seqjax.pictures import LINE_STYLES, add_legend, as_label
-from seqjax.studies.comparison import Comparison, Line, as_number, best_by, best_of_each
-from seqjax.studies.figures import Figures
+from seqjax.studies.comparison import Comparison, Line, best_by, best_of_each
+from seqjax.studies.figures import Figures, as_number
 
 # In inches and points, for the full width of a paper's page.
 _WIDTH, _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW, _FONT_SIZE = 7.0, 3.4, 2.2, 0.17, 8

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seqjax.pictures import LINE_STYLES, add_legend, as_label
+from seqjax.pictures import COLOURS, LINE_STYLES, add_legend, as_label
 from seqjax.studies.figures import Figures
 
 _AXES = {"T": "Sequence length", "B": "Batch size", "H": "Hidden size", "D": "Input size"}
-_COLOURS, _DASHES = 7, ("-", "--", ":", "-.")  # LINE_STYLES has that many colours
+_DASHES = ("-", "--", ":", "-.")
 _MAX_LINES, _MAX_COLUMNS = 8, 3
 _DIGITS_ACROSS = 36  # that fit under an axis
 
@@ -110,7 +110,7 @@ def _panels(points: Sequence[Point]) -> dict[Any, _Panel]:
     curves = {cell: _curves([point.shape for point in points if point.cell == cell]) for cell in cells}
     first, methods = curves[points[0].cell], {point.method for point in points}
     is_alike = all(each == first for each in curves.values()) and all(curve.axis for curve in first)
-    most = min(_COLOURS, _MAX_LINES // len({point.side for point in points})) // len(methods)
+    most = min(len(COLOURS), _MAX_LINES // len({point.side for point in points})) // len(methods)
     by_cell = is_alike and 1 < len(cells) <= most
     most //= len(cells) if by_cell else 1
     by_size = is_alike and len({curve.axis for curve in first}) == 1 < len(first) <= most
@@ -131,7 +131,7 @@ def _panels(points: Sequence[Point]) -> dict[Any, _Panel]:
 def _styles(lines: Sequence[tuple[str, str]]) -> dict[tuple[str, str], dict[str, Any]]:
     """A method keeps its colour in every dtype and on every machine, while there are enough."""
     names, sides = (list(dict.fromkeys(each)) for each in zip(*lines, strict=True))
-    if len(names) > _COLOURS or len(names) == 1 or len(sides) > len(_DASHES):
+    if len(names) > len(COLOURS) or len(names) == 1 or len(sides) > len(_DASHES):
         return {line: LINE_STYLES[n % len(LINE_STYLES)] for n, line in enumerate(lines)}
     fills = ("full", "none", "left", "top")
     return {
