@@ -45,8 +45,8 @@ class Sorted(seqjax.MinGRU):
 def lost(request, monkeypatch):
     """Removes a name, in a process that seems not to have loaded any implementation yet."""
     module, name = request.param.split(":")
-    for each in (f"seqjax.kernels.{each}" for each in LAZY):
-        pkgutil.resolve_name(each)
+    # All are imported before any is unloaded, since one may import another.
+    for each in [pkgutil.resolve_name(f"seqjax.kernels.{each}").__name__ for each in LAZY]:
         monkeypatch.delitem(sys.modules, each)
         monkeypatch.delattr(each)
     monkeypatch.delattr(pkgutil.resolve_name(module), name)
