@@ -8,11 +8,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from seqjax import interop, testing
-    from seqjax.cells import GRU, LSTM, Cell, Elman, LayerNormLSTM, MinGRU, MogrifierLSTM, ZoneoutLSTM
+    from seqjax.cells import (
+        GRU,
+        LRU,
+        LSTM,
+        RGLRU,
+        SLSTM,
+        Cell,
+        Elman,
+        LayerNormLSTM,
+        MatrixCell,
+        MatrixForm,
+        MinGRU,
+        MogrifierLSTM,
+        ZoneoutLSTM,
+    )
     from seqjax.cells.marks import no_decay
     from seqjax.cells.precision import mixed_precision
     from seqjax.data.batching import LazyRows
-    from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
+    from seqjax.layers import (
+        MLSTM,
+        Attention,
+        Bidirectional,
+        Block,
+        CausalConv,
+        GatedDeltaNet,
+        Layer,
+        Mamba,
+        Stack,
+    )
     from seqjax.plan import which_implementation
     from seqjax.runs import load, train
     from seqjax.scan import unroll
@@ -25,14 +49,24 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GRU",
+    "LRU",
     "LSTM",
+    "MLSTM",
+    "RGLRU",
+    "SLSTM",
+    "Attention",
     "Bidirectional",
+    "Block",
     "CausalConv",
     "Cell",
     "Elman",
+    "GatedDeltaNet",
     "Layer",
     "LayerNormLSTM",
     "LazyRows",
+    "Mamba",
+    "MatrixCell",
+    "MatrixForm",
     "MinGRU",
     "MogrifierLSTM",
     "RecurrentTrainingConfig",

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from seqjax.cells import shapes
 from seqjax.cells.base import Carry, Cell, Params
+from seqjax.cells.parts import add_bias
 from seqjax.cells.precision import mixed
 
 
@@ -28,11 +29,6 @@ def init_gates(key: jax.Array, input_size: int, hidden_size: int, gates: int) ->
     w_input = jax.random.uniform(input_key, (input_size, gates * hidden_size), jnp.float32, -limit, limit)
     blocks = _orthogonalize(jax.random.normal(hidden_key, (gates, hidden_size, hidden_size), jnp.float32))
     return GateParams(w_input, jnp.concatenate(blocks, axis=1), jnp.zeros(gates * hidden_size, jnp.float32))
-
-
-def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
-    # Broadcast by hand, so that the cells work where rank promotion is an error.
-    return x + jax.lax.broadcast_to_rank(bias, x.ndim)
 
 
 @dataclasses.dataclass(frozen=True)

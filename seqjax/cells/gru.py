@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells.gates import GatedCell, add_bias, init_gates
+from seqjax.cells.gates import GatedCell, init_gates
+from seqjax.cells.parts import add_bias
 
 
 class GRUParams(NamedTuple):

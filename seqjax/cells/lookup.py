@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry, Cell, Params
-from seqjax.cells.gates import GatedCell, add_bias
+from seqjax.cells.gates import GatedCell
+from seqjax.cells.parts import add_bias
 
 
 def take_rows(table: ArrayLike, ids: ArrayLike) -> jax.Array:

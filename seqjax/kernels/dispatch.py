@@ -20,6 +20,7 @@ from seqjax.cells import Elman
 from seqjax.cells.base import Params
 from seqjax.cells.gates import GateParams
 from seqjax.cells.lookup import Lookup
+from seqjax.cells.matrix import MatrixCell
 from seqjax.errors import UsageError
 from seqjax.kernels import fused, tuning
 from seqjax.kernels.fused import gpu
@@ -46,6 +47,14 @@ def _lacks_a_linear_form(request: Request) -> str | None:
     return None if request.noise is None else f"{name} draws noise, which linear_form does not take"
 
 
+def _lacks_a_chunkwise_form(request: Request) -> str | None:
+    kind = type(request.cell)
+    if not issubclass(kind, MatrixCell):
+        reason = _lacks_a_linear_form(request)
+        return reason and f"{reason}, and it is no MatrixCell"
+    return None if kind.step is MatrixCell.step else f"{kind.__name__} has a step of its own"
+
+
 def _cannot_fuse(request: Request) -> str | None:
     if (reason := fused.unsupported_reason(request)) or load_error("fused"):
         return reason
@@ -53,6 +62,9 @@ def _cannot_fuse(request: Request) -> str | None:
 
 
 TABLE = {
+    "chunkwise": Implementation(
+        "chunkwise", _lacks_a_chunkwise_form, lambda r: tuning.prefers_chunkwise(r.cell, r.shape)
+    ),
     "associative": Implementation(
         "associative", _lacks_a_linear_form, lambda r: tuning.prefers_associative(r.cell, r.shape)
     ),

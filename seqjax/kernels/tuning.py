@@ -12,6 +12,7 @@ import jax
 
 from seqjax.cells.base import Cell, Params
 from seqjax.cells.inputs import Inputs, leading_shape
+from seqjax.cells.matrix import MatrixCell
 from seqjax.memory import tree_bytes
 
 # What launch/tune_accelerator.py measured, by kind of device.
@@ -67,6 +68,15 @@ def should_fuse_softmax(tokens: int, words: int) -> bool:
 def prefers_associative(cell: Cell, shape: tuple[int, ...]) -> bool:
     """Whether the associative scan won on this device, at the measured shape nearest to `[T, ..., D]`."""
     return _winner("linear", cell, shape, lambda steps, rows, size: (steps, rows * size)) == "associative"
+
+
+def prefers_chunkwise(cell: Cell, shape: tuple[int, ...]) -> bool:
+    """On a CPU, for all but the shortest sequences of a `MatrixCell`. Elsewhere, as was measured."""
+    if not isinstance(cell, MatrixCell) or any(map(jax.export.is_symbolic_dim, shape)):
+        return False
+    if default_platform() == "cpu":
+        return shape[0] >= 8
+    return _winner("matrix", cell, shape, lambda *sizes: sizes) == "chunkwise"
 
 
 def prefers_fused(cell: Cell, shape: tuple[int, ...]) -> bool:

@@ -1,6 +1,7 @@
 """A short convolution over time."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.parts import add_bias, scale
 from seqjax.cells.shapes import check_size
 
 
 class ConvParams(NamedTuple):
     kernel: jax.Array  # [width, H]; the last row meets the current input
-    bias: jax.Array  # [H]
+    bias: jax.Array | None = None  # [H]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,7 @@ class CausalConv(Layer):
 
     hidden_size: int
     width: int = 4
+    use_bias: bool = True
 
     def __post_init__(self) -> None:
         check_size("hidden_size", self.hidden_size)
@@ -46,7 +49,7 @@ class CausalConv(Layer):
                 f"input_size is {input_size}; expected {self.hidden_size}, as {self} is depthwise"
             )
         kernel = jax.nn.initializers.lecun_uniform()(key, (self.width, self.hidden_size), jnp.float32)
-        return ConvParams(kernel, jnp.zeros(self.hidden_size, jnp.float32))
+        return ConvParams(kernel, jnp.zeros(self.hidden_size, jnp.float32) if self.use_bias else None)
 
     def initial_carry(self, params: ConvParams, batch_shape: tuple[int, ...] = ()) -> jax.Array:
         return jnp.zeros((*batch_shape, self.width - 1, self.hidden_size), jnp.result_type(params.kernel))
@@ -88,7 +91,5 @@ def _last_change(changes: jax.Array) -> jax.Array:
 
 
 def _weighted_sum(params: ConvParams, window: Sequence[jax.Array]) -> jax.Array:
-    y = jax.lax.broadcast_to_rank(params.bias, window[0].ndim)
-    for weight, x in zip(params.kernel, window, strict=True):
-        y = y + jax.lax.broadcast_to_rank(weight, x.ndim) * x
-    return y
+    y = functools.reduce(jnp.add, map(scale, window, params.kernel))
+    return y if params.bias is None else add_bias(y, params.bias)

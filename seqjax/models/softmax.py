@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.gates import add_bias
 from seqjax.cells.lookup import take_rows
+from seqjax.cells.parts import add_bias
 from seqjax.cells.precision import default_precision
 from seqjax.kernels import dispatch
 from seqjax.kernels.fused import softmax as fused_softmax

@@ -1,0 +1,153 @@
+"""Causal self-attention over a sliding window, as a layer whose carry is its cache."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.parts import head_shape, merge_heads, split_heads, uniform
+from seqjax.cells.shapes import check_size
+from seqjax.kernels import attention
+
+
+class AttentionParams(NamedTuple):
+    """E is the number of heads times their size."""
+
+    w_query: jax.Array  # [D, E]
+    w_key: jax.Array  # [D, E]
+    w_value: jax.Array  # [D, E]
+    w_output: jax.Array  # [E, H]
+
+
+class Cache(NamedTuple):
+    """A ring buffer: the step at position p is in slot `p % window`."""
+
+    keys: jax.Array  # [..., window, E], after their rotation
+    values: jax.Array  # [..., window, E]
+    position: jax.Array  # [...]: the number of real steps since the sequence began
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Layer):
+    """Multi-head attention (Vaswani et al., 2017) to the last `window` real steps, the current one included.
+
+        q = R(p) W_q x,  k = R(p) W_k x,  v = W_v x
+        y = W_y Σ softmax(q · k / √K) v,  for each head of size K
+
+    R(p) is the rotary embedding (Su et al., 2021) of the position p, which counts real steps. It turns
+    features j and j + K/2 by the angle p / `rotary_base`^(2j / K).
+    """
+
+    hidden_size: int
+    heads: int | None = None  # by default the fewest of size 64 at most
+    window: int = 256
+    rotary_base: float = 10_000.0
+
+    def __post_init__(self) -> None:
+        check_size("hidden_size", self.hidden_size)
+        check_size("window", self.window)
+        head_shape(self.hidden_size, self.heads)
+        if not self.rotary_base >= 1:
+            raise ValueError(f"rotary_base is {self.rotary_base}; expected 1 or more")
+
+    @property
+    def output_size(self) -> int:
+        return self.hidden_size
+
+    @property
+    def is_stochastic(self) -> bool:
+        return False
+
+    @property
+    def head_shape(self) -> tuple[int, int]:
+        return head_shape(self.hidden_size, self.heads, 2)
+
+    def init(self, key: jax.Array, input_size: int) -> AttentionParams:
+        check_size("input_size", input_size)
+        channels, keys = int(np.prod(self.head_shape)), jax.random.split(key, 4)
+        return AttentionParams(
+            *(uniform(key, (input_size, channels), input_size) for key in keys[:3]),
+            uniform(keys[3], (channels, self.hidden_size), channels),
+        )
+
+    def initial_carry(self, params: AttentionParams, batch_shape: tuple[int, ...] = ()) -> Cache:
+        shape, dtype = (*batch_shape, self.window, len(params.w_output)), params.w_output.dtype
+        return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(batch_shape, jnp.int32))
+
+    def apply_step(
+        self, params: AttentionParams, carry: Cache, x: jax.Array, key: jax.Array | None
+    ) -> tuple[Cache, jax.Array]:
+        position = jnp.asarray(carry.position)
+        q, *new = self._project(params, x, position)
+        write = jnp.vectorize(lambda ring, slot, x: ring.at[slot].set(x), signature="(w,e),(),(e)->(w,e)")
+        keys, values = (write(ring, position % self.window, x) for ring, x in zip(carry, new, strict=False))
+        filled = jax.lax.broadcast_to_rank(jnp.arange(self.window), x.ndim) <= position[..., None]
+        y = attention.one_query(q, keys, values, filled, self.head_shape[0])
+        return Cache(keys, values, position + 1), y @ params.w_output
+
+    def apply_sequence(
+        self, params: AttentionParams, carry: Cache, xs: jax.Array, context: Context, run: Runner
+    ) -> tuple[Cache, jax.Array]:
+        """Each row's real steps move to its front, so that the window is a band."""
+        xs, window = jnp.moveaxis(xs, 0, -2), self.window
+        real, resets = (
+            jnp.full_like(xs, default, bool).any(-1) if flags is None else jnp.moveaxis(flags, 0, -1)
+            for flags, default in ((context.mask, True), (context.resets, False))
+        )
+        # These are at the start, and then after each step.
+        count = _after_zero(jnp.cumsum(real, -1, jnp.int32))
+        start = jax.lax.cummax(_after_zero(jnp.where(resets, count[..., :-1] + 1, 0)), real.ndim - 1) - 1
+        positions = jnp.where(start < 0, count + carry.position[..., None], count - start)
+
+        own = jnp.where(real, positions[..., 1:] - 1, 0)
+        if context.mask is not None:
+            order = jnp.argsort(~real, -1, stable=True)
+            xs, own = _take(xs, order), jnp.take_along_axis(own, order, -1)
+        q, *new = self._project(params, xs, own)
+        slots = jax.lax.broadcast_to_rank(jnp.arange(window, dtype=jnp.int32), real.ndim)
+        oldest_first = (carry.position[..., None] + slots) % window
+        keys, values = (
+            jnp.concatenate([_take(ring, oldest_first), x], -2) for ring, x in zip(carry, new, strict=False)
+        )
+        ys = attention.attend(q, keys, values, jnp.minimum(own, window - 1), self.head_shape[0])
+        ys = ys @ params.w_output
+        ys = ys if context.mask is None else _take(ys, jnp.maximum(count[..., 1:] - 1, 0))
+
+        def cache(count: jax.Array, start: jax.Array, position: jax.Array) -> Cache:
+            age = (position[..., None] - 1 - slots) % window
+            is_empty = ((start >= 0)[..., None] & (age >= position[..., None]))[..., None]
+            index = count[..., None] + window - 1 - age
+            return Cache(*(jnp.where(is_empty, 0, _take(x, index)) for x in (keys, values)), position)
+
+        if context.return_carries:
+            after = jax.vmap(cache, -1)(count[..., 1:], start[..., 1:], positions[..., 1:])
+        else:
+            after = cache(count[..., -1], start[..., -1], positions[..., -1])
+        return after, jnp.moveaxis(ys, -2, 0)
+
+    def _project(self, params: AttentionParams, x: jax.Array, position: jax.Array) -> list[jax.Array]:
+        heads, size = self.head_shape
+        # Angles are fixed-point fractions of a turn, which wrap exactly. Floats would blur late positions.
+        turns = self.rotary_base ** (-np.arange(0, size, 2) / size) / (2 * np.pi)
+        frequencies = jax.lax.broadcast_to_rank(np.rint(turns * 2**32).astype(np.int32), x.ndim + 1)
+        angles = (position[..., None, None] * frequencies).astype(np.float32) * (2 * np.pi / 2**32)
+        dtype = params.w_output.dtype
+        cos, sin = jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
+
+        def rotate(x: jax.Array) -> jax.Array:
+            a, b = jnp.split(split_heads(x, heads), 2, -1)
+            return merge_heads(jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1))
+
+        q, k, v = ((x @ w).astype(dtype) for w in params[:3])
+        return [rotate(q), rotate(k), v]
+
+
+def _after_zero(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 0)])
+
+
+def _take(xs: jax.Array, steps: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(xs, steps[..., None], -2, mode="promise_in_bounds")

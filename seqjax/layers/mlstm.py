@@ -1,0 +1,197 @@
+"""The matrix-memory layer of xLSTM."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.matrix import MatrixCell, MatrixForm
+from seqjax.cells.parts import (
+    add_bias,
+    head_shape,
+    merge_heads,
+    normal,
+    rms_norm,
+    scale,
+    split_heads,
+    uniform,
+)
+from seqjax.cells.shapes import check_size
+from seqjax.layers.causal_conv import CausalConv, ConvParams
+
+_BLOCK = 4  # the size of the diagonal blocks of W_q, W_k and W_v
+
+
+class MemoryParams(NamedTuple):
+    gain: jax.Array  # [E]
+    skip: jax.Array  # [E]
+    w_output: jax.Array  # [E, H]
+
+
+class MLSTMParams(NamedTuple):
+    """E is the number of heads times their size."""
+
+    w_input: jax.Array  # [D, E]
+    w_gate: jax.Array  # [D, E]
+    conv: ConvParams
+    w_qkv: jax.Array  # [3, E / 4, 4, 4]
+    w_gates: jax.Array  # [3E, 2 * heads]: from q, k and v to i and f
+    bias: jax.Array  # [2 * heads]
+    cell: MemoryParams
+
+
+class MLSTMCarry(NamedTuple):
+    conv: jax.Array  # [..., conv_width - 1, E]
+    memory: tuple[jax.Array, jax.Array]  # S [..., heads, size, size] and n [..., heads, size, 1]
+    m: jax.Array  # [..., heads]
+
+
+@dataclasses.dataclass(frozen=True)
+class MLSTM(Layer):
+    """The mLSTM layer of Beck et al. (2024), which is `expansion` times as wide inside. For a head of size K:
+
+    u = W_u x,  c = SiLU(conv(u))
+    q = W_q c,  k = W_k c / √K,  v = W_v u,  and the numbers i and f are affine in all heads' q, k and v
+    m = max(log σ(f) + m₋₁, i),  F = exp(log σ(f) + m₋₁ − m),  I = exp(i − m)
+    S = F S₋₁ + I k ⊗ v,  n = F n₋₁ + I k
+    h = Sᵀ q / max(|n · q|, exp(−m))
+    y = W_y ((LayerNorm(h) + d ⊙ c) ⊙ SiLU(W_z x))
+    """
+
+    hidden_size: int
+    heads: int | None = None  # by default the fewest of size 64 at most
+    expansion: int = 2
+    conv_width: int = 4
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(MLSTM):
+            if (size := getattr(self, field.name)) is not field.default:
+                check_size(field.name, size)
+
+    @property
+    def output_size(self) -> int:
+        return self.hidden_size
+
+    @property
+    def is_stochastic(self) -> bool:
+        return False
+
+    @property
+    def cell(self) -> "MatrixMemory":
+        return MatrixMemory(
+            self.hidden_size, *head_shape(self.expansion * self.hidden_size, self.heads, _BLOCK)
+        )
+
+    @property
+    def conv(self) -> CausalConv:
+        return CausalConv(self.cell.heads * self.cell.head_size, self.conv_width)
+
+    def init(self, key: jax.Array, input_size: int) -> MLSTMParams:
+        check_size("input_size", input_size)
+        channels, heads, keys = self.conv.hidden_size, self.cell.heads, jax.random.split(key, 7)
+        shapes = (self.conv_width, channels), (channels,)
+        return MLSTMParams(
+            *(normal(key, (input_size, channels), 2 / (5 * input_size)) for key in keys[:2]),
+            ConvParams(*(uniform(key, s, self.conv_width) for key, s in zip(keys[2:4], shapes, strict=True))),
+            normal(keys[4], (3, channels // _BLOCK, _BLOCK, _BLOCK), 2 / (5 * self.hidden_size)),
+            jnp.zeros((3 * channels, 2 * heads), jnp.float32),
+            jnp.concatenate([normal(keys[5], (heads,), 0.01), jnp.linspace(3, 6, heads, dtype=jnp.float32)]),
+            self.cell.init(keys[6], None),
+        )
+
+    def initial_carry(self, params: MLSTMParams, batch_shape: tuple[int, ...] = ()) -> MLSTMCarry:
+        return MLSTMCarry(
+            self.conv.initial_carry(params.conv, batch_shape),
+            self.cell.initial_carry(params.cell, batch_shape),
+            jnp.zeros((*batch_shape, self.cell.heads), params.bias.dtype),
+        )
+
+    def apply_sequence(
+        self, params: MLSTMParams, carry: MLSTMCarry, xs: jax.Array, context: Context, run: Runner
+    ) -> tuple[MLSTMCarry, jax.Array]:
+        us = xs @ params.w_input
+        earlier, cs = run(self.conv, params.conv, carry.conv, us)
+        cs = jax.nn.silu(cs)
+        q, k, v = map(_block_diagonal, (cs, cs, us), params.w_qkv)
+        i, f = jnp.split(add_bias(jnp.concatenate([q, k, v], -1) @ params.w_gates, params.bias), 2, -1)
+        log_f = jax.nn.log_sigmoid(f)
+        before, m = _stabilisers(carry.m, log_f, i, context)
+        gates = {"m": m[1:], "log_f": log_f + before - m[1:], "log_i": i - m[1:]}
+        inputs = gates | {"q": q, "k": k, "v": v, "c": cs, "z": xs @ params.w_gate}
+        memory, ys = run(self.cell, params.cell, carry.memory, inputs)
+        return MLSTMCarry(earlier, memory, m[1:] if context.return_carries else m[-1]), ys
+
+
+def _block_diagonal(x: jax.Array, blocks: jax.Array) -> jax.Array:
+    """A sum over the matrix's seven diagonals. Its blocks are too small for a GEMM."""
+    row, column = np.indices((1, _BLOCK, _BLOCK))[1:]
+    terms = (
+        scale(jnp.roll(x, shift, -1), jnp.where(column - row == shift, blocks, 0).sum(1).ravel())
+        for shift in range(1 - _BLOCK, _BLOCK)
+    )
+    return functools.reduce(jnp.add, terms)
+
+
+def _stabilisers(
+    m: jax.Array, log_f: jax.Array, i: jax.Array, context: Context
+) -> tuple[jax.Array, jax.Array]:
+    """m before each step; and m at the start and after each step. It needs only the gates, so no loop.
+
+    A span of steps maps m to `max(m + total, best)`, or to `best` alone if it holds a reset.
+    """
+    real, starts = (
+        jnp.full(i.shape, default) if flags is None else jnp.broadcast_to(flags[..., None], i.shape)
+        for flags, default in ((context.mask, True), (context.resets, False))
+    )
+    total, best = jnp.where(real, log_f, 0), jnp.where(real, i, -jnp.inf)
+    spans = total, jnp.where(starts, jnp.maximum(total, best), best), starts
+    first = jnp.zeros_like(m), m, jnp.ones_like(m, bool)
+
+    def join(earlier: Any, later: Any) -> Any:
+        best = jnp.where(later[2], later[1], jnp.maximum(earlier[1] + later[0], later[1]))
+        return earlier[0] + later[0], best, earlier[2] | later[2]
+
+    spans = jax.tree.map(lambda head, rest: jnp.concatenate([head[None], rest]), first, spans)
+    after = jax.lax.associative_scan(join, spans)[1]
+    return jnp.where(starts, 0, after[:-1]), after
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixMemory(MatrixCell):
+    """All of `MLSTM` after its gates."""
+
+    hidden_size: int
+    heads: int
+    head_size: int
+
+    def init(self, key: jax.Array, input_size: Any) -> MemoryParams:
+        gain, skip = (jnp.ones(self.heads * self.head_size, jnp.float32) for _ in range(2))
+        # The paper divides this deviation by the number of blocks, which is taken to be four.
+        return MemoryParams(
+            gain, skip, normal(key, (len(gain), self.hidden_size), 1 / (4 * self.hidden_size))
+        )
+
+    def initial_carry(self, params: MemoryParams, batch_shape: tuple[int, ...] = ()) -> Any:
+        shape = (*batch_shape, self.heads, self.head_size)
+        return tuple(jnp.zeros((*shape, columns), params.gain.dtype) for columns in (self.head_size, 1))
+
+    def project(self, params: MemoryParams, x: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return x
+
+    def matrix_form(self, params: MemoryParams, projected: dict[str, jax.Array]) -> MatrixForm:
+        q, k, v, log_f, log_i = (
+            split_heads(projected[x], self.heads) for x in ("q", "k", "v", "log_f", "log_i")
+        )
+        # n is the memory of a value that is always 1.
+        return MatrixForm(q, k * (jnp.exp(log_i) * self.head_size**-0.5), (v, jnp.ones_like(log_i)), log_f)
+
+    def output(self, params: MemoryParams, projected: dict[str, jax.Array], read: Any) -> jax.Array:
+        floor = jnp.exp(jnp.minimum(-projected["m"], 40))[..., None]  # Its square must not overflow.
+        h = read[0] / (jnp.maximum(jnp.abs(read[1]), floor) + 1e-6)
+        h = merge_heads(rms_norm(h - h.mean(-1, keepdims=True), 1e-5))
+        y = scale(h, params.gain) + scale(projected["c"], params.skip)
+        return (y * jax.nn.silu(projected["z"])) @ params.w_output
