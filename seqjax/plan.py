@@ -17,6 +17,7 @@ from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, feature_sizes, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, check_layer
 from seqjax.cells.precision import default_precision
+from seqjax.cells.stepwise import Stepwise
 from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.fused import gpu
 from seqjax.kernels.interface import Request, Types
@@ -29,14 +30,16 @@ class Choice(NamedTuple):
     implementation: str
     note: str | None  # what kept it off the fused kernel
     is_for_a_cpu: bool  # if so, a program that is compiled for an accelerator has the lean scan instead
+    checkpoints: bool  # whether it is run in chunks, even if the call gives no `chunk_size`
 
 
 class Plan(NamedTuple):
     choices: tuple[Choice, ...]
+    whole: tuple[Choice, ...] = ()  # for the layers that a CPU's kernel runs whole, each as a `Stepwise` cell
 
-    def choice(self, cell: Cell, params: Params, xs: Inputs, context: Context) -> Choice:
+    def choice(self, cell: Cell, params: Params, xs: Inputs, context: Context) -> Choice | None:
         use = _use(cell, params, xs, context)
-        return next(choice for choice in self.choices if choice.use == use)
+        return next((choice for choice in (*self.choices, *self.whole) if choice.use == use), None)
 
 
 # What "auto" stands for, so that a task that names no implementation can be timed on each.
@@ -55,7 +58,8 @@ def which_implementation(
     return_carries: bool = False,
     **options: Any,
 ) -> str:
-    """What `unroll` uses on the same arguments: "reference", "scan", "fused" or "associative".
+    """What `unroll` uses on the same arguments: "reference", "scan", "fused", "associative" or
+    "chunkwise".
 
     "auto" chooses for each cell, and a layer whose cells differ gives a name such as "fused+scan". A layer
     without cells gives "none".
@@ -146,10 +150,20 @@ class _Call(NamedTuple):
 def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
     params, xs = types.tree()
     shapes.check_params(layer, params, "xs", feature_sizes(xs))
-    requests: dict[Hashable, Request] = {}
+    choices: list[Choice] = []
+    whole: list[Choice] = []
 
     def run_layer(layer: Layer, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
-        return apply_layer(layer, params, carry, xs, context, run_layer, run_cell)
+        first = len(choices)
+        result = apply_layer(layer, params, carry, xs, context, run_layer, run_cell)
+        is_fused = all(each.implementation == "fused" for each in choices[first:])
+        is_random = layer.is_stochastic and context.keys is not None
+        if layer.fuses_whole and is_fused and not is_random and call.implementation != "reference":
+            request = Request(Stepwise(layer), *Types.of((params, xs)).tree(), None, context.return_carries)
+            if dispatch.fuses_whole(request, has_state=bool(jax.tree.leaves(carry))):
+                checkpoints = call.implementation == "auto" and tuning.has_a_matrix_state(request.cell, params)
+                whole.append(Choice(_use(request.cell, params, xs, context), "fused", None, True, checkpoints))
+        return result
 
     def run_cell(cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
         steps, *batch = leading_shape(xs)
@@ -158,8 +172,8 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         _, y = take_step(cell, params, carry, cell.project(params, x), noise)
         shapes.check_leading(f"the output of {type(cell).__name__}", y, tuple(batch), "the batch shape")
         noise, carries, ys = jax.tree.map(lambda x: jax.lax.broadcast(x, (steps,)), (noise, carry, y))
-        params, xs, noise = Types.of((params, xs, noise)).tree()
-        requests[_use(cell, params, xs, context)] = Request(cell, params, xs, noise, context.return_carries)
+        request = Request(cell, *Types.of((params, xs, noise)).tree(), context.return_carries)
+        choices.append(_choose(_use(cell, params, xs, context), request, call.implementation))
         return (carries if context.return_carries else carry), ys
 
     def trace(params: Params, xs: Inputs) -> None:
@@ -177,13 +191,15 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         )
 
     jax.eval_shape(trace, params, xs)
-    return Plan(tuple(_choose(use, request, call.implementation) for use, request in requests.items()))
+    return Plan(*(tuple(dict.fromkeys(each)) for each in (choices, whole)))
 
 
 def _choose(use: Hashable, request: Request, implementation: str) -> Choice:
     name, note = dispatch.choose(request, implementation)
     took_the_cpus_kernel = (implementation, name) == ("auto", "fused") and dispatch.uses_the_cpus_kernel()
-    return Choice(use, name, note, name == "scan" or took_the_cpus_kernel)
+    is_a_loop = implementation == "auto" and name != "chunkwise" and not request.return_carries
+    checkpoints = is_a_loop and tuning.has_a_matrix_state(request.cell, request.params)
+    return Choice(use, name, note, name == "scan" or took_the_cpus_kernel, checkpoints)
 
 
 def _use(cell: Cell, params: Params, xs: Inputs, context: Context) -> Hashable:

@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,10 +21,11 @@ from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, leading_shape
 from seqjax.cells.layer import Context, Layer, apply_layer, sublayers
 from seqjax.cells.shapes import where_rows, zero_padding
+from seqjax.cells.stepwise import Stepwise
 from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.chunks import in_chunks
 from seqjax.kernels.interface import Options, Outputs, Run, Steps
-from seqjax.plan import Plan, make_plan, record
+from seqjax.plan import Choice, Plan, make_plan, record
 
 # The `chunk_size` of a call that names none. Unlike a context variable, it is part of `jax.jit`'s cache key.
 default_chunk_size = jax.make_user_context(None)
@@ -90,7 +92,7 @@ def unroll(
         the backward pass. Within a training step, the default is the run's `--chunk_size`.
       return_carries: the first result holds the carry after every step, laid out as the outputs are.
       implementation: for the cells in `layer`. "auto" is the fastest that supports the call. "reference" is
-        the definition, a plain `lax.scan`. The others are "scan", "fused" and "associative".
+        the definition, a plain `lax.scan`. The others are "scan", "fused", "associative" and "chunkwise".
     """
     xs = as_inputs("xs", xs, has_time=True)
     others = {"lengths": lengths, "mask": mask, "resets": resets, "reverse": reverse, "key": key}
@@ -227,9 +229,29 @@ def _run_layer(
 
     options = dataclasses.replace(options, reverse=context.reverse)
     steps = Steps(xs, context.mask, context.resets, context.keys)
-    function = functools.partial(in_chunks, run) if _is_chunked_whole(layer, options) else run
-    carry, outputs = function(carry, steps, options)
-    return carry, outputs.ys
+
+    def in_parts() -> tuple[Carry, Any]:
+        function = functools.partial(in_chunks, run) if _is_chunked_whole(layer, options) else run
+        after, outputs = function(carry, steps, options)
+        return after, outputs.ys
+
+    if not (layer.fuses_whole and (choice := plan.choice(cell := Stepwise(layer), params, xs, context))):
+        return in_parts()
+
+    def whole() -> tuple[Carry, Any]:
+        start, plain = cell.wrap(carry, _all_rows(xs)), steps._replace(keys=None)
+        with jax.named_scope(type(layer).__name__):
+            after, outputs = _load("fused")(cell, params, start, plain, _with_checkpoints(options, choice, xs))
+        return (outputs.carries if options.return_carries else after)[0], outputs.ys
+
+    return _by_platform(whole, in_parts)
+
+
+def _with_checkpoints(options: Options, choice: Choice, xs: Inputs) -> Options:
+    if options.chunk_size or not choice.checkpoints:
+        return options
+    steps, *batch_shape = leading_shape(xs)
+    return dataclasses.replace(options, chunk_size=tuning.checkpoint_interval(steps, math.prod(batch_shape)))
 
 
 def _is_chunked_whole(layer: Layer, options: Options) -> bool:
@@ -245,7 +267,8 @@ def _run_cell(
     plan: Plan, options: Options, cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context
 ) -> tuple[Carry, Any]:
     choice = plan.choice(cell, params, xs, context)
-    options = dataclasses.replace(options, reverse=context.reverse)
+    assert choice
+    options = _with_checkpoints(dataclasses.replace(options, reverse=context.reverse), choice, xs)
 
     def by(implementation: Run, takes_chunk_size: bool = False) -> tuple[Carry, Outputs]:
         def run(carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:

@@ -56,6 +56,14 @@ class Layer(abc.ABC):
         """
         return False
 
+    @property
+    def fuses_whole(self) -> bool:
+        """Whether a CPU's kernel may run all of its single step, and not only its cells, when those are fused.
+
+        A sequence must then give just what single steps do.
+        """
+        return False
+
     @abc.abstractmethod
     def init(self, key: jax.Array, input_size: Sizes) -> Params:
         """Draws parameters for inputs of `input_size` features, which is a dict for a dict of inputs."""

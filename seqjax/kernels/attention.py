@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.parts import merge_heads, split_heads
+from seqjax.kernels import dispatch
 
 _BLOCK = 64
 
@@ -14,6 +15,8 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array, heads: in
     Query t sees its own key, at W + t, and the `reach[..., t]` keys before it. That is fewer than W. It is 0
     where a sequence starts, and otherwise at most one more than the query before has.
     """
+    if fused := dispatch.fused_attention(q):
+        return fused(in_blocks, heads, q, k, v, reach)
     return in_blocks(q, k, v, reach, heads)
 
 

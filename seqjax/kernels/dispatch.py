@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from seqjax.cells import Elman
+from seqjax.cells import Elman, marks
 from seqjax.cells.base import Params
 from seqjax.cells.gates import GateParams
 from seqjax.cells.lookup import Lookup
 from seqjax.cells.matrix import MatrixCell
+from seqjax.cells.precision import is_mixed
 from seqjax.errors import UsageError
 from seqjax.kernels import fused, tuning
 from seqjax.kernels.fused import gpu
@@ -126,6 +127,23 @@ def choose(request: Request, implementation: str) -> tuple[str, str | None]:
 def fallback() -> str:
     """The fastest implementation that runs any cell, on any platform and under any transformation."""
     return "scan" if _loads("scan") else "reference"
+
+
+def fuses_whole(request: Request, has_state: bool) -> bool:
+    """Whether the CPU's kernel runs all of a layer, which the request has as a cell."""
+    if not uses_the_cpus_kernel() or fused.unsupported_reason(request) or load_error("fused"):
+        return False
+    steps, rows = request.shape[0], math.prod(request.shape[1:-1])
+    is_faster = TABLE["fused"].is_preferred(request) if has_state else tuning.should_fuse_pointwise(steps, rows)
+    return is_faster and not _cannot_fuse(request)
+
+
+def fused_attention(q: jax.Array) -> Callable[..., jax.Array] | None:
+    """The kernel's, if it can take these queries."""
+    is_plain = q.dtype == np.float32 and not is_mixed() and not any(map(jax.export.is_symbolic_dim, q.shape))
+    if not (is_plain and uses_the_cpus_kernel()) or marks.inspecting.value or load_error("fused"):
+        return None
+    return importlib.import_module(f"{__package__}.fused.attention").attend
 
 
 def fuses_softmax(states: jax.Array, table: jax.Array, bias: jax.Array, implementation: str) -> bool:

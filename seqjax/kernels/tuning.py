@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,25 @@ def should_fuse(cell: Cell, params: Params, steps: int, batch_size: int) -> bool
     return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
 
 
+def should_fuse_pointwise(steps: int, batch_size: int) -> bool:
+    """The kernel gives a row to one thread, where XLA shares it out at about half the speed."""
+    return steps * batch_size >= 256 and 2 * batch_size > (os.cpu_count() or 1)
+
+
+def has_a_matrix_state(cell: Cell, params: Params) -> bool:
+    """Whether its carry is so much larger than its output that saving it at every step would dominate."""
+    carry = jax.eval_shape(lambda params: cell.initial_carry(params, (1,)), params)
+    return any(x.size >= 8 * cell.hidden_size > 0 for x in jax.tree.leaves(carry))
+
+
+def checkpoint_interval(steps: int, batch_size: int) -> int | None:
+    """√T steps need the least memory. The kernel's GEMMs want 256 rows."""
+    if jax.export.is_symbolic_dim(steps) or jax.export.is_symbolic_dim(batch_size):
+        return None
+    size = max(math.isqrt(steps), 256 // max(batch_size, 1), 1)
+    return size if size < steps else None
+
+
 def should_fuse_stream(params: Params, batch_size: int) -> bool:
     """The kernel takes some microseconds to start, which XLA's own code does not."""
     return batch_size * tree_bytes(params) >= _MEGABYTE
@@ -75,7 +95,7 @@ def prefers_chunkwise(cell: Cell, shape: tuple[int, ...]) -> bool:
     if not isinstance(cell, MatrixCell) or any(map(jax.export.is_symbolic_dim, shape)):
         return False
     if default_platform() == "cpu":
-        return shape[0] >= 8
+        return False
     return _winner("matrix", cell, shape, lambda *sizes: sizes) == "chunkwise"
 
 

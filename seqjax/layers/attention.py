@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.layer import Context, Layer, Runner
-from seqjax.cells.parts import head_shape, merge_heads, split_heads, uniform
+from seqjax.cells.parts import head_shape, merge_heads, scale, split_heads, uniform
 from seqjax.cells.shapes import check_size
 from seqjax.kernels import attention
+from seqjax.layers.pointwise import pointwise
 
 
 class AttentionParams(NamedTuple):
@@ -81,60 +82,57 @@ class Attention(Layer):
         self, params: AttentionParams, carry: Cache, x: jax.Array, key: jax.Array | None
     ) -> tuple[Cache, jax.Array]:
         position = jnp.asarray(carry.position)
-        q, *new = self._project(params, x, position)
+        q, *new = self._project(params, {"x": x, "position": position[..., None]})
         write = jnp.vectorize(lambda ring, slot, x: ring.at[slot].set(x), signature="(w,e),(),(e)->(w,e)")
         keys, values = (write(ring, position % self.window, x) for ring, x in zip(carry, new, strict=False))
         filled = jax.lax.broadcast_to_rank(jnp.arange(self.window), x.ndim) <= position[..., None]
         y = attention.one_query(q, keys, values, filled, self.head_shape[0])
-        return Cache(keys, values, position + 1), y @ params.w_output
+        return Cache(keys, values, position + 1), self._output(params, y)
 
     def apply_sequence(
         self, params: AttentionParams, carry: Cache, xs: jax.Array, context: Context, run: Runner
     ) -> tuple[Cache, jax.Array]:
-        """Each row's real steps move to its front, so that the window is a band."""
-        xs, window = jnp.moveaxis(xs, 0, -2), self.window
+        """Here time is the axis before the features."""
+        window, slots = self.window, jax.lax.broadcast_to_rank(jnp.arange(self.window), xs.ndim - 1)
         real, resets = (
-            jnp.full_like(xs, default, bool).any(-1) if flags is None else jnp.moveaxis(flags, 0, -1)
+            jnp.moveaxis(jnp.full_like(xs[..., 0], default, bool) if flags is None else flags, 0, -1)
             for flags, default in ((context.mask, True), (context.resets, False))
         )
-        # These are at the start, and then after each step.
+        # These three are at the start, and then after each step. `start` is -1 before any reset.
         count = _after_zero(jnp.cumsum(real, -1, jnp.int32))
         start = jax.lax.cummax(_after_zero(jnp.where(resets, count[..., :-1] + 1, 0)), real.ndim - 1) - 1
         positions = jnp.where(start < 0, count + carry.position[..., None], count - start)
 
-        own = jnp.where(real, positions[..., 1:] - 1, 0)
-        if context.mask is not None:
+        own = jnp.where(real, positions[..., 1:] - 1, 0)[..., None]
+        projected = pointwise(run, self._project, params, {"x": xs, "position": jnp.moveaxis(own, -2, 0)})
+        q, k, v = (jnp.moveaxis(x, 0, -2) for x in projected)
+        if context.mask is not None:  # With its real steps at the front, a row's window is a band.
             order = jnp.argsort(~real, -1, stable=True)
-            xs, own = _take(xs, order), jnp.take_along_axis(own, order, -1)
-        q, *new = self._project(params, xs, own)
-        slots = jax.lax.broadcast_to_rank(jnp.arange(window, dtype=jnp.int32), real.ndim)
+            q, k, v, own = (_take(x, order) for x in (q, k, v, own))
         oldest_first = (carry.position[..., None] + slots) % window
-        keys, values = (
-            jnp.concatenate([_take(ring, oldest_first), x], -2) for ring, x in zip(carry, new, strict=False)
-        )
-        ys = attention.attend(q, keys, values, jnp.minimum(own, window - 1), self.head_shape[0])
-        ys = ys @ params.w_output
-        ys = ys if context.mask is None else _take(ys, jnp.maximum(count[..., 1:] - 1, 0))
+        k, v = (jnp.concatenate([_take(ring, oldest_first), x], -2) for ring, x in zip(carry, (k, v), strict=False))
+        ys = attention.attend(q, k, v, jnp.minimum(own[..., 0], window - 1), self.head_shape[0])
+        if context.mask is not None:
+            ys = _take(ys, jnp.argsort(order, -1))
 
         def cache(count: jax.Array, start: jax.Array, position: jax.Array) -> Cache:
             age = (position[..., None] - 1 - slots) % window
             is_empty = ((start >= 0)[..., None] & (age >= position[..., None]))[..., None]
             index = count[..., None] + window - 1 - age
-            return Cache(*(jnp.where(is_empty, 0, _take(x, index)) for x in (keys, values)), position)
+            return Cache(*(jnp.where(is_empty, 0, _take(x, index)) for x in (k, v)), position)
 
         if context.return_carries:
             after = jax.vmap(cache, -1)(count[..., 1:], start[..., 1:], positions[..., 1:])
         else:
             after = cache(count[..., -1], start[..., -1], positions[..., -1])
-        return after, jnp.moveaxis(ys, -2, 0)
+        return after, pointwise(run, self._output, params, jnp.moveaxis(ys, -2, 0))
 
-    def _project(self, params: AttentionParams, x: jax.Array, position: jax.Array) -> list[jax.Array]:
-        heads, size = self.head_shape
+    def _project(self, params: AttentionParams, inputs: dict[str, jax.Array]) -> list[jax.Array]:
+        (heads, size), x, dtype = self.head_shape, inputs["x"], params.w_output.dtype
         # Angles are fixed-point fractions of a turn, which wrap exactly. Floats would blur late positions.
         turns = self.rotary_base ** (-np.arange(0, size, 2) / size) / (2 * np.pi)
-        frequencies = jax.lax.broadcast_to_rank(np.rint(turns * 2**32).astype(np.int32), x.ndim + 1)
-        angles = (position[..., None, None] * frequencies).astype(np.float32) * (2 * np.pi / 2**32)
-        dtype = params.w_output.dtype
+        angles = scale(inputs["position"][..., None], jnp.asarray(np.rint(turns * 2**32), jnp.int32))
+        angles = angles.astype(jnp.result_type(dtype, jnp.float32)) * (2 * np.pi / 2**32)
         cos, sin = jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
 
         def rotate(x: jax.Array) -> jax.Array:
@@ -143,6 +141,9 @@ class Attention(Layer):
 
         q, k, v = ((x @ w).astype(dtype) for w in params[:3])
         return [rotate(q), rotate(k), v]
+
+    def _output(self, params: AttentionParams, ys: jax.Array) -> jax.Array:
+        return ys @ params.w_output
 
 
 def _after_zero(x: jax.Array) -> jax.Array:

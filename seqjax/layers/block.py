@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from seqjax.cells.layer import Carry, Context, Layer, Params, Runner, check_layer
 from seqjax.cells.parts import add_bias, normal, rms_norm, scale, uniform
 from seqjax.cells.shapes import check_size
+from seqjax.layers.pointwise import pointwise
 
 
 class MLPParams(NamedTuple):
@@ -87,14 +88,21 @@ class Block(Layer):
     def apply_sequence(
         self, params: BlockParams, carry: Carry, xs: jax.Array, context: Context, run: Runner
     ) -> tuple[Carry, jax.Array]:
-        def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
-            return scale(rms_norm(x, self.epsilon), gain)
+        xs, normal = pointwise(run, self._before, params._replace(layer=None, mlp=None), xs)
+        carry, ys = run(self.layer, params.layer, carry, normal)
+        return carry, pointwise(run, self._after, params._replace(layer=None), {"x": xs, "y": ys})
 
+    def _before(self, params: BlockParams, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if params.w_input is not None and params.bias is not None:
-            xs = add_bias(xs @ params.w_input, params.bias)
-        carry, ys = run(self.layer, params.layer, carry, norm(xs, params.gain))
-        ys += xs
+            x = add_bias(x @ params.w_input, params.bias)
+        return x, self._norm(x, params.gain)
+
+    def _after(self, params: BlockParams, inputs: dict[str, jax.Array]) -> jax.Array:
+        h = inputs["x"] + inputs["y"]
         if mlp := params.mlp:
-            n = norm(ys, mlp.gain)
-            ys += (jax.nn.silu(n @ mlp.w_gate) * (n @ mlp.w_up)) @ mlp.w_down
-        return carry, ys if params.final_gain is None else norm(ys, params.final_gain)
+            n = self._norm(h, mlp.gain)
+            h += (jax.nn.silu(n @ mlp.w_gate) * (n @ mlp.w_up)) @ mlp.w_down
+        return h if params.final_gain is None else self._norm(h, params.final_gain)
+
+    def _norm(self, x: jax.Array, gain: jax.Array) -> jax.Array:
+        return scale(rms_norm(x, self.epsilon), gain)

@@ -75,6 +75,10 @@ class GatedDeltaNet(Layer):
         return False
 
     @property
+    def fuses_whole(self) -> bool:
+        return True
+
+    @property
     def cell(self) -> "DeltaRule":
         return DeltaRule(
             self.hidden_size, *head_shape(self.hidden_size, self.heads), self.negative_eigenvalues

@@ -66,6 +66,10 @@ class Mamba(Layer):
         return False
 
     @property
+    def fuses_whole(self) -> bool:
+        return True
+
+    @property
     def conv(self) -> CausalConv:
         return CausalConv(self.expansion * self.hidden_size, self.conv_width)
 

@@ -81,6 +81,10 @@ class MLSTM(Layer):
         return False
 
     @property
+    def fuses_whole(self) -> bool:
+        return True
+
+    @property
     def cell(self) -> "MatrixMemory":
         return MatrixMemory(
             self.hidden_size, *head_shape(self.expansion * self.hidden_size, self.heads, _BLOCK)

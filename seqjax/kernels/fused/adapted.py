@@ -10,6 +10,7 @@ import jax
 from seqjax.cells.base import Carry, Cell, Params, take_step
 from seqjax.cells.inputs import leading_shape
 from seqjax.cells.precision import default_precision
+from seqjax.kernels.fused.compiler.complex_numbers import join, split
 from seqjax.kernels.fused.compiler.graph import Unsupported
 from seqjax.kernels.fused.compiler.program import CompiledStep
 from seqjax.kernels.fused.compiler.rows import unique_size
@@ -21,6 +22,7 @@ class Adapted(Cell):
     """Its outputs are those of `cell` and, if `return_carries`, its carry.
 
     Where the kernel cannot run `cell.project`, XLA does. The inputs are then its results, flattened.
+    Complex arrays are pairs of real ones.
     It keeps the precision that it was made under, since it is traced again when a call is lowered.
     """
 
@@ -34,7 +36,7 @@ class Adapted(Cell):
 
     def initial_carry(self, params: Params, batch_shape: tuple[int, ...] = ()) -> Carry:
         with jax.default_matmul_precision(self.precision):
-            return self.cell.initial_carry(params, batch_shape)
+            return split(self.cell.initial_carry(params, batch_shape))
 
     def inputs(self, params: Params, xs: Any) -> Any:
         axes = len(leading_shape(xs))
@@ -42,6 +44,7 @@ class Adapted(Cell):
         return {index: x.reshape(*x.shape[:axes], math.prod(x.shape[axes:])) for index, x in leaves}
 
     def project(self, params: Params, x: Any) -> Any:
+        x = join(x)
         if self.projected is None:
             with jax.default_matmul_precision(self.precision):
                 return self.cell.project(params, x)
@@ -53,8 +56,9 @@ class Adapted(Cell):
 
     def step(self, params: Params, carry: Carry, projected: Any, noise: Any = None) -> tuple[Carry, Any]:
         with jax.default_matmul_precision(self.precision):
-            carry, y = take_step(self.cell, params, carry, projected, noise)
-        return carry, (y, carry if self.return_carries else None)
+            carry, y = take_step(self.cell, params, join(carry), projected, noise)
+        carry = split(carry)
+        return carry, (split(y), carry if self.return_carries else None)
 
 
 @jax.tree_util.register_static
@@ -103,6 +107,6 @@ def _compile_step(cell: Adapted, params: Types, x: Types, noise: Types) -> Compi
 
     def types(rows: int) -> tuple[Carry, Any]:
         carry = jax.eval_shape(lambda params: cell.initial_carry(params, (rows,)), params.tree())
-        return carry, (x.tree(rows), noise.tree(rows))
+        return carry, (jax.eval_shape(split, x.tree(rows)), noise.tree(rows))
 
     return CompiledStep(step, params.tree(), types)

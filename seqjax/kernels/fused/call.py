@@ -35,14 +35,9 @@ class Outputs(NamedTuple):
     ys: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Call(abc.ABC):
-    cell: Cell
-    step: CompiledStep = dataclasses.field(repr=False)
-    fallback: Run
     structure: Any  # of the inputs
-    reverse: bool
-    chunk_size: int | None
     # Counted after the group axes. The batch axes are those before it, and those between it and the features.
     time_axis: int
     # Leading axes along which the parameters vary too.
@@ -53,16 +48,6 @@ class Call(abc.ABC):
 
     def over_groups(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return functools.reduce(lambda function, _: jax.vmap(function), range(self.group_axes), function)
-
-    def by_scan(self, inputs: Inputs) -> Outputs:
-        def run(inputs: Inputs) -> Outputs:
-            xs, noise, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, self.time_axis, 0), inputs[2:])
-            scan = functools.partial(self.fallback, self.cell, inputs.params)
-            options = Options(self.fallback, self.reverse, self.chunk_size)
-            carry, (ys, _) = in_chunks(scan, inputs.carry, Steps(xs, mask, resets, noise=noise), options)
-            return Outputs(carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis), ys))
-
-        return self.over_groups(run)(inputs)
 
     def step_shape(self, inputs: Inputs) -> tuple[int, ...]:
         """The shape of a mask."""
@@ -77,6 +62,15 @@ class Call(abc.ABC):
     def platform(self) -> str:
         """Where it lowers to the kernel, and not to the scan."""
 
+    @property
+    @abc.abstractmethod
+    def outputs(self) -> Any:
+        """The types of one row's outputs at one step."""
+
+    @abc.abstractmethod
+    def by_scan(self, inputs: Inputs) -> Outputs:
+        """Its definition, in plain JAX."""
+
     @abc.abstractmethod
     def saved_shape(self, inputs: Inputs) -> tuple[int, ...]:
         """What the forward pass saves is opaque, but each row's is its own, so rows can be regrouped."""
@@ -90,6 +84,29 @@ class Call(abc.ABC):
         self, *operands: Any, nonzero_tangents: Flags, nonzero_cotangents: Flags, mesh: Any
     ) -> list[Any]:
         """Likewise."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CellCall(Call):
+    cell: Cell
+    step: CompiledStep = dataclasses.field(repr=False)
+    fallback: Run
+    reverse: bool
+    chunk_size: int | None
+
+    @property
+    def outputs(self) -> Any:
+        return self.step.outputs
+
+    def by_scan(self, inputs: Inputs) -> Outputs:
+        def run(inputs: Inputs) -> Outputs:
+            xs, noise, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, self.time_axis, 0), inputs[2:])
+            scan = functools.partial(self.fallback, self.cell, inputs.params)
+            options = Options(self.fallback, self.reverse, self.chunk_size)
+            carry, (ys, _) = in_chunks(scan, inputs.carry, Steps(xs, mask, resets, noise=noise), options)
+            return Outputs(carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis), ys))
+
+        return self.over_groups(run)(inputs)
 
 
 def automatic_devices(mesh: Any) -> int:

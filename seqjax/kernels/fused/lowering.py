@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from jax.interpreters.mlir import ir, ir_attribute
 
 from seqjax.kernels.fused import library
-from seqjax.kernels.fused.call import Call, Flags, Inputs, automatic_devices
+from seqjax.kernels.fused.call import CellCall, Flags, Inputs, automatic_devices
 from seqjax.kernels.fused.compiler.encoding import RECORD, Buffer, Program
 from seqjax.kernels.fused.compiler.program import as_words, from_words
 from seqjax.kernels.interface import merge
@@ -31,7 +31,7 @@ _SEQUENCES = ("input", "output", "d_input", "d_output", *_FLAGS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CpuCall(Call):
+class CpuCall(CellCall):
     instructions: str
 
     @property
@@ -118,7 +118,7 @@ def _backward(
     return [*pull({name: gradient(name) for name in arrays}), *(_like(types[n], results[n]) for n in wanted)]
 
 
-def _from_params(call: Call, inputs: Inputs, params: Any) -> dict[Buffer, jax.Array]:
+def _from_params(call: CellCall, inputs: Inputs, params: Any) -> dict[Buffer, jax.Array]:
     def arrays(params: Any) -> dict[Buffer, jax.Array]:
         rows = call.row_shape(inputs)[call.group_axes :]
         initial = [] if inputs.resets is None else jax.tree.leaves(call.cell.initial_carry(params, rows))
@@ -162,8 +162,9 @@ class _Groups:
             for each in program.results.items()
         ]
         workspace = (self._count, library.workspace(instructions, self._sizes, program.words))
-        *found, _ = _custom_call_p.bind(
+        *found, _ = custom_call_p.bind(
             *(self._grouped(name, width, arrays[name]) for name, width in program.operands.items()),
+            target=library.TARGET,
             results=(*results, (workspace, np.dtype(np.uint32))),
             partitioned=self._partitioned,
             instructions=instructions,
@@ -203,13 +204,13 @@ def _abstract_eval(*operands: Any, results: Sequence[tuple[_Shape, Any]], **_: A
 
 
 def _lower_custom_call(
-    context: Any, *operands: Any, results: Any, partitioned: bool, instructions: str, **numbers: Any
+    context: Any, *operands: Any, target: str, results: Any, partitioned: bool, instructions: str, **numbers: Any
 ) -> Any:
     extra = {}
     if partitioned:
         extra["mhlo.frontend_attributes"] = ir_attribute({"num_batch_dims": "1"})
         extra["sdy.sharding_rule"] = ir.Attribute.parse(_sharding_rule(context.avals_in, context.avals_out))
-    lower = jax.ffi.ffi_lowering(library.TARGET, extra_attributes=extra)
+    lower = jax.ffi.ffi_lowering(target, extra_attributes=extra)
     attributes = {name: np.array(each, np.int64) for name, each in numbers.items()}
     return lower(context, *operands, instructions=instructions, **attributes)
 
@@ -229,7 +230,7 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> str:
     return f"#sdy.op_sharding_rule<{mapping} {{{factors}}}, custom>"
 
 
-_custom_call_p = Primitive("seqjax_custom_call")
-_custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_custom_call_p, _lower_custom_call, platform="cpu")
+custom_call_p = Primitive("seqjax_custom_call")
+custom_call_p.multiple_results = True
+custom_call_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(custom_call_p, _lower_custom_call, platform="cpu")

@@ -26,11 +26,23 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from seqjax.kernels.fused.adapted import NO_MESH
-from seqjax.kernels.fused.call import Call, Flags
+from seqjax.kernels.fused.call import Call, Flags, Inputs, Outputs
 from seqjax.kernels.interface import merge
 from seqjax.kernels.traced_step import is_nonzero, jvp_of
 
 forward_p, linear_p, backward_p = (Primitive(f"seqjax_{name}") for name in ("forward", "linear", "backward"))
+
+
+def apply(call: Call, inputs: Inputs) -> Outputs:
+    leaves = jax.tree.leaves(inputs)
+    # Inside `shard_map`, the gradient of an array that all devices share is summed by the transpose of this.
+    varying = frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in leaves))
+    leaves = [
+        jax.lax.pcast(leaf, tuple(varying - jax.typeof(leaf).mat.varying), to="varying") for leaf in leaves
+    ]
+    results: Any = jax.tree.structure(Outputs(inputs.carry, call.outputs))
+    used_outputs = (True,) * results.num_leaves + (False,)
+    return results.unflatten(forward_p.bind(*leaves, call=call, used_outputs=used_outputs))
 
 
 def _forward_by_scan(*operands: Any, call: Call, used_outputs: Flags) -> list[Any]:
@@ -83,7 +95,7 @@ def _result_avals(avals: Sequence[Any], call: Call) -> list[Any]:
         sharding = xs.sharding.update(spec=jax.P(*axes, *[None] * (len(shape) - len(axes))))
         return xs.update(shape=shape, dtype=jnp.dtype(dtype), sharding=sharding, weak_type=False)
 
-    ys = [like_xs((*steps, *y.shape), y.dtype, axes) for y in jax.tree.leaves(call.step.outputs)]
+    ys = [like_xs((*steps, *y.shape), y.dtype, axes) for y in jax.tree.leaves(call.outputs)]
     residuals = like_xs(call.saved_shape(inputs), jnp.uint32, axes[:time_axis] + axes[time_axis + 1 :])
     return [*jax.tree.leaves(inputs.carry), *ys, residuals]
 

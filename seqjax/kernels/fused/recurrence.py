@@ -12,8 +12,9 @@ from seqjax.cells.shapes import where_rows, zero_padding
 from seqjax.kernels.fused import library
 from seqjax.kernels.fused.adapted import Compiled, compile_cell
 from seqjax.kernels.fused.call import Call, Inputs
+from seqjax.kernels.fused.compiler import complex_numbers
 from seqjax.kernels.fused.lowering import CpuCall
-from seqjax.kernels.fused.primitives import forward_p
+from seqjax.kernels.fused.primitives import apply
 from seqjax.kernels.interface import Options, Outputs, Request, Steps
 
 
@@ -42,27 +43,20 @@ def bind(
     xs, noise, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, 0, time_axis), sequences)
     if compiled.cell.projected:
         xs = compiled.cell.inputs(params, zero_padding(mask, xs))
-    leaves, structure = jax.tree.flatten(Inputs(params, carry, xs, noise, mask, resets))
-    # Inside `shard_map`, the gradient of an array that all devices share is summed by the transpose of this.
-    varying = frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in leaves))
-    leaves = [
-        jax.lax.pcast(leaf, tuple(varying - jax.typeof(leaf).mat.varying), to="varying") for leaf in leaves
-    ]
+    inputs = Inputs(params, complex_numbers.split(carry), complex_numbers.split(xs), noise, mask, resets)
     call = make_call(
         compiled.cell,
         compiled.step,
         options.fallback,
-        structure,
         options.reverse,
         options.chunk_size,
-        time_axis,
+        structure=jax.tree.structure(inputs),
+        time_axis=time_axis,
     )
-    results: Any = jax.tree.structure((carry, compiled.step.outputs))
-    used_outputs = (True,) * results.num_leaves + (False,)
-    final, outputs = results.unflatten(forward_p.bind(*leaves, call=call, used_outputs=used_outputs))
+    final, outputs = complex_numbers.join(apply(call, inputs))
     ys, carries = jax.tree.map(lambda y: jnp.moveaxis(y, time_axis, 0), outputs)
     if carries is not None and steps.mask is not None:
-        initial = compiled.cell.initial_carry(params, steps.mask.shape[1:])
+        initial = complex_numbers.join(compiled.cell.initial_carry(params, steps.mask.shape[1:]))
         carries = _through_padding(carries, carry, initial, steps, options.reverse)
     return final, Outputs(ys, carries)
 

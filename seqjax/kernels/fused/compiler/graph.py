@@ -49,10 +49,13 @@ class Ref(NamedTuple):
     offset: int
     size: int
     scalar: bool = False
+    # A broadcast, as in csrc/program.h. Only the CPU's schedules have these.
+    run: int = 1
+    repeats: int = 1
 
     @property
     def is_whole(self) -> bool:
-        return not self.scalar and self.size == self.node.width
+        return not self.scalar and self.repeats == 1 and self.size == self.node.width
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.kernels.fused.compiler import fusion, residuals, rules
+from seqjax.kernels.fused.compiler import broadcasts, fusion, residuals, rules
 from seqjax.kernels.fused.compiler.encoding import RECORD, SUMS, VECTORS, Buffer, Program, encode
 from seqjax.kernels.fused.compiler.graph import Node, Ref, Unsupported, View, ancestors
 from seqjax.kernels.fused.compiler.rows import unique_size
@@ -185,6 +185,7 @@ class CompiledStep:
                 offset = self._vector_offsets[data] if op == "vector" else self._constants[data]
                 op, data = "resident", Place(VECTORS, offset)
             copies[node] = Node(op, node.width, args, data)
+            broadcasts.absorb(copies[node])
         return schedule([copies[root] for root in roots])
 
     def _encode(

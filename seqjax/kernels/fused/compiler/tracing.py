@@ -17,7 +17,7 @@ import numpy as np
 
 from seqjax.cells.precision import is_rounded
 from seqjax.cells.shapes import is_key
-from seqjax.kernels.fused.compiler import indexing, weights
+from seqjax.kernels.fused.compiler import complex_numbers, indexing, weights
 from seqjax.kernels.fused.compiler.graph import Unsupported
 from seqjax.kernels.fused.compiler.rows import row_axes, with_rows
 from seqjax.kernels.traced_step import evaluate, live, read, split_invariants, variables
@@ -72,9 +72,15 @@ class TracedCell:
         with jax.disable_jit():
             traced: Any = jax.make_jaxpr(step, return_shape=True)(params, carry, inputs)
         self._step, (after, self.outputs) = traced
-        with_takes = functools.partial(indexing.with_takes, rows)
-        for names, rewrite in ((_CHECKPOINTS, _without_checkpoints), (indexing.PRIMITIVES, with_takes)):
-            if any(eqn.primitive.name in names for eqn in self._step.jaxpr.eqns):
+        rewrites: dict[Any, Callable[[Any], bool]] = {
+            _without_checkpoints: lambda eqn: eqn.primitive.name in _CHECKPOINTS,
+            functools.partial(complex_numbers.on_pairs, rows, len(jax.tree.leaves(params))): lambda eqn: any(
+                complex_numbers.is_complex(var.aval) for var in eqn.outvars
+            ),
+            functools.partial(indexing.with_takes, rows): lambda eqn: eqn.primitive.name in indexing.PRIMITIVES,
+        }
+        for rewrite, is_needed in rewrites.items():
+            if any(map(is_needed, self._step.jaxpr.eqns)):
                 self._step = jax.make_jaxpr(functools.partial(rewrite, self._step))(*self._step.in_avals)
         if _describe(after) != _describe(carry):
             raise Unsupported("its step changes the shape or type of the carry")

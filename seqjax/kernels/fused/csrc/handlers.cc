@@ -34,6 +34,11 @@ bool is_valid(const Sizes& s) {
 
 bool is_valid(const SoftmaxSizes& s) { return s.tokens > 0 && s.words > 0 && s.features > 0; }
 
+bool is_valid(const AttentionSizes& s) {
+  const auto fits = [](int64_t size) { return size > 0 && size < 1 << 30; };
+  return fits(s.steps) && fits(s.window) && fits(s.heads) && fits(s.size) && s.gradients == !!s.gradients;
+}
+
 int64_t available(ffi::ThreadPool& xla_pool) { return std::max<int64_t>(xla_pool.num_threads(), 1); }
 
 Problem checked_problem(BufferReader buffers, const Program& program, const Sizes& s, int64_t workspace) {
@@ -121,6 +126,32 @@ void softmax(const Kernel& kernel, const SoftmaxSizes& s, BufferReader buffers, 
   kernel.softmax(p, pool);
 }
 
+AttentionProblem checked_row(BufferReader buffers, const AttentionSizes& s) {
+  const auto queries = [&](const char* name) { return buffers.floats(name, {s.steps, s.heads * s.size}); };
+  const auto keys = [&](const char* name) { return buffers.floats(name, {s.window + s.steps, s.heads * s.size}); };
+  AttentionProblem p{};
+  p.q = queries("q"), p.k = keys("k"), p.v = keys("v");
+  p.reach = buffers.next<int32_t>("reach", ffi::S32, {s.steps, 1});
+  if (s.gradients) p.y = queries("the outputs' gradient");
+  buffers.finish_operands();
+  if (s.gradients) p.d_q = queries("d_q"), p.d_k = keys("d_k"), p.d_v = keys("d_v");
+  if (!s.gradients) p.y = queries("the outputs");
+  buffers.finish();
+  if (std::any_of(p.reach, p.reach + s.steps, [&](int32_t reach) { return reach < 0 || reach >= s.window; }))
+    throw InvalidArgument{"a query reaches outside its window; is a cache's position negative?"};
+  return p;
+}
+
+void attend(const Kernel& kernel, const AttentionSizes& s, const Buffers& buffers, ffi::ThreadPool& xla_pool) {
+  const int64_t groups = buffers.all[0].dimensions()[0], tasks = groups * s.heads;
+  std::vector<AttentionProblem> rows;
+  for (int64_t group = 0; group < groups; ++group) rows.push_back(checked_row({buffers, groups, group}, s));
+  const FlushSubnormals flush;
+  const double work = 2.0 * tasks * s.steps * std::max<int64_t>(s.window, 64) * s.size;
+  ThreadPool pool(xla_pool, std::clamp<int64_t>(tasks, 1, std::min(available(xla_pool), threads_worth_waking(work))));
+  kernel.attend(rows, s, pool);
+}
+
 // Calls `work(kernel, sizes)` if both are valid, and turns exceptions into XLA's errors.
 template <class SizesType, class Work>
 ffi::Error checked(std::string_view instructions, ffi::Span<const int64_t> numbers, const Work& work) try {
@@ -153,6 +184,14 @@ ffi::Error handle_softmax(ffi::ThreadPool xla_pool, std::string_view instruction
   });
 }
 
+ffi::Error handle_attention(ffi::ThreadPool xla_pool, std::string_view instructions,
+                            ffi::Span<const int64_t> numbers, ffi::RemainingArgs arguments,
+                            ffi::RemainingRets results) {
+  return checked<AttentionSizes>(instructions, numbers, [&](const Kernel& kernel, const AttentionSizes& sizes) {
+    attend(kernel, sizes, all_buffers(arguments, results), xla_pool);
+  });
+}
+
 auto binding() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -172,6 +211,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     seqjax_unroll, seqjax::handle,
     seqjax::binding().Attr<xla::ffi::Span<const int64_t>>("program").RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_softmax, seqjax::handle_softmax,
+                              seqjax::binding().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_attention, seqjax::handle_attention,
                               seqjax::binding().RemainingArgs().RemainingRets());
 
 extern "C" const char* seqjax_sources_sha256() { return SEQJAX_TEXT(SEQJAX_SOURCES_SHA256); }

@@ -23,6 +23,7 @@ struct Place {
   int64_t stride;
   Kind kind;
   bool scalar;
+  int64_t run = 1, repeats = 1;  // as an `Operand` has, but the run of one that is not broadcast is all of it
 
   SEQJAX_INLINE Matrix matrix(const Tile& tile) const { return {data + tile.first[kind] * stride, stride}; }
   SEQJAX_INLINE Rows in(const Tile& tile) const {
@@ -37,7 +38,7 @@ struct Place {
 struct Task {
   void (*run)(const Task&, const Tile&);  // null for a matmul
   Place result, operands[3];
-  int64_t size, index, count;
+  int64_t size, index, count;  // for a broadcast element-wise operation, `count` is its segment
   int64_t ahead;  // for a load, a store or a prefetch, from one step's floats to the next's
   const Slice* slices;
 };

@@ -50,11 +50,13 @@ constexpr int kTileVectors = SEQJAX_TILE_VECTORS;
 #include "gemm.h"
 #include "workspace.h"
 #include "interpreter.h"
+#include "broadcasts.h"
 #include "plan.h"
 #include "weight_gradients.h"
 #include "sweep.h"
 #include "pass.h"
 #include "softmax.h"
+#include "attention.h"
 // clang-format on
 
 int64_t unroll_workspace(const Program& program, const Sizes& s) {
@@ -89,4 +91,4 @@ void run_softmax(const SoftmaxProblem& p, ThreadPool& pool) {
 #endif
 
 const seqjax::Kernel seqjax::SEQJAX_KERNEL = {unroll_workspace,  useful_threads, unroll,
-                                              softmax_workspace, run_softmax,    kPanelWidth};
+                                              softmax_workspace, run_softmax, attend, kPanelWidth};

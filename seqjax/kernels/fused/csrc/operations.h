@@ -62,6 +62,9 @@
   X(float_to_integer, 1, (Vector)truncate(a)) \
   X(integer_to_float, 1, __builtin_convertvector((Integers)a, Vector))
 
+// Those whose operands may be broadcast in any way that program.h describes.
+#define SEQJAX_BROADCASTING(X) X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(mul_add, 3) X(mul_sub, 3)
+
 // program.h says what each of these reads and writes.
 #define SEQJAX_OTHERS(X) \
   X(load, 1, ) X(store, 1, ) X(prefetch, 1, ) X(copy, 1, ) X(gather, 1, ) X(lookup, 1, ) X(accumulate, 2, ) \

@@ -1,4 +1,4 @@
-// What the handlers hand to a kernel: a program or a softmax over one batch, with every shape already
+// What the handlers hand to a kernel: a program, a softmax or attention over one batch, with every shape already
 // checked.
 #pragma once
 
@@ -55,6 +55,19 @@ struct SoftmaxProblem : SoftmaxSizes {
   float* workspace;
 };
 
+struct AttentionSizes {
+  int64_t steps, window, heads, size;
+  int64_t gradients;  // 1 to compute them from the outputs' gradient, and 0 to compute the outputs
+};
+
+// One row. Query t sees key `window + t`, and `reach[t]` keys before it.
+struct AttentionProblem {
+  const float *q, *k, *v;  // [steps, heads * size], and twice [window + steps, heads * size]
+  const int32_t* reach;
+  float* y;  // the outputs, or their gradient
+  float *d_q, *d_k, *d_v;
+};
+
 // Waking a thread takes about as long as two million multiplications do.
 inline int64_t threads_worth_waking(double multiplications) {
   return std::clamp(multiplications / 2e6, 1.0, 1e6);
@@ -67,6 +80,7 @@ struct Kernel {
   void (*unroll)(const Problem&, ThreadPool&);
   int64_t (*softmax_workspace)(const SoftmaxSizes&);
   void (*softmax)(const SoftmaxProblem&, ThreadPool&);
+  void (*attend)(const std::vector<AttentionProblem>&, const AttentionSizes&, ThreadPool&);
   int64_t panel_width;
 };
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <numeric>
 #include <string>
 
 #include "operations.h"
@@ -66,9 +67,11 @@ struct Slice {
   int64_t offset, stride, length;
 };
 
+// Each `run` consecutive elements are read `repeats` times before the next. So a vector is broadcast to the
+// rows of a matrix, or with a run of 1 to its columns.
 struct Operand {
   int64_t buffer, offset;  // a buffer of -1 is no operand
-  int64_t scalar;          // whether one element stands for all
+  int64_t run, repeats;
 };
 
 // The result has `size` elements.
@@ -76,7 +79,8 @@ struct Operand {
 //   load, store  copy from a sequence or the record, and to one
 //   prefetch     asks the cache for the next step's a, which is in the record
 //   gather       joins `count` slices of a, from slice `index` on
-//   reduce_*     reduces a, seen as [size / index, count, index], over its middle axis. A sum may be of a * b
+//   reduce_*     reduces a, seen as [size / index, count, index], over its middle axis. A sum may be of a * b,
+//                where b may be broadcast along the other axis of each matrix
 //   lookup       the row of view `index` that the integer a names, or NaN
 //   accumulate   adds a, or a * b, to the sums
 //   matmul       a times view `index`, plus b if there is one
@@ -86,6 +90,22 @@ struct Instruction {
   Op op;
   int64_t size, index, count;
   Operand result, operands[3];
+
+  // Whether one element of an operand stands for all.
+  bool is_scalar(const Operand& x) const { return op != Op::reduce_sum && x.run == 1 && x.repeats == size; }
+
+  bool is_broadcast() const {
+    return std::any_of(operands, operands + 3, [&](const Operand& x) { return x.repeats > 1 && !is_scalar(x); });
+  }
+
+  // The longest pieces of the result within which each operand is contiguous or one element.
+  int64_t segment() const {
+    int64_t length = size;
+    for (const Operand& x : operands) {
+      if (x.repeats > 1) length = std::gcd(length, x.run == 1 ? x.repeats : x.run);
+    }
+    return length;
+  }
 };
 
 // Entries that stay where they are in the program's words. A stream reads its program at every step.
@@ -216,24 +236,26 @@ class Program {
     const Operand &a = in.operands[0], &b = in.operands[1];
     const bool b_is_optional = in.op == Op::matmul || in.op == Op::reduce_sum || in.op == Op::accumulate;
     const int operands = b_is_optional && b.buffer == -1 ? 1 : kOperands[static_cast<int>(in.op)];
-    for (int i = operands; i < 3; ++i) require(in.operands[i].buffer == -1, "there are too many operands");
+    for (int i = operands; i < 3; ++i)
+      require(in.operands[i].buffer == -1 && in.operands[i].repeats == 1, "there are too many operands");
 
     const auto spans = [&](const Operand& x, int64_t size, std::initializer_list<Kind> kinds) {
       require(is_one_of(x.buffer, kinds), "an operand is in the wrong kind of buffer");
       const auto [kind, width] = buffers[x.buffer];
       require(section == kEachStep || (kind != kState && kind != kNext && kind != kStep),
               "a step's buffer is used outside the step");
-      require(!x.scalar || in.op < Op::load || in.op == Op::copy, "an operand cannot be a scalar");
+      require(x.run > 0 && x.repeats > 0 && size % (x.run * x.repeats) == 0, "a broadcast does not fit");
+      require(x.repeats == 1 || can_broadcast(in, x), "an operand cannot be broadcast");
       // Scratch and the residuals have room after each row for the rest of a vector. This has to bring its
       // own.
-      const int64_t extent = (x.scalar ? 1 : size) + (kind == kVectors ? kMaxLanes : 0);
+      const int64_t extent = size / x.repeats + (kind == kVectors ? kMaxLanes : 0);
       require(x.offset >= 0 && x.offset + extent <= width, "an operand reaches outside its buffer");
     };
     const auto reads = [&](const Operand& x, int64_t size) {
       spans(x, size, {kVectors, kRecord, kState, kNext, kBlock, kStep, kTile});
     };
     const auto writes = [&](std::initializer_list<Kind> kinds = {kRecord, kNext, kBlock, kStep, kTile}) {
-      require(!in.result.scalar, "a result cannot be a scalar");
+      require(in.result.repeats == 1, "a result cannot be broadcast");
       spans(in.result, in.size, kinds);
       require(is_forward || buffers[in.result.buffer].kind != kRecord, "backward code writes to the record");
     };
@@ -277,6 +299,16 @@ class Program {
         for (int i = 0; i < operands; ++i) reads(in.operands[i], in.size);
         return writes();
     }
+  }
+
+  static bool can_broadcast(const Instruction& in, const Operand& x) {
+    if (in.op == Op::reduce_sum) {
+      const bool fits = in.index == 1 ? x.run == in.count : x.run == 1 && x.repeats == in.index;
+      return &x == &in.operands[1] && fits && (in.index == 1 || in.index >= kMaxLanes);
+    }
+    if (!in.is_broadcast()) return in.op < Op::load || in.op == Op::copy;
+#define SEQJAX_OR(name, operands) || in.op == Op::name
+    return (false SEQJAX_BROADCASTING(SEQJAX_OR)) && in.segment() >= kMaxLanes;
   }
 
   int64_t extent_of_slices(const Instruction& in) const {

@@ -150,7 +150,7 @@ class Sweep {
       if (operand.buffer < 0) return Place{};
       const Matrix buffer = buffers_[operand.buffer];
       return Place{buffer.data + operand.offset, buffer.stride, program_.buffers[operand.buffer].kind,
-                   operand.scalar != 0};
+                   in.is_scalar(operand), operand.repeats > 1 ? operand.run : in.size, operand.repeats};
     };
     Task task{kRowWise[static_cast<int>(in.op)],
               find(in.result),
@@ -160,6 +160,10 @@ class Sweep {
               in.count,
               0,
               in.op == Op::gather ? &program_.slices[in.index] : nullptr};
+    if (in.is_broadcast()) {
+      task.run = broadcasting(in.op);
+      if (in.op != Op::reduce_sum) task.count = in.segment();
+    }
     if (in.op == Op::lookup) {
       const View& view = program_.views[in.index];
       task.operands[1] = {p.arrays[view.buffer] + view.offset, view.row_stride, kMatrix, false};

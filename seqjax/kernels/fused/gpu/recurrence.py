@@ -11,7 +11,7 @@ from seqjax.cells.inputs import leading_shape
 from seqjax.errors import UsageError
 from seqjax.kernels.fused import gpu, recurrence
 from seqjax.kernels.fused.adapted import Adapted, compile_cell
-from seqjax.kernels.fused.call import Call, Flags, Inputs
+from seqjax.kernels.fused.call import CellCall, Flags, Inputs
 from seqjax.kernels.fused.gpu.program import GpuStep, compile_step
 from seqjax.kernels.interface import Options, Outputs, Request, Steps, Types
 
@@ -33,7 +33,7 @@ def run(cell: Cell, params: Params, carry: Carry, steps: Steps, options: Options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GpuCall(Call):
+class GpuCall(CellCall):
     cell: Adapted = dataclasses.field(kw_only=False)
     interpret: Any  # the interpreter's parameters, if it runs the kernel
 
