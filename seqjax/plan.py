@@ -161,8 +161,12 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         if layer.fuses_whole and is_fused and not is_random and call.implementation != "reference":
             request = Request(Stepwise(layer), *Types.of((params, xs)).tree(), None, context.return_carries)
             if dispatch.fuses_whole(request, has_state=bool(jax.tree.leaves(carry))):
-                checkpoints = call.implementation == "auto" and tuning.has_a_matrix_state(request.cell, params)
-                whole.append(Choice(_use(request.cell, params, xs, context), "fused", None, True, checkpoints))
+                checkpoints = call.implementation == "auto" and tuning.has_a_matrix_state(
+                    request.cell, params
+                )
+                whole.append(
+                    Choice(_use(request.cell, params, xs, context), "fused", None, True, checkpoints)
+                )
         return result
 
     def run_cell(cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:

@@ -241,7 +241,9 @@ def _run_layer(
     def whole() -> tuple[Carry, Any]:
         start, plain = cell.wrap(carry, _all_rows(xs)), steps._replace(keys=None)
         with jax.named_scope(type(layer).__name__):
-            after, outputs = _load("fused")(cell, params, start, plain, _with_checkpoints(options, choice, xs))
+            after, outputs = _load("fused")(
+                cell, params, start, plain, _with_checkpoints(options, choice, xs)
+            )
         return (outputs.carries if options.return_carries else after)[0], outputs.ys
 
     return _by_platform(whole, in_parts)

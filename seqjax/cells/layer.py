@@ -58,7 +58,7 @@ class Layer(abc.ABC):
 
     @property
     def fuses_whole(self) -> bool:
-        """Whether a CPU's kernel may run all of its single step, and not only its cells, when those are fused.
+        """Whether a CPU's kernel may run its whole single step, where it would run its cells.
 
         A sequence must then give just what single steps do.
         """

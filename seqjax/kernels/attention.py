@@ -15,12 +15,18 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array, heads: in
     Query t sees its own key, at W + t, and the `reach[..., t]` keys before it. That is fewer than W. It is 0
     where a sequence starts, and otherwise at most one more than the query before has.
     """
-    if fused := dispatch.fused_attention(q):
-        return fused(in_blocks, heads, q, k, v, reach)
-    return in_blocks(q, k, v, reach, heads)
+    if not dispatch.runs_by_rows((q, k, v)):
+        return _in_blocks(q, k, v, reach, heads)
+
+    def definition(carry: None, xs: tuple[jax.Array, ...], *flags: None) -> tuple[None, jax.Array]:
+        return None, _in_blocks(xs[0], xs[1], xs[2], xs[3], heads)
+
+    (steps, features), xs = q.shape[-2:], (q, k, v, reach.astype(jnp.int32))
+    sizes = steps, k.shape[-2] - steps, heads, features // heads
+    return dispatch.load_row_kernels()("attention", sizes, definition, features, None, xs, None, None).ys
 
 
-def in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array, heads: int) -> jax.Array:
+def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array, heads: int) -> jax.Array:
     """The definition of `attend`."""
     steps, axis = q.shape[-2], q.ndim - 2
     window = k.shape[-2] - steps

@@ -20,8 +20,7 @@ from seqjax.cells import Elman, marks
 from seqjax.cells.base import Params
 from seqjax.cells.gates import GateParams
 from seqjax.cells.lookup import Lookup
-from seqjax.cells.matrix import MatrixCell
-from seqjax.cells.precision import is_mixed
+from seqjax.cells.matrix import MatrixCell, MatrixForm
 from seqjax.errors import UsageError
 from seqjax.kernels import fused, tuning
 from seqjax.kernels.fused import gpu
@@ -56,6 +55,21 @@ def _lacks_a_chunkwise_form(request: Request) -> str | None:
     return None if kind.step is MatrixCell.step else f"{kind.__name__} has a step of its own"
 
 
+def _prefers_chunkwise(request: Request) -> bool:
+    cell = request.cell
+    if not isinstance(cell, MatrixCell) or request.return_carries:
+        return False
+    if not uses_the_cpus_kernel():
+        return tuning.prefers_chunkwise(cell, request.shape)
+
+    def arrays(params: Params, xs: Any) -> tuple[Any, MatrixForm]:
+        carry = cell.initial_carry(params)
+        return carry, cell.checked_form(params, carry, cell.project(params, xs))
+
+    carry, form = jax.eval_shape(arrays, request.params, request.xs)
+    return runs_matrix_state(carry, form) and tuning.should_chunk(request.shape[0], *carry.shape[-2:])
+
+
 def _cannot_fuse(request: Request) -> str | None:
     if (reason := fused.unsupported_reason(request)) or load_error("fused"):
         return reason
@@ -63,9 +77,7 @@ def _cannot_fuse(request: Request) -> str | None:
 
 
 TABLE = {
-    "chunkwise": Implementation(
-        "chunkwise", _lacks_a_chunkwise_form, lambda r: tuning.prefers_chunkwise(r.cell, r.shape)
-    ),
+    "chunkwise": Implementation("chunkwise", _lacks_a_chunkwise_form, _prefers_chunkwise),
     "associative": Implementation(
         "associative", _lacks_a_linear_form, lambda r: tuning.prefers_associative(r.cell, r.shape)
     ),
@@ -134,16 +146,27 @@ def fuses_whole(request: Request, has_state: bool) -> bool:
     if not uses_the_cpus_kernel() or fused.unsupported_reason(request) or load_error("fused"):
         return False
     steps, rows = request.shape[0], math.prod(request.shape[1:-1])
-    is_faster = TABLE["fused"].is_preferred(request) if has_state else tuning.should_fuse_pointwise(steps, rows)
+    is_faster = (
+        TABLE["fused"].is_preferred(request) if has_state else tuning.should_fuse_pointwise(steps, rows)
+    )
     return is_faster and not _cannot_fuse(request)
 
 
-def fused_attention(q: jax.Array) -> Callable[..., jax.Array] | None:
-    """The kernel's, if it can take these queries."""
-    is_plain = q.dtype == np.float32 and not is_mixed() and not any(map(jax.export.is_symbolic_dim, q.shape))
-    if not (is_plain and uses_the_cpus_kernel()) or marks.inspecting.value or load_error("fused"):
-        return None
-    return importlib.import_module(f"{__package__}.fused.attention").attend
+def runs_by_rows(arrays: Any) -> bool:
+    """Whether the CPU's kernels for attention and for a matrix state can take these arrays."""
+    leaves = jax.tree.leaves(arrays)
+    is_plain = all(
+        x.dtype == np.float32 and not any(map(jax.export.is_symbolic_dim, x.shape)) for x in leaves
+    )
+    return is_plain and uses_the_cpus_kernel() and not marks.inspecting.value and not load_error("fused")
+
+
+def runs_matrix_state(carry: Any, form: MatrixForm) -> bool:
+    return form.log_decay.shape[-1] == 1 and runs_by_rows((carry, form))
+
+
+def load_row_kernels() -> Callable[..., Any]:
+    return importlib.import_module(f"{__package__}.fused.by_rows").run
 
 
 def fuses_softmax(states: jax.Array, table: jax.Array, bias: jax.Array, implementation: str) -> bool:

@@ -13,7 +13,6 @@ import jax
 
 from seqjax.cells.base import Cell, Params
 from seqjax.cells.inputs import Inputs, leading_shape
-from seqjax.cells.matrix import MatrixCell
 from seqjax.memory import tree_bytes
 
 # What launch/tune_accelerator.py measured, by kind of device.
@@ -56,6 +55,11 @@ def should_fuse(cell: Cell, params: Params, steps: int, batch_size: int) -> bool
     return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
 
 
+def should_chunk(steps: int, key_size: int, value_size: int) -> bool:
+    """Whether a CPU runs a matrix state faster as GEMMs than step by step in the fused kernel."""
+    return steps >= 4
+
+
 def should_fuse_pointwise(steps: int, batch_size: int) -> bool:
     """The kernel gives a row to one thread, where XLA shares it out at about half the speed."""
     return steps * batch_size >= 256 and 2 * batch_size > (os.cpu_count() or 1)
@@ -91,11 +95,7 @@ def prefers_associative(cell: Cell, shape: tuple[int, ...]) -> bool:
 
 
 def prefers_chunkwise(cell: Cell, shape: tuple[int, ...]) -> bool:
-    """On a CPU, for all but the shortest sequences of a `MatrixCell`. Elsewhere, as was measured."""
-    if not isinstance(cell, MatrixCell) or any(map(jax.export.is_symbolic_dim, shape)):
-        return False
-    if default_platform() == "cpu":
-        return False
+    """Whether the chunkwise form of a matrix state did."""
     return _winner("matrix", cell, shape, lambda *sizes: sizes) == "chunkwise"
 
 

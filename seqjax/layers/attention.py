@@ -11,7 +11,7 @@ from seqjax.cells.layer import Context, Layer, Runner
 from seqjax.cells.parts import head_shape, merge_heads, scale, split_heads, uniform
 from seqjax.cells.shapes import check_size
 from seqjax.kernels import attention
-from seqjax.layers.pointwise import pointwise
+from seqjax.layers.fusing import pointwise
 
 
 class AttentionParams(NamedTuple):
@@ -110,7 +110,10 @@ class Attention(Layer):
             order = jnp.argsort(~real, -1, stable=True)
             q, k, v, own = (_take(x, order) for x in (q, k, v, own))
         oldest_first = (carry.position[..., None] + slots) % window
-        k, v = (jnp.concatenate([_take(ring, oldest_first), x], -2) for ring, x in zip(carry, (k, v), strict=False))
+        k, v = (
+            jnp.concatenate([_take(ring, oldest_first), x], -2)
+            for ring, x in zip(carry, (k, v), strict=False)
+        )
         ys = attention.attend(q, k, v, jnp.minimum(own[..., 0], window - 1), self.head_shape[0])
         if context.mask is not None:
             ys = _take(ys, jnp.argsort(order, -1))

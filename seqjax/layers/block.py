@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from seqjax.cells.layer import Carry, Context, Layer, Params, Runner, check_layer
 from seqjax.cells.parts import add_bias, normal, rms_norm, scale, uniform
 from seqjax.cells.shapes import check_size
-from seqjax.layers.pointwise import pointwise
+from seqjax.layers.fusing import pointwise
 
 
 class MLPParams(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.layer import Context, Layer, Runner
-from seqjax.cells.matrix import MatrixCell, MatrixForm
+from seqjax.cells.matrix import LinearAttention
 from seqjax.cells.parts import (
     add_bias,
     head_shape,
@@ -20,6 +20,7 @@ from seqjax.cells.parts import (
 )
 from seqjax.cells.shapes import check_size
 from seqjax.layers.causal_conv import CausalConv, ConvParams
+from seqjax.layers.fusing import pointwise, stepwise
 
 
 class DeltaParams(NamedTuple):
@@ -79,22 +80,28 @@ class GatedDeltaNet(Layer):
         return True
 
     @property
-    def cell(self) -> "DeltaRule":
-        return DeltaRule(
-            self.hidden_size, *head_shape(self.hidden_size, self.heads), self.negative_eigenvalues
-        )
+    def cell(self) -> LinearAttention:
+        heads, size = head_shape(self.hidden_size, self.heads)
+        return LinearAttention(heads, size, size)
 
     @property
     def conv(self) -> CausalConv:
-        return CausalConv(3 * self.cell.heads * self.cell.head_size, self.conv_width, use_bias=False)
+        return CausalConv(3 * self.cell.hidden_size, self.conv_width, use_bias=False)
 
     def init(self, key: jax.Array, input_size: int) -> GatedDeltaNetParams:
         check_size("input_size", input_size)
-        channels, keys = self.conv.hidden_size, jax.random.split(key, 3)
+        heads, channels, keys = self.cell.heads, self.cell.hidden_size, jax.random.split(key, 7)
         return GatedDeltaNetParams(
-            uniform(keys[0], (input_size, channels), input_size),
-            ConvParams(uniform(keys[1], (self.conv_width, channels), self.conv_width)),
-            self.cell.init(keys[2], {"x": input_size, "qkv": channels}),
+            uniform(keys[0], (input_size, 3 * channels), input_size),
+            ConvParams(uniform(keys[1], (self.conv_width, 3 * channels), self.conv_width)),
+            DeltaParams(
+                uniform(keys[2], (input_size, 2 * heads), input_size),
+                step_size_bias(keys[3], heads),
+                jnp.log(jax.random.uniform(keys[4], (heads,), jnp.float32, 0.01, 16)),
+                uniform(keys[5], (input_size, channels), input_size),
+                jnp.ones(self.cell.value_size, jnp.float32),
+                uniform(keys[6], (channels, self.hidden_size), channels),
+            ),
         )
 
     def initial_carry(
@@ -102,7 +109,7 @@ class GatedDeltaNet(Layer):
     ) -> GatedDeltaNetCarry:
         return GatedDeltaNetCarry(
             self.conv.initial_carry(params.conv, batch_shape),
-            self.cell.initial_carry(params.cell, batch_shape),
+            self.cell.initial_carry(params.cell.gain, batch_shape),
         )
 
     def apply_sequence(
@@ -113,49 +120,31 @@ class GatedDeltaNet(Layer):
         context: Context,
         run: Runner,
     ) -> tuple[GatedDeltaNetCarry, jax.Array]:
-        earlier, qkv = run(self.conv, params.conv, carry.conv, xs @ params.w_input)
-        state, ys = run(self.cell, params.cell, carry.state, {"x": xs, "qkv": qkv})
-        return GatedDeltaNetCarry(earlier, state), ys
-
-
-@dataclasses.dataclass(frozen=True)
-class DeltaRule(MatrixCell):
-    """All of `GatedDeltaNet` after its convolution."""
-
-    hidden_size: int
-    heads: int
-    head_size: int
-    negative_eigenvalues: bool
-
-    def init(self, key: jax.Array, input_size: dict[str, int]) -> DeltaParams:
-        features, channels, keys = input_size["x"], self.heads * self.head_size, jax.random.split(key, 5)
-        return DeltaParams(
-            uniform(keys[0], (features, 2 * self.heads), features),
-            step_size_bias(keys[1], self.heads),
-            jnp.log(jax.random.uniform(keys[2], (self.heads,), jnp.float32, 0.01, 16)),
-            uniform(keys[3], (features, channels), features),
-            jnp.ones(self.head_size, jnp.float32),
-            uniform(keys[4], (channels, self.hidden_size), channels),
+        earlier, form = stepwise(run, self._matrix_form, params, carry.conv, xs)
+        state, read = run(self.cell, params.cell.gain, carry.state, form)
+        return GatedDeltaNetCarry(earlier, state), pointwise(
+            run, self._output, params, {"x": xs, "read": read}
         )
 
-    def initial_carry(self, params: DeltaParams, batch_shape: tuple[int, ...] = ()) -> jax.Array:
-        return jnp.zeros((*batch_shape, self.heads, self.head_size, self.head_size), params.gain.dtype)
+    def _matrix_form(
+        self, params: GatedDeltaNetParams, carry: jax.Array, xs: jax.Array, context: Context, run: Runner
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        carry, qkv = run(self.conv, params.conv, carry, xs @ params.w_input)
+        q, k, v = jnp.split(jax.nn.silu(qkv), 3, -1)
+        delta, beta = jnp.split(xs @ params.cell.w_gates, 2, -1)
+        delta = jax.nn.softplus(add_bias(delta, params.cell.delta_bias))
+        return carry, {
+            "query": self._with_length(q, self.cell.key_size**-0.5),
+            "key": self._with_length(k, 1),
+            "value": v,
+            "log_decay": scale(delta, -jnp.exp(params.cell.log_a)),
+            "beta": jax.nn.sigmoid(beta) * (2 if self.negative_eigenvalues else 1),
+        }
 
-    def project(self, params: DeltaParams, x: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return {"qkv": x["qkv"], "gates": x["x"] @ params.w_gates, "z": x["x"] @ params.w_gate}
+    def _output(self, params: GatedDeltaNetParams, inputs: dict[str, jax.Array]) -> jax.Array:
+        h = merge_heads(scale(rms_norm(split_heads(inputs["read"], self.cell.heads)), params.cell.gain))
+        return (h * jax.nn.silu(inputs["x"] @ params.cell.w_gate)) @ params.cell.w_output
 
-    def matrix_form(self, params: DeltaParams, projected: dict[str, jax.Array]) -> MatrixForm:
-        q, k, v = (split_heads(jax.nn.silu(x), self.heads) for x in jnp.split(projected["qkv"], 3, -1))
-        delta, beta = jnp.split(projected["gates"], 2, -1)
-        log_a = scale(jax.nn.softplus(add_bias(delta, params.delta_bias)), -jnp.exp(params.log_a))
-        beta = jax.nn.sigmoid(beta) * (2 if self.negative_eigenvalues else 1)
-        return MatrixForm(_unit(q) * self.head_size**-0.5, _unit(k), v, log_a[..., None], beta[..., None])
-
-    def output(self, params: DeltaParams, projected: dict[str, jax.Array], read: jax.Array) -> jax.Array:
-        return (
-            merge_heads(scale(rms_norm(read), params.gain)) * jax.nn.silu(projected["z"])
-        ) @ params.w_output
-
-
-def _unit(x: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)
+    def _with_length(self, x: jax.Array, length: float) -> jax.Array:
+        x = split_heads(x, self.cell.heads)
+        return merge_heads(x * (length * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.layer import Context, Layer, Runner
-from seqjax.cells.matrix import MatrixCell, MatrixForm
+from seqjax.cells.matrix import LinearAttention
 from seqjax.cells.parts import (
     add_bias,
     head_shape,
@@ -22,6 +22,7 @@ from seqjax.cells.parts import (
 )
 from seqjax.cells.shapes import check_size
 from seqjax.layers.causal_conv import CausalConv, ConvParams
+from seqjax.layers.fusing import pointwise, stepwise
 
 _BLOCK = 4  # the size of the diagonal blocks of W_q, W_k and W_v
 
@@ -46,7 +47,7 @@ class MLSTMParams(NamedTuple):
 
 class MLSTMCarry(NamedTuple):
     conv: jax.Array  # [..., conv_width - 1, E]
-    memory: tuple[jax.Array, jax.Array]  # S [..., heads, size, size] and n [..., heads, size, 1]
+    state: jax.Array  # [..., heads, size, size + 1]: S, with n as its last column
     m: jax.Array  # [..., heads]
 
 
@@ -85,14 +86,14 @@ class MLSTM(Layer):
         return True
 
     @property
-    def cell(self) -> "MatrixMemory":
-        return MatrixMemory(
-            self.hidden_size, *head_shape(self.expansion * self.hidden_size, self.heads, _BLOCK)
-        )
+    def cell(self) -> LinearAttention:
+        """n is the memory of one more value, which is always 1."""
+        heads, size = head_shape(self.expansion * self.hidden_size, self.heads, _BLOCK)
+        return LinearAttention(heads, size, size + 1)
 
     @property
     def conv(self) -> CausalConv:
-        return CausalConv(self.cell.heads * self.cell.head_size, self.conv_width)
+        return CausalConv(self.cell.heads * self.cell.key_size, self.conv_width)
 
     def init(self, key: jax.Array, input_size: int) -> MLSTMParams:
         check_size("input_size", input_size)
@@ -104,30 +105,55 @@ class MLSTM(Layer):
             normal(keys[4], (3, channels // _BLOCK, _BLOCK, _BLOCK), 2 / (5 * self.hidden_size)),
             jnp.zeros((3 * channels, 2 * heads), jnp.float32),
             jnp.concatenate([normal(keys[5], (heads,), 0.01), jnp.linspace(3, 6, heads, dtype=jnp.float32)]),
-            self.cell.init(keys[6], None),
+            MemoryParams(
+                *(jnp.ones(channels, jnp.float32) for _ in range(2)),
+                # The paper's deviation is 2 / √H over the number of blocks, which is taken to be four.
+                normal(keys[6], (channels, self.hidden_size), 1 / (4 * self.hidden_size)),
+            ),
         )
 
     def initial_carry(self, params: MLSTMParams, batch_shape: tuple[int, ...] = ()) -> MLSTMCarry:
         return MLSTMCarry(
             self.conv.initial_carry(params.conv, batch_shape),
-            self.cell.initial_carry(params.cell, batch_shape),
+            self.cell.initial_carry(params.bias, batch_shape),
             jnp.zeros((*batch_shape, self.cell.heads), params.bias.dtype),
         )
 
     def apply_sequence(
         self, params: MLSTMParams, carry: MLSTMCarry, xs: jax.Array, context: Context, run: Runner
     ) -> tuple[MLSTMCarry, jax.Array]:
+        (earlier, m), (form, others) = stepwise(run, self._matrix_form, params, (carry.conv, carry.m), xs)
+        state, read = run(self.cell, params.bias, carry.state, form)
+        return MLSTMCarry(earlier, state, m), pointwise(
+            run, self._output, params, others | {"x": xs, "read": read}
+        )
+
+    def _matrix_form(
+        self, params: MLSTMParams, carry: Any, xs: jax.Array, context: Context, run: Runner
+    ) -> Any:
         us = xs @ params.w_input
-        earlier, cs = run(self.conv, params.conv, carry.conv, us)
+        earlier, cs = run(self.conv, params.conv, carry[0], us)
         cs = jax.nn.silu(cs)
         q, k, v = map(_block_diagonal, (cs, cs, us), params.w_qkv)
         i, f = jnp.split(add_bias(jnp.concatenate([q, k, v], -1) @ params.w_gates, params.bias), 2, -1)
         log_f = jax.nn.log_sigmoid(f)
-        before, m = _stabilisers(carry.m, log_f, i, context)
-        gates = {"m": m[1:], "log_f": log_f + before - m[1:], "log_i": i - m[1:]}
-        inputs = gates | {"q": q, "k": k, "v": v, "c": cs, "z": xs @ params.w_gate}
-        memory, ys = run(self.cell, params.cell, carry.memory, inputs)
-        return MLSTMCarry(earlier, memory, m[1:] if context.return_carries else m[-1]), ys
+        before, m = _stabilisers(carry[1], log_f, i, context)
+        k, v = (split_heads(x, self.cell.heads) for x in (k, v))
+        form = {
+            "query": q,
+            "key": merge_heads(k * (jnp.exp(i - m[1:]) * self.cell.key_size**-0.5)[..., None]),
+            "value": merge_heads(jnp.concatenate([v, jnp.ones_like(v[..., :1])], -1)),
+            "log_decay": log_f + before - m[1:],
+        }
+        return (earlier, m[1:] if context.return_carries else m[-1]), (form, {"c": cs, "m": m[1:]})
+
+    def _output(self, params: MLSTMParams, inputs: dict[str, jax.Array]) -> jax.Array:
+        read, n = jnp.split(split_heads(inputs["read"], self.cell.heads), [self.cell.key_size], -1)
+        floor = jnp.exp(jnp.minimum(-inputs["m"], 40))[..., None]  # Its square must not overflow.
+        h = read * (1 / (jnp.maximum(jnp.abs(n), floor) + 1e-6))
+        h = merge_heads(rms_norm(h - h.mean(-1, keepdims=True), 1e-5))
+        y = scale(h, params.cell.gain) + scale(inputs["c"], params.cell.skip)
+        return (y * jax.nn.silu(inputs["x"] @ params.w_gate)) @ params.cell.w_output
 
 
 def _block_diagonal(x: jax.Array, blocks: jax.Array) -> jax.Array:
@@ -162,40 +188,3 @@ def _stabilisers(
     spans = jax.tree.map(lambda head, rest: jnp.concatenate([head[None], rest]), first, spans)
     after = jax.lax.associative_scan(join, spans)[1]
     return jnp.where(starts, 0, after[:-1]), after
-
-
-@dataclasses.dataclass(frozen=True)
-class MatrixMemory(MatrixCell):
-    """All of `MLSTM` after its gates."""
-
-    hidden_size: int
-    heads: int
-    head_size: int
-
-    def init(self, key: jax.Array, input_size: Any) -> MemoryParams:
-        gain, skip = (jnp.ones(self.heads * self.head_size, jnp.float32) for _ in range(2))
-        # The paper divides this deviation by the number of blocks, which is taken to be four.
-        return MemoryParams(
-            gain, skip, normal(key, (len(gain), self.hidden_size), 1 / (4 * self.hidden_size))
-        )
-
-    def initial_carry(self, params: MemoryParams, batch_shape: tuple[int, ...] = ()) -> Any:
-        shape = (*batch_shape, self.heads, self.head_size)
-        return tuple(jnp.zeros((*shape, columns), params.gain.dtype) for columns in (self.head_size, 1))
-
-    def project(self, params: MemoryParams, x: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return x
-
-    def matrix_form(self, params: MemoryParams, projected: dict[str, jax.Array]) -> MatrixForm:
-        q, k, v, log_f, log_i = (
-            split_heads(projected[x], self.heads) for x in ("q", "k", "v", "log_f", "log_i")
-        )
-        # n is the memory of a value that is always 1.
-        return MatrixForm(q, k * (jnp.exp(log_i) * self.head_size**-0.5), (v, jnp.ones_like(log_i)), log_f)
-
-    def output(self, params: MemoryParams, projected: dict[str, jax.Array], read: Any) -> jax.Array:
-        floor = jnp.exp(jnp.minimum(-projected["m"], 40))[..., None]  # Its square must not overflow.
-        h = read[0] / (jnp.maximum(jnp.abs(read[1]), floor) + 1e-6)
-        h = merge_heads(rms_norm(h - h.mean(-1, keepdims=True), 1e-5))
-        y = scale(h, params.gain) + scale(projected["c"], params.skip)
-        return (y * jax.nn.silu(projected["z"])) @ params.w_output

@@ -17,7 +17,7 @@ from seqjax.errors import UsageError
 
 TARGET = "seqjax_unroll"
 SOFTMAX_TARGET = "seqjax_softmax"
-ATTENTION_TARGET = "seqjax_attention"
+ROW_TARGETS = ("seqjax_attention", "seqjax_chunkwise")
 INSTRUCTION_SETS = ("avx512", "avx2", "generic")
 
 
@@ -117,9 +117,9 @@ def _load() -> ctypes.CDLL:
 
     jax.devices("cpu")  # With the backend running, a refusal is raised here and harms nothing else.
     try:
-        for name in (TARGET, SOFTMAX_TARGET, ATTENTION_TARGET):
+        for name in (TARGET, SOFTMAX_TARGET, *ROW_TARGETS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
-        for name in (TARGET, ATTENTION_TARGET):
+        for name in (TARGET, *ROW_TARGETS):
             jax.ffi.register_ffi_target_as_batch_partitionable(name)
     except (RuntimeError, AttributeError) as error:
         raise Unavailable(f"this jaxlib refuses the kernel ({error}); upgrade seqjax") from error

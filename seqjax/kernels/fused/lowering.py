@@ -204,7 +204,13 @@ def _abstract_eval(*operands: Any, results: Sequence[tuple[_Shape, Any]], **_: A
 
 
 def _lower_custom_call(
-    context: Any, *operands: Any, target: str, results: Any, partitioned: bool, instructions: str, **numbers: Any
+    context: Any,
+    *operands: Any,
+    target: str,
+    results: Any,
+    partitioned: bool,
+    instructions: str,
+    **numbers: Any,
 ) -> Any:
     extra = {}
     if partitioned:

@@ -41,7 +41,9 @@ def on_pairs(rows: int, fixed_inputs: int, closed: Any, *arguments: Any) -> list
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
     for eqn in live(jaxpr):
         operands = [read(values, atom) for atom in eqn.invars]
-        if varying.isdisjoint(eqn.outvars) or not any(is_complex(x.aval) for x in (*eqn.invars, *eqn.outvars)):
+        if varying.isdisjoint(eqn.outvars) or not any(
+            is_complex(x.aval) for x in (*eqn.invars, *eqn.outvars)
+        ):
             evaluate(eqn, operands, values)
         else:
             values.update(zip(eqn.outvars, _apply(eqn, operands), strict=True))
@@ -77,7 +79,8 @@ def _product(multiply: Callable[[Any, Any], Any], a: Pair, b: Pair) -> Pair:
         real, other = (a, b) if a.imag is None else (b, a)
         return jax.tree.map(lambda x: multiply(real.real, x) if real is a else multiply(x, real.real), other)
     return Pair(
-        multiply(a.real, b.real) - multiply(a.imag, b.imag), multiply(a.real, b.imag) + multiply(a.imag, b.real)
+        multiply(a.real, b.real) - multiply(a.imag, b.imag),
+        multiply(a.real, b.imag) + multiply(a.imag, b.real),
     )
 
 

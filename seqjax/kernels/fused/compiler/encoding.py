@@ -81,7 +81,10 @@ class _Encoder:
         ]
 
     def _instructions(self, node: Node, places: dict[Node, Place]) -> list[list[int]]:
-        operands = [self._operand(places[arg.node], arg.offset, arg.run, arg.size if arg.scalar else arg.repeats) for arg in node.args]
+        operands = [
+            self._operand(places[arg.node], arg.offset, arg.run, arg.size if arg.scalar else arg.repeats)
+            for arg in node.args
+        ]
         result, index, count = places.get(node), 0, 0
         match node.op:
             case "concatenate":
@@ -111,7 +114,11 @@ class _Encoder:
         return [self._instruction(node.op, node.width, index, count, self._operand(result), operands)]
 
     def _operand(self, place: Place | None, offset: int = 0, run: int = 1, repeats: int = 1) -> list[int]:
-        return [-1, 0, 1, 1] if place is None else [self.buffer(place.buffer), place.offset + offset, run, repeats]
+        return (
+            [-1, 0, 1, 1]
+            if place is None
+            else [self.buffer(place.buffer), place.offset + offset, run, repeats]
+        )
 
     def _instruction(
         self, op: str, size: int, index: int, count: int, result: list[int], operands: list[list[int]]

@@ -77,7 +77,9 @@ class TracedCell:
             functools.partial(complex_numbers.on_pairs, rows, len(jax.tree.leaves(params))): lambda eqn: any(
                 complex_numbers.is_complex(var.aval) for var in eqn.outvars
             ),
-            functools.partial(indexing.with_takes, rows): lambda eqn: eqn.primitive.name in indexing.PRIMITIVES,
+            functools.partial(indexing.with_takes, rows): lambda eqn: (
+                eqn.primitive.name in indexing.PRIMITIVES
+            ),
         }
         for rewrite, is_needed in rewrites.items():
             if any(map(is_needed, self._step.jaxpr.eqns)):

@@ -25,9 +25,11 @@ class Attention {
       copy(keys_[key], p.k + key * stride_ + column, s_.size);
       copy(values_[key], p.v + key * stride_ + column, s_.size);
     }
-    for (const Matrix sums : {d_keys_, d_values_}) zero(sums[oldest], s_.gradients * (end - oldest) * sums.stride);
+    for (const Matrix sums : {d_keys_, d_values_})
+      zero(sums[oldest], s_.gradients * (end - oldest) * sums.stride);
     for (Range queries{0, 0}; (queries.begin = queries.end) < s_.steps;) {
-      // A weight of 0 times NaN is NaN. So a block ends before another sequence, or a value that is not finite.
+      // A weight of 0 times NaN is NaN. So a block ends before another sequence, or a value that is not
+      // finite.
       for (++queries.end; queries.end < s_.steps && queries.size() < kPanelWidth; ++queries.end) {
         if (!p.reach[queries.end] || !is_finite(values_[s_.window + queries.end])) break;
       }
@@ -97,7 +99,8 @@ class Attention {
       }
       Vector max = splat(-kInfinity), sum = {};
       for (int32_t key = 0; key < keys.size(); ++key) {
-        const Vector score = first <= key && key <= last ? load(weights_[key] + j) * scale_ : splat(-kInfinity);
+        const Vector score =
+            first <= key && key <= last ? load(weights_[key] + j) * scale_ : splat(-kInfinity);
         store(weights_[key] + j, score);
         max = score > max ? score : max;
       }
@@ -109,7 +112,8 @@ class Attention {
         sum += weight;
       }
       const Vector inverse = 1.0f / sum;
-      for (int64_t key = 0; key < keys.size(); ++key) store(weights_[key] + j, load(weights_[key] + j) * inverse);
+      for (int64_t key = 0; key < keys.size(); ++key)
+        store(weights_[key] + j, load(weights_[key] + j) * inverse);
     }
     return keys;
   }
@@ -123,7 +127,8 @@ class Attention {
     times_rows(d_scores_, values_, keys, p.y + column, queries);
     for (int64_t j = 0; j < queries.size(); j += kLanes) {
       Vector mean = {};
-      for (int64_t key = 0; key < keys.size(); ++key) mean += load(weights_[key] + j) * load(d_scores_[key] + j);
+      for (int64_t key = 0; key < keys.size(); ++key)
+        mean += load(weights_[key] + j) * load(d_scores_[key] + j);
       for (int64_t key = 0; key < keys.size(); ++key)
         store(d_scores_[key] + j, (load(d_scores_[key] + j) - mean) * load(weights_[key] + j) * scale_);
     }
@@ -139,20 +144,3 @@ class Attention {
   Matrix panel_;                              // [size, queries]
   float* packed_;                             // [queries, size], in panels
 };
-
-// A thread takes the next head when it is free. No sum depends on which.
-void attend(const std::vector<AttentionProblem>& rows, const AttentionSizes& s, ThreadPool& pool) {
-  Workspace measured(nullptr);
-  Attention{s, measured};
-  // The number of threads is not known when XLA's buffers are, so this is on the heap.
-  const std::unique_ptr<float[]> heap(new float[pool.size() * measured.used() + kMaxLanes]);
-  float* const aligned = heap.get() + -reinterpret_cast<uintptr_t>(heap.get()) % 64 / sizeof(float);
-  std::atomic<int64_t> next{0};
-  const int64_t tasks = rows.size() * s.heads;
-  pool.parallel_for(pool.size(), 1, pool.size(), [&](Part thread) {
-    Workspace workspace(aligned + thread.index * measured.used());
-    Attention attention(s, workspace);
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
-      attention.run(rows[task / s.heads], task % s.heads);
-  });
-}

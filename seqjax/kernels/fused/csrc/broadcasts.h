@@ -84,8 +84,10 @@ void run_matrix_vector(const Task& task, const Tile& tile) {
         continue;
       }
       int64_t i = 0;
-      for (; i + 4 * kLanes <= inner; i += 4 * kLanes) weighted_sum<4>(to + i, terms.a + i, terms.b, count, inner);
-      for (; i + 2 * kLanes <= inner; i += 2 * kLanes) weighted_sum<2>(to + i, terms.a + i, terms.b, count, inner);
+      for (; i + 4 * kLanes <= inner; i += 4 * kLanes)
+        weighted_sum<4>(to + i, terms.a + i, terms.b, count, inner);
+      for (; i + 2 * kLanes <= inner; i += 2 * kLanes)
+        weighted_sum<2>(to + i, terms.a + i, terms.b, count, inner);
       for (; i < inner; i += kLanes) {
         const int64_t first = std::min(i, inner - kLanes);
         weighted_sum<1>(to + first, terms.a + first, terms.b, count, inner);

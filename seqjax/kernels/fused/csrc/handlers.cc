@@ -34,9 +34,18 @@ bool is_valid(const Sizes& s) {
 
 bool is_valid(const SoftmaxSizes& s) { return s.tokens > 0 && s.words > 0 && s.features > 0; }
 
+bool are_sizes(std::initializer_list<int64_t> numbers, int64_t least = 1, int64_t most = 1 << 16) {
+  return std::min(numbers) >= least && std::max(numbers) <= most;
+}
+
 bool is_valid(const AttentionSizes& s) {
-  const auto fits = [](int64_t size) { return size > 0 && size < 1 << 30; };
-  return fits(s.steps) && fits(s.window) && fits(s.heads) && fits(s.size) && s.gradients == !!s.gradients;
+  return are_sizes({s.steps, s.window}, 1, 1 << 29) && are_sizes({s.heads, s.size}) &&
+         are_sizes({s.gradients}, 0, 1);
+}
+
+bool is_valid(const ChunkwiseSizes& s) {
+  return are_sizes({s.steps}, 1, 1 << 29) && are_sizes({s.heads, s.key_size, s.value_size}) &&
+         are_sizes({s.delta, s.reverse, s.has_mask, s.has_resets, s.gradients}, 0, 1);
 }
 
 int64_t available(ffi::ThreadPool& xla_pool) { return std::max<int64_t>(xla_pool.num_threads(), 1); }
@@ -127,11 +136,13 @@ void softmax(const Kernel& kernel, const SoftmaxSizes& s, BufferReader buffers, 
 }
 
 AttentionProblem checked_row(BufferReader buffers, const AttentionSizes& s) {
-  const auto queries = [&](const char* name) { return buffers.floats(name, {s.steps, s.heads * s.size}); };
-  const auto keys = [&](const char* name) { return buffers.floats(name, {s.window + s.steps, s.heads * s.size}); };
+  const auto queries = [&](const char* name) { return buffers.floats(name, {s.steps * s.heads * s.size}); };
+  const auto keys = [&](const char* name) {
+    return buffers.floats(name, {(s.window + s.steps) * s.heads * s.size});
+  };
   AttentionProblem p{};
   p.q = queries("q"), p.k = keys("k"), p.v = keys("v");
-  p.reach = buffers.next<int32_t>("reach", ffi::S32, {s.steps, 1});
+  p.reach = buffers.next<int32_t>("reach", ffi::S32, {s.steps});
   if (s.gradients) p.y = queries("the outputs' gradient");
   buffers.finish_operands();
   if (s.gradients) p.d_q = queries("d_q"), p.d_k = keys("d_k"), p.d_v = keys("d_v");
@@ -142,15 +153,38 @@ AttentionProblem checked_row(BufferReader buffers, const AttentionSizes& s) {
   return p;
 }
 
-void attend(const Kernel& kernel, const AttentionSizes& s, const Buffers& buffers, ffi::ThreadPool& xla_pool) {
-  const int64_t groups = buffers.all[0].dimensions()[0], tasks = groups * s.heads;
-  std::vector<AttentionProblem> rows;
-  for (int64_t group = 0; group < groups; ++group) rows.push_back(checked_row({buffers, groups, group}, s));
-  const FlushSubnormals flush;
-  const double work = 2.0 * tasks * s.steps * std::max<int64_t>(s.window, 64) * s.size;
-  ThreadPool pool(xla_pool, std::clamp<int64_t>(tasks, 1, std::min(available(xla_pool), threads_worth_waking(work))));
-  kernel.attend(rows, s, pool);
+ChunkwiseProblem checked_row(BufferReader buffers, const ChunkwiseSizes& s) {
+  const auto state = [&](const char* name) {
+    return buffers.floats(name, {s.heads * s.key_size * s.value_size});
+  };
+  const auto steps = [&](const char* name, int64_t size) {
+    return buffers.floats(name, {s.steps * s.heads * size});
+  };
+  ChunkwiseProblem p{};
+  const auto read_inputs = [&](auto& carry, auto& q, auto& k, auto& v, auto& log_decay, auto& beta,
+                               auto& initial) {
+    carry = state("carry"), q = steps("q", s.key_size), k = steps("k", s.key_size),
+    v = steps("v", s.value_size);
+    log_decay = steps("log_decay", 1);
+    if (s.delta) beta = steps("beta", 1);
+    if (s.has_resets) initial = state("the initial carry");
+  };
+  read_inputs(p.carry, p.q, p.k, p.v, p.log_decay, p.beta, p.initial);
+  if (s.has_mask) p.mask = buffers.next<bool>("mask", ffi::PRED, {s.steps});
+  if (s.has_resets) p.resets = buffers.next<bool>("resets", ffi::PRED, {s.steps});
+  if (!s.gradients) buffers.finish_operands();
+  p.final = state("the final carry"), p.y = steps("the outputs", s.value_size);
+  if (s.gradients) {
+    buffers.finish_operands();
+    read_inputs(p.d_carry, p.d_q, p.d_k, p.d_v, p.d_log_decay, p.d_beta, p.d_initial);
+  }
+  buffers.finish();
+  return p;
 }
+
+// For a step of a head, roughly.
+int64_t multiplications(const AttentionSizes& s) { return 2 * std::max<int64_t>(s.window, 64) * s.size; }
+int64_t multiplications(const ChunkwiseSizes& s) { return 4 * (s.key_size + 32) * (s.value_size + 32); }
 
 // Calls `work(kernel, sizes)` if both are valid, and turns exceptions into XLA's errors.
 template <class SizesType, class Work>
@@ -184,13 +218,25 @@ ffi::Error handle_softmax(ffi::ThreadPool xla_pool, std::string_view instruction
   });
 }
 
-ffi::Error handle_attention(ffi::ThreadPool xla_pool, std::string_view instructions,
-                            ffi::Span<const int64_t> numbers, ffi::RemainingArgs arguments,
-                            ffi::RemainingRets results) {
-  return checked<AttentionSizes>(instructions, numbers, [&](const Kernel& kernel, const AttentionSizes& sizes) {
-    attend(kernel, sizes, all_buffers(arguments, results), xla_pool);
+// Each row is a group.
+template <class HeadSizes, auto kRun>
+ffi::Error handle_heads(ffi::ThreadPool xla_pool, std::string_view instructions,
+                        ffi::Span<const int64_t> numbers, ffi::RemainingArgs arguments,
+                        ffi::RemainingRets results) {
+  return checked<HeadSizes>(instructions, numbers, [&](const Kernel& kernel, const HeadSizes& s) {
+    const Buffers buffers = all_buffers(arguments, results);
+    const int64_t groups = buffers.all[0].dimensions()[0], tasks = groups * s.heads;
+    std::vector<decltype(checked_row({buffers, 1, 0}, s))> rows;
+    for (int64_t group = 0; group < groups; ++group) rows.push_back(checked_row({buffers, groups, group}, s));
+    const FlushSubnormals flush;
+    const int64_t useful = threads_worth_waking(1.0 * tasks * s.steps * multiplications(s));
+    ThreadPool pool(xla_pool, std::clamp<int64_t>(tasks, 1, std::min(available(xla_pool), useful)));
+    (kernel.*kRun)(rows, s, pool);
   });
 }
+
+constexpr auto handle_attention = handle_heads<AttentionSizes, &Kernel::attend>;
+constexpr auto handle_chunkwise = handle_heads<ChunkwiseSizes, &Kernel::chunkwise>;
 
 auto binding() {
   return ffi::Ffi::Bind()
@@ -213,6 +259,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_softmax, seqjax::handle_softmax,
                               seqjax::binding().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_attention, seqjax::handle_attention,
+                              seqjax::binding().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(seqjax_chunkwise, seqjax::handle_chunkwise,
                               seqjax::binding().RemainingArgs().RemainingRets());
 
 extern "C" const char* seqjax_sources_sha256() { return SEQJAX_TEXT(SEQJAX_SOURCES_SHA256); }

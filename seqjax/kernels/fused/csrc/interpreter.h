@@ -39,7 +39,7 @@ struct Task {
   void (*run)(const Task&, const Tile&);  // null for a matmul
   Place result, operands[3];
   int64_t size, index, count;  // for a broadcast element-wise operation, `count` is its segment
-  int64_t ahead;  // for a load, a store or a prefetch, from one step's floats to the next's
+  int64_t ahead;               // for a load, a store or a prefetch, from one step's floats to the next's
   const Slice* slices;
 };
 

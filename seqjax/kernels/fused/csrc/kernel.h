@@ -48,6 +48,7 @@ constexpr int kTileVectors = SEQJAX_TILE_VECTORS;
 #include "simd.h"
 #include "functions.h"
 #include "gemm.h"
+#include "small_gemm.h"
 #include "workspace.h"
 #include "interpreter.h"
 #include "broadcasts.h"
@@ -57,6 +58,7 @@ constexpr int kTileVectors = SEQJAX_TILE_VECTORS;
 #include "pass.h"
 #include "softmax.h"
 #include "attention.h"
+#include "chunkwise.h"
 // clang-format on
 
 int64_t unroll_workspace(const Program& program, const Sizes& s) {
@@ -81,6 +83,24 @@ void run_softmax(const SoftmaxProblem& p, ThreadPool& pool) {
   Softmax(p, workspace).run(p, pool);
 }
 
+// A thread takes the next head of a row when it is free. No sum depends on which thread has it.
+template <class Head, class Row, class HeadSizes>
+void run_heads(const std::vector<Row>& rows, const HeadSizes& s, ThreadPool& pool) {
+  Workspace measured(nullptr);
+  Head{s, measured};
+  // The number of threads is not known when XLA's buffers are, so this is on the heap.
+  const std::unique_ptr<float[]> heap(new float[pool.size() * measured.used() + kMaxLanes]);
+  float* const aligned = heap.get() + -reinterpret_cast<uintptr_t>(heap.get()) % 64 / sizeof(float);
+  std::atomic<int64_t> next{0};
+  const int64_t tasks = rows.size() * s.heads;
+  pool.parallel_for(pool.size(), 1, pool.size(), [&](Part thread) {
+    Workspace workspace(aligned + thread.index * measured.used());
+    Head head(s, workspace);
+    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;)
+      head.run(rows[task / s.heads], task % s.heads);
+  });
+}
+
 }  // namespace
 }  // namespace seqjax
 
@@ -90,5 +110,6 @@ void run_softmax(const SoftmaxProblem& p, ThreadPool& pool) {
 #pragma GCC pop_options
 #endif
 
-const seqjax::Kernel seqjax::SEQJAX_KERNEL = {unroll_workspace,  useful_threads, unroll,
-                                              softmax_workspace, run_softmax, attend, kPanelWidth};
+const seqjax::Kernel seqjax::SEQJAX_KERNEL = {unroll_workspace,     useful_threads, unroll,
+                                              softmax_workspace,    run_softmax,    run_heads<Attention>,
+                                              run_heads<Chunkwise>, kPanelWidth};

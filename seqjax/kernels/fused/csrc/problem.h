@@ -1,5 +1,5 @@
-// What the handlers hand to a kernel: a program, a softmax or attention over one batch, with every shape already
-// checked.
+// What the handlers hand to a kernel: a program, a softmax, attention or a matrix state, with every shape
+// already checked.
 #pragma once
 
 #include <cstdint>
@@ -68,6 +68,20 @@ struct AttentionProblem {
   float *d_q, *d_k, *d_v;
 };
 
+struct ChunkwiseSizes {
+  int64_t steps, heads, key_size, value_size;
+  int64_t delta, reverse, has_mask, has_resets, gradients;  // each 0 or 1
+};
+
+// One row. What a call lacks is null.
+struct ChunkwiseProblem {
+  const float *carry, *initial;               // [heads, key_size, value_size]
+  const float *q, *k, *v, *log_decay, *beta;  // [steps, heads, a size or 1]
+  const bool *mask, *resets;
+  float *final, *y;  // the results, or their gradients
+  float *d_carry, *d_initial, *d_q, *d_k, *d_v, *d_log_decay, *d_beta;
+};
+
 // Waking a thread takes about as long as two million multiplications do.
 inline int64_t threads_worth_waking(double multiplications) {
   return std::clamp(multiplications / 2e6, 1.0, 1e6);
@@ -81,6 +95,7 @@ struct Kernel {
   int64_t (*softmax_workspace)(const SoftmaxSizes&);
   void (*softmax)(const SoftmaxProblem&, ThreadPool&);
   void (*attend)(const std::vector<AttentionProblem>&, const AttentionSizes&, ThreadPool&);
+  void (*chunkwise)(const std::vector<ChunkwiseProblem>&, const ChunkwiseSizes&, ThreadPool&);
   int64_t panel_width;
 };
 

@@ -79,7 +79,8 @@ struct Operand {
 //   load, store  copy from a sequence or the record, and to one
 //   prefetch     asks the cache for the next step's a, which is in the record
 //   gather       joins `count` slices of a, from slice `index` on
-//   reduce_*     reduces a, seen as [size / index, count, index], over its middle axis. A sum may be of a * b,
+//   reduce_*     reduces a, seen as [size / index, count, index], over its middle axis. A sum may be of a *
+//   b,
 //                where b may be broadcast along the other axis of each matrix
 //   lookup       the row of view `index` that the integer a names, or NaN
 //   accumulate   adds a, or a * b, to the sums
@@ -95,7 +96,8 @@ struct Instruction {
   bool is_scalar(const Operand& x) const { return op != Op::reduce_sum && x.run == 1 && x.repeats == size; }
 
   bool is_broadcast() const {
-    return std::any_of(operands, operands + 3, [&](const Operand& x) { return x.repeats > 1 && !is_scalar(x); });
+    return std::any_of(operands, operands + 3,
+                       [&](const Operand& x) { return x.repeats > 1 && !is_scalar(x); });
   }
 
   // The longest pieces of the result within which each operand is contiguous or one element.

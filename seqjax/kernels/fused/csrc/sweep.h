@@ -149,8 +149,12 @@ class Sweep {
     const auto find = [&](const Operand& operand) {
       if (operand.buffer < 0) return Place{};
       const Matrix buffer = buffers_[operand.buffer];
-      return Place{buffer.data + operand.offset, buffer.stride, program_.buffers[operand.buffer].kind,
-                   in.is_scalar(operand), operand.repeats > 1 ? operand.run : in.size, operand.repeats};
+      return Place{buffer.data + operand.offset,
+                   buffer.stride,
+                   program_.buffers[operand.buffer].kind,
+                   in.is_scalar(operand),
+                   operand.repeats > 1 ? operand.run : in.size,
+                   operand.repeats};
     };
     Task task{kRowWise[static_cast<int>(in.op)],
               find(in.result),
