@@ -6,6 +6,7 @@ from seqjax.layers.attention import Attention
 from seqjax.layers.bidirectional import Bidirectional, Directions
 from seqjax.layers.block import Block
 from seqjax.layers.causal_conv import CausalConv
+from seqjax.layers.fusing import pointwise, stepwise
 from seqjax.layers.gated_deltanet import GatedDeltaNet
 from seqjax.layers.mamba import Mamba
 from seqjax.layers.mlstm import MLSTM
@@ -34,4 +35,6 @@ __all__ = [
     "Runner",
     "Stack",
     "dropout",
+    "pointwise",
+    "stepwise",
 ]

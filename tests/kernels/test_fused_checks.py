@@ -96,17 +96,17 @@ def test_an_instruction_that_is_out_of_range_is_refused(build):  # noqa: F811
         buffers = 1 + 2 * words[0]
         views = buffers + 1 + 8 * words[buffers]
         code = views + 1 + 3 * words[views]
-        # Each size, buffer and offset of each instruction.
+        # Each size, buffer, offset and broadcast of each instruction.
         for _ in range(6):
-            for first in range(code + 1, code + 1 + 16 * words[code], 16):
-                used = [first + at + k for at in (4, 7, 10, 13) if words[first + at] >= 0 for k in (0, 1)]
+            for first in range(code + 1, code + 1 + 20 * words[code], 20):
+                used = [first + at + k for at in (4, 8, 12, 16) if words[first + at] >= 0 for k in range(4)]
                 for index in (first, first + 1, *used):
                     for value in (-2, 10**6, 2**62):
                         with pytest.raises(ValueError, match="the program is invalid"):
                             library.workspace(
                                 build, SIZES, [*program.words[:index], value, *program.words[index + 1 :]]
                             )
-            code += 1 + 16 * words[code]
+            code += 1 + 20 * words[code]
         assert code == len(words)
 
 

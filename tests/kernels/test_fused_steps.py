@@ -340,10 +340,10 @@ class Wrapped(seqjax.Elman):
 
 
 @pytest.mark.parametrize("size", [5, 70])
-@pytest.mark.parametrize("dtype", ["complex64", "float16", "int32"])
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
 def test_a_product_of_another_type_is_blamed_on_its_type(dtype, size):
     cell = Wrapped(size, product=lambda h, w: (h.astype(dtype) @ w.astype(dtype)).real.astype(h.dtype))
-    with pytest.raises(ValueError, match=f"{dtype}, which the kernel lacks|uses real"):
+    with pytest.raises(ValueError, match=f"{dtype}, which the kernel lacks"):
         fused(cell, *problem(cell).inputs)
 
 

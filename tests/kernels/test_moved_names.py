@@ -29,7 +29,7 @@ LOSES = {
 }
 LAZY = "hoisted_scan", "traced_step", "fused.recurrence", "fused.primitives", "fused.lowering"
 LAZY += ("lean_scan", "deferred", "unrolling", "barriers")
-LAZY += ("fused.adapted", "fused.compiler.program", "fused.compiler.translation")
+LAZY += ("fused.by_rows", "fused.adapted", "fused.compiler.program", "fused.compiler.translation")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,7 +30,8 @@ FILES = sorted(Path(library.__file__).parent.glob("csrc/*.[ch]*"))
 SELECTION = (
     "any_sizes and (odd and not (tanh or relu) or lstm and not layer or every_option and gru-reset) "
     "or lookup and not scan or everything_masked or nobody_wants and carry or checked or softmax or packed "
-    "or index_out_of_range or avx512 and (damaged or few_random_steps or every_operation or integers)"
+    "or within_bounds or index_out_of_range or avx512 and (damaged or few_random_steps or every_operation "
+    "or integers)"
 )
 # A caller that lies to the kernel about a buffer's size, to show that the sanitizer is watching.
 OVERRUN = """
