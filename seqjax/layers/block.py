@@ -50,6 +50,8 @@ class Block(Layer):
         check_size(f"the output_size of {type(self.layer).__name__}", self.layer.output_size)
         if not 0 <= self.expansion < math.inf:
             raise ValueError(f"expansion is {self.expansion}; expected 0 or more")
+        if not self.epsilon > 0:  # Padding is zeros, whose norm would be NaN.
+            raise ValueError(f"epsilon is {self.epsilon}; expected more than 0")
 
     @property
     def output_size(self) -> int:
