@@ -11,30 +11,47 @@ from seqjax.cells import GRU, LSTM, Cell, Elman
 from seqjax.cells.base import Params
 from seqjax.cells.gates import GateParams
 from seqjax.cells.gru import GRUParams
+from seqjax.interop import mamba
 from seqjax.interop.standard import GATES, check_standard
 from seqjax.layers import Bidirectional, Directions, Layer, Stack
 
 _PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 _NAME = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)(?:_l(\d+)(_reverse)?)?")
+_FIRST_NAME = re.compile(rf"(.*?)(?:weight_ih(?:_l0)?|{'|'.join(mamba.MARKERS)})")
 
 
-def from_torch(module: Any, *, prefix: str = "", activation: str | None = None) -> tuple[Layer, Params]:
+def from_torch(
+    module: Any, *, prefix: str = "", activation: str | None = None, config: Mapping[str, Any] | None = None
+) -> tuple[Layer, Params]:
     """The layer and parameters that compute what a `torch.nn.RNN`, `GRU` or `LSTM`, or one's cell, computes.
 
     The layer is a cell, inside `Bidirectional` and `Stack` only if the module has two directions or several
     layers. The axis order is an argument of `unroll`: pass `time_major=not module.batch_first`.
 
+    From `transformers`, a `MambaMixer` gives a `Mamba` and a `MambaBlock` a `Block`. A `MambaModel` gives a
+    `Stack` of all that follows its embeddings.
+
     Args:
       module: the module, or a state dict of tensors or arrays, which needs no PyTorch.
       prefix: what the layer's names start with in a larger model's state dict, such as "encoder.rnn.".
       activation: "tanh" or "relu". The state dict of an `RNN` does not say which it was.
+      config: the contents of a Mamba's `config.json`. Its state dict does not hold its `model_type`,
+        `hidden_act` or `layer_norm_epsilon`, which are otherwise taken to be those of `MambaConfig()`.
     """
+    prefix = prefix and f"{prefix.removesuffix('.')}."
+    if hasattr(getattr(module, "config", None), "model_type"):
+        if config is not None:
+            raise ValueError("config is given; expected None, since a module knows its own")
+        module, config = module.state_dict(), module.config.to_dict()
+    if isinstance(module, Mapping) and any(prefix + name in module for name in mamba.MARKERS):
+        return _from_mamba(module, prefix, activation, config or {})
     if isinstance(module, Mapping):
         return _from_arrays(_arrays(module, prefix), activation, dropout=0.0)
     kinds = {f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__}
     if kinds.isdisjoint({"torch.nn.modules.rnn.RNNBase", "torch.nn.modules.rnn.RNNCellBase"}):
         raise TypeError(
-            f"module is a {type(module).__name__}; expected a torch.nn.RNN, GRU or LSTM, or a state dict"
+            f"module is a {type(module).__name__}; expected a torch.nn.RNN, GRU or LSTM, "
+            "a Mamba from transformers, or a state dict"
         )
     if activation not in (None, getattr(module, "nonlinearity", None)):
         raise ValueError(f"activation is {activation!r}; expected None, since a module knows its own")
@@ -106,25 +123,41 @@ def _by_layer_and_direction(layer: Layer, params: Params) -> list[list[tuple[Cel
     return rows
 
 
+def _from_mamba(
+    state: Mapping[str, Any], prefix: str, activation: str | None, config: Mapping[str, Any]
+) -> tuple[Layer, Params]:
+    if activation is not None:
+        raise ValueError(f"activation is {activation!r}; expected none, since a Mamba's is in its config")
+    # FalconMamba's norms have no weights, but PyTorch's own state dicts also list the submodules.
+    if any(name.endswith("dt_layernorm") for name in _under(getattr(state, "_metadata", {}), prefix)):
+        raise ValueError(
+            "the model normalises Δ, B and C, as FalconMamba and Jamba do; seqjax.Mamba does not"
+        )
+    return mamba.from_arrays({name: _array(value) for name, value in _under(state, prefix).items()}, config)
+
+
 def _arrays(state: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
-    prefix = prefix and f"{prefix.removesuffix('.')}."
-    own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+    own = _under(state, prefix)
     if not own.keys() & {"weight_ih", "weight_ih_l0"}:
-        found = [name.partition("weight_ih")[0] for name in state if re.search(r"weight_ih(_l0)?$", name)]
+        found = [match[1] for name in state if (match := _FIRST_NAME.fullmatch(name))]
         advice = f"; expected one of {', '.join(map(repr, found))}" if found else ", nor any other"
         raise ValueError(f"the state dict has no recurrent layer with the prefix {prefix!r}{advice}")
     if strangers := [name for name in own if not _NAME.fullmatch(name)]:
         raise ValueError(f"{prefix}{strangers[0]} is not part of a plain RNN, GRU or LSTM, and would be lost")
-
-    def array(value: Any) -> np.ndarray:
-        if hasattr(value, "detach"):
-            value = value.detach().cpu()
-            value = (value if value.element_size() >= 4 else value.float()).numpy()  # NumPy has no bfloat16.
-        # A copy, since PyTorch updates its weights in place.
-        return np.array(value, _at_least_single(value))
-
     # The names of a lone cell have no layer.
-    return {name if "_l" in name else f"{name}_l0": array(value) for name, value in own.items()}
+    return {name if "_l" in name else f"{name}_l0": _array(value) for name, value in own.items()}
+
+
+def _under(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+
+def _array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value if value.element_size() >= 4 else value.float()).numpy()  # NumPy has no bfloat16.
+    # A copy, since PyTorch updates its weights in place.
+    return np.array(value, _at_least_single(value))
 
 
 def _at_least_single(array: Any) -> Any:
