@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from scipy.special import softmax
 
 import seqjax
 
@@ -82,8 +83,147 @@ STEPS = {
 }
 
 
+def silu(x):
+    return x * sigmoid(x)
+
+
+def softplus(x):
+    return np.logaddexp(0, x)
+
+
+def rms_norm(x, epsilon):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + epsilon)
+
+
+def block_diag(*blocks):
+    matrix, end = np.zeros((sum(map(len, blocks)),) * 2), 0
+    for block in blocks:
+        start, end = end, end + len(block)
+        matrix[start:end, start:end] = block
+    return matrix
+
+
+def _by_gate(blocks, x, gates):
+    """The products of `x` with each gate's block-diagonal matrix."""
+    matrices = (block_diag(*(np.hsplit(block, gates)[gate] for block in blocks)) for gate in range(gates))
+    return np.stack([x @ matrix for matrix in matrices])
+
+
+def causal_conv(layer, p, earlier, x):
+    window = np.vstack([earlier, x])
+    return window[1:], (p.kernel * window).sum(0) + (0 if p.bias is None else p.bias)
+
+
+def lru(cell, p, h, x):
+    decay = np.exp(-np.exp(p.nu) + 1j * np.exp(p.theta))
+    h = decay * h + np.exp(p.log_gamma) * (x @ (p.b_real + 1j * p.b_imag))
+    return h, (h @ (p.c_real + 1j * p.c_imag)).real + x @ (np.diag(p.d) if p.d.ndim == 1 else p.d)
+
+
+def rglru(cell, p, h, x):
+    x = x if p.w_input is None else x @ p.w_input
+    r, i = sigmoid(_by_gate(p.w_gates, x, 2) + p.bias.reshape(2, -1))
+    a = np.exp(-8 * r * softplus(p.log_decay))
+    h = a * h + np.sqrt(1 - a**2) * i * x
+    return h, h
+
+
+def slstm(cell, p, carry, x):
+    h, c, n, m = carry
+    i, f, z, o = (x @ p.w_input + p.bias).reshape(4, -1) + _by_gate(p.w_hidden, h, 4)
+    new_m = np.where(n == 0, i, np.maximum(m - softplus(-f), i))
+    forget, write = np.exp(m - softplus(-f) - new_m), np.exp(i - new_m)
+    c, n = forget * c + write * np.tanh(z), forget * n + write
+    h = sigmoid(o) * c / n
+    return type(carry)(h, c, n, new_m), h
+
+
+def mamba(layer, p, carry, x):
+    earlier, u = causal_conv(None, p.conv, carry.conv, x @ p.w_input)
+    u, ssm, states = silu(u), p.ssm, layer.state_size
+    low_rank, b, c = np.split(u @ ssm.w_select, [-2 * states, -states])
+    delta = softplus(low_rank @ ssm.w_delta + ssm.delta_bias)
+    S = np.exp(-delta * np.exp(ssm.log_a)) * carry.state + np.outer(b, delta * u)
+    return type(carry)(earlier, S), ((c @ S + ssm.d * u) * silu(x @ p.w_gate)) @ ssm.w_output
+
+
+def mlstm(layer, p, carry, x):
+    u, heads = x @ p.w_input, len(carry.m)
+    earlier, c = causal_conv(None, p.conv, carry.conv, u)
+    c = silu(c)
+    qkv = np.stack([each @ block_diag(*blocks) for each, blocks in zip((c, c, u), p.w_qkv, strict=True)])
+    gates = (qkv.ravel() @ p.w_gates + p.bias).reshape(2, heads)
+    after = []
+    for q, k, v, i, f, S, n, m in zip(
+        *qkv.reshape(3, heads, -1), *gates, *carry.memory, carry.m, strict=True
+    ):
+        k, new_m = k / np.sqrt(len(k)), max(m - softplus(-f), i)
+        forget, write = np.exp(m - softplus(-f) - new_m), np.exp(i - new_m)
+        S, n = forget * S + write * np.outer(k, v), forget * n + write * k[:, None]
+        h = q @ S / (max(abs(q @ n[:, 0]), np.exp(-new_m)) + 1e-6)
+        after.append((S, n, new_m, (h - h.mean()) / np.sqrt(h.var() + 1e-5)))
+    S, n, m, h = _stacked(after)
+    y = (p.cell.gain * h.ravel() + p.cell.skip * c) * silu(x @ p.w_gate)
+    return type(carry)(earlier, (S, n), m), y @ p.cell.w_output
+
+
+def gated_deltanet(layer, p, carry, x):
+    earlier, qkv = causal_conv(None, p.conv, carry.conv, x @ p.w_input)
+    p, heads = p.cell, len(carry.state)
+    deltas, betas = (x @ p.w_gates).reshape(2, heads)
+    decays = np.exp(-np.exp(p.log_a) * softplus(deltas + p.delta_bias))
+    betas = sigmoid(betas) * (1 + layer.negative_eigenvalues)
+    after = []
+    for q, k, v, a, beta, S in zip(*silu(qkv).reshape(3, heads, -1), decays, betas, carry.state, strict=True):
+        q, k = (each / np.sqrt(each @ each + 1e-6) for each in (q, k))
+        S = a * (np.eye(len(k)) - beta * np.outer(k, k)) @ S + beta * np.outer(k, v)
+        after.append((S, p.gain * rms_norm(q @ S / np.sqrt(len(q)), 1e-6)))
+    S, h = _stacked(after)
+    return type(carry)(earlier, S), (h.ravel() * silu(x @ p.w_gate)) @ p.w_output
+
+
+def attention(layer, p, carry, x):
+    heads, position = layer.heads, int(carry.position)
+
+    def rotated(x):
+        real, imaginary = x.reshape(heads, 2, -1).swapaxes(0, 1)
+        pairs = real.shape[1]
+        z = (real + 1j * imaginary) * np.exp(1j * position / layer.rotary_base ** (np.arange(pairs) / pairs))
+        return np.hstack([z.real, z.imag])
+
+    keys, values, slot = carry.keys.copy(), carry.values.copy(), position % layer.window
+    keys[slot], values[slot] = rotated(x @ p.w_key).ravel(), x @ p.w_value
+    seen = (np.hsplit(each[: position + 1], heads) for each in (keys, values))
+    ys = [softmax(K @ q / np.sqrt(len(q))) @ V for q, K, V in zip(rotated(x @ p.w_query), *seen, strict=True)]
+    return type(carry)(keys, values, position + 1), np.concatenate(ys) @ p.w_output
+
+
+def block(layer, p, carry, x):
+    x = x if p.w_input is None else x @ p.w_input + p.bias
+    carry, y = LAYERS[type(layer.layer)](layer.layer, p.layer, carry, p.gain * rms_norm(x, layer.epsilon))
+    y = x + y
+    if layer.expansion:
+        n = p.mlp.gain * rms_norm(y, layer.epsilon)
+        y = y + (silu(n @ p.mlp.w_gate) * (n @ p.mlp.w_up)) @ p.mlp.w_down
+    return carry, p.final_gain * rms_norm(y, layer.epsilon) if layer.final_norm else y
+
+
+# Unlike those in `STEPS`, these take the carry as it is, and return it with the output.
+LAYERS = {
+    seqjax.CausalConv: causal_conv,
+    seqjax.LRU: lru,
+    seqjax.RGLRU: rglru,
+    seqjax.SLSTM: slstm,
+    seqjax.Mamba: mamba,
+    seqjax.MLSTM: mlstm,
+    seqjax.GatedDeltaNet: gated_deltanet,
+    seqjax.Attention: attention,
+    seqjax.Block: block,
+}
+
+
 def to_float64(tree):
-    return jax.tree.map(lambda x: np.asarray(x, np.float64), tree)
+    return jax.tree.map(lambda x: np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64), tree)
 
 
 def unroll(layer, params, xs, carry, mask=None, resets=None, reverse=False):
@@ -101,13 +241,14 @@ def unroll(layer, params, xs, carry, mask=None, resets=None, reverse=False):
         pair = type(carry)
         return pair(ahead[0], behind[0]), np.concatenate([ahead[1], behind[1]], -1), pair(ahead[2], behind[2])
 
-    if isinstance(layer, seqjax.CausalConv):
+    if type(layer) in LAYERS:
+        if hasattr(carry, "position"):  # An integer has no finite difference.
+            carry = carry._replace(position=np.rint(carry.position))
 
-        def convolve(earlier, row, t):
-            window = np.vstack([earlier, xs[row, t]])
-            return window[1:], params.bias + (params.kernel * window).sum(0)
+        def step(state, row, t):
+            return LAYERS[type(layer)](layer, params, state, xs[row, t])
 
-        return loop(convolve, carry, np.ones(xs.shape[:2], bool) if mask is None else mask, resets, reverse)
+        return loop(step, carry, np.ones(xs.shape[:2], bool) if mask is None else mask, resets, reverse)
 
     batch, steps, _ = xs.shape
     parts, structure = jax.tree.flatten(carry)
@@ -130,21 +271,25 @@ def unroll(layer, params, xs, carry, mask=None, resets=None, reverse=False):
     return structure.unflatten(final), ys, structure.unflatten(states)
 
 
-def loop(step, carry, mask, resets, reverse):
-    """As `unroll`, for `step(state, row, t) -> (state, y)` on trees of any shapes, and at least one step."""
+def loop(step, carry, mask, resets, reverse, start=None):
+    """As `unroll`, for `step(state, row, t) -> (state, y)` on trees of any shapes, and at least one step.
+
+    A reset leads to the state `start`, which by default is zeros.
+    """
     (batch, steps), rows = mask.shape, []
     zero_state, zero_y = jax.tree.map(np.zeros_like, step(jax.tree.map(lambda x: x[0], carry), 0, 0))
+    start = zero_state if start is None else start
     for row in range(batch):
         state, ys, states = jax.tree.map(lambda x, row=row: x[row], carry), [zero_y] * steps, [None] * steps
         for t in reversed(range(steps)) if reverse else range(steps):
             starts_sequence = resets is not None and resets[row, t]
             if starts_sequence and not reverse:
-                state = zero_state
+                state = start
             if mask[row, t]:
                 state, ys[t] = step(state, row, t)
             states[t] = state
             if starts_sequence and reverse:
-                state = zero_state
+                state = start
         rows.append((state, _stacked(ys), _stacked(states)))
     return _stacked(rows)
 

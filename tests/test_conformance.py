@@ -1,7 +1,8 @@
-"""What every cell must do under every implementation. A cell joins with a row in `CELLS`."""
+"""What every layer must do under every implementation. One joins with a row in `CELLS` or `LAYERS`."""
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import os
 import shutil
@@ -14,7 +15,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqjax
-from seqjax.cells import BY_NAME
 from tests import reference
 from tests.arrays import (
     assert_an_unread_carry_does_not_matter,
@@ -33,53 +33,96 @@ STANDARD = {
     "gru-reset-after": seqjax.GRU(5, reset_after=True),
     "lstm": seqjax.LSTM(5),
 }
-CELLS = STANDARD | {
+CLASSIC = STANDARD | {
     "layer-norm-lstm": seqjax.LayerNormLSTM(5),
     "min-gru": seqjax.MinGRU(5),
     "mogrifier": seqjax.MogrifierLSTM(5, rounds=2),
     "mogrifier-low-rank": seqjax.MogrifierLSTM(5, rounds=3, rank=2),
     "zoneout-lstm": seqjax.ZoneoutLSTM(5, cell_rate=0.4, hidden_rate=0.2),
 }
+CELLS = CLASSIC | {
+    "lru": seqjax.LRU(5, state_size=4),
+    "rglru": seqjax.RGLRU(5, heads=2),
+    "slstm": seqjax.SLSTM(5, heads=2),
+}
+LAYERS = CELLS | {
+    "mamba": seqjax.Mamba(3, state_size=4, conv_width=3, delta_rank=2),
+    "mlstm": seqjax.MLSTM(4, heads=2, conv_width=2),
+    "gated-deltanet": seqjax.GatedDeltaNet(7, heads=2, conv_width=2),
+    "gated-deltanet-negative": seqjax.GatedDeltaNet(7, heads=2, negative_eigenvalues=True, conv_width=2),
+    "attention": seqjax.Attention(7, heads=2, window=3, rotary_base=10),
+    "block": seqjax.Block(seqjax.RGLRU(4, heads=1), expansion=1.5, final_norm=True, epsilon=0.01),
+}
+PARALLEL = [
+    *itertools.product(("min-gru", "lru", "rglru", "mamba"), ["associative"]),
+    *itertools.product(("lru", "mamba", "mlstm", "gated-deltanet", "gated-deltanet-negative"), ["chunkwise"]),
+]
 # Given a compiler, a kernel that is missing is a failure, and no reason to test the scan twice.
 EXPECTS_THE_KERNEL = jax.default_backend() == "cpu" and bool(shutil.which(os.environ.get("CXX", "c++")))
 # No implementation knows any one cell, so a variant of a cell need not repeat all its cases.
 CASES = [
-    *((name, "auto") for name in CELLS if name not in ("elman-tanh", "mogrifier", "zoneout-lstm")),
+    *((name, "auto") for name in CLASSIC if name not in ("elman-tanh", "mogrifier", "zoneout-lstm")),
     *((name, "scan") for name in ("lstm", "gru", "layer-norm-lstm", "min-gru", "mogrifier-low-rank")),
     *((name, "reference") for name in ("lstm", "gru")),
     ("min-gru", "associative"),
+]
+# These are slow to compile, and all must be checked as "auto" runs them.
+CASES += [
+    (name, "auto") for name in ("lru", "slstm", "mamba", "mlstm", "gated-deltanet-negative", "attention")
+]
+CASES += [("gated-deltanet-negative", "chunkwise")]
+# What these add is seen in their gradients, and in what becomes of NaN.
+FURTHER = [
+    ("rglru", "auto"),
+    ("block", "auto"),
+    ("lru", "associative"),
+    ("mlstm", "chunkwise"),
+    ("mamba", "scan"),
 ]
 every_cell = pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
 seeds = st.integers(0, 2**31)
 
 
 def runner(implementation):
-    def checked(*arguments, **options):
+    def checked(layer, *arguments, **options):
         if implementation == "auto" and EXPECTS_THE_KERNEL:
-            assert seqjax.which_implementation(*arguments, **options) == "fused"
-        return seqjax.unroll(*arguments, implementation=implementation, **options)
+            expected = "none" if isinstance(layer, seqjax.Attention) else "fused"
+            assert seqjax.which_implementation(layer, *arguments, **options) == expected
+        return seqjax.unroll(layer, *arguments, implementation=implementation, **options)
 
     checked.implementation = implementation
     return checked
 
 
-def cases(pairs, quick):
-    def case(name, how):
-        marks = () if name in quick else pytest.mark.slow
-        return pytest.param(CELLS[name], runner(how), id=f"{name}-{how}", marks=marks)
-
-    return pytest.mark.parametrize(("cell", "unroll"), [case(*pair) for pair in pairs])
-
-
-# Values are cheap, so the quick tests check them all. Other properties they check on the LSTM.
-values = cases([*itertools.product(CELLS, ("auto", "scan", "reference")), CASES[-1]], quick=CELLS)
-properties = cases(CASES, quick=["lstm"])
+def cases(pairs, quick=("lstm",), **variants):
+    """A classic cell is tested with each value of a keyword. The other layers take the values in turn."""
+    combinations, found = list(itertools.product(*variants.values())), []
+    for index, (name, how) in enumerate(pairs):
+        for extra in combinations if name in CLASSIC else [combinations[index % len(combinations)]]:
+            marks = () if name in quick else pytest.mark.slow
+            label = "-".join(map(str, (*extra, name, how)))
+            found.append(pytest.param(LAYERS[name], runner(how), *extra, id=label, marks=marks))
+    return pytest.mark.parametrize(("cell", "unroll", *variants), found)
 
 
-def test_every_public_cell_has_a_row():
+# The quick tests check every classic cell's values, which are cheap, and other properties on the LSTM.
+EVERY_PAIR = [
+    *((name, "auto") for name in LAYERS),
+    *((name, how) for how in ("scan", "reference") for name in LAYERS if name != "attention"),
+    *PARALLEL,
+]
+properties = cases(CASES)
+
+
+def test_every_public_layer_has_a_row():
     public = [getattr(seqjax, name) for name in seqjax.__all__]
-    kinds = {each for each in public if isinstance(each, type) and issubclass(each, seqjax.Cell)}
-    assert {type(cell) for cell in CELLS.values()} == kinds - {seqjax.Cell} == set(BY_NAME.values())
+    kinds = {each for each in public if isinstance(each, type) and issubclass(each, seqjax.Layer)}
+    kinds = {each for each in kinds if not inspect.isabstract(each)}
+    cells = {each for each in kinds if issubclass(each, seqjax.Cell)}
+    assert {type(cell) for cell in CELLS.values()} == cells == set(seqjax.cells.BY_NAME.values())
+    named = {*seqjax.layers.BY_NAME.values(), seqjax.Block}
+    others = {seqjax.Stack, seqjax.Bidirectional, seqjax.CausalConv}  # These have tests of their own.
+    assert {type(layer) for layer in LAYERS.values()} == kinds - others == named
 
 
 @pytest.mark.skipif(not EXPECTS_THE_KERNEL, reason="the kernel needs a CPU and a compiler")
@@ -107,27 +150,33 @@ def test_the_cells_to_copy_pass_check_cell(name):
 def both_versions(unroll, cell, p, reverse=False):
     """`unroll` and the oracle as functions of (params, xs, carry), with masks and resets."""
     options = {"mask": p.mask, "resets": p.resets, "reverse": reverse}
-    return lambda inputs: unroll(cell, *inputs, **options), lambda inputs: reference.unroll(
-        cell, *inputs, **options
-    )[:2]
+
+    def ours(inputs):  # An integer in the carry becomes a float, whose derivative is zero.
+        return jax.tree.map(lambda x: x * 1.0, unroll(cell, *inputs, **options))
+
+    return ours, lambda inputs: reference.unroll(cell, *inputs, **options)[:2]
 
 
-@every_cell
-def test_steps_match_the_equations(cell):
-    p = problem(cell)
-    carry, ys = jax.lax.scan(functools.partial(cell, p.params), p.carry, p.xs.swapaxes(0, 1))
-    assert_close((carry, ys.swapaxes(0, 1)), reference.unroll(cell, *p.inputs)[:2])
+@pytest.mark.parametrize("name", slow_but(LAYERS, *CELLS))
+def test_steps_match_the_equations(name):
+    cell, p = LAYERS[name], problem(LAYERS[name])
+    carry = jax.tree.map(lambda x, like: x.astype(like.dtype), p.carry, cell.initial_carry(p.params))
+
+    def step(carry, inputs):
+        return cell(p.params, carry, inputs[0], reset=inputs[1])
+
+    carry, ys = jax.lax.scan(step, carry, (p.xs.swapaxes(0, 1), p.resets.T))
+    assert_close((carry, ys.swapaxes(0, 1)), reference.unroll(cell, *p.inputs, resets=p.resets)[:2])
 
 
-@values
+# For the other layers, tests/oracles does this.
+@cases([pair for pair in EVERY_PAIR if pair[0] in CLASSIC], quick=CLASSIC)
 def test_sequences_match_the_equations(cell, unroll):
     p = problem(cell)
     assert_close(unroll(cell, *p.inputs), reference.unroll(cell, *p.inputs)[:2])
 
 
-@values
-@pytest.mark.parametrize("reverse", slow_but([False, True]))
-def test_masks_resets_and_carries_match_the_equations(cell, unroll, reverse):
+def assert_masks_resets_and_carries_match(cell, unroll, reverse):
     p = problem(cell)
     final, ys, carries = reference.unroll(cell, *p.inputs, p.mask, p.resets, reverse)
     options = {"mask": p.mask, "resets": p.resets, "reverse": reverse}
@@ -135,8 +184,17 @@ def test_masks_resets_and_carries_match_the_equations(cell, unroll, reverse):
     assert_close(unroll(cell, *p.inputs, **options, return_carries=True), (carries, ys))
 
 
-@properties
-@pytest.mark.parametrize("reverse", [False, True])
+@cases(EVERY_PAIR, quick=CLASSIC)
+def test_masks_resets_and_carries_match_the_equations(cell, unroll):
+    assert_masks_resets_and_carries_match(cell, unroll, reverse=False)
+
+
+@cases([pair for pair in EVERY_PAIR if pair[0] in CLASSIC or pair in CASES + FURTHER], quick=())
+def test_masks_resets_and_carries_match_the_equations_in_reverse(cell, unroll):
+    assert_masks_resets_and_carries_match(cell, unroll, reverse=True)
+
+
+@cases(CASES + FURTHER, reverse=[False, True])
 def test_gradients_match_finite_differences(cell, unroll, reverse):
     p = problem(cell)
     ours, oracle = both_versions(unroll, cell, p, reverse)
@@ -158,8 +216,7 @@ def test_forward_mode_matches_finite_differences(cell, unroll):
     assert_close(tangent, reference.derivative(oracle, p.inputs, direction), 1e-4)
 
 
-@properties
-@pytest.mark.parametrize("outer", ["forward", "reverse"])
+@cases(CASES, outer=["forward", "reverse"])
 def test_second_derivatives_match_finite_differences(cell, unroll, outer):
     p = problem(cell)
     ours, oracle = both_versions(unroll, cell, p)
@@ -192,7 +249,7 @@ def test_vmap_over_sequences_gives_per_example_gradients(cell, unroll):
 
     def row_losses(params):
         parts = jax.tree.leaves(reference.unroll(cell, params, p.xs, p.carry, p.mask, p.resets)[:2])
-        return sum((part**2).reshape(len(part), -1).sum(1) for part in parts)
+        return sum((part**2).real.reshape(len(part), -1).sum(1) for part in parts)
 
     direction = random_like(p.params, 3)
     assert_close(
@@ -220,7 +277,7 @@ def test_vmap_over_parameters(cell, unroll):
     assert_close(jax.vmap(inner, (0, None))(grads, direction), slopes, 1e-4)
 
 
-@properties
+@cases([case for case in CASES if case[0] in CLASSIC])  # The others are checkpointed by `chunk_size`, below.
 def test_gradient_checkpointing_changes_no_gradient(cell, unroll):
     p = problem(cell)
     ours, _ = both_versions(unroll, cell, p)
@@ -248,7 +305,8 @@ def test_bfloat16_keeps_parameters_and_carry_in_float32(cell):
 
 @properties
 def test_a_second_call_compiles_nothing(cell, unroll, caplog):
-    first, second = problem(cell, steps=11), problem(cell, steps=11, seed=1)
+    steps = 11 if unroll.implementation == "auto" else 12  # or the two could share a program
+    first, second = problem(cell, steps=steps), problem(cell, steps=steps, seed=1)
     with jax.log_compiles():
         unroll(cell, *first.inputs, mask=first.mask)
         assert "Compiling" in caplog.text
@@ -257,8 +315,7 @@ def test_a_second_call_compiles_nothing(cell, unroll, caplog):
     assert not caplog.text
 
 
-@properties
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@cases(CASES, platform=["cpu", "cuda", "tpu"])
 def test_export(cell, unroll, platform):
     p = problem(cell, steps=48)  # An accelerator may unroll a shorter loop whole.
     ours, _ = both_versions(unroll, cell, p)
@@ -270,7 +327,8 @@ def test_export(cell, unroll, platform):
     # For a CPU, in place of what the kernel would have saved, its gradient runs the forward loop again.
     chosen = seqjax.which_implementation(cell, *p.inputs, implementation=unroll.implementation)
     loops = {"reference": 2, "scan": 2, "fused": 3 if platform == "cpu" else 2, "associative": 0}
-    assert text.count("stablehlo.while") == loops[chosen]
+    if cell in CLASSIC.values():
+        assert text.count("stablehlo.while") == loops[chosen]
     if platform == jax.export.default_export_platform():
         assert_close(exported.call(p.xs), function(p.xs))
 
@@ -289,7 +347,7 @@ def compiled_with_gradients(implementation, cell, **options):
     return jax.jit(run)
 
 
-@properties
+@cases(CASES + FURTHER)
 @settings(max_examples=15)
 @given(seed=seeds, junk=st.sampled_from([np.nan, np.inf, -1e38, 7.0]))
 def test_padding_never_matters(cell, unroll, seed, junk):
@@ -300,7 +358,7 @@ def test_padding_never_matters(cell, unroll, seed, junk):
     assert not np.asarray(result[1])[~p.mask].any() and not np.asarray(grads[1])[~p.mask].any()
 
 
-@properties
+@cases(CASES + FURTHER)
 def test_the_carry_of_an_empty_row_reaches_no_gradient(cell, unroll):
     assert_an_unread_carry_does_not_matter(unroll, cell)
 
@@ -331,7 +389,7 @@ def test_chunks_equal_the_whole(cell, unroll, seed):
     assert_close(run(chunk_size=3)(p.inputs, p.mask, p.resets), run()(p.inputs, p.mask, p.resets), 1e-4)
 
 
-@properties
+@cases(CASES + FURTHER)
 @settings(max_examples=15)
 @given(seed=seeds, cut=st.integers(1, 6), reverse=st.booleans())
 def test_a_reset_equals_a_fresh_start(cell, unroll, seed, cut, reverse):

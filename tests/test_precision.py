@@ -160,6 +160,28 @@ def test_implementations_round_alike(name):
             assert_close(jax.jit(gradient(cell, p, implementation=implementation))(*p.inputs), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "implementation"),
+    [
+        (seqjax.Mamba(8, state_size=4), "auto"),
+        (seqjax.MLSTM(8), "auto"),
+        (seqjax.GatedDeltaNet(8, negative_eigenvalues=True), "auto"),
+        (seqjax.GatedDeltaNet(8, negative_eigenvalues=True), "chunkwise"),
+        (seqjax.Block(seqjax.Attention(8, window=5)), "auto"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else type(x).__name__,
+)
+def test_a_layer_in_mixed_precision_stays_near_float32(layer, implementation):
+    p = problem(layer, steps=40, scale=0.3)
+    exact = jax.jit(gradient(layer, p, implementation=implementation))(*p.inputs)
+    with seqjax.mixed_precision():
+        rounded = jax.jit(gradient(layer, p, implementation=implementation))(*p.inputs)
+    assert np.abs(rounded[1] - exact[1]).max() > 1e-5
+    for rough, fine in zip(*map(jax.tree.leaves, (rounded, exact)), strict=True):
+        assert rough.dtype == np.float32 and np.linalg.norm(rough - fine) <= 0.1 * np.linalg.norm(fine)
+
+
 @pytest.mark.parametrize("implementation", slow_but([*IMPLEMENTATIONS[::-1], "associative"]))
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_program_keeps_the_precision_that_it_was_traced_with(implementation, platform):
