@@ -60,7 +60,7 @@ def test_values_and_gradients_match_the_equations(lean, name):
 
     def expected(inputs):
         result = reference.unroll(cell, *inputs, **options)[:2]
-        return inner(result, result)
+        return inner(result, jax.tree.map(lambda x: x.conj(), result))
 
     direction = random_like(p.inputs, 3)
     value, gradient = jax.jit(jax.value_and_grad(loss_of(cell, **options)))(p.inputs)
