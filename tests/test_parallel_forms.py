@@ -167,7 +167,8 @@ def test_weak_decay_after_very_strong_decay(cell, implementation, reverse):
     inputs, mask, resets = draw(cell)
     log_decay = inputs[1]["log_decay"]
     log_decay[:, 32:45], log_decay[:, [5, 63, 64, 100]], log_decay[:, 110, 0] = -50, -np.inf, -1e30
-    assert_matches(cell, implementation, reverse, inputs, mask, resets)
+    log_decay[:, 65:85] = -100.3  # A running sum of these leaves few digits for the steps after.
+    assert_matches(cell, implementation, reverse, inputs, mask, resets, 2e-5)
 
 
 @pytest.mark.parametrize("implementation", ["chunkwise", "auto"])
