@@ -16,9 +16,11 @@ _WARM_UP_SECONDS = 0.01
 _SETTLING_SECONDS = 0.02
 
 
-def time_interleaved(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
+def time_interleaved(
+    calls: Mapping[str, Callable[[], object]], repeats: int, is_warm: bool = False
+) -> dict[str, list[float]]:
     """Seconds a call, `repeats` times for each. Turns rotate, so the machine's drift falls on all alike."""
-    for call in calls.values():
+    for call in () if is_warm else calls.values():
         call()
     names, samples = list(calls), {name: list[float]() for name in calls}
     for repeat in range(repeats if names else 0):
