@@ -20,12 +20,14 @@ import numpy as np
 import seqjax
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.timing import time_interleaved
-from seqjax.cells import BY_NAME
 from seqjax.errors import UsageError
 from seqjax.kernels import tuning
+from seqjax.layers import BY_NAME
 
 SCAN_SHAPES = "128x64x256,1024x16x768,128x256x1024"
 LINEAR_SHAPES = "8x32x256,128x64x256,1024x16x768,128x256x1024,32x512x2048,8192x1x64"
+# The reference stores every step's matrices, so these stay within a few GiB.
+MATRIX_SHAPES = "4x32x256,32x32x256,256x32x256,2048x4x256"
 FUSED_SHAPES = "128x64x64,128x64x128,128x64x256,1024x16x256,128x1024x128,4x32x256"
 # Of the difference's norm, relative to that of the reference's result. Products are rounded to TF32.
 TOLERANCE = 0.02
@@ -85,12 +87,22 @@ def measure(cases: list[Case], candidates: list[Candidate]) -> list[dict[Candida
                 )
         samples = time_interleaved(calls, repeats=5)
         times.append({each: statistics.median(samples[str(each)]) for each in candidates})
-        print(f"{case.label:8}{case.shape!s:14}", *(f"{1000 * each:8.2f}" for each in times[-1].values()))
+        print(f"{case.label:16}{case.shape!s:14}", *(f"{1000 * each:8.2f}" for each in times[-1].values()))
     return times
 
 
 def finish(program: Any, arguments: Any) -> Any:
     return jax.block_until_ready(program(*arguments))
+
+
+def parallel_winners(name: str, shapes: str, scan: Candidate, implementation: str) -> dict[str, str]:
+    print(f'By the reference, the tuned scan and "{implementation}"')
+    other = Candidate(implementation)
+    times = measure([make_case(name, shape) for shape in shapes.split(",")], [scan, other])
+    return {
+        shape: implementation if each[scan] > MARGIN * each[other] else "scan"
+        for shape, each in zip(shapes.split(","), times, strict=True)
+    }
 
 
 def fused_winners(names: list[str], shapes: list[str], scan: Candidate) -> dict[str, str]:
@@ -111,7 +123,7 @@ def can_fuse(case: Case) -> bool:
     try:
         seqjax.which_implementation(case.stack, case.params(), case.sequences()[0], implementation="fused")
     except UsageError as error:
-        print(f"{case.label:8}{case.shape!s:14}{error}")
+        print(f"{case.label:16}{case.shape!s:14}{error}")
         return False
     return True
 
@@ -123,6 +135,7 @@ def main() -> None:
     parser.add_argument("--unroll", default="1,8,16,32", help="the most copies of a step to try, from 1")
     parser.add_argument("--shapes", default=SCAN_SHAPES, help="TxBxH, on which to tune the scan")
     parser.add_argument("--linear_shapes", default=LINEAR_SHAPES, help="TxBxH, for the associative scan")
+    parser.add_argument("--matrix_shapes", default=MATRIX_SHAPES, help="TxBxH, for the chunkwise form")
     parser.add_argument("--fused_shapes", default=FUSED_SHAPES, help="TxBxH, for the fused kernel")
     options = parser.parse_args()
     table = json.loads(options.table.read_bytes())
@@ -135,18 +148,14 @@ def main() -> None:
     good = [variant for variant in variants if means[variant] <= MARGIN * min(means.values())]
     scan = min(good, key=lambda variant: variant.unroll)
 
-    print("By the reference, the tuned scan and the associative scan")
-    shapes, associative = options.linear_shapes.split(","), Candidate("associative")
-    times = measure([make_case("min_gru", shape) for shape in shapes], [scan, associative])
     entry = table[jax.devices()[0].device_kind] = {
         "jax": jax.__version__,
         "scan": scan.settings(),
-        "linear": {
-            shape: "associative" if each[scan] > MARGIN * each[associative] else "scan"
-            for shape, each in zip(shapes, times, strict=True)
-        },
+        "linear": parallel_winners("min_gru", options.linear_shapes, scan, "associative"),
     }
     try:
+        # The delta rule has a triangular solve, so chunks gain least there.
+        entry["matrix"] = parallel_winners("gated_deltanet", options.matrix_shapes, scan, "chunkwise")
         entry["fused"] = fused_winners(options.cell.split(","), options.fused_shapes.split(","), scan)
     finally:  # A kernel that fails leaves the rest of the table.
         options.table.write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
