@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from seqjax.cells import GRU, Cell
+from seqjax.benchmark.arithmetic import attention_products, weight_products
+from seqjax.cells import GRU
 from seqjax.interop.standard import GATES
-from seqjax.layers import Bidirectional, Stack
+from seqjax.layers import Bidirectional, Layer, Stack
 from seqjax.memory import tree_bytes
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
@@ -37,7 +38,7 @@ class Sequences(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Case:
     label: str
-    cell: Cell
+    cell: Layer
     shape: Shape
     kind: str  # "forward", "training", or "step" for a language model's whole training step
     dtype: str = "float32"
@@ -142,8 +143,19 @@ class Case:
         """The arithmetic of the matrix products as the equations have them, at real steps."""
         shapes = self._param_shapes()
         multiplied = [shapes["reader"], shapes["output_table"]] if self.kind == "step" else shapes
-        weights = sum(leaf.size for leaf in jax.tree.leaves(multiplied) if leaf.ndim == 2)
-        return 2 * weights * self.real_tokens() * (1 if self.kind == "forward" else 3)
+        products = weight_products(multiplied) * self.real_tokens()
+        products += attention_products(self.stack, self._reach())
+        return 2 * products * (1 if self.kind == "forward" else 3)
+
+    def _reach(self) -> np.ndarray:
+        """For each real step, the steps of its sequence up to it. A whole step goes on from the last one."""
+        if self.kind == "step":
+            return np.full(self.real_tokens(), np.iinfo(np.int32).max)
+        steps = np.arange(self.shape.steps)
+        resets = dataclasses.replace(self, time_major=False).sequences().resets if self.resets else False
+        starts = np.maximum.accumulate(np.where(resets, steps, 0), -1)
+        is_real = steps < self._lengths()[:, None]
+        return np.broadcast_to(steps - starts + 1, is_real.shape)[is_real]
 
     def _param_shapes(self) -> Any:
         return jax.eval_shape(self._init, jax.random.key(0))

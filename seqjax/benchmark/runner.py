@@ -52,7 +52,7 @@ def layer_results(case: Case, ys: Any, d_xs: Any = None, d_params: Any = None) -
     # Flax leaves whatever it computed at padded steps.
     results = {"outputs": np.where(case.sequences().d_ys != 0, np.asarray(ys, np.float32), 0)}
     if d_xs is not None:
-        matrices = [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(d_params) if leaf.ndim == 2]
+        matrices = [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(d_params) if leaf.ndim > 1]
         results["input gradients"] = np.asarray(d_xs, np.float32)
         results["weight gradients"] = np.sqrt(sum(np.sum(matrix**2) for matrix in matrices))
     return results

@@ -1,8 +1,9 @@
 """Flax Linen's `RNN` as a runner, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`.
 
-Any other cell runs its own step under that `RNN`.
+Any other cell runs its own step under that `RNN`. A layer that is no cell is more than a loop, and is left out.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,17 +14,20 @@ import optax
 
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.runner import Program, Runner, Unavailable, jax_layers, jax_steps
-from seqjax.cells import GRU, Elman
+from seqjax.cells import GRU, Cell, Elman
 from seqjax.interop import to_linen
 from seqjax.interop.linen import RNNCell
 from seqjax.training.optimizers import make_optimizer
 
 
 def build(case: Case) -> Runner:
-    return program(case).runner()
+    note = f"Flax has no {type(case.cell).__name__}, so its RNN runs that cell's own step"
+    return dataclasses.replace(program(case).runner(), note=None if case.is_standard else note)
 
 
 def program(case: Case) -> Program:
+    if not isinstance(case.cell, Cell):
+        raise Unavailable(f"Flax has no {type(case.cell).__name__} layer like this one")
     if case.draws_noise:
         raise Unavailable("Flax would draw other noise, so its results cannot be checked")
     if case.kind == "step":

@@ -22,7 +22,7 @@ from seqjax.benchmark.sizes import check_count
 from seqjax.cells import Cell
 from seqjax.cells.precision import mixed_precision
 from seqjax.errors import UsageError, is_out_of_memory
-from seqjax.layers import Bidirectional, Stack
+from seqjax.layers import BY_NAME, Bidirectional, Block, Stack
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import named_cells
 from seqjax.models.trust import trusting
@@ -261,9 +261,13 @@ def _cases(layer: Any, shape: Shape, dtype: str) -> Iterator[Case]:
         return
     is_twice = isinstance(layer, Bidirectional) and layer.forward == layer.backward
     cell: Any = layer.forward if is_twice else layer
+    if isinstance(cell, Block):
+        inner = Bidirectional(cell.layer) if is_twice else cell.layer
+        yield from _cases(inner, shape._replace(features=cell.output_size), dtype)
+        return
     sizes = shape.features, getattr(cell, "hidden_size", None), cell.output_size
     if (
-        isinstance(cell, Cell)
+        isinstance(cell, (Cell, *BY_NAME.values()))
         and dataclasses.is_dataclass(cell)
         and all(isinstance(size, int) for size in sizes)
     ):
