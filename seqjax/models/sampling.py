@@ -116,6 +116,10 @@ def choose_token(key: jax.Array, logits: jax.Array, config: SamplingConfig) -> j
     return tokens[jax.random.categorical(key, logits)]
 
 
+def batch_size() -> int:
+    return _ROWS_ON_A_CPU if tuning.default_platform() == "cpu" else _ROWS_ON_AN_ACCELERATOR
+
+
 def sample(
     model: LanguageModel,
     params: Any,
@@ -125,8 +129,7 @@ def sample(
     ends: DocumentEnds | None = None,
 ) -> Iterator[Sample]:
     """Yields the samples in order, once drawn. After each of the `ends`, the model starts afresh."""
-    size = _ROWS_ON_A_CPU if tuning.default_platform() == "cpu" else _ROWS_ON_AN_ACCELERATOR
-    samples, length, rule = iter(samples), config.length, _rule(config)
+    size, samples, length, rule = batch_size(), iter(samples), config.length, _rule(config)
     params, ends = jax.tree.map(jnp.asarray, (params, ends))
     initial = jax.device_get(model.initial_carry(params, 1))
     waiting: collections.deque[Sample] = collections.deque()

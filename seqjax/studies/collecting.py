@@ -66,7 +66,7 @@ def _read(path: Path, metric: str | None = None) -> Summary:
         bases([run], run.metric)
         needed = [run.record["settings"]["seed"], *(row["seconds"] for row in run.rows)]
         needed += [run.score(split, name) for split, scores in run.result.items() for name in scores]
-        sum(filter(None, [*needed, *map(run.speed, SPEEDS)]))
+        sum(filter(None, [*needed, *map(run.speed, SPEEDS), *run.own_speeds.values()]))
     except (UsageError, OSError, *_MALFORMED) as error:
         return _unreadable(path, error)
     return run

@@ -37,6 +37,9 @@ class RunTable:
                 or line.first.status == UNREADABLE
             ):
                 self._lines[line] = None
+        self._own_speeds = sorted(
+            {name for line in self._lines for run in line.runs for name in run.own_speeds}
+        )
 
     def table(self) -> tuple[list[dict[str, Any]], list[str]]:
         """The rows, and the columns that are shown by default."""
@@ -62,7 +65,8 @@ class RunTable:
                 str(line.first.path), line.first.path.name
             )
             row |= {name: line.score(*which) for name, which in scores.items()}
-            row |= {unit: line.over_seeds(functools.partial(Summary.speed, unit=unit)) for unit in SPEEDS}
+            for unit in (*SPEEDS, *self._own_speeds):
+                row[unit] = line.over_seeds(functools.partial(Summary.speed, unit=unit))
             seconds = line.over_seeds(lambda run: run.rows[-1]["seconds"] if run.rows else None)
             row["seconds"] = seconds and round(seconds.mean)
             count = line.over_seeds(lambda run: run.parameters) if is_counted else None
@@ -79,6 +83,7 @@ class RunTable:
             *(name for name, which in scores.items() if self._is_shown(*which)),
             *["seconds"] * (not self._is_for_a_paper),
             *(SPEEDS if comparison.by else SPEEDS[1:]),
+            *self._own_speeds,
             *["status"] * any(not line.is_finished for line in lines),
             *["cause"] * (not self._is_for_a_paper),
         ]
@@ -114,6 +119,12 @@ class RunTable:
         for line in self._lines:
             if self._is_for_a_paper and line.first.cause:
                 yield f"{line.name} ({_status(line.first)}): {line.first.cause}"
+        compares_speeds = comparison.by or self._own_speeds or {*SPEEDS} & {*comparison.shown}
+        if (
+            compares_speeds
+            and len({repr([run.record.get("devices"), run.record.get("host")]) for run in runs}) > 1
+        ):
+            yield "The runs were timed on different hardware, so their speeds do not compare."
         if not comparison.by:
             return
         hidden = Counter(
@@ -121,8 +132,6 @@ class RunTable:
         )
         if left_out := [f"{count} {status}" for status, count in hidden.items() if status != FINISHED]:
             yield f"Runs that are left out: {', '.join(left_out)}. A report without --by lists them."
-        if len({repr([run.record.get("devices"), run.record.get("host")]) for run in runs}) > 1:
-            yield "The runs were timed on different hardware, so their speeds do not compare."
         for line in filter(lambda line: line.is_finished, self._lines):
             row = " ".join(as_flag(name, line.settings.get(name)) for name in comparison.by)
             if len(line.runs) < line.seeds:

@@ -69,8 +69,15 @@ class Summary:
         """With those that do not define the result."""
         return hashable((self.varied or {}) | self.record.get("settings", {})) | self.settings
 
+    @property
+    def own_speeds(self) -> dict[str, float]:
+        """What its task's `speeds` gave."""
+        return self.record.get("speeds", {})
+
     def speed(self, unit: str) -> float | None:
-        """The median of the log, which a busy moment hardly moves."""
+        """One of training is the median of the log, which a busy moment hardly moves."""
+        if unit not in SPEEDS:
+            return self.own_speeds.get(unit)
         speeds = [row[unit] for row in self.rows if row["step"] and row.get(unit)]
         return statistics.median(speeds) if speeds else None
 

@@ -33,12 +33,14 @@ _OWN_NAMES = (
 )
 
 
-def write_result(run: RunDirectory, result: dict[str, Any]) -> dict[str, Any]:
-    """Ends a run. Its record gets the sha256 of each file that it has made."""
+def write_result(
+    run: RunDirectory, result: dict[str, Any], speeds: Mapping[str, float] | None = None
+) -> dict[str, Any]:
+    """Ends a run. Its record gets any `speeds`, and the sha256 of each file that it has made."""
     run.check_claim()
     add_result(run.path, result)
     run.write("result.json", to_json(result, indent=2))
-    record = run.existing_record()
+    record = run.existing_record() | ({"speeds": speeds} if speeds else {})
     names = sorted(run.written - {"run.json", *record["assets"]})
     run.write("run.json", to_json(record | {"outputs": {name: run.sha256(name) for name in names}}, indent=2))
     return run.read_json("result.json")

@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import numbers
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -113,10 +114,9 @@ def _take_steps(
         best_step, *packed = checkpoints.best(task._packing.abstract)
         _log.info("Scoring the best checkpoint, of step %d.", best_step)
         own = jax.local_devices(backend=device.platform)
-        with evaluation.on_devices(own, packed, determinism_options(config)) as packed:
-            return write_result(
-                run, {"step": best_step, **_scores(task, *task._packing.unpack(*packed), run)}
-            )
+        with evaluation.on_devices(own, packed, determinism_options(config)) as placed:
+            scores = _scores(task, *task._packing.unpack(*placed), run)
+        return write_result(run, {"step": best_step, **scores}, _speeds(task, *task._packing.unpack(*packed)))
 
     parallel = DataParallel(devices, config, abstract_state)
     sizes = [f"--{name}" for name in _SIZES if hasattr(config, name) or hasattr(task, name)]
@@ -195,6 +195,19 @@ def _scores(task: Task, params: Params, state: Any, run: RunDirectory) -> dict[s
     for name, metrics in scores.items():
         warn_if_undefined(metrics, f"the {name} split")
     return scores
+
+
+def _speeds(task: Task, params: Params, state: Any) -> dict[str, float]:
+    with mixed_precision(task.config.dtype):
+        speeds = task.speeds(params, state)
+    if not isinstance(speeds, Mapping) or not all(
+        str(name).endswith("_per_second") and isinstance(x, numbers.Real) for name, x in speeds.items()
+    ):
+        raise UsageError(
+            f"{type(task).__name__}.speeds returned {described(speeds)}; expected a dict of numbers, whose "
+            "names end in _per_second"
+        )
+    return {name: float(x) for name, x in speeds.items()}
 
 
 def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainState:

@@ -188,6 +188,10 @@ class Task:
             name: self.evaluate(params, state, each) for name, each in self.splits.items() if name != "train"
         }
 
+    def speeds(self, params: Params, state: Any) -> Mapping[str, float]:
+        """Rates by name, measured after the last step. They vary from run to run, so they are no results."""
+        return {}
+
     @classmethod
     def comparison_basis(cls, run: ScoredRun, metric: str) -> dict[str, Any]:
         """By name, what two runs must share, besides their held-out data, for `metric` to rank them.

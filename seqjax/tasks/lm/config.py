@@ -211,6 +211,12 @@ class Config(DataConfig, ModelConfig):
         at_most=1,
         section=Section.LOSS,
     )
+    time_generation: bool = setting(
+        False,
+        "After training, measure the tokens a second that generate draws, for report to show.",
+        defines_result=False,
+        section=Section.VALIDATION,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -273,6 +279,7 @@ class Config(DataConfig, ModelConfig):
             .only_with("model", ("feedforward", "ngram"), "order")
             .only_with("num_layers", range(2, self.num_layers + 1), "hidden_dropout")
             .only_with("objective", ("masked",), "mask_rate")
+            .only_with("objective", ("causal",), "time_generation")
             .only_with("init", ("uniform",), "init_scale")
         )
 

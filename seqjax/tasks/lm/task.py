@@ -21,6 +21,7 @@ from seqjax.tasks.lm import data, scoring
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.tasks.lm.inference import Inputs, TrainedModel
 from seqjax.tasks.lm.preview import preview
+from seqjax.tasks.lm.speed import generated_tokens_per_second
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.text import charges_for_unknown
 from seqjax.training.run_directory import RunDirectory
@@ -171,6 +172,13 @@ class Task(BuiltInTask):
         if self.config.objective == "masked":
             return {}
         return {"sample": preview(self.model, params, self.preprocessor, self._document_ends)}
+
+    def speeds(self, params: Params, state: Any) -> dict[str, float]:
+        if not self.config.time_generation:
+            return {}
+        return {
+            "generated_tokens_per_second": generated_tokens_per_second(self.model, params, self.preprocessor)
+        }
 
     @functools.cached_property
     def _document_ends(self) -> tuple[np.ndarray, np.ndarray] | None:
