@@ -56,6 +56,10 @@ class Section(enum.StrEnum):
     PROCESSES = "Distributed training"
 
 
+class Default(int):
+    """A number that nobody gave, so a copy with other settings may choose it again."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """What is known about a setting besides its name, type and default."""
@@ -250,7 +254,7 @@ class Settings:
         That is a warning and no error, so that a flagfile can be tried with another choice.
         """
         defaults = {item.name: item.default for item in self.declarations()}
-        idle = {name: defaults[name] for name in names if getattr(self, name) != defaults[name]}
+        idle = {name: defaults[name] for name in names if _differs(getattr(self, name), defaults[name])}
         if not idle or getattr(self, switch) in values:
             return self
         flags = " ".join(as_flag(name, getattr(self, name)) for name in idle)
@@ -264,16 +268,20 @@ class Settings:
         needed = [
             f"leave out --{name}" if value is None else f"give {as_flag(name, value)}"
             for name, value in differing.items()
-            if name in self._flagged or getattr(self, name) != defaults[name]
+            if name in self._flagged or _differs(getattr(self, name), defaults[name])
         ]
         if needed:
             raise UsageError(f"{source} holds a different model. To match it, {', '.join(needed)}")
         if differing:
             _log.info("From %s: %s", source, " ".join(as_flag(*item) for item in differing.items()))
-        return dataclasses.replace(self, **differing)
+        return dataclasses.replace(self, **values)
 
     def as_dict(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in self.declarations()}
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value != default and not isinstance(value, Default)
 
 
 def as_flag(name: str, value: Any) -> str:
