@@ -9,7 +9,7 @@ from typing import Any
 from seqjax.errors import UsageError
 from seqjax.experiments import flags
 from seqjax.models import imports, trust
-from seqjax.models.named_cells import CELLS
+from seqjax.models.named_cells import CELLS, listed_cells
 from seqjax.settings import Declaration, Settings, setting
 from seqjax.training.run_directory import SWEEP_FILE
 from seqjax.training.task_settings import TASKS
@@ -70,7 +70,7 @@ def _is_the_users_choice(
 
 def _names(kind: imports.Kind, values: dict[str, Any]) -> list[str]:
     names = values.get(kind.flag), *values.get(f"vary_{kind.flag}", ())
-    return [name for name in names if isinstance(name, str) and ":" in name]
+    return [name for text in names if isinstance(text, str) for name in listed_cells(text) if ":" in name]
 
 
 def _folders(kind: imports.Kind, values: dict[str, Any]) -> list[str | None]:

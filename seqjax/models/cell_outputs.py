@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.base import Cell, Params, take_step
+from seqjax.cells.base import Params
 from seqjax.errors import is_out_of_memory
 from seqjax.scan import unroll
 
@@ -27,20 +27,21 @@ _MAX_RANDOM_VALUES = 1_000_003  # A large matrix repeats them, and a prime numbe
 _TOLERANCE = 1e-4  # of the norm
 
 
-def cell_outputs(cell: Cell, associative: bool) -> Outputs:
+def cell_outputs(cell: Any, associative: bool) -> Outputs:
     """Only the shapes come from `cell.init`, whose draws differ between JAX versions and may be zeros.
 
     Positive parameters suit a cell that takes their roots or logarithms. A cell may refuse an input size.
     It gets no noise, as in evaluation.
     """
     outputs = {}
+    implementation = "associative" if associative else "reference"  # Only one calls `linear_form`.
     with alike_everywhere():
         for features, kind in itertools.product({_FEATURES, cell.hidden_size}, _STEPS):
             try:
                 shapes = jax.eval_shape(lambda key, size=features: cell.init(key, size), jax.random.key(0))
                 drawn = draw("inputs", (len(_ROW_SCALES), _STEPS[kind], features))
                 xs = jnp.asarray(drawn * np.reshape(_ROW_SCALES, (-1, 1, 1)), jnp.float32)
-                ys = _run(cell, random_parameters(shapes, kind), xs, associative)
+                _, ys = unroll(cell, random_parameters(shapes, kind), xs, implementation=implementation)
             except Exception as error:  # It is the user's code.
                 if is_out_of_memory(error):
                     raise
@@ -89,17 +90,6 @@ def random_parameters(shapes: Params, kind: str) -> Params:
         return jnp.asarray(np.asarray(values).astype(leaf.dtype))
 
     return jax.tree.map_with_path(fill, shapes)
-
-
-def _run(cell: Cell, params: Params, xs: jax.Array, associative: bool) -> jax.Array:
-    if associative:  # which calls `linear_form`
-        return unroll(cell, params, xs, implementation="associative")[1]
-    _, ys = jax.lax.scan(
-        lambda carry, x: take_step(cell, params, carry, cell.project(params, x), None),
-        cell.initial_carry(params, xs.shape[:1]),
-        xs.swapaxes(0, 1),
-    )
-    return ys.swapaxes(0, 1)
 
 
 def summary(outputs: np.ndarray) -> list[float | None]:

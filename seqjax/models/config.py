@@ -4,19 +4,30 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from seqjax.cells import BY_NAME, GRU, LSTM, Cell, Elman
+from seqjax.cells import GRU, LRU, LSTM, RGLRU, SLSTM, Cell, Elman
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
-from seqjax.layers import Layer, Stack
+from seqjax.layers import BY_NAME, Block, Layer, Stack
 from seqjax.models import imports, named_cells, trust
 from seqjax.models.cell_checks import abstract_arguments, check_takes_and_gives_arrays
 from seqjax.models.cell_outputs import Outputs, agree, cell_outputs
+from seqjax.models.named_cells import CELLS, Pattern, listed_cells
 from seqjax.plan import which_implementation
-from seqjax.settings import Section, Settings, setting
+from seqjax.settings import Default, Section, Settings, setting
 
 MAX_WIDTH = 16_384
-CELL_HELP = f"The recurrent cell: {', '.join(BY_NAME)}, or your own as module:Class."
-LAYER_SETTINGS = ("cell", "cell_options", "hidden_size", "last_hidden_size", "num_layers", "residual")
+# One block is no fair baseline: attention, for one, needs two to recall by content.
+DEFAULT_BLOCKS = 2
+CELL_HELP = (
+    f"The recurrent cell or layer: {', '.join(BY_NAME)}, or your own as module:Class. A list, as in "
+    "rglru,rglru,attention, mixes them, bottom first."
+)
+DEPTH_HELP = (
+    f"A list in --cell repeats to fill them. Default: one for each listed, or {DEFAULT_BLOCKS} for one cell "
+    "with --block."
+)
+CELL_SETTINGS = ("cell", "cell_options", "block", "mlp_expansion", "residual")
+LAYER_SETTINGS = (*CELL_SETTINGS, "hidden_size", "last_hidden_size", "num_layers")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,14 +51,29 @@ class RecurrentConfig(PrecisionConfig):
         defines_result=False,
     )
     cell_options: tuple[str, ...] = setting(
-        (), "The cell's options as name=value,...: activation=relu, reset_after=true, forget_bias=0."
+        (),
+        "The cell's options as name=value,...: activation=relu, reset_after=true, heads=2. Each goes to all "
+        "listed cells that have it; attention.window=64 names one kind.",
     )
     hidden_size: int = setting(256, "Units in each recurrent layer.", at_least=1, at_most=MAX_WIDTH)
     last_hidden_size: int | None = setting(
         None, "Units in the last layer. Default: --hidden_size.", at_least=1, at_most=MAX_WIDTH
     )
-    num_layers: int = setting(1, "Recurrent layers.", at_least=1, at_most=64)
-    residual: bool = setting(False, "Residual connections around each recurrent layer but the first.")
+    num_layers: int = setting(Default(1), f"Recurrent layers. {DEPTH_HELP}", at_least=1, at_most=64)
+    block: bool = setting(
+        False,
+        "Wrap each layer in a pre-norm residual block with a gated MLP, as in a Transformer.",
+        excludes=("residual",),
+    )
+    mlp_expansion: float = setting(
+        Block.expansion,
+        "With --block, the MLP's width over the layer's; 0 for no MLP.",
+        at_least=0,
+        at_most=64,
+    )
+    residual: bool = setting(
+        False, "Residual connections around each recurrent layer but the first.", excludes=("block",)
+    )
     implementation: str = setting(
         "auto",
         "The implementation of the recurrent layers.",
@@ -60,87 +86,135 @@ class RecurrentConfig(PrecisionConfig):
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
-        """Making the settings imports their cell, which a stored run must not decide."""
-        if "cell" in values and not named_cells.is_an_object(str(values["cell"])):
-            trust.admit(named_cells.CELLS, str(values["cell"]), values.get("cell_folder"))
+        """Making the settings imports their cells, which a stored run must not decide."""
+        for name in _names_to_import(values):
+            trust.admit(CELLS, name, values.get("cell_folder"))
         return super().from_stored(values)
 
     @classmethod
     def from_flags(cls, values: Mapping[str, Any]) -> Self:
-        if isinstance(values.get("cell"), str) and not named_cells.is_an_object(values["cell"]):
-            imports.find_class(named_cells.CELLS, values["cell"], values.get("cell_folder"))
+        for name in _names_to_import(values):
+            imports.find_class(CELLS, name, values.get("cell_folder"))
         return super().from_flags(values)
 
     def __post_init__(self) -> None:
-        if isinstance(self.cell, Cell):
-            self._describe(self.cell)
+        if named_cells.holds_layers(self.cell):
+            self._describe(named_cells.as_pattern(self.cell, self.cell_folder))
+        elif isinstance(self.cell, str | list | tuple):
+            object.__setattr__(self, "cell", ",".join(listed_cells(self.cell)))
+        is_depth_open, names = isinstance(self.num_layers, Default), listed_cells(self.cell)
+        if is_depth_open:
+            depth = DEFAULT_BLOCKS if self.block and len(names) == 1 else len(names)
+            object.__setattr__(self, "num_layers", depth)
         super().__post_init__()
+        if is_depth_open:
+            object.__setattr__(self, "num_layers", Default(self.num_layers))
         object.__setattr__(
             self, "cell_object", named_cells.find_object(self.cell, self.cell_options, self.cell_object)
         )
         if not getattr(self, "parameters", None):
-            self.make_cell()
-        elif not self.cell_object:  # The width may be yet to choose, and the cell may refuse the default.
-            imports.find_class(named_cells.CELLS, self.cell, self.cell_folder)
-        # Kept with the run, which then finds its cell from any directory.
-        object.__setattr__(self, "cell_folder", imports.source_folder(self.cell))
+            self.make_pattern()
+        elif not self.cell_object:  # The width may be yet to choose, and a cell may refuse the default.
+            for name in names:
+                imports.find_class(CELLS, name, self.cell_folder)
+        if self.num_layers % len(names):
+            raise UsageError(
+                f"--num_layers={self.num_layers}: --cell={self.cell} lists {len(names)} layers, so expected "
+                f"a multiple of {len(names)}"
+            )
+        # Kept with the run, which then finds its cells from any directory.
+        folders = [*filter(None, map(imports.source_folder, names)), None]
+        if not (self.cell_folder and self.cell_folder in folders):
+            object.__setattr__(self, "cell_folder", folders[0])
 
-    def _describe(self, cell: Cell) -> None:
-        """Sets the flags that give this cell."""
-        name, options = named_cells.describe(cell)
+    def _describe(self, pattern: Pattern) -> None:
+        """Sets the flags that give these cells."""
+        name, options = named_cells.describe(pattern)
         values: dict[str, Any] = {"cell_options": options}
         if not getattr(self, "parameters", None):  # That chooses the width.
-            values["hidden_size"] = cell.hidden_size
+            values["hidden_size"] = pattern[0].hidden_size
         for flag, value in values.items():
             if getattr(self, flag) not in (value, self.__dataclass_fields__[flag].default):
                 raise UsageError(
-                    f"the cell {cell} and {flag}={getattr(self, flag)} disagree; give only the cell"
+                    f"the cell {self.cell} and {flag}={getattr(self, flag)} disagree; give only the cell"
                 )
-        for flag, value in (values | {"cell": name, "cell_object": cell}).items():
+        for flag, value in (values | {"cell": name, "cell_object": pattern}).items():
             object.__setattr__(self, flag, value)
 
     @property
     def has_standard_cell(self) -> bool:
-        """Whether the cell is known to meet its input only in one product, with `w_input`."""
-        return type(self.make_cell()) in (Elman, GRU, LSTM)
+        """Whether each layer is known to meet its input only in one product, with `w_input`."""
+        return all(type(layer) in (Elman, GRU, LSTM) for layer in self.make_cells())
+
+    @property
+    def has_modern_layers(self) -> bool:
+        """Whether there are blocks, or any layer but a classic cell. These take a lower learning rate."""
+        return any(
+            isinstance(layer, LRU | RGLRU | SLSTM) or not isinstance(layer, Cell)
+            for layer in self.make_cells()
+        )
 
     def cell_outputs(self) -> Outputs | None:
-        """What a run stores of a cell that is not built in."""
-        if self.cell in BY_NAME:
+        """What a run stores of the cells that are not built in."""
+        if all(name in BY_NAME for name in listed_cells(self.cell)):
             return None
         # In float32, whose rounding hides no change.
-        cell = dataclasses.replace(self, dtype="float32").make_cell()
-        return cell_outputs(cell, self.implementation == "associative")
+        pattern = dataclasses.replace(self, dtype="float32").make_pattern()
+        return {
+            f"layer {index}, " * (len(pattern) > 1) + case: rows
+            for index, (name, cell) in enumerate(zip(listed_cells(self.cell), pattern, strict=True))
+            if name not in BY_NAME and pattern.index(cell) == index
+            for case, rows in cell_outputs(cell, self.implementation == "associative").items()
+        }
 
     def check_cell_outputs(self, stored: Mapping[str, Any] | None, run: object) -> None:
         if stored and not agree(stored, self.cell_outputs() or {}):
-            origin = "this program" if self.cell_object else imports.locate(named_cells.CELLS, self.cell, [])
+            own = [name for name in _names_to_import(self.as_dict()) if name not in BY_NAME]
+            origin = " or ".join(dict.fromkeys(imports.locate(CELLS, name, []) for name in own))
             raise UsageError(
-                f"the code of --cell={self.cell}, in {origin}, has changed since "
+                f"the code of --cell={self.cell}, in {origin or 'this program'}, has changed since "
                 f"the run in {run} was trained: it gives other outputs, so the weights no longer mean what "
                 "they did. Restore the code, or train afresh in a new --workdir"
             )
 
     def check_layers(self) -> None:
         """Refuses layers that no command can use, and an implementation that cannot train them."""
-        cell = self.make_cell()
-        check_takes_and_gives_arrays(cell)
+        for cell in self.make_pattern():
+            check_takes_and_gives_arrays(cell)
+            # The data gives the parameters' sizes, so there are none yet.
+            if self.implementation != "auto" and (trial := abstract_arguments(cell)):
+                which_implementation(cell, *trial, implementation=self.implementation, key=True)
         self.make_stack(self.make_cells())
-        # The data gives the parameters' sizes, so there are none yet.
-        if self.implementation != "auto" and (trial := abstract_arguments(cell)):
-            which_implementation(cell, *trial, implementation=self.implementation, key=True)
+
+    def check_causal(self, user: str) -> None:
+        for cell in self.make_pattern():
+            if not cell.is_causal:
+                raise UsageError(f"--cell: {type(cell).__name__} reads later steps, and {user} must not")
 
     def hidden_sizes(self) -> tuple[int, ...]:
         return (*[self.hidden_size] * (self.num_layers - 1), self.last_hidden_size or self.hidden_size)
 
-    def make_cells(self) -> list[Cell]:
-        return [self.make_cell(size) for size in self.hidden_sizes()]
+    def make_cells(self) -> list[Layer]:
+        """The model's layers, bottom first, each in its block if there are blocks."""
+        patterns = [self.make_pattern(size) for size in self.hidden_sizes()]
+        layers = [pattern[index % len(pattern)] for index, pattern in enumerate(patterns)]
+        if not self.block:
+            return layers
+        return [
+            Block(layer, self.mlp_expansion, final_norm=number == len(layers))
+            for number, layer in enumerate(layers, 1)
+        ]
 
-    def make_cell(self, hidden_size: int | None = None) -> Cell:
-        size = hidden_size or self.hidden_size
+    def make_cell(self, hidden_size: int | None = None) -> Layer:
+        """One bare layer: the first that --cell lists."""
+        return self.make_pattern(hidden_size)[0]
+
+    def make_pattern(self, hidden_size: int | None = None) -> Pattern:
+        """One bare layer for each name in --cell."""
+        size = hidden_size or self.hidden_size or 1  # A task may leave the width to its data.
         if self.cell_object:
-            return dataclasses.replace(self.cell_object, hidden_size=size)
-        return named_cells.make_cell(self.cell, self.cell_options, size, self.dtype, self.cell_folder)
+            return tuple(dataclasses.replace(cell, hidden_size=size) for cell in self.cell_object)
+        return named_cells.make_pattern(self.cell, self.cell_options, size, self.dtype, self.cell_folder)
 
     def make_stack(self, layers: Sequence[Layer], dropout: float = 0.0) -> Stack:
         try:
@@ -149,3 +223,10 @@ class RecurrentConfig(PrecisionConfig):
             raise UsageError(
                 f"--residual with --last_hidden_size={self.last_hidden_size}: {error}"
             ) from error
+
+
+def _names_to_import(values: Mapping[str, Any]) -> list[str]:
+    if "cell" not in values or named_cells.holds_layers(values["cell"]):
+        return []
+    names = listed_cells(values["cell"])
+    return [] if named_cells.is_an_object(names[0]) else names

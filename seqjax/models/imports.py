@@ -29,12 +29,12 @@ _named: dict[str, tuple[ModuleType, list[str]]] = {}
 
 class Kind(NamedTuple):
     flag: str
-    base: type
+    bases: tuple[type, ...]
     built_in: Mapping[str, type]
     example: str
 
     def holds(self, value: Any) -> bool:
-        return isinstance(value, type) and issubclass(value, self.base) and value is not self.base
+        return isinstance(value, type) and issubclass(value, self.bases) and value not in self.bases
 
 
 def name_of(kind: Kind, cls: type) -> str:
@@ -91,9 +91,9 @@ def import_class(kind: Kind, name: str, folders: list[str]) -> Any:
         found = getattr(found, part, None)
     if not kind.holds(found):
         others = ", ".join(label for label, value in vars(module).items() if kind.holds(value)) or "none"
+        bases = " or ".join(f"seqjax.{base.__name__}" for base in kind.bases)
         raise UsageError(
-            f"--{kind.flag}={name}: {module_name} has no subclass of seqjax.{kind.base.__name__} by that "
-            f"name; it has {others}"
+            f"--{kind.flag}={name}: {module_name} has no subclass of {bases} by that name; it has {others}"
         )
     if inspect.isabstract(found):
         raise UsageError(

@@ -341,3 +341,9 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecurrentTrainingConfig(TrainingConfig, RecurrentConfig):
     """With --cell, --hidden_size and the other flags of a stack of recurrent layers."""
+
+    def with_defaults(
+        self, steps: int, learning_rate: float, validations: int = 10, batches_per_epoch: int = 1
+    ) -> Self:
+        config = super().with_defaults(steps, learning_rate, validations, batches_per_epoch)
+        return config.only_with("block", (True,), "mlp_expansion")

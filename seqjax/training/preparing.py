@@ -1,6 +1,7 @@
 """From a task as it was given to the one that trains: its data read, and its defaults filled in."""
 
 from seqjax.errors import UsageError, described
+from seqjax.settings import Default
 from seqjax.training import task_settings
 from seqjax.training.finished import stored_files
 from seqjax.training.optimizers import with_fingerprint
@@ -15,6 +16,7 @@ def prepared(task: Task, run: RunDirectory) -> tuple[Task, Identity]:
     """Writes nothing in `run`."""
     objects, is_from_flags = task_settings.objects(task), task_settings.is_from_flags(task)
     given, derived = task_settings.as_dict(task), dict(task.config._derived)
+    derived |= {name: None for name, value in given.items() if isinstance(value, Default)}
 
     def prepare(each: Task) -> Task:
         if not isinstance(found := each.prepare(run), Task):

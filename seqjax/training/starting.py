@@ -14,7 +14,7 @@ from seqjax.errors import Diverged, UsageError
 from seqjax.memory import parameter_count
 from seqjax.models import imports, trust
 from seqjax.models.config import RecurrentConfig
-from seqjax.models.named_cells import CELLS
+from seqjax.models.named_cells import CELLS, listed_cells
 from seqjax.strict_json import to_json
 from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
@@ -72,7 +72,8 @@ def claim(held: contextlib.ExitStack, task: Task, identity: Identity, run: RunDi
 
 def remember_code(task: Task) -> None:
     if isinstance(task.config, RecurrentConfig) and not task.config.cell_object:
-        trust.remember(CELLS, task.config.cell)
+        for cell in listed_cells(task.config.cell):
+            trust.remember(CELLS, cell)
     if name := _importable_name(task):
         imports.import_class(task_settings.TASKS, name, [])
         trust.remember(task_settings.TASKS, name)

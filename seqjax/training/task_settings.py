@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import jax
 
-from seqjax.cells import Cell
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, named_cells
 from seqjax.settings import DERIVED, Declaration, Settings, declarations_of, default_of, displaced_by, setting
@@ -20,7 +19,7 @@ from seqjax.training.config import WITH_OPTAX, TrainingConfig
 from seqjax.training.distributed import ProcessConfig
 from seqjax.training.task import Task
 
-TASKS = imports.Kind("task", Task, {}, "Decay")
+TASKS = imports.Kind("task", (Task,), {}, "Decay")
 
 _Task = TypeVar("_Task", bound=Task)
 _COMMANDS_OWN = ("workdir", "dry_run", "flagfile", "trust_code", "help", "on_log")
@@ -191,7 +190,7 @@ def _config_with(config: TrainingConfig, values: Mapping[str, Any]) -> TrainingC
         return config
     given = {name: value for name, value in values.items() if name in declared}
     displaced = displaced_by(values, declared)
-    if isinstance(given.get("cell"), Cell):  # It brings its own.
+    if named_cells.holds_layers(given.get("cell")):  # They bring their own.
         displaced |= {"hidden_size", "cell_options"}
     if not isinstance(given.get("optimizer", ""), str):  # So does one of Optax's.
         displaced |= WITH_OPTAX.keys()

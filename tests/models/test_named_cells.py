@@ -60,7 +60,7 @@ def test_a_classifier_gives_a_cell_one_hot_vectors(cli, table_file):
     ("settings", "message"),
     [
         ({"cell": "my_cell.py:Leaky"}, "such as my_cell:Leaky"),
-        ({"cell": "my_cell:Leeky"}, "no subclass of seqjax.Cell by that name; it has Leaky"),
+        ({"cell": "my_cell:Leeky"}, "no subclass of seqjax.Cell or seqjax.Layer by that name; it has Leaky"),
         ({"cell": "my_cell:jnp.zeros"}, "no subclass"),
         ({"cell": "needy:Cell"}, "needs the module absent_library. Install it"),
         ({"cell": "faulty:Cell"}, r"ZeroDivisionError.*faulty.py, line 2"),

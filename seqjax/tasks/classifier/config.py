@@ -10,9 +10,9 @@ from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.text.row_tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.errors import UsageError, shortened
-from seqjax.models.config import MAX_WIDTH
+from seqjax.models.config import DEPTH_HELP, MAX_WIDTH
 from seqjax.models.feedforward import ACTIVATIONS
-from seqjax.settings import Section, as_flag, setting
+from seqjax.settings import Default, Section, as_flag, setting
 from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_classifier"
@@ -64,7 +64,9 @@ class Config(DataConfig, RowSettings):
         section=Section.MODEL,
     )
     hidden_size: int = setting(128, "Units in each layer and direction.", at_least=1, at_most=MAX_WIDTH)
-    num_layers: int = setting(1, "Recurrent layers, or an mlp's hidden layers.", at_least=1, at_most=64)
+    num_layers: int = setting(
+        Default(1), f"Recurrent layers, or an mlp's hidden layers. {DEPTH_HELP}", at_least=1, at_most=64
+    )
     bidirectional: bool = setting(True, "Use bidirectional layers.")
     pooling: str | None = setting(
         None,

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Self
 
-from seqjax.cells import Cell
 from seqjax.data.datasets.sequence_sets import SERIES_SETS
 from seqjax.data.io.row_settings import TableFormat
 from seqjax.data.series.schema import TimeFormat
@@ -21,7 +20,7 @@ _MAX_DEFAULT_PATCHES = 24
 _MANY_WINDOWS, _RATE_OF_LARGE_BATCHES = 10_000, 0.003
 _RNN_SETTINGS = (
     *("normalization", "rescale", "patch_length", "decoding", "linear_path", "mix_targets", "embedding_size"),
-    *("cell", "cell_options", "num_layers", "dropout", "loss", "future_covariates"),
+    *("cell", "cell_options", "block", "mlp_expansion", "num_layers", "dropout", "loss", "future_covariates"),
     *("steps", "epochs", "learning_rate", "init_from"),
     *("freeze", "learning_rate_factors", "weight_decay_overrides", "chunk_size"),
 )
@@ -162,9 +161,6 @@ class Config(DataConfig, TableFormat, TimeFormat):
             raise UsageError(
                 f"--hidden_size={self.hidden_size}: --model=kalman takes at most {_MAX_STATES} states"
             )
-
-    def make_cell(self, hidden_size: int | None = None) -> Cell:
-        return super().make_cell(hidden_size or self.hidden_size or 1)
 
     @property
     def split_flag(self) -> str:
