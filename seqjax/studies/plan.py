@@ -11,7 +11,7 @@ from typing import Any
 from seqjax.errors import UsageError, described
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
-from seqjax.models.named_cells import CELLS
+from seqjax.models.named_cells import CELLS, listed_cells
 from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, displaced_by, setting
 from seqjax.strict_json import to_json
 from seqjax.studies.space import FLAGFILE, Range, Space
@@ -114,7 +114,8 @@ class Plan:
         if isinstance(task_settings.default_config(kind), RecurrentConfig):
             for own in flagfiles.values() or [{}]:
                 for cell in space.describe().get("cell", [own["cell"]] if "cell" in own else []):
-                    find_class(CELLS, cell, (fixed | own).get("cell_folder"))
+                    for name in listed_cells(cell):
+                        find_class(CELLS, name, (fixed | own).get("cell_folder"))
         # What a user's class measures shows only when it is first validated.
         if (
             config.metric not in kind.reported_metrics
