@@ -61,9 +61,10 @@ def test_the_tuner_adds_its_device_and_keeps_the_others(tmp_path):
     (table := tmp_path / "table.json").write_text(json.dumps({"another card": ENTRY}))
     script = Path(__file__).parents[2] / "launch/tune_accelerator.py"
     sizes = "--cell=elman", "--unroll=1", "--shapes=5x2x4", "--linear_shapes=5x2x4", "--fused_shapes=5x2x4"
-    subprocess.run([sys.executable, script, f"--table={table}", *sizes], check=True)
+    subprocess.run([sys.executable, script, f"--table={table}", *sizes, "--matrix_shapes=5x2x4"], check=True)
     entries = json.loads(table.read_text())
     entry = entries[jax.devices()[0].device_kind]
     assert entries["another card"] == ENTRY and entry["scan"] == {"unroll": 1}
     assert entry["linear"]["5x2x4"] in ("scan", "associative")
+    assert entry["matrix"]["5x2x4"] in ("scan", "chunkwise")
     assert entry["fused"]["5x2x4"] in ("scan", "fused")
