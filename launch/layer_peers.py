@@ -1,6 +1,6 @@
 """Other implementations of seqjax's layers, for measure_layers.py. Each is given seqjax's weights.
 
-Those that are not `is_published` are written here, as someone would who wanted speed from plain JAX or PyTorch.
+Those that are not `is_published` are written here, for speed, in plain JAX or PyTorch.
 """
 
 import functools

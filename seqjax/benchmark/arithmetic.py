@@ -23,7 +23,7 @@ def weight_products(params: Any) -> int:
 
 
 def attention_products(layer: Layer, reach: np.ndarray) -> int:
-    """For all real steps, given the steps of its sequence up to each. A visible key has a score and a value."""
+    """For all real steps, from each one's place in its sequence. A visible key has a score and a value."""
     if not isinstance(layer, Attention):
         return sum(attention_products(each, reach) for each in sublayers(layer))
     return 2 * math.prod(layer.head_shape) * int(np.minimum(reach, layer.window).sum())

@@ -9,7 +9,7 @@ import numpy as np
 from seqjax.benchmark.arithmetic import attention_products, weight_products
 from seqjax.cells import GRU
 from seqjax.interop.standard import GATES
-from seqjax.layers import Bidirectional, Layer, Stack
+from seqjax.layers import Bidirectional, Block, Layer, Stack
 from seqjax.memory import tree_bytes
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
@@ -58,6 +58,10 @@ class Case:
     @property
     def stack(self) -> Stack:
         return Stack([Bidirectional(self.cell) if self.bidirectional else self.cell] * self.num_layers)
+
+    @property
+    def bare_cell(self) -> Layer:
+        return self.cell.layer if isinstance(self.cell, Block) else self.cell
 
     @property
     def is_standard(self) -> bool:

@@ -29,7 +29,7 @@ def run(config: Config) -> dict[str, Any]:
     methods = [*config.implementation, *(peer for peer in config.peers if peer == "flax")]
     with on_device(dataclasses.replace(config, platform=None)):
         for case in cases:
-            check_takes_and_gives_arrays(case.cell)
+            check_takes_and_gives_arrays(case.bare_cell)
             check_fits(case.weight_bytes(), f"--shapes={case.shape}", "that or --num_layers")
         offline.compile_for(jax.numpy.sin, 0.0, target=target)  # The compiler's start is no row's cost.
         for number, case in enumerate(cases, 1):
@@ -37,7 +37,7 @@ def run(config: Config) -> dict[str, Any]:
             with mixed_precision(case.dtype):
                 rows += [case.names | {"method": method} | _row(case, method, target) for method in methods]
     return {
-        **describe_setup(devices, [case.cell for case in cases]),
+        **describe_setup(devices, [case.bare_cell for case in cases]),
         "settings": config.with_preset().as_dict(),
         "rows": rows,
         "summary": [],

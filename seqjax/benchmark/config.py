@@ -1,6 +1,7 @@
 """The benchmark's settings, and the cases that they stand for."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -9,9 +10,9 @@ from typing import Any, Self
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.offline import TARGETS
 from seqjax.benchmark.sizes import SIZES, check_count, parse_shapes, parse_sizes
-from seqjax.cells import BY_NAME, Cell
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
+from seqjax.layers import BY_NAME, Block, Layer
 from seqjax.models.config import RecurrentConfig
 from seqjax.settings import Section, setting
 from seqjax.training.devices import DeviceConfig
@@ -37,7 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # A run has its own.
 _OF_THE_MODEL = (
-    *("preset", "shapes", "cell", "cell_options", "num_layers", "bidirectional", "time_major"),
+    *("preset", "shapes", "cell", "cell_options", "block", "num_layers", "bidirectional", "time_major"),
     *("padding", "resets", "vocab_size", "optimizer", "compile_for"),
 )
 
@@ -64,9 +65,16 @@ class Config(DeviceConfig):
         None, "A run to time: its training step, its forward pass and its recurrent layers.", is_path=True
     )
     cell: tuple[str, ...] = setting(
-        (), f"Cells to time: {', '.join(BY_NAME)} or module:Class. gru is both of its forms."
+        (),
+        f"Cells or layers to time, each by itself: {', '.join(BY_NAME)} or module:Class. gru is both of its "
+        "forms.",
     )
-    cell_options: tuple[str, ...] = setting((), "The cells' options, as name=value,...")
+    cell_options: tuple[str, ...] = setting(
+        (),
+        "Options as name=value,... Each goes to all listed cells that have it; attention.window=64 "
+        "names one kind.",
+    )
+    block: bool = setting(False, "Wrap each layer in a pre-norm residual block with a gated MLP.")
     passes: tuple[str, ...] = setting(
         (),
         "training is forward and backward through the layers; step is a language model's whole update.",
@@ -143,21 +151,28 @@ class Config(DeviceConfig):
             raise UsageError("--compile_for runs nothing, so it takes no --profile")
         names = ("num_layers", "bidirectional", "time_major", "padding", "resets", "vocab_size", "optimizer")
         shared = {name: getattr(config, name) for name in names}
-        forms = [(name, *form) for name in config.cell for form in self._forms(name)]
-        shapes = parse_shapes(config.shapes, self.sizes())
-        check_count(len(forms) * len(config.passes) * len(shapes) * len(config.dtype))
+        shapes, layers = parse_shapes(config.shapes, self.sizes()), functools.cache(config._layers)
+        labels = layers(shapes[0].hidden, config.dtype[0])
+        check_count(len(labels) * len(config.passes) * len(shapes) * len(config.dtype))
         return [
-            Case(label, _cell(name, options, shape.hidden, dtype), shape, kind, dtype, **shared)
-            for (name, label, options), kind, shape, dtype in itertools.product(
-                forms, config.passes, shapes, config.dtype
-            )
+            Case(label, layers(shape.hidden, dtype)[label], shape, kind, dtype, **shared)
+            for label, kind, shape, dtype in itertools.product(labels, config.passes, shapes, config.dtype)
         ]
 
-    def _forms(self, name: str) -> list[tuple[str, tuple[str, ...]]]:
-        if name == "gru" and not self.cell_options:
-            return [(name, ()), ("gru reset_after=true", ("reset_after=true",))]
-        return [(" ".join([name, *self.cell_options]), self.cell_options)]
+    def _layers(self, hidden_size: int, dtype: str) -> dict[str, Layer]:
+        """By their labels."""
+        model = RecurrentConfig(
+            cell=self.cell, cell_options=self.cell_options, hidden_size=hidden_size, dtype=dtype
+        )
+        found = {}
+        for name, cell in zip(self.cell, model.make_pattern(), strict=True):
+            own = [option for option in self.cell_options if _is_for(option, name, cell)]
+            found[" ".join([name, *own])] = cell
+            if name == "gru" and not own:
+                found["gru reset_after=true"] = dataclasses.replace(cell, reset_after=True)
+        return {f"{label} block": Block(cell) for label, cell in found.items()} if self.block else found
 
 
-def _cell(name: str, options: tuple[str, ...], hidden_size: int, dtype: str) -> Cell:
-    return RecurrentConfig(cell=name, cell_options=options, hidden_size=hidden_size, dtype=dtype).make_cell()
+def _is_for(option: str, name: str, cell: Any) -> bool:
+    owner, _, field = option.partition("=")[0].strip().rpartition(".")
+    return owner in ("", name, name.rpartition(":")[2]) and field in cell.__dataclass_fields__

@@ -40,23 +40,26 @@ def _checked(
     for name, (variant, build) in builders.items():
         try:
             runner = build(variant)
-            if variant not in definitions:
-                definitions[variant] = (
-                    runner if name == "scan" else with_seqjax.build(variant, "scan")
-                ).results
             drift = None
             try:
+                if variant not in definitions:
+                    scan = runner if name == "scan" else with_seqjax.build(variant, "scan")
+                    definitions[variant] = scan.results
                 _check(runner, definitions[variant], tolerance)
             except Unavailable:
-                # The standard cells get weights under which rounding errors fade. Others may be chaotic.
+                # The standard cells get weights under which rounding errors fade. Others may be chaotic,
+                # or have a matrix state that the scan has no room to store for every step.
                 if case.is_standard or case.shape.steps <= _SHORT_STEPS:
                     raise
                 short = dataclasses.replace(variant, shape=variant.shape._replace(steps=_SHORT_STEPS))
                 _check(build(short), with_seqjax.build(short, "scan").results, tolerance)
-                drift = f"agrees with the scan over {_SHORT_STEPS} steps, and drifts from it over the whole"
+                whole = "drifts from it over" if variant in definitions else "the scan cannot run"
+                drift = f"agrees with the scan over {_SHORT_STEPS} steps, and {whole} the whole"
             runners[name] = runner
             form = "timed with reset_after=true, the only form that it has" if variant != case else None
-            notes[name] = "; ".join(filter(None, [form, drift, runner.note])) or None
+            has_no_cell = name not in (*PEERS, "auto") and not runner.implementation
+            same = "it has no recurrent cell, so every implementation is the same" if has_no_cell else None
+            notes[name] = "; ".join(filter(None, [form, drift, same, runner.note])) or None
         except Unavailable as error:
             notes[name] = str(error)
         except Exception as error:

@@ -43,7 +43,7 @@ def run(config: Config, *, task: Task | type[Task] | None = None, trust_code: bo
         config, cases = config.with_preset(), config.cases()
     with on_device(config) as device:
         for case in cases:
-            check_takes_and_gives_arrays(case.cell)
+            check_takes_and_gives_arrays(case.bare_cell)
             check_fits(case.min_bytes(), f"--shapes={case.shape}", "that or --num_layers", device)
         peak = functools.cache(functools.partial(timing.matmul_flops_per_second, device.platform))
 
@@ -54,7 +54,9 @@ def run(config: Config, *, task: Task | type[Task] | None = None, trust_code: bo
 
         rows = _measure([*models, *cases], entries, config)
         return {
-            **describe_setup([device], [*(each.task for each in models), *(each.cell for each in cases)]),
+            **describe_setup(
+                [device], [*(each.task for each in models), *(each.bare_cell for each in cases)]
+            ),
             "settings": config.as_dict(),
             "matmul_peak_gflops": {case.dtype: peak(case.dtype) / 1e9 for case in cases},
             "rows": rows,

@@ -1,6 +1,6 @@
 """Flax Linen's `RNN` as a runner, with `OptimizedLSTMCell`, `GRUCell` or `SimpleCell`.
 
-Any other cell runs its own step under that `RNN`. A layer that is no cell is more than a loop, and is left out.
+Any other cell runs its own step under that `RNN`. A layer that is no cell is left out.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ def build(case: Case) -> Runner:
 
 def program(case: Case) -> Program:
     if not isinstance(case.cell, Cell):
-        raise Unavailable(f"Flax has no {type(case.cell).__name__} layer like this one")
+        raise Unavailable(f"Flax has no layer that computes {type(case.cell).__name__}")
     if case.draws_noise:
         raise Unavailable("Flax would draw other noise, so its results cannot be checked")
     if case.kind == "step":
