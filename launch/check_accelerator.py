@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = "check_accelerator.sh"
 PLATFORM = "import jax; print(jax.default_backend())"
 FUSED_SHAPES = ["128x64x64", "128x64x128", "128x64x256"]
+MODERN_SHAPES = ["1024x8x256"]
 BENCHMARK = """
 import json, sys
 from seqjax import benchmark, strict_json
@@ -93,6 +94,7 @@ def all_parts(shapes: list[str], steps: int) -> dict[str, Callable[..., Result]]
         return functools.partial(program, BENCHMARK, shared | {"passes": ["training"]} | settings)
 
     fused = {"cell": ["lstm"], "implementation": ["fused", "scan"], "shapes": shapes or FUSED_SHAPES}
+    modern = {"shapes": shapes or MODERN_SHAPES, "peers": []}
     return {
         "agreement": functools.partial(tests, "tests/test_accelerator.py"),
         "lstm": benchmark(cell=["lstm"]),
@@ -101,6 +103,10 @@ def all_parts(shapes: list[str], steps: int) -> dict[str, Callable[..., Result]]
         "training": functools.partial(program, TRAINING, steps),
         # On an accelerator, "auto" would repeat "scan".
         "conformance": functools.partial(tests, "tests/test_conformance.py", "-k", "not auto"),
+        "chunkwise": benchmark(
+            cell=["mamba", "mlstm", "gated_deltanet"], implementation=["chunkwise", "scan"], **modern
+        ),
+        "modern": benchmark(cell=["lru", "rglru", "slstm", "attention"], **modern),
         "lstm bfloat16": benchmark(cell=["lstm"], dtype="bfloat16"),
         "gru": benchmark(cell=["gru"], cell_options=["reset_after=true"]),
         "elman": benchmark(cell=["elman"]),

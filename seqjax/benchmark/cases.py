@@ -156,7 +156,7 @@ class Case:
         if self.kind == "step":
             return np.full(self.real_tokens(), np.iinfo(np.int32).max)
         steps = np.arange(self.shape.steps)
-        resets = dataclasses.replace(self, time_major=False).sequences().resets if self.resets else False
+        resets: Any = self.resets and dataclasses.replace(self, time_major=False).sequences().resets
         starts = np.maximum.accumulate(np.where(resets, steps, 0), -1)
         is_real = steps < self._lengths()[:, None]
         return np.broadcast_to(steps - starts + 1, is_real.shape)[is_real]

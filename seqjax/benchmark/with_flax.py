@@ -122,4 +122,5 @@ def _cell(case: Case) -> nn.RNNCellBase:
 
 
 def _convert(case: Case, params: Any) -> dict[str, Any]:
-    return to_linen(case.unrounded().cell, params)[1]["params"] if case.is_standard else {"weights": params}
+    cell: Any = case.unrounded().cell if case.is_standard else None
+    return to_linen(cell, params)[1]["params"] if case.is_standard else {"weights": params}

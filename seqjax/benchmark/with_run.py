@@ -266,11 +266,8 @@ def _cases(layer: Any, shape: Shape, dtype: str) -> Iterator[Case]:
         yield from _cases(inner, shape._replace(features=cell.output_size), dtype)
         return
     sizes = shape.features, getattr(cell, "hidden_size", None), cell.output_size
-    if (
-        isinstance(cell, (Cell, *BY_NAME.values()))
-        and dataclasses.is_dataclass(cell)
-        and all(isinstance(size, int) for size in sizes)
-    ):
+    can_be_named = isinstance(cell, (Cell, *BY_NAME.values())) and dataclasses.is_dataclass(cell)
+    if can_be_named and all(isinstance(size, int) for size in sizes):
         rounds = {field.name: field.default for field in dataclasses.fields(cell) if field.name == "dtype"}
         name, options = named_cells.describe(dataclasses.replace(cell, **rounds))
         label = " ".join([name, *options])

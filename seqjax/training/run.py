@@ -116,7 +116,8 @@ def _take_steps(
         own = jax.local_devices(backend=device.platform)
         with evaluation.on_devices(own, packed, determinism_options(config)) as placed:
             scores = _scores(task, *task._packing.unpack(*placed), run)
-        return write_result(run, {"step": best_step, **scores}, _speeds(task, *task._packing.unpack(*packed)))
+        speeds = _speeds(task, *task._packing.unpack(packed[0], packed[1]))
+        return write_result(run, {"step": best_step, **scores}, speeds)
 
     parallel = DataParallel(devices, config, abstract_state)
     sizes = [f"--{name}" for name in _SIZES if hasattr(config, name) or hasattr(task, name)]

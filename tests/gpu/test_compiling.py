@@ -9,7 +9,7 @@ import pytest
 import seqjax
 from seqjax.benchmark import launches, offline, with_seqjax
 from seqjax.benchmark.cases import Case, Shape
-from seqjax.cells import BY_NAME
+from seqjax.layers import BY_NAME
 from tests.marks import needs_gpu_compiler
 from tests.training.test_precision import NAMES, training_step
 
@@ -18,6 +18,8 @@ pytestmark = [needs_gpu_compiler, pytest.mark.slow]
 # For a whole training pass. A step with two products, as the GRU's first form has, needs twice the launches.
 MOST_LAUNCHES = {"elman": 6, "lstm": 6, "gru": 10, "min_gru": 2, "zoneout_lstm": 6}
 MOST_LAUNCHES |= {"layer_norm_lstm": 20, "mogrifier": 36}
+# These are compared with the reference instead.
+MODERN_CELLS, MATRIX_STATES = ("lru", "rglru", "slstm"), ("mamba", "mlstm", "gated_deltanet")
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +28,9 @@ def default_products():
         yield
 
 
-def training_pass(cell, shape, **options):
-    program = with_seqjax.program(Case("", cell, Shape(*shape, shape[-1]), "training", **options), "auto")
+def training_pass(cell, shape, implementation="auto", **options):
+    case = Case("", cell, Shape(*shape, shape[-1]), "training", **options)
+    program = with_seqjax.program(case, implementation)
     return program.function, *program.arguments
 
 
@@ -37,9 +40,28 @@ def launches_a_step(cell, shape, **options):
     )
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize(
+    "name", [n for n in BY_NAME if n not in (*MODERN_CELLS, *MATRIX_STATES, "attention")]
+)
 def test_every_cells_launches(name):
     assert launches_a_step(BY_NAME[name](128), (127, 32, 128)) <= MOST_LAUNCHES[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*((name, "auto") for name in MODERN_CELLS), *((name, "chunkwise") for name in MATRIX_STATES)],
+)
+def test_a_modern_layer_launches_less_than_the_reference(name, implementation):
+    ours, reference = (
+        launches_a_step(BY_NAME[name](64), (256, 8, 64), implementation=each)
+        for each in (implementation, "reference")
+    )
+    assert ours < reference
+
+
+def test_attention_has_no_loop_over_single_steps():
+    """Such a loop has a launch for its counter and one for its body, forward and backward."""
+    assert launches_a_step(seqjax.Attention(64), (1024, 8, 64)) < 4
 
 
 def test_an_lstm_in_bfloat16_with_masks_resets_and_odd_sizes():
