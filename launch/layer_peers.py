@@ -7,6 +7,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ class Peer(NamedTuple):
     build: Build
     in_jax: bool = False
     is_published: bool = True
+    compiles_slowly: bool = False
     # Whether its time grows as T². That of a PyTorch loop does if it indexes one array of all steps.
     is_quadratic: bool = False
     # An upper estimate of its peak memory, where that is large.
@@ -95,11 +97,20 @@ def positions(shape: Shape) -> np.ndarray:
     return np.tile(np.arange(1, shape.steps + 1, dtype=np.int32), (shape.batch, 1))
 
 
-def gemma_in_jax(layer: Any, p: Any, shape: Shape, scan: str) -> Any:
+def gemma_in_jax(layer: Any, p: Any, shape: Shape, scan: str, unroll: int = 128) -> Any:
     scan_type = load("recurrentgemma.common").ScanType[scan]
     model = load("recurrentgemma.jax.layers").RGLRU(layer.hidden_size, layer.heads, scan_type)
     steps = jnp.asarray(positions(shape))
-    return rglru_weights(layer, p), lambda w, xs: model.apply({"params": w}, xs, steps)[0]
+    library = load("recurrentgemma.jax.scan")
+    linear_scan = library.linear_scan
+
+    def apply(weights: Any, xs: jax.Array) -> jax.Array:
+        with mock.patch.object(
+            library, "linear_scan", lambda **given: linear_scan(**given | {"unroll": unroll})
+        ):
+            return model.apply({"params": weights}, xs, steps)[0]
+
+    return rglru_weights(layer, p), apply
 
 
 def gemma_in_torch(layer: Any, p: Any, shape: Shape) -> Any:
@@ -300,6 +311,7 @@ def plain(name: str, build: Build, **others: Any) -> Peer:
 
 
 _with = functools.partial
+_GEMMA_SCAN = _with(gemma_in_jax, scan="LINEAR_NATIVE")
 _LLAMA = Peer("transformers, SDPA", llama_attention, is_quadratic=True)
 PEERS = {
     "lru": [
@@ -308,7 +320,8 @@ PEERS = {
         plain("associative_scan", _with(plain_lru, is_parallel=True)),
     ],
     "rglru": [
-        Peer("recurrentgemma, JAX scan", _with(gemma_in_jax, scan="LINEAR_NATIVE"), in_jax=True),
+        Peer("recurrentgemma, JAX scan", _GEMMA_SCAN, in_jax=True, compiles_slowly=True),
+        Peer("recurrentgemma, JAX scan unrolled 4 times", _with(_GEMMA_SCAN, unroll=4), in_jax=True),
         Peer("recurrentgemma, JAX associative", _with(gemma_in_jax, scan="ASSOCIATIVE_NATIVE"), in_jax=True),
         Peer("recurrentgemma, PyTorch", gemma_in_torch, is_quadratic=True),
         plain("scan", plain_rglru),

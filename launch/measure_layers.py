@@ -149,6 +149,8 @@ class Field:
         self._last = {p: (problem.shape.steps, seconds[p.name]) for p in self._peers if p.name in seconds}
 
     def _obstacle(self, peer: Peer, problem: Problem) -> str | None:
+        if peer.compiles_slowly and not self._options.all_peers:
+            return "it is slow to compile, and needs --all_peers"
         if (size := peer.bytes(problem.layer, problem.shape) / 2**30) > self._options.memory:
             return f"it may need {size:.0f} GiB"
         if peer not in self._last:
@@ -210,6 +212,7 @@ def main() -> None:
     parser.add_argument("--slow", type=float, default=1.5, help="seconds from which a peer is timed once")
     parser.add_argument("--longest", type=float, default=40, help="the seconds that a peer's call may take")
     parser.add_argument("--memory", type=float, default=16, help="the GiB that a peer may need")
+    parser.add_argument("--all_peers", action="store_true", help="also those that take minutes to compile")
     parser.add_argument("--keep_freed_memory", action="store_true", help="tune the allocator as for training")
     options = parser.parse_args()
     if unknown := set(options.layers) - PEERS.keys():
