@@ -249,7 +249,7 @@ def xlstm_mlstm(layer: Any, p: Any, shape: Shape, kernel: str | None = None) -> 
 
 def qwen_deltanet(layer: Any, p: Any, shape: Shape) -> Any:
     library = load("transformers.models.qwen3_next.modeling_qwen3_next")
-    heads, size, width = layer.cell.heads, layer.cell.head_size, layer.hidden_size
+    heads, size, width = layer.cell.heads, layer.cell.key_size, layer.hidden_size
     config = library.Qwen3NextConfig(
         hidden_size=width,
         linear_num_key_heads=heads,

@@ -154,9 +154,8 @@ def mlstm(layer, p, carry, x):
     qkv = np.stack([each @ block_diag(*blocks) for each, blocks in zip((c, c, u), p.w_qkv, strict=True)])
     gates = (qkv.ravel() @ p.w_gates + p.bias).reshape(2, heads)
     after = []
-    for q, k, v, i, f, S, n, m in zip(
-        *qkv.reshape(3, heads, -1), *gates, *carry.memory, carry.m, strict=True
-    ):
+    memory = carry.state[..., :-1], carry.state[..., -1:]
+    for q, k, v, i, f, S, n, m in zip(*qkv.reshape(3, heads, -1), *gates, *memory, carry.m, strict=True):
         k, new_m = k / np.sqrt(len(k)), max(m - softplus(-f), i)
         forget, write = np.exp(m - softplus(-f) - new_m), np.exp(i - new_m)
         S, n = forget * S + write * np.outer(k, v), forget * n + write * k[:, None]
@@ -164,7 +163,7 @@ def mlstm(layer, p, carry, x):
         after.append((S, n, new_m, (h - h.mean()) / np.sqrt(h.var() + 1e-5)))
     S, n, m, h = _stacked(after)
     y = (p.cell.gain * h.ravel() + p.cell.skip * c) * silu(x @ p.w_gate)
-    return type(carry)(earlier, (S, n), m), y @ p.cell.w_output
+    return type(carry)(earlier, np.concatenate([S, n], -1), m), y @ p.cell.w_output
 
 
 def gated_deltanet(layer, p, carry, x):

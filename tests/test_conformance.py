@@ -70,13 +70,13 @@ CASES = [
 CASES += [
     (name, "auto") for name in ("lru", "slstm", "mamba", "mlstm", "gated-deltanet-negative", "attention")
 ]
-CASES += [("gated-deltanet-negative", "chunkwise")]
+CASES += [("gated-deltanet-negative", "fused")]
 # What these add is seen in their gradients, and in what becomes of NaN.
 FURTHER = [
     ("rglru", "auto"),
     ("block", "auto"),
     ("lru", "associative"),
-    ("mlstm", "chunkwise"),
+    ("mamba", "chunkwise"),
     ("mamba", "scan"),
 ]
 every_cell = pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
@@ -87,6 +87,8 @@ def runner(implementation):
     def checked(layer, *arguments, **options):
         if implementation == "auto" and EXPECTS_THE_KERNEL:
             expected = "none" if isinstance(layer, seqjax.Attention) else "fused"
+            if isinstance(layer, seqjax.MLSTM | seqjax.GatedDeltaNet) and not options.get("return_carries"):
+                expected = "chunkwise"
             assert seqjax.which_implementation(layer, *arguments, **options) == expected
         return seqjax.unroll(layer, *arguments, implementation=implementation, **options)
 
