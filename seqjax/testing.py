@@ -22,6 +22,8 @@ __all__ = ["CellError", "check_cell"]
 
 # They differ from each other, so that one axis cannot pass for another.
 _ROWS, _STEPS = 4, 6
+# The method that each parallel implementation needs.
+_FORMS = {"associative": "linear_form", "chunkwise": "matrix_form"}
 # Everything runs once, on tiny arrays, so compiling is all of the time.
 _jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
@@ -308,7 +310,9 @@ def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
 def _linear_form(trial: _Trial) -> None:
     def both(params: Params, carry: Carry, x: Any) -> tuple[Carry, Carry]:
         decay, drive = trial.cell.linear_form(params, trial.cell.project(params, x))
-        return jax.tree.map(lambda h, a, b: a * h + b, carry, decay, drive), trial.step(params, carry, x)[0]
+        with jax.numpy_rank_promotion("allow"):  # A decay may lack the batch axes.
+            declared = jax.tree.map(lambda h, a, b: a * h + b, carry, decay, drive)
+        return declared, trial.step(params, carry, x)[0]
 
     if hasattr(trial.cell, "linear_form"):
         declared, stepped = _jit(both)(trial.params, trial.carry, _index(trial.xs, np.s_[:, 0]))
@@ -331,8 +335,8 @@ def _sequences(trial: _Trial) -> None:
         expected = with_gradients(
             functools.partial(trial.loop, flags=(mask, resets), reverse=reverse, key=key), trial.xs
         )
-        linear = ["associative"] if hasattr(trial.cell, "linear_form") and key is None else []
-        for implementation in ["auto", *linear]:
+        parallel = [name for name, form in _FORMS.items() if hasattr(trial.cell, form) and key is None]
+        for implementation in ["auto", *parallel]:
             options: Any = {"reverse": reverse, "chunk_size": chunk_size, "implementation": implementation}
             found = with_gradients(
                 functools.partial(unroll, trial.cell, mask=mask, resets=resets, key=key, **options), padded

@@ -7,6 +7,7 @@ import pytest
 
 import seqjax
 from seqjax.testing import _CHECKS, CellError, check_cell
+from tests.models.own_layers import Fading
 from tests.own_cells import Leaky, Scored, Timed
 
 
@@ -112,6 +113,19 @@ def test_a_sound_cell_passes(cell):
 )
 def test_the_wider_protocol_passes(cell, input_size):
     check_cell(cell, input_size=input_size, skip=["transformations"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cell", [seqjax.LRU(2), seqjax.RGLRU(2, 2), seqjax.SLSTM(2, 1), Fading(2)], ids=str)
+def test_modern_cells_pass(cell):
+    check_cell(cell, skip=["transformations"])
+
+
+@pytest.mark.slow
+def test_a_matrix_cell_is_checked_chunkwise():
+    cell = planted(Fading, step=lambda result, *_: (result[0], 2 * result[1]))
+    with pytest.raises(CellError, match='"sequences"'):
+        check_cell(cell, skip=_CHECKS.keys() - {"sequences"})
 
 
 def test_outputs_need_no_sizes_but_must_match_those_given():

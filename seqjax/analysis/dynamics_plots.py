@@ -40,10 +40,10 @@ def draw_gate_activity(activity: Mapping[str, np.ndarray], labels: Sequence[str]
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(len(activity), squeeze=False, sharex=True)[:, 0]
     for axes, (name, values) in zip(panels, activity.items(), strict=True):
-        limit = max(float(np.abs(h).max()), 1e-6)
-        style = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if name == "h" else {"vmin": 0, "vmax": 1}
+        limit = max(float(np.abs(values).max()), 1e-6 if name == "h" else 1)
+        style = {"cmap": "RdBu_r", "vmin": -limit} if name == "h" else {"vmin": 0}
         units = _slowest_first(h if h.shape == values.shape else values)
-        image = axes.imshow(values[:, units].T, aspect="auto", interpolation="nearest", **style)
+        image = axes.imshow(values[:, units].T, aspect="auto", interpolation="nearest", vmax=limit, **style)
         figure.colorbar(image, ax=axes, pad=0.01)
         axes.set_ylabel(as_label(name), parse_math=False)
         axes.set_yticks([])

@@ -101,7 +101,7 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
             "seqjax analyze --gates",
         )
         if len(activity) == 1:
-            _log.info("The cell names no gates, so only its output is drawn.")
+            _log.info("The layer has no gates, so only its output is drawn.")
         saturation = {
             name.removesuffix(" gate"): _saturation(gate) for name, gate in activity.items() if name != "h"
         }
@@ -130,7 +130,8 @@ def _text(questions: Questions, encoding: str) -> str | None:
 
 def _fresh(config: RecurrentConfig, text: str | None, steps: int, seed: int) -> ProbeInputs:
     """Each character gets a random embedding. Without a text, every step does."""
-    check_takes_and_gives_arrays(config.make_cell())
+    for cell in config.make_pattern():
+        check_takes_and_gives_arrays(cell)
     stack, rng = config.make_stack(config.make_cells()), np.random.default_rng(seed)
     ids = np.unique([*map(ord, text)], return_inverse=True)[1] if text else np.arange(2 * (steps + _WARM_UP))
     xs = rng.standard_normal((ids.max() + 1, _FRESH_FEATURES), np.float32)[ids]

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax import cells
 from seqjax.cells.base import Params
 from seqjax.cells.inputs import Sizes
 from seqjax.cells.layer import check_layer
 from seqjax.cells.shapes import check_params
-from seqjax.layers import Bidirectional, CausalConv, Layer, Stack
+from seqjax.layers import BY_NAME, Bidirectional, Block, CausalConv, Layer, Stack
 
 _FORMAT_VERSION = 1
-_LAYERS: list[Any] = [Stack, Bidirectional, CausalConv, *cells.BY_NAME.values()]
+_LAYERS: list[Any] = [Stack, Bidirectional, Block, CausalConv, *BY_NAME.values()]
+_ONLY_FOR_INIT = ("forget_bias", "r_min", "r_max", "max_phase")
 _KINDS = {kind.__name__: kind for kind in _LAYERS}
 
 
@@ -110,7 +110,7 @@ def _differ(ours: Any, stored: Any) -> bool:
     """Leaves out what does not define the function, and what is new or has no lasting description."""
     if isinstance(ours, dict) and isinstance(stored, dict):
         classes = (str(each.get("class")).rpartition(":")[2] for each in (ours, stored))
-        shared = (ours.keys() & stored.keys()) - {"class", "dropout", "dtype", "forget_bias"}
+        shared = (ours.keys() & stored.keys()) - {"class", "dropout", "dtype", *_ONLY_FOR_INIT}
         return len(set(classes)) > 1 or any(_differ(ours[name], stored[name]) for name in shared)
     if isinstance(ours, list) and isinstance(stored, list) and len(ours) == len(stored):
         return any(map(_differ, ours, stored))

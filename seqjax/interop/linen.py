@@ -82,17 +82,22 @@ class RNNCell(nn.RNNCellBase):
         return 1
 
 
-def recurrent_weights(params: Params, option: str = "weight_dropout") -> list[bool]:
-    """Whether DropConnect applies to each leaf. It is an error if it applies to none."""
-    names = [jax.tree_util.keystr(path[-1:], simple=True) for path, _ in jax.tree.leaves_with_path(params)]
-    if "w_hidden" not in names:
-        raise UsageError(f"{option} needs recurrent weights, and the layer has none named w_hidden")
-    return [name == "w_hidden" for name in names]
+def recurrent_weights(params: Params) -> list[bool]:
+    """Whether DropConnect applies to each leaf: to those in a `w_hidden`, which may be a tuple of blocks."""
+    return [
+        any(jax.tree_util.keystr((key,), simple=True) == "w_hidden" for key in path)
+        for path, _ in jax.tree.leaves_with_path(params)
+    ]
+
+
+def has_recurrent_weights(layer: Layer, input_size: int) -> bool:
+    return any(recurrent_weights(jax.eval_shape(lambda: layer.init(jax.random.key(0), input_size))))
 
 
 def _drop_connections(key: jax.Array, params: Params, rate: float) -> Params:
     leaves, structure = jax.tree.flatten(params)
-    recurrent = recurrent_weights(params)
+    if not any(recurrent := recurrent_weights(params)):
+        raise UsageError("weight_dropout needs recurrent weights, and the layer has none named w_hidden")
     return jax.tree.unflatten(
         structure,
         [

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from seqjax.cells import GRU, LSTM, Elman
 from seqjax.cells.base import Carry, Params
 from seqjax.cells.lookup import Lookup
-from seqjax.interop.linen import Recurrent
+from seqjax.interop.linen import Recurrent, has_recurrent_weights
 from seqjax.layers import Stack
 from seqjax.models.regularizers import Regularizers
 from seqjax.plan import which_implementation
@@ -38,9 +38,12 @@ class RecurrentBackbone(nn.Module):
         lengths: jax.Array | None = None,
         resets: jax.Array | None = None,
     ) -> tuple[Carry, jax.Array]:
-        carries = []
+        carries, weight_dropout = [], regularizers.weight_dropout if regularizers else 0.0
         for index, recurrent in enumerate(self.recurrent):
-            dropped = xs
+            dropped, drops_weights = (
+                xs,
+                weight_dropout and has_recurrent_weights(recurrent.layer, xs.shape[-1]),
+            )
             if index and regularizers:
                 dropped = regularizers.drop_features(
                     self.make_rng("dropout"), xs, regularizers.hidden_dropout
@@ -49,7 +52,7 @@ class RecurrentBackbone(nn.Module):
                 dropped,
                 carry and carry[index],
                 deterministic=regularizers is None,
-                weight_dropout=regularizers.weight_dropout if regularizers else 0.0,
+                weight_dropout=weight_dropout if drops_weights else 0.0,
                 lengths=lengths,
                 resets=resets,
                 implementation=self.implementation,

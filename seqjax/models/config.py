@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from seqjax.cells import GRU, LRU, LSTM, RGLRU, SLSTM, Cell, Elman
+from seqjax.cells import GRU, LRU, LSTM, RGLRU, SLSTM, Cell, Elman, MatrixCell
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
 from seqjax.layers import BY_NAME, Block, Layer, Stack
@@ -148,11 +148,8 @@ class RecurrentConfig(PrecisionConfig):
 
     @property
     def has_modern_layers(self) -> bool:
-        """Whether there are blocks, or any layer but a classic cell. These take a lower learning rate."""
-        return any(
-            isinstance(layer, LRU | RGLRU | SLSTM) or not isinstance(layer, Cell)
-            for layer in self.make_cells()
-        )
+        """They take a lower learning rate than the GRU and the LSTM."""
+        return any(map(is_modern, self.make_cells()))
 
     def cell_outputs(self) -> Outputs | None:
         """What a run stores of the cells that are not built in."""
@@ -223,6 +220,11 @@ class RecurrentConfig(PrecisionConfig):
             raise UsageError(
                 f"--residual with --last_hidden_size={self.last_hidden_size}: {error}"
             ) from error
+
+
+def is_modern(layer: Layer) -> bool:
+    """Whether it is a block, a state-space layer or any other that is no classic cell."""
+    return isinstance(layer, LRU | RGLRU | SLSTM | MatrixCell) or not isinstance(layer, Cell)
 
 
 def _names_to_import(values: Mapping[str, Any]) -> list[str]:

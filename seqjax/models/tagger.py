@@ -6,10 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells.base import Cell
 from seqjax.cells.lookup import take_rows
 from seqjax.interop.linen import Recurrent
-from seqjax.layers import Stack
+from seqjax.layers import Layer, Stack
 from seqjax.models.base import Network
 from seqjax.models.crf import LinearChainCRF
 
@@ -40,7 +39,7 @@ class Tagger(Network):
     vocab_size: int
     embedding_size: int
     character_count: int = 0
-    character_cell: Cell | None = None
+    character_cell: Layer | None = None
     crf: bool = False
     dropout: float = 0.0
     word_dropout: float = 0.0

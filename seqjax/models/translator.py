@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from seqjax.cells.base import Carry, Cell
+from seqjax.cells.base import Carry
 from seqjax.cells.lookup import take_rows
 from seqjax.interop.linen import Recurrent
-from seqjax.layers import Bidirectional, Stack
+from seqjax.layers import Bidirectional, Layer, Stack
 from seqjax.models import pooling, softmax
 from seqjax.models.base import Network
 
@@ -40,7 +40,7 @@ class Translator(Network):
     every layer is a plain `unroll`, of any cell. The target embedding is also the output layer.
     """
 
-    cells: tuple[Cell, ...]
+    cells: tuple[Layer, ...]
     source_vocab_size: int  # 0 if the source is vectors
     target_vocab_size: int
     end_id: int  # which also starts each target

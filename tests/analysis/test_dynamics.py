@@ -116,3 +116,24 @@ def test_the_command_draws_both(subject, cli, tmp_path, finished_run, classifier
 def test_mistakes_are_named(flags, message, cli, finished_run, tmp_path):
     status, _, log = cli("analyze", f"--workdir={finished_run}", f"--gates={tmp_path}/a.png", *flags)
     assert status == 2 and message in log
+
+
+def test_a_block_shows_its_layer_on_the_normalised_input():
+    block = seqjax.Block(seqjax.MinGRU(3))
+    params = random_params(block)
+    normalised = params.gain * XS / np.sqrt(np.mean(XS**2, -1, keepdims=True) + 1e-6)
+    assert_close(gate_activity(block, params, XS), gate_activity(block.layer, params.layer, normalised))
+
+
+@pytest.mark.slow
+def test_linear_recurrences_show_their_decay():
+    def activity(layer):
+        return gate_activity(layer, params := random_params(layer), XS), params
+
+    found, params = activity(seqjax.LRU(2))
+    assert_close(found["decay gate"], np.tile(np.exp(-np.exp(params.nu)), (9, 1)))
+    found, params = activity(seqjax.GatedDeltaNet(2, heads=2))
+    delta, beta = np.split(XS @ params.cell.w_gates, 2, -1)
+    rate = np.exp(params.cell.log_a) * np.logaddexp(0, delta + params.cell.delta_bias)
+    assert_close((found["decay gate"], found["write gate"]), (np.exp(-rate), 1 / (1 + np.exp(-beta))))
+    assert [*activity(seqjax.Attention(2, window=3))[0]] == ["h"]

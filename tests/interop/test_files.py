@@ -23,6 +23,24 @@ def test_a_file_holds_the_layer_and_its_arrays_by_name(tmp_path):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [3, 4])
+@pytest.mark.parametrize("name", ["lru", "rglru", "slstm", "mamba", "mlstm", "gated_deltanet", "attention"])
+def test_a_file_holds_modern_layers_and_blocks(name, features, tmp_path):
+    inner = seqjax.layers.BY_NAME[name](4)
+    blocks = seqjax.Stack(
+        [seqjax.Block(inner, 0), seqjax.CausalConv(4, use_bias=False), seqjax.Block(inner, 1.5, True)]
+    )
+    rng = np.random.default_rng(0)
+    for layer in (inner, blocks):
+        shapes = jax.eval_shape(lambda layer=layer: layer.init(jax.random.key(0), features))
+        params = jax.tree.map(lambda x: rng.standard_normal(x.shape, x.dtype), shapes)
+        save_safetensors(tmp_path / "a", layer, params)
+        loaded, weights = load_safetensors(tmp_path / "a")
+        assert loaded == layer
+        assert_equal(weights, params)
+
+
 def test_a_cell_of_ones_own_is_never_imported(tmp_path):
     params = problem(Leaky(5)).params
     save_safetensors(tmp_path / "a", Leaky(5), params)

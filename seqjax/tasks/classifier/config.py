@@ -176,13 +176,14 @@ class Config(DataConfig, RowSettings):
         delimiter = LABELLED_SETS[self.dataset].settings.get("label_delimiter") if self.dataset else None
         return RowSettings.from_stored(self.as_dict()).or_else(label_delimiter=delimiter)
 
-    def for_its_labels(self) -> Self:
-        """Without what is only for classes. This comes after --init_from, which may bring --regression."""
+    def without_unused_settings(self) -> Self:
+        """Without the settings that are idle. This comes after --init_from, which may bring --regression."""
         metrics = ("loss", *(REGRESSION_METRICS if self.regression else CLASS_METRICS))
         if self.select_by not in metrics:
             cause = "is not for --regression" if self.regression else "needs --regression"
             raise UsageError(f"--select_by={self.select_by} {cause}; expected one of {', '.join(metrics)}")
-        return self.only_with("regression", [False], "class_weights", "label_smoothing")
+        config = self.only_with("model", ["rnn"], "block")
+        return config.only_with("regression", [False], "class_weights", "label_smoothing")
 
     def with_text_defaults(self, suitable_tokenizer: str) -> Self:
         config = self
@@ -228,7 +229,9 @@ class Config(DataConfig, RowSettings):
         is_lone = self.model == "linear" and (self.one_hot or not (self.tokenizer or self.hub_model))
         if self.regression and is_lone and self.pooling != "concat":
             return 0.1
-        gentle = self._is_pretrained or (self.model, self.cell) == ("rnn", "elman")
+        gentle = self._is_pretrained or (
+            self.model == "rnn" and (self.cell == "elman" or self.has_modern_layers)
+        )
         rate = 0.003 if gentle else 0.006
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
         return float(f"{rate * min(1, 256 / self.hidden_size):.2g}")

@@ -50,7 +50,7 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
         config = _with_settings_of(language_model, config)
     elif source:
         preprocessor, config = _inherit(config, source)
-    given, schema = read_given(config := config.for_its_labels(), data)
+    given, schema = read_given(config := config.without_unused_settings(), data)
     guessed = schema.format == "labelled_lines" and not config.format
     labels = () if source or config.regression else find_labels(given["train"], guessed, bool(run.record()))
     check_for_tokens(given["train"].frame["sequence"].map(len).to_numpy(), given["train"].frame, config)

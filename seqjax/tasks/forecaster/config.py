@@ -162,6 +162,11 @@ class Config(DataConfig, TableFormat, TimeFormat):
                 f"--hidden_size={self.hidden_size}: --model=kalman takes at most {_MAX_STATES} states"
             )
 
+    def check_layers(self) -> None:
+        super().check_layers()
+        if self.decoding == "stepwise":
+            self.check_causal("--decoding=stepwise")
+
     @property
     def split_flag(self) -> str:
         return as_flag("split", [f"{part:.12g}" for part in self.split])

@@ -1,6 +1,7 @@
 """The settings of a language-model run, their model, and the defaults that are chosen from the text."""
 
 import dataclasses
+import logging
 import math
 from typing import Any, Self
 
@@ -13,16 +14,18 @@ from seqjax.data.text.documents import ENDS
 from seqjax.data.text.tokenizer import DEFAULT_VOCAB_SIZES
 from seqjax.data.text.vocabulary import check_vocab_size
 from seqjax.errors import UsageError
-from seqjax.interop.linen import recurrent_weights
+from seqjax.interop.linen import has_recurrent_weights
 from seqjax.layers import Bidirectional
 from seqjax.models.backbones import FeedForwardBackbone, RecurrentBackbone
-from seqjax.models.config import MAX_WIDTH, RecurrentConfig
+from seqjax.models.config import CELL_SETTINGS, MAX_WIDTH, RecurrentConfig, is_modern
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.regularizers import Regularizers
 from seqjax.settings import Section, setting
 from seqjax.tasks.base import SPLITS, DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_lm"
+
+_log = logging.getLogger(__name__)
 
 _MAX_BATCH_TOKENS = 2**24
 _DEFAULT_STEPS = 2000
@@ -59,7 +62,7 @@ class ModelConfig(RecurrentConfig):
     init: str = setting(
         "orthogonal",
         "Weight initialisation. uniform is within 0.1 for the embedding and output matrices, and 1 / "
-        "sqrt(units) for the layers.",
+        "sqrt(units) for classic cells. Blocks and modern layers keep their own.",
         choices=("orthogonal", "uniform"),
     )
     init_scale: float | None = setting(
@@ -113,9 +116,12 @@ class ModelConfig(RecurrentConfig):
 
     def check_layers(self) -> None:
         super().check_layers()
-        if self.weight_dropout:
-            params = jax.eval_shape(lambda: self.make_cell().init(jax.random.key(0), self.embedding_size))
-            recurrent_weights(params, "--weight_dropout")
+        if self.objective == "causal":
+            self.check_causal("a causal language model")
+        if self.weight_dropout and not any(
+            has_recurrent_weights(layer, self.embedding_size) for layer in self.make_cells()
+        ):
+            raise UsageError("--weight_dropout needs recurrent weights, and no layer has any named w_hidden")
 
     def make_model(self, vocab_size: int) -> LanguageModel:
         masked = self.objective == "masked"
@@ -144,10 +150,13 @@ class ModelConfig(RecurrentConfig):
         if self.init != "uniform":
             return params
         leaves, structure = jax.tree.flatten_with_path(params)
+        # Their decays and gates start where the recurrence is stable and remembers.
+        kept = [f"recurrent_{index}" for index, layer in enumerate(self.make_cells()) if is_modern(layer)]
         bounds = [self.init_scale or self._uniform_bound(path[:2]) for path, _ in leaves]
         drawn = [
             leaf
             if jax.tree_util.keystr(path[-1:], simple=True).endswith("gain")
+            or (path[0].key == "reader" and path[1].key in kept)
             else jax.random.uniform(jax.random.fold_in(key, index), leaf.shape, jnp.float32, -bound, bound)
             for index, ((path, leaf), bound) in enumerate(zip(leaves, bounds, strict=True))
         ]
@@ -251,6 +260,8 @@ class Config(DataConfig, ModelConfig):
         # A large validation text is scored less often, so that scoring never outweighs training.
         validations = max(1, min(10, steps * self.accumulation_steps * tokens_per_step // valid_tokens))
         dropout = min(0.5, max(0.0, round(0.1 * math.log2(2.5 * parameters / train_tokens), 1)))
+        if self.init == "uniform" and self.has_modern_layers:
+            _log.info("--init=uniform leaves blocks and modern layers with their own initialisation.")
         config = self.or_else(dropout=dropout)
         return config.with_defaults(steps, self._default_learning_rate(), validations, steps_per_epoch)
 
@@ -269,7 +280,7 @@ class Config(DataConfig, ModelConfig):
         neural = [item.name for item in self.declarations() if item.name not in counted]
         return (
             self.only_with("model", ("rnn", "feedforward"), *neural)
-            .only_with("model", ("rnn",), "cell", "cell_options", "residual", "weight_dropout")
+            .only_with("model", ("rnn",), *CELL_SETTINGS, "weight_dropout")
             .only_with("model", ("feedforward", "ngram"), "order")
             .only_with("num_layers", range(2, self.num_layers + 1), "hidden_dropout")
             .only_with("objective", ("masked",), "mask_rate")
@@ -277,9 +288,11 @@ class Config(DataConfig, ModelConfig):
         )
 
     def _default_learning_rate(self) -> float:
-        cell = self.cell if self.model == "rnn" else "elman"
+        cell = "elman" if self.model != "rnn" else "modern" if self.has_modern_layers else self.cell
         if self.optimizer == "sgd":
-            return 0.1 if cell == "elman" else 1.0
+            return 0.1 if cell in ("elman", "modern") else 1.0
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
-        rate = {"elman": 0.003, "lstm": 0.01}.get(cell, 0.006) * min(1, 256 / self.hidden_size)
+        rate = {"elman": 0.003, "modern": 0.003, "lstm": 0.01}.get(cell, 0.006) * min(
+            1, 256 / self.hidden_size
+        )
         return float(f"{rate:.2g}")

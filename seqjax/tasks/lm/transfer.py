@@ -24,7 +24,7 @@ def with_layers(params: Params, source: TrainedModel, input_scale: float = 1.0) 
     pairs = zip(
         params["recurrent"]["weights"], source.model.reader.weights(source.params["reader"]), strict=True
     )
-    take = _adapted if source.config.has_standard_cell else _unchanged
+    take = _adapted if source.config.has_standard_cell else _projected if source.config.block else _unchanged
     layers = [
         _taken(take, ours, theirs, 1.0 if index else input_scale)
         for index, (ours, theirs) in enumerate(pairs)
@@ -44,6 +44,21 @@ def _unchanged(ours: Params, theirs: Params, input_scale: float) -> Params:
     if [*map(jnp.shape, jax.tree.leaves(ours))] != [*map(jnp.shape, jax.tree.leaves(theirs))]:
         raise UsageError("this cell's upper layers cannot take in a second direction. Give --nobidirectional")
     return theirs
+
+
+def _projected(ours: Params, theirs: Params, input_scale: float) -> Params:
+    """A block that had no projection of its input gets one that changes nothing."""
+    if ours.w_input is None:
+        if theirs.w_input is not None:
+            raise UsageError(
+                "--init_from: a block's input is as wide as the block here, and was not in the language "
+                "model. "
+                "Give --nobidirectional, or a tagger another --embedding_size"
+            )
+        return theirs
+    if theirs.w_input is None:
+        theirs = theirs._replace(w_input=jnp.eye(len(ours.bias)), bias=jnp.zeros_like(ours.bias))
+    return _adapted(ours, theirs, input_scale)
 
 
 def _adapted(ours: Params, theirs: Params, input_scale: float) -> Params:

@@ -33,8 +33,8 @@ def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
 
 
 def gives_layers(source: lm.TrainedModel) -> bool:
-    """Only the standard cells can take in a tagger's further features."""
-    return source.config.model == "rnn" and source.config.has_standard_cell
+    """Only blocks and the standard cells can take in a tagger's further features."""
+    return source.config.model == "rnn" and (source.config.block or source.config.has_standard_cell)
 
 
 def from_file(preprocessor: Preprocessor, path: str, seen: set[str]) -> Preprocessor:

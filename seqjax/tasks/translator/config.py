@@ -100,6 +100,10 @@ class Config(DataConfig, FileFormat, SearchConfig):
         if not self.init_from:  # That may bring another tokeniser.
             check_vocab_size(self.tokenizer, self.vocab_size)
 
+    def check_layers(self) -> None:
+        super().check_layers()
+        self.check_causal("a decoder")
+
     def with_text_defaults(self) -> Self:
         config = self.or_else(**PARALLEL_SETS[self.dataset].settings) if self.dataset else self
         return config.or_else(vocab_size=_VOCAB_SIZES[self.tokenizer], beam_size=5, length_penalty=1.0)
@@ -110,5 +114,6 @@ class Config(DataConfig, FileFormat, SearchConfig):
         )
         steps = self.planned_steps(steps_per_epoch, batches)
         rate = (0.001 if self.cell == "elman" else 0.003) * min(2, 256 / self.hidden_size)
+        rate = min(rate, 0.003) if self.has_modern_layers else rate
         rate = 0.1 if self.optimizer == "sgd" else float(f"{rate:.2g}")
         return self.with_defaults(steps, rate, batches_per_epoch=steps_per_epoch)

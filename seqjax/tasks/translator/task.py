@@ -15,7 +15,7 @@ from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged, scoring_batches, scoring_width
 from seqjax.data.text import bleu
 from seqjax.data.text.tokenizer import Tokenizer
-from seqjax.memory import check_fits
+from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import softmax
 from seqjax.models.beam_search import SearchResult, beam_search
 from seqjax.models.translator import Inputs, Translator
@@ -151,7 +151,8 @@ class Task(BuiltInTask):
         """The tokens of each source's translation, without the end token."""
         own = {name: getattr(self.config, name) for name in SearchConfig().as_dict()}
         search = (search or SearchConfig()).or_else(**own)
-        self._check_search(search.beam_size)
+        carry = jax.eval_shape(lambda: self.bound(params).initial_carry((1, 1)))
+        self._check_search(search.beam_size, tree_bytes(carry))
         lengths, found = examples.sources.lengths, dict[int, np.ndarray]()
 
         def inputs(batch: tuple[np.ndarray, int, int]) -> tuple[Any, ...]:
@@ -165,11 +166,12 @@ class Task(BuiltInTask):
             found |= {row: tokens[index, : counts[index] - 1] for index, row in enumerate(rows[:real])}
         return [found[row] for row in range(len(lengths))]
 
-    def _check_search(self, beam_size: Any) -> None:
-        """Each hypothesis holds logits, their log-softmax and its totals."""
+    def _check_search(self, beam_size: Any, carry_bytes: int = 0) -> None:
+        """Each hypothesis holds logits, their log-softmax and its totals, and a carry that is copied."""
         rows = _SEARCH_BATCH_STEPS // int(scoring_width(np.zeros(())))
         tokens = self.preprocessor.target.vocab_size
-        check_fits(rows * beam_size * 3 * tokens * 4, f"a search among {tokens:,} tokens", "--beam_size")
+        size = rows * beam_size * (3 * tokens * 4 + 2 * carry_bytes)
+        check_fits(size, f"a search among {tokens:,} tokens", "--beam_size")
 
     def _likelihood(self, params: Params, examples: Examples) -> Metrics:
         """Over the target tokens, under teacher forcing."""
