@@ -118,7 +118,7 @@ def test_the_wider_protocol_passes(cell, input_size):
 @pytest.mark.slow
 @pytest.mark.parametrize("cell", [seqjax.LRU(2), seqjax.RGLRU(2, 2), seqjax.SLSTM(2, 1), Fading(2)], ids=str)
 def test_modern_cells_pass(cell):
-    check_cell(cell, skip=["transformations"])
+    check_cell(cell)
 
 
 @pytest.mark.slow

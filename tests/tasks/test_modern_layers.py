@@ -1,15 +1,17 @@
 """Each task with some of the modern layers. Compiling is the cost, so the layers take turns."""
 
 import dataclasses
+import functools
 import json
 import re
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
 import seqjax
-from seqjax.interop.linen import Recurrent
+from seqjax.interop.linen import Recurrent, RNNCell
 from seqjax.tasks import classifier, forecaster, lm, tagger, translator
 from seqjax.training.dry_run import outline
 from seqjax.training.paths import by_path
@@ -85,7 +87,9 @@ def test_a_bidirectional_classifier_starts_with_the_blocks_states(hybrid, table_
         (translator, sequences.translating(cell="gated_deltanet", beam_size=2), sequences.pairs(20)),
         (
             forecaster,
-            sequences.forecasting(cell="mlstm", decoding="stepwise", patch_length=2, dtype="bfloat16"),
+            sequences.forecasting(
+                cell="mlstm", decoding="stepwise", patch_length=2, dtype="bfloat16", linear_path=False
+            ),
             sequences.series(120),
         ),
     ],
@@ -96,6 +100,20 @@ def test_a_task_learns_at_its_default_rate(task, config, data, tmp_path):
     result = task.train(config, tmp_path, data={"train": data, "valid": data})
     assert falls(tmp_path) and np.isfinite(result["valid"]["loss"])
     assert task.load(tmp_path).config.learning_rate <= 0.003
+
+
+def test_streams_and_flax_cells_step_through_blocks():
+    config = seqjax.RecurrentTrainingConfig(cell="lru,attention", hidden_size=4, block=True)
+    stack, xs = config.make_stack(config.make_cells()), np.random.default_rng(0).random((2, 3, 3), np.float32)
+    params = jax.jit(stack.init, static_argnums=1)(jax.random.key(0), 3)
+    expected = jax.jit(functools.partial(seqjax.unroll, stack))(params, xs)[1]
+    assert_close(
+        jax.jit(nn.RNN(RNNCell(stack)).apply)({"params": {"cell": {"weights": params}}}, xs), expected
+    )
+    step, carry = seqjax.stream(stack, params), None
+    for time in range(3):
+        carry, y = step(carry, xs[:, time])
+        assert_close(y, expected[:, time])
 
 
 def test_uniform_initialisation_spares_modern_layers():
