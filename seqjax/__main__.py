@@ -14,7 +14,7 @@ COMMANDS = {
     "train_tagger": "train a model that gives each word a tag",
     "train_forecaster": "train a model that continues a time series",
     "train_translator": "train a model that turns one sequence into a text",
-    "train_memory": "train a cell on the adding or the copying problem",
+    "train_memory": "train on a synthetic problem of recall or state tracking",
     "evaluate": "score a run on a file",
     "predict": "give a run's predictions for a file",
     "generate": "sample text from a language model",

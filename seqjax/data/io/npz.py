@@ -58,6 +58,20 @@ def as_columns(
     return sequences | {name: array for name, array in columns.items() if name not in sequences}
 
 
+def read_tokens(path: str) -> dict[str, Any]:
+    """As `read_archive`, where the sequences are `[N, T]`. Any "targets" stay as they are."""
+    arrays = _load(path)
+    tokens = [
+        name for name, x in arrays.items() if name.casefold() not in ("targets", *_LENGTHS) and x.ndim > 1
+    ]
+    if len(tokens) != 1 or arrays[tokens[0]].ndim != 2 or not arrays[tokens[0]].size:
+        contents = listed(f"{name} {list(array.shape)}" for name, array in arrays.items()) or "nothing"
+        raise UsageError(f"{path} should hold one array of tokens, of shape [N, T], and holds {contents}")
+    columns = as_columns(path, arrays | {tokens[0]: arrays[tokens[0]][..., None]})
+    targets = {name: x for name, x in arrays.items() if name.casefold() == "targets"}
+    return {tokens[0]: [row[:, 0] for row in columns[tokens[0]]]} | targets
+
+
 def read_arrays(path: str) -> np.ndarray | dict[str, np.ndarray]:
     """The array of a .npy file, or those of a .npz file by name, as they are."""
     if not path.lower().endswith(".npy"):
