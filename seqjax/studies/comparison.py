@@ -59,8 +59,9 @@ class Comparison:
         metrics: Sequence[str],
         by: Sequence[str] = (),
         shown: Sequence[str] = (),
+        across: str | None = None,
     ) -> None:
-        """`shown` are names of any further settings and scores that are wanted."""
+        """`shown` are names of any further settings and scores that are wanted. `across` is one of `by`."""
         self.by, self.asked, self.shown = list(dict.fromkeys(by)), metrics, shown
         if not by:  # So that nobody chooses by test scores.
             runs = [
@@ -92,7 +93,7 @@ class Comparison:
         self.varied = [name for name in self.differing if name in chosen]
         self.settings = list(dict.fromkeys(name for each in texts.values() for name in each))
         for name in by:
-            self.check_setting("by", name)
+            self.check_setting("across" if name == across else "by", name)
         root = os.path.commonpath([os.path.dirname(os.path.abspath(run.name)) for run in runs])  # noqa: PTH100, PTH120
         lines = [Line(_name(each, root), each, texts[each[0]]) for each in self._by_seed(runs, texts)]
         ranked = [line for line in lines if line.score(self.split, self.metric)]

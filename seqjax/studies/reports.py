@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from seqjax.studies import run_plots
 from seqjax.studies.benchmarks import Benchmarks
 from seqjax.studies.collecting import collect
 from seqjax.studies.comparison import Comparison
+from seqjax.studies.cross_table import CrossTable
 from seqjax.studies.run_table import RunTable
-from seqjax.studies.tables import GROUP, STYLES, render
+from seqjax.studies.tables import GROUP, STYLES, checked_columns, render
 
 _PLOT_WRITER = "seqjax report --plot"
 
@@ -33,6 +34,12 @@ class ReportConfig(Settings):
     by: tuple[str, ...] = setting(
         (),
         "A row for each value of these settings, with the other settings that were best on validation data.",
+    )
+    across: str | None = setting(
+        None,
+        "With --by, a two-way table: a column for each value of this setting, which shows the scores in "
+        "--columns. --plot then draws bars.",
+        excludes=("against",),
     )
     metrics: tuple[str, ...] = setting(
         (), "The metrics to show. The first ranks and is drawn. Default: all but baselines."
@@ -53,6 +60,10 @@ class ReportConfig(Settings):
         super().__post_init__()
         if self.against and not self.plot:
             raise UsageError("--against is for a plot; give --plot=FILE.pdf")
+        if self.across and (not self.by or self.across in self.by):
+            raise UsageError(
+                f"--across={self.across} gives the columns; name another setting in --by for the rows"
+            )
 
 
 def report(config: ReportConfig) -> str:
@@ -71,18 +82,28 @@ def report(config: ReportConfig) -> str:
         return _write(config, benchmarks, benchmarks.draw)
     if stray := [path for path in paths if path.is_file()]:
         raise UsageError(f"{stray[0]} is a file, among directories. Give either runs or benchmark files")
-    comparison = Comparison(collect(paths), config.metrics, config.by, [*config.columns, *config.against])
+    by = [*config.by, *filter(None, [config.across])]
+    comparison = Comparison(
+        collect(paths), config.metrics, by, [*config.columns, *config.against], config.across
+    )
     runs = RunTable(comparison, config.output_format == "latex")
-    table = _write(config, runs, lambda: run_plots.draw(comparison, config.against))
+    if config.across:
+        crossed = CrossTable(comparison, runs, config.columns)
+        table = _write(dataclasses.replace(config, columns=()), crossed, crossed.draw)
+    else:
+        table = _write(config, runs, lambda: run_plots.draw(comparison, config.against))
     for warning in runs.warnings():
         _log.warning("%s", warning)
     return table
 
 
-def _write(config: ReportConfig, subject: Benchmarks | RunTable, draw: Callable[[], Any]) -> str:
+def _write(config: ReportConfig, subject: Benchmarks | RunTable | CrossTable, draw: Callable[[], Any]) -> str:
     rows, columns = subject.table()
     if config.columns:  # Without the last two, a row could pass for what it is not.
-        columns = [*_checked(config.columns, rows, columns), *filter(columns.__contains__, (GROUP, "status"))]
+        columns = [
+            *checked_columns(config.columns, rows, columns),
+            *filter(columns.__contains__, (GROUP, "status")),
+        ]
     if config.plot:
         save_picture(config.plot, draw(), _PLOT_WRITER)
     if config.output_format not in ("csv", "latex"):
@@ -90,13 +111,3 @@ def _write(config: ReportConfig, subject: Benchmarks | RunTable, draw: Callable[
     for note in subject.notes():  # Such a file holds the table alone.
         _log.info("%s", note)
     return render(rows, columns, config.output_format)
-
-
-def _checked(wanted: Sequence[str], rows: Sequence[dict[str, Any]], usual: Sequence[str]) -> list[str]:
-    known = {name for row in rows for name, cell in row.items() if cell is not None}
-    if unknown := [name for name in wanted if name not in known]:
-        raise UsageError(
-            f"--columns={unknown[0]}: expected a setting, or one of "
-            f"{', '.join(filter(known.__contains__, dict.fromkeys(usual)))}"
-        )
-    return [*wanted]

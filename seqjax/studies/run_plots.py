@@ -12,7 +12,8 @@ from seqjax.studies.comparison import Comparison, Line, best_by, best_of_each
 from seqjax.studies.figures import Figures, as_number
 
 # In inches and points, for the full width of a paper's page.
-_WIDTH, _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW, _FONT_SIZE = 7.0, 3.4, 2.2, 0.17, 8
+PAPER_WIDTH, _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW, _FONT_SIZE = 7.0, 3.4, 2.2, 0.17, 8
+PAPER_STYLE: Any = {"font.size": _FONT_SIZE, "axes.spines.top": False, "axes.spines.right": False}
 _PANELS_IN_A_ROW, _MAX_SETTINGS, _MAX_GROUPS, _MAX_TICKS = 3, 4, 24, 6
 _FEW_SERIES = 6  # that get a legend even if each is a single point
 _GREY = {"color": "lightgray", "zorder": 1, "linewidth": 0.8}
@@ -46,14 +47,12 @@ def draw(comparison: Comparison, against: Sequence[str]) -> Any:
             "scores"
         )
     columns = 2 if len(panels) == 4 else min(len(panels), _PANELS_IN_A_ROW)
-    rows, width = math.ceil(len(panels) / columns), min(_WIDTH, _PANEL_WIDTH * columns)
+    rows, width = math.ceil(len(panels) / columns), min(PAPER_WIDTH, _PANEL_WIDTH * columns)
     names = comparison.by or (_other_settings(comparison, against) if against else comparison.varied)
     all_series = [_series(comparison, group, names, bool(comparison.by or against)) for group in groups]
     legends = [_legend_shape(each, width) for each in all_series]
     heights = [rows * _PANEL_HEIGHT + _LEGEND_ROW * legend_rows for legend_rows, _ in legends]
-    with matplotlib.rc_context(
-        {"font.size": _FONT_SIZE, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with matplotlib.rc_context(PAPER_STYLE):
         figure = Figure(figsize=(width, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(groups), squeeze=False, height_ratios=heights).flat
         for number, (part, series) in enumerate(zip(parts, all_series, strict=True), 1):
@@ -99,7 +98,7 @@ def _series(comparison: Comparison, group: list[Line], names: Sequence[str], by_
     if by_value and not names:
         return [_Series("", LINE_STYLES[0], group)]
     best = best_by(group, names) if by_value else group
-    labels = [_label(line, names) for line in best]
+    labels = [label_of(line, names) for line in best]
     if len({*labels}) < len(labels) or not all(labels):
         labels = [
             f"{line.name}: {label}".removesuffix(": ") for line, label in zip(best, labels, strict=True)
@@ -107,7 +106,7 @@ def _series(comparison: Comparison, group: list[Line], names: Sequence[str], by_
     # A value keeps its colour from one report to the next, whatever its rank.
     styles = dict(
         zip(
-            sorted(best[: len(LINE_STYLES)], key=lambda line: _style_order(line, names)),
+            sorted(best[: len(LINE_STYLES)], key=lambda line: value_order(line, names)),
             LINE_STYLES,
             strict=False,
         )
@@ -122,17 +121,17 @@ def _series(comparison: Comparison, group: list[Line], names: Sequence[str], by_
     ]
 
 
-def _style_order(line: Line, names: Sequence[str]) -> list[tuple[float, str]]:
+def value_order(line: Line, names: Sequence[str]) -> list[tuple[float, str]]:
     return [
         (as_number(line.first.all_settings.get(name)) or 0, line.settings.get(name, "")) for name in names
     ]
 
 
-def _label(line: Line, names: Sequence[str]) -> str:
+def label_of(line: Line, names: Sequence[str], longest: int = 24) -> str:
     """A name such as gru explains itself, and a number or a switch does not."""
     parts = []
     for name in filter(line.settings.__contains__, names):
-        value, text = line.first.all_settings.get(name, ""), as_label(line.settings[name] or "none", 24)
+        value, text = line.first.all_settings.get(name, ""), as_label(line.settings[name] or "none", longest)
         is_name = isinstance(value, str | tuple) and text[:1].isalpha() and text not in ("none", "auto")
         parts.append(text if is_name else f"{_words(name)} {text}")
     label = ", ".join(parts)

@@ -38,6 +38,11 @@ class RunTable:
             ):
                 self._lines[line] = None
 
+    @property
+    def lines(self) -> list[Line]:
+        """One for each row."""
+        return [*self._lines]
+
     def table(self) -> tuple[list[dict[str, Any]], list[str]]:
         """The rows, and the columns that are shown by default."""
         comparison, lines = self._comparison, [*self._lines]
@@ -84,16 +89,18 @@ class RunTable:
         ]
         return rows, columns
 
-    def notes(self) -> list[str]:
+    def notes(self, part: str = "row", shows_groups: bool = True) -> list[str]:
         """What the figures mean."""
         comparison, notes = self._comparison, []
         counts = sorted({len(line.runs) for line in self._lines if line.is_finished})
         if comparison.by and (others := [name for name in comparison.varied if name not in comparison.by]):
-            notes.append(f"Each row has the {_joined(others)} with the best validation {comparison.metric}.")
+            notes.append(
+                f"Each {part} has the {_joined(others)} with the best validation {comparison.metric}."
+            )
         if (comparison.by or self._is_for_a_paper) and counts and counts[-1] > 1:
             seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
             notes.append(f"Figures are the mean and the sample standard deviation over {seeds} seeds.")
-        if comparison.apart:
+        if comparison.apart and shows_groups:
             notes.append(
                 f"The groups differ in their {', '.join(comparison.apart)}, so {comparison.metric} ranks "
                 "only within one."

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from seqjax.errors import UsageError
 from seqjax.pictures import as_label
 from seqjax.spreadsheets import as_text
 from seqjax.studies import latex
@@ -37,6 +38,16 @@ def render(
     else:
         table = _for_a_terminal([header, *body], numeric)
     return "\n".join([table, *notes, ""]) if notes else table
+
+
+def checked_columns(wanted: Sequence[str], rows: Sequence[dict[str, Any]], usual: Sequence[str]) -> list[str]:
+    known = {name for row in rows for name, cell in row.items() if cell is not None}
+    if unknown := [name for name in wanted if name not in known]:
+        raise UsageError(
+            f"--columns={unknown[0]}: expected a setting, or one of "
+            f"{', '.join(filter(known.__contains__, dict.fromkeys(usual)))}"
+        )
+    return [*wanted]
 
 
 def _texts(column: Sequence[Any], style: str) -> list[str]:
