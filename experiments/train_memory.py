@@ -6,7 +6,7 @@ from seqjax.experiments.training import training_command
 
 main = training_command(
     "train_memory",
-    "Trains on the adding or the copying problem, and prints the best checkpoint's scores as JSON.",
+    "Trains on a synthetic memory problem, and prints the best checkpoint's scores as JSON.",
 )
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""A model for the adding and copying problems: it reads a sequence, and answers at its last steps."""
+"""Models for the memory problems, which read a sequence and answer at a few of its steps."""
 
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from seqjax.data.datasets.token_problems import TokenProblem
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
 from seqjax.models.base import Network
@@ -24,3 +26,26 @@ class Recall(Network):
             xs, deterministic=deterministic, implementation=self.implementation
         )[1]
         return nn.Dense(self.outputs, name="output")(ys[:, -self.answers :])
+
+
+class TokenRecall(Network):
+    stack: Stack
+    problem: TokenProblem
+    embedding_size: int
+    implementation: str = "auto"
+
+    @nn.compact
+    def __call__(self, tokens: ArrayLike, *, deterministic: bool = True) -> Any:
+        """From `[B, T]` to logits `[B, answers, classes]`."""
+        problem, size, tokens = self.problem, self.embedding_size, jnp.asarray(tokens)
+        is_tied = problem.recalls_tokens and self.stack.output_size == size
+        start = nn.initializers.normal(size**-0.5 if is_tied else 1.0)
+        embedding = nn.Embed(problem.features, size, embedding_init=start, name="embedding")
+        ys = Recurrent(self.stack, name="recurrent")(
+            embedding(jnp.maximum(tokens, 0)),
+            mask=None if self.stack.is_causal else tokens >= 0,  # Padding follows the answers.
+            deterministic=deterministic,
+            implementation=self.implementation,
+        )[1]
+        ys = jnp.take_along_axis(ys, problem.positions(tokens)[..., None], 1)
+        return ys @ embedding.embedding.T if is_tied else nn.Dense(problem.classes, name="output")(ys)

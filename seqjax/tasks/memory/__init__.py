@@ -1,4 +1,4 @@
-"""The adding and copying problems: `train` a cell on one, then `load` it to try other sequences."""
+"""Synthetic memory problems: `train` a model on one, then `load` it to try other sequences."""
 
 from seqjax.tasks.memory.config import Config
 from seqjax.tasks.memory.inference import TrainedModel

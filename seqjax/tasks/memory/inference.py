@@ -1,31 +1,41 @@
 """A model of a memory problem, loaded from its run directory."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from seqjax.data.datasets.token_problems import StateTracking
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.tasks.base import BuiltInModel
+from seqjax.tasks.memory.scoring import in_parts
+from seqjax.tasks.memory.window import shortest_window
 from seqjax.training.metrics import Metrics
 
 _PROBED_ROWS = 64
+
+_log = logging.getLogger(__name__)
 
 
 class TrainedModel(BuiltInModel):
     noun, formats = "a model of a memory problem", ("text",)
 
     def evaluate(self, files: Any) -> Metrics:
-        """Scores `(inputs, targets)`, or `.npz` files of sequences `[N, T, D]` and their "targets"."""
-        given = [files] if isinstance(files, str | os.PathLike) else files
+        """Scores `(inputs, targets)`, or `.npz` files of sequences and their "targets"."""
+        problem, given = self.config.problem, [files] if isinstance(files, str | os.PathLike) else files
         if isinstance(given, list | tuple) and given and all(isinstance(x, str | os.PathLike) for x in given):
-            parts = [self.config.problem.examples(path, os.fspath(path)) for path in given]
+            parts = [problem.examples(path, os.fspath(path)) for path in given]
         else:
-            parts = [self.config.problem.examples(given, "the data")]
+            parts = [problem.examples(given, "the data")]
+        if isinstance(problem, StateTracking) and parts[1:]:  # Its accuracy by length spans the files.
+            rows = [row for part in parts for row in problem.rows(part.inputs)]
+            parts = [problem.examples((rows, np.concatenate([part.targets for part in parts])), "the data")]
+        self._note_window(*(part.inputs for part in parts))
         scores = list(map(super().evaluate, parts))
         counts = [int(each.pop("examples")) for each in scores]
         means = {name: float(np.average([s[name] for s in scores], weights=counts)) for name in scores[0]}
@@ -35,9 +45,10 @@ class TrainedModel(BuiltInModel):
         return self.evaluate(paths)
 
     def predict(self, sequences: Any) -> np.ndarray:
-        """From `[N, T, D]` to the sums or the symbols, `[N, answers]`."""
-        outputs = super().predict(self.encode(sequences))
-        return outputs.argmax(-1) if self.config.problem.classes else outputs[..., 0]
+        """From `[N, T, D]` or tokens `[N, T]` to the sums or the tokens that answer, `[N, answers]`."""
+        self._note_window(inputs := self.encode(sequences))
+        outputs = map(super().predict, in_parts(inputs, self.config.batch_size))
+        return np.concatenate([x.argmax(-1) if self.config.problem.classes else x[..., 0] for x in outputs])
 
     def predict_file(self, path: str | os.PathLike[str]) -> np.ndarray:
         return self.predict(path)
@@ -53,13 +64,19 @@ class TrainedModel(BuiltInModel):
         return self.config.problem.inputs(sequences, name)
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
-        """The recurrent layers, on a file's sequences, or else on drawn ones."""
+        """The recurrent layers, on a file's longest sequences, or else on drawn ones."""
         if text is not None:
             raise UsageError(f"the run reads the {self.config.dataset} problem's numbers, and no text")
         problem = self.config.problem
         inputs = self.encode(path) if path else problem.held_out("valid", self.config.length).inputs
-        marks = inputs[0].argmax(-1) if problem.classes else inputs[0, :, 1] == 1
-        labels = [("01234567 :" if problem.classes else " +")[mark] for mark in marks.tolist()]
+        # Padding would pass for a part of the sequence.
+        lengths = problem.lengths(inputs)
+        rows = inputs[lengths == lengths.max(), : lengths.max()][:_PROBED_ROWS]
         return ProbeInputs(
-            *recurrent_inputs(lambda: self.task.predict(self.params, inputs[:_PROBED_ROWS])), labels
+            *recurrent_inputs(lambda: self.task.predict(self.params, rows)), problem.labels(rows[0])
         )
+
+    def _note_window(self, *inputs: np.ndarray) -> None:
+        steps = max(self.config.problem.lengths(each).max() for each in inputs)
+        if (window := shortest_window(self.config)) and window < steps:
+            _log.warning(f"The run's attention sees the last {window:,} steps, and a sequence has {steps:,}.")

@@ -10,19 +10,23 @@ import optax
 from scipy import special
 
 from seqjax.cells.base import Params
-from seqjax.data.datasets.memory_problems import Examples
-from seqjax.models.recall import Recall
+from seqjax.data.datasets.problem import Examples
+from seqjax.data.datasets.token_problems import TokenProblem
+from seqjax.models.named_cells import listed_cells
+from seqjax.models.recall import Recall, TokenRecall
 from seqjax.tasks.base import BuiltInTask
 from seqjax.tasks.memory import data
-from seqjax.tasks.memory.config import COMMAND, Config
+from seqjax.tasks.memory.config import COMMAND, PROBLEM_SETTINGS, Config
 from seqjax.tasks.memory.inference import TrainedModel
+from seqjax.tasks.memory.scoring import accuracy_by_length, in_parts
+from seqjax.tasks.memory.window import without_window
 from seqjax.training.metrics import Metrics
 from seqjax.training.splits import count_rows, take
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task(BuiltInTask):
-    """The adding or the copying problem. A batch holds `inputs` `[B, T, D]` and `targets` `[B, answers]`.
+    """A batch holds `inputs`, which are `[B, T, D]` or tokens `[B, T]`, and `targets` `[B, answers]`.
 
     Another model is any Flax module whose `__call__(inputs, deterministic=True)` gives what `predict` does.
     """
@@ -35,7 +39,17 @@ class Task(BuiltInTask):
 
     @classmethod
     def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
-        return {name: run.settings.get(name) for name in ("dataset", "length")}
+        basis = {name: run.settings.get(name) for name in PROBLEM_SETTINGS}
+        return basis | ({"test_length": None} if basis["test_length"] == basis["length"] else {})
+
+    @classmethod
+    def _reported_settings(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Attention that sees all of every sequence is one model, whatever their length."""
+        if "attention" not in listed_cells(stored.get("cell")):
+            return stored
+        config = Config.from_stored({name: stored[name] for name in stored.keys() & {*PROBLEM_SETTINGS}})
+        steps = config.steps_at(config.longest)
+        return stored | {"cell_options": without_window(stored["cell_options"], steps)}
 
     def default_config(self) -> Config:
         epoch = self.order.steps_per_epoch if "train" in self.splits else None
@@ -52,23 +66,24 @@ class Task(BuiltInTask):
         return self.config.problem.draw(rng, self.config.batch_size, self.config.length)
 
     def count_tokens(self, index: int) -> int:
-        """Every sequence has the same length."""
+        """With any padding."""
         config, own = self.config, self.splits.get("train")
-        return config.batch_size * (
-            own.inputs.shape[1] if own else config.length + config.problem.extra_steps
-        )
+        return config.batch_size * (own.inputs.shape[1] if own else config.steps_at(config.length))
 
-    def make_model(self) -> Recall:
+    def make_model(self) -> Recall | TokenRecall:
         config, problem = self.config, self.config.problem
         stack = config.make_stack(config.make_cells(), config.dropout)
+        if isinstance(problem, TokenProblem):
+            return TokenRecall(stack, problem, config.hidden_size, config.implementation, dtype=config.dtype)
         return Recall(stack, problem.answers, problem.classes or 1, config.implementation, dtype=config.dtype)
 
     def init(self, key: jax.Array) -> Params:
         problem = self.config.problem
-        return self.model.init(key, np.zeros((1, problem.answers, problem.features), np.float32))["params"]
+        sample = problem.draw(np.random.default_rng(0), 1, 4 * problem.answers).inputs
+        return self.model.init(key, sample)["params"]
 
     def predict(self, params: Params, inputs: Any) -> jax.Array:
-        """From sequences `[B, T, D]` to sums or logits `[B, answers, outputs]`."""
+        """From sequences to sums or logits `[B, answers, outputs]`."""
         return self.bound(params)(inputs)
 
     def loss(self, params: Params, batch: Examples, key: jax.Array | None) -> Any:
@@ -80,8 +95,18 @@ class Task(BuiltInTask):
 
     def evaluate(self, params: Params, state: Any, split: Examples) -> Metrics:
         """From the predictions, so that a subclass with another loss has the same figures."""
-        outputs = self.predict_split(params, state, split).astype(np.float64)
-        if not self.config.problem.classes:
-            return dict.fromkeys(("loss", "mse"), float(np.mean((outputs[..., 0] - split.targets) ** 2)))
-        nats = -np.take_along_axis(special.log_softmax(outputs, -1), split.targets.astype(int)[..., None], -1)
-        return {"loss": float(nats.mean()), "accuracy": float(np.mean(outputs.argmax(-1) == split.targets))}
+        problem, losses, hits = self.config.problem, [], []
+        for part in in_parts(split, self.config.batch_size):
+            outputs = self.predict_split(params, state, part).astype(np.float64)
+            if problem.classes:
+                targets = part.targets.astype(int)[..., None]
+                losses.append(-np.take_along_axis(special.log_softmax(outputs, -1), targets, -1))
+                hits.append(outputs.argmax(-1) == part.targets)
+            else:
+                losses.append((outputs[..., 0] - part.targets) ** 2)
+        loss = float(np.concatenate(losses).mean())
+        if not problem.classes:
+            return {"loss": loss, "mse": loss}
+        is_right = np.concatenate(hits)
+        by_length = accuracy_by_length(is_right, problem.lengths(split.inputs))
+        return {"loss": loss, "accuracy": float(is_right.mean())} | by_length
