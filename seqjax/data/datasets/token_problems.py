@@ -10,7 +10,6 @@ from seqjax.data.io.npz import read_tokens
 from seqjax.errors import UsageError
 
 PADDING = -1
-SHORTEST = 3
 
 _GAP_EXPONENT = 0.01
 
@@ -128,8 +127,11 @@ class SelectiveCopying(TokenProblem):
         return (tokens[:, -self.answers :] == cue).all(1), f"{self.answers} cues, the token {cue}, at its end"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StateTracking(TokenProblem):
     """Rows have mixed lengths, with `PADDING` after them. The one answer is due at the last real step."""
+
+    min_length: int = 1
 
     recalls_tokens = False
 
@@ -140,8 +142,8 @@ class StateTracking(TokenProblem):
         return Examples(tokens.astype(np.int32), np.take_along_axis(answers, lengths - 1, 1).astype(np.int32))
 
     def check_length(self, length: int) -> None:
-        if length < SHORTEST:
-            raise UsageError(f"--length={length}: expected at least {SHORTEST}, which the shortest rows have")
+        if not self._lengths(0, length):
+            raise UsageError(f"no row has a length from --min_length={self.min_length} to --length={length}")
 
     def held_out(self, split: str, length: int, trained_length: int | None = None) -> Examples:
         above = trained_length if trained_length and trained_length < length else 0
@@ -160,7 +162,7 @@ class StateTracking(TokenProblem):
         raise NotImplementedError
 
     def _lengths(self, above: int, longest: int) -> range:
-        return range(max(SHORTEST, above + 1), longest + 1)
+        return range(max(self.min_length, above + 1), longest + 1)
 
     def _stacked(self, sequences: Any) -> np.ndarray:
         if (whole := as_numbers(sequences)).ndim or not np.iterable(sequences):
@@ -207,7 +209,8 @@ class ModularArithmetic(StateTracking):
 
     def _draw_whole(self, rng: np.random.Generator, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         modulus = self.modulus
-        tokens, answers = rng.integers(modulus, size=(count, length)), np.zeros((count, length), int)
+        tokens = rng.integers(modulus, size=(count, length))
+        answers = tokens.copy()
         tokens[:, 1::2] = modulus + rng.integers(3, size=(count, length // 2))
         total, term = np.zeros(count, int), tokens[:, 0]
         for step in range(2, length, 2):
@@ -218,7 +221,7 @@ class ModularArithmetic(StateTracking):
         return tokens, answers
 
     def _lengths(self, above: int, longest: int) -> range:
-        return range(max(SHORTEST, above + 1) | 1, longest + 1, 2)
+        return range(max(self.min_length, above + 1) | 1, longest + 1, 2)
 
     def _form(self, tokens: np.ndarray) -> tuple[Any, str]:
         in_turn = ((tokens >= self.modulus) == np.arange(tokens.shape[1]) % 2) | (tokens == PADDING)

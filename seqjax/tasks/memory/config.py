@@ -13,7 +13,7 @@ from seqjax.tasks.memory.defaults import DEFAULTS
 from seqjax.training.config import RecurrentTrainingConfig
 
 COMMAND = "train_memory"
-_SIZES = ("pairs", "tokens_to_copy", "vocab_size", "modulus")
+_SIZES = ("min_length", "pairs", "tokens_to_copy", "vocab_size", "modulus")
 PROBLEM_SETTINGS = ("dataset", "length", "test_length", *_SIZES)
 
 _MAX_LENGTH, _MAX_TOKENS = 100_000, 2**20
@@ -44,12 +44,18 @@ class Config(RecurrentTrainingConfig):
         at_least=2,
         at_most=_MAX_LENGTH,
     )
+    min_length: int = setting(
+        1,
+        "The shortest training rows of parity and modular_arithmetic. Without very short ones, learning "
+        "starts much later.",
+        at_least=1,
+    )
     pairs: int = setting(4, "The key-value pairs of mqar.", at_least=1, at_most=4096)
     tokens_to_copy: int = setting(8, "The tokens that selective_copying recalls.", at_least=1, at_most=4096)
     vocab_size: int | None = setting(
         None,
-        f"The vocabulary's size. Default: {DEFAULTS['mqar'].vocab_size} for mqar (published: 8192), and "
-        f"{DEFAULTS['selective_copying'].vocab_size} for selective_copying.",
+        f"The vocabulary's size. Default: {DEFAULTS['mqar'].vocab_size} for mqar, or 8 a pair if that "
+        f"is more (published: 8192), and {DEFAULTS['selective_copying'].vocab_size} for selective_copying.",
         at_least=4,
         at_most=_MAX_TOKENS,
     )
@@ -87,7 +93,9 @@ class Config(RecurrentTrainingConfig):
     def problem(self) -> Problem:
         kind = PROBLEMS[self.dataset]
         sizes = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}
-        return kind(**{name: size or getattr(DEFAULTS[self.dataset], name) for name, size in sizes.items()})
+        if sizes.get("vocab_size", 0) is None:
+            sizes["vocab_size"] = max(DEFAULTS[self.dataset].vocab_size or 0, 8 * sizes.get("pairs", 0))
+        return kind(**sizes)
 
     @property
     def longest(self) -> int:

@@ -69,11 +69,11 @@ def test_test_rows_are_longer_than_any_in_training(dataset, step, tmp_path):
     def lengths(*parts):
         return {int(n) for part in parts for n in (part.inputs >= 0).sum(1)}
 
-    task = prepared(tmp_path, dataset=dataset, test_length=100)
+    task = prepared(tmp_path, dataset=dataset, min_length=3, test_length=100)
     assert lengths(*map(task.batch, range(20))) == lengths(task.splits["valid"]) == {*range(3, 41, step)}
     assert lengths(task.splits["test"]) == {*range(41, 101, step)}
     assert lengths(prepared(tmp_path, dataset=dataset, test_length=40).splits["test"]) == {
-        *range(3, 41, step)
+        *range(1, 41, step)
     }
 
 
@@ -101,7 +101,7 @@ def test_defaults_follow_the_problem_unless_given(tmp_path):
         ({"dataset": "mqar", "length": 15}, "--length of at least 16"),
         ({"dataset": "mqar", "vocab_size": 9}, "--vocab_size of at least 10"),
         ({"dataset": "selective_copying", "length": 7}, "--tokens_to_copy=8 is more"),
-        ({"dataset": "parity", "length": 2}, "at least 3"),
+        ({"dataset": "parity", "min_length": 41}, "no row has a length"),
         ({"test_length": 99}, "at least --length=100"),
         ({"dataset": "modular_arithmetic", "length": 5, "test_length": 6}, "no row is that long"),
     ],
