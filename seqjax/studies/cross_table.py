@@ -2,6 +2,7 @@
 
 import logging
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,18 +97,27 @@ class CrossTable:
         height = rows * (_BAR * (bars + len(self._keys)) + _MARGINS)
         with matplotlib.rc_context(PAPER_STYLE):
             figure = Figure(figsize=(PAPER_WIDTH, height), layout="constrained")
-            panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+            panels = figure.subplots(
+                rows, columns, sharex=self._are_shares(), sharey=True, squeeze=False
+            ).ravel()
             handles = [self._draw_bars(*each) for each in zip(panels, self._values, strict=False)]
             for axes in panels[count:]:
                 axes.remove()
             labels = [
                 label_of(self._lines[key], self._named(key), 40) or ", ".join(key) for key in self._keys
             ]
-            panels[0].set_yticks(range(len(labels)), [as_label(x, 60) for x in labels], parse_math=False)
+            panels[0].set_yticks(
+                range(len(labels)), [textwrap.fill(as_label(x, 60), 28) for x in labels], parse_math=False
+            )
             panels[0].set_ylim(len(labels) - 0.5, -0.5)
             names = [name.replace("_", " ") for name in self._scores]
             add_legend(figure, handles[0], names, loc="outside lower center", ncols=3, frameon=False)
         return figure
+
+    def _are_shares(self) -> bool:
+        """Scores from 0 to 1 get one scale, so that a low one looks low."""
+        found = [row.get(name) for row in self._cells.values() for name in self._scores]
+        return all(0 <= each.mean <= 1 for each in found if isinstance(each, Figures))
 
     def _has_groups(self, value: str) -> bool:
         return len({row[GROUP] for (_, own), row in self._cells.items() if own == value} - {None}) > 1
@@ -137,7 +147,9 @@ class CrossTable:
         for place, cell in enumerate(cells):
             if (status := cell.get("status", "no run")) != FINISHED:
                 axes.text(0, place, f" {status.split()[0] if cell else status}", va="center", color="dimgray")
-        axes.set_title(as_label(self._titles[value]), parse_math=False)
+            elif self._has_groups(value):
+                axes.text(1, place, f"group {cell[GROUP]}", va="center", transform=axes.get_yaxis_transform())
+        axes.set_title(as_label(self._titles[value]), parse_math=False, fontsize="medium")
         axes.set_axisbelow(True)
         axes.grid(axis="x", alpha=0.25, linewidth=0.5)
         axes.tick_params(axis="y", length=0)

@@ -93,7 +93,7 @@ class RunTable:
         """What the figures mean."""
         comparison, notes = self._comparison, []
         counts = sorted({len(line.runs) for line in self._lines if line.is_finished})
-        if comparison.by and (others := [name for name in comparison.varied if name not in comparison.by]):
+        if comparison.by and (others := [*filter(self._was_chosen, comparison.varied)]):
             notes.append(
                 f"Each {part} has the {_joined(others)} with the best validation {comparison.metric}."
             )
@@ -135,6 +135,11 @@ class RunTable:
             if len(line.runs) < line.seeds:
                 yield f"With {row}, the best trial has only {len(line.runs)} of its {line.seeds} seeds."
             yield from self._edges(line, row)
+
+    def _was_chosen(self, name: str) -> bool:
+        """Whether any row had more than one value of this setting to choose from."""
+        lines, by = self._comparison.lines, self._comparison.by
+        return len({line.values([*by, name]) for line in lines}) > len({line.values(by) for line in lines})
 
     def _is_shown(self, split: str, metric: str) -> bool:
         """A paper shows the validation score that chose, and the others on test data if there is any."""
