@@ -66,8 +66,8 @@ def _prefers_chunkwise(request: Request) -> bool:
         carry = cell.initial_carry(params)
         return carry, cell.checked_form(params, carry, cell.project(params, xs))
 
-    carry, form = jax.eval_shape(arrays, request.params, request.xs)
-    return runs_matrix_state(carry, form) and tuning.should_chunk(request.shape[0], *carry.shape[-2:])
+    can_run = runs_matrix_state(*jax.eval_shape(arrays, request.params, request.xs))
+    return can_run and tuning.should_chunk(request.shape[0])
 
 
 def _cannot_fuse(request: Request) -> str | None:

@@ -55,7 +55,7 @@ def should_fuse(cell: Cell, params: Params, steps: int, batch_size: int) -> bool
     return weight_bytes < 4 * _MEGABYTE or steps >= 16 or steps * batch_size >= 64
 
 
-def should_chunk(steps: int, key_size: int, value_size: int) -> bool:
+def should_chunk(steps: int) -> bool:
     """Whether a CPU runs a matrix state faster as GEMMs than step by step in the fused kernel."""
     return steps >= 4
 
@@ -68,7 +68,7 @@ def should_fuse_pointwise(steps: int, batch_size: int) -> bool:
 def has_a_matrix_state(cell: Cell, params: Params) -> bool:
     """Whether its carry is so much larger than its output that saving it at every step would dominate."""
     carry = jax.eval_shape(lambda params: cell.initial_carry(params, (1,)), params)
-    return any(x.size >= 8 * cell.hidden_size > 0 for x in jax.tree.leaves(carry))
+    return any(x.size >= 6 * cell.hidden_size > 0 for x in jax.tree.leaves(carry))
 
 
 def checkpoint_interval(steps: int, batch_size: int) -> int | None:

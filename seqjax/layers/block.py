@@ -90,21 +90,20 @@ class Block(Layer):
     def apply_sequence(
         self, params: BlockParams, carry: Carry, xs: jax.Array, context: Context, run: Runner
     ) -> tuple[Carry, jax.Array]:
-        xs, normal = pointwise(run, self._before, params._replace(layer=None, mlp=None), xs)
-        carry, ys = run(self.layer, params.layer, carry, normal)
+        if params.w_input is not None:
+            xs = pointwise(run, self._project, (params.w_input, params.bias), xs)
+        carry, ys = run(self.layer, params.layer, carry, pointwise(run, self._norm, params.gain, xs))
         return carry, pointwise(run, self._after, params._replace(layer=None), {"x": xs, "y": ys})
 
-    def _before(self, params: BlockParams, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if params.w_input is not None and params.bias is not None:
-            x = add_bias(x @ params.w_input, params.bias)
-        return x, self._norm(x, params.gain)
+    def _project(self, params: tuple[jax.Array, jax.Array], x: jax.Array) -> jax.Array:
+        return add_bias(x @ params[0], params[1])
 
     def _after(self, params: BlockParams, inputs: dict[str, jax.Array]) -> jax.Array:
         h = inputs["x"] + inputs["y"]
         if mlp := params.mlp:
-            n = self._norm(h, mlp.gain)
+            n = self._norm(mlp.gain, h)
             h += (jax.nn.silu(n @ mlp.w_gate) * (n @ mlp.w_up)) @ mlp.w_down
-        return h if params.final_gain is None else self._norm(h, params.final_gain)
+        return h if params.final_gain is None else self._norm(params.final_gain, h)
 
-    def _norm(self, x: jax.Array, gain: jax.Array) -> jax.Array:
+    def _norm(self, gain: jax.Array, x: jax.Array) -> jax.Array:
         return scale(rms_norm(x, self.epsilon), gain)
