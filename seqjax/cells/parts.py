@@ -10,8 +10,8 @@ import numpy as np
 
 from seqjax.cells.shapes import check_size
 
-# Tensor cores and the CPU's GEMM are both efficient from this size on.
-_LARGEST_DEFAULT_HEAD = 64
+# GEMMs are efficient from 64 features a head. A narrow layer learns better with several smaller ones.
+_LARGEST_HEAD, _FEWEST_HEADS, _SMALLEST_HEAD = 64, 4, 8
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], variance: float) -> jax.Array:
@@ -46,7 +46,7 @@ def head_shape(features: int, heads: int | None, multiple: int = 1) -> tuple[int
     """The number of heads and their size, which is rounded up to hold `features` and to a `multiple`."""
     if heads is not None:
         check_size("heads", heads)
-    heads = heads or math.ceil(features / _LARGEST_DEFAULT_HEAD)
+    heads = heads or max(math.ceil(features / _LARGEST_HEAD), min(_FEWEST_HEADS, features // _SMALLEST_HEAD))
     return heads, math.ceil(features / (heads * multiple)) * multiple
 
 

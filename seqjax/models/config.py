@@ -7,7 +7,7 @@ from typing import Any, Self
 from seqjax.cells import GRU, LRU, LSTM, RGLRU, SLSTM, Cell, Elman, MatrixCell
 from seqjax.errors import UsageError
 from seqjax.kernels.dispatch import IMPLEMENTATIONS
-from seqjax.layers import BY_NAME, Block, Layer, Stack
+from seqjax.layers import BY_NAME, Attention, Block, Layer, Stack
 from seqjax.models import imports, named_cells, trust
 from seqjax.models.cell_checks import abstract_arguments, check_takes_and_gives_arrays
 from seqjax.models.cell_outputs import Outputs, agree, cell_outputs
@@ -151,6 +151,11 @@ class RecurrentConfig(PrecisionConfig):
         """They take a lower learning rate than the GRU and the LSTM."""
         return any(map(is_modern, self.make_cells()))
 
+    @property
+    def attention_window(self) -> int:
+        """Unless --cell_options gives one. A task that knows its sequences' length overrides it."""
+        return Attention.window
+
     def cell_outputs(self) -> Outputs | None:
         """What a run stores of the cells that are not built in."""
         if all(name in BY_NAME for name in listed_cells(self.cell)):
@@ -211,7 +216,10 @@ class RecurrentConfig(PrecisionConfig):
         size = hidden_size or self.hidden_size or 1  # A task may leave the width to its data.
         if self.cell_object:
             return tuple(dataclasses.replace(cell, hidden_size=size) for cell in self.cell_object)
-        return named_cells.make_pattern(self.cell, self.cell_options, size, self.dtype, self.cell_folder)
+        defaults = {Attention: {"window": self.attention_window}}
+        return named_cells.make_pattern(
+            self.cell, self.cell_options, size, self.dtype, self.cell_folder, defaults
+        )
 
     def make_stack(self, layers: Sequence[Layer], dropout: float = 0.0) -> Stack:
         try:

@@ -4,12 +4,12 @@ import ast
 import contextlib
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from seqjax.cells import Cell
 from seqjax.errors import UsageError
-from seqjax.layers import BY_NAME, Layer
+from seqjax.layers import BY_NAME, Attention, Layer
 from seqjax.models.imports import Kind, find_class, is_importable, name_of, resolves_to
 
 CELLS = Kind("cell", (Cell, Layer), BY_NAME, "Leaky")
@@ -54,7 +54,8 @@ def describe(cell: Any) -> tuple[str, tuple[str, ...]]:
         f"{_short(name)}." * (len(pattern) > 1) + f"{label}={getattr(value, '__qualname__', value)}"
         for name, each in zip(names, pattern, strict=True)
         for label, field in _options_of(type(each)).items()
-        if (value := getattr(each, label)) != field.default
+        # A task has a default of its own for this one.
+        if (value := getattr(each, label)) != field.default or (type(each), label) == (Attention, "window")
     )
     options = tuple(dict.fromkeys(re.sub(" at 0x[0-9a-f]+", "", text) for text in texts))
     with contextlib.suppress(UsageError):
@@ -88,13 +89,20 @@ def find_object(name: str, options: tuple[str, ...], given: Pattern | None) -> P
 
 
 def make_pattern(
-    cell: Any, options: Sequence[str], hidden_size: int, dtype: str, folder: str | None
+    cell: Any,
+    options: Sequence[str],
+    hidden_size: int,
+    dtype: str,
+    folder: str | None,
+    defaults: Mapping[type, dict[str, Any]] | None = None,
 ) -> Pattern:
     """An option goes to each listed cell that has it. `attention.window=64` goes to one kind, and wins."""
     names = listed_cells(cell)
     kinds = {name: find_class(CELLS, name, folder) for name in names}
     fields = {name: _options_of(kind) for name, kind in kinds.items()}
-    values: dict[str, dict[str, Any]] = {name: {"hidden_size": hidden_size} for name in kinds}
+    values: dict[str, dict[str, Any]] = {
+        name: {"hidden_size": hidden_size} | (defaults or {}).get(kind, {}) for name, kind in kinds.items()
+    }
     for name in kinds:
         if fields[name].pop("dtype", None) and dtype != "float32":
             values[name]["dtype"] = dtype

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from seqjax.data.datasets.token_problems import TokenProblem
+from seqjax.data.datasets.token_problems import StateTracking, TokenProblem
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
 from seqjax.models.base import Network
@@ -41,11 +41,14 @@ class TokenRecall(Network):
         is_tied = problem.recalls_tokens and self.stack.output_size == size
         start = nn.initializers.normal(size**-0.5 if is_tied else 1.0)
         embedding = nn.Embed(problem.features, size, embedding_init=start, name="embedding")
+        is_real = jnp.pad(tokens >= 0, [(0, 0), (1, 0)], constant_values=True)
+        # Without a first token to measure from, attention could not tell 111 from 1111.
+        first = jnp.broadcast_to(self.param("start", start, (size,)), (len(tokens), 1, size))
         ys = Recurrent(self.stack, name="recurrent")(
-            embedding(jnp.maximum(tokens, 0)),
-            mask=None if self.stack.is_causal else tokens >= 0,  # Padding follows the answers.
+            jnp.concatenate([first, embedding(jnp.maximum(tokens, 0))], 1),
+            mask=is_real if isinstance(problem, StateTracking) else None,
             deterministic=deterministic,
             implementation=self.implementation,
         )[1]
-        ys = jnp.take_along_axis(ys, problem.positions(tokens)[..., None], 1)
+        ys = jnp.take_along_axis(ys, 1 + problem.positions(tokens)[..., None], 1)
         return ys @ embedding.embedding.T if is_tied else nn.Dense(problem.classes, name="output")(ys)

@@ -35,6 +35,9 @@ class Problem:
     def draw(self, rng: np.random.Generator, count: int, length: int) -> Examples:
         raise NotImplementedError
 
+    def draw_for_training(self, rng: np.random.Generator, count: int, length: int) -> Examples:
+        return self.draw(rng, count, length)
+
     def labels(self, sequence: np.ndarray) -> list[str]:
         """A short text for each step."""
         raise NotImplementedError

@@ -11,7 +11,7 @@ from seqjax.errors import UsageError
 
 PADDING = -1
 
-_GAP_EXPONENT = 0.01
+_GAP_EXPONENT, _LENGTH_EXPONENT = 0.01, -0.5
 
 
 class TokenProblem(Problem):
@@ -135,9 +135,16 @@ class StateTracking(TokenProblem):
 
     recalls_tokens = False
 
-    def draw(self, rng: np.random.Generator, count: int, length: int, above: int = 0) -> Examples:
+    def draw_for_training(self, rng: np.random.Generator, count: int, length: int) -> Examples:
+        """Short rows are likelier, since learning starts from them."""
+        return self.draw(rng, count, length, exponent=_LENGTH_EXPONENT)
+
+    def draw(
+        self, rng: np.random.Generator, count: int, length: int, above: int = 0, exponent: float = 0
+    ) -> Examples:
         tokens, answers = self._draw_whole(rng, count, length)
-        lengths = rng.choice(self._lengths(above, length), (count, 1))
+        weights = np.float_power(choices := self._lengths(above, length), exponent)
+        lengths = rng.choice(choices, (count, 1), p=weights / weights.sum())
         tokens = np.where(np.arange(length) < lengths, tokens, PADDING)
         return Examples(tokens.astype(np.int32), np.take_along_axis(answers, lengths - 1, 1).astype(np.int32))
 

@@ -244,6 +244,11 @@ class Config(DataConfig, ModelConfig):
             )
 
     @property
+    def attention_window(self) -> int:
+        """A longer one learns more slowly, since no gradient reaches the keys of earlier windows."""
+        return self.sequence_length
+
+    @property
     def has_documents(self) -> bool:
         return bool(self.documents or self.document_separator)
 
@@ -299,7 +304,6 @@ class Config(DataConfig, ModelConfig):
         if self.optimizer == "sgd":
             return 0.1 if cell in ("elman", "modern") else 1.0
         # Adam moves every weight by about the rate, so a wider layer's outputs move further.
-        rate = {"elman": 0.003, "modern": 0.003, "lstm": 0.01}.get(cell, 0.006) * min(
-            1, 256 / self.hidden_size
-        )
+        width = 128 if cell == "modern" else 256
+        rate = {"elman": 0.003, "lstm": 0.01}.get(cell, 0.006) * min(1, width / self.hidden_size)
         return float(f"{rate:.2g}")

@@ -102,6 +102,11 @@ class Config(RecurrentTrainingConfig):
         """The length of the test split."""
         return self.test_length or max(self.length, DEFAULTS[self.dataset].test_length or 0)
 
+    @property
+    def attention_window(self) -> int:
+        """All of any sequence, and the start token."""
+        return self.steps_at(self.longest) + 1
+
     def steps_at(self, length: int) -> int:
         return length + self.problem.extra_steps
 

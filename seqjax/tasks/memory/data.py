@@ -15,37 +15,23 @@ from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.named_cells import listed_cells
 from seqjax.tasks.base import Prepared, inheriting, source_run
 from seqjax.tasks.memory.config import COMMAND, Config
-from seqjax.tasks.memory.window import with_window, without_window
 from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.splits import source_of
-from seqjax.training.stored import stored_config
 
 
 @for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     if source := source_run(config, run, COMMAND):
-        config = _inheriting(config, source)
+        config = inheriting(config, source, COMMAND, ("dataset", "vocab_size", "modulus", *LAYER_SETTINGS))
     config = config.with_sizes()
     problem = config.problem
     given = {split: problem.examples(each, f'data["{split}"]') for split, each in data.items()}
     splits = _held_apart(problem, given, data) if "train" in given else _drawn(config) | given
-    longest = max(split.inputs.shape[1] for split in splits.values())
-    config = with_window(
-        config, longest if "train" in given else max(longest, config.steps_at(config.length))
-    )
+    longest = max(split.inputs.shape[1] for split in splits.values()) - problem.extra_steps
+    if longest > config.longest and "attention" in listed_cells(config.cell):  # Its window follows this.
+        config = dataclasses.replace(config, test_length=longest)
     return Prepared(None, splits, {split: source_of(each) for split, each in given.items()}, {}), config
-
-
-def _inheriting(config: Config, source: RunDirectory) -> Config:
-    """A window that covered the other run's sequences is chosen anew for these."""
-    found = inheriting(config, source, COMMAND, ("dataset", "vocab_size", "modulus", *LAYER_SETTINGS))
-    theirs = stored_config(source, Config, COMMAND)
-    if config.cell_options or "attention" not in listed_cells(found.cell):
-        return found
-    return dataclasses.replace(
-        found, cell_options=without_window(found.cell_options, theirs.steps_at(theirs.longest))
-    )
 
 
 def _drawn(config: Config) -> dict[str, Examples]:

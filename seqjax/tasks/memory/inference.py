@@ -10,11 +10,11 @@ import numpy as np
 from seqjax.data.datasets.token_problems import StateTracking
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
+from seqjax.layers import Attention
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.tasks.base import BuiltInModel
 from seqjax.tasks.memory.scoring import in_parts
-from seqjax.tasks.memory.window import shortest_window
 from seqjax.training.metrics import Metrics
 
 _PROBED_ROWS = 64
@@ -72,11 +72,11 @@ class TrainedModel(BuiltInModel):
         # Padding would pass for a part of the sequence.
         lengths = problem.lengths(inputs)
         rows = inputs[lengths == lengths.max(), : lengths.max()][:_PROBED_ROWS]
-        return ProbeInputs(
-            *recurrent_inputs(lambda: self.task.predict(self.params, rows)), problem.labels(rows[0])
-        )
+        stack, params, xs = recurrent_inputs(lambda: self.task.predict(self.params, rows))
+        return ProbeInputs(stack, params, xs, ["^"] * (xs.shape[1] - rows.shape[1]) + problem.labels(rows[0]))
 
     def _note_window(self, *inputs: np.ndarray) -> None:
         steps = max(self.config.problem.lengths(each).max() for each in inputs)
-        if (window := shortest_window(self.config)) and window < steps:
+        windows = [each.window for each in self.config.make_pattern() if isinstance(each, Attention)]
+        if (window := min(windows, default=steps)) < steps:
             _log.warning(f"The run's attention sees the last {window:,} steps, and a sequence has {steps:,}.")

@@ -12,14 +12,12 @@ from scipy import special
 from seqjax.cells.base import Params
 from seqjax.data.datasets.problem import Examples
 from seqjax.data.datasets.token_problems import TokenProblem
-from seqjax.models.named_cells import listed_cells
 from seqjax.models.recall import Recall, TokenRecall
 from seqjax.tasks.base import BuiltInTask
 from seqjax.tasks.memory import data
 from seqjax.tasks.memory.config import COMMAND, PROBLEM_SETTINGS, Config
 from seqjax.tasks.memory.inference import TrainedModel
 from seqjax.tasks.memory.scoring import accuracy_by_length, in_parts
-from seqjax.tasks.memory.window import without_window
 from seqjax.training.metrics import Metrics
 from seqjax.training.splits import count_rows, take
 
@@ -42,15 +40,6 @@ class Task(BuiltInTask):
         basis = {name: run.settings.get(name) for name in PROBLEM_SETTINGS}
         return basis | ({"test_length": None} if basis["test_length"] == basis["length"] else {})
 
-    @classmethod
-    def _reported_settings(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """Attention that sees all of every sequence is one model, whatever their length."""
-        if "attention" not in listed_cells(stored.get("cell")):
-            return stored
-        config = Config.from_stored({name: stored[name] for name in stored.keys() & {*PROBLEM_SETTINGS}})
-        steps = config.steps_at(config.longest)
-        return stored | {"cell_options": without_window(stored["cell_options"], steps)}
-
     def default_config(self) -> Config:
         epoch = self.order.steps_per_epoch if "train" in self.splits else None
         return self.config.with_training_defaults(epoch)
@@ -63,7 +52,7 @@ class Task(BuiltInTask):
         if "train" in self.splits:
             return take(self.splits["train"], self.order.batch(index)[0])
         rng = np.random.default_rng([0, self.config.seed, index])
-        return self.config.problem.draw(rng, self.config.batch_size, self.config.length)
+        return self.config.problem.draw_for_training(rng, self.config.batch_size, self.config.length)
 
     def count_tokens(self, index: int) -> int:
         """With any padding."""

@@ -81,9 +81,10 @@ def test_test_rows_are_longer_than_any_in_training(dataset, step, tmp_path):
 def test_any_problem_tests_at_another_length_within_attentions_window(dataset, extra, tmp_path):
     task = prepared(tmp_path, dataset=dataset, length=10, test_length=300, cell="gru,attention")
     assert [split.inputs.shape[1] for split in task.splits.values()] == [10 + extra, 300 + extra]
-    assert task.config.make_cells()[1].window == 300 + extra
+    assert task.config.make_cells()[1].window == 301 + extra
     given = prepared(tmp_path, dataset=dataset, length=10, cell="attention", cell_options=["window=5"])
-    assert given.config.cell_options == ("window=5",)
+    assert given.config.make_cell().window == 5
+    assert memory.Config(cell=seqjax.Attention(8)).make_cell().window == 256
 
 
 def test_defaults_follow_the_problem_unless_given(tmp_path):
@@ -176,7 +177,7 @@ def test_attention_resumes_and_widens_its_window_for_a_longer_problem(tmp_path):
     result = memory.train(config, tmp_path / "a")
     assert memory.train(config, tmp_path / "a") == result
     model, (inputs, targets) = memory.load(tmp_path / "a"), config.problem.held_out("test", 8)
-    assert model.config.cell_options == ("window=8",)
+    assert model.config.make_cell().window == 9
     assert result["test"]["accuracy"] == np.mean(model.predict(inputs) == targets)
     longer = prepared(tmp_path / "b", init_from=tmp_path / "a", length=20).config
-    assert (longer.cell_options, longer.problem) == (("window=20",), MQAR(4, 12))
+    assert (longer.make_cell().window, longer.problem) == (21, MQAR(4, 12))
