@@ -10,8 +10,7 @@ import numpy as np
 
 from seqjax.cells.shapes import check_size
 
-# GEMMs are efficient from 64 features a head. A narrow layer learns better with several smaller ones.
-_LARGEST_HEAD, _FEWEST_HEADS, _SMALLEST_HEAD = 64, 4, 8
+_LARGEST_DEFAULT_HEAD, _SMALLEST_DEFAULT_HEAD = 64, 8
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], variance: float) -> jax.Array:
@@ -42,11 +41,16 @@ def rms_norm(x: jax.Array, epsilon: float = 1e-6) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
 
 
-def head_shape(features: int, heads: int | None, multiple: int = 1) -> tuple[int, int]:
-    """The number of heads and their size, which is rounded up to hold `features` and to a `multiple`."""
-    if heads is not None:
-        check_size("heads", heads)
-    heads = heads or max(math.ceil(features / _LARGEST_HEAD), min(_FEWEST_HEADS, features // _SMALLEST_HEAD))
+def head_shape(features: int, heads: int | None, multiple: int = 1, fewest: int = 4) -> tuple[int, int]:
+    """The number of heads and their size, which is rounded up to hold `features` and to a `multiple`.
+
+    By default there are `fewest`, or more or fewer so that each has from 8 to 64 features.
+    """
+    if heads is None:
+        heads = max(
+            math.ceil(features / _LARGEST_DEFAULT_HEAD), min(fewest, features // _SMALLEST_DEFAULT_HEAD)
+        )
+    check_size("heads", heads)
     return heads, math.ceil(features / (heads * multiple)) * multiple
 
 

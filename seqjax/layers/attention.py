@@ -64,7 +64,7 @@ class Attention(Layer):
 
     @property
     def head_shape(self) -> tuple[int, int]:
-        return head_shape(self.hidden_size, self.heads, 2)
+        return head_shape(self.hidden_size, self.heads, multiple=2, fewest=1)
 
     def init(self, key: jax.Array, input_size: int) -> AttentionParams:
         check_size("input_size", input_size)

@@ -58,7 +58,7 @@ class GatedDeltaNet(Layer):
     """
 
     hidden_size: int
-    heads: int | None = None  # by default the fewest of size 64 at most
+    heads: int | None = None  # by default 4, or as many as keep their size from 8 to 64
     negative_eigenvalues: bool = False
     conv_width: int = 4
 

@@ -64,7 +64,7 @@ class MLSTM(Layer):
     """
 
     hidden_size: int
-    heads: int | None = None  # by default the fewest of size 64 at most
+    heads: int | None = None  # by default 4, or as many as keep their size from 8 to 64
     expansion: int = 2
     conv_width: int = 4
 

@@ -51,7 +51,7 @@ class Config(RecurrentTrainingConfig):
         at_least=1,
     )
     pairs: int = setting(4, "The key-value pairs of mqar.", at_least=1, at_most=4096)
-    tokens_to_copy: int = setting(8, "The tokens that selective_copying recalls.", at_least=1, at_most=4096)
+    tokens_to_copy: int = setting(4, "The tokens that selective_copying recalls.", at_least=1, at_most=4096)
     vocab_size: int | None = setting(
         None,
         f"The vocabulary's size. Default: {DEFAULTS['mqar'].vocab_size} for mqar, or 8 a pair if that "
@@ -59,7 +59,9 @@ class Config(RecurrentTrainingConfig):
         at_least=4,
         at_most=_MAX_TOKENS,
     )
-    modulus: int = setting(5, "The modulus of modular_arithmetic.", at_least=2, at_most=_MAX_TOKENS)
+    modulus: int = setting(
+        3, "The modulus of modular_arithmetic (published: 5).", at_least=2, at_most=_MAX_TOKENS
+    )
     hidden_size: int = setting(
         Default(_ADDING.hidden_size),
         f"Units in each recurrent layer, and in any embedding. {_FOLLOWS}",
