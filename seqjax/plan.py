@@ -35,7 +35,8 @@ class Choice(NamedTuple):
 
 class Plan(NamedTuple):
     choices: tuple[Choice, ...]
-    whole: tuple[Choice, ...] = ()  # for the layers that a CPU's kernel runs whole, each as a `Stepwise` cell
+    whole: tuple[Choice, ...]  # for the layers that a CPU's kernel runs whole, each as a `Stepwise` cell
+    is_reference: bool
 
     def choice(self, cell: Cell, params: Params, xs: Inputs, context: Context) -> Choice | None:
         use = _use(cell, params, xs, context)
@@ -152,21 +153,17 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
     shapes.check_params(layer, params, "xs", feature_sizes(xs))
     choices: list[Choice] = []
     whole: list[Choice] = []
+    is_reference = call.implementation == "reference"
 
     def run_layer(layer: Layer, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
         first = len(choices)
         result = apply_layer(layer, params, carry, xs, context, run_layer, run_cell)
         is_fused = all(each.implementation == "fused" for each in choices[first:])
         is_random = layer.is_stochastic and context.keys is not None
-        if layer.fuses_whole and is_fused and not is_random and call.implementation != "reference":
+        if layer.fuses_whole and is_fused and not is_random and not is_reference:
             request = Request(Stepwise(layer), *Types.of((params, xs)).tree(), None, context.return_carries)
             if dispatch.fuses_whole(request, has_state=bool(jax.tree.leaves(carry))):
-                checkpoints = call.implementation == "auto" and tuning.has_a_matrix_state(
-                    request.cell, params
-                )
-                whole.append(
-                    Choice(_use(request.cell, params, xs, context), "fused", None, True, checkpoints)
-                )
+                whole.append(_choice(request, context, call.implementation, "fused"))
         return result
 
     def run_cell(cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
@@ -177,7 +174,9 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         shapes.check_leading(f"the output of {type(cell).__name__}", y, tuple(batch), "the batch shape")
         noise, carries, ys = jax.tree.map(lambda x: jax.lax.broadcast(x, (steps,)), (noise, carry, y))
         request = Request(cell, *Types.of((params, xs, noise)).tree(), context.return_carries)
-        choices.append(_choose(_use(cell, params, xs, context), request, call.implementation))
+        choices.append(
+            _choice(request, context, call.implementation, *dispatch.choose(request, call.implementation))
+        )
         return (carries if context.return_carries else carry), ys
 
     def trace(params: Params, xs: Inputs) -> None:
@@ -194,16 +193,19 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
             layer, params, jax.tree.map(jnp.asarray, layer.initial_carry(params, shape[1:])), xs, context
         )
 
-    jax.eval_shape(trace, params, xs)
-    return Plan(*(tuple(dict.fromkeys(each)) for each in (choices, whole)))
+    with dispatch.plain_jax(is_reference):
+        jax.eval_shape(trace, params, xs)
+    return Plan(tuple(dict.fromkeys(choices)), tuple(dict.fromkeys(whole)), is_reference)
 
 
-def _choose(use: Hashable, request: Request, implementation: str) -> Choice:
-    name, note = dispatch.choose(request, implementation)
-    took_the_cpus_kernel = (implementation, name) == ("auto", "fused") and dispatch.uses_the_cpus_kernel()
-    is_a_loop = implementation == "auto" and name != "chunkwise" and not request.return_carries
-    checkpoints = is_a_loop and tuning.has_a_matrix_state(request.cell, request.params)
-    return Choice(use, name, note, name == "scan" or took_the_cpus_kernel, checkpoints)
+def _choice(request: Request, context: Context, asked: str, name: str, note: str | None = None) -> Choice:
+    cell, params, xs = request[:3]
+    took_the_cpus_kernel = (asked, name) == ("auto", "fused") and dispatch.uses_the_cpus_kernel()
+    may_checkpoint = asked == "auto" and name != "chunkwise" and not request.return_carries
+    checkpoints = may_checkpoint and tuning.has_a_matrix_state(cell, params)
+    return Choice(
+        _use(cell, params, xs, context), name, note, name == "scan" or took_the_cpus_kernel, checkpoints
+    )
 
 
 def _use(cell: Cell, params: Params, xs: Inputs, context: Context) -> Hashable:

@@ -185,7 +185,8 @@ def _unroll(
     keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, times)
     start = _starting_carry(layer, params, xs, carry)
     context = Context(mask, resets, keys, options.reverse, options.return_carries)
-    carry, ys = _run_layer(plan, options, layer, params, start, xs, context)
+    with dispatch.plain_jax(plan.is_reference):
+        carry, ys = _run_layer(plan, options, layer, params, start, xs, context)
 
     def move_time_back(tree: Any) -> Any:
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), tree)

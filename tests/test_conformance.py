@@ -78,6 +78,7 @@ FURTHER = [
     ("lru", "associative"),
     ("mamba", "chunkwise"),
     ("mamba", "scan"),
+    ("mlstm", "reference"),
 ]
 every_cell = pytest.mark.parametrize("cell", CELLS.values(), ids=CELLS)
 seeds = st.integers(0, 2**31)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from seqjax.cells import Elman, marks
+from seqjax.cells import Elman
 from seqjax.cells.base import Params
 from seqjax.cells.gates import GateParams
 from seqjax.cells.lookup import Lookup
@@ -27,6 +27,8 @@ from seqjax.kernels.fused import gpu
 from seqjax.kernels.interface import Options, Request, Run, Steps
 
 _log = logging.getLogger(__name__)
+# True while a layer is traced for "reference", which uses no kernel even outside its cells.
+plain_jax = jax.make_user_context(False)
 
 
 class Implementation(NamedTuple):
@@ -158,7 +160,7 @@ def runs_by_rows(arrays: Any) -> bool:
     is_plain = all(
         x.dtype == np.float32 and not any(map(jax.export.is_symbolic_dim, x.shape)) for x in leaves
     )
-    return is_plain and uses_the_cpus_kernel() and not marks.inspecting.value and not load_error("fused")
+    return is_plain and uses_the_cpus_kernel() and not plain_jax.value and not load_error("fused")
 
 
 def runs_matrix_state(carry: Any, form: MatrixForm) -> bool:

@@ -43,6 +43,10 @@ def default_device() -> Any:
     return jax.local_devices(backend=default_platform())[0]
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def should_fuse(cell: Cell, params: Params, steps: int, batch_size: int) -> bool:
     """Whether the fused kernel is faster than the scan on a CPU."""
     # The kernel's vectors run across units, and the scan's across the batch too.
@@ -62,7 +66,7 @@ def should_chunk(steps: int) -> bool:
 
 def should_fuse_pointwise(steps: int, batch_size: int) -> bool:
     """The kernel gives a row to one thread, where XLA shares it out at about half the speed."""
-    return steps * batch_size >= 256 and 2 * batch_size > (os.cpu_count() or 1)
+    return steps * batch_size >= 256 and 2 * batch_size > usable_cores()
 
 
 def has_a_matrix_state(cell: Cell, params: Params) -> bool:

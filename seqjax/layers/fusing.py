@@ -31,7 +31,11 @@ class _Part(Layer):
     owner: tuple[Layer]
     carry: Types | None  # of one row
 
-    is_causal, is_stochastic, fuses_whole = True, False, True
+    is_causal, fuses_whole = True, True
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.carry is not None and self.owner[0].is_stochastic
 
     @property
     def output_size(self) -> Sizes:

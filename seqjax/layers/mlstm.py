@@ -20,7 +20,7 @@ from seqjax.cells.parts import (
     split_heads,
     uniform,
 )
-from seqjax.cells.shapes import check_size
+from seqjax.cells.shapes import check_size, zero_padding
 from seqjax.layers.causal_conv import CausalConv, ConvParams
 from seqjax.layers.fusing import pointwise, stepwise
 
@@ -138,10 +138,11 @@ class MLSTM(Layer):
         i, f = jnp.split(add_bias(jnp.concatenate([q, k, v], -1) @ params.w_gates, params.bias), 2, -1)
         log_f = jax.nn.log_sigmoid(f)
         before, m = _stabilisers(carry[1], log_f, i, context)
+        input_gate = jnp.exp(zero_padding(context.mask, i - m[1:]))
         k, v = (split_heads(x, self.cell.heads) for x in (k, v))
         form = {
             "query": q,
-            "key": merge_heads(k * (jnp.exp(i - m[1:]) * self.cell.key_size**-0.5)[..., None]),
+            "key": merge_heads(k * (input_gate * self.cell.key_size**-0.5)[..., None]),
             "value": merge_heads(jnp.concatenate([v, jnp.ones_like(v[..., :1])], -1)),
             "log_decay": log_f + before - m[1:],
         }

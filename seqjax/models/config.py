@@ -156,6 +156,13 @@ class RecurrentConfig(PrecisionConfig):
         """Unless --cell_options gives one. A task that knows its sequences' length overrides it."""
         return Attention.window
 
+    def layer_settings(self) -> dict[str, Any]:
+        """Those that give these very layers to another task, whose default window may differ."""
+        values = {name: getattr(self, name) for name in LAYER_SETTINGS}
+        if not self.cell_object and self.make_pattern() != self._named_pattern(self.hidden_size, {}):
+            values["cell_options"] = (f"window={self.attention_window}", *self.cell_options)
+        return values
+
     def cell_outputs(self) -> Outputs | None:
         """What a run stores of the cells that are not built in."""
         if all(name in BY_NAME for name in listed_cells(self.cell)):
@@ -216,7 +223,9 @@ class RecurrentConfig(PrecisionConfig):
         size = hidden_size or self.hidden_size or 1  # A task may leave the width to its data.
         if self.cell_object:
             return tuple(dataclasses.replace(cell, hidden_size=size) for cell in self.cell_object)
-        defaults = {Attention: {"window": self.attention_window}}
+        return self._named_pattern(size, {Attention: {"window": self.attention_window}})
+
+    def _named_pattern(self, size: int, defaults: Mapping[type, dict[str, Any]]) -> Pattern:
         return named_cells.make_pattern(
             self.cell, self.cell_options, size, self.dtype, self.cell_folder, defaults
         )

@@ -55,7 +55,8 @@ def describe(cell: Any) -> tuple[str, tuple[str, ...]]:
         for name, each in zip(names, pattern, strict=True)
         for label, field in _options_of(type(each)).items()
         # A task has a default of its own for this one.
-        if (value := getattr(each, label)) != field.default or (type(each), label) == (Attention, "window")
+        if (value := getattr(each, label)) != field.default
+        or (isinstance(each, Attention) and label == "window")
     )
     options = tuple(dict.fromkeys(re.sub(" at 0x[0-9a-f]+", "", text) for text in texts))
     with contextlib.suppress(UsageError):
@@ -100,10 +101,14 @@ def make_pattern(
     names = listed_cells(cell)
     kinds = {name: find_class(CELLS, name, folder) for name in names}
     fields = {name: _options_of(kind) for name, kind in kinds.items()}
-    values: dict[str, dict[str, Any]] = {
-        name: {"hidden_size": hidden_size} | (defaults or {}).get(kind, {}) for name, kind in kinds.items()
-    }
-    for name in kinds:
+    values: dict[str, dict[str, Any]] = {name: {"hidden_size": hidden_size} for name in kinds}
+    for name, kind in kinds.items():
+        for base, own in (defaults or {}).items():
+            # A subclass that declares another default keeps it.
+            if issubclass(kind, base):
+                values[name] |= {
+                    label: x for label, x in own.items() if getattr(kind, label) == getattr(base, label)
+                }
         if fields[name].pop("dtype", None) and dtype != "float32":
             values[name]["dtype"] = dtype
     try:

@@ -14,6 +14,7 @@ import jax
 
 from seqjax import __version__
 from seqjax.errors import UsageError
+from seqjax.kernels.tuning import usable_cores
 from seqjax.settings import Section, Settings, setting
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
@@ -113,18 +114,14 @@ def describe_machine(devices: Sequence[Any]) -> dict[str, Any]:
             }
             for device in devices
         ],
-        "host": {"system": platform.system(), "architecture": platform.machine(), "cores": _cores()},
+        "host": {"system": platform.system(), "architecture": platform.machine(), "cores": usable_cores()},
         "versions": versions,
     }
 
 
 def processor_fingerprint() -> str:
     """What XLA's machine code depends on. It divides its loops by the number of cores."""
-    return f"{platform.machine()} {_processor()} {_cpu_info('flags|Features')} {_cores()}"
-
-
-def _cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{platform.machine()} {_processor()} {_cpu_info('flags|Features')} {usable_cores()}"
 
 
 def _processor() -> str:

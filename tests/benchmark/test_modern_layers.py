@@ -42,8 +42,8 @@ def test_each_listed_cell_is_a_case_with_the_options_that_it_has():
         (seqjax.RGLRU(16), 2 * 4 * 4 * 4),
         (seqjax.SLSTM(16), 4 * (16 * 16 + 4 * 4 * 4)),
         (seqjax.Mamba(16), 32 * (3 * 16 + 4 + (1 + 2 * 16) + 1)),
-        (seqjax.MLSTM(16), 32 * (3 * 16 + 4 + 3 * 4 + 3 * 2)),
-        (seqjax.GatedDeltaNet(16), 16 * (5 * 16 + 3 * 4 + 2)),
+        (seqjax.MLSTM(16), 32 * (3 * 16 + 4 + 3 * 4 + 3 * 8)),
+        (seqjax.GatedDeltaNet(16), 16 * (5 * 16 + 3 * 4 + 4)),
         (seqjax.Block(seqjax.LRU(16), expansion=2), 4 * 16 * 16 + 3 * 16 * 32),
     ],
     ids=lambda value: type(value).__name__,
@@ -101,4 +101,4 @@ def test_a_runs_layers_are_timed_without_their_blocks(text_file, tmp_path):
     lm.train(config(train=text_file, steps=1, cell="rglru,attention", block=True), tmp_path)
     settings = {"passes": "training", "implementation": "auto", "peers": (), "repeats": 1}
     rows = benchmark.run(benchmark.Config(workdir=tmp_path, **settings))["rows"]
-    assert [row["cell"] for row in rows if row["seconds"] > 0] == ["attention", "rglru"]
+    assert [row["cell"] for row in rows if row["seconds"] > 0] == ["attention window=16", "rglru"]

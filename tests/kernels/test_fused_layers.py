@@ -220,7 +220,7 @@ def test_only_a_layer_that_allows_it_is_fused_whole(fuses_whole):
 @pytest.mark.parametrize("name", ["Mamba", "MLSTM", "GatedDeltaNet", "Attention"])
 def test_a_block_leaves_xla_no_product(name, monkeypatch):
     """With so many steps, its projections and its MLP are fused too."""
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("seqjax.kernels.tuning.usable_cores", lambda: 2)
     layer = seqjax.Block(getattr(seqjax, name)(12), final_norm=True)
     p = problem(layer, steps=70, scale=0.3)
     inputs, options = (p.params, p.xs), {"mask": p.mask, "resets": p.resets}
@@ -228,4 +228,24 @@ def test_a_block_leaves_xla_no_product(name, monkeypatch):
         with_gradients(layer, inputs, implementation=x, **options) for x in ("auto", "reference")
     )
     assert error(found, expected) < 2e-5
+    assert not any(calls(lambda x: seqjax.unroll(layer, *x, implementation="reference"), inputs).values())
     assert "dot_general" not in jax.jit(lambda x: with_gradients(layer, x, **options)).lower(inputs).as_text()
+
+
+@dataclasses.dataclass(frozen=True)
+class InParts(Centred):
+    def apply_sequence(self, params, carry, xs, context, run):
+        return seqjax.layers.stepwise(run, self._cell, params[0], carry, xs)
+
+    def _cell(self, params, carry, xs, context, run):
+        return run(self.cell, params, carry, xs)
+
+
+def test_a_fused_part_keeps_its_noise():
+    p = problem(layer := InParts(cell=seqjax.ZoneoutLSTM(4)))
+    noisy, expected = (
+        seqjax.unroll(layer, *p.inputs, key=jax.random.key(0), implementation=x)
+        for x in ("auto", "reference")
+    )
+    assert_close(noisy, expected)
+    assert error(seqjax.unroll(layer, *p.inputs), expected) > 0.01

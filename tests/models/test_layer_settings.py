@@ -45,7 +45,11 @@ def test_the_depth_follows_the_cells_unless_it_is_given():
     ("cells", "name", "options"),
     [
         ([LSTM(8), Attention(8, window=3)], "lstm,attention", ("attention.window=3",)),
-        ([Attention(8), Attention(8, window=3)], "<Attention>,<Attention>", ("attention.window=3",)),
+        (
+            [Attention(8), Attention(8, window=3)],
+            "<Attention>,<Attention>",
+            ("attention.window=256", "attention.window=3"),
+        ),
         ([own_layers.Smoothed(8, 2.0)], "tests.models.own_layers:Smoothed", ("gain=2.0",)),
     ],
 )
@@ -110,3 +114,10 @@ def test_an_own_layer_in_a_list_needs_trust_and_must_not_change(cli, text_file, 
     code.write_text(code.read_text().replace("self.gain * xs", "self.gain + xs"))
     assert "has changed since" in afresh(*evaluate, "--trust_code")[2]
     del sys.modules["my_layers"]
+
+
+@pytest.mark.parametrize(("options", "window"), [((), 20), (("heads=2",), 20), (("window=256",), 256)])
+def test_a_language_models_window_is_its_bptt_length_and_passes_to_another_task(options, window):
+    config = lm.Config(cell="gru,attention", cell_options=options, sequence_length=20)
+    assert config.make_cells()[1].window == window
+    assert RecurrentConfig(**config.layer_settings()).make_cells() == config.make_cells()

@@ -29,7 +29,7 @@ def runs(tmp_path):
         (run := tmp_path / "".join(map(str, place))).mkdir()
         length = 20 + problem
         own = {"cell": CELLS[cell], "dataset": PROBLEMS[problem], "learning_rate": RATES[rate], "seed": seed}
-        own |= {"length": length, "test_length": length, "cell_options": [f"window={length}"] * cell}
+        own |= {"length": length, "test_length": length}
         (run / "run.json").write_text(
             json.dumps(record | {"settings": record["settings"] | own, "parameters": 9})
         )

@@ -109,7 +109,7 @@ def _with_settings_of(source: lm.TrainedModel, config: Config) -> Config:
     values = {name: getattr(source.config, name) for name in ("tokenizer", "vocab_size", "embedding_size")}
     values |= {"lowercase": False, "one_hot": False, "vectors": None, "hub_model": None}
     if config.model == source.config.model == "rnn":
-        values |= {name: getattr(source.config, name) for name in LAYER_SETTINGS}
+        values |= source.config.layer_settings()
         values |= {"bidirectional": True} if source.config.objective == "masked" else {}
     return config.inheriting(str(config.init_from), values)
 

@@ -12,7 +12,6 @@ from seqjax.data.splits import SplitKeys
 from seqjax.data.text.pairs import Pairs
 from seqjax.memory import check_fits
 from seqjax.models.config import LAYER_SETTINGS
-from seqjax.models.named_cells import listed_cells
 from seqjax.tasks.base import Prepared, inheriting, source_run
 from seqjax.tasks.memory.config import COMMAND, Config
 from seqjax.training.reading_once import for_any_width
@@ -27,10 +26,10 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
     config = config.with_sizes()
     problem = config.problem
     given = {split: problem.examples(each, f'data["{split}"]') for split, each in data.items()}
-    splits = _held_apart(problem, given, data) if "train" in given else _drawn(config) | given
-    longest = max(split.inputs.shape[1] for split in splits.values()) - problem.extra_steps
-    if longest > config.longest and "attention" in listed_cells(config.cell):  # Its window follows this.
+    longest = max((each.inputs.shape[1] - problem.extra_steps for each in given.values()), default=0)
+    if longest > config.longest:  # Attention's window follows it.
         config = dataclasses.replace(config, test_length=longest)
+    splits = _held_apart(problem, given, data) if "train" in given else _drawn(config) | given
     return Prepared(None, splits, {split: source_of(each) for split, each in given.items()}, {}), config
 
 

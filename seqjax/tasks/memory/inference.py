@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.data.datasets.token_problems import StateTracking
+from seqjax.data.datasets.token_problems import StateTracking, TokenProblem
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
 from seqjax.layers import Attention
@@ -76,7 +76,8 @@ class TrainedModel(BuiltInModel):
         return ProbeInputs(stack, params, xs, ["^"] * (xs.shape[1] - rows.shape[1]) + problem.labels(rows[0]))
 
     def _note_window(self, *inputs: np.ndarray) -> None:
-        steps = max(self.config.problem.lengths(each).max() for each in inputs)
+        problem = self.config.problem
+        steps = max(problem.lengths(each).max() for each in inputs) + isinstance(problem, TokenProblem)
         windows = [each.window for each in self.config.make_pattern() if isinstance(each, Attention)]
         if (window := min(windows, default=steps)) < steps:
             _log.warning(f"The run's attention sees the last {window:,} steps, and a sequence has {steps:,}.")

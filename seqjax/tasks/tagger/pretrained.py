@@ -8,7 +8,6 @@ import numpy as np
 from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
 from seqjax.data.text.vocabulary import numbered
 from seqjax.errors import UsageError
-from seqjax.models.config import LAYER_SETTINGS
 from seqjax.models.language_model import LanguageModel
 from seqjax.tasks import lm
 from seqjax.tasks.tagger.config import Config
@@ -27,7 +26,7 @@ def adopt_settings(config: Config, source: lm.TrainedModel) -> Config:
         )
     values: dict[str, object] = {"vectors": None}
     if gives_layers(source):
-        values |= {name: getattr(source.config, name) for name in LAYER_SETTINGS}
+        values |= source.config.layer_settings()
         values |= {"bidirectional": True} if source.config.objective == "masked" else {}
     return config.inheriting(str(config.init_from), values)
 

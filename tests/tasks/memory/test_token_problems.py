@@ -77,7 +77,7 @@ def test_test_rows_are_longer_than_any_in_training(dataset, step, tmp_path):
     }
 
 
-@pytest.mark.parametrize(("dataset", "extra"), [("adding", 0), ("copying", 20), ("selective_copying", 8)])
+@pytest.mark.parametrize(("dataset", "extra"), [("adding", 0), ("copying", 20), ("selective_copying", 4)])
 def test_any_problem_tests_at_another_length_within_attentions_window(dataset, extra, tmp_path):
     task = prepared(tmp_path, dataset=dataset, length=10, test_length=300, cell="gru,attention")
     assert [split.inputs.shape[1] for split in task.splits.values()] == [10 + extra, 300 + extra]
@@ -85,6 +85,13 @@ def test_any_problem_tests_at_another_length_within_attentions_window(dataset, e
     given = prepared(tmp_path, dataset=dataset, length=10, cell="attention", cell_options=["window=5"])
     assert given.config.make_cell().window == 5
     assert memory.Config(cell=seqjax.Attention(8)).make_cell().window == 256
+
+
+def test_only_training_favours_short_rows():
+    rng, problem = np.random.default_rng(0), Parity()
+    for draw, weights in ((problem.draw_for_training, [1, 2**-0.5, 3**-0.5, 0.5]), (problem.draw, [1] * 4)):
+        counts = np.bincount(problem.lengths(draw(rng, 20_000, 4).inputs))[1:]
+        np.testing.assert_allclose(counts / 20_000, np.divide(weights, sum(weights)), atol=0.01)
 
 
 def test_defaults_follow_the_problem_unless_given(tmp_path):
@@ -101,7 +108,7 @@ def test_defaults_follow_the_problem_unless_given(tmp_path):
     [
         ({"dataset": "mqar", "length": 15}, "--length of at least 16"),
         ({"dataset": "mqar", "vocab_size": 9}, "--vocab_size of at least 10"),
-        ({"dataset": "selective_copying", "length": 7}, "--tokens_to_copy=8 is more"),
+        ({"dataset": "selective_copying", "length": 3}, "--tokens_to_copy=4 is more"),
         ({"dataset": "parity", "min_length": 41}, "no row has a length"),
         ({"test_length": 99}, "at least --length=100"),
         ({"dataset": "modular_arithmetic", "length": 5, "test_length": 6}, "no row is that long"),

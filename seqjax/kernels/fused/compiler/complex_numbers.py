@@ -53,7 +53,11 @@ def on_pairs(rows: int, fixed_inputs: int, closed: Any, *arguments: Any) -> list
 def _apply(eqn: Any, operands: list[Any]) -> list[Any]:
     name, params = eqn.primitive.name, dict(eqn.params)
     if "preferred_element_type" in params:
-        params["preferred_element_type"] = jnp.dtype(jnp.float32)
+        # Mixed precision leaves complex products exact.
+        params |= {
+            "preferred_element_type": jnp.dtype(jnp.float32),
+            "precision": (jax.lax.Precision.HIGHEST,) * 2,
+        }
 
     def bind(*arrays: Any) -> Any:
         return eqn.primitive.bind(*arrays, **params)
