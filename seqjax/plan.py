@@ -161,7 +161,8 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         is_fused = all(each.implementation == "fused" for each in choices[first:])
         is_random = layer.is_stochastic and context.keys is not None
         if layer.fuses_whole and is_fused and not is_random and not is_reference:
-            request = Request(Stepwise(layer), *Types.of((params, xs)).tree(), None, context.return_carries)
+            params, xs = Types.of((params, xs)).tree()
+            request = Request(Stepwise(layer), params, xs, None, context.return_carries)
             if dispatch.fuses_whole(request, has_state=bool(jax.tree.leaves(carry))):
                 whole.append(_choice(request, context, call.implementation, "fused"))
         return result
@@ -173,7 +174,8 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         _, y = take_step(cell, params, carry, cell.project(params, x), noise)
         shapes.check_leading(f"the output of {type(cell).__name__}", y, tuple(batch), "the batch shape")
         noise, carries, ys = jax.tree.map(lambda x: jax.lax.broadcast(x, (steps,)), (noise, carry, y))
-        request = Request(cell, *Types.of((params, xs, noise)).tree(), context.return_carries)
+        params, xs, noise = Types.of((params, xs, noise)).tree()
+        request = Request(cell, params, xs, noise, context.return_carries)
         choices.append(
             _choice(request, context, call.implementation, *dispatch.choose(request, call.implementation))
         )

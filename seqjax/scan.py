@@ -245,7 +245,7 @@ def _run_layer(
             after, outputs = _load("fused")(
                 cell, params, start, plain, _with_checkpoints(options, choice, xs)
             )
-        return (outputs.carries if options.return_carries else after)[0], outputs.ys
+        return (outputs.carries or after)[0], outputs.ys
 
     return _by_platform(whole, in_parts)
 

@@ -57,15 +57,18 @@ class LRU(Cell):
         size, states, keys = self.hidden_size, self.state_size or self.hidden_size, jax.random.split(key, 4)
         u, v = jax.random.uniform(keys[0], (2, states), jnp.float32, 1e-6)  # A zero has no logarithm.
         squared_radius = self.r_min**2 + u * (self.r_max**2 - self.r_min**2)
+        b_real, b_imag = no_decay(tuple(normal(keys[1], (2, input_size, states), 1 / (2 * input_size))))
+        c_real, c_imag = normal(keys[2], (2, states, size), 1 / states)
+        d_shape, d_variance = ((size,), 1.0) if input_size == size else ((input_size, size), 1 / input_size)
         return LRUParams(
             jnp.log(-0.5 * jnp.log(squared_radius)),
             jnp.log(self.max_phase * v),
             0.5 * jnp.log1p(-squared_radius),
-            *no_decay(tuple(normal(keys[1], (2, input_size, states), 1 / (2 * input_size)))),
-            *normal(keys[2], (2, states, size), 1 / states),
-            normal(keys[3], (size,), 1)
-            if input_size == size
-            else normal(keys[3], (input_size, size), 1 / input_size),
+            b_real,
+            b_imag,
+            c_real,
+            c_imag,
+            normal(keys[3], d_shape, d_variance),
         )
 
     def initial_carry(self, params: LRUParams, batch_shape: tuple[int, ...] = ()) -> jax.Array:

@@ -69,9 +69,9 @@ class Attention(Layer):
     def init(self, key: jax.Array, input_size: int) -> AttentionParams:
         check_size("input_size", input_size)
         channels, keys = int(np.prod(self.head_shape)), jax.random.split(key, 4)
+        w_query, w_key, w_value = (uniform(key, (input_size, channels), input_size) for key in keys[:3])
         return AttentionParams(
-            *(uniform(key, (input_size, channels), input_size) for key in keys[:3]),
-            uniform(keys[3], (channels, self.hidden_size), channels),
+            w_query, w_key, w_value, uniform(keys[3], (channels, self.hidden_size), channels)
         )
 
     def initial_carry(self, params: AttentionParams, batch_shape: tuple[int, ...] = ()) -> Cache:
@@ -122,7 +122,8 @@ class Attention(Layer):
             age = (position[..., None] - 1 - slots) % window
             is_empty = ((start >= 0)[..., None] & (age >= position[..., None]))[..., None]
             index = count[..., None] + window - 1 - age
-            return Cache(*(jnp.where(is_empty, 0, _take(x, index)) for x in (k, v)), position)
+            keys, values = (jnp.where(is_empty, 0, _take(x, index)) for x in (k, v))
+            return Cache(keys, values, position)
 
         if context.return_carries:
             after = jax.vmap(cache, -1)(count[..., 1:], start[..., 1:], positions[..., 1:])

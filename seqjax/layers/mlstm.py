@@ -98,15 +98,18 @@ class MLSTM(Layer):
     def init(self, key: jax.Array, input_size: int) -> MLSTMParams:
         check_size("input_size", input_size)
         channels, heads, keys = self.conv.hidden_size, self.cell.heads, jax.random.split(key, 7)
-        shapes = (self.conv_width, channels), (channels,)
+        w_input, w_gate = (normal(key, (input_size, channels), 2 / (5 * input_size)) for key in keys[:2])
+        kernel = uniform(keys[2], (self.conv_width, channels), self.conv_width)
         return MLSTMParams(
-            *(normal(key, (input_size, channels), 2 / (5 * input_size)) for key in keys[:2]),
-            ConvParams(*(uniform(key, s, self.conv_width) for key, s in zip(keys[2:4], shapes, strict=True))),
+            w_input,
+            w_gate,
+            ConvParams(kernel, uniform(keys[3], (channels,), self.conv_width)),
             normal(keys[4], (3, channels // _BLOCK, _BLOCK, _BLOCK), 2 / (5 * self.hidden_size)),
             jnp.zeros((3 * channels, 2 * heads), jnp.float32),
             jnp.concatenate([normal(keys[5], (heads,), 0.01), jnp.linspace(3, 6, heads, dtype=jnp.float32)]),
             MemoryParams(
-                *(jnp.ones(channels, jnp.float32) for _ in range(2)),
+                jnp.ones(channels, jnp.float32),
+                jnp.ones(channels, jnp.float32),
                 # The paper's deviation is 2 / √H over the number of blocks, which is taken to be four.
                 normal(keys[6], (channels, self.hidden_size), 1 / (4 * self.hidden_size)),
             ),

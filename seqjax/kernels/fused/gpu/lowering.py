@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.kernels.fused.call import Call, Flags
+from seqjax.kernels.fused.call import CellCall, Flags
 from seqjax.kernels.fused.compiler import weights
 from seqjax.kernels.fused.compiler.graph import Node, View
 from seqjax.kernels.fused.compiler.program import as_words, from_words
@@ -24,7 +24,7 @@ class Group:
     """A call without its group axes. Here sequences are `[T, N, width]`, and states `[N, width]`."""
 
     def __init__(
-        self, call: Call, program: GpuStep, operands: Sequence[Any], mesh: Any, interpret: Any
+        self, call: CellCall, program: GpuStep, operands: Sequence[Any], mesh: Any, interpret: Any
     ) -> None:
         self._call, self._program, self._operands = call, program, operands
         self._run_loop = functools.partial(run_loop, mesh=mesh, interpret=interpret)
