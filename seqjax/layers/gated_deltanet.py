@@ -122,9 +122,8 @@ class GatedDeltaNet(Layer):
     ) -> tuple[GatedDeltaNetCarry, jax.Array]:
         earlier, form = stepwise(run, self._matrix_form, params, carry.conv, xs)
         state, read = run(self.cell, params.cell.gain, carry.state, form)
-        return GatedDeltaNetCarry(earlier, state), pointwise(
-            run, self._output, params, {"x": xs, "read": read}
-        )
+        ys = pointwise(run, self._output, params, {"x": xs, "read": read})
+        return GatedDeltaNetCarry(earlier, state), ys
 
     def _matrix_form(
         self, params: GatedDeltaNetParams, carry: jax.Array, xs: jax.Array, context: Context, run: Runner

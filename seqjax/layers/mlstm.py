@@ -127,9 +127,8 @@ class MLSTM(Layer):
     ) -> tuple[MLSTMCarry, jax.Array]:
         (earlier, m), (form, others) = stepwise(run, self._matrix_form, params, (carry.conv, carry.m), xs)
         state, read = run(self.cell, params.bias, carry.state, form)
-        return MLSTMCarry(earlier, state, m), pointwise(
-            run, self._output, params, others | {"x": xs, "read": read}
-        )
+        ys = pointwise(run, self._output, params, others | {"x": xs, "read": read})
+        return MLSTMCarry(earlier, state, m), ys
 
     def _matrix_form(
         self, params: MLSTMParams, carry: Any, xs: jax.Array, context: Context, run: Runner

@@ -40,10 +40,8 @@ class RecurrentBackbone(nn.Module):
     ) -> tuple[Carry, jax.Array]:
         carries, weight_dropout = [], regularizers.weight_dropout if regularizers else 0.0
         for index, recurrent in enumerate(self.recurrent):
-            dropped, drops_weights = (
-                xs,
-                weight_dropout and has_recurrent_weights(recurrent.layer, xs.shape[-1]),
-            )
+            dropped = xs
+            drops_weights = weight_dropout and has_recurrent_weights(recurrent.layer, xs.shape[-1])
             if index and regularizers:
                 dropped = regularizers.drop_features(
                     self.make_rng("dropout"), xs, regularizers.hidden_dropout
