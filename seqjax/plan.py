@@ -164,7 +164,8 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
             params, xs = Types.of((params, xs)).tree()
             request = Request(Stepwise(layer), params, xs, None, context.return_carries)
             if dispatch.fuses_whole(request, has_state=bool(jax.tree.leaves(carry))):
-                whole.append(_choice(request, context, call.implementation, "fused"))
+                asked = call.implementation if choices[first:] else "auto"  # A name is for cells.
+                whole.append(_choice(request, context, asked, "fused"))
         return result
 
     def run_cell(cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
