@@ -65,6 +65,27 @@ def test_noise_and_convolutions_follow_a_sharded_batch(axis_type):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize(
+    ("axis_type", "is_padded"),
+    [(AxisType.Auto, True), (AxisType.Explicit, False), (AxisType.Explicit, True)],
+    ids=str,
+)
+def test_the_modern_layers_follow_a_sharded_batch(axis_type, is_padded):
+    layer = seqjax.Stack([seqjax.Block(seqjax.Attention(4, window=3)), seqjax.MLSTM(4), seqjax.LRU(3)])
+    params, mesh = problem(layer).params, jax.make_mesh((4,), ("data",), (axis_type,))
+
+    @jax.grad
+    def run(params, xs, mask, resets):
+        flags = {"mask": mask, "resets": resets} if is_padded else {}
+        return jnp.sum(seqjax.unroll(layer, params, xs, **flags)[1] ** 2)
+
+    expected, rows = jax.jit(run)(params, *ROWS), jax.device_put(ROWS, NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(run).lower(params, *rows).compile()
+        assert_close(compiled(params, *rows), expected, 1e-3)
+    assert "all-gather" not in compiled.as_text()
+
+
 @pytest.mark.parametrize("implementation", ["reference", "scan", "auto"])
 def test_inside_shard_map(implementation, expected):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))

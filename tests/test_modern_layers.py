@@ -279,3 +279,12 @@ def test_a_parallel_form_that_a_layer_lacks_is_refused(name):
         UsageError, match=f'"{implementation}" cannot run this call: .* no method linear_form'
     ):
         unroll(LAYERS[name], *problem(LAYERS[name]).inputs, implementation=implementation)
+
+
+@pytest.mark.slow
+def test_mlstm_is_exported_for_any_length():
+    layer, xs = MLSTM(4), np.random.default_rng(0).standard_normal((2, 9, 3), np.float32)
+    params = layer.init(jax.random.key(0), 3)
+    run = jax.jit(lambda xs: unroll(layer, params, xs)[1])
+    exported = jax.export.export(run)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("2,t,3"), np.float32))
+    assert_close(exported.call(xs), run(xs))

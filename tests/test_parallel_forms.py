@@ -214,3 +214,20 @@ def test_any_batch_shape_and_length(name, batch_shape, steps):
     assert_close(
         rows(result), by_hand(cell, (params, *rows((xs, carry))), *rows((mask, resets)), reverse), 1e-4
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Changed(Memory):
+    log_decay: object = None
+
+    def matrix_form(self, params, projected):
+        form = super().matrix_form(params, projected)
+        return form._replace(log_decay=self.log_decay and self.log_decay(form.log_decay))
+
+
+def test_a_decay_may_be_left_out_but_not_its_last_axis():
+    (params, xs, carry), *_ = draw(Memory(), (HEADS,), steps=5)
+    expected = seqjax.unroll(Memory(), params, xs | {"log_decay": 0 * xs["log_decay"]}, carry)
+    assert_close(seqjax.unroll(Changed(), params, xs, carry), expected)
+    with pytest.raises(ValueError, match="the log_decay of Changed has shape"):
+        seqjax.unroll(Changed(log_decay=lambda x: x[..., 0]), params, xs, carry)

@@ -17,7 +17,7 @@ class MatrixForm(NamedTuple):
     query: jax.Array  # [..., heads, K]
     key: jax.Array  # [..., heads, K]
     value: jax.Array  # [..., heads, V]
-    log_decay: jax.Array  # [..., heads, 1], or [..., heads, K] for a decay of each key's own; at most 0
+    log_decay: Any = None  # at most 0: [..., heads, 1], or [..., heads, K] for a decay of each key's own
     beta: jax.Array | None = None  # [..., heads, 1], for the delta rule
 
 
@@ -45,13 +45,20 @@ class MatrixCell(Cell):
         if getattr(carry, "ndim", 0) < 3:
             raise ValueError(f"the carry of {cell} must be one array [..., heads, K, V]")
         *_, heads, keys, values = carry.shape
+        if form.log_decay is None:
+            form = form._replace(log_decay=jnp.zeros_like(form.key[..., :1]))
         for name, x, sizes in zip(
             form._fields, form, ([keys], [keys], [values], [1, keys], [1]), strict=True
         ):
-            if x is not None and (x.shape[-2:-1] not in [(heads,), (1,)] or x.shape[-1] not in sizes):
+            if x is not None and (
+                x.ndim != form.query.ndim
+                or x.shape[-2:-1] not in [(heads,), (1,)]
+                or x.shape[-1] not in sizes
+            ):
                 raise ValueError(
                     f"the {name} of {cell} has shape {x.shape}; expected [..., {heads}, "
-                    f"{' or '.join(map(str, sizes))}], for a carry of shape {carry.shape}"
+                    f"{' or '.join(map(str, sizes))}], with all its batch axes, for a carry of shape "
+                    f"{carry.shape}"
                 )
         leading = jnp.broadcast_shapes((heads,), *(x.shape[:-1] for x in jax.tree.leaves(form)))
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (*leading, x.shape[-1])).astype(carry.dtype), form)

@@ -87,7 +87,10 @@ def where_rows(rows: jax.Array, chosen: Any, otherwise: Any) -> Any:
                 f"carry holds an array of shape {jnp.shape(b)}; with masks or resets, "
                 f"each must start with the batch shape {rows.shape}"
             )
-        return jnp.where(jnp.expand_dims(rows, range(rows.ndim, jnp.ndim(b))), a, b)
+        flags = jnp.expand_dims(rows, range(rows.ndim, jnp.ndim(b)))
+        if flags.shape == jnp.shape(b):  # Explicit sharding reaches these only through a broadcast or a sum.
+            a, b = (x + jnp.zeros_like(flags, jnp.result_type(x)) for x in (a, b))
+        return jnp.where(flags, a, b)
 
     return jax.tree.map(select, chosen, otherwise)
 

@@ -177,7 +177,7 @@ def _stabilisers(
     A span of steps maps m to `max(m + total, best)`, or to `best` alone if it holds a reset.
     """
     real, starts = (
-        jnp.full(i.shape, default) if flags is None else jnp.broadcast_to(flags[..., None], i.shape)
+        jnp.zeros_like(i, bool) | (default if flags is None else flags[..., None])
         for flags, default in ((context.mask, True), (context.resets, False))
     )
     total, best = jnp.where(real, log_f, 0), jnp.where(real, i, -jnp.inf)
@@ -189,5 +189,8 @@ def _stabilisers(
         return earlier[0] + later[0], best, earlier[2] | later[2]
 
     spans = jax.tree.map(lambda head, rest: jnp.concatenate([head[None], rest]), first, spans)
-    after = jax.lax.associative_scan(join, spans)[1]
+    if jax.export.is_symbolic_dim(i.shape[0]):  # A parallel scan needs its length.
+        after = jax.lax.scan(lambda earlier, span: (both := join(earlier, span), both[1]), first, spans)[1]
+    else:
+        after = jax.lax.associative_scan(join, spans)[1]
     return jnp.where(starts, 0, after[:-1]), after

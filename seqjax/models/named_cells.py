@@ -163,7 +163,12 @@ def _parse(field: dataclasses.Field[Any], text: str) -> Any:
             raise ValueError(f"{field.name} is {text!r}; expected true or false")
         return _BOOLEANS[text.lower()]
     if kind in ("int", "float", "str"):
-        return {"int": int, "float": float, "str": str}[kind](text)
+        try:
+            return {"int": int, "float": float, "str": str}[kind](text)
+        except ValueError:
+            raise ValueError(
+                f"{field.name} is {text!r}; expected a {'whole ' * (kind == 'int')}number"
+            ) from None
     try:
         value = ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -65,7 +65,7 @@ def test_a_classifier_gives_a_cell_one_hot_vectors(cli, table_file):
         ({"cell": "needy:Cell"}, "needs the module absent_library. Install it"),
         ({"cell": "faulty:Cell"}, r"ZeroDivisionError.*faulty.py, line 2"),
         ({"cell": "my_cell:Leaky", "cell_options": ["lake=1"]}, "no option 'lake'; expected one of leak"),
-        ({"cell": "my_cell:Leaky", "cell_options": ["leak=much"]}, "could not convert"),
+        ({"cell": "my_cell:Leaky", "cell_options": ["leak=much"]}, "expected a number"),
     ],
     ids=str,
 )

@@ -66,7 +66,8 @@ class Problem:
         inputs, targets = self._checked(sequences, name), as_numbers(given)
         shape = (len(inputs), self.answers)
         if not (targets.shape == shape or (*targets.shape, 1) == shape) or not np.isfinite(targets).all():
-            raise UsageError(f"{name} has no array 'targets' of finite numbers, of shape {shape}")
+            found = f". Its shape is {targets.shape}" if targets.ndim and targets.shape != shape else ""
+            raise UsageError(f"{name} has no array 'targets' of finite numbers, of shape {shape}{found}")
         if self.classes and not np.isin(targets, range(self.classes)).all():
             raise UsageError(f"{name}: 'targets' should hold whole numbers from 0 to {self.classes - 1}")
         return Examples(inputs, targets.reshape(shape).astype(np.int32 if self.classes else np.float32))

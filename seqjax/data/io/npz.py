@@ -12,7 +12,7 @@ from seqjax.errors import UsageError, listed
 
 MAX_ARCHIVE_BYTES = 2**33
 
-_LENGTHS = ("lengths", "length", "lens", "seq_len", "seq_lens", "seq_lengths")
+_LENGTHS = ("lengths", "length", "lens", "seq_len", "seq_lens", "seq_lengths", "sequence_lengths")
 
 
 def read_archive(path: str, wanted: Collection[str] = (), vectors: bool = False) -> dict[str, Any]:
@@ -67,6 +67,15 @@ def read_tokens(path: str) -> dict[str, Any]:
     if len(tokens) != 1 or arrays[tokens[0]].ndim != 2 or not arrays[tokens[0]].size:
         contents = listed(f"{name} {list(array.shape)}" for name, array in arrays.items()) or "nothing"
         raise UsageError(f"{path} should hold one array of tokens, of shape [N, T], and holds {contents}")
+    others = [
+        name
+        for name, x in arrays.items()
+        if x.ndim == 1 and x.dtype.kind in "iu" and name.casefold() != "targets"
+    ]
+    if others and not any(name.casefold() in _LENGTHS for name in others):
+        raise UsageError(
+            f'{path}: if {others[0]!r} holds the lengths of the rows, name it "lengths". If not, leave it out'
+        )
     columns = as_columns(path, arrays | {tokens[0]: arrays[tokens[0]][..., None]})
     targets = {name: x for name, x in arrays.items() if name.casefold() == "targets"}
     return {tokens[0]: [row[:, 0] for row in columns[tokens[0]]]} | targets
@@ -111,6 +120,6 @@ def _load(path: str) -> dict[str, np.ndarray]:
         except ValueError as error:
             raise UsageError(
                 f"{path}: {error}. Pickles can run code, so they are never loaded: save numbers padded "
-                "to [N, T, D], and labels as integers or with astype(str)"
+                "to one length, and labels as integers or with astype(str)"
             ) from error
     raise UsageError(f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES // 2**30} GiB")

@@ -188,3 +188,12 @@ def test_attention_resumes_and_widens_its_window_for_a_longer_problem(tmp_path):
     assert result["test"]["accuracy"] == np.mean(model.predict(inputs) == targets)
     longer = prepared(tmp_path / "b", init_from=tmp_path / "a", length=20).config
     assert (longer.make_cell().window, longer.problem) == (21, MQAR(4, 12))
+
+
+def test_an_array_that_may_hold_the_lengths_is_not_ignored(tmp_path):
+    rows = {"x": [[1, 0, 1, 0], [0, 1, 1, 0]], "targets": [0, 0]}
+    np.savez(path := tmp_path / "rows.npz", **rows, sequence_lengths=[3, 4])
+    assert Parity().lengths(Parity().examples(path, "rows").inputs).tolist() == [3, 4]
+    np.savez(path, **rows, n_steps=[3, 4])
+    with pytest.raises(UsageError, match="if 'n_steps' holds the lengths"):
+        Parity().examples(path, "rows")
