@@ -47,7 +47,7 @@ def run_loop(
         kernel.grouped_streams(placement),
     )
     inputs = kernel.Inputs(
-        side_by_side([state[node][:, offset : offset + size] for node, offset, size, _ in places]),
+        side_by_side([state[node][:, offset : offset + size] for node, offset, size, *_ in places]),
         [side_by_side([values.at_every_step(tile.data) for tile in group]) for group in groups],
         [_padded(values.at_every_step(tile.data)[..., 0], rows) for tile in scalars],
         [_spread(placement, values[tile.data][0, 0]) for tile in placement.tiles("vector")],
