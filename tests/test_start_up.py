@@ -28,7 +28,7 @@ def test_an_answer_that_needs_no_jax_does_not_import_it(arguments, status):
 MISTAKES = {
     "--platform=tpu": "JAX finds no such device",
     "--implementation=associative": "has no method linear_form",
-    "--implementation=fused --cell=tests.own_cells:Rotating": "which the kernel lacks",
+    "--implementation=fused --cell=tests.own_cells:Sorting": "which the kernel lacks",
     "--residual --num_layers=2 --hidden_size=4 --last_hidden_size=3": "--residual",
     "--workdir=unreadable/run": "cannot write there",
     "--workdir=.": "is not a run directory",

@@ -14,6 +14,7 @@ from seqjax.cells.inputs import Inputs, as_inputs, leading_shape
 from seqjax.cells.layer import Context, apply_layer
 from seqjax.cells.matrix import MatrixCell
 from seqjax.layers import Bidirectional, Block, Layer, Stack
+from seqjax.layers.fusing import Part
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.scan import unroll
 
@@ -82,6 +83,8 @@ def _sublayer_calls(layer: Layer, params: Params, xs: Inputs) -> list[tuple[Laye
     calls = []
 
     def run(inner: Layer, params: Params, carry: Carry, xs: Inputs, context: Context) -> tuple[Carry, Any]:
+        if isinstance(inner, Part):  # It is a piece of `layer` itself.
+            return apply_layer(inner, params, carry, xs, context, run, run)
         if not context.reverse:
             calls.append((inner, params, xs))
         return unroll(inner, params, xs, carry, time_major=True, reverse=context.reverse)

@@ -14,17 +14,17 @@ from seqjax.kernels.interface import Types
 
 def pointwise(run: Runner, method: Any, params: Params, xs: Inputs) -> Any:
     """`method(params, xs)`, for a layer's method that treats each step by itself, such as an MLP."""
-    return run(_Part(method.__func__, (method.__self__,), None), params, (), xs)[1]
+    return run(Part(method.__func__, (method.__self__,), None), params, (), xs)[1]
 
 
 def stepwise(run: Runner, method: Any, params: Params, carry: Carry, xs: Inputs) -> tuple[Carry, Any]:
     """Runs a layer's method that is like `apply_sequence`, with a carry that starts at zero."""
     types = Types.of(carry, len(leading_shape(xs)) - 1)
-    return run(_Part(method.__func__, (method.__self__,), types), params, carry, xs)
+    return run(Part(method.__func__, (method.__self__,), types), params, carry, xs)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part(Layer):
+class Part(Layer):
     """A bound method would equal only those of the very same layer, so it is kept in two pieces."""
 
     function: Callable[..., Any]

@@ -49,7 +49,7 @@ def test_evaluate_agrees_with_the_result(cli, finished_run, tmp_path):
 
 def test_an_implementation_that_cannot_run_ends_in_a_message(cli, text_file, tmp_path):
     arguments = flags(
-        train=text_file, workdir=tmp_path, implementation="fused", cell="tests.own_cells:Rotating"
+        train=text_file, workdir=tmp_path, implementation="fused", cell="tests.own_cells:Sorting"
     )
     status, _, log = cli("train_lm", *arguments)
     assert status == 2 and "cannot run this call" in log.splitlines()[-1]
