@@ -58,14 +58,6 @@ class Rotating(seqjax.Cell):
         return h, jnp.concatenate([h.real, h.imag], -1)
 
 
-class Sorting(seqjax.Elman):
-    """The fused kernel cannot run it."""
-
-    def step(self, params, carry, projected):
-        h, _ = super().step(params, carry, projected)
-        return h, jnp.sort(h)
-
-
 @dataclasses.dataclass(frozen=True)
 class Timed(seqjax.Cell):
     """A linear cell that decays by the time since the last step. It takes a dict, and gives one."""
