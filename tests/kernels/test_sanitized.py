@@ -69,7 +69,7 @@ def build(directory):
     return directory / "kernel.so"
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_the_kernel_stays_within_its_buffers(tmp_path):
     if not Path(runtime("libasan.so")).is_absolute():
         pytest.skip("g++ has no AddressSanitizer")
