@@ -38,6 +38,6 @@ def like_a_tpu():
     for name, bits in _MANTISSAS.items():
         coarse(getattr(jax.lax, name), bits)
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("tests.arrays", "seqjax.testing"):
+        for module in ("tests.arrays", "seqjax.testing.checks"):
             patch.setattr(f"{module}.default_platform", lambda: "tpu")
         yield

@@ -7,7 +7,8 @@ import pytest
 
 import seqjax
 from seqjax import benchmark
-from seqjax.testing import _CHECKS, check_cell
+from seqjax.testing import check_cell
+from seqjax.testing.checks import CHECKS
 from tests.arrays import problem
 from tests.own_cells import Sorting
 
@@ -24,9 +25,9 @@ def note():
 
 
 def test_check_cell_prints_it(note, capsys):
-    check_cell(Sorting(4), skip=_CHECKS.keys() - {"shapes"})
+    check_cell(Sorting(4), skip=CHECKS.keys() - {"shapes"})
     assert capsys.readouterr().out == f'Sorting runs on the "scan" implementation; {note}.\n'
-    check_cell(seqjax.LSTM(4), skip=_CHECKS.keys())
+    check_cell(seqjax.LSTM(4), skip=CHECKS.keys())
     assert "cannot" not in capsys.readouterr().out
 
 

@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 import seqjax
-from seqjax.testing import _CHECKS, CellError, check_cell
+from seqjax.testing import CellError, check_cell
+from seqjax.testing.checks import CHECKS
 from tests.models.own_layers import Fading
 from tests.own_cells import Leaky, Scored, Timed
+
+# One for each impure cell, so that no test's draws depend on which tests ran before it.
+INIT_RNG, PROJECT_RNG, STEP_RNG = (np.random.default_rng(seed) for seed in range(3))
 
 
 def planted(base=Leaky, **methods):
@@ -61,19 +65,19 @@ class Impure(Leaky):
         return jnp.full((*batch_shape, self.hidden_size), -jnp.inf)
 
     def step(self, params, carry, projected):
-        return carry.at[..., 0].set(np.random.default_rng().random()), projected
+        return carry.at[..., 0].set(STEP_RNG.random()), projected
 
 
 FAULTS = [
     ("declaration", Leaky),
     ("declaration", WithAList(5)),
-    ("init", planted(init=lambda params, *_: params | {"start": np.random.default_rng().random(5, "f")})),
+    ("init", planted(init=lambda params, *_: params | {"start": INIT_RNG.random(5, "f")})),
     ("init", planted(init=lambda params, *_: params | {"rate": 0.5})),
     ("shapes", planted(initial_carry=lambda carry, params, _: params["start"])),
     ("shapes", planted(step=lambda result, *_: (result[0].astype(jnp.bfloat16), result[1]))),
     ("shapes", planted(step=lambda result, *_: (result[0], result[1][..., :2]))),
     ("shapes", planted(project=lambda projected, *_: projected[:, :])),
-    ("purity", planted(project=lambda projected, *_: projected + np.random.default_rng().random())),
+    ("purity", planted(project=lambda projected, *_: projected + PROJECT_RNG.random())),
     ("purity", Impure(5)),
     ("finite", planted(step=lambda result, *_: (result[0], result[1] - jnp.inf))),
     ("rows", planted(project=lambda projected, *_: projected - projected.mean(0))),
@@ -91,12 +95,12 @@ FAULTS = [
 @pytest.mark.parametrize(("check", "cell"), FAULTS, ids=[check for check, _ in FAULTS])
 def test_a_planted_fault_is_caught(check, cell):
     with pytest.raises(CellError, match=f'fails the check "{check}"') as caught:
-        check_cell(cell, skip=_CHECKS.keys() - {check})
+        check_cell(cell, skip=CHECKS.keys() - {check})
     assert caught.value.check == check
 
 
 def test_every_check_has_a_planted_fault():
-    assert {check for check, _ in FAULTS} == _CHECKS.keys()
+    assert {check for check, _ in FAULTS} == CHECKS.keys()
 
 
 @pytest.mark.slow
@@ -125,11 +129,11 @@ def test_modern_cells_pass(cell):
 def test_a_matrix_cell_is_checked_chunkwise():
     cell = planted(Fading, step=lambda result, *_: (result[0], 2 * result[1]))
     with pytest.raises(CellError, match='"sequences"'):
-        check_cell(cell, skip=_CHECKS.keys() - {"sequences"})
+        check_cell(cell, skip=CHECKS.keys() - {"sequences"})
 
 
 def test_outputs_need_no_sizes_but_must_match_those_given():
-    only_shapes = _CHECKS.keys() - {"shapes"}
+    only_shapes = CHECKS.keys() - {"shapes"}
     check_cell(Scored(3), skip=only_shapes)
     wrong = type("Wrong", (Timed,), {"output_size": {"x": 3, "dt": 2}})(3)
     with pytest.raises(CellError, match="by output_size"):

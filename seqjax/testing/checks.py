@@ -1,166 +1,41 @@
-"""`check_cell`: whether a cell keeps the protocol that `unroll` and the commands rely on."""
+"""The checks of `check_cell`, in the order in which they run."""
 
 import contextlib
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax import plan
-from seqjax.cells.base import Carry, Cell, Params, draw_noise, has_noise, take_step
-from seqjax.cells.inputs import Inputs, Sizes, leading_shape
+from seqjax.cells.base import Carry, Cell, Params, draw_noise
+from seqjax.cells.inputs import Inputs, leading_shape
+from seqjax.cells.layer import Layer
 from seqjax.cells.shapes import is_key
 from seqjax.kernels.tuning import default_platform
 from seqjax.scan import unroll
+from seqjax.testing.trial import ROWS, STEPS, Trial, abstract_inputs, at, jit, moved, normal_like
 
-__all__ = ["CellError", "check_cell"]
-
-# They differ from each other, so that one axis cannot pass for another.
-_ROWS, _STEPS = 4, 6
 # The method that each parallel implementation needs.
 _FORMS = {"associative": "linear_form", "chunkwise": "matrix_form"}
-# Everything runs once, on tiny arrays, so compiling is all of the time.
-_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
-class CellError(AssertionError):
-    """A cell breaks the protocol. `check` names the check that it failed."""
-
-    def __init__(self, check: str, message: str) -> None:
-        super().__init__(check, message)
-        self.check = check
-
-    def __str__(self) -> str:
-        return self.args[1]
-
-
-def check_cell(cell: Cell, *, input_size: Sizes = 3, skip: Collection[str] = ()) -> None:
-    """Runs `cell` on random parameters and inputs, and raises a `CellError` at the first check that it fails.
-
-    If it fails none, one line is printed. It names the implementation that "auto" gives the cell.
-
-    Args:
-      cell: an instance, best a small one.
-      input_size: the number of input features, or a dict of them for a cell that takes a dict.
-      skip: checks that the cell fails on purpose, such as "gradients" for one that stops a gradient.
-    """
-    if unknown := set(skip) - _CHECKS.keys():
-        raise ValueError(f"skip holds {min(unknown)!r}; expected some of {', '.join(_CHECKS)}")
-    trial = _Trial(cell, input_size)
-    for name, check in _CHECKS.items():
-        try:
-            if name not in skip:
-                with jax.default_matmul_precision("highest"):
-                    check(trial)
-        except Exception as error:
-            cause = error if isinstance(error, _Fault) else f"{type(error).__name__}: {error}"
-            label = getattr(cell, "__name__", type(cell).__name__)
-            raise CellError(name, f'{label} fails the check "{name}": {cause}') from error
-    print(_verdict(trial))
-
-
-class _Fault(Exception):
+class Fault(Exception):
     pass
 
 
-@dataclasses.dataclass
-class _Trial:
-    given: Any
-    input_size: Sizes
-
-    @functools.cached_property
-    def cell(self) -> Any:
-        """Without any rounding to a narrower type, which would hide faults."""
-        fields = {field.name: field.default for field in dataclasses.fields(self.given)}
-        return dataclasses.replace(self.given, dtype=None) if fields.get("dtype", 0) is None else self.given
-
-    @functools.cached_property
-    def fresh(self) -> Params:
-        return _jit(lambda key: self.cell.init(key, self.input_size))(jax.random.key(0))
-
-    @functools.cached_property
-    def params(self) -> Params:
-        """Moved at random, since zero biases and unit gains hide faults."""
-        return _moved(self.fresh, _noise(self.fresh, 1), 0.2)
-
-    @functools.cached_property
-    def xs(self) -> Inputs:
-        return _noise(_inputs((_ROWS, _STEPS), self.input_size), 2)
-
-    @functools.cached_property
-    def keys(self) -> list[jax.Array | None]:
-        """A cell with noise is checked both ways."""
-        return [None, jax.random.key(7)] if has_noise(self.cell) else [None]
-
-    @functools.cached_property
-    def carry(self) -> Carry:
-        """One that the cell itself has reached."""
-        start = self.cell.initial_carry(self.params, (_ROWS,))
-        return _jit(self.loop)(self.params, _index(self.xs, np.s_[::-1]), start)[0]
-
-    def step(self, params: Params, carry: Carry, x: Inputs, noise: Any = None) -> tuple[Carry, Any]:
-        return take_step(self.cell, params, carry, self.cell.project(params, x), noise)
-
-    def draws(self, key: jax.Array | None, shape: tuple[int, ...]) -> Any:
-        """The noise that `unroll` draws for this many rows and steps, with the rows first."""
-
-        def draw(time: jax.Array) -> Any:
-            return None if key is None else draw_noise(self.cell, jax.random.fold_in(key, time), shape[:1])
-
-        return jax.vmap(draw, out_axes=1)(jnp.arange(shape[1]))
-
-    def loop(
-        self,
-        params: Params,
-        xs: Inputs,
-        carry: Carry,
-        flags: Any = None,
-        reverse: bool = False,
-        key: jax.Array | None = None,
-    ) -> tuple[Carry, Any]:
-        """The oracle: each row by itself, a step at a time, with nothing of `unroll`."""
-
-        def pick(flag: Any, chosen: Any, otherwise: Any) -> Any:
-            return jax.tree.map(functools.partial(jnp.where, flag), chosen, otherwise)
-
-        def advance(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
-            x, noise, flags = inputs
-            if flags is None:
-                return self.step(params, carry, x, noise)
-            (real, reset), initial = flags, self.cell.initial_carry(params, ())
-            carry = carry if reverse else pick(reset, initial, carry)
-            after, y = self.step(params, carry, x, noise)
-            carry, y = pick(real, (after, y), (carry, jax.tree.map(jnp.zeros_like, y)))
-            return (pick(reset, initial, carry) if reverse else carry), y
-
-        inputs = (xs, self.draws(key, leading_shape(xs)), flags)
-        return jax.vmap(functools.partial(jax.lax.scan, advance, reverse=reverse))(carry, inputs)
-
-
-def _verdict(trial: _Trial) -> str:
-    cell, xs, name = trial.given, _inputs((_ROWS, _STEPS), trial.input_size), type(trial.given).__name__
-    try:
-        params = jax.eval_shape(lambda: cell.init(jax.random.key(0), trial.input_size))
-        plans = [plan.make_plan(cell, params, xs, "auto", False, False, {"key": trial.keys[-1]})]
-    except Exception as error:  # The check that would have said so was skipped.
-        return f"unroll cannot run {name}: {error}"
-    return (
-        "; ".join([f'{name} runs on the "{plan.describe(plans)}" implementation', *plan.notes(plans)]) + "."
-    )
-
-
-def _declaration(trial: _Trial) -> None:
+def _declaration(trial: Trial) -> None:
     cell: Any = trial.given
-    _require(isinstance(cell, Cell), f"it is {cell!r}; expected an instance of a subclass of seqjax.Cell")
+    _require(isinstance(cell, Layer), f"it is {cell!r}; expected an instance of a subclass of Cell or Layer")
+    _require(cell.is_causal, "it reads later steps, so it has no single step to compare a sequence with")
     advice = "declare it with @dataclasses.dataclass(frozen=True)"
     _require(dataclasses.is_dataclass(cell) and getattr(cell, "__dataclass_params__").frozen, advice)  # noqa: B009
     names = [field.name for field in dataclasses.fields(cell)]
-    _require(names[:1] == ["hidden_size"], f"its fields are {names}; expected hidden_size first")
+    if isinstance(cell, Cell):
+        _require(names[:1] == ["hidden_size"], f"its fields are {names}; expected hidden_size first")
     for name in names:
         value = getattr(cell, name)
         _require(
@@ -172,7 +47,7 @@ def _declaration(trial: _Trial) -> None:
     )
 
 
-def _initialisation(trial: _Trial) -> None:
+def _initialisation(trial: Trial) -> None:
     eager = trial.cell.init(jax.random.key(0), trial.input_size)
     for path, leaf in jax.tree.leaves_with_path(eager):
         name = f"params{jax.tree_util.keystr(path)}"
@@ -186,9 +61,11 @@ def _initialisation(trial: _Trial) -> None:
     _compare(eager, trial.fresh, "init gives other parameters for the same key")
 
 
-def _shapes(trial: _Trial) -> None:
-    cell, wider = trial.given, jax.tree.map(lambda size: size + 2, trial.input_size)
-    for batch, size in (((_ROWS,), trial.input_size), ((), trial.input_size), ((2, 7), wider)):
+def _shapes(trial: Trial) -> None:
+    # A residual or depthwise layer takes only one width.
+    cell, more = trial.given, 2 * isinstance(trial.given, Cell)
+    wider = jax.tree.map(lambda size: size + more, trial.input_size)
+    for batch, size in (((ROWS,), trial.input_size), ((), trial.input_size), ((2, 7), wider)):
         params = jax.eval_shape(lambda size=size: cell.init(jax.random.key(0), size))
         carry = jax.eval_shape(lambda params, batch=batch: cell.initial_carry(params, batch), params)
         for path, leaf in jax.tree.leaves_with_path(carry):
@@ -201,7 +78,9 @@ def _shapes(trial: _Trial) -> None:
             )
             _require_batch(name, leaf, batch)
         for key in trial.keys:
-            after, y = jax.eval_shape(functools.partial(cell, key=key), params, carry, _inputs(batch, size))
+            after, y = jax.eval_shape(
+                functools.partial(cell, key=key), params, carry, abstract_inputs(batch, size)
+            )
             found, expected = (
                 jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree) for tree in (after, carry)
             )
@@ -214,42 +93,42 @@ def _shapes(trial: _Trial) -> None:
             # A pytree of outputs needs sizes only to be stacked, and may leave `output_size` as it is.
             if hasattr(y, "shape") or not isinstance(cell.output_size, numbers.Integral):
                 shape, wanted = (
-                    jax.tree.map(np.shape, tree) for tree in (y, _inputs(batch, cell.output_size))
+                    jax.tree.map(np.shape, tree) for tree in (y, abstract_inputs(batch, cell.output_size))
                 )
                 _require(
                     shape == wanted, f"step's output has shape {shape}; expected {wanted}, by output_size"
                 )
 
 
-def _purity(trial: _Trial) -> None:
+def _purity(trial: Trial) -> None:
     def first_step(params: Params, x: Inputs, key: jax.Array | None) -> Any:
-        noise = draw_noise(trial.cell, key, (_ROWS,))
-        return trial.step(params, trial.cell.initial_carry(params, (_ROWS,)), x, noise)
+        noise = draw_noise(trial.cell, key, (ROWS,))
+        return trial.step(params, trial.cell.initial_carry(params, (ROWS,)), x, noise)
 
     for key in trial.keys:
         # Two functions, so that it is traced twice.
-        arguments = trial.params, _index(trial.xs, np.s_[:, 0]), key
-        once, again = (_jit(functools.partial(first_step))(*arguments) for _ in range(2))
+        arguments = trial.params, at(trial.xs, np.s_[:, 0]), key
+        once, again = (jit(functools.partial(first_step))(*arguments) for _ in range(2))
         _compare(once, again, "the same arguments give another result")
 
 
-def _rows(trial: _Trial) -> None:
+def _rows(trial: Trial) -> None:
     def two_steps(params: Params, inputs: Any) -> Any:
         carry = trial.cell.initial_carry(params, leading_shape(inputs[0])[1:])
-        carry, _ = trial.step(params, carry, *_index(inputs, 0))
-        return trial.step(params, carry, *_index(inputs, 1))
+        carry, _ = trial.step(params, carry, *at(inputs, 0))
+        return trial.step(params, carry, *at(inputs, 1))
 
     alone = jax.vmap(jax.vmap(two_steps, (None, 1)), (None, 1))
     for key in trial.keys:
-        inputs = trial.xs, trial.draws(key, (_ROWS, _STEPS))
-        inputs = jax.tree.map(lambda x: x.reshape(2, 3, _ROWS, *x.shape[2:]), inputs)
-        together, apart = (_jit(function)(trial.params, inputs) for function in (two_steps, alone))
+        inputs = trial.xs, trial.draws(key, (ROWS, STEPS))
+        inputs = jax.tree.map(lambda x: x.reshape(2, 3, ROWS, *x.shape[2:]), inputs)
+        together, apart = (jit(function)(trial.params, inputs) for function in (two_steps, alone))
         _compare(together, apart, "a row's result depends on the other rows, or on the number of batch axes")
 
 
-def _finiteness(trial: _Trial) -> None:
+def _finiteness(trial: Trial) -> None:
     def total(params: Params, xs: Inputs, key: jax.Array | None) -> tuple[jax.Array, Any]:
-        initial = trial.cell.initial_carry(params, (_ROWS,))
+        initial = trial.cell.initial_carry(params, (ROWS,))
         carry, ys = trial.loop(params, xs, initial, key=key)
         # An array that starts infinite, as a running maximum does, may stay so.
         carry = jax.tree.map(
@@ -257,7 +136,7 @@ def _finiteness(trial: _Trial) -> None:
         )
         return _energy((carry, ys)), (carry, ys)
 
-    function = _jit(jax.value_and_grad(total, (0, 1), has_aux=True))
+    function = jit(jax.value_and_grad(total, (0, 1), has_aux=True))
     zeros = jax.tree.map(np.zeros_like, trial.xs)
     for xs, which in ((trial.xs, "random inputs"), (zeros, "zeros, which stand in for padding")):
         results = [function(trial.fresh, xs, key) for key in trial.keys]
@@ -265,23 +144,23 @@ def _finiteness(trial: _Trial) -> None:
         _require(finite, f"its result or gradient is NaN or infinite on {which}")
 
 
-def _gradients(trial: _Trial) -> None:
-    draws = [trial.draws(key, (_ROWS, 3)) for key in trial.keys]
+def _gradients(trial: Trial) -> None:
+    draws = [trial.draws(key, (ROWS, 3)) for key in trial.keys]
 
     def total(inputs: dict[str, Any]) -> jax.Array:
         results = []
         for noise in draws:
-            carry = trial.cell.initial_carry(inputs["params"], (_ROWS,))
+            carry = trial.cell.initial_carry(inputs["params"], (ROWS,))
             for time in range(3):
-                carry, y = trial.step(inputs["params"], carry, *_index((inputs["x"], noise), np.s_[:, time]))
+                carry, y = trial.step(inputs["params"], carry, *at((inputs["x"], noise), np.s_[:, time]))
                 results.append(y)
             results.append(carry)
         return _energy(results)
 
-    point = {"params": trial.params, "x": _index(trial.xs, np.s_[:, :3])}
+    point = {"params": trial.params, "x": at(trial.xs, np.s_[:, :3])}
     with jax.enable_x64(), _on_the_cpu():
         point = jax.tree.map(lambda x: np.asarray(x, jnp.promote_types(x.dtype, np.float64)), point)
-        value, grads, noise = _jit(total), _jit(jax.grad(total))(point), _noise(point, 3)
+        value, grads, noise = jit(total), jit(jax.grad(total))(point), normal_like(point, 3)
         for index, (path, grad) in enumerate(jax.tree.leaves_with_path(grads)):
             # One array at a time, so that errors cannot cancel.
             leaves = [leaf * (k == index) for k, leaf in enumerate(jax.tree.leaves(noise))]
@@ -289,7 +168,7 @@ def _gradients(trial: _Trial) -> None:
             slope = np.sum(np.asarray(grad) * leaves[index]).real
             # The short step suits kinks, and the long one a cell that rounds to float32 inside.
             estimates = [
-                float(value(_moved(point, direction, step)) - value(_moved(point, direction, -step)))
+                float(value(moved(point, direction, step)) - value(moved(point, direction, -step)))
                 / (2 * step)
                 for step in (1e-6, 2e-3)
             ]
@@ -307,7 +186,7 @@ def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _linear_form(trial: _Trial) -> None:
+def _linear_form(trial: Trial) -> None:
     def both(params: Params, carry: Carry, x: Any) -> tuple[Carry, Carry]:
         decay, drive = trial.cell.linear_form(params, trial.cell.project(params, x))
         with jax.numpy_rank_promotion("allow"):  # A decay may lack the batch axes.
@@ -315,13 +194,13 @@ def _linear_form(trial: _Trial) -> None:
         return declared, trial.step(params, carry, x)[0]
 
     if hasattr(trial.cell, "linear_form"):
-        declared, stepped = _jit(both)(trial.params, trial.carry, _index(trial.xs, np.s_[:, 0]))
+        declared, stepped = jit(both)(trial.params, trial.carry, at(trial.xs, np.s_[:, 0]))
         _compare(declared, stepped, "decay * carry + drive is not the carry that step returns")
 
 
-def _sequences(trial: _Trial) -> None:
+def _sequences(trial: Trial) -> None:
     rng = np.random.default_rng(4)
-    mask, resets = (rng.random((_ROWS, _STEPS)) < share for share in (0.8, 0.2))
+    mask, resets = (rng.random((ROWS, STEPS)) < share for share in (0.8, 0.2))
     mask[0], resets[0], resets[1, 0] = False, False, True
     padded, carry = jax.tree.map(lambda x: np.where(mask[..., None], x, np.nan), trial.xs), trial.carry
 
@@ -329,7 +208,7 @@ def _sequences(trial: _Trial) -> None:
         def total(params: Params, xs: Inputs) -> tuple[jax.Array, Any]:
             return _energy(result := run(params, xs, carry)), result
 
-        return _jit(jax.grad(total, (0, 1), has_aux=True))(trial.params, xs)
+        return jit(jax.grad(total, (0, 1), has_aux=True))(trial.params, xs)
 
     for reverse, chunk_size, key in ((False, None, None), (True, 4, trial.keys[-1])):
         expected = with_gradients(
@@ -345,9 +224,9 @@ def _sequences(trial: _Trial) -> None:
             _compare(found, expected, f"unroll with {given} and {options} differs from single steps")
 
 
-def _transformations(trial: _Trial) -> None:
-    direction, xs, carry = _noise(trial.params, 5), _index(trial.xs, np.s_[:, :3]), trial.carry
-    members = jax.tree.map(lambda *xs: np.stack(xs), trial.params, _moved(trial.params, direction, 0.1))
+def _transformations(trial: Trial) -> None:
+    direction, xs, carry = normal_like(trial.params, 5), at(trial.xs, np.s_[:, :3]), trial.carry
+    members = jax.tree.map(lambda *xs: np.stack(xs), trial.params, moved(trial.params, direction, 0.1))
 
     def curvatures(run: Callable[..., Any]) -> Any:
         def energy(params: Params) -> jax.Array:
@@ -356,13 +235,13 @@ def _transformations(trial: _Trial) -> None:
         def slope(params: Params) -> jax.Array:
             return jax.jvp(energy, (params,), (direction,))[1]
 
-        return _jit(jax.vmap(jax.value_and_grad(slope)))(members)
+        return jit(jax.vmap(jax.value_and_grad(slope)))(members)
 
     found, expected = curvatures(functools.partial(unroll, trial.cell)), curvatures(trial.loop)
     _compare(found, expected, "under vmap, unroll's forward or second derivatives differ from single steps'")
 
 
-_CHECKS: dict[str, Callable[[_Trial], None]] = {
+CHECKS: dict[str, Callable[[Trial], None]] = {
     "declaration": _declaration,
     "init": _initialisation,
     "shapes": _shapes,
@@ -378,7 +257,7 @@ _CHECKS: dict[str, Callable[[_Trial], None]] = {
 
 def _require(condition: object, message: str) -> None:
     if not condition:
-        raise _Fault(message)
+        raise Fault(message)
 
 
 def _require_batch(name: str, leaf: Any, batch: tuple[int, ...]) -> None:
@@ -395,14 +274,6 @@ def _compare(found: Any, expected: Any, message: str) -> None:
         _require(not far.any(), f"{message}, by {np.abs(ours[far] - theirs[far]).max(initial=0):.2g}")
 
 
-def _inputs(shape: tuple[int, ...], sizes: Sizes) -> Inputs:
-    return jax.tree.map(lambda size: jax.ShapeDtypeStruct((*shape, size), jnp.float32), sizes)
-
-
-def _index(tree: Any, index: Any) -> Any:
-    return jax.tree.map(lambda x: x[index], tree)
-
-
 def _finite(x: jax.Array) -> jax.Array:
     """With zeros in place of infinities. NaN stays."""
     return jnp.where(jnp.isinf(x), jnp.zeros_like(x), x)
@@ -412,14 +283,5 @@ def _energy(tree: Any) -> jax.Array:
     """A number that depends on every element that is not infinite, and on no two alike."""
     leaves = [_finite(leaf) for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
     return jnp.sum(
-        jnp.stack([jnp.sum(x * (x + w)).real for x, w in zip(leaves, _noise(leaves, 6), strict=True)])
+        jnp.stack([jnp.sum(x * (x + w)).real for x, w in zip(leaves, normal_like(leaves, 6), strict=True)])
     )
-
-
-def _noise(tree: Any, seed: int) -> Any:
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: np.asarray(rng.standard_normal(x.shape), x.dtype), tree)
-
-
-def _moved(tree: Any, direction: Any, distance: float) -> Any:
-    return jax.tree.map(lambda x, d: np.asarray(np.asarray(x) + distance * d, x.dtype), tree, direction)
