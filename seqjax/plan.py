@@ -152,6 +152,7 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
     params, xs = types.tree()
     shapes.check_params(layer, params, "xs", feature_sizes(xs))
     choices: list[Choice] = []
+    chosen: dict[Hashable, Choice] = {}  # A deep stack repeats its cells.
     whole: list[Choice] = []
     is_reference = call.implementation == "reference"
 
@@ -160,7 +161,7 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         result = apply_layer(layer, params, carry, xs, context, run_layer, run_cell)
         is_fused = all(each.implementation == "fused" for each in choices[first:])
         is_random = layer.is_stochastic and context.keys is not None
-        if layer.fuses_whole and is_fused and not is_random and not is_reference:
+        if layer.fuses_whole and layer.is_causal and is_fused and not is_random and not is_reference:
             params, xs = Types.of((params, xs)).tree()
             request = Request(Stepwise(layer), params, xs, None, context.return_carries)
             if dispatch.fuses_whole(request, has_state=bool(jax.tree.leaves(carry))):
@@ -177,9 +178,10 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
         noise, carries, ys = jax.tree.map(lambda x: jax.lax.broadcast(x, (steps,)), (noise, carry, y))
         params, xs, noise = Types.of((params, xs, noise)).tree()
         request = Request(cell, params, xs, noise, context.return_carries)
-        choices.append(
-            _choice(request, context, call.implementation, *dispatch.choose(request, call.implementation))
-        )
+        if (use := _use(cell, params, xs, context)) not in chosen:
+            asked = call.implementation
+            chosen[use] = _choice(request, context, asked, *dispatch.choose(request, asked))
+        choices.append(chosen[use])
         return (carries if context.return_carries else carry), ys
 
     def trace(params: Params, xs: Inputs) -> None:
@@ -198,7 +200,7 @@ def _plan(layer: Layer, types: Types, call: _Call) -> Plan:
 
     with dispatch.plain_jax(is_reference):
         jax.eval_shape(trace, params, xs)
-    return Plan(tuple(dict.fromkeys(choices)), tuple(dict.fromkeys(whole)), is_reference)
+    return Plan(tuple(chosen.values()), tuple(dict.fromkeys(whole)), is_reference)
 
 
 def _choice(request: Request, context: Context, asked: str, name: str, note: str | None = None) -> Choice:

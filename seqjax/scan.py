@@ -5,9 +5,7 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,15 +15,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from seqjax.cells import marks, shapes
-from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
+from seqjax.cells.base import Carry, Cell, Params, take_step
 from seqjax.cells.inputs import Inputs, as_inputs, leading_shape
-from seqjax.cells.layer import Context, Layer, apply_layer, sublayers
+from seqjax.cells.layer import Context, Layer
 from seqjax.cells.shapes import where_rows, zero_padding
-from seqjax.cells.stepwise import Stepwise
-from seqjax.kernels import dispatch, tuning
-from seqjax.kernels.chunks import in_chunks
+from seqjax.execution import all_rows, run_layer
+from seqjax.kernels import dispatch
 from seqjax.kernels.interface import Options, Outputs, Run, Steps
-from seqjax.plan import Choice, Plan, make_plan, record
+from seqjax.plan import Plan, make_plan, record
 
 # The `chunk_size` of a call that names none. Unlike a context variable, it is part of `jax.jit`'s cache key.
 default_chunk_size = jax.make_user_context(None)
@@ -186,7 +183,7 @@ def _unroll(
     start = _starting_carry(layer, params, xs, carry)
     context = Context(mask, resets, keys, options.reverse, options.return_carries)
     with dispatch.plain_jax(plan.is_reference):
-        carry, ys = _run_layer(plan, options, layer, params, start, xs, context)
+        carry, ys = run_layer(plan, _load, options, layer, params, start, xs, context)
 
     def move_time_back(tree: Any) -> Any:
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), tree)
@@ -201,7 +198,7 @@ def _starting_carry(layer: Layer, params: Params, xs: Inputs, carry: Carry | Non
     if carry is None:
         carry = initial
     shapes.check_carry(carry, initial)
-    rows = _all_rows(xs)
+    rows = all_rows(xs)
     for leaf in jax.tree.leaves((params, carry)):
         rows &= jnp.ones_like(leaf, bool, shape=())
 
@@ -211,104 +208,6 @@ def _starting_carry(layer: Layer, params: Params, xs: Inputs, carry: Carry | Non
 
     expected, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, initial))
     return jax.tree.unflatten(structure, map(settle, jax.tree.leaves(carry), expected))
-
-
-def _all_rows(xs: Inputs) -> jax.Array:
-    """All true, but sharded as the batch is and varying over the mesh axes that any input varies over."""
-    rows = (jnp.ones_like(x, bool).all(axis=(0, -1)) for x in jax.tree.leaves(xs))
-    return functools.reduce(jnp.logical_and, rows)
-
-
-def _run_layer(
-    plan: Plan, options: Options, layer: Layer, params: Params, carry: Carry, xs: Inputs, context: Context
-) -> tuple[Carry, Any]:
-    def run(carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
-        piece = context._replace(mask=steps.mask, resets=steps.resets, keys=steps.keys)
-        runners = (functools.partial(each, plan, options) for each in (_run_layer, _run_cell))
-        carry, ys = apply_layer(layer, params, carry, steps.xs, piece, *runners)
-        return carry, Outputs(ys)
-
-    options = dataclasses.replace(options, reverse=context.reverse)
-    steps = Steps(xs, context.mask, context.resets, context.keys)
-
-    def in_parts() -> tuple[Carry, Any]:
-        function = functools.partial(in_chunks, run) if _is_chunked_whole(layer, options) else run
-        after, outputs = function(carry, steps, options)
-        return after, outputs.ys
-
-    if not (layer.fuses_whole and (choice := plan.choice(cell := Stepwise(layer), params, xs, context))):
-        return in_parts()
-
-    def whole() -> tuple[Carry, Any]:
-        start, plain = cell.wrap(carry, _all_rows(xs)), steps._replace(keys=None)
-        with jax.named_scope(type(layer).__name__):
-            after, outputs = _load("fused")(
-                cell, params, start, plain, _with_checkpoints(options, choice, xs)
-            )
-        return (outputs.carries or after)[0], outputs.ys
-
-    return _by_platform(whole, in_parts)
-
-
-def _with_checkpoints(options: Options, choice: Choice, xs: Inputs) -> Options:
-    if options.chunk_size or not choice.checkpoints:
-        return options
-    steps, *batch_shape = leading_shape(xs)
-    return dataclasses.replace(options, chunk_size=tuning.checkpoint_interval(steps, math.prod(batch_shape)))
-
-
-def _is_chunked_whole(layer: Layer, options: Options) -> bool:
-    """Each chunk runs through all of a layer, so that none of the outputs inside it is saved.
-
-    Chunks are left to the cells where that saves nothing: around a single one, or if every carry is kept.
-    """
-    only_passes_on = layer.handles_padding_and_reverse and len(sublayers(layer)) <= 1
-    return layer.is_causal and not only_passes_on and not options.return_carries
-
-
-def _run_cell(
-    plan: Plan, options: Options, cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context
-) -> tuple[Carry, Any]:
-    choice = plan.choice(cell, params, xs, context)
-    assert choice
-    options = _with_checkpoints(dataclasses.replace(options, reverse=context.reverse), choice, xs)
-
-    def by(implementation: Run, takes_chunk_size: bool = False) -> tuple[Carry, Outputs]:
-        def run(carry: Carry, steps: Steps, options: Options) -> tuple[Carry, Outputs]:
-            if steps.keys is not None:
-                noise = jax.vmap(functools.partial(_draw, cell, _all_rows(steps.xs)))(steps.keys)
-                steps = steps._replace(keys=None, noise=noise)
-            with jax.named_scope(type(cell).__name__):
-                return implementation(cell, params, carry, steps, options)
-
-        function = run if takes_chunk_size else functools.partial(in_chunks, run)
-        return function(carry, Steps(xs, context.mask, context.resets, context.keys), options)
-
-    name = choice.implementation
-    chosen = functools.partial(by, _load(name), dispatch.table()[name].takes_chunk_size)
-    if choice.is_for_a_cpu and (lean_scan := dispatch.load_lean_scan()):
-        carry, outputs = _by_platform(chosen, functools.partial(by, lean_scan))
-    elif name == "fused" and dispatch.uses_the_cpus_kernel():
-        carry, outputs = _by_platform(chosen, functools.partial(by, dispatch.load_gpu_kernel()))
-    else:
-        carry, outputs = chosen()
-    return (outputs.carries if options.return_carries else carry), outputs.ys
-
-
-def _by_platform(on_a_cpu: Callable[[], Any], elsewhere: Callable[[], Any]) -> Any:
-    """A program that is traced on a CPU may be compiled for an accelerator."""
-    if tuning.default_platform() != "cpu":
-        return elsewhere()
-    # Explicit sharding may give the two results different types. A cell's own error comes again below.
-    with contextlib.suppress(TypeError):
-        return jax.lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
-    return on_a_cpu()
-
-
-def _draw(cell: Cell, rows: jax.Array, key: jax.Array) -> Any:
-    """One step's noise, sharded as `rows` are."""
-    noise = draw_noise(cell, key, rows.shape)
-    return where_rows(rows, noise, noise)
 
 
 def _load(name: str) -> Run:

@@ -1,30 +1,21 @@
-"""The table of implementations, and which of them a cell gets.
+"""The table of implementations, and which of them a cell gets."""
 
-An implementation is imported when it is first wanted. Some use parts of JAX that are not stable. If a release
-of JAX moves one, "auto" loses that implementation and nothing else.
-"""
-
-import contextlib
 import functools
-import importlib
 import logging
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from seqjax.cells import Elman
 from seqjax.cells.base import Params
-from seqjax.cells.gates import GateParams
 from seqjax.cells.lookup import Lookup
 from seqjax.cells.matrix import MatrixCell, MatrixForm
 from seqjax.errors import UsageError
-from seqjax.kernels import fused, tuning
+from seqjax.kernels import fused, loading, tuning
 from seqjax.kernels.fused import gpu
-from seqjax.kernels.interface import Options, Request, Run, Steps
+from seqjax.kernels.interface import Request, Run
 
 _log = logging.getLogger(__name__)
 # True while a layer is traced for "reference", which uses no kernel even outside its cells.
@@ -75,7 +66,11 @@ def _prefers_chunkwise(request: Request) -> bool:
 def _cannot_fuse(request: Request) -> str | None:
     if (reason := fused.unsupported_reason(request)) or load_error("fused"):
         return reason
-    return importlib.import_module(f"{__package__}.{table()['fused'].module}").unsupported_step(request)
+    return _unsupported_step(request)
+
+
+def _unsupported_step(request: Request) -> str | None:
+    return loading.module(table()["fused"].module).unsupported_step(request)
 
 
 TABLE = {
@@ -151,7 +146,7 @@ def fuses_whole(request: Request, has_state: bool) -> bool:
     is_faster = (
         TABLE["fused"].is_preferred(request) if has_state else tuning.should_fuse_pointwise(steps, rows)
     )
-    return is_faster and not _cannot_fuse(request)
+    return is_faster and not _unsupported_step(request)
 
 
 def runs_by_rows(arrays: Any) -> bool:
@@ -168,7 +163,7 @@ def runs_matrix_state(carry: Any, form: MatrixForm) -> bool:
 
 
 def load_row_kernels() -> Callable[..., Any]:
-    return importlib.import_module(f"{__package__}.fused.by_rows").run
+    return loading.module("fused.by_rows").run
 
 
 def fuses_softmax(states: jax.Array, table: jax.Array, bias: jax.Array, implementation: str) -> bool:
@@ -192,21 +187,19 @@ def split_off_weights(
     found = None
     is_faster = uses_the_cpus_kernel() and tuning.should_fuse_stream(params, math.prod(batch_shape))
     if is_faster and _loads("fused"):
-        found = importlib.import_module(f"{__package__}.fused.prepared").split(
-            function, params, inputs, batch_shape
-        )
+        found = loading.module("fused.prepared").split(function, params, inputs, batch_shape)
     return found or ((lambda params: params), function)
 
 
 def load(name: str) -> Run:
-    return _run_of(table()[name].module)
+    return loading.module(table()[name].module).run
 
 
 def load_lean_scan() -> Run | None:
     """What "scan" is on an accelerator. On a CPU, start-up cannot spare the time to try lowering it."""
     has_accelerator = tuning.default_platform() != "cpu"
-    if not (error := _incompatibility("lean_scan", "cpu" if has_accelerator else None)):
-        return _run_of("lean_scan")
+    if not (error := loading.incompatibility("lean_scan", "cpu" if has_accelerator else None)):
+        return loading.module("lean_scan").run
     if has_accelerator:
         _warn_once("scan", error)
     return None
@@ -214,18 +207,14 @@ def load_lean_scan() -> Run | None:
 
 def load_gpu_kernel() -> Run:
     """What "fused" is in a program that is compiled for a GPU. It checks a call when that is lowered."""
-    return _run_of(_FUSED_ON_A_GPU.module)
-
-
-def _run_of(module: str | None) -> Run:
-    return importlib.import_module(f"{__package__}.{module}").run
+    return loading.module(_FUSED_ON_A_GPU.module).run
 
 
 def load_error(name: str) -> str | None:
     """Why the implementation cannot run anything on this installation."""
     entry = table()[name]
     return entry.build_error() or (
-        _incompatibility(entry.module, entry.platform) if entry.uses_unstable_jax else None
+        loading.incompatibility(entry.module, entry.platform) if entry.uses_unstable_jax else None
     )
 
 
@@ -238,38 +227,3 @@ def _loads(name: str) -> bool:
 @functools.cache
 def _warn_once(name: str, error: str) -> None:
     _log.warning('seqjax is slower without its "%s" implementation: %s.', name, error)
-
-
-@functools.cache
-def _incompatibility(module: str, platform: str | None) -> str | None:
-    """An import misses the names that are looked up while tracing, so a tiny gradient is lowered as well."""
-    errors: list[Exception] = []
-
-    def loss(params: Params, xs: jax.Array) -> jax.Array:
-        run = _run_of(module)
-        return run(Elman(1), params, xs[0], Steps(xs), Options(run))[1].ys.sum()
-
-    @jax.default_matmul_precision("default")
-    def lower() -> None:
-        one: Any = np.ones((1, 1), np.float32)
-        try:
-            gradients = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
-            traced = gradients.trace(GateParams(one, one, one[0]), one[None])
-            if platform:
-                traced.lower(lowering_platforms=(platform,))
-        except Exception as error:
-            errors.append(error)
-
-    try:
-        _run_of(module)
-    except Exception as error:
-        errors.append(error)
-    else:
-        # A new thread is outside the caller's trace, mesh and modes. None may start while Python exits.
-        with contextlib.suppress(RuntimeError):
-            (thread := threading.Thread(target=lower)).start()
-            thread.join()
-    if not errors:
-        return None
-    cause = f"{type(errors[0]).__name__}: {errors[0]}".splitlines()[0]
-    return f"it does not work with JAX {jax.__version__} ({cause}); upgrade seqjax, or use an earlier JAX"

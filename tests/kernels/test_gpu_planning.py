@@ -90,7 +90,7 @@ def card(monkeypatch):
     device = types.SimpleNamespace(device_kind="Some Card", compute_capability="9.0")
     monkeypatch.setattr(tuning, "default_platform", lambda: "gpu")
     monkeypatch.setattr(tuning, "default_device", lambda: device)
-    monkeypatch.setattr(dispatch, "_incompatibility", lambda *_: None)
+    monkeypatch.setattr(dispatch.loading, "incompatibility", lambda *_: None)
     seqjax.plan._plan.cache_clear()
     with jax.default_matmul_precision("default"):
         yield device

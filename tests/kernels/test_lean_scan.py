@@ -22,7 +22,7 @@ LSTM = seqjax.LSTM(5)
 def as_on_an_accelerator():
     """Seven steps are then two turns of three, and one left over."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(seqjax.scan, "_by_platform", lambda on_a_cpu, elsewhere: elsewhere())
+        patch.setattr("seqjax.execution._by_platform", lambda on_a_cpu, elsewhere: elsewhere())
         patch.setattr(tuning, "most_unrolled_steps", lambda: 4)
         seqjax.scan._unroll.clear_cache()
         try:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import seqjax
-from seqjax.kernels import dispatch, fused
+from seqjax.kernels import dispatch, fused, loading
 from tests import reference
 from tests.arrays import assert_close, inner, problem, random_like
 
@@ -50,7 +50,7 @@ def lost(request, monkeypatch):
         monkeypatch.delitem(sys.modules, each)
         monkeypatch.delattr(each)
     monkeypatch.delattr(pkgutil.resolve_name(module), name)
-    caches = dispatch._incompatibility, dispatch._warn_once
+    caches = loading.incompatibility, dispatch._warn_once
     for cache in caches:
         cache.cache_clear()
     yield LOSES[request.param]

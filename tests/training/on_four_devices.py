@@ -37,7 +37,7 @@ def test_fsdp_keeps_a_quarter_on_each_device_and_gathers_nothing_in_a_loop(tmp_p
         held.append(max(sum(n for (at, _), n in sizes.items() if at == each) for each in jax.devices()))
 
     # On an accelerator there is no branch. XLA keeps a CPU's if it has a collective, and copies its weights.
-    monkeypatch.setattr("seqjax.scan._by_platform", lambda on_a_cpu, _: on_a_cpu())
+    monkeypatch.setattr("seqjax.execution._by_platform", lambda on_a_cpu, _: on_a_cpu())
     programs, found = [], {}
     monkeypatch.setattr("seqjax.training.stepper.check_program", lambda program, *_: programs.append(program))
     for fsdp in (True, False):

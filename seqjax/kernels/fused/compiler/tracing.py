@@ -72,16 +72,14 @@ class TracedCell:
         with jax.disable_jit():
             traced: Any = jax.make_jaxpr(step, return_shape=True)(params, carry, inputs)
         self._step, (after, self.outputs) = traced
-        rewrites: dict[Any, Callable[[Any], bool]] = {
-            _without_checkpoints: lambda eqn: eqn.primitive.name in _CHECKPOINTS,
-            functools.partial(complex_numbers.on_pairs, rows, len(jax.tree.leaves(params))): lambda eqn: any(
-                complex_numbers.is_complex(var.aval) for var in eqn.outvars
-            ),
-            functools.partial(indexing.with_takes, rows): lambda eqn: (
-                eqn.primitive.name in indexing.PRIMITIVES
-            ),
-        }
-        for rewrite, is_needed in rewrites.items():
+        on_pairs = functools.partial(complex_numbers.on_pairs, rows, len(jax.tree.leaves(params)))
+        with_takes = functools.partial(indexing.with_takes, rows)
+        rewrites: list[tuple[Any, Callable[[Any], bool]]] = [
+            (_without_checkpoints, lambda eqn: eqn.primitive.name in _CHECKPOINTS),
+            (on_pairs, lambda eqn: any(complex_numbers.is_complex(var.aval) for var in eqn.outvars)),
+            (with_takes, lambda eqn: eqn.primitive.name in indexing.PRIMITIVES),
+        ]
+        for rewrite, is_needed in rewrites:
             if any(map(is_needed, self._step.jaxpr.eqns)):
                 self._step = jax.make_jaxpr(functools.partial(rewrite, self._step))(*self._step.in_avals)
         if _describe(after) != _describe(carry):
