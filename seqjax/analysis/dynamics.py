@@ -68,7 +68,7 @@ def _gates(layer: Layer, params: Params, xs: Inputs) -> dict[str, jax.Array]:
         before = jax.tree.map(lambda first, later: jnp.concatenate([first, later[:-1]]), first, after)
         return layer.gates(params, before, projected)
     if isinstance(layer, MatrixCell):
-        form = layer.matrix_form(params, projected)
+        form = layer.checked_form(params, first, projected)
         gates = {"decay": jnp.exp(form.log_decay), "write": form.beta}
         return {name: gate.reshape(steps, -1) for name, gate in gates.items() if gate is not None}
     if hasattr(layer, "linear_form"):

@@ -55,9 +55,13 @@ class Cell(Layer):
     ) -> tuple[Carry, Any]:
         return run.recurrence(params, carry, xs)
 
-    def apply_step(self, params: Params, carry: Carry, x: Inputs, key: jax.Array | None) -> tuple[Carry, Any]:
+    def recurrence_step(
+        self, params: Params, carry: Carry, x: Inputs, key: jax.Array | None
+    ) -> tuple[Carry, Any]:
         noise = draw_noise(self, key, leading_shape(x))
         return take_step(self, params, carry, self.project(params, x), noise)
+
+    apply_step = recurrence_step
 
 
 def has_noise(cell: Cell) -> bool:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,12 @@ from seqjax.cells.inputs import Inputs, Sizes, as_inputs, feature_sizes, leading
 
 Params: TypeAlias = Any
 Carry: TypeAlias = Any
+
+# For each method, the optional members that vouch for what it does.
+_VOUCHERS = {
+    "apply_sequence": ("apply_step", "is_stochastic", "fuses_whole", "handles_padding_and_reverse"),
+    "initial_carry": ("fuses_whole",),
+}
 
 
 class Context(NamedTuple):
@@ -31,6 +38,17 @@ class Layer(abc.ABC):
 
     Its parameters and carry are pytrees, and each array of the carry starts with the batch axes.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """What a parent says of its own method need not hold for one that overrides it."""
+        super().__init_subclass__(**options)
+        namespaces = [vars(base) for base in cls.__mro__ if base is not Layer]
+        # A field's value comes from the caller, and not from the parent.
+        fields = getattr(cls, "__dataclass_fields__", {})
+        for method, members in _VOUCHERS.items():
+            if overridden := [index for index, own in enumerate(namespaces) if method in own][1:]:
+                for name in set(members).difference(fields, *namespaces[: overridden[0]]):
+                    setattr(cls, name, vars(Layer)[name])
 
     @property
     @abc.abstractmethod
@@ -84,7 +102,7 @@ class Layer(abc.ABC):
     def apply_step(self, params: Params, carry: Carry, x: Inputs, key: jax.Array | None) -> tuple[Carry, Any]:
         """One step on checked arguments. By default it is a sequence of one step."""
         xs, keys = _add_time((x, key))
-        carry, ys = apply_layer(self, params, carry, xs, Context(keys=keys), _one_step, _one_step)
+        carry, ys = apply_layer(self, params, carry, xs, Context(keys=keys), _layer_step, _cell_step)
         return carry, _drop_time(ys)
 
     def __call__(
@@ -220,9 +238,14 @@ def _flipped(context: Context) -> Context:
     return Context(mask, resets, keys, False, context.return_carries)
 
 
-def _one_step(layer: Layer, params: Params, carry: Carry, xs: Inputs, context: Context) -> tuple[Carry, Any]:
-    carry, y = layer.apply_step(params, carry, *_drop_time((xs, context.keys)))
+def _one_step(
+    method: str, layer: Layer, params: Params, carry: Carry, xs: Inputs, context: Context
+) -> tuple[Carry, Any]:
+    carry, y = getattr(layer, method)(params, carry, *_drop_time((xs, context.keys)))
     return carry, _add_time(y)
+
+
+_layer_step, _cell_step = (functools.partial(_one_step, name) for name in ("apply_step", "recurrence_step"))
 
 
 def _flip(tree: Any) -> Any:

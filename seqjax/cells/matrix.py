@@ -63,7 +63,12 @@ class MatrixCell(Cell):
         leading = jnp.broadcast_shapes((heads,), *(x.shape[:-1] for x in jax.tree.leaves(form)))
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (*leading, x.shape[-1])).astype(carry.dtype), form)
 
-    def step(self, params: Params, carry: jax.Array, projected: Any) -> tuple[jax.Array, Any]:
+    def step(self, params: Params, carry: jax.Array, projected: Any, *noise: Any) -> tuple[jax.Array, Any]:
+        if noise:
+            raise TypeError(
+                f"{type(self).__name__} has a method noise, which matrix_form does not take. Draw it in a "
+                "Layer around the cell, or write a step"
+            )
         q, k, v, log_decay, beta = self.checked_form(params, carry, projected)
         # These are no matmuls, for which mixed precision would round the state.
         state = jnp.exp(log_decay)[..., None] * carry

@@ -41,15 +41,13 @@ def rms_norm(x: jax.Array, epsilon: float = 1e-6) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
 
 
-def head_shape(features: int, heads: int | None, multiple: int = 1, fewest: int = 4) -> tuple[int, int]:
+def head_shape(features: int, heads: int | None, multiple: int = 1) -> tuple[int, int]:
     """The number of heads and their size, which is rounded up to hold `features` and to a `multiple`.
 
-    By default there are `fewest`, or more or fewer so that each has from 8 to 64 features.
+    By default there are 4, or more or fewer so that each has from 8 to 64 features.
     """
     if heads is None:
-        heads = max(
-            math.ceil(features / _LARGEST_DEFAULT_HEAD), min(fewest, features // _SMALLEST_DEFAULT_HEAD)
-        )
+        heads = max(math.ceil(features / _LARGEST_DEFAULT_HEAD), min(4, features // _SMALLEST_DEFAULT_HEAD))
     check_size("heads", heads)
     return heads, math.ceil(features / (heads * multiple)) * multiple
 

@@ -65,9 +65,8 @@ def _mixer(arrays: dict[str, Any], prefix: str) -> tuple[Mamba, MambaParams]:
     ssm = SSMParams(
         w_select.T, w_delta.T, take("dt_proj.bias", channels), log_a.T, take("D", channels), w_output.T
     )
-    return Mamba(size, states, channels // size, kernel.shape[2], rank), MambaParams(
-        w_input, w_gate, conv, ssm
-    )
+    layer = Mamba(size, states, channels // size, kernel.shape[2], rank)
+    return layer, MambaParams(w_input, w_gate, conv, ssm)
 
 
 def _take(arrays: dict[str, Any], name: str, *shape: int | None) -> jax.Array:

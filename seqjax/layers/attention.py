@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.layer import Context, Runner
 from seqjax.cells.parts import head_shape, merge_heads, scale, split_heads, uniform
 from seqjax.cells.shapes import check_size
 from seqjax.kernels import attention
 from seqjax.layers.fusing import pointwise
+from seqjax.layers.sized import SizedLayer
 
 
 class AttentionParams(NamedTuple):
@@ -32,7 +33,7 @@ class Cache(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(Layer):
+class Attention(SizedLayer):
     """Multi-head attention (Vaswani et al., 2017) to the last `window` real steps, the current one included.
 
         q = R(p) W_q x,  k = R(p) W_k x,  v = W_v x
@@ -42,29 +43,18 @@ class Attention(Layer):
     features j and j + K/2 by the angle p / `rotary_base`^(2j / K).
     """
 
-    hidden_size: int
-    heads: int | None = None  # by default the fewest of size 64 at most
+    heads: int | None = None  # by default 4, or as many as keep their size from 8 to 64
     window: int = 256
     rotary_base: float = 10_000.0
 
     def __post_init__(self) -> None:
-        check_size("hidden_size", self.hidden_size)
-        check_size("window", self.window)
-        head_shape(self.hidden_size, self.heads)
+        self.check_sizes("heads", "window")
         if not self.rotary_base >= 1:
             raise ValueError(f"rotary_base is {self.rotary_base}; expected 1 or more")
 
     @property
-    def output_size(self) -> int:
-        return self.hidden_size
-
-    @property
-    def is_stochastic(self) -> bool:
-        return False
-
-    @property
     def head_shape(self) -> tuple[int, int]:
-        return head_shape(self.hidden_size, self.heads, multiple=2, fewest=1)
+        return head_shape(self.hidden_size, self.heads, multiple=2)
 
     def init(self, key: jax.Array, input_size: int) -> AttentionParams:
         check_size("input_size", input_size)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.layer import Context, Runner
 from seqjax.cells.parts import add_bias, scale
-from seqjax.cells.shapes import check_size
+from seqjax.layers.sized import SizedLayer
 
 
 class ConvParams(NamedTuple):
@@ -19,7 +19,7 @@ class ConvParams(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CausalConv(Layer):
+class CausalConv(SizedLayer):
     """A depthwise convolution of `hidden_size` features over the last `width` real steps.
 
         y = b + w[0] ⊙ x₋₃ + w[1] ⊙ x₋₂ + w[2] ⊙ x₋₁ + w[3] ⊙ x, for a width of 4
@@ -27,21 +27,11 @@ class CausalConv(Layer):
     The carry `[..., width - 1, H]` holds the earlier inputs, oldest first, and starts at zero.
     """
 
-    hidden_size: int
     width: int = 4
     use_bias: bool = True
 
     def __post_init__(self) -> None:
-        check_size("hidden_size", self.hidden_size)
-        check_size("width", self.width)
-
-    @property
-    def output_size(self) -> int:
-        return self.hidden_size
-
-    @property
-    def is_stochastic(self) -> bool:
-        return False
+        self.check_sizes("width")
 
     def init(self, key: jax.Array, input_size: int) -> ConvParams:
         if input_size != self.hidden_size:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.layer import Context, Runner
 from seqjax.cells.matrix import LinearAttention
 from seqjax.cells.parts import (
     add_bias,
@@ -21,6 +21,7 @@ from seqjax.cells.parts import (
 from seqjax.cells.shapes import check_size
 from seqjax.layers.causal_conv import CausalConv, ConvParams
 from seqjax.layers.fusing import pointwise, stepwise
+from seqjax.layers.sized import SizedLayer
 
 
 class DeltaParams(NamedTuple):
@@ -46,7 +47,7 @@ class GatedDeltaNetCarry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class GatedDeltaNet(Layer):
+class GatedDeltaNet(SizedLayer):
     """The layer of Yang, Kautz and Hatamizadeh (2024). For each head, of size K:
 
         q, k, v = SiLU(conv(W x)), with q and k scaled to length 1
@@ -57,27 +58,14 @@ class GatedDeltaNet(Layer):
     `negative_eigenvalues` doubles β (Grazzi et al., 2024). A step can then reflect S, as parity needs.
     """
 
-    hidden_size: int
     heads: int | None = None  # by default 4, or as many as keep their size from 8 to 64
     negative_eigenvalues: bool = False
     conv_width: int = 4
 
+    fuses_whole = True
+
     def __post_init__(self) -> None:
-        check_size("hidden_size", self.hidden_size)
-        check_size("conv_width", self.conv_width)
-        head_shape(self.hidden_size, self.heads)
-
-    @property
-    def output_size(self) -> int:
-        return self.hidden_size
-
-    @property
-    def is_stochastic(self) -> bool:
-        return False
-
-    @property
-    def fuses_whole(self) -> bool:
-        return True
+        self.check_sizes("heads", "conv_width")
 
     @property
     def cell(self) -> LinearAttention:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.base import Cell
-from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.layer import Context, Runner
 from seqjax.cells.marks import no_decay
 from seqjax.cells.parts import add_bias, scale, step_size_bias, uniform
 from seqjax.cells.shapes import check_size
 from seqjax.layers.causal_conv import CausalConv, ConvParams
+from seqjax.layers.sized import SizedLayer
 
 
 class SSMParams(NamedTuple):
@@ -37,7 +38,7 @@ class MambaCarry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Mamba(Layer):
+class Mamba(SizedLayer):
     """The Mamba layer of Gu and Dao (2023), with E = `expansion` × H channels of N = `state_size` states.
 
     u = SiLU(conv(W_u x))
@@ -46,28 +47,15 @@ class Mamba(Layer):
     y = W_y ((Sᵀ W_C u + d ⊙ u) ⊙ SiLU(W_z x))
     """
 
-    hidden_size: int
     state_size: int = 16
     expansion: int = 2
     conv_width: int = 4
     delta_rank: int | None = None  # by default H / 16, rounded up
 
+    fuses_whole = True
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(Mamba):
-            if (size := getattr(self, field.name)) is not field.default:
-                check_size(field.name, size)
-
-    @property
-    def output_size(self) -> int:
-        return self.hidden_size
-
-    @property
-    def is_stochastic(self) -> bool:
-        return False
-
-    @property
-    def fuses_whole(self) -> bool:
-        return True
+        self.check_sizes("state_size", "expansion", "conv_width", "delta_rank")
 
     @property
     def conv(self) -> CausalConv:
@@ -109,12 +97,8 @@ class SelectiveSSM(Cell):
     delta_rank: int
 
     def init(self, key: jax.Array, input_size: dict[str, int]) -> SSMParams:
-        channels, states, rank, keys = (
-            input_size["u"],
-            self.state_size,
-            self.delta_rank,
-            jax.random.split(key, 4),
-        )
+        channels, states, rank = input_size["u"], self.state_size, self.delta_rank
+        keys = jax.random.split(key, 4)
         return SSMParams(
             uniform(keys[0], (channels, rank + 2 * states), channels),
             uniform(keys[1], (rank, channels), rank),

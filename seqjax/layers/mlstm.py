@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.layer import Context, Runner
 from seqjax.cells.matrix import LinearAttention
 from seqjax.cells.parts import (
     add_bias,
@@ -23,6 +23,7 @@ from seqjax.cells.parts import (
 from seqjax.cells.shapes import check_size, zero_padding
 from seqjax.layers.causal_conv import CausalConv, ConvParams
 from seqjax.layers.fusing import pointwise, stepwise
+from seqjax.layers.sized import SizedLayer
 
 _BLOCK = 4  # the size of the diagonal blocks of W_q, W_k and W_v
 
@@ -52,7 +53,7 @@ class MLSTMCarry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class MLSTM(Layer):
+class MLSTM(SizedLayer):
     """The mLSTM layer of Beck et al. (2024), which is `expansion` times as wide inside. For a head of size K:
 
     u = W_u x,  c = SiLU(conv(u))
@@ -63,27 +64,14 @@ class MLSTM(Layer):
     y = W_y ((LayerNorm(h) + d ⊙ c) ⊙ SiLU(W_z x))
     """
 
-    hidden_size: int
     heads: int | None = None  # by default 4, or as many as keep their size from 8 to 64
     expansion: int = 2
     conv_width: int = 4
 
+    fuses_whole = True
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(MLSTM):
-            if (size := getattr(self, field.name)) is not field.default:
-                check_size(field.name, size)
-
-    @property
-    def output_size(self) -> int:
-        return self.hidden_size
-
-    @property
-    def is_stochastic(self) -> bool:
-        return False
-
-    @property
-    def fuses_whole(self) -> bool:
-        return True
+        self.check_sizes("heads", "expansion", "conv_width")
 
     @property
     def cell(self) -> LinearAttention:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -137,3 +138,25 @@ def test_linear_recurrences_show_their_decay():
     rate = np.exp(params.cell.log_a) * np.logaddexp(0, delta + params.cell.delta_bias)
     assert_close((found["decay gate"], found["write gate"]), (np.exp(-rate), 1 / (1 + np.exp(-beta))))
     assert [*activity(seqjax.Attention(2, window=3))[0]] == ["h"]
+
+
+@pytest.mark.parametrize("log_decay", [None, -0.5])
+def test_a_matrix_state_may_have_no_decay_or_one_for_all_steps(log_decay):
+    @dataclasses.dataclass(frozen=True)
+    class Plain(seqjax.MatrixCell):
+        hidden_size: int
+
+        def init(self, key, input_size):
+            return np.ones(1, np.float32)
+
+        def initial_carry(self, params, batch_shape=()):
+            return jax.numpy.zeros((*batch_shape, 1, 3, 3))
+
+        def project(self, params, x):
+            return x[..., None, :]
+
+        def matrix_form(self, params, x):
+            return seqjax.MatrixForm(x, x, x, log_decay and jax.numpy.full((1,) * x.ndim, log_decay))
+
+    decay = gate_activity(Plain(3), np.ones(1, np.float32), XS)["decay gate"]
+    assert_close(decay, np.full((9, 1), np.exp(log_decay or 0)))
