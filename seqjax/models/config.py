@@ -156,10 +156,10 @@ class RecurrentConfig(PrecisionConfig):
         """Unless --cell_options gives one. A task that knows its sequences' length overrides it."""
         return Attention.window
 
-    def layer_settings(self) -> dict[str, Any]:
-        """Those that give these very layers to another task, whose default window may differ."""
+    def layer_settings(self, window: int = Attention.window) -> dict[str, Any]:
+        """Those that give these very layers to another run, whose default `window` may differ."""
         values = {name: getattr(self, name) for name in LAYER_SETTINGS}
-        if not self.cell_object and self.make_pattern() != self._named_pattern(self.hidden_size, {}):
+        if not self.cell_object and self.make_pattern() != self._named_pattern(self.hidden_size, window):
             values["cell_options"] = (f"window={self.attention_window}", *self.cell_options)
         return values
 
@@ -205,8 +205,9 @@ class RecurrentConfig(PrecisionConfig):
 
     def make_cells(self) -> list[Layer]:
         """The model's layers, bottom first, each in its block if there are blocks."""
-        patterns = [self.make_pattern(size) for size in self.hidden_sizes()]
-        layers = [pattern[index % len(pattern)] for index, pattern in enumerate(patterns)]
+        sizes, length = self.hidden_sizes(), len(listed_cells(self.cell))
+        patterns = {size: self.make_pattern(size) for size in dict.fromkeys(sizes)}
+        layers = [patterns[size][index % length] for index, size in enumerate(sizes)]
         if not self.block:
             return layers
         return [
@@ -223,9 +224,10 @@ class RecurrentConfig(PrecisionConfig):
         size = hidden_size or self.hidden_size or 1  # A task may leave the width to its data.
         if self.cell_object:
             return tuple(dataclasses.replace(cell, hidden_size=size) for cell in self.cell_object)
-        return self._named_pattern(size, {Attention: {"window": self.attention_window}})
+        return self._named_pattern(size, self.attention_window)
 
-    def _named_pattern(self, size: int, defaults: Mapping[type, dict[str, Any]]) -> Pattern:
+    def _named_pattern(self, size: int, window: int) -> Pattern:
+        defaults: dict[type, dict[str, Any]] = {Attention: {"window": window}}
         return named_cells.make_pattern(
             self.cell, self.cell_options, size, self.dtype, self.cell_folder, defaults
         )

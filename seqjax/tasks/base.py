@@ -233,11 +233,13 @@ def source_run(config: TrainingConfig, run: RunDirectory, command: str) -> RunDi
     return None if config.init_from is None else run if started else RunDirectory(config.init_from)
 
 
-def inheriting(config: _Config, source: RunDirectory, command: str, names: Iterable[str]) -> _Config:
-    """`config` with these settings as `source` has them."""
+def inheriting(
+    config: _Config, source: RunDirectory, command: str, names: Iterable[str], **values: Any
+) -> _Config:
+    """`config` with the settings in `names` as `source` has them, and with any further `values`."""
     theirs = stored_config(source, type(config), command)
     Checkpoints(source.path).require_one()
-    return config.inheriting(str(source.path), {name: getattr(theirs, name) for name in names})
+    return config.inheriting(str(source.path), {name: getattr(theirs, name) for name in names} | values)
 
 
 def as_sources(files: Files) -> list[TableSource]:

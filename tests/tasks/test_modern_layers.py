@@ -178,3 +178,14 @@ def test_a_sweep_varies_a_mixed_cell_and_a_report_shows_it(cli, tmp_path):
     assert cli("sweep", "train_memory", *flags, f"--workdir={tmp_path}")[0] == 0
     status, table, _ = cli("report", tmp_path, "--by=cell", "--output_format=csv")
     assert status == 0 and '"elman,attention"' in table and len(table.splitlines()) == 3
+
+
+def test_fine_tuning_at_another_bptt_length_keeps_attentions_window(text_file, tmp_path):
+    config = texts.config(train=text_file, cell="attention", hidden_size=8, sequence_length=4, steps=1)
+    lm.train(config, source := tmp_path / "source")
+    for _ in range(2):  # The second finds it finished.
+        lm.train(
+            texts.config(train=text_file, hidden_size=8, init_from=source, sequence_length=9, steps=1),
+            tmp_path / "tuned",
+        )
+    assert lm.load(tmp_path / "tuned").config.make_cell().window == 4

@@ -17,7 +17,6 @@ from seqjax.data.text.strings import read_strings
 from seqjax.data.text.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError
 from seqjax.models import ngram
-from seqjax.models.config import LAYER_SETTINGS
 from seqjax.tasks.base import SPLITS, Prepared, inheriting, source_run
 from seqjax.tasks.lm.config import COMMAND, Config
 from seqjax.training.reading_once import for_any_width
@@ -30,10 +29,7 @@ _log = logging.getLogger(__name__)
 TOKENIZER_FILE = "tokenizer.json"
 
 _LONG_TO_SCORE = 10**7
-_MODEL_SETTINGS = (
-    *("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output"),
-    *LAYER_SETTINGS,
-)
+_MODEL_SETTINGS = ("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output")
 
 
 @for_any_width
@@ -41,11 +37,13 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
     started, as_given = has_started(run, COMMAND), run.pinned().get("every_file", False)
     tokenizer, endings, files = None, [], []
     if source := source_run(config, run, COMMAND):
-        if "ngram" in (config.model, stored_config(source, type(config), COMMAND).model):
+        theirs = stored_config(source, type(config), COMMAND)
+        if "ngram" in (config.model, theirs.model):
             raise UsageError(
                 f"--init_from={config.init_from}: an n-gram model has no weights to give or take"
             )
-        config, record = inheriting(config, source, COMMAND, _MODEL_SETTINGS), source.existing_record()
+        layers, record = theirs.layer_settings(config.attention_window), source.existing_record()
+        config = inheriting(config, source, COMMAND, _MODEL_SETTINGS, **layers)
         tokenizer, files = stored_tokenizer(source, config), record["trained_files"]
         endings = [Ending(**each) for each in record["training_endings"][: -1 if started else None]]
     config = config.with_text_defaults("train" in data)

@@ -52,8 +52,7 @@ def _projected(ours: Params, theirs: Params, input_scale: float) -> Params:
         if theirs.w_input is not None:
             raise UsageError(
                 "--init_from: a block's input is as wide as the block here, and was not in the language "
-                "model. "
-                "Give --nobidirectional, or a tagger another --embedding_size"
+                "model. Give --nobidirectional, or a tagger another --embedding_size"
             )
         return theirs
     if theirs.w_input is None:

@@ -6,6 +6,7 @@ from typing import Self
 from seqjax.data.datasets.memory_problems import PROBLEMS
 from seqjax.data.datasets.problem import Problem
 from seqjax.errors import UsageError
+from seqjax.layers import Attention
 from seqjax.models.config import MAX_WIDTH
 from seqjax.models.named_cells import holds_layers
 from seqjax.settings import Default, Section, setting
@@ -109,6 +110,9 @@ class Config(RecurrentTrainingConfig):
         """All of any sequence, and the start token."""
         return self.steps_at(self.longest) + 1
 
+    def attention_layers(self) -> list[Attention]:
+        return [layer for layer in self.make_pattern() if isinstance(layer, Attention)]
+
     def steps_at(self, length: int) -> int:
         return length + self.problem.extra_steps
 
@@ -124,7 +128,9 @@ class Config(RecurrentTrainingConfig):
         if self.epochs is not None and not steps_per_epoch:
             raise UsageError("--epochs: the data is drawn without end, so give --steps")
         defaults, epoch = DEFAULTS[self.dataset], steps_per_epoch or 1
-        rate = 0.1 if self.optimizer == "sgd" else 0.003 if self.cell == "elman" else defaults.learning_rate
+        # At a higher rate, attention hardly fits even the shortest rows.
+        gentle = self.cell == "elman" or self.attention_layers()
+        rate = 0.1 if self.optimizer == "sgd" else 0.003 if gentle else defaults.learning_rate
         config = self.only_with("num_layers", range(2, self.num_layers + 1), "dropout")
         config = config.or_else(weight_decay=0.0 if self.optimizer == "sgd" else defaults.weight_decay)
         return config.with_defaults(self.planned_steps(epoch, defaults.steps), rate, batches_per_epoch=epoch)

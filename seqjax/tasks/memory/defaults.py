@@ -17,8 +17,8 @@ class Defaults(NamedTuple):
 DEFAULTS = {
     "adding": Defaults(100, 32, 32, 4000, 0.01, 0.0),
     "copying": Defaults(100, 32, 32, 4000, 0.01, 0.0),
-    "mqar": Defaults(64, 32, 32, 1500, 0.003, 0.1, vocab_size=32),
-    "selective_copying": Defaults(64, 32, 32, 1500, 0.01, 0.0, vocab_size=16),
+    "mqar": Defaults(64, 32, 32, 3000, 0.003, 0.1, vocab_size=32),
+    "selective_copying": Defaults(64, 32, 32, 3000, 0.01, 0.0, vocab_size=16),
     "parity": Defaults(40, 32, 64, 3000, 0.01, 0.0, test_length=256),
     "modular_arithmetic": Defaults(40, 32, 64, 3000, 0.01, 0.0, test_length=256),
 }

@@ -10,7 +10,6 @@ import numpy as np
 from seqjax.data.datasets.token_problems import StateTracking, TokenProblem
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
-from seqjax.layers import Attention
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.tasks.base import BuiltInModel
@@ -78,6 +77,6 @@ class TrainedModel(BuiltInModel):
     def _note_window(self, *inputs: np.ndarray) -> None:
         problem = self.config.problem
         steps = max(problem.lengths(each).max() for each in inputs) + isinstance(problem, TokenProblem)
-        windows = [each.window for each in self.config.make_pattern() if isinstance(each, Attention)]
+        windows = [each.window for each in self.config.attention_layers()]
         if (window := min(windows, default=steps)) < steps:
             _log.warning(f"The run's attention sees the last {window:,} steps, and a sequence has {steps:,}.")

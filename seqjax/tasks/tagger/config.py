@@ -93,8 +93,7 @@ class Config(DataConfig, TagFormat):
             steps_per_epoch, mean_width, epochs=10, min_batches=1000, tokens=4_000_000
         )
         steps = self.planned_steps(steps_per_epoch, batches)
-        rate = (0.003 if self.cell == "elman" or self.has_modern_layers else 0.008) * min(
-            1, 256 / self.hidden_size
-        )
+        gentle = self.cell == "elman" or self.has_modern_layers
+        rate = (0.003 if gentle else 0.008) * min(1, 256 / self.hidden_size)
         rate = 0.1 if self.optimizer == "sgd" else float(f"{rate:.2g}")
         return self.with_defaults(steps, rate, batches_per_epoch=steps_per_epoch)

@@ -197,3 +197,11 @@ def test_an_array_that_may_hold_the_lengths_is_not_ignored(tmp_path):
     np.savez(path, **rows, n_steps=[3, 4])
     with pytest.raises(UsageError, match="if 'n_steps' holds the lengths"):
         Parity().examples(path, "rows")
+
+
+@pytest.mark.parametrize(
+    ("cell", "rate"), [("mamba", 0.01), ("attention", 0.003), ("rglru,attention", 0.003)]
+)
+def test_attention_gets_a_lower_rate(cell, rate):
+    config = memory.Config(dataset="parity", cell=cell, block=True).with_training_defaults(None)
+    assert config.learning_rate == rate
