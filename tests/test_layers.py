@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import seqjax
 from seqjax import GRU, LSTM, Bidirectional, Elman, Stack, unroll
 from seqjax.layers import dropout
 from tests import reference
@@ -79,3 +80,19 @@ def test_dropout_keeps_the_mean():
 def test_wrong_layers_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "option"),
+    [
+        (seqjax.GRU, 3, "reset_after"),
+        (seqjax.CausalConv, 3, "use_bias"),
+        (seqjax.GatedDeltaNet, 3, "negative_eigenvalues"),
+        (seqjax.Stack, [seqjax.GRU(3)], "residual"),
+        (seqjax.Block, seqjax.GRU(3), "final_norm"),
+        (seqjax.Block, seqjax.GRU(3), "expansion"),
+    ],
+)
+def test_an_option_that_is_given_as_text_is_refused(kind, first, option):
+    with pytest.raises(ValueError, match=f"{option} is 'false'; expected"):
+        kind(first, **{option: "false"})

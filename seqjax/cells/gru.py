@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.gates import GatedCell, init_gates
 from seqjax.cells.parts import add_bias
+from seqjax.cells.shapes import check_switch
 
 
 class GRUParams(NamedTuple):
@@ -34,6 +35,10 @@ class GRU(GatedCell):
     """
 
     reset_after: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_switch("reset_after", self.reset_after)
 
     def init(self, key: jax.Array, input_size: int) -> GRUParams:
         gates = init_gates(key, input_size, self.hidden_size, gates=3)

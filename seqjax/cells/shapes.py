@@ -18,6 +18,12 @@ def check_size(name: str, size: Any) -> None:
         raise ValueError(f"{name} is {size!r}; expected a positive integer")
 
 
+def check_switch(name: str, value: Any) -> None:
+    """The text "false" would count as true."""
+    if value not in (True, False):
+        raise ValueError(f"{name} is {value!r}; expected True or False")
+
+
 def check_hashable(layer: object) -> None:
     try:
         hash(layer)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.layer import Carry, Context, Layer, Params, Runner, check_layer
 from seqjax.cells.parts import add_bias, normal, rms_norm, scale, uniform
-from seqjax.cells.shapes import check_size
+from seqjax.cells.shapes import check_size, check_switch
 from seqjax.layers.fusing import pointwise
 
 
@@ -49,8 +50,9 @@ class Block(Layer):
     def __post_init__(self) -> None:
         check_layer("layer", self.layer)
         check_size(f"the output_size of {type(self.layer).__name__}", self.layer.output_size)
-        if not 0 <= self.expansion < math.inf:
-            raise ValueError(f"expansion is {self.expansion}; expected 0 or more")
+        check_switch("final_norm", self.final_norm)
+        if not isinstance(self.expansion, numbers.Real) or not 0 <= self.expansion < math.inf:
+            raise ValueError(f"expansion is {self.expansion!r}; expected 0 or more")
         if not self.epsilon > 0:  # Padding is zeros, whose norm would be NaN.
             raise ValueError(f"epsilon is {self.epsilon}; expected more than 0")
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.layer import Context, Runner
 from seqjax.cells.parts import add_bias, scale
+from seqjax.cells.shapes import check_switch
 from seqjax.layers.sized import SizedLayer
 
 
@@ -32,6 +33,7 @@ class CausalConv(SizedLayer):
 
     def __post_init__(self) -> None:
         self.check_sizes("width")
+        check_switch("use_bias", self.use_bias)
 
     def init(self, key: jax.Array, input_size: int) -> ConvParams:
         if input_size != self.hidden_size:

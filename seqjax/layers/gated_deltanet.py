@@ -18,7 +18,7 @@ from seqjax.cells.parts import (
     step_size_bias,
     uniform,
 )
-from seqjax.cells.shapes import check_size
+from seqjax.cells.shapes import check_size, check_switch
 from seqjax.layers.causal_conv import CausalConv, ConvParams
 from seqjax.layers.fusing import pointwise, stepwise
 from seqjax.layers.sized import SizedLayer
@@ -66,6 +66,7 @@ class GatedDeltaNet(SizedLayer):
 
     def __post_init__(self) -> None:
         self.check_sizes("heads", "conv_width")
+        check_switch("negative_eigenvalues", self.negative_eigenvalues)
 
     @property
     def cell(self) -> LinearAttention:

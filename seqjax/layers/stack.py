@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.inputs import Inputs, Sizes
 from seqjax.cells.layer import Carry, Context, Layer, Params, Runner, check_layer
+from seqjax.cells.shapes import check_switch
 
 
 def dropout(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
@@ -36,6 +37,7 @@ class Stack(Layer):
             raise ValueError("layers is empty; expected at least one layer")
         for index, layer in enumerate(self.layers):
             check_layer(f"layers[{index}]", layer)
+        check_switch("residual", residual)
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout is {dropout}; expected at least 0 and below 1")
         if residual and any(layer.output_size != self.output_size for layer in self.layers):
