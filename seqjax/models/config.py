@@ -163,6 +163,13 @@ class RecurrentConfig(PrecisionConfig):
             values["cell_options"] = (f"window={self.attention_window}", *self.cell_options)
         return values
 
+    def inheriting(self, source: str, values: Mapping[str, Any]) -> Self:
+        """--cell_options may repeat any of the other run's, in any order."""
+        ours, theirs = self.cell_options, values.get("cell_options", ())
+        if ours and ours != theirs and set(ours) <= set(theirs) and self.cell == values["cell"]:
+            return dataclasses.replace(self, cell_options=theirs).inheriting(source, values)
+        return super().inheriting(source, values)
+
     def cell_outputs(self) -> Outputs | None:
         """What a run stores of the cells that are not built in."""
         if all(name in BY_NAME for name in listed_cells(self.cell)):

@@ -189,3 +189,17 @@ def test_fine_tuning_at_another_bptt_length_keeps_attentions_window(text_file, t
             tmp_path / "tuned",
         )
     assert lm.load(tmp_path / "tuned").config.make_cell().window == 4
+
+
+def test_fine_tuning_may_repeat_any_of_the_sources_cell_options(text_file, tmp_path):
+    def config(*options, **settings):
+        return texts.config(
+            train=text_file, cell="attention", cell_options=options, hidden_size=8, steps=1, **settings
+        )
+
+    lm.train(config("heads=2", sequence_length=4), source := tmp_path / "source")
+    for index, options in enumerate([("heads=2",), ("heads=2", "window=4")]):
+        lm.train(config(*options, init_from=source, sequence_length=9), tuned := tmp_path / str(index))
+        assert lm.load(tuned).config.make_cell() == seqjax.Attention(8, heads=2, window=4)
+    with pytest.raises(ValueError, match="holds a different model"):
+        lm.train(config("heads=4", init_from=source, sequence_length=9), tmp_path / "other")
