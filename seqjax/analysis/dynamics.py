@@ -1,7 +1,7 @@
 """Gradient flow (vanishing and exploding gradients) and gate activations of recurrent layers."""
 
 import functools
-import itertools
+from collections import OrderedDict
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry, Cell, Params
-from seqjax.cells.inputs import Inputs, as_inputs, leading_shape
+from seqjax.cells.inputs import Inputs, as_inputs
 from seqjax.cells.layer import Context, apply_layer
 from seqjax.cells.matrix import MatrixCell
 from seqjax.layers import Bidirectional, Block, Layer, Stack
@@ -52,45 +52,47 @@ def gate_activity(layer: Layer, params: Params, xs: ArrayLike, index: int = -1) 
             _, xs = unroll(Stack(below, residual=layer.residual), tuple(params[:index]), xs)
         return gate_activity(layer.layers[index], params[index], xs)
     if isinstance(layer, Block):
-        return gate_activity(*_sublayer_calls(layer, params, xs)[0])
-    gates = {f"{name} gate": np.asarray(gate) for name, gate in _gates(layer, params, xs).items()}
+        return gate_activity(*_look_inside(layer, params, xs)[0][0])
+    first: dict[str, jax.Array] = next(filter(None, _look_inside(layer, params, xs)[1]), {})
+    gates = {f"{name} gate": np.asarray(gate) for name, gate in first.items()}
     return gates | {"h": np.asarray(_one_array("the output", unroll(layer, params, xs)[1]))}
 
 
-def _gates(layer: Layer, params: Params, xs: Inputs) -> dict[str, jax.Array]:
-    """Those of the first cell in `layer` that has any."""
-    if not isinstance(layer, Cell):
-        return next(filter(None, itertools.starmap(_gates, _sublayer_calls(layer, params, xs))), {})
-    projected, steps = layer.project(params, xs), leading_shape(xs)[0]
-    first = layer.initial_carry(params, (1,))
-    if hasattr(layer, "gates"):
-        after, _ = unroll(layer, params, xs, return_carries=True)
-        before = jax.tree.map(lambda first, later: jnp.concatenate([first, later[:-1]]), first, after)
-        return layer.gates(params, before, projected)
-    if isinstance(layer, MatrixCell):
-        form = layer.checked_form(params, first, projected)
-        gates = {"decay": jnp.exp(form.log_decay), "write": form.beta}
-        return {name: gate.reshape(steps, -1) for name, gate in gates.items() if gate is not None}
-    if hasattr(layer, "linear_form"):
-        pairs = zip(*map(jax.tree.leaves, (layer.linear_form(params, projected)[0], first)), strict=True)
-        decays = [jnp.broadcast_to(jnp.abs(a), (steps, *h.shape[1:])).reshape(steps, -1) for a, h in pairs]
-        return {"decay": jnp.concatenate(decays, -1)}
-    return {}
+def _look_inside(layer: Layer, params: Params, xs: Inputs) -> tuple[list[Any], list[dict[str, jax.Array]]]:
+    """The layers that it runs forwards, each with its parameters and inputs, and the gates of its cells."""
+    calls, gates = [], []
 
-
-def _sublayer_calls(layer: Layer, params: Params, xs: Inputs) -> list[tuple[Layer, Params, Any]]:
-    """The layers that it runs forwards, each with its parameters and inputs."""
-    calls = []
-
-    def run(inner: Layer, params: Params, carry: Carry, xs: Inputs, context: Context) -> tuple[Carry, Any]:
-        if isinstance(inner, Part):  # It is a piece of `layer` itself.
-            return apply_layer(inner, params, carry, xs, context, run, run)
-        if not context.reverse:
+    def run_layer(inner: Layer, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
+        if not (context.reverse or isinstance(inner, Part)):  # That is a piece of the layer around it.
             calls.append((inner, params, xs))
-        return unroll(inner, params, xs, carry, time_major=True, reverse=context.reverse)
+        return apply_layer(inner, params, carry, xs, context, run_layer, run_cell)
 
-    apply_layer(layer, params, layer.initial_carry(params), xs, Context(), run, run)
-    return calls
+    def run_cell(cell: Cell, params: Params, carry: Carry, xs: Inputs, context: Context) -> Any:
+        def step(carry: Carry, x: Inputs) -> tuple[Carry, Any]:
+            after, y = cell.recurrence_step(params, carry, x, None)
+            return after, (y, _gates(cell, params, carry, cell.project(params, x)))
+
+        carry, (ys, found) = jax.lax.scan(step, carry, xs, reverse=context.reverse)
+        if not context.reverse:
+            gates.append(dict(found))
+        return carry, ys
+
+    apply_layer(layer, params, layer.initial_carry(params, ()), xs, Context(), run_layer, run_cell)
+    return calls, gates
+
+
+def _gates(cell: Cell, params: Params, carry: Carry, projected: Any) -> OrderedDict[str, jax.Array]:
+    """Those of one step. `lax.scan` would sort a plain dict."""
+    if hasattr(cell, "gates"):
+        return OrderedDict(cell.gates(params, carry, projected))
+    if isinstance(cell, MatrixCell):
+        form = cell.checked_form(params, carry, projected)
+        gates = {"decay": jnp.exp(form.log_decay), "write": form.beta}
+        return OrderedDict((name, gate.ravel()) for name, gate in gates.items() if gate is not None)
+    if hasattr(cell, "linear_form"):
+        pairs = zip(*map(jax.tree.leaves, (cell.linear_form(params, projected)[0], carry)), strict=True)
+        return OrderedDict(decay=jnp.hstack([jnp.broadcast_to(abs(a), h.shape).ravel() for a, h in pairs]))
+    return OrderedDict()
 
 
 def _one_array(name: str, tree: Any) -> Any:

@@ -26,6 +26,8 @@ class Cell(Layer):
 
     hidden_size: int
 
+    _resets_between_steps = False  # Every implementation calls its `initial_carry`.
+
     @property
     def output_size(self) -> Sizes:
         return self.hidden_size

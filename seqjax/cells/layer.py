@@ -12,15 +12,13 @@ from jax.typing import ArrayLike
 
 from seqjax.cells import marks, shapes
 from seqjax.cells.inputs import Inputs, Sizes, as_inputs, feature_sizes, leading_shape
+from seqjax.cells.overriding import overriders
 
 Params: TypeAlias = Any
 Carry: TypeAlias = Any
 
-# For each method, the optional members that vouch for what it does.
-_VOUCHERS = {
-    "apply_sequence": ("apply_step", "is_stochastic", "fuses_whole", "handles_padding_and_reverse"),
-    "initial_carry": ("fuses_whole",),
-}
+# The optional members that vouch for what `apply_sequence` does.
+_VOUCHERS = {"apply_step", "is_stochastic", "fuses_whole", "handles_padding_and_reverse"}
 
 
 class Context(NamedTuple):
@@ -42,13 +40,10 @@ class Layer(abc.ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         """What a parent says of its own method need not hold for one that overrides it."""
         super().__init_subclass__(**options)
-        namespaces = [vars(base) for base in cls.__mro__ if base is not Layer]
-        # A field's value comes from the caller, and not from the parent.
-        fields = getattr(cls, "__dataclass_fields__", {})
-        for method, members in _VOUCHERS.items():
-            if overridden := [index for index, own in enumerate(namespaces) if method in own][1:]:
-                for name in set(members).difference(fields, *namespaces[: overridden[0]]):
-                    setattr(cls, name, vars(Layer)[name])
+        if newer := overriders(cls, "apply_sequence"):
+            # A field's value comes from the caller, and not from the parent.
+            for name in _VOUCHERS.difference(getattr(cls, "__dataclass_fields__", {}), *map(vars, newer)):
+                setattr(cls, name, vars(Layer)[name])
 
     @property
     @abc.abstractmethod
@@ -81,6 +76,11 @@ class Layer(abc.ABC):
         A sequence must then give just what single steps do.
         """
         return False
+
+    @property
+    def _resets_between_steps(self) -> bool:
+        """A parent's `apply_sequence` goes back to the parent's `initial_carry`, and not to an override."""
+        return bool(overriders(type(self), "initial_carry"))
 
     @abc.abstractmethod
     def init(self, key: jax.Array, input_size: Sizes) -> Params:
@@ -190,14 +190,22 @@ def apply_layer(
     """Calls `layer.apply_sequence`. Planning, running and single steps differ in the two functions."""
     shape = leading_shape(xs)
 
-    def apply(xs: Inputs, context: Context) -> tuple[Carry, Any]:
-        run = Runner(layer, shape, context, run_layer, run_cell)
+    def apply(carry: Carry, xs: Inputs, context: Context) -> tuple[Carry, Any]:
+        run = Runner(layer, leading_shape(xs), context, run_layer, run_cell)
         return layer.apply_sequence(params, carry, xs, context, run)
 
-    if layer.handles_padding_and_reverse:
-        return apply(xs, context)
+    function = apply
+    if context.resets is not None and layer._resets_between_steps:
+        if not layer.is_causal:
+            raise TypeError(
+                f"{type(layer).__name__} overrides initial_carry and reads later steps, so it takes no "
+                "resets. Override initial_carry in its sub-layers instead"
+            )
+        function = functools.partial(_step_by_step, apply, layer.initial_carry(params, shape[1:]))
+    elif layer.handles_padding_and_reverse:
+        return apply(carry, xs, context)
     xs, is_flipped = shapes.zero_padding(context.mask, xs), context.reverse and layer.is_causal
-    after, ys = apply(_flip(xs), _flipped(context)) if is_flipped else apply(xs, context)
+    after, ys = function(carry, _flip(xs), _flipped(context)) if is_flipped else function(carry, xs, context)
     shapes.check_leading(f"the output of {type(layer).__name__}", ys, shape, "of time and batch")
     shapes.check_returned_carry(layer, after, carry, shape[:1] if context.return_carries else ())
     if is_flipped:
@@ -229,6 +237,23 @@ def check_steppable(name: str, layer: Layer) -> None:
         raise TypeError(
             f"{name} needs the whole sequence, as any Bidirectional layer does; run it with unroll"
         )
+
+
+def _step_by_step(
+    apply: Callable[..., tuple[Carry, Any]], initial: Carry, carry: Carry, xs: Inputs, context: Context
+) -> tuple[Carry, Any]:
+    """`apply` on sequences of one step, with the resets done between them."""
+
+    def step(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
+        reset, (x, mask, keys) = inputs[0], _add_time(inputs[1:])
+        single = context._replace(mask=mask, resets=None, keys=keys)
+        after, y = apply(shapes.where_rows(reset, initial, carry), x, single)
+        after = _drop_time(after) if context.return_carries else after
+        after = jax.tree.unflatten(jax.tree.structure(carry), jax.tree.leaves(after))
+        return after, (after if context.return_carries else None, _drop_time(y))
+
+    final, (carries, ys) = jax.lax.scan(step, carry, (context.resets, xs, context.mask, context.keys))
+    return (carries if context.return_carries else final), ys
 
 
 def _flipped(context: Context) -> Context:

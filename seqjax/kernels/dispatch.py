@@ -12,6 +12,7 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.cells.lookup import Lookup
 from seqjax.cells.matrix import MatrixCell, MatrixForm
+from seqjax.cells.overriding import keeps_its_linear_form
 from seqjax.errors import UsageError
 from seqjax.kernels import fused, loading, tuning
 from seqjax.kernels.fused import gpu
@@ -37,7 +38,11 @@ def _lacks_a_linear_form(request: Request) -> str | None:
     name = type(request.cell).__name__
     if not hasattr(request.cell, "linear_form"):
         return f"{name} has no method linear_form"
-    return None if request.noise is None else f"{name} draws noise, which linear_form does not take"
+    if request.noise is not None:
+        return f"{name} draws noise, which linear_form does not take"
+    if not keeps_its_linear_form(request.cell, request.params, request.xs):
+        return f"{name} inherits linear_form, but its step finds the carry otherwise; define both together"
+    return None
 
 
 def _lacks_a_chunkwise_form(request: Request) -> str | None:
@@ -121,16 +126,16 @@ def choose(request: Request, implementation: str) -> tuple[str, str | None]:
     # An accelerator's kernel is not even compiled unless it has been measured to win.
     on_a_cpu = tuning.default_platform() == "cpu"
     candidates = {name: each for name, each in table().items() if on_a_cpu or each.is_preferred(request)}
-    reasons = {name: each.unsupported_reason(request) for name, each in candidates.items()}
+    reason_for = functools.cache(lambda name: candidates[name].unsupported_reason(request))
     chosen = next(
         name
         for name, each in candidates.items()
-        if not reasons[name] and each.is_preferred(request) and _loads(name)
+        if each.is_preferred(request) and not reason_for(name) and _loads(name)
     )
-    if not reasons.get("fused"):
+    if "fused" not in candidates or not reason_for("fused"):
         return chosen, None
     cell = request.cell.cell if isinstance(request.cell, Lookup) else request.cell
-    return chosen, f'"fused" cannot run {type(cell).__name__}: {reasons["fused"]}'
+    return chosen, f'"fused" cannot run {type(cell).__name__}: {reason_for("fused")}'
 
 
 def fallback() -> str:

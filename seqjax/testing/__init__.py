@@ -57,5 +57,5 @@ def _verdict(trial: Trial) -> str:
     except Exception as error:  # The check that would have said so was skipped.
         return f"unroll cannot run {name}: {error}"
     chosen = plan.describe(plans)
-    verdict = f'{name} runs on the "{chosen}" implementation' if chosen else f"{name} has no cell"
-    return "; ".join([verdict, *plan.notes(plans)]) + "."
+    where = f'on the "{chosen}" implementation' if chosen else "alike on every implementation"
+    return "; ".join([f"{name} runs {where}", *plan.notes(plans)]) + "."

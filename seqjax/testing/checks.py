@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from seqjax.cells.base import Carry, Cell, Params, draw_noise
+from seqjax.cells.base import Carry, Cell, Params, draw_noise, take_step
 from seqjax.cells.inputs import Inputs, leading_shape
 from seqjax.cells.layer import Layer
 from seqjax.cells.shapes import is_key
@@ -188,10 +188,10 @@ def _on_the_cpu() -> contextlib.AbstractContextManager[Any]:
 
 def _linear_form(trial: Trial) -> None:
     def both(params: Params, carry: Carry, x: Any) -> tuple[Carry, Carry]:
-        decay, drive = trial.cell.linear_form(params, trial.cell.project(params, x))
+        decay, drive = trial.cell.linear_form(params, projected := trial.cell.project(params, x))
         with jax.numpy_rank_promotion("allow"):  # A decay may lack the batch axes.
             declared = jax.tree.map(lambda h, a, b: a * h + b, carry, decay, drive)
-        return declared, trial.step(params, carry, x)[0]
+        return declared, take_step(trial.cell, params, carry, projected, None)[0]
 
     if hasattr(trial.cell, "linear_form"):
         declared, stepped = jit(both)(trial.params, trial.carry, at(trial.xs, np.s_[:, 0]))
@@ -210,12 +210,14 @@ def _sequences(trial: Trial) -> None:
 
         return jit(jax.grad(total, (0, 1), has_aux=True))(trial.params, xs)
 
+    # "auto" may run a layer as its single steps, and never call its `apply_sequence`.
+    plain = ["reference"] * (trial.cell.fuses_whole or not isinstance(trial.cell, Cell))
     for reverse, chunk_size, key in ((False, None, None), (True, 4, trial.keys[-1])):
         expected = with_gradients(
             functools.partial(trial.loop, flags=(mask, resets), reverse=reverse, key=key), trial.xs
         )
         parallel = [name for name, form in _FORMS.items() if hasattr(trial.cell, form) and key is None]
-        for implementation in ["auto", *parallel]:
+        for implementation in ["auto", *plain, *parallel]:
             options: Any = {"reverse": reverse, "chunk_size": chunk_size, "implementation": implementation}
             found = with_gradients(
                 functools.partial(unroll, trial.cell, mask=mask, resets=resets, key=key, **options), padded

@@ -43,8 +43,9 @@ class Trial:
 
     @functools.cached_property
     def keys(self) -> list[jax.Array | None]:
-        """A cell with noise is checked both ways."""
-        return [None, jax.random.key(7)] if has_noise(self.cell) else [None]
+        """A cell with noise is checked both ways, if its single step is just `project` and `step`."""
+        takes_draws = has_noise(self.cell) and type(self.cell).apply_step is Cell.apply_step
+        return [None, jax.random.key(7)] if takes_draws else [None]
 
     @functools.cached_property
     def carry(self) -> Carry:
@@ -53,7 +54,7 @@ class Trial:
         return jit(self.loop)(self.params, at(self.xs, np.s_[::-1]), start)[0]
 
     def step(self, params: Params, carry: Carry, x: Inputs, noise: Any = None) -> tuple[Carry, Any]:
-        if not isinstance(self.cell, Cell):
+        if noise is None:
             return self.cell.apply_step(params, carry, x, None)
         return take_step(self.cell, params, carry, self.cell.project(params, x), noise)
 
