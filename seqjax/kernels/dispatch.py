@@ -123,19 +123,21 @@ def choose(request: Request, implementation: str) -> tuple[str, str | None]:
         if reason := table()[implementation].unsupported_reason(request) or load_error(implementation):
             raise UsageError(f'implementation "{implementation}" cannot run this call: {reason}')
         return implementation, None
-    # An accelerator's kernel is not even compiled unless it has been measured to win.
-    on_a_cpu = tuning.default_platform() == "cpu"
-    candidates = {name: each for name, each in table().items() if on_a_cpu or each.is_preferred(request)}
-    reason_for = functools.cache(lambda name: candidates[name].unsupported_reason(request))
+    # Asking whether one can run may compile it. The CPU's kernel is always asked, for the note.
+    always = "fused" if tuning.default_platform() == "cpu" else None
+    candidates = {
+        name: each for name, each in table().items() if name == always or each.is_preferred(request)
+    }
+    reasons = {name: each.unsupported_reason(request) for name, each in candidates.items()}
     chosen = next(
         name
         for name, each in candidates.items()
-        if each.is_preferred(request) and not reason_for(name) and _loads(name)
+        if not reasons[name] and each.is_preferred(request) and _loads(name)
     )
-    if "fused" not in candidates or not reason_for("fused"):
+    if not reasons.get("fused"):
         return chosen, None
     cell = request.cell.cell if isinstance(request.cell, Lookup) else request.cell
-    return chosen, f'"fused" cannot run {type(cell).__name__}: {reason_for("fused")}'
+    return chosen, f'"fused" cannot run {type(cell).__name__}: {reasons["fused"]}'
 
 
 def fallback() -> str:
