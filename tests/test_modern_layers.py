@@ -281,6 +281,16 @@ def test_a_parallel_form_that_a_layer_lacks_is_refused(name):
         unroll(LAYERS[name], *problem(LAYERS[name]).inputs, implementation=implementation)
 
 
+@pytest.mark.parametrize(
+    ("width", "heads", "size"), [(8, 1, 8), (16, 2, 8), (32, 4, 8), (256, 4, 64), (320, 5, 64), (512, 8, 64)]
+)
+def test_the_default_heads_that_stored_runs_rely_on(width, heads, size):
+    """A run stores only the options given, and attention's parameters have one shape for any heads."""
+    assert Attention(width).head_shape == (heads, size)
+    cell = GatedDeltaNet(width).cell
+    assert (cell.heads, cell.value_size) == (heads, size)
+
+
 @pytest.mark.slow
 def test_mlstm_is_exported_for_any_length():
     layer, xs = MLSTM(4), np.random.default_rng(0).standard_normal((2, 9, 3), np.float32)
