@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from seqjax.data.text.cache import cache_folder, make_private
+from seqjax.data.cache import cache_folder, make_private
 from seqjax.kernels.fused import library
 from seqjax.training.devices import processor_fingerprint
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
@@ -18,7 +19,6 @@ from seqjax.studies import Range, SweepConfig, list_trials, sweep
 from seqjax.studies.dry_run import as_text
 from seqjax.studies.plan import swept_flags
 from seqjax.studies.space import FLAGFILE, Axis
-from seqjax.tasks import TRAINING_COMMANDS
 
 _HELP = f"""usage: seqjax sweep COMMAND [--flag=value ...] --vary_FLAG=VALUES ...
 

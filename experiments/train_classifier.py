@@ -4,10 +4,5 @@ import sys
 
 from seqjax.experiments.training import training_command
 
-main = training_command(
-    "train_classifier",
-    "Trains a classifier on labelled rows, and prints the scores of its best checkpoint as JSON.",
-)
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(training_command("train_classifier")(sys.argv[1:]))

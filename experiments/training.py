@@ -7,12 +7,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from seqjax.commands import COMMANDS, TRAINING_COMMANDS
 from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.settings import Declaration, Settings, setting
 from seqjax.strict_json import to_json
-from seqjax.tasks import TRAINING_COMMANDS, task_named
+from seqjax.tasks import task_named
 from seqjax.training import task_settings
 from seqjax.training.collectives import rank
 from seqjax.training.config import TrainingConfig
@@ -41,12 +42,17 @@ class Launch(ProcessConfig):
     )
 
 
-def training_command(name: str, summary: str) -> Callable[[Sequence[str]], int]:
+def training_command(name: str) -> Callable[[Sequence[str]], int]:
     """Makes `main(arguments) -> exit status`."""
 
     def call(arguments: Sequence[str]) -> None:
         if asks_for_help(arguments):
             usage = f"usage: seqjax {name} [--flag=value ...]"
+            summary = (
+                f"{COMMANDS[name].purpose.capitalize()}, and print its best checkpoint's scores as JSON."
+            )
+            if name == Task.command:
+                summary += "\nEach field of the class is a flag, which --help lists if --task is given."
             resuming = "--workdir=RUN alone resumes that run, and so does the same command again."
             print(usage, summary, resuming, describe_flags(name, arguments, [Launch]), sep="\n\n")
             return

@@ -6,11 +6,12 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError
 from seqjax.experiments import flags, trusting
 from seqjax.experiments.command import asks_for_help, configure_jax, run
 from seqjax.settings import Settings, as_flag
-from seqjax.tasks import TRAINING_COMMANDS, load_run, task_of
+from seqjax.tasks import load_run, task_of
 from seqjax.training.devices import on_device
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from seqjax.cells.marks import no_decay
     from seqjax.cells.precision import mixed_precision
     from seqjax.data.batching import LazyRows
+    from seqjax.errors import UsageError
     from seqjax.layers import (
         MLSTM,
         Attention,
@@ -73,6 +74,7 @@ __all__ = [
     "Stack",
     "Task",
     "TrainingConfig",
+    "UsageError",
     "ZoneoutLSTM",
     "interop",
     "load",
@@ -88,7 +90,7 @@ __all__ = [
 
 # A name is imported when it is first used, so that the command line can answer without JAX.
 _MODULES = ("cells", "layers", "plan", "scan", "streaming", "runs")
-_TRAINING = ("settings", "data.batching", "training.config", "training.task")
+_TRAINING = ("errors", "settings", "data.batching", "training.config", "training.task")
 
 if not TYPE_CHECKING:
 

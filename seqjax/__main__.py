@@ -6,36 +6,21 @@ import importlib
 import sys
 
 from seqjax import __version__
-
-COMMANDS = {
-    "train": "train a task of your own",
-    "train_lm": "train a language model on text",
-    "train_classifier": "train a model that labels texts or numeric sequences",
-    "train_tagger": "train a model that gives each word a tag",
-    "train_forecaster": "train a model that continues a time series",
-    "train_translator": "train a model that turns one sequence into a text",
-    "train_memory": "train on a synthetic problem of recall or state tracking",
-    "evaluate": "score a run on a file",
-    "predict": "give a run's predictions for a file",
-    "generate": "sample text from a language model",
-    "score": "give each line's log-probability under a language model",
-    "analyze": "look into word vectors, gradient flow and gates",
-    "sweep": "search over the settings of a training command",
-    "report": "compare runs, a sweep's trials, or benchmark files",
-    "benchmark": "time the recurrent layers beside Flax and PyTorch",
-}
+from seqjax.commands import COMMANDS, TRAINING_COMMANDS
 
 
 def main(argv: list[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in TRAINING_COMMANDS:
+        return importlib.import_module("seqjax.experiments.training").training_command(name)(arguments)
     if name in COMMANDS:
         return importlib.import_module(f"seqjax.experiments.{name}").main(arguments)
     if name == "--version":
         print(f"seqjax {__version__}")
     elif name in ("--help", "-h", "help"):
         print("usage: seqjax COMMAND [--flag=value ...]\n")
-        for command, purpose in COMMANDS.items():
-            print(f"  {command:<18}{purpose}")
+        for command, (purpose, _) in COMMANDS.items():
+            print(f"  {command:<19}{purpose}")
         print("\nseqjax COMMAND --help lists a command's flags.")
     else:
         close = difflib.get_close_matches(name, COMMANDS, n=1)

@@ -39,6 +39,7 @@ class Section(enum.StrEnum):
     DATA = "Data"
     FILES = "File format"
     TOKENS = "Tokenisation"
+    PICTURES = "Pictures"
     FORECAST = "Forecast"
     MODEL = "Model"
     EMBEDDINGS = "Embeddings"
@@ -156,7 +157,10 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 
 @functools.cache
 def _declaration(cls: Any, field: dataclasses.Field[Any]) -> Declaration | None:
-    default, spec = default_of(field), field.metadata.get(Spec, Spec(""))
+    # A plain field that only gives an inherited one another default keeps its help and its checks.
+    alike = (vars(base).get("__dataclass_fields__", {}).get(field.name) for base in cls.__mro__)
+    spec = next((each.metadata[Spec] for each in alike if each and Spec in each.metadata), Spec(""))
+    default = default_of(field)
     hint = _annotation(cls, field) or type(default)
     options = (
         {*typing.get_args(hint)} if typing.get_origin(hint) in (typing.Union, types.UnionType) else {hint}

@@ -9,11 +9,11 @@ import jax
 import pytest
 
 import seqjax
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError
 from seqjax.experiments import allocator, compilation_cache
 from seqjax.kernels.fused import library
 from seqjax.models.config import RecurrentConfig
-from seqjax.tasks import TRAINING_COMMANDS
 from tests.training.small import flags
 
 

@@ -175,13 +175,17 @@ def scoring_width(lengths: np.ndarray) -> np.ndarray:
 
 
 def scoring_batches(
-    lengths: np.ndarray, max_length: int, fixed_width: bool = False, steps: int = _SCORING_BATCH_STEPS
+    lengths: np.ndarray,
+    max_length: int,
+    fixed_width: bool = False,
+    steps: int = _SCORING_BATCH_STEPS,
+    most_rows: int = 128,
 ) -> Iterator[tuple[np.ndarray, int, int]]:
     """Rows, how many of them are real, and a width. A row's own length alone decides its batch's shape."""
     widths = scoring_width(lengths)
     widths = np.full_like(widths, max_length) if fixed_width else np.minimum(widths, max_length)
     for width in np.unique(widths).tolist():
-        rows, size = np.flatnonzero(widths == width), min(128, max(1, steps // width))
+        rows, size = np.flatnonzero(widths == width), min(most_rows, max(1, steps // width))
         for start in range(0, len(rows), size):
             real = rows[start : start + size]
             yield np.resize(real, size), len(real), width

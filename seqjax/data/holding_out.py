@@ -52,14 +52,17 @@ def hold_out(
     *,
     resumes: bool = False,
     unseen: _Rows | None = None,
+    are_unique: bool = False,
+    groups: Callable[[_Rows], np.ndarray] | None = None,
     noun: str = "rows",
     advice: str = "Give --valid",
 ) -> tuple[dict[str, _Rows], SplitKeys]:
     """The rows by split, and their keys joined to the `earlier` ones, of the weights that it starts from.
 
-    For a run that `resumes`, those are its own. Copies of `unseen` are left out.
+    For a run that `resumes`, those are its own. Copies of `unseen` are left out. `are_unique` is as in
+    `SplitKeys`. Rows with the same of any `groups` are held out together.
     """
-    rows = _without_overlaps(given)
+    rows = _without_overlaps(given, are_unique)
     if unseen is not None:
         rows["train"] = rows["train"].take(~np.isin(rows["train"].keys(), unseen.keys()))
     train, keys = rows["train"], rows["train"].keys()
@@ -70,12 +73,14 @@ def hold_out(
         rows[name] = _without_keys(rows[name], name, unscored, "the run in --init_from")
     if "valid" not in rows:
         held = held_out_tenth(keys, train.classes(), earlier)
-        if not held.any() or (held.sum() >= _MANY_COPIES and len(np.unique(keys[held])) == 1):
+        if groups:
+            held = np.isin(groups(train), groups(train)[held])
+        if not held.any() or held.all() or (held.sum() >= _MANY_COPIES and len(np.unique(keys[held])) == 1):
             cause = "that --init_from has not trained on" if len(earlier.trained) else "that differ"
             raise UsageError(f"{train.name} has too few {noun} {cause} to spare any for validation. {advice}")
         _log.info("There is no --valid, so about a tenth of the training rows is held out, by their content.")
         rows |= {"train": train.take(~held), "valid": train.take(held, f"a tenth of {train.name}")}
-    split_keys = earlier | dataclasses.replace(SplitKeys.of(keys, held), unscored=unscored)
+    split_keys = earlier | dataclasses.replace(SplitKeys.of(keys, held, are_unique), unscored=unscored)
     rows = {name: rows[name] for name in ("train", "valid", "test") if name in rows}
     return rows, split_keys
 
@@ -107,7 +112,7 @@ def _is_named_as(rows: Rows, train: Rows) -> bool:
     return len(rows.origins) == len(train.origins) and all(map(os.path.samefile, rows.files, train.files))
 
 
-def _without_overlaps(given: Mapping[str, _Rows]) -> dict[str, _Rows]:
+def _without_overlaps(given: Mapping[str, _Rows], are_unique: bool) -> dict[str, _Rows]:
     rows, train = dict(given), given["train"]
     if (repeated := repeated_files(train)).any():
         _log.info(f"Training leaves out {repeated.sum():,} rows, of files that repeat an earlier one.")
@@ -116,14 +121,14 @@ def _without_overlaps(given: Mapping[str, _Rows]) -> dict[str, _Rows]:
         if (shared := held_out_files(train, rows[name])).any() and not shared.all():
             _log.info(f"Training leaves out {shared.sum():,} rows, of files that --{name} has too.")
             train = train.take(~shared)
-        train, rows[name] = _apart(train, rows[name], name)
+        train, rows[name] = _apart(train, rows[name], name, are_unique)
     return rows | {"train": train}
 
 
-def _apart(train: _Rows, held_out: _Rows, flag: str) -> tuple[_Rows, _Rows]:
+def _apart(train: _Rows, held_out: _Rows, flag: str, are_unique: bool) -> tuple[_Rows, _Rows]:
     """Rows that one took from the other leave the side that loses the smaller share."""
     ours, theirs = train.keys(), held_out.keys()
-    is_clear = SplitKeys.of(ours).are_reused_by(theirs)
+    is_clear = SplitKeys.of(ours, are_unique=are_unique).are_reused_by(theirs)
     files = (theirs[held_out.origins == file] for file in np.unique(held_out.origins))
     if not (is_clear or any(was_taken_from(ours, file) for file in files)):
         return train, held_out

@@ -56,17 +56,22 @@ class SplitKeys:
     counted: np.ndarray = dataclasses.field(default_factory=_no_keys)  # the `_counted` training keys
     # Left out of --valid and --test, because the run that --init_from names had seen them.
     unscored: np.ndarray = dataclasses.field(default_factory=_no_keys)
+    # Whether inputs never repeat by chance, as recordings do not. Any that was trained on is then reused.
+    are_unique: bool = False
 
     @classmethod
-    def of(cls, keys: np.ndarray, held: np.ndarray | bool = False) -> "SplitKeys":
+    def of(cls, keys: np.ndarray, held: np.ndarray | bool = False, are_unique: bool = False) -> "SplitKeys":
         held = np.broadcast_to(held, keys.shape)
-        return cls() | cls(keys[~held], keys[held], _share_of_copies(keys), _counted(keys[~held]))
+        return cls() | cls(
+            keys[~held], keys[held], _share_of_copies(keys), _counted(keys[~held]), are_unique=are_unique
+        )
 
     def __or__(self, other: "SplitKeys") -> "SplitKeys":
         trained = _distinct(self.trained, other.trained)
         held_out = np.setdiff1d(_distinct(self.held_out, other.held_out), trained, assume_unique=True)
         counted = _distinct(self.counted, other.counted)
-        return SplitKeys(trained, held_out, max(self.copies, other.copies), counted, other.unscored)
+        copies = max(self.copies, other.copies)
+        return SplitKeys(trained, held_out, copies, counted, other.unscored, other.are_unique)
 
     def are_new(self, keys: np.ndarray) -> np.ndarray:
         return ~(np.isin(keys, self.trained) | np.isin(keys, self.held_out))
@@ -75,6 +80,8 @@ class SplitKeys:
         """Whether more of these rows were trained on than in another sample of the same data."""
         distinct = _distinct(keys)
         shared, copies = np.isin(distinct, self.trained).sum(), max(self.copies, _share_of_copies(keys))
+        if self.are_unique:
+            return bool(shared)
         fewest = min(len(distinct), len(self.trained))
         # Copies explain any share of inputs, but not that each has as many copies on both sides.
         as_often = np.isin(_counted(keys), self.counted).sum()

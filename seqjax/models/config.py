@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from seqjax.cells import GRU, LRU, LSTM, RGLRU, SLSTM, Cell, Elman, MatrixCell
 from seqjax.errors import UsageError
@@ -23,8 +23,8 @@ CELL_HELP = (
     "rglru,rglru,attention, mixes them, bottom first."
 )
 DEPTH_HELP = (
-    f"A list in --cell repeats to fill them. Default: one for each listed, or {DEFAULT_BLOCKS} for one cell "
-    "with --block."
+    "A list in --cell repeats to fill them. By default there is at least one for each listed, and with "
+    f"--block at least {DEFAULT_BLOCKS}."
 )
 CELL_SETTINGS = ("cell", "cell_options", "block", "mlp_expansion", "residual")
 LAYER_SETTINGS = (*CELL_SETTINGS, "hidden_size", "last_hidden_size", "num_layers")
@@ -81,6 +81,8 @@ class RecurrentConfig(PrecisionConfig):
         section=Section.DEVICES,
     )
 
+    default_layers: ClassVar[int] = 1
+
     # What `cell` was given as, if flags cannot describe it.
     cell_object: Any = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -104,7 +106,8 @@ class RecurrentConfig(PrecisionConfig):
             object.__setattr__(self, "cell", ",".join(listed_cells(self.cell)))
         is_depth_open, names = isinstance(self.num_layers, Default), listed_cells(self.cell)
         if is_depth_open:
-            depth = DEFAULT_BLOCKS if self.block and len(names) == 1 else len(names)
+            least = max(self.default_layers, DEFAULT_BLOCKS if self.block else 1)
+            depth = least + -least % len(names)
             object.__setattr__(self, "num_layers", depth)
         super().__post_init__()
         if is_depth_open:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from seqjax.data.text.cache import cache_folder
+from seqjax.data.cache import cache_folder
 from seqjax.errors import UsageError
 from seqjax.models import imports
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError, described
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
@@ -15,7 +16,7 @@ from seqjax.models.named_cells import CELLS, listed_cells
 from seqjax.settings import MAX_SEED, Declaration, Section, Settings, declarations_of, displaced_by, setting
 from seqjax.strict_json import to_json
 from seqjax.studies.space import FLAGFILE, Range, Space
-from seqjax.tasks import TRAINING_COMMANDS, task_named
+from seqjax.tasks import task_named
 from seqjax.training import task_settings
 from seqjax.training.task import Task
 from seqjax.training.task_entry import scored_by, stock_class

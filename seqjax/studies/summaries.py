@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError
-from seqjax.tasks import TRAINING_COMMANDS, task_of
+from seqjax.tasks import task_of
 from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.metrics import is_maximized

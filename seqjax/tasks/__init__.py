@@ -5,23 +5,13 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, trust
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.stored import stored_task
 from seqjax.training.task import Task
 from seqjax.training.task_settings import TASKS, NamedTask
-
-# Imported only when a run needs them, since each brings libraries of its own.
-TRAINING_COMMANDS = {
-    "train_lm": "seqjax.tasks.lm:Task",
-    "train_classifier": "seqjax.tasks.classifier:Task",
-    "train_tagger": "seqjax.tasks.tagger:Task",
-    "train_forecaster": "seqjax.tasks.forecaster:Task",
-    "train_translator": "seqjax.tasks.translator:Task",
-    "train_memory": "seqjax.tasks.memory:Task",
-    "train": "seqjax:Task",
-}
 
 
 def task_of(command: str) -> type[Task]:

@@ -1,4 +1,4 @@
-"""The split of a classifier's, a tagger's or a translator's rows, as its run stores it."""
+"""The split of a task's rows, as its run stores it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from seqjax.errors import UsageError
 from seqjax.training.migration.rows import pinned_split, recovered_split_keys
 from seqjax.training.run_directory import RunDirectory, as_archive
 
-_KEYS_FILE = "split.npz"
+KEYS_FILE = "split.npz"
 
 _Read = Callable[[dict[str, Any]], Rows]
 
@@ -26,17 +26,17 @@ def split_rows(
         return Split(pinned, {})
     earlier = _split_keys_of(source, given, read) if source else SplitKeys()
     rows, split_keys = hold_out(given, earlier, resumes=source is run, **options)
-    return Split(rows, {_KEYS_FILE: as_archive(dataclasses.asdict(split_keys))})
+    return Split(rows, {KEYS_FILE: as_archive(dataclasses.asdict(split_keys))})
 
 
 def stored_split_keys(run: RunDirectory) -> SplitKeys:
     """Empty for a run that keeps none."""
-    arrays: dict[str, Any] = run.read_arrays(_KEYS_FILE) if (run.path / _KEYS_FILE).exists() else {}
+    arrays: dict[str, Any] = run.read_arrays(KEYS_FILE) if (run.path / KEYS_FILE).exists() else {}
     return SplitKeys(**arrays)
 
 
 def _split_keys_of(source: RunDirectory, given: Mapping[str, Rows], read: _Read) -> SplitKeys:
-    if (source.path / _KEYS_FILE).exists():
+    if (source.path / KEYS_FILE).exists():
         return stored_split_keys(source)
     if (split_keys := recovered_split_keys(source, given["train"], read)) is None and "valid" not in given:
         raise UsageError(

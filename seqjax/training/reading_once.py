@@ -28,14 +28,19 @@ def reading_once() -> Iterator[None]:
 
 
 def for_any_width(read_data: _Reader) -> _Reader:
-    """Marks a built-in task's `read_data` as one that makes no use of --hidden_size."""
+    """Marks a built-in task's `read_data` as one that makes no use of --hidden_size.
+
+    Any further arguments are alike for all widths.
+    """
 
     @functools.wraps(read_data)
-    def read(config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Any, Any]:
+    def read(config: Any, run: RunDirectory, data: Mapping[str, Any], *others: Any) -> tuple[Any, Any]:
         if (readings := _readings.get(None)) is None:
-            return read_data(config, run, data)
+            return read_data(config, run, data, *others)
         key = read_data, config.as_dict() | {"hidden_size": None}, {k: _Same(v) for k, v in data.items()}
-        if isinstance(found := _once(readings, key, lambda: read_data(config, run, data)), Exception):
+        if isinstance(
+            found := _once(readings, key, lambda: read_data(config, run, data, *others)), Exception
+        ):
             raise found
         return found[0], dataclasses.replace(found[1], hidden_size=config.hidden_size)
 

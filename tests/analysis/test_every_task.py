@@ -16,6 +16,9 @@ INPUTS = {
     "tagger": "text.txt",
     "translator": "text.txt",
     "forecaster": "series.csv",
+    "transcriber": "speech.csv",
+    "captioner": "pictures.csv",
+    "answerer": "stories.csv",
     "memory": "sums.npz",
     "numeric": "sums.npz",
 }

@@ -6,15 +6,15 @@ import tracemalloc
 
 import pytest
 
+from seqjax.data.cache import cached_bytes
 from seqjax.data.io.text import TextFile
-from seqjax.data.text.cache import cached_bytes
 from seqjax.data.text.corpus import read_text
 from seqjax.data.text.tokenizer import Tokenizer
 from tests.texts import sentences, write
 
 KILLED_WHILE_WRITING = """
 import os, signal
-from seqjax.data.text.cache import cached_bytes
+from seqjax.data.cache import cached_bytes
 
 def blocks():
     yield b"half" * 10_000

@@ -10,7 +10,7 @@ import jax
 import pytest
 from absl import flags as absl_flags
 
-from seqjax.__main__ import COMMANDS
+from seqjax.commands import COMMANDS
 from tests.texts import flags, outcome, sentences, write
 
 

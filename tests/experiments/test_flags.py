@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.errors import UsageError
 from seqjax.experiments import flags
 from seqjax.settings import as_flag
-from seqjax.tasks import TRAINING_COMMANDS, classifier, forecaster, lm, memory, tagger, task_of, translator
+from seqjax.tasks import classifier, forecaster, lm, memory, tagger, task_of, translator
 from seqjax.training.flagfile import flagfile
 from seqjax.training.run_directory import RunDirectory
 from tests.texts import write

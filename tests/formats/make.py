@@ -1,10 +1,11 @@
-"""Stores a tiny run of each kind that the current format lacks: `python -m tests.formats.make`.
+"""Stores a tiny run of each kind that the current format lacks: `python -m tests.formats.make [KIND ...]`.
 
 Stored runs are never made again. They are what users have on their disks.
 """
 
 import contextlib
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from seqjax import interop
 from seqjax.__main__ import main
 from seqjax.data.datasets.memory_problems import adding
 from seqjax.training.migration import FORMAT_VERSION
-from tests import labelled, own_cells, sequences, texts
+from tests import labelled, media, own_cells, sequences, texts
 
 TRAINING = "--steps=4 --checkpoint_every=2 --eval_every=2 --hidden_size=3 --batch_size=2"
 SERIES = "--train=series.csv --lookback=4 --horizon=2 --split=40,20"
@@ -44,10 +45,18 @@ KINDS = {
     "own_cell": f"{LM} --cell=stored_cell:Leaky --cell_folder=code --cell_options=leak=0.25",
     "continued": f"{CLASSIFIER} --embedding_size=2 --cell=gru --init_from=classifier",
     "transferred": f"{CLASSIFIER} --init_from=lm",
+    "transcriber": f"train_transcriber --train=speech.csv --num_layers=1 --nobidirectional {TRAINING}",
+    "captioner": f"train_captioner --train=pictures.csv --embedding_size=4 --image_size=16 {TRAINING}",
+    "answerer": f"train_answerer --train=stories.csv --hops=2 {TRAINING}",
 }
 SWEEP = f"sweep train_memory --length=4 --vary_cell=elman,gru --seeds=0,1 {TRAINING} --workdir=sweep"
 _INPUT_OF = {"train_lm": "text.txt", "train_classifier": "rows.csv", "train_memory": "sums.npz"}
 _INPUT_OF |= {"train_tagger": "tagged.txt", "train_translator": "pairs.tsv", "train_forecaster": "series.csv"}
+_INPUT_OF |= {
+    "train_transcriber": "speech.csv",
+    "train_captioner": "pictures.csv",
+    "train_answerer": "stories.csv",
+}
 INPUTS = {kind: _INPUT_OF[command.split()[0]] for kind, command in KINDS.items()}
 LAYER = seqjax.Stack([seqjax.Bidirectional(seqjax.GRU(2, reset_after=True)), seqjax.LSTM(3)])
 
@@ -61,6 +70,7 @@ def write_data(folder):
     texts.write(folder / "series.csv", table.to_csv(index=False))
     np.savez(folder / "sums.npz", **adding(np.random.default_rng(0), 3, 4)._asdict())
     texts.write(folder / "vectors.txt", "spy 0.5 -1.0\ntea -0.25 0.75\nthe 0.1 0.2\nunseen 1.0 1.0\n")
+    media.write_all(folder, 6)
     (folder / "code").mkdir()
     shutil.copy(own_cells.__file__, folder / "code/stored_cell.py")
 
@@ -92,7 +102,7 @@ def keep(scratch, target):
     for pattern in ("*.cfg", "*.json", "*.log", "*.txt"):
         for path in scratch.rglob(pattern):
             path.write_bytes(path.read_bytes().replace(f"{scratch}/".encode(), b""))
-    unread = shutil.ignore_patterns("*.png", "events.*", ".seqjax.*", "__pycache__")
+    unread = shutil.ignore_patterns("curves.png", "events.*", ".seqjax.*", "__pycache__")
     for path in scratch.iterdir():
         if not (copy := target / path.name).exists():
             shutil.copytree(path, copy, ignore=unread) if path.is_dir() else shutil.copy(path, copy)
@@ -104,10 +114,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_data(Path.cwd())
         shutil.copytree(target, ".", dirs_exist_ok=True)
-        for kind in [kind for kind in KINDS if not Path(kind).exists()]:
-            store_run(kind)
-        if not Path("sweep").exists():
-            store_sweep()
-        if not Path("layer.safetensors").exists():
-            store_weights()
+        others = {"sweep": store_sweep, "layer.safetensors": store_weights}
+        for kind in [kind for kind in sys.argv[1:] or [*KINDS, *others] if not Path(kind).exists()]:
+            others[kind]() if kind in others else store_run(kind)
         keep(Path.cwd(), target)

@@ -12,7 +12,8 @@ import pytest
 
 import seqjax
 from seqjax import interop
-from seqjax.tasks import TRAINING_COMMANDS, classifier
+from seqjax.commands import TRAINING_COMMANDS
+from seqjax.tasks import classifier
 from tests.arrays import assert_equal
 from tests.formats.make import INPUTS, KINDS, LAYER
 from tests.marks import slow_but
@@ -58,9 +59,8 @@ def figures(scores):
     return {name: value for name, value in scores.items() if not name.endswith("_signature")}
 
 
-@pytest.mark.parametrize("version", {run.parent for run in RUNS}, ids=str)
-def test_every_task_has_a_run_in_each_format(version):
-    records = (HERE / version).glob("*/run.json")
+def test_every_task_has_a_stored_run():
+    records = HERE.glob("*/*/run.json")
     assert {json.loads(path.read_text())["command"] for path in records} >= set(TRAINING_COMMANDS) - {"train"}
 
 

@@ -92,7 +92,7 @@ def test_a_sharded_batch_is_never_gathered(short_turns):
     assert "all-reduce" in text and "all-gather" not in text
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "transcriber"])
 def test_every_tasks_training_step(name, tmp_path, short_turns):
     step, arguments, _ = training_step(name, tmp_path, dtype="float32")
     compiled = offline.compile_for(step.__wrapped__, *arguments)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from seqjax.models.beam_search import beam_search
+from seqjax.decoding import beam_search
 
 WORDS, END, LIMITS = 4, 1, np.array([4, 2, 4, 1, 3, 4, 4, 4])
 TABLE = np.random.default_rng(0).normal(0, 1.5, (len(LIMITS), 101, WORDS)).astype("f")
@@ -34,7 +34,7 @@ def log_p(row, tokens):
 
 def by_lists(row, beams, penalty):
     alive, ended = [()], []
-    while alive and len(ended) < beams:
+    while alive and (len(ended) < beams or log_p(row, alive[0]) > max(log_p(row, h) for h in ended)):
         words = range(WORDS) if len(alive[0]) + 1 < LIMITS[row] else [END]
         kept = sorted(((*h, w) for h in alive for w in words), key=lambda h: -log_p(row, h))[:beams]
         alive, ended = [h for h in kept if h[-1] != END], ended + [h for h in kept if h[-1] == END]
@@ -55,3 +55,17 @@ def test_a_wide_beam_finds_the_best_of_all(penalty):
         assert found[row] == max(scored, key=scored.get)
         assert scores[row] == pytest.approx(scored[found[row]], abs=1e-5)
     assert found != search(1, penalty)[0]
+
+
+@pytest.mark.parametrize("beams", [2, 3, 5])
+def test_unlikely_hypotheses_that_end_early_do_not_cut_off_a_sure_one(beams):
+    """As under label smoothing: the model is sure of eight tokens, and its second choice is always to end."""
+
+    def step(time, tokens):
+        return time + 1, jnp.where(
+            (time < 8)[..., None], jnp.array([6.0, 1, 0, 0]), jnp.array([0, 6.0, 0, 0])
+        )
+
+    options = {"beams": beams, "width": 12, "end_id": END, "length_penalty": 1.0}
+    found = beam_search(step, jnp.zeros((1, beams), int), jnp.array([12]), **options)
+    assert found.tokens[0, : found.lengths[0]].tolist() == [0] * 8 + [END]

@@ -23,7 +23,7 @@ INPUTS = Inputs(
     ],
 )
 def test_steps_equal_teacher_forcing_and_padding_is_not_read(cells, options):
-    model = Translator(cells, 7, 9, 1, 4, **options)
+    model = Translator(cells, 9, 1, 4, source_vocab_size=7, **options)
     variables = jax.jit(model.init)(jax.random.key(0), INPUTS)
 
     @jax.jit

@@ -9,14 +9,16 @@ from pathlib import Path
 import jax
 from jax._src.distributed import global_state
 
+from seqjax.experiments import answerer, captioner, transcriber
 from seqjax.tasks import classifier, forecaster, lm, memory, tagger, translator
-from tests import labelled, sequences, texts
+from tests import labelled, media, sequences, texts
 
 # Six rows divide among two devices, and not among four.
 SHARED = {"steps": 40, "batch_size": 6, "log_every": 1, "eval_every": 20, "checkpoint_every": 20}
 SHARED |= {"hidden_size": 16, "dropout": 0.2}
 WORDS = {"tokenizer": "word", "num_layers": 2, "softmax_samples": 300, "weight_dropout": 0.2}
 WORDS |= {"embedding_dropout": 0.1, "activation_penalty": 2, "temporal_penalty": 1, "accumulation_steps": 2}
+PICTURES = {"image_size": 16, "embedding_size": 16, "beam_size": 1}
 SERIES = {"target_columns": "wave", "decoding": "stepwise", "patch_length": 2, "learning_rate": 0.005}
 
 
@@ -28,6 +30,7 @@ def write_data(folder):
     texts.write(folder / "tagged.txt", sequences.as_columns(sequences.tagged(60)))
     texts.write(folder / "pairs.tsv", sequences.as_tsv(sequences.pairs(60)))
     texts.write(folder / "series.csv", sequences.series(90).assign(kind=["a", "b"] * 45).to_csv(index=False))
+    media.write_all(folder, 30)
 
 
 def cases(data):
@@ -39,6 +42,9 @@ def cases(data):
         "tagger": (tagger, sequences.tagging(train=data / "tagged.txt", **SHARED)),
         "translator": (translator, sequences.translating(train=data / "pairs.tsv", beam_size=1, **SHARED)),
         "forecaster": (forecaster, sequences.forecasting(train=data / "series.csv", **SERIES, **SHARED)),
+        "transcriber": (transcriber, transcriber.Config(train=data / "speech.csv", num_layers=1, **SHARED)),
+        "captioner": (captioner, captioner.Config(train=data / "pictures.csv", **PICTURES, **SHARED)),
+        "answerer": (answerer, answerer.Config(train=data / "stories.csv", hops=1, **SHARED)),
     }
 
 

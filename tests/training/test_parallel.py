@@ -97,9 +97,9 @@ def test_every_task_trains_and_validates_alike_on_four_devices(data, tmp_path):
         assert_alike(tmp_path / name, data / "one" / name)
         assert json.loads((tmp_path / name / "run.json").read_text())["device_count"] == 4
     steps = dumped(tmp_path / "hlo", "train_step") + dumped(tmp_path / "hlo", "accumulate")
-    assert len(steps) == 8 and all("all-reduce" in program for program in steps)
+    assert len(steps) == 11 and all("all-reduce" in program for program in steps)
     assert [line for program in steps for line in re.findall(r".* all-(?:gather|to-all)\(.*", program)] == []
-    assert sum('custom_call_target="seqjax' in program for program in steps) == 8
+    assert sum('custom_call_target="seqjax' in program for program in steps) == 11
     validations = dumped(tmp_path / "hlo", "jit_evaluate")
     assert len(validations) >= len(cases(data))
     assert all("num_partitions=4" in each and not re.search(r" all-\w+\(", each) for each in validations)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from seqjax.tasks import TRAINING_COMMANDS
+from seqjax.commands import TRAINING_COMMANDS
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.record import warn_if_not_reproducible
 from tests.marks import slow_but
@@ -13,6 +13,7 @@ from tests.texts import logged
 from tests.training.parallel_cases import cases, write_data
 
 NAMES = ["words", "masked", "classifier", "memory", "tagger", "translator", "forecaster"]
+NAMES += ["transcriber", "captioner", "answerer"]
 
 
 def everything(workdir):
@@ -22,7 +23,7 @@ def everything(workdir):
 
 
 def test_every_task_has_a_case(tmp_path):
-    tasks = {cases(tmp_path)[name][0].__name__.replace("seqjax.tasks.", "train_") for name in NAMES}
+    tasks = {cases(tmp_path)[name][0].Task.command for name in NAMES}
     assert tasks == set(TRAINING_COMMANDS) - {"train"}
 
 

@@ -7,7 +7,7 @@ from seqjax.settings import Section, Settings, setting
 
 # Rows are compared by content on a resume, so what only describes a file may change.
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _TextTable(Settings):
+class TextTable(Settings):
     encoding: str = setting(
         "utf-8", "The encoding of the files.", defines_result=False, section=Section.FILES
     )
@@ -19,7 +19,7 @@ class _TextTable(Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TableFormat(_TextTable):
+class TableFormat(TextTable):
     """What may differ from one table to the next."""
 
     decimal: str | None = setting(
@@ -57,7 +57,7 @@ class FileFormat(TableFormat):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TagFormat(_TextTable):
+class TagFormat(TextTable):
     """What may differ from one file of tagged sentences to the next."""
 
     text_column: str | None = setting(

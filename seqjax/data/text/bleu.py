@@ -65,7 +65,7 @@ def suitable_tokenizer(references: Iterable[str]) -> str:
 
 
 def bleu_and_chrf(
-    translations: Sequence[str], references: Sequence[Sequence[str]], tokenizer: str | None
+    translations: Sequence[str], references: Sequence[Sequence[str]], tokenizer: str | None = None
 ) -> dict[str, Any]:
     """Corpus BLEU and chrF, from 0 to 100, and their signatures. Each translation has its own references."""
     from sacrebleu.metrics import BLEU, CHRF

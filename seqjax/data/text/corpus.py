@@ -12,8 +12,8 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from seqjax.data.cache import cached_json
 from seqjax.data.io.text import TextFile, find_files
-from seqjax.data.text.cache import cached_json
 from seqjax.errors import UsageError
 
 # The start and the stop of each, in characters.

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from seqjax.data.text.cache import cached_bytes
+from seqjax.data.cache import cached_bytes
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.tokenizer import TokenizedText, Tokenizer
 from seqjax.errors import UsageError, shortened

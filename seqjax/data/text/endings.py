@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqjax.data.text.cache import cached_json
+from seqjax.data.cache import cached_json
 from seqjax.data.text.corpus import Spans, Text
 from seqjax.data.text.passages import MAX_COPIES, PROBE_CHARACTERS, PROBES, excerpts, merged
 from seqjax.data.text.vocabulary import code_points

@@ -4,8 +4,8 @@ import collections
 import logging
 from collections.abc import Collection, Iterable, Iterator
 
+from seqjax.data.cache import cached_json
 from seqjax.data.splits import is_beyond_chance
-from seqjax.data.text.cache import cached_json
 from seqjax.data.text.corpus import Spans, Text
 
 PROBES, PROBE_CHARACTERS = 16, 200

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from seqjax.data.cache import cached_bytes, cached_json
 from seqjax.data.text import vocabulary
-from seqjax.data.text.cache import cached_bytes, cached_json
 from seqjax.data.text.corpus import Text
 from seqjax.data.text.spelling import CharacterSpelling, Spelling, WordSpelling
 from seqjax.data.text.vocabulary import END_OF_LINE, UNKNOWN
@@ -73,7 +73,21 @@ class Tokenizer:
             return vocabulary.train_backend(kind, text, max_size).to_str()
 
         saved = cached_json(["vocabulary", text.sha256, kind, max_size, tokenizers.__version__], make)
-        return cls(kind, tokenizers.Tokenizer.from_str(saved))
+        return cls.from_json(kind, saved.encode())
+
+    @classmethod
+    def train_on_lines(cls, kind: str, texts: Iterable[str], max_size: int, name: str = "the texts") -> Self:
+        """From texts without line breaks. The token of a line break, `end_id`, ends each."""
+        found = cls.train(kind, Text.of(name, "".join(_line(kind, text) for text in texts)), max_size)
+        if found.encode("\n")[0] == found.unknown_id:
+            raise UsageError(f"--vocab_size={max_size} leaves no room for a token to end a text")
+        return found
+
+    @classmethod
+    def from_json(cls, kind: str, saved: bytes) -> Self:
+        import tokenizers
+
+        return cls(kind, tokenizers.Tokenizer.from_buffer(saved))
 
     @classmethod
     def load(cls, kind: str, path: Path) -> Self:
@@ -91,6 +105,14 @@ class Tokenizer:
         """The context for a text's first token: a line break, or failing that the most frequent token."""
         line_break = int(self.encode("\n")[0])
         return 1 if line_break == self.unknown_id else line_break
+
+    @property
+    def end_id(self) -> int:
+        return self.start_id
+
+    def encode_lines(self, texts: Iterable[str]) -> list[np.ndarray]:
+        """The tokens of each text, closed by `end_id`."""
+        return self.encode_each([_line(self.kind, text) for text in texts])
 
     def tokenize(self, text: Text) -> TokenizedText:
         """Encodes a text of any size, once: the tokens are cached."""
@@ -209,6 +231,11 @@ def load_backend(path: Path) -> Any:
         return tokenizers.Tokenizer.from_buffer(path.read_bytes())
     except Exception as error:  # The library raises nothing more specific.
         raise UsageError(f"cannot read the tokeniser {path}: {error}") from error
+
+
+def _line(kind: str, text: str) -> str:
+    """With a space before it, a first word has the subwords that it has elsewhere."""
+    return f"{' ' if kind == 'bpe' and text else ''}{text}\n"
 
 
 def _announce(work: str, text: Text) -> None:

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import math
-from pathlib import Path
 from typing import Self
 
+from seqjax.data import hub
 from seqjax.data.datasets.labelled_sets import LABELLED_SETS
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.text.row_tokenizer import DEFAULT_VOCAB_SIZES
@@ -154,8 +154,7 @@ class Config(DataConfig, RowSettings):
             raise UsageError(f"--pooling={self.pooling} needs --model=rnn; expected one of mean, max, concat")
         if self.vectors and self.tokenizer not in (None, "word", "kmer"):
             raise UsageError(f"--vectors are for whole words or k-mers, and not --tokenizer={self.tokenizer}")
-        if self.hub_model and (folder := Path(self.hub_model).expanduser()).is_dir():
-            object.__setattr__(self, "hub_model", str(folder.absolute()))
+        object.__setattr__(self, "hub_model", hub.located(self.hub_model))
         if self.one_hot and self.adversarial:
             raise UsageError("--adversarial perturbs embeddings, and --one_hot has none")
         if self.freeze_embeddings and not self._is_pretrained:

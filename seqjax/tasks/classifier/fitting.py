@@ -12,9 +12,9 @@ from seqjax.data.io.vectors import COMMON_WORDS, read_vectors, scaled
 from seqjax.data.label_scale import LabelScale
 from seqjax.data.labelled import LabelledRows
 from seqjax.data.standardiser import Standardiser
-from seqjax.data.text.hub import read_token_table
 from seqjax.data.text.row_tokenizer import RowTokenizer
 from seqjax.data.text.tfidf import TfidfNgrams
+from seqjax.data.text.token_table import read_token_table
 from seqjax.errors import UsageError
 from seqjax.tasks.classifier.config import Config
 from seqjax.tasks.classifier.preprocessor import (

@@ -1,7 +1,8 @@
 """Sequence to sequence: `train` a translator, then `load` it to translate and to score."""
 
 from seqjax.data.io.row_settings import FileFormat
-from seqjax.tasks.translator.config import Config, SearchConfig
+from seqjax.decoding import SearchConfig
+from seqjax.tasks.translator.config import Config
 from seqjax.tasks.translator.inference import TrainedModel
 from seqjax.tasks.translator.task import Task
 

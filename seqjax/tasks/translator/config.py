@@ -6,32 +6,15 @@ from typing import Self
 from seqjax.data.datasets.sequence_sets import PARALLEL_SETS
 from seqjax.data.io.row_settings import FileFormat
 from seqjax.data.text.vocabulary import check_vocab_size
+from seqjax.decoding import SearchConfig
 from seqjax.models.config import MAX_WIDTH
-from seqjax.settings import Section, Settings, setting
+from seqjax.settings import Section, setting
 from seqjax.tasks.base import DataConfig, data_setting, dataset_setting
 
 COMMAND = "train_translator"
 MAX_LENGTH = 4096
 
 _VOCAB_SIZES = {"bpe": 4_000, "word": 8_000, "char": 10_000}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SearchConfig(Settings):
-    beam_size: int | None = setting(
-        None,
-        "Beam width of a translator's beam search; 1 is greedy decoding. Default: the run's own, or 5.",
-        at_least=1,
-        at_most=256,
-        section=Section.DECODING,
-    )
-    length_penalty: float | None = setting(
-        None,
-        "Length normalisation: a hypothesis's log-probability is divided by its length to this power. "
-        "Default: the run's own, or 1.",
-        at_least=0,
-        at_most=10,
-    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

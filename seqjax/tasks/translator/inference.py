@@ -16,6 +16,7 @@ from seqjax.data.io.tables import name_of
 from seqjax.data.text import bleu
 from seqjax.data.text.pairs import Pairs, sources_in_memory
 from seqjax.data.text.tokenizer import Tokenizer
+from seqjax.decoding import SearchConfig
 from seqjax.errors import UsageError
 from seqjax.layers import Stack
 from seqjax.models.probe import ProbeInputs
@@ -25,7 +26,6 @@ from seqjax.pictures import save_picture
 from seqjax.tasks.base import BuiltInModel, File, Plot, as_sources
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.translator.alignment import Alignment
-from seqjax.tasks.translator.config import SearchConfig
 from seqjax.tasks.translator.data import Encoded
 
 _log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class TrainedModel(BuiltInModel):
                 self.model.encoder_stack, weights, xs, _labels(self.preprocessor.source, steps)
             )
         inputs, weights = self._translated(source, None), (self.params["recurrent_decoder_0"]["weights"],)
-        xs = np.asarray(bound.shifted_targets(inputs, bound.encode(inputs)))
+        xs = np.asarray(bound.shifted_targets(bound.encode(inputs), inputs.target))
         labels = _labels(self.preprocessor.target, inputs.target[0])
         return ProbeInputs(Stack(self.model.cells[:1]), weights, xs, labels)
 

@@ -10,7 +10,6 @@ import numpy as np
 from seqjax.data.batching import Ragged
 from seqjax.data.io.pairs import cleaned
 from seqjax.data.standardiser import Standardiser
-from seqjax.data.text.corpus import Text
 from seqjax.data.text.pairs import Pairs
 from seqjax.data.text.spelling import Spelling
 from seqjax.data.text.tokenizer import Tokenizer
@@ -54,11 +53,7 @@ class Preprocessor:
     def fit(cls, pairs: Pairs, config: Config) -> Self:
         def tokenizer(texts: Sequence[str]) -> Tokenizer:
             assert config.vocab_size
-            text = Text.of(pairs.name, "".join(_line(config.tokenizer, text) for text in texts))
-            found = Tokenizer.train(config.tokenizer, text, config.vocab_size)
-            if found.encode("\n")[0] == found.unknown_id:
-                raise UsageError(f"--vocab_size={config.vocab_size} leaves no room for a token to end a text")
-            return found
+            return Tokenizer.train_on_lines(config.tokenizer, _clipped(texts), config.vocab_size, pairs.name)
 
         _check_kinds(pairs.sources, _features(pairs.sources[0]), pairs.name)
         if isinstance(pairs.sources[0], str):
@@ -124,13 +119,12 @@ def _check_lengths(name: str, texts: Sequence[Any], steps: Ragged) -> None:
         )
 
 
-def _line(kind: str, text: str) -> str:
-    """With a space before it, a first word has the subwords that it has elsewhere."""
-    return f"{' ' if kind == 'bpe' and text else ''}{text[:_MAX_CHARACTERS]}\n"
+def _clipped(texts: Sequence[str]) -> list[str]:
+    return [text[:_MAX_CHARACTERS] for text in texts]
 
 
 def _tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:
-    return Ragged.of(tokenizer.encode_each([_line(tokenizer.kind, text) for text in texts]))
+    return Ragged.of(tokenizer.encode_lines(_clipped(texts)))
 
 
 def _features(source: Any) -> int | None:

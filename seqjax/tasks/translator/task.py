@@ -15,13 +15,13 @@ from seqjax.cells.base import Params
 from seqjax.data.batching import Ragged, scoring_batches, scoring_width
 from seqjax.data.text import bleu
 from seqjax.data.text.tokenizer import Tokenizer
+from seqjax.decoding import SearchConfig, SearchResult, decode
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import softmax
-from seqjax.models.beam_search import SearchResult, beam_search
 from seqjax.models.translator import Inputs, Translator
 from seqjax.tasks.base import BuiltInTask, check_batch
 from seqjax.tasks.translator import data
-from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config, SearchConfig
+from seqjax.tasks.translator.config import COMMAND, MAX_LENGTH, Config
 from seqjax.tasks.translator.inference import TrainedModel
 from seqjax.tasks.translator.preprocessor import Examples, Preprocessor
 from seqjax.training.evaluation import map_batches
@@ -222,11 +222,5 @@ def _search(
     width: int,
     penalty: float,
 ) -> SearchResult:
-    def call(method: str) -> functools.partial:
-        return functools.partial(model.apply, {"params": params}, method=method)
-
-    step = functools.partial(call("step"), call("encode")(inputs))
-    carry = call("initial_carry")((len(limits), beams))
-    return beam_search(
-        step, carry, limits, beams=beams, width=width, end_id=model.end_id, length_penalty=penalty
-    )
+    memory = model.bind({"params": params}).encode(inputs)
+    return decode(model, params, memory, limits, beams=beams, width=width, length_penalty=penalty)

@@ -7,7 +7,7 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from seqjax.data.io.vectors import read_vectors
-from seqjax.data.text.hub import read_token_table
+from seqjax.data.text.token_table import read_token_table
 from seqjax.errors import UsageError
 from seqjax.tasks import classifier
 from tests.labelled import as_csv, config

@@ -1,5 +1,6 @@
 """Beam search, as one compiled loop."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,25 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.base import Carry
+from seqjax.settings import Section, Settings, setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchConfig(Settings):
+    beam_size: int | None = setting(
+        None,
+        "Beam width of beam search; 1 is greedy decoding. Default: the run's own, or 5.",
+        at_least=1,
+        at_most=256,
+        section=Section.DECODING,
+    )
+    length_penalty: float | None = setting(
+        None,
+        "Length normalisation: a hypothesis's log-probability is divided by its length to this power. "
+        "Default: the run's own, or 1.",
+        at_least=0,
+        at_most=10,
+    )
 
 
 class SearchResult(NamedTuple):
@@ -21,6 +41,7 @@ class _Beams(NamedTuple):
     tokens: jax.Array  # [B, K, T]
     log_p: jax.Array  # [B, K]; minus infinity where a place is empty
     ended: jax.Array  # [B]: the hypotheses that have ended so far
+    likeliest: jax.Array  # [B]: the highest log p among them
     best: SearchResult
 
 
@@ -34,7 +55,9 @@ def beam_search(
     end_id: int,
     length_penalty: float,
 ) -> SearchResult:
-    """For each row, the best of the first `beams` hypotheses to end. With one beam this is greedy search.
+    """For each row, the best hypothesis to end. With one beam this is greedy search.
+
+    A row's search stops once `beams` have ended, and the likeliest of all hypotheses is among them.
 
     `step(carry, tokens [B, K])` gives the next carry and logits `[B, K, V]`, and starts from `end_id`.
     A hypothesis scores `log p / length ** length_penalty`. It has at most its row's `limits` tokens, with the
@@ -62,8 +85,12 @@ def beam_search(
             jnp.where(better, scores.max(1), old.best.scores),
         )
         ended = old.ended + ending.sum(1, dtype=jnp.int32)
-        log_p = jnp.where(ending | (ended >= beams)[:, None], -jnp.inf, log_p)
-        return _Beams(length, carry, tokens, log_p, ended, best)
+        likeliest = jnp.maximum(old.likeliest, jnp.max(log_p, 1, where=ending, initial=-jnp.inf))
+        # A sure model leaves all beams but one to unlikely hypotheses, which may end first.
+        log_p = jnp.where(ending, -jnp.inf, log_p)
+        is_done = (ended >= beams) & (log_p.max(1) <= likeliest)
+        log_p = jnp.where(is_done[:, None], -jnp.inf, log_p)
+        return _Beams(length, carry, tokens, log_p, ended, likeliest, best)
 
     tokens, zeros = jnp.zeros((len(rows), beams, width), jnp.int32), jnp.zeros(len(rows), jnp.int32)
     log_p = jnp.full((len(rows), beams), -jnp.inf, jnp.float32)
@@ -73,6 +100,7 @@ def beam_search(
         tokens,
         log_p.at[:, 0].set(0),
         zeros,
+        log_p[:, 0],
         SearchResult(tokens[:, 0], zeros + 1, log_p[:, 0]),
     )
     return jax.lax.while_loop(lambda state: (state.log_p > -jnp.inf).any(), advance, start).best

@@ -1,6 +1,6 @@
-"""Results that take long to make from files, kept in $SEQJAX_CACHE and mapped into memory.
+"""Results that take long to make from files, kept in $SEQJAX_CACHE.
 
-Tokens give their text away, so only the user may read the cache.
+They give their data away, so only the user may read the cache.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -29,28 +29,36 @@ _log = logging.getLogger(__name__)
 
 
 def cached_bytes(key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> np.ndarray:
-    """The blocks of `make`, joined. `key` is everything that they depend on, and must suit JSON.
+    """The content of `cached_file`, mapped into memory."""
+    file, size = cached_file("text", key, make)
+    with file:
+        return np.asarray(np.memmap(file, np.uint8, "r"))[:size]
 
-    An entry ends in a checksum, so one that was cut short or damaged is made again.
+
+def cached_file(folder: str, key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> tuple[BinaryIO, int]:
+    """An open file that starts with the blocks of `make`, and their size.
+
+    `key` is everything that they depend on, and must suit JSON. An entry ends in a checksum, so one that was
+    cut short or damaged is made again.
     """
     import filelock
 
     name = hashlib.sha256(json.dumps([_VERSION, *key]).encode()).hexdigest()
-    path = cache_folder("text") / name
+    path = cache_folder(folder) / name
     lock = filelock.FileLock(path.with_suffix(".lock"), mode=_PRIVATE_FILE)
     try:
         make_private(path.parent)
         if _is_whole(path):
-            return _mapped(path)
+            return _opened(path)
         lock.acquire()
     except OSError as error:
         _warn_once(
             f"Nothing is cached, since {path.parent} cannot be used ({error.strerror}). Set SEQJAX_CACHE."
         )
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-            return _mapped(_write(Path(directory) / name, make()))
+            return _opened(_write(Path(directory) / name, make()))
     try:
-        return _mapped(path if _is_whole(path) else _write(path, make()))
+        return _opened(path if _is_whole(path) else _write(path, make()))
     finally:
         lock.release()
 
@@ -109,8 +117,9 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _mapped(path: Path) -> np.ndarray:
-    return np.asarray(np.memmap(path, np.uint8, "r"))[:-_CHECKSUM_BYTES]
+def _opened(path: Path) -> tuple[BinaryIO, int]:
+    file = path.open("rb")
+    return file, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
 
 
 @functools.cache

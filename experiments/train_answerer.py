@@ -1,0 +1,8 @@
+"""`seqjax train_answerer`"""
+
+import sys
+
+from seqjax.experiments.training import training_command
+
+if __name__ == "__main__":
+    sys.exit(training_command("train_answerer")(sys.argv[1:]))
