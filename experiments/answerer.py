@@ -77,8 +77,8 @@ class Answerer(nn.Module):
         """The logits of the answers `[B, A]`, and each hop's attention `[B, hops, S]`."""
         config, cells = self.config, self.config.make_cells()
         size, dropout = config.hidden_size, nn.Dropout(config.dropout, deterministic=deterministic)
-        embed = nn.Embed(self.vocab_size, size, embedding_init=nn.initializers.normal(1.0))
-        options = {"deterministic": deterministic, "implementation": config.implementation}
+        embed = nn.Embed(self.vocab_size, size, embedding_init=nn.initializers.normal(1.0), name="embedding")
+        options: Any = {"deterministic": deterministic, "implementation": config.implementation}
 
         lengths = batch["question_lengths"]
         encoder = Recurrent(config.make_stack(cells), name="question")
@@ -86,7 +86,9 @@ class Answerer(nn.Module):
         question = nn.LayerNorm()(nn.Dense(size)(states[jnp.arange(len(states)), lengths - 1]))
 
         if "image" in batch:
-            grid = images.RegionEncoder(size, config.augmentation)(batch["image"], deterministic)
+            grid = images.RegionEncoder(size, config.augmentation, name="encoder")(
+                batch["image"], deterministic
+            )
             facts = dropout(grid.reshape(len(grid), -1, size))
             real = jnp.ones(facts.shape[:2], bool)
         else:
@@ -112,7 +114,9 @@ class Answerer(nn.Module):
             carry, state = recurrent(carry, episode)
             memory = nn.LayerNorm()(nn.Dense(size)(state) + episode[:, :size])
         both = dropout(jnp.concatenate([memory, question, memory * question], -1))
-        return nn.Dense(self.answers)(nn.relu(nn.Dense(2 * size)(both))), jnp.stack(attention, 1)
+        return nn.Dense(self.answers, name="output")(nn.relu(nn.Dense(2 * size)(both))), jnp.stack(
+            attention, 1
+        )
 
 
 def position_encoded(words: jax.Array, real: jax.Array) -> jax.Array:

@@ -50,10 +50,10 @@ class Config(table.Config, Format, images.ImageConfig, decoding.SearchConfig):
         0.1, "Label smoothing: the probability mass that is spread over all tokens.", at_least=0, below=1
     )
     select_by: str = seqjax.setting(
-        "loss",
+        "bleu",
         "The validation metric for checkpoint selection and early stopping. bleu and chrf use greedy "
         "decoding.",
-        choices=("loss", "bleu", "chrf"),
+        choices=("bleu", "chrf", "loss"),
         section="Validation, checkpoints and logging",
     )
     cell: Any = "gru"
@@ -122,9 +122,8 @@ class Task(table.Task):
     command, trained_class = "train_captioner", TrainedModel
     inputs, output, file_kinds = ("image",), "caption", {"image": images.PICTURE}
     model_settings = ("tokenizer", "vocab_size", "embedding_size", "hub_model", "image_size")
-    reported_metrics = ("loss", "bleu", "chrf", "shuffled_bleu")
+    reported_metrics = ("bleu", "chrf", "shuffled_bleu", "loss")
     metric_needs = {"bleu": "sacrebleu", "chrf": "sacrebleu"}  # noqa: RUF012
-    metric_if_varied = {"tokenizer": "bleu", "vocab_size": "bleu"}  # noqa: RUF012
     default_epochs, default_batches, default_learning_rate = 10, (1000, 12_000), 0.002
 
     @classmethod

@@ -94,8 +94,8 @@ class Encoder(nn.Module):
             x = nn.relu(nn.Dense(CHANNELS)(jnp.concatenate([x[:, :, :-1], x[:, :, 1:]], -1)))
         x = nn.LayerNorm()(nn.Dense(config.hidden_size)(x.reshape(*x.shape[:2], -1)))
         options = {"lengths": steps, "deterministic": deterministic, "implementation": config.implementation}
-        carry, states = Recurrent(self.stack)(dropout(x), carry, **options)
-        return carry, nn.Dense(self.vocab_size)(dropout(states))
+        carry, states = Recurrent(self.stack, name="recurrent")(dropout(x), carry, **options)
+        return carry, nn.Dense(self.vocab_size, name="output")(dropout(states))
 
 
 def normalised(frames: Any, level: Any) -> jax.Array:
@@ -165,6 +165,10 @@ class Task(table.Task):
     @classmethod
     def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
         return {"tokens": run.file("tokenizer.json")} if metric == "loss" else {}
+
+    def selection_metric(self, metrics: Any) -> float:
+        """Error rates often tie, so the loss breaks ties."""
+        return metrics[self.config.select_by] + 1e-9 * metrics["loss"]
 
     def make_assets(self, rows: table.Rows) -> dict[str, str]:
         texts, config = transcripts(rows), self.config

@@ -80,7 +80,10 @@ def _folded(stored: Mapping[str, np.ndarray], name: str) -> dict[str, np.ndarray
     )
     gain /= np.sqrt(variance + _BATCH_NORM_EPSILON)
     kernel = stored[f"{name}.weight"].astype(float).transpose(2, 3, 1, 0) * gain
-    return {name: np.ascontiguousarray(kernel, np.float32), f"{name}.bias": np.float32(bias - mean * gain)}
+    return {
+        name: np.ascontiguousarray(kernel, np.float32),
+        f"{name}.bias": (bias - mean * gain).astype(np.float32),
+    }
 
 
 @jax.jit

@@ -28,15 +28,15 @@ class TrainedModel(BuiltInModel):
     `settings` are groups of flags: a `Format`, and any others that take the place of the run's own.
     """
 
-    formats: Any = ("text", "jsonl", "csv")
+    formats = ("text", "jsonl", "csv")
 
-    def evaluate(self, data: Any, /, *settings: Settings) -> dict[str, Any]:  # type: ignore[override]
+    def evaluate(self, data: Any, /, *settings: Settings) -> dict[str, Any]:
         rows = self.task.read_rows(data, settings)
         rows = rows.take(rows_to_score(stored_split_keys(self.run), rows.keys(), rows.name))
         task = self.using(*settings).task
         return task.evaluate(self.params, self.state, task.split_of(rows)) | {"examples": len(rows)}
 
-    def predict(self, data: Any, /, *settings: Settings) -> list[str]:  # type: ignore[override]
+    def predict(self, data: Any, /, *settings: Settings) -> list[str]:
         """Each row's text, in order."""
         return [row[self.task.output] for row in self.predict_rows(data, *settings)]
 

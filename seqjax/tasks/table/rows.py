@@ -66,7 +66,7 @@ class Rows:
         """As the table has them."""
         return self._frame[f"text:{column}"].tolist()
 
-    def error(self, row: int, cause: str) -> UsageError:
+    def error(self, row: int | np.integer, cause: str) -> UsageError:
         """To raise. It names the table and the line."""
         return UsageError(f"{self._frame['place'].iloc[row]}: {cause}")
 
@@ -96,7 +96,7 @@ class Rows:
     @classmethod
     def read(cls, data: Any, layout: Layout, format: Format, name: str = "the data") -> Self:
         """From tables, DataFrames, dicts, or the files of the only input. `name` is for what is no file."""
-        frames, names, columns, sources = [], [], dict[str, str](), _sources(data, layout, name)
+        frames, names, columns, sources = [], list[str](), dict[str, str](), _sources(data, layout, name)
         for origin, source in enumerate(sources):
             table = _open(source, layout, format)
             table.name = table.name if isinstance(source, str) else name
@@ -188,7 +188,7 @@ def _chosen_columns(table: Table, layout: Layout) -> dict[str, str]:
     if len(table.columns) == 1 and not (table.has_names or layout.output or layout.inputs[1:]):
         return {layout.inputs[0][0]: "0"}
     found = {role: next(filter(table.has, names), names[0]) for role, names in layout.names.items()}
-    chosen = {}
+    chosen: dict[str, str] = {}
     for roles in [*layout.inputs, *([[layout.output]] if layout.output else [])]:
         given = [role for role in roles if role in layout.flagged]
         role, *others = given or [role for role in roles if table.has(found[role])] or roles
@@ -217,7 +217,7 @@ def _frame(table: Table, columns: Mapping[str, str], layout: Layout, source: Tab
         if (empty := cells == "").any():
             raise UsageError(f"{frame['place'][empty].iloc[0]}: the row has no {role}")
         if kind := layout.kinds.get(role):
-            firsts, found = frame[~cells.duplicated()], {}
+            firsts, found = frame[~cells.duplicated()], dict[str, tuple[Path, str]]()
             show = progress(f"Checking the {kind.noun}s of {table.name}", len(firsts))
             for cell, where in zip(firsts[f"text:{role}"], firsts["place"], strict=True):
                 show(len(found))

@@ -117,7 +117,7 @@ class Task(BuiltInTask):
         rows = np.arange(len(split)) if rows is None else np.asarray(rows)
         if function not in self._compiled:
             self._compiled[function] = jax.jit(lambda _, params, batch: function(params, batch))
-        found = {}
+        found: dict[int, Any] = {}
         with mixed_precision(self.config.dtype):
             for (places, real, _), outputs in map_batches(
                 self._compiled[function],
@@ -127,7 +127,9 @@ class Task(BuiltInTask):
                 lambda batch: (split.batch(rows[batch[0]], batch[2]),),
             ):
                 leaves, tree = jax.tree.flatten(outputs)
-                found |= {places[i]: tree.unflatten([leaf[i] for leaf in leaves]) for i in range(real)}
+                found |= {
+                    places[i]: jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(real)
+                }
         return [found[place] for place in range(len(rows))]
 
     def evaluate(self, params: Params, state: Any, split: Any) -> Metrics:
