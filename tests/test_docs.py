@@ -18,7 +18,7 @@ import pandas as pd
 import pytest
 
 from seqjax.kernels.fused import gpu
-from tests import labelled, sequences, texts
+from tests import labelled, media, sequences, texts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,6 +31,9 @@ SMALL = {
     "train_forecaster": ["--steps=2", "--hidden_size=4"],
     "train_tagger": ["--steps=2", "--hidden_size=4", "--character_size=0"],
     "train_translator": ["--steps=2", "--hidden_size=4", "--embedding_size=4"],
+    "train_transcriber": ["--steps=2", "--hidden_size=4"],
+    "train_captioner": ["--steps=2", "--hidden_size=4", "--embedding_size=4"],
+    "train_answerer": ["--steps=2", "--hidden_size=4", "--hops=1"],
     "train_memory": ["--steps=2", "--hidden_size=4"],
     "sweep": ["--steps=2", "--batch_size=2", "--trials=1", "--seeds=0"],
     "generate": ["--length=5"],
@@ -88,6 +91,9 @@ def users_files(tmp_path, monkeypatch, page):
     texts.write(tmp_path / "pairs.tsv", sequences.as_tsv(pairs := sequences.pairs(30)))
     for name, side in zip(("train.de", "train.en"), zip(*pairs, strict=True), strict=True):
         texts.write(tmp_path / name, "\n".join(side))
+    media.write_all(tmp_path, 30)
+    colours = pd.read_csv(tmp_path / "pictures.csv")[::2].rename(columns={"answer": "colour"})
+    media.table(tmp_path / "colours.csv", colours)
     yield
     sys.modules.pop("my_cell", None)
     sys.modules.pop("my_task", None)
@@ -145,6 +151,9 @@ def test_the_api_page_lists_every_public_name():
         ".interop.linen",
         ".interop.nnx",
         ".testing",
+        ".audio",
+        ".images",
+        ".decoding",
         ".benchmark",
         ".analysis",
         ".studies",
