@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -26,7 +25,7 @@ from seqjax.tasks import table
 MAX_QUESTION_TOKENS, MAX_SENTENCES = 512, 2048
 # A longer sentence is read in parts, so that it does not widen all the others.
 SENTENCE_TOKENS = 32
-SENTENCE = re.compile(r"\S.*?(?:[.!?]+[\"'”’)]*(?=\s)|[。！？]+|$)", re.MULTILINE)  # noqa: RUF001
+SENTENCE = re.compile(r"\S.*?(?:(?<![.!?])[.!?]++[\"'”’)]*+(?=\s)|[。！？]+|$)", re.MULTILINE)  # noqa: RUF001
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,6 +127,7 @@ def position_encoded(words: jax.Array, real: jax.Array) -> jax.Array:
 
 class TrainedModel(table.TrainedModel):
     noun, formats = "an answerer", ("jsonl", "text", "csv")
+    evaluate_settings, predict_settings = (Format,), (Format, table.Plot)
 
     def draw(self, split: table.Split) -> Any:
         if "image" not in split.rows:
@@ -139,11 +139,8 @@ class TrainedModel(table.TrainedModel):
         hops = [f"hop {number}" for number in range(1, self.config.hops + 1)]
         return images.draw_attention(split.rows["image"][0], hops, as_grids(found["attention"]), title)
 
-    def evaluate_command(self, paths: Sequence[str], format: Format) -> dict[str, Any]:
-        return self.evaluate(paths, format)
-
-    def predict_command(self, path: str, output_format: str, format: Format, plot: table.Plot) -> None:
-        self.write_predictions(path, output_format, format, plot)
+    def token_vectors(self) -> tuple[list[str], np.ndarray]:
+        return self.task.tokenizer.tokens(), np.asarray(self.params["embedding"]["embedding"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -173,9 +170,13 @@ class Task(table.Task):
         contexts = dict.fromkeys(rows["context"]) if "context" in rows else ()
         texts = [*(sentence for each in contexts for sentence in SENTENCE.findall(each)), *rows["question"]]
         tokenizer = Tokenizer.train_on_lines("bpe", map(folded, texts), self.config.vocab_size)
-        counts = collections.Counter(answers_of(rows))
-        answers = json.dumps(sorted(counts, key=lambda answer: (-counts[answer], answer)))
+        answers = json.dumps(sorted(set(rows.lines("answer"))))
         return {"tokenizer.json": tokenizer.to_json(), "answers.json": answers} | self.config.image_assets()
+
+    def make_facts(self, rows: table.Rows) -> dict[str, Any]:
+        counts = collections.Counter(rows.lines("answer"))
+        rows.check_known(1 - sum(counts[answer] for answer in self.answers) / len(rows), "answers")
+        return {"commonest": max(sorted(counts), key=lambda answer: counts[answer])}
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -183,7 +184,6 @@ class Task(table.Task):
 
     @functools.cached_property
     def answers(self) -> list[str]:
-        """Those of training, with the commonest first."""
         return json.loads(self.assets["answers.json"])
 
     def sentences(self, rows: table.Rows) -> list[list[tuple[str, np.ndarray]]]:
@@ -204,12 +204,14 @@ class Task(table.Task):
 
     def encode(self, rows: table.Rows) -> dict[str, Any]:
         questions = table.Ragged.of(self.tokenizer.encode_lines(map(folded, rows["question"])))
-        for row in np.flatnonzero(questions.lengths > MAX_QUESTION_TOKENS):
+        for row in np.flatnonzero(questions.lengths - 1 > MAX_QUESTION_TOKENS):
             raise rows.error(row, f"the question has more than the limit of {MAX_QUESTION_TOKENS} tokens")
         arrays: dict[str, Any] = {"question": questions}
         if "answer" in rows:
             numbers = {answer: number for number, answer in enumerate(self.answers)}
-            arrays["answer"] = np.array([numbers.get(answer, -1) for answer in answers_of(rows)], np.int32)
+            arrays["answer"] = np.array(
+                [numbers.get(answer, -1) for answer in rows.lines("answer")], np.int32
+            )
         if "image" in rows:
             return arrays | {"image": self.config.encode_images(rows, "image", self.assets)}
         counts = np.array(list(map(len, contexts := self.sentences(rows))))
@@ -247,11 +249,16 @@ class Task(table.Task):
         found, answers = self.map_rows(self.outcomes, params, split), split.arrays["answer"]
         best, nats = (np.array([row[name] for row in found], float) for name in ("best", "nats"))
         return {
-            "loss": float(nats[answers >= 0].sum() / max(1, np.sum(answers >= 0))),
+            "loss": float(nats[answers >= 0].mean()) if np.any(answers >= 0) else np.nan,
             "accuracy": float(np.mean(best == answers)),
-            "majority_accuracy": float(np.mean(answers == 0)),
+            "majority_accuracy": split.rows.lines("answer").count(self.facts["commonest"]) / len(split),
             "unknown_share": float(np.mean(answers < 0)),
         }
+
+    def validate(self, params: Any, state: Any, step: int) -> tuple[Any, dict[str, Any]]:
+        """A loss over no rows is no sign of divergence."""
+        metrics = self.evaluate(params, state, self.splits["valid"])
+        return state, metrics | ({"loss": 0.0} if metrics["unknown_share"] == 1 else {})
 
     def answer(self, params: Any, split: table.Split) -> list[dict[str, Any]]:
         """Each hop has what it attended to most, that one's weight, and all the weights."""
@@ -261,7 +268,9 @@ class Task(table.Task):
             for weights in attention[:, : len(contexts[row])] if contexts else as_grids(attention):
                 place = np.unravel_index(weights.argmax(), weights.shape)
                 most = (
-                    {"sentence": contexts[row][place[0]][0]} if contexts else {"region": [*map(int, place)]}
+                    {"sentence": contexts[row][place[0]][0].strip()}
+                    if contexts
+                    else {"region": [*map(int, place)]}
                 )
                 hops.append(most | {"weight": round(weights.max(), 4), "weights": weights.round(4).tolist()})
             probability = round(float(found["probability"]), 6)
@@ -271,10 +280,6 @@ class Task(table.Task):
 
 def folded(text: str) -> str:
     return " ".join(text.lower().split())
-
-
-def answers_of(rows: table.Rows) -> list[str]:
-    return [" ".join(answer.split()) for answer in rows["answer"]]
 
 
 def as_grids(attention: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ It is written as a user would write it, on the public API alone. docs/speech-and
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -86,6 +85,10 @@ class Captioner(nn.Module):
 
 class TrainedModel(table.TrainedModel):
     noun = "a captioner"
+    evaluate_settings, predict_settings = (
+        (Format, decoding.SearchConfig),
+        (Format, decoding.SearchConfig, table.Plot),
+    )
 
     def draw(self, split: table.Split) -> Any:
         """Where each word of the first picture's caption attends: the mean over its subwords."""
@@ -93,24 +96,16 @@ class TrainedModel(table.TrainedModel):
         (tokens,) = task.search(self.params, split, first)
         caption = np.append(tokens, task.tokenizer.end_id)[None]
         weights = np.asarray(jax.jit(task.attention)(self.params, split.batch(first)["image"], caption))[0]
-        words = (text := task.text_of(tokens)).split()
+        words = (text := task.tokenizer.decode_line(tokens)).split()
         # The word that each token ends in.
-        ends = np.array([len(task.text_of(tokens[: end + 1]).split()) - 1 for end in range(len(tokens))])
+        ends = np.array(
+            [len(task.tokenizer.decode_line(tokens[: end + 1]).split()) - 1 for end in range(len(tokens))]
+        )
         grids = [weights[:-1][ends == ends[ends >= index].min()].mean(0) for index in range(len(words))]
         return images.draw_attention(split.rows["image"][0], words, grids, text)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         return self.task.tokenizer.tokens(), np.asarray(self.params["decoder"]["target_embedding"])
-
-    def evaluate_command(
-        self, paths: Sequence[str], format: Format, search: decoding.SearchConfig
-    ) -> dict[str, Any]:
-        return self.evaluate(paths, format, search)
-
-    def predict_command(
-        self, path: str, output_format: str, format: Format, search: decoding.SearchConfig, plot: table.Plot
-    ) -> None:
-        self.write_predictions(path, output_format, format, search, plot)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,26 +127,27 @@ class Task(table.Task):
         return {"tokens": run.file("tokenizer.json")} if metric == "loss" else {"search": run.is_finished}
 
     def configure(self, rows: table.Rows) -> Config:
-        return self.config.with_image_defaults().or_else(beam_size=3, length_penalty=1.0)
+        return self.config.with_image_defaults().or_else(beam_size=5, length_penalty=1.0)
 
     def make_assets(self, rows: table.Rows) -> dict[str, Any]:
-        config, texts = self.config, captions(rows)
+        config, texts = self.config, rows.lines("caption")
         tokenizer = decoding.Tokenizer.train_on_lines(config.tokenizer, texts, config.vocab_size)
-        longest = max(map(len, tokenizer.encode_lines(texts)))
-        return {"tokenizer.json": tokenizer.to_json(), "longest.txt": f"{longest}\n"} | config.image_assets()
+        return {"tokenizer.json": tokenizer.to_json()} | config.image_assets()
+
+    def make_facts(self, rows: table.Rows) -> dict[str, Any]:
+        tokens = table.Ragged.of(self.tokenizer.encode_lines(rows.lines("caption")))
+        rows.check_known(float(np.mean(tokens.values == self.tokenizer.unknown_id)), "tokens")
+        return {"longest": int(tokens.lengths.max())}
 
     @functools.cached_property
     def tokenizer(self) -> decoding.Tokenizer:
         return decoding.Tokenizer.from_json(self.config.tokenizer, self.assets["tokenizer.json"])
 
-    def text_of(self, tokens: np.ndarray) -> str:
-        return " ".join(self.tokenizer.decode(tokens.tolist()).split())
-
     def encode(self, rows: table.Rows) -> dict[str, Any]:
         arrays = {}
         if "caption" in rows:
-            arrays["caption"] = tokens = table.Ragged.of(self.tokenizer.encode_lines(captions(rows)))
-            for row in np.flatnonzero(tokens.lengths > MAX_TOKENS):
+            arrays["caption"] = tokens = table.Ragged.of(self.tokenizer.encode_lines(rows.lines("caption")))
+            for row in np.flatnonzero(tokens.lengths - 1 > MAX_TOKENS):
                 raise rows.error(row, f"the caption has more than the limit of {MAX_TOKENS} tokens")
         return arrays | {"image": self.config.encode_images(rows, "image", self.assets)}
 
@@ -196,7 +192,7 @@ class Task(table.Task):
 
     def beam_search(self, params: Any, batch: Any, beams: int | None = None) -> decoding.SearchResult:
         """No caption is longer than the longest in training."""
-        memory, width = self.bound(params).encode(batch["image"]), int(self.assets["longest.txt"])
+        memory, width = self.bound(params).encode(batch["image"]), self.facts["longest"]
         options: Any = {"beams": beams or self.config.beam_size, "length_penalty": self.config.length_penalty}
         limits = jnp.full(len(batch["image"]), width)
         return decoding.decode(self.model.decoder, params["decoder"], memory, limits, width=width, **options)
@@ -214,7 +210,7 @@ class Task(table.Task):
 
     def answer(self, params: Any, split: table.Split) -> list[dict[str, Any]]:
         numbers, firsts = split.rows.numbered("image")
-        texts = list(map(self.text_of, self.search(params, split, firsts)))
+        texts = list(map(self.tokenizer.decode_line, self.search(params, split, firsts)))
         return [{"caption": texts[number]} for number in numbers]
 
     def likelihood(self, params: Any, split: table.Split) -> dict[str, Any]:
@@ -231,9 +227,9 @@ class Task(table.Task):
         """Each picture's caption is scored once, against all of its references."""
         numbers, firsts = split.rows.numbered("image")
         references: list[list[str]] = [[] for _ in firsts]
-        for number, caption in zip(numbers, captions(split.rows), strict=True):
+        for number, caption in zip(numbers, split.rows.lines("caption"), strict=True):
             references[number].append(caption)
-        texts = list(map(self.text_of, self.search(params, split, firsts, greedy)))
+        texts = list(map(self.tokenizer.decode_line, self.search(params, split, firsts, greedy)))
         # What the model scores when each picture is swapped for another.
         order = np.random.default_rng(0).permutation(len(texts))
         swapped = decoding.bleu_and_chrf(
@@ -241,10 +237,6 @@ class Task(table.Task):
         )
         scores = decoding.bleu_and_chrf(texts, references) | {"shuffled_bleu": swapped["bleu"]}
         return self.likelihood(params, split) | scores
-
-
-def captions(rows: table.Rows) -> list[str]:
-    return [" ".join(text.split()) for text in rows["caption"]]
 
 
 train, load = Task.train, Task.load

@@ -18,12 +18,13 @@ from seqjax.training.devices import DeviceConfig
 class Request(DeviceConfig):
     workdir: str = setting("", "The run directory.", required=True)
     input: str = setting(
-        STANDARD_INPUT, "A file like those of training, or one text a line; - for standard input."
+        STANDARD_INPUT,
+        "A file like those of training, one text a line, a recording or a picture; - for standard input.",
     )
     output_format: str | None = setting(
         None,
-        "How the predictions are written. Default: csv for a classifier or a forecaster, jsonl for a task of "
-        "your own, or else text.",
+        "How the predictions are written. Default: csv for a classifier or a forecaster, jsonl for an "
+        "answerer or a task of your own, or else text.",
         choices=("csv", "text", "jsonl"),
     )
 
@@ -34,6 +35,7 @@ def main(request: Request, trained: Any, predict: Callable[..., None]) -> None:
 
     A classifier gives each row's label and class probabilities. A tagger gives the input with its tags.
     A forecaster continues the series, with intervals. A translator gives a line for each source.
+    A transcriber and a captioner give a line for each row. An answerer adds what each hop attended to.
     A masked language model fills in each line's mask tokens, and any other adds the next token.
     A run on a memory problem gives each row's answers. A task of your own gives what its `predict` does.
     """

@@ -6,7 +6,7 @@ It is written as a user would write it, on the public API alone. docs/speech-and
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -22,8 +22,8 @@ from seqjax.decoding import Tokenizer
 from seqjax.interop.linen import Recurrent
 from seqjax.tasks import table
 
-# Below the loudest band, in nats: about 70 dB.
-DYNAMIC_RANGE = 16
+# Of the normalised features. It is 16 nats, or 70 dB, below the loudest band.
+SILENCE = 3 - 16 / 3
 # Nobody speaks so fast, so the row has the wrong recording or the wrong text.
 MAX_CHARACTERS_PER_SECOND = 50
 CHANNELS, STREAM_STEPS = 32, 16
@@ -43,7 +43,9 @@ class Config(table.Config, Format):
         choices=("char", "bpe", "word"),
         section="Tokenisation",
     )
-    vocab_size: int = seqjax.setting(1000, "Maximum vocabulary size.", at_least=3, at_most=10**5)
+    vocab_size: int | None = seqjax.setting(
+        None, "Maximum vocabulary size. Default: 10,000, or 500 subwords.", at_least=3, at_most=10**5
+    )
     subsampling: int = seqjax.setting(
         3, "Frames of 10 ms in each step of the encoder.", at_least=1, at_most=16, section="Model"
     )
@@ -59,6 +61,12 @@ class Config(table.Config, Format):
     )
     frequency_warping: float = seqjax.setting(
         0.08, "Stretch the mel axis in training (VTLP), by up to this fraction.", at_least=0, at_most=0.5
+    )
+    low_pass_share: float = seqjax.setting(
+        0.3,
+        "The share of training rows that lose their highest bands, as at a sample rate of 8 kHz or more.",
+        at_least=0,
+        at_most=1,
     )
     select_by: str = seqjax.setting(
         "wer",
@@ -100,7 +108,7 @@ class Encoder(nn.Module):
 
 def normalised(frames: Any, level: Any) -> jax.Array:
     """Relative to `level`, that of the loudest band, so that the recording's volume makes no difference."""
-    return jnp.maximum(frames - level[..., None], -DYNAMIC_RANGE) / 3 + 3  # Speech is then about 0 ± 1.
+    return jnp.maximum(3 + (frames - level[..., None]) / 3, SILENCE)  # Speech is then about 0 ± 1.
 
 
 def collapsed(path: Iterable[int], blank: int, before: int) -> list[int]:
@@ -110,6 +118,7 @@ def collapsed(path: Iterable[int], blank: int, before: int) -> list[int]:
 
 class TrainedModel(table.TrainedModel):
     noun = "a transcriber"
+    evaluate_settings, predict_settings = (Format,), (Format,)
 
     def stream(self, pieces: Iterable[ArrayLike], sample_rate: int) -> Iterator[str]:
         """The transcript so far, after each piece of samples and at the end, when it is that of `predict`."""
@@ -130,7 +139,7 @@ class TrainedModel(table.TrainedModel):
                 level, carry, path = self._advance(self.params, level, carry, block, steps)
                 path = np.asarray(path)[:steps].tolist()
                 tokens, last = tokens + collapsed(path, blank, last), path[-1]
-            yield self.task.text_of(tokens)
+            yield self.task.tokenizer.decode_line(tokens)
 
     @functools.cached_property
     def _advance(self) -> Any:
@@ -141,12 +150,6 @@ class TrainedModel(table.TrainedModel):
             return levels[-1], carry, logits[0].argmax(-1)
 
         return jax.jit(advance)
-
-    def evaluate_command(self, paths: Sequence[str], format: Format) -> dict[str, Any]:
-        return self.evaluate(paths, format)
-
-    def predict_command(self, path: str, output_format: str, format: Format) -> None:
-        self.write_predictions(path, output_format, format)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -170,24 +173,28 @@ class Task(table.Task):
         """Error rates often tie, so the loss breaks ties."""
         return metrics[self.config.select_by] + 1e-9 * metrics["loss"]
 
+    def configure(self, rows: table.Rows) -> Config:
+        return self.config.or_else(vocab_size=500 if self.config.tokenizer == "bpe" else 10_000)
+
     def make_assets(self, rows: table.Rows) -> dict[str, str]:
-        texts, config = transcripts(rows), self.config
-        tokenizer = Tokenizer.train_on_lines(config.tokenizer, texts, config.vocab_size)
-        return {"tokenizer.json": tokenizer.to_json()}
+        kind, size = self.config.tokenizer, self.config.vocab_size or 0
+        return {"tokenizer.json": Tokenizer.train_on_lines(kind, rows.lines("text"), size).to_json()}
+
+    def make_facts(self, rows: table.Rows) -> dict[str, Any]:
+        tokens = np.concatenate([line[:-1] for line in self.tokenizer.encode_lines(rows.lines("text"))])
+        rows.check_known(float(np.mean(tokens == self.tokenizer.unknown_id)), "tokens")
+        return {}
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """Its `end_id` is in no transcript, and serves as CTC's blank."""
         return Tokenizer.from_json(self.config.tokenizer, self.assets["tokenizer.json"])
 
-    def text_of(self, tokens: Sequence[int]) -> str:
-        return " ".join(self.tokenizer.decode(tokens).split())
-
     def encode(self, rows: table.Rows) -> dict[str, Any]:
         frames = rows.read_files("audio", audio.read_log_mel, key="log-mel 1")
         if "text" not in rows:
             return {"frames": frames}
-        texts, steps = transcripts(rows), frames.lengths // self.config.subsampling
+        texts, steps = rows.lines("text"), frames.lengths // self.config.subsampling
         tokens = [line[line != self.tokenizer.end_id] for line in self.tokenizer.encode_lines(texts)]
         # A token that is repeated needs a blank between.
         fewest = np.array([len(each) + np.sum(each[1:] == each[:-1]) for each in tokens], np.int32)
@@ -220,11 +227,12 @@ class Task(table.Task):
             frames, jax.lax.cummax(peaks, 1) if self.model.stack.is_causal else peaks.max(1)[:, None]
         )
         if key is not None:
-            warp_key, mask_key, key = jax.random.split(key, 3)
+            warp_key, filter_key, mask_key, key = jax.random.split(key, 4)
             amounts = {"tempo": config.tempo_perturbation, "pitch": config.frequency_warping}
             frames, lengths = audio.warp(
                 warp_key, frames, lengths, batch["fewest_steps"] * config.subsampling, **amounts
             )
+            frames = audio.low_pass(filter_key, frames, config.low_pass_share, SILENCE)
             frames = audio.spec_augment(mask_key, frames, lengths) if config.spec_augment else frames
         steps = lengths // config.subsampling
         return self.bound(params, key)(frames, steps, deterministic=key is None)[1], steps
@@ -253,7 +261,7 @@ class Task(table.Task):
 
     def transcript(self, found: Any) -> str:
         blank = self.tokenizer.end_id
-        return self.text_of(collapsed(found["path"][: found["steps"]].tolist(), blank, blank))
+        return self.tokenizer.decode_line(collapsed(found["path"][: found["steps"]].tolist(), blank, blank))
 
     def answer(self, params: Any, split: table.Split) -> list[dict[str, Any]]:
         return [{"text": self.transcript(row)} for row in self.map_rows(self.best_paths, params, split)]
@@ -262,13 +270,9 @@ class Task(table.Task):
         import jiwer
 
         found = self.map_rows(self.best_paths, params, split)
-        texts = transcripts(split.rows), list(map(self.transcript, found))
+        texts = split.rows.lines("text"), list(map(self.transcript, found))
         loss = sum(float(row["nats"]) for row in found) / max(1, split.arrays["text"].lengths.sum())
         return {"loss": float(loss), "wer": jiwer.wer(*texts), "cer": jiwer.cer(*texts)}
-
-
-def transcripts(rows: table.Rows) -> list[str]:
-    return [" ".join(text.split()) for text in rows["text"]]
 
 
 train, load = Task.train, Task.load

@@ -25,12 +25,10 @@ def using_command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequen
         ((request_group, _),) = _groups(function).values()
 
         def call(arguments: Sequence[str]) -> None:
-            methods = (
-                getattr(task_of(command).trained_class, f"{name}_command") for command in TRAINING_COMMANDS
-            )
+            classes = [task_of(command).trained_class for command in TRAINING_COMMANDS]
             # The larger of two groups that share a flag describes it.
             groups = sorted(
-                {group: None for each in methods for group, _ in _groups(each).values()},
+                {group: None for each in classes for group, _ in _groups_of(each, name).values()},
                 key=lambda group: -len(group.declarations()),
             )
             if asks_for_help(arguments):
@@ -48,7 +46,7 @@ def using_command(name: str) -> Callable[[Callable[..., None]], Callable[[Sequen
                 group.from_flags(values)
             with on_device(request):
                 trained = load_run(request.workdir)
-                own = _groups(method := getattr(trained, f"{name}_command"))
+                own, method = _groups_of(type(trained), name), getattr(trained, f"{name}_command")
                 others = {item.name: item.default for item in declared if item.name not in request.as_dict()}
                 _check_flags(
                     values,
@@ -72,6 +70,15 @@ def _groups(function: Callable[..., Any]) -> dict[str, tuple[type[Settings], lis
         if isinstance(group, type) and issubclass(group, Settings):
             found[name] = group, names or [item.name for item in group.declarations()]
     return found
+
+
+def _groups_of(trained: type, command: str) -> dict[str, tuple[type[Settings], list[str]]]:
+    """Those of its method's parameters, and those that it lists for the method's `**settings`."""
+    listed = enumerate(getattr(trained, f"{command}_settings", ()))
+    named = {
+        f"group_{index}": (group, [item.name for item in group.declarations()]) for index, group in listed
+    }
+    return _groups(getattr(trained, f"{command}_command")) | named
 
 
 def _check_flags(

@@ -17,7 +17,7 @@ WORDS = ["do", "fa", "re"]
 def test_log_mel_is_the_textbooks():
     samples = np.random.default_rng(0).normal(0, 0.1, 3210)
     transform = signal.ShortTimeFFT(signal.get_window("hann", 400), 160, 16_000, mfft=512)
-    power = transform.spectrogram(samples, p0=0, p1=21)
+    power = transform.spectrogram(samples, detr="constant", p0=0, p1=21)
     mels = np.linspace(*(2595 * np.log10(1 + np.array([20, 7200]) / 700)), 66)
     edges = 700 * (10 ** (mels / 2595) - 1)
     low, middle, high = (edges[start : start + 64, None] for start in range(3))
@@ -119,3 +119,16 @@ def test_warping_interpolates_along_both_axes():
     found = np.asarray(audio.warp(jax.random.key(0), ramps, lengths, shortest, tempo=0, pitch=0.1)[0])[:, 0]
     np.testing.assert_allclose(found, np.minimum(found[:, 1:2] * np.arange(8), 7), atol=1e-5)
     assert 0.9 <= found[:, 1].min() < 0.92 and 1.08 < found[:, 1].max() <= 1.1
+
+
+def test_the_low_pass_reaches_down_to_a_rate_of_8_khz():
+    found = np.asarray(audio.low_pass(jax.random.key(0), np.ones((400, 2, 64)), 0.25, -1))
+    kept = (found[:, 0] > 0).sum(1)
+    np.testing.assert_array_equal(found[:, 1], np.where(np.arange(64) < kept[:, None], 1, -1))
+    narrow = audio.log_mel(np.random.default_rng(0).normal(size=8000), 8000).mean(0)
+    assert 0.15 < np.mean(kept < 64) < 0.3 and 0 <= np.sum(narrow > narrow[40] - 3) - kept.min() <= 4
+
+
+def test_a_dc_offset_changes_nothing():
+    samples = np.random.default_rng(0).normal(0, 0.01, 4000)
+    np.testing.assert_allclose(*(audio.log_mel(samples + x, 16_000)[2:-2] for x in (0, 0.2)), atol=0.02)

@@ -1,4 +1,5 @@
 import json
+import struct
 
 import jax
 import numpy as np
@@ -73,7 +74,7 @@ def test_grey_of_any_depth_keeps_its_levels(tmp_path, name, dtype, white):
     assert_reads_as(tmp_path / name, GREY)
 
 
-@pytest.mark.parametrize("value", [-1, 1e6, np.nan])
+@pytest.mark.parametrize("value", [-1e5, 1e6, np.nan])
 def test_grey_without_a_known_white_is_refused(tmp_path, value):
     Image.fromarray(np.full((4, 4), value, np.float32)).save(tmp_path / "a.tif")
     with pytest.raises(UsageError, match="black and white are unknown"):
@@ -215,3 +216,15 @@ def test_attention_lights_its_own_region(tmp_path):
     assert picture.get_extent() == shade.get_extent() and picture.get_array().shape == (128, 256, 3)
     assert (shade.get_array()[..., 3] == 0).tolist() == [[False, True], [False, False]]
     assert [axes.get_title() for axes in figure.axes] == ["", "$x_", "b"]
+
+
+def test_floats_that_overshoot_a_little_are_clipped(tmp_path):
+    Image.fromarray(np.float32([[-0.01, 0.2], [0.6, 1.01]])).save(tmp_path / "a.tif")
+    assert images.read_picture(tmp_path / "a.tif", 2)[..., 0].tolist() == [[0, 51], [153, 255]]
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_the_turning(tmp_path):
+    orientation, resolution = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution + bytes(4)
+    Image.fromarray(STORED[6](RGB)).save(tmp_path / "a.jpg", exif=exif, quality=100, subsampling=0)
+    assert_reads_as(tmp_path / "a.jpg", RGB, atol=3)

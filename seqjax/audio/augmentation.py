@@ -3,6 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from seqjax.audio.features import MEL_BANDS
+
+_TELEPHONE_BANDS = 47  # Those below 3.5 kHz.
+
 
 def spec_augment(
     key: jax.Array,
@@ -37,6 +41,13 @@ def spec_augment(
     across = covered(keys[1], bands, full * bands, full * frequency_masks, frequency_masks, frequency_width)
     along = covered(keys[2], frames, lengths, counts, int(frames * time_masks / 100) + 1, time_width)
     return jnp.where(across[:, None] | along[..., None], 0, features)
+
+
+def low_pass(key: jax.Array, features: jax.Array, share: float, silence: float) -> jax.Array:
+    """In that `share` of the rows, the bands above a random one are `silence`, as at a lower sample rate."""
+    chance, height = jax.random.uniform(key, (2, len(features), 1, 1))
+    kept = _TELEPHONE_BANDS + height * (MEL_BANDS - _TELEPHONE_BANDS)
+    return jnp.where((chance < share) & (jnp.arange(MEL_BANDS)[None, None] >= kept), silence, features)
 
 
 def warp(

@@ -35,7 +35,10 @@ def stream_log_mel(pieces: Iterable[ArrayLike], sample_rate: int) -> Iterator[np
     for samples, is_last in _resampled(map(_mono, pieces), int(sample_rate)):
         rest = np.concatenate([rest, samples, np.zeros(_WINDOW // 2 * is_last)])
         starts = np.arange(0, len(rest) - _WINDOW + 1, _HOP)
-        frames = rest[starts[:, None] + np.arange(_WINDOW)] * np.hanning(_WINDOW + 1)[:-1]
+        frames = rest[starts[:, None] + np.arange(_WINDOW)]
+        frames = (frames - frames.mean(1, keepdims=True)) * np.hanning(_WINDOW + 1)[
+            :-1
+        ]  # Without a DC offset.
         power = np.abs(np.fft.rfft(frames, _FFT_SIZE)) ** 2 @ _mel_filters()
         yield np.log(np.maximum(power, _MIN_POWER)).astype(np.float16)
         rest = rest[len(starts) * _HOP :]

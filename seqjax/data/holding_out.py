@@ -53,14 +53,14 @@ def hold_out(
     resumes: bool = False,
     unseen: _Rows | None = None,
     are_unique: bool = False,
-    groups: Callable[[_Rows], np.ndarray] | None = None,
+    groups: Callable[[np.ndarray], np.ndarray] = np.asarray,
     noun: str = "rows",
     advice: str = "Give --valid",
 ) -> tuple[dict[str, _Rows], SplitKeys]:
     """The rows by split, and their keys joined to the `earlier` ones, of the weights that it starts from.
 
     For a run that `resumes`, those are its own. Copies of `unseen` are left out. `are_unique` is as in
-    `SplitKeys`. Rows with the same of any `groups` are held out together.
+    `SplitKeys`. Rows whose keys have the same `groups` are held out together.
     """
     rows = _without_overlaps(given, are_unique)
     if unseen is not None:
@@ -72,10 +72,9 @@ def hold_out(
     for name in names:
         rows[name] = _without_keys(rows[name], name, unscored, "the run in --init_from")
     if "valid" not in rows:
-        held = held_out_tenth(keys, train.classes(), earlier)
-        if groups:
-            held = np.isin(groups(train), groups(train)[held])
-        if not held.any() or held.all() or (held.sum() >= _MANY_COPIES and len(np.unique(keys[held])) == 1):
+        sides = SplitKeys(groups(earlier.trained), groups(earlier.held_out))
+        held = held_out_tenth(groups(keys), train.classes(), sides)
+        if not held.any() or (held.sum() >= _MANY_COPIES and len(np.unique(keys[held])) == 1):
             cause = "that --init_from has not trained on" if len(earlier.trained) else "that differ"
             raise UsageError(f"{train.name} has too few {noun} {cause} to spare any for validation. {advice}")
         _log.info("There is no --valid, so about a tenth of the training rows is held out, by their content.")

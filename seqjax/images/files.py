@@ -16,6 +16,9 @@ MAX_PIXELS = 80_000_000
 
 # Some of Pillow's other formats start programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+_OVERSHOOT = 0.25  # as resampling leaves
 _TOO_LARGE = f"over the limit of {MAX_PIXELS:,} pixels. Scale it down"
 
 
@@ -24,11 +27,14 @@ def read_picture(path: str | os.PathLike[str], size: int, *, keep_shape: bool = 
 
     It is stretched to the square. With `keep_shape`, only its longer side has that size.
     """
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 
     with _opened(path) as image:
         image.draft(None, (4 * size, 4 * size))  # A large JPEG is decoded at a fraction of its size.
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()  # This turns a TIFF, and drops its tag.
+        # Pillow's `exif_transpose` also writes the EXIF again, and fails on any tag of the wrong type.
+        if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation)):
+            image = image.transpose(Image.Transpose[turn])
         if image.mode.startswith(("I", "F")):
             image = Image.fromarray(_as_bytes(np.asarray(image), image.mode))
         if image.has_transparency_data:
@@ -48,12 +54,13 @@ PICTURE = FileKind("picture", (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp"
 def _as_bytes(grey: np.ndarray, mode: str) -> np.ndarray:
     """Pillow would clip at 255. Floats and signed integers have no set white, so take the first that fits."""
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
-    if not 0 <= grey.min() <= grey.max() <= whites[-1]:
+    fitting = (w for w in whites if -_OVERSHOOT <= grey.min() / w <= grey.max() / w <= 1 + _OVERSHOOT)
+    if (white := next(fitting, None)) is None:
         raise UsageError(
             f"its values run from {grey.min():g} to {grey.max():g}, so black and white are unknown. "
             "Save it with 8 or 16 unsigned bits"
         )
-    return np.round(grey * np.float32(255 / next(w for w in whites if grey.max() <= w))).astype(np.uint8)
+    return np.round(grey * np.float32(255 / white)).clip(0, 255).astype(np.uint8)
 
 
 @contextlib.contextmanager

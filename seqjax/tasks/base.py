@@ -76,7 +76,7 @@ class DataConfig(RecurrentTrainingConfig):
 class Plot(Settings):
     plot: str | None = setting(
         None,
-        f"Draw the forecast, or a translator's attention on the first source, in {PICTURE_FILE}.",
+        f"Draw the forecast, or the attention on the first source or picture, in {PICTURE_FILE}.",
         is_path=True,
     )
 

@@ -65,6 +65,7 @@ def test_an_unknown_answer_is_missed_and_the_majority_is_trainings(run):
     )
     assert scores["majority_accuracy"] == np.mean(frame["answer"] == commonest)
     assert scores["loss"] == pytest.approx(model.evaluate(frame[10:])["loss"], 1e-4)
+    assert np.isnan(model.evaluate(frame[:10])["loss"])
 
 
 @pytest.mark.slow

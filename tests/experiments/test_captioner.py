@@ -78,13 +78,15 @@ def test_the_plot_has_a_panel_for_each_word(folder, tmp_path, cli):
 
 def test_fine_tuning_keeps_the_model_and_the_held_out_pictures(folder, tmp_path):
     frame = pd.read_csv(folder / "pictures.csv").rename(columns={"caption": "text"})
+    frame.loc[0, "text"] = " ".join(["a"] * 40)  # Longer than any of the source's.
     options = {"init_from": folder / "run", "caption_column": "text", "steps": 1, "learning_rate": 1e-9}
     result = seqjax.train(
         captioner.Task(), tmp_path, train=media.table(folder / "renamed.csv", frame), **options
     )
     source = json.loads((folder / "run/result.json").read_text())
     assert result["valid"]["loss"] == pytest.approx(source["valid"]["loss"], 1e-4)
-    assert captioner.load(tmp_path).task.columns == {"image": "image", "caption": "text"}
+    task = captioner.load(tmp_path).task
+    assert task.columns == {"image": "image", "caption": "text"} and task.facts["longest"] == 41
 
 
 def test_a_run_keeps_its_resnet_and_its_features_are_cached(folder, tmp_path, torch, monkeypatch):

@@ -78,7 +78,9 @@ def test_a_users_own_task_trains_scores_and_predicts(tmp_path, cli):
     assert (
         predicted(tmp_path / "list.txt", "--output_format=csv") == "image,level\n204.png,0.8\n'=a b.png,0.2\n"
     )
-    assert function.trained.predict([tmp_path / "102.png", tmp_path / "51.png"]) == ["0.4", "0.2"]
+    (tmp_path / "wide.csv").write_text("image\n51.png\n", "utf-16")
+    assert predicted(tmp_path / "wide.csv", "--encoding=utf-16") == "0.2\n"
+    assert function.trained.predict(pd.Series([tmp_path / "102.png", tmp_path / "51.png"])) == ["0.4", "0.2"]
 
 
 def test_every_form_of_a_table_has_the_same_content(tmp_path, monkeypatch):
@@ -256,3 +258,40 @@ def test_a_resume_follows_the_files_content_and_not_their_place(tmp_path):
     soundfile.write(moved.parent / "speech/4.flac", media.tones(["do"] * 4), 16_000)
     with pytest.raises(UsageError, match="differs from what the run was given"):
         seqjax.train(transcriber.Task(), train=moved, **options)
+
+
+def test_copies_in_training_do_not_hide_a_leak(tmp_path):
+    train, test = media.pictures(tmp_path, 60), media.pictures(tmp_path, 30, 1, "test")
+    for number in range(15):
+        shutil.copy(tmp_path / f"pictures/{number}.png", tmp_path / f"pictures/{number + 15}.png")
+        shutil.copy(tmp_path / f"pictures/{30 + number % 3}.png", tmp_path / f"test/{number % 3}.png")
+    found = prepared(captioner.Task, tmp_path, train=train, test=test)
+    assert not contents(found, "train") & contents(found, "test")
+
+
+def test_one_object_may_be_both_splits(tmp_path, caplog):
+    frame = pd.read_csv(media.pictures(tmp_path, 20))
+    frame["image"] = [tmp_path / name for name in frame["image"]]
+    found = prepared(captioner.Task, tmp_path, {"train": frame, "valid": frame})
+    assert list(map(len, found.splits.values())) == [40, 40] and "100% of the valid rows" in caplog.text
+
+
+@pytest.mark.slow
+def test_fine_tuning_knows_the_sources_pictures_and_its_own_answers(tmp_path, caplog):
+    frame, options = pd.read_csv(media.pictures(tmp_path, 60)), {"init_from": tmp_path / "source"}
+    first, valid = media.table(tmp_path / "first.csv", frame[:80:2]), media.pictures(tmp_path, 5, 1, "valid")
+    seqjax.train(
+        answerer.Task(), tmp_path / "source", train=first, valid=valid, steps=1, hops=1, hidden_size=4
+    )
+    frame["answer"] = ["red", "blue", "blue", "mauve"] * 30
+    frame = frame.assign(question="And now?")
+    found = prepared(answerer.Task, tmp_path, train=media.table(tmp_path / "later.csv", frame), **options)
+    assert min(int(path.stem) for path in found.splits["valid"].rows["image"]) >= 40
+    assert found.facts == {"commonest": "blue"} and "of its answers are not in the model's" in caplog.text
+    with pytest.raises(UsageError, match=r"100\.0% of its answers"):
+        prepared(
+            answerer.Task,
+            tmp_path,
+            train=media.table(tmp_path / "a.csv", frame.assign(answer="x")),
+            **options,
+        )

@@ -114,6 +114,10 @@ class Tokenizer:
         """The tokens of each text, closed by `end_id`."""
         return self.encode_each([_line(self.kind, text) for text in texts])
 
+    def decode_line(self, ids: Iterable[int]) -> str:
+        """With single spaces between its words."""
+        return " ".join(self.decode([*map(int, ids)]).split())
+
     def tokenize(self, text: Text) -> TokenizedText:
         """Encodes a text of any size, once: the tokens are cached."""
         dtype = np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")

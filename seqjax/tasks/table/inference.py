@@ -5,7 +5,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -26,11 +26,17 @@ class TrainedModel(BuiltInModel):
     """`data` is tables, DataFrames, a list of dicts or a dict of lists, or the files of the only input.
 
     `settings` are groups of flags: a `Format`, and any others that take the place of the run's own.
+
+    Attributes:
+      evaluate_settings, predict_settings: the groups that those commands take.
     """
 
     formats = ("text", "jsonl", "csv")
+    evaluate_settings: ClassVar[tuple[type[Settings], ...]] = (Format,)
+    predict_settings: ClassVar[tuple[type[Settings], ...]] = (Format,)
 
     def evaluate(self, data: Any, /, *settings: Settings) -> dict[str, Any]:
+        self.task.check_libraries()
         rows = self.task.read_rows(data, settings)
         rows = rows.take(rows_to_score(stored_split_keys(self.run), rows.keys(), rows.name))
         task = self.using(*settings).task
@@ -66,12 +72,9 @@ class TrainedModel(BuiltInModel):
         return self.evaluate(paths, *settings.values())
 
     def predict_command(self, path: str, output_format: str, *_: Any, **settings: Any) -> None:
-        self.write_predictions(path, output_format, *settings.values())
-
-    def write_predictions(self, path: str, output_format: str, *settings: Settings) -> None:
-        """To standard output. A `Plot` among the settings gets the picture of `draw`."""
-        model, split = self.using(*settings), self._inputs(path, settings)
-        for plot in (each.plot for each in settings if isinstance(each, Plot) and each.plot):
+        """A `Plot` among the settings gets the picture of `draw`."""
+        model, split = self.using(*settings.values()), self._inputs(path, [*settings.values()])
+        for plot in (each.plot for each in settings.values() if isinstance(each, Plot) and each.plot):
             save_picture(plot, model.draw(split), "seqjax predict --plot")
         table = csv.writer(sys.stdout, lineterminator="\n")
         for index, row in enumerate(model._answers(split)):

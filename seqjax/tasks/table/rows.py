@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 _LOW_HALF = np.uint64(2**32 - 1)
 # With more copies among distinct files, there are few possible inputs, and two splits share some by chance.
-_MAX_COPIES_IF_UNIQUE = 0.1
+_MAX_COPIES_IF_UNIQUE = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Rows:
     def __getitem__(self, column: str) -> list[Any]:
         return self._frame[f"path:{column}" if column in self.layout.kinds else f"text:{column}"].tolist()
 
+    def lines(self, column: str) -> list[str]:
+        """A column's texts, each on one line and with single spaces."""
+        return [" ".join(text.split()) for text in self[column]]
+
     def cells(self, column: str) -> list[str]:
         """As the table has them."""
         return self._frame[f"text:{column}"].tolist()
@@ -69,6 +73,17 @@ class Rows:
     def error(self, row: int | np.integer, cause: str) -> UsageError:
         """To raise. It names the table and the line."""
         return UsageError(f"{self._frame['place'].iloc[row]}: {cause}")
+
+    def check_known(self, unknown_share: float, what: str) -> None:
+        """For training rows: warns if the model lacks some of `what` they hold, and raises for most."""
+        message = (
+            f"{self.name}: {unknown_share:.1%} of its {what} are not in the model's vocabulary, so it cannot "
+            "learn them. The vocabulary is limited by --vocab_size, or comes from --init_from"
+        )
+        if unknown_share > 0.5:
+            raise UsageError(message)
+        if unknown_share:
+            _log.warning("%s.", message)
 
     def numbered(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """A number for each row, which those with the same content share, and each number's first row."""
@@ -94,7 +109,7 @@ class Rows:
         return StoredArrays(make, numbers, [kind.noun, key, content] if self.layout.output else None)
 
     @classmethod
-    def read(cls, data: Any, layout: Layout, format: Format, name: str = "the data") -> Self:
+    def read(cls, data: Any, layout: Layout, format: Format, name: str = "the input") -> Self:
         """From tables, DataFrames, dicts, or the files of the only input. `name` is for what is no file."""
         frames, names, columns, sources = [], list[str](), dict[str, str](), _sources(data, layout, name)
         for origin, source in enumerate(sources):
@@ -131,10 +146,11 @@ class Rows:
     def keys(self) -> np.ndarray:
         """The high half is of the first input alone, so a picture's questions are held out together."""
         joined = row_keys(map("|".join, zip(*map(self._content, self.inputs), strict=True)))
-        return self.groups() | joined & _LOW_HALF
+        return self.groups(row_keys(self._content(self.inputs[0]))) | joined & _LOW_HALF
 
-    def groups(self) -> np.ndarray:
-        return row_keys(self._content(self.inputs[0])) & ~_LOW_HALF
+    @staticmethod
+    def groups(keys: np.ndarray) -> np.ndarray:
+        return keys & ~_LOW_HALF
 
     def answers(self) -> list[Any]:
         return self[str(self.layout.output)]
@@ -153,17 +169,12 @@ class Rows:
 
 
 def _sources(data: Any, layout: Layout, name: str) -> list[TableSource]:
-    items = [data] if isinstance(data, str | os.PathLike | pd.DataFrame) else data
-    if isinstance(items, Mapping) or (
-        isinstance(items, Sequence) and items and isinstance(items[0], Mapping)
-    ):
-        with contextlib.suppress(ValueError, TypeError, AttributeError):
-            return [pd.DataFrame(items, dtype=object)]
-    elif (
-        isinstance(items, Sequence)
-        and items
-        and all(isinstance(x, str | os.PathLike | pd.DataFrame) for x in items)
-    ):
+    is_one = isinstance(data, str | os.PathLike | pd.DataFrame | Mapping) or not isinstance(data, Iterable)
+    items = [data] if is_one else list(data)
+    if items and all(isinstance(each, Mapping) for each in items):
+        with contextlib.suppress(ValueError, TypeError):
+            return [pd.DataFrame(data if is_one else items, dtype=object)]
+    elif items and all(isinstance(each, str | os.PathLike | pd.DataFrame) for each in items):
         sources = [each if isinstance(each, pd.DataFrame) else os.fspath(each) for each in items]
         for column, kind in layout.kinds.items():
             if all(isinstance(each, str) and each.lower().endswith(kind.suffixes) for each in sources):
@@ -172,7 +183,7 @@ def _sources(data: Any, layout: Layout, name: str) -> list[TableSource]:
                 return [pd.DataFrame({layout.names[column][0]: sources})]
         return sources
     raise UsageError(
-        f"{name} is {described(data)}; expected tables, a list of dicts or a dict of equal lists"
+        f"{name} is {described(data)}; expected paths, DataFrames, dicts or a dict of equal lists"
     )
 
 
@@ -210,7 +221,8 @@ def _frame(table: Table, columns: Mapping[str, str], layout: Layout, source: Tab
     if not (parts := list(table.frames([*map(table.position, columns.values())]))):
         raise UsageError(f"{table.name} has no rows")
     frame = pd.concat(parts).set_axis([f"text:{role}" for role in columns], axis="columns")
-    frame["place"] = [place(table.name, line) for line in frame.index]
+    in_memory = not isinstance(source, str)
+    frame["place"] = [f"{table.name}, row {n}" if in_memory else place(table.name, n) for n in frame.index]
     folder = Path(source).parent if isinstance(source, str) and Path(source).is_file() else Path()
     for role in columns:
         cells = frame[f"text:{role}"]

@@ -19,7 +19,7 @@ from seqjax.models.config import LAYER_SETTINGS
 from seqjax.settings import Settings
 from seqjax.tasks.base import BuiltInTask, Prepared, inheriting, source_run
 from seqjax.tasks.splitting import KEYS_FILE, split_rows
-from seqjax.tasks.table.config import Config
+from seqjax.tasks.table.config import Config, Format
 from seqjax.tasks.table.inference import TrainedModel
 from seqjax.tasks.table.rows import Layout, Rows
 from seqjax.tasks.table.split import Buckets, Split
@@ -34,18 +34,14 @@ from seqjax.training.task_settings import default_config
 
 _log = logging.getLogger(__name__)
 
-_COLUMNS_FILE = "columns.json"
+_TABLE_FILE = "table.json"
 
 
 class _Assets(dict[str, bytes]):
     @classmethod
     def of(cls, run: RunDirectory) -> Self:
-        stored = {
-            name: sha256 for name, sha256 in run.existing_record()["assets"].items() if name != KEYS_FILE
-        }
-        for name, fault in run.faults(stored).items():
-            raise UsageError(f"{run.path / name} is {fault}. Restore it from a copy")
-        return cls({name: (run.path / name).read_bytes() for name in stored})
+        names = sorted(run.existing_record()["assets"].keys() - {KEYS_FILE})
+        return cls({name: (run.path / name).read_bytes() for name in names})
 
     def files(self) -> dict[str, bytes]:
         return self
@@ -85,6 +81,10 @@ class Task(BuiltInTask):
         """What is fitted to the training rows, such as a tokeniser, by the name of its file in the run."""
         return {}
 
+    def make_facts(self, rows: Rows) -> Mapping[str, Any]:
+        """What the run keeps of its own training rows, even with --init_from. It suits JSON."""
+        return {}
+
     def encode(self, rows: Rows) -> Mapping[str, Any]:
         """By name, arrays with the rows first, `Ragged` sequences, or what `rows.read_files` gives."""
         raise self._lacks("encode(self, rows)")
@@ -101,11 +101,21 @@ class Task(BuiltInTask):
     @property
     def columns(self) -> dict[str, str]:
         """The training table's name for each column that the model reads or learns."""
-        return json.loads(self.assets[_COLUMNS_FILE])["columns"]
+        return json.loads(self.assets[_TABLE_FILE])["columns"]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What `make_facts` gave."""
+        return json.loads(self.assets[_TABLE_FILE])["facts"]
+
+    def check_libraries(self) -> None:
+        for metric, library in self.metric_needs.items():
+            if not importlib.util.find_spec(library):
+                raise UsageError(f"the metric {metric} needs a further library: pip install {library}")
 
     def example(self) -> dict[str, np.ndarray]:
         """A batch of made-up rows in the shapes of the training ones, for `init`. It needs no data."""
-        return drawn(json.loads(self.assets[_COLUMNS_FILE])["batch"], "example")
+        return drawn(json.loads(self.assets[_TABLE_FILE])["batch"], "example")
 
     def map_rows(
         self, function: Callable[[Params, Any], Any], params: Params, split: Split, rows: Any = None
@@ -144,8 +154,7 @@ class Task(BuiltInTask):
     def read_rows(self, data: Any, settings: Sequence[Settings] = (), labelled: bool = True) -> Rows:
         """Of tables or data in memory, with the run's columns, unless `settings` name others."""
         given = {name: value for each in settings for name, value in each.as_dict().items()}
-        format = dataclasses.replace(Config(), **{x: given[x] for x in ("encoding", "header") if x in given})
-        return Rows.read(data, self._layout(given, self.columns, labelled), format)
+        return Rows.read(data, self._layout(given, self.columns, labelled), Format.from_stored(given))
 
     def split_of(self, rows: Rows) -> Split:
         return Split(rows, self.encode(rows))
@@ -205,35 +214,40 @@ class Task(BuiltInTask):
 
 @for_any_width
 def _read_data(config: Any, run: RunDirectory, data: Mapping[str, Any], task: Task) -> tuple[Prepared, Any]:
-    for metric, library in task.metric_needs.items():
-        if not importlib.util.find_spec(library):
-            raise UsageError(f"the metric {metric} needs a further library: pip install {library}")
+    task.check_libraries()
     if source := source_run(config, run, task.command):
         config = inheriting(config, source, task.command, (*LAYER_SETTINGS, *task.model_settings))
     # Another version of a library may fit others, so a resume keeps the run's own.
     owner = source or (run if has_started(run, task.command) else None)
     assets = _Assets.of(owner) if owner else _Assets()
-    learned = json.loads(assets[_COLUMNS_FILE])["columns"] if source else {}
+    learned = json.loads(assets[_TABLE_FILE])["columns"] if source else {}
 
     if not (config.train or "train" in data):
         raise UsageError("give --train=FILE")
     given = dict[str, Rows]()
-    for name, each in config.files_by_split({}, data).items():
-        given[name] = Rows.read(each, task._layout(config.as_dict(), learned), config, f'data["{name}"]')
+    for name, each in (files := config.files_by_split({}, data)).items():
+        layout, is_read = task._layout(config.as_dict(), learned), given and each is files["train"]
+        given[name] = given["train"] if is_read else Rows.read(each, layout, config, f'data["{name}"]')
         learned = given["train"].columns
     train: Any = given["train"]
     options = {"are_unique": train.are_unique, "groups": Rows.groups, "noun": f"{train.inputs[0]} inputs"}
     chosen = split_rows(given, run, source, lambda settings: train, **options)
     rows = chosen.rows
+    if len(train.inputs) == 1 and train.inputs[0] in task.file_kinds:
+        for name in [name for name in rows if name != "train"]:
+            if share := np.isin(rows[name].keys(), rows["train"].keys()).mean():
+                _log.warning(f"Training has the files of {share:.0%} of the {name} rows too.")
 
     task = dataclasses.replace(task, config=config, preprocessor=assets)
-    assets[_COLUMNS_FILE] = json.dumps({"columns": learned}).encode()
+    assets[_TABLE_FILE] = json.dumps({"columns": learned}).encode()
     task = dataclasses.replace(task, config=task.configure(rows["train"]))
     for name, content in ({} if owner else task.make_assets(rows["train"])).items():
         assets[name] = content.encode() if isinstance(content, str) else content
+    stored = {"columns": learned, "facts": dict(task.make_facts(rows["train"]))}
+    assets[_TABLE_FILE] = json.dumps(stored).encode()
     splits = {name: task.split_of(each) for name, each in rows.items()}
     example = outline(splits["train"].batch(np.arange(1)))
-    assets[_COLUMNS_FILE] = json.dumps({"columns": learned, "batch": example}).encode()
+    assets[_TABLE_FILE] = json.dumps(stored | {"batch": example}).encode()
     for name, each in rows.items():
         _log.info(f"{name}: {len(each):,} rows, from {each.name}")
     sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
