@@ -85,7 +85,7 @@ class Answerer(nn.Module):
         question = nn.LayerNorm()(nn.Dense(size)(states[jnp.arange(len(states)), lengths - 1]))
 
         if "image" in batch:
-            grid = images.RegionEncoder(size, config.augmentation, name="encoder")(
+            grid = images.RegionEncoder(size, config.augmentation, config.image_channels, name="encoder")(
                 batch["image"], deterministic
             )
             facts = dropout(grid.reshape(len(grid), -1, size))
@@ -154,15 +154,15 @@ class Task(table.Task):
 
     command, trained_class = "train_answerer", TrainedModel
     inputs, output, file_kinds = (("context", "image"), "question"), "answer", {"image": images.PICTURE}
-    model_settings = ("vocab_size", "hops", "hub_model", "image_size")
+    model_settings = ("vocab_size", "hops", "hub_model", "image_size", "image_channels")
     reported_metrics = ("accuracy", "majority_accuracy", "loss")
     default_epochs, default_batches, default_learning_rate = 30, (1500, 8000), 0.002
 
     def configure(self, rows: table.Rows) -> Config:
         if "image" in rows:
             return self.config.with_image_defaults()
-        for name in images.ImageConfig().as_dict():
-            if getattr(self.config, name):
+        for name, default in images.ImageConfig().as_dict().items():
+            if getattr(self.config, name) != default:
                 raise seqjax.UsageError(f"--{name} is for pictures, and {rows.name} asks about texts")
         return self.config
 

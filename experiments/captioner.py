@@ -56,6 +56,9 @@ class Config(table.Config, Format, images.ImageConfig, decoding.SearchConfig):
         section="Validation, checkpoints and logging",
     )
     cell: Any = "gru"
+    image_channels: tuple[int, ...] = (32, 64, 96)
+    batch_size: int = 64
+    optimizer: str = "muon"
 
     def check_layers(self) -> None:
         super().check_layers()
@@ -116,10 +119,17 @@ class Task(table.Task):
 
     command, trained_class = "train_captioner", TrainedModel
     inputs, output, file_kinds = ("image",), "caption", {"image": images.PICTURE}
-    model_settings = ("tokenizer", "vocab_size", "embedding_size", "hub_model", "image_size")
+    model_settings = (
+        "tokenizer",
+        "vocab_size",
+        "embedding_size",
+        "hub_model",
+        "image_size",
+        "image_channels",
+    )
     reported_metrics = ("bleu", "chrf", "shuffled_bleu", "loss")
     metric_needs = {"bleu": "sacrebleu", "chrf": "sacrebleu"}  # noqa: RUF012
-    default_epochs, default_batches, default_learning_rate = 10, (1000, 12_000), 0.002
+    default_epochs, default_batches, default_learning_rate = 10, (500, 5000), 0.004
 
     @classmethod
     def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:
@@ -127,7 +137,7 @@ class Task(table.Task):
         return {"tokens": run.file("tokenizer.json")} if metric == "loss" else {"search": run.is_finished}
 
     def configure(self, rows: table.Rows) -> Config:
-        return self.config.with_image_defaults().or_else(beam_size=5, length_penalty=1.0)
+        return self.config.with_image_defaults().or_else(beam_size=3, length_penalty=1.0)
 
     def make_assets(self, rows: table.Rows) -> dict[str, Any]:
         config, texts = self.config, rows.lines("caption")
@@ -162,7 +172,9 @@ class Task(table.Task):
             dropout=config.dropout,
             implementation=config.implementation,
         )
-        return Captioner(images.RegionEncoder(config.embedding_size, config.augmentation), decoder)
+        return Captioner(
+            images.RegionEncoder(config.embedding_size, config.augmentation, config.image_channels), decoder
+        )
 
     def init(self, key: jax.Array) -> Any:
         return self.model.init(key, self.example()["image"], self.example()["caption"])["params"]

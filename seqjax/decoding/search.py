@@ -15,7 +15,8 @@ from seqjax.settings import Section, Settings, setting
 class SearchConfig(Settings):
     beam_size: int | None = setting(
         None,
-        "Beam width of beam search; 1 is greedy decoding. Default: the run's own, or 5.",
+        "Beam width of beam search; 1 is greedy decoding. Default: the run's own, or 5 for a translator "
+        "and 3 for a captioner.",
         at_least=1,
         at_most=256,
         section=Section.DECODING,

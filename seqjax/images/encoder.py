@@ -47,6 +47,14 @@ class ImageConfig(Settings):
         at_least=16,
         at_most=1024,
     )
+    image_channels: tuple[int, ...] = setting(
+        _CHANNELS,
+        "The channels of the strided convolutions that are trained from scratch. A large --image_size repeats "
+        "the last, and a small one leaves out the first.",
+        at_least=1,
+        at_most=4096,
+        required=True,
+    )
     augmentation: str | None = setting(
         None,
         "Random changes to training pictures. shift moves them by up to a sixteenth, flip also mirrors them, "
@@ -93,6 +101,7 @@ class RegionEncoder(nn.Module):
 
     size: int
     augmentation: str | None = None
+    channels: tuple[int, ...] = _CHANNELS
 
     @nn.compact
     def __call__(self, images: jax.Array, deterministic: bool = True) -> jax.Array:
@@ -118,9 +127,9 @@ class RegionEncoder(nn.Module):
             return nn.relu(nn.Dense(channels, kernel_init=nn.initializers.he_normal())(_patches(x, stride)))
 
         halvings = math.ceil(math.log2(x.shape[1] / (2 * _MAX_GRID)))
-        for channels in (*_CHANNELS[-halvings:], *_CHANNELS[-1:] * (halvings - len(_CHANNELS))):
+        for channels in (*self.channels[-halvings:], *self.channels[-1:] * (halvings - len(self.channels))):
             x = layer(x, channels, 2)
-        return nn.max_pool(x + layer(x, _CHANNELS[-1], 1), (2, 2), (2, 2), "SAME")
+        return nn.max_pool(x + layer(x, self.channels[-1], 1), (2, 2), (2, 2), "SAME")
 
 
 def _patches(x: jax.Array, stride: int) -> jax.Array:
