@@ -59,6 +59,7 @@ class Config(table.Config, Format, images.ImageConfig, decoding.SearchConfig):
     image_channels: tuple[int, ...] = (32, 64, 96)
     batch_size: int = 64
     optimizer: str = "muon"
+    averaging: str = "ema"  # Without it, BLEU swings by several points between validations.
 
     def check_layers(self) -> None:
         super().check_layers()

@@ -49,8 +49,8 @@ class ImageConfig(Settings):
     )
     image_channels: tuple[int, ...] = setting(
         _CHANNELS,
-        "The channels of the strided convolutions that are trained from scratch. A large --image_size repeats "
-        "the last, and a small one leaves out the first.",
+        "The channels of the strided convolutions that are trained from scratch. A large --image_size "
+        "repeats the last, and a small one leaves out the first.",
         at_least=1,
         at_most=4096,
         required=True,

@@ -21,6 +21,7 @@ from tests import labelled, media, own_cells, sequences, texts
 
 TRAINING = "--steps=4 --checkpoint_every=2 --eval_every=2 --hidden_size=3 --batch_size=2"
 SERIES = "--train=series.csv --lookback=4 --horizon=2 --split=40,20"
+PICTURES = "--train=pictures.csv --image_size=16 --image_channels=2"
 LM = f"train_lm --train=text.txt --embedding_size=2 --sequence_length=8 {TRAINING}"
 CLASSIFIER = f"train_classifier --train=rows.csv {TRAINING}"
 # So fast that validation stalls before the checkpoint that tests resume from.
@@ -46,8 +47,8 @@ KINDS = {
     "continued": f"{CLASSIFIER} --embedding_size=2 --cell=gru --init_from=classifier",
     "transferred": f"{CLASSIFIER} --init_from=lm",
     "transcriber": f"train_transcriber --train=speech.csv --num_layers=1 --nobidirectional {TRAINING}",
-    "captioner": f"train_captioner --train=pictures.csv --embedding_size=4 --image_size=16 {TRAINING}",
-    "answerer": f"train_answerer --train=stories.csv --hops=2 {TRAINING}",
+    "captioner": f"train_captioner {PICTURES} --embedding_size=4 --tokenizer=word {TRAINING}",
+    "answerer": f"train_answerer --train=stories.csv --hops=2 --valid=stories.csv {TRAINING}",
 }
 SWEEP = f"sweep train_memory --length=4 --vary_cell=elman,gru --seeds=0,1 {TRAINING} --workdir=sweep"
 _INPUT_OF = {"train_lm": "text.txt", "train_classifier": "rows.csv", "train_memory": "sums.npz"}
