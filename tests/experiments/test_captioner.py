@@ -10,6 +10,7 @@ import seqjax
 from seqjax import decoding
 from seqjax.experiments import captioner
 from tests import media
+from tests.tasks.test_table import prepared
 from tests.test_images import write_resnet
 
 pytestmark = pytest.mark.slow
@@ -78,7 +79,12 @@ def test_the_plot_has_a_panel_for_each_word(folder, tmp_path, cli):
 
 def test_fine_tuning_keeps_the_model_and_the_held_out_pictures(folder, tmp_path):
     frame = pd.read_csv(folder / "pictures.csv").rename(columns={"caption": "text"})
-    frame.loc[0, "text"] = " ".join(["a"] * 40)  # Longer than any of the source's.
+    trained_on = (
+        prepared(captioner.Task, tmp_path, train=folder / "pictures.csv")
+        .splits["train"]
+        .rows.cells("image")[0]
+    )
+    frame.loc[frame["image"] == trained_on, "text"] = " ".join(["a"] * 40)  # Longer than any of the source's.
     options = {"init_from": folder / "run", "caption_column": "text", "steps": 1, "learning_rate": 1e-9}
     result = seqjax.train(
         captioner.Task(), tmp_path, train=media.table(folder / "renamed.csv", frame), **options

@@ -91,14 +91,14 @@ def test_the_loss_sums_over_every_alignment(folder, tmp_path):
 def test_a_stream_gives_the_transcript_of_the_whole(folder, tmp_path, cell):
     _, model = trained(folder, tmp_path / "run", bidirectional=False, cell=cell, steps=1)
     rng = np.random.default_rng(0)
-    samples = (rng.normal(size=(60, 1500)) * 10 ** rng.uniform(-4, 0, (60, 1))).ravel()
+    samples = (rng.normal(size=(60, 5000)) * 10 ** rng.uniform(-5, 0, (60, 1))).ravel()
     samples *= np.linspace(0.01, 1, len(samples))
     soundfile.write(tmp_path / "a.wav", samples, 22_050, "DOUBLE")
     # With its logits centred, it writes at most steps, so any difference shows.
     batch = model.encode([{"audio": tmp_path / "a.wav", "text": "do"}])
     model.params["output"]["bias"] -= model.as_function()(model.params, batch)[0].mean((0, 1))
     (whole,) = model.predict(tmp_path / "a.wav")
-    for size in (77, 5000, len(samples)):
+    for size in (177, 5000, len(samples)):
         texts = list(model.stream(np.split(samples, range(size, len(samples), size)), 22_050))
         assert texts[-1] == whole and len(whole) > 20
         assert all(map(str.startswith, texts[1:], texts))

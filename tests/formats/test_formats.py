@@ -51,8 +51,8 @@ def trust(run):
 
 
 def corrected(stored, changes, prefix=""):
-    figures = stored | {prefix + name: value for name, value in changes.items()}
-    return pytest.approx({name: value for name, value in figures.items() if value is not None}, rel=1e-4)
+    expected = figures(stored) | {prefix + name: value for name, value in changes.items()}
+    return pytest.approx({name: value for name, value in expected.items() if value is not None}, rel=1e-4)
 
 
 def figures(scores):
