@@ -82,7 +82,9 @@ class Answerer(nn.Module):
         lengths = batch["question_lengths"]
         encoder = Recurrent(config.make_stack(cells), name="question")
         _, states = encoder(embed(batch["question"]), lengths=lengths, **options)
-        question = nn.LayerNorm()(nn.Dense(size)(states[jnp.arange(len(states)), lengths - 1]))
+        question = nn.LayerNorm()(
+            nn.Dense(size)(jnp.take_along_axis(states, lengths[:, None, None] - 1, 1)[:, 0])
+        )
 
         if "image" in batch:
             grid = images.RegionEncoder(size, config.augmentation, config.image_channels, name="encoder")(

@@ -1,4 +1,7 @@
-"""Random changes to a batch of features `[B, T, F]`, each row's own, as pure functions of a key."""
+"""Random changes to a batch of features `[B, T, F]`, each row's own, as pure functions of a key.
+
+Each draw has the rows first, so that rows of padding for the devices change no other's.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +31,7 @@ def spec_augment(
     def covered(
         key: jax.Array, size: int, real: jax.Array, counts: jax.Array, most: int, width: int
     ) -> jax.Array:
-        wide, far = jax.random.uniform(key, (2, rows, most, 1))
+        wide, far = jnp.unstack(jax.random.uniform(key, (rows, most, 1, 2)), axis=-1)
         widths = jnp.minimum(jnp.floor(wide * (width + 1)), real[:, None, None])
         places = jnp.arange(size)[None, None] - jnp.floor(far * (real[:, None, None] - widths + 1))
         is_used = jnp.arange(most)[None, :, None] < counts[:, None, None]
@@ -45,7 +48,7 @@ def spec_augment(
 
 def low_pass(key: jax.Array, features: jax.Array, share: float, silence: float) -> jax.Array:
     """In that `share` of the rows, the bands above a random one are `silence`, as at a lower sample rate."""
-    chance, height = jax.random.uniform(key, (2, len(features), 1, 1))
+    chance, height = jnp.unstack(jax.random.uniform(key, (len(features), 1, 1, 2)), axis=-1)
     kept = _TELEPHONE_BANDS + height * (MEL_BANDS - _TELEPHONE_BANDS)
     return jnp.where((chance < share) & (jnp.arange(MEL_BANDS)[None, None] >= kept), silence, features)
 
@@ -65,11 +68,13 @@ def warp(
     A row keeps at least its `shortest` frames, and no more than the batch holds.
     """
     (rows, frames, bands) = features.shape
-    along, across = jax.random.uniform(key, (2, rows), minval=-1)
+    along, across = jax.random.uniform(key, (rows, 2), minval=-1).T
     stretched = jnp.clip(jnp.round(lengths * (1 + tempo * along)), shortest, frames).astype(jnp.int32)
     places = jnp.arange(frames)[None] * ((lengths - 1) / jnp.maximum(stretched - 1, 1))[:, None]
     places = jnp.minimum(places, lengths[:, None] - 1)
-    below, above = (features[jnp.arange(rows)[:, None], f(places).astype(int)] for f in (jnp.floor, jnp.ceil))
+    below, above = (
+        jnp.take_along_axis(features, f(places).astype(int)[..., None], 1) for f in (jnp.floor, jnp.ceil)
+    )
     features = below + (places % 1)[..., None] * (above - below)
     sources = jnp.minimum(jnp.arange(bands)[None] * (1 + pitch * across[:, None]), bands - 1)
     shares = jax.nn.relu(1 - jnp.abs(jnp.arange(bands)[None, :, None] - sources[:, None]))

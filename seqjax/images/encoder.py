@@ -148,11 +148,12 @@ def _patches(x: jax.Array, stride: int) -> jax.Array:
 def _augmented(key: jax.Array, images: jax.Array, kind: str | None) -> jax.Array:
     rows, side = images.shape[:2]
     most, (shift_key, turn_key) = round(side * _SHIFT), jax.random.split(key)
-    shifts = jax.random.randint(shift_key, (2, rows, 1), -most, most + 1)
+    # With the rows first, rows of padding for the devices change no other's draws.
+    shifts = jax.random.randint(shift_key, (rows, 2, 1), -most, most + 1).swapaxes(0, 1)
     down, right = jnp.clip(jnp.arange(side)[None, None] + shifts, 0, side - 1)
-    mirrored, upturned, transposed = jax.random.bernoulli(turn_key, shape=(3, rows, 1))
+    mirrored, upturned, transposed = jax.random.bernoulli(turn_key, shape=(rows, 3, 1)).swapaxes(0, 1)
     right = right if kind == "shift" else jnp.where(mirrored, right[:, ::-1], right)
     if kind == "rotate":
         down = jnp.where(upturned, down[:, ::-1], down)
         images = jnp.where(transposed[..., None, None], images.swapaxes(1, 2), images)
-    return jnp.asarray(images)[jnp.arange(rows)[:, None, None], down[..., None], right[:, None]]
+    return jax.vmap(lambda image, down, right: image[down[:, None], right[None]])(images, down, right)

@@ -187,7 +187,8 @@ def _loss_method(task: "Task") -> tuple[str, bool]:
         for name in ("batch_loss", "loss")
     }
     for name, owner in owners.items():
-        if not owner.__module__.startswith(("seqjax.tasks.", "seqjax.training.")):
+        is_of_a_command = "command" in vars(owner) and owner.__module__.startswith("seqjax.")
+        if not (is_of_a_command or owner.__module__.startswith("seqjax.tasks.")):
             return name, True
     return "batch_loss" if owners["batch_loss"].__module__.startswith("seqjax.tasks.") else "loss", False
 

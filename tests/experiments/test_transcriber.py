@@ -102,7 +102,7 @@ def test_a_stream_gives_the_transcript_of_the_whole(folder, tmp_path, cell):
         texts = list(model.stream(np.split(samples, range(size, len(samples), size)), 22_050))
         assert texts[-1] == whole and len(whole) > 20
         assert all(map(str.startswith, texts[1:], texts))
-        assert size == len(samples) or 5 < len(texts[len(texts) // 2]) < len(whole)
+        assert size == len(samples) or len(set(texts)) > 5
 
 
 def test_a_bidirectional_model_cannot_stream(folder, tmp_path):

@@ -18,7 +18,13 @@ SHARED = {"steps": 40, "batch_size": 6, "log_every": 1, "eval_every": 20, "check
 SHARED |= {"hidden_size": 16, "dropout": 0.2}
 WORDS = {"tokenizer": "word", "num_layers": 2, "softmax_samples": 300, "weight_dropout": 0.2}
 WORDS |= {"embedding_dropout": 0.1, "activation_penalty": 2, "temporal_penalty": 1, "accumulation_steps": 2}
-PICTURES = {"image_size": 16, "embedding_size": 16, "beam_size": 1}
+PICTURES = {
+    "image_size": 16,
+    "embedding_size": 16,
+    "beam_size": 1,
+    "optimizer": "adamw",
+    "image_channels": (8,),
+}
 SERIES = {"target_columns": "wave", "decoding": "stepwise", "patch_length": 2, "learning_rate": 0.005}
 
 

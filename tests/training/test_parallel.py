@@ -22,6 +22,7 @@ from tests.training import small
 from tests.training.parallel_cases import cases, train_all, write_data
 
 TIMEOUT = 10
+ON_TABLES = ["transcriber", "captioner", "answerer"]
 
 
 @contextlib.contextmanager
@@ -110,14 +111,26 @@ def test_every_task_trains_and_validates_alike_on_four_devices(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ON_TABLES)
+def test_a_task_on_a_table_trains_alike_with_fsdp_in_two_processes(data, tmp_path, name):
+    address = free_address()
+    with running([driver(data, tmp_path, address, i, fsdp=True, names=[name]) for i in (0, 1)]) as processes:
+        finish(processes)
+    assert_alike(tmp_path / name, data / "one" / name)
+
+
+@pytest.mark.slow
 def test_every_task_trains_alike_with_fsdp_in_the_processes_of_a_pod(data, tmp_path):
     """The second process has no run directory."""
     without_its_end(data / "one/words", tmp_path / "pod/words")
     address = free_address()
     places = enumerate([tmp_path / "pod", tmp_path / "none"])
-    with running([driver(data, path, address, i, fsdp=True) for i, path in places], devices=2) as processes:
+    names = [name for name in cases(data) if name not in ON_TABLES]
+    with running(
+        [driver(data, path, address, i, fsdp=True, names=names) for i, path in places], devices=2
+    ) as processes:
         finish(processes)
-    for name in cases(data):
+    for name in names:
         assert_alike(tmp_path / "pod" / name, data / "one" / name)
     assert not (tmp_path / "none").exists()
 
