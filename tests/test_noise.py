@@ -193,7 +193,7 @@ def models(cell):
             "__call__",
         ),
         "translator": (
-            translator.Translator((cell,), 3, 3, 0, 4),
+            translator.Translator((cell,), 3, 0, 4, source_vocab_size=3),
             translator.Inputs(tokens, lengths, tokens, lengths),
             "teacher_forcing",
         ),
