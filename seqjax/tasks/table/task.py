@@ -28,7 +28,7 @@ from seqjax.training.metrics import Metrics
 from seqjax.training.outlines import drawn, outline
 from seqjax.training.reading_once import for_any_width
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.splits import Source
+from seqjax.training.splits import Source, take
 from seqjax.training.stored import has_started
 from seqjax.training.task_settings import default_config
 
@@ -136,10 +136,7 @@ class Task(BuiltInTask):
                 split.scoring_batches(rows),
                 lambda batch: (split.batch(rows[batch[0]], batch[2]),),
             ):
-                leaves, tree = jax.tree.flatten(outputs)
-                found |= {
-                    places[i]: jax.tree.unflatten(tree, [leaf[i] for leaf in leaves]) for i in range(real)
-                }
+                found |= {places[row]: take(outputs, row) for row in range(real)}
         return [found[place] for place in range(len(rows))]
 
     def evaluate(self, params: Params, state: Any, split: Any) -> Metrics:
