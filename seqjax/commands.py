@@ -39,3 +39,8 @@ COMMANDS = {
     "benchmark": Command("time the recurrent layers beside Flax and PyTorch"),
 }
 TRAINING_COMMANDS = {name: command.task for name, command in COMMANDS.items() if command.task}
+
+
+def is_built_in(task: type) -> bool:
+    """Whether a task's class has a command of its own, which its subclasses lack."""
+    return "command" in vars(task) and task.__module__.startswith("seqjax.")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from seqjax.cells.base import Carry, Params
+from seqjax.commands import is_built_in
 from seqjax.errors import UsageError, described, listed
 from seqjax.training import splits
 from seqjax.training.evaluation import map_batches
@@ -187,8 +188,7 @@ def _loss_method(task: "Task") -> tuple[str, bool]:
         for name in ("batch_loss", "loss")
     }
     for name, owner in owners.items():
-        is_of_a_command = "command" in vars(owner) and owner.__module__.startswith("seqjax.")
-        if not (is_of_a_command or owner.__module__.startswith("seqjax.tasks.")):
+        if not (is_built_in(owner) or owner.__module__.startswith("seqjax.tasks.")):
             return name, True
     return "batch_loss" if owners["batch_loss"].__module__.startswith("seqjax.tasks.") else "loss", False
 

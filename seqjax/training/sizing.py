@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from seqjax.commands import is_built_in
 from seqjax.errors import UsageError
 from seqjax.settings import Declaration, as_flag
 from seqjax.training import task_settings, widths
@@ -49,7 +50,7 @@ def sized(task: Task, prepare: Callable[[Task], Task], check: Callable[[Task], A
 
     with reading_once():
         found, width = search(shapes_at)
-        if not (found.is_level or task_settings.is_built_in(type(task))):
+        if not (found.is_level or is_built_in(type(task))):
             try:  # A built-in task's `init` applies its model. A user's may refuse a width only in its loss.
                 checked_shapes_at(width)
             except widths.REFUSALS:

@@ -10,6 +10,7 @@ from typing import Any
 
 from seqjax import plan
 from seqjax.cells.base import Params
+from seqjax.commands import is_built_in
 from seqjax.errors import Diverged, UsageError
 from seqjax.memory import parameter_count
 from seqjax.models import imports, trust
@@ -146,10 +147,10 @@ def note_size(run: RunDirectory, params: Params) -> None:
 
 def how_to_resume(task: Task, identity: Identity, run: RunDirectory) -> str:
     saved = f"Saved step {Checkpoints(run.path).latest().step:,} of {task.config.steps:,}."
-    is_built_in = task_settings.is_built_in(type(task))
-    if not (identity.is_from_flags and (is_built_in or _importable_name(task))):
+    has_command = is_built_in(type(task))
+    if not (identity.is_from_flags and (has_command or _importable_name(task))):
         return f"{saved} To resume, repeat the call from Python, with the workdir {run.path}"
-    command = shlex.join([*program(), task.command if is_built_in else Task.command, f"--workdir={run.path}"])
+    command = shlex.join([*program(), task.command if has_command else Task.command, f"--workdir={run.path}"])
     return f"{saved} To resume, run:\n  {command}"
 
 

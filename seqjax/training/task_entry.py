@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from seqjax.commands import is_built_in
 from seqjax.errors import UsageError, described
 from seqjax.models import imports
 from seqjax.settings import as_flag, declarations_of
@@ -40,7 +41,7 @@ def defaults_sha256(cls: type[Task]) -> str:
 
 def stock_class(cls: type[Task]) -> type[Task]:
     """The built-in task that it is or derives from, or else `Task`."""
-    return next(filter(task_settings.is_built_in, cls.__mro__))
+    return next(filter(is_built_in, cls.__mro__))
 
 
 def scored_by(cls: type[Task]) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from seqjax.commands import is_built_in
 from seqjax.errors import UsageError, described
 from seqjax.models import imports, named_cells
 from seqjax.settings import DERIVED, Declaration, Settings, declarations_of, default_of, displaced_by, setting
@@ -34,11 +35,6 @@ class NamedTask(Settings):
         is_path=True,
         defines_result=False,
     )
-
-
-def is_built_in(cls: type[Task]) -> bool:
-    """Whether it has a command of its own, which its subclasses lack."""
-    return "command" in vars(cls) and cls.__module__.startswith("seqjax.")
 
 
 def naming(cls: type[Task]) -> dict[str, Any]:

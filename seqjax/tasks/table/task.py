@@ -1,9 +1,8 @@
-"""A task on a table: its splits, what it stores, its batches, and applying its model to rows."""
+"""A task on a table: what a subclass gives, its batches, and applying its model to rows."""
 
 import dataclasses
 import functools
 import importlib.util
-import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -15,36 +14,22 @@ from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.data.media import FileKind
 from seqjax.errors import UsageError
-from seqjax.models.config import LAYER_SETTINGS
 from seqjax.settings import Settings
-from seqjax.tasks.base import BuiltInTask, Prepared, inheriting, source_run
-from seqjax.tasks.splitting import KEYS_FILE, split_rows
+from seqjax.tasks.base import BuiltInTask, Prepared
 from seqjax.tasks.table.config import Config, Format
+from seqjax.tasks.table.data import Assets, read_data
 from seqjax.tasks.table.inference import TrainedModel
-from seqjax.tasks.table.rows import Layout, Rows
+from seqjax.tasks.table.reading import layout_of, read_rows
+from seqjax.tasks.table.rows import Rows
 from seqjax.tasks.table.split import Buckets, Split
 from seqjax.training.evaluation import map_batches
 from seqjax.training.metrics import Metrics
-from seqjax.training.outlines import drawn, outline
-from seqjax.training.reading_once import for_any_width
+from seqjax.training.outlines import drawn
 from seqjax.training.run_directory import RunDirectory
-from seqjax.training.splits import Source, take
-from seqjax.training.stored import has_started
+from seqjax.training.splits import take
 from seqjax.training.task_settings import default_config
 
 _log = logging.getLogger(__name__)
-
-_TABLE_FILE = "table.json"
-
-
-class _Assets(dict[str, bytes]):
-    @classmethod
-    def of(cls, run: RunDirectory) -> Self:
-        names = sorted(run.existing_record()["assets"].keys() - {KEYS_FILE})
-        return cls({name: (run.path / name).read_bytes() for name in names})
-
-    def files(self) -> dict[str, bytes]:
-        return self
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,12 +86,12 @@ class Task(BuiltInTask):
     @property
     def columns(self) -> dict[str, str]:
         """The training table's name for each column that the model reads or learns."""
-        return json.loads(self.assets[_TABLE_FILE])["columns"]
+        return self.preprocessor.table["columns"]
 
     @property
     def facts(self) -> dict[str, Any]:
         """What `make_facts` gave."""
-        return json.loads(self.assets[_TABLE_FILE])["facts"]
+        return self.preprocessor.table["facts"]
 
     def check_libraries(self) -> None:
         for metric, library in self.metric_needs.items():
@@ -115,7 +100,7 @@ class Task(BuiltInTask):
 
     def example(self) -> dict[str, np.ndarray]:
         """A batch of made-up rows in the shapes of the training ones, for `init`. It needs no data."""
-        return drawn(json.loads(self.assets[_TABLE_FILE])["batch"], "example")
+        return drawn(self.preprocessor.table["batch"], "example")
 
     def map_rows(
         self, function: Callable[[Params, Any], Any], params: Params, split: Split, rows: Any = None
@@ -151,16 +136,16 @@ class Task(BuiltInTask):
     def read_rows(self, data: Any, settings: Sequence[Settings] = (), labelled: bool = True) -> Rows:
         """Of tables or data in memory, with the run's columns, unless `settings` name others."""
         given = {name: value for each in settings for name, value in each.as_dict().items()}
-        return Rows.read(data, self._layout(given, self.columns, labelled), Format.from_stored(given))
+        return read_rows(data, layout_of(self, given, self.columns, labelled), Format.from_stored(given))
 
     def split_of(self, rows: Rows) -> Split:
         return Split(rows, self.encode(rows))
 
     def read_data(self, config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Any]:
-        return _read_data(config, run, data, self)
+        return read_data(config, run, data, self)
 
     def restore(self, run: RunDirectory) -> Self:
-        return dataclasses.replace(self, preprocessor=_Assets.of(run))
+        return dataclasses.replace(self, preprocessor=Assets.of(run))
 
     def default_config(self) -> Any:
         config, epoch, (least, most) = self.config, self.order.steps_per_epoch, self.default_batches
@@ -190,62 +175,3 @@ class Task(BuiltInTask):
         losses, metrics = found if isinstance(found, tuple) else (found, {})
         weights = self.row_weights(batch)
         return np.ones(len(losses)) if weights is None else weights, {"loss": losses} | metrics
-
-    def _layout(self, flags: Mapping[str, Any], learned: Mapping[str, str], labelled: bool = True) -> Layout:
-        """`learned` are the columns of a run, which has made each choice."""
-        inputs = [[each] if isinstance(each, str) else each for each in self.inputs]
-        given = {
-            role: name
-            for each in (*inputs, [self.output])
-            for role in each
-            if (name := flags.get(f"{role}_column"))
-        }
-        if learned and (others := given.keys() - learned.keys()):
-            raise UsageError(f"--{min(others)}_column: the run's model reads no {min(others)}")
-        inputs = [[role for role in each if role in learned or not learned] for each in inputs]
-        roles = [role for each in inputs for role in each] + [self.output] * labelled
-        names = {role: [given[role]] if role in given else [learned.get(role, role), role] for role in roles}
-        kinds = {role: kind for role, kind in self.file_kinds.items() if role in roles}
-        return Layout(inputs, self.output if labelled else None, kinds, names, frozenset(given))
-
-
-@for_any_width
-def _read_data(config: Any, run: RunDirectory, data: Mapping[str, Any], task: Task) -> tuple[Prepared, Any]:
-    task.check_libraries()
-    if source := source_run(config, run, task.command):
-        config = inheriting(config, source, task.command, (*LAYER_SETTINGS, *task.model_settings))
-    # Another version of a library may fit others, so a resume keeps the run's own.
-    owner = source or (run if has_started(run, task.command) else None)
-    assets = _Assets.of(owner) if owner else _Assets()
-    learned = json.loads(assets[_TABLE_FILE])["columns"] if source else {}
-
-    if not (config.train or "train" in data):
-        raise UsageError("give --train=FILE")
-    given = dict[str, Rows]()
-    for name, each in (files := config.files_by_split({}, data)).items():
-        layout, is_read = task._layout(config.as_dict(), learned), given and each is files["train"]
-        given[name] = given["train"] if is_read else Rows.read(each, layout, config, f'data["{name}"]')
-        learned = given["train"].columns
-    train: Any = given["train"]
-    options = {"are_unique": train.are_unique, "groups": Rows.groups, "noun": f"{train.inputs[0]} inputs"}
-    chosen = split_rows(given, run, source, lambda settings: train, **options)
-    rows = chosen.rows
-    if len(train.inputs) == 1 and train.inputs[0] in task.file_kinds:
-        for name in [name for name in rows if name != "train"]:
-            if share := np.isin(rows[name].keys(), rows["train"].keys()).mean():
-                _log.warning(f"Training has the files of {share:.0%} of the {name} rows too.")
-
-    task = dataclasses.replace(task, config=config, preprocessor=assets)
-    assets[_TABLE_FILE] = json.dumps({"columns": learned}).encode()
-    task = dataclasses.replace(task, config=task.configure(rows["train"]))
-    for name, content in ({} if owner else task.make_assets(rows["train"])).items():
-        assets[name] = content.encode() if isinstance(content, str) else content
-    stored = {"columns": learned, "facts": dict(task.make_facts(rows["train"]))}
-    assets[_TABLE_FILE] = json.dumps(stored).encode()
-    splits = {name: task.split_of(each) for name, each in rows.items()}
-    example = outline(splits["train"].batch(np.arange(1)))
-    assets[_TABLE_FILE] = json.dumps(stored | {"batch": example}).encode()
-    for name, each in rows.items():
-        _log.info(f"{name}: {len(each):,} rows, from {each.name}")
-    sources = {name: Source(each.name, each.sha256(), each.files) for name, each in given.items()}
-    return Prepared(assets, splits, sources, chosen.describe(), chosen.files), task.config
