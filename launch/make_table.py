@@ -31,7 +31,7 @@ def an4(source: Path, target: Path) -> _Rows:
 
 
 def rsicd(source: Path, target: Path) -> _Rows:
-    """Karpathy's layout. A caption is its tokens, which have no punctuation; three have none at all."""
+    """Karpathy's layout. A caption is its tokens, which lack the full stop; three captions have no token."""
     if not (folder := source / "RSICD_images").is_dir():
         zipfile.ZipFile(source / "RSICD_images.zip").extractall(target)
         folder = Path("RSICD_images")
