@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import json
+import logging
 import re
 from typing import Any
 
@@ -178,6 +179,12 @@ class Task(table.Task):
     def make_facts(self, rows: table.Rows) -> dict[str, Any]:
         counts = collections.Counter(rows.lines("answer"))
         rows.check_known(1 - sum(counts[answer] for answer in self.answers) / len(rows), "answers")
+        spellings = collections.defaultdict(list)
+        for answer in counts:
+            spellings[answer.casefold().removesuffix(".")].append(answer)
+        if alike := [each for each in spellings.values() if each[1:]]:
+            message = "These answers differ only in case or a full stop, and count as separate ones: %s."
+            logging.getLogger(__name__).warning(message, str(alike[:5])[1:-1])
         return {"commonest": max(sorted(counts), key=lambda answer: counts[answer])}
 
     @functools.cached_property

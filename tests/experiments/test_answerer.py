@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 
@@ -7,6 +8,7 @@ import pytest
 
 import seqjax
 from seqjax.experiments import answerer
+from seqjax.tasks.table.reading import layout_of, read_rows
 from tests import media
 
 
@@ -94,3 +96,13 @@ def test_it_answers_about_pictures(tmp_path, cli):
         "evaluate", f"--workdir={tmp_path}/run", f"--test={test}", "--context_column=caption"
     )
     assert status == 2 and "the run's model reads no context" in log
+
+
+def test_answers_that_differ_in_spelling_get_a_warning(caplog):
+    answers = ["hall", "Hall.", "yes", "attic", "yes"]
+    frame = pd.DataFrame({"context": "Ada is in.", "question": "Where?", "answer": answers})
+    task = answerer.Task()
+    assets = {"answers.json": json.dumps(sorted(set(answers))).encode()}
+    rows = read_rows(frame, layout_of(task, {}, {}), answerer.Format())
+    assert dataclasses.replace(task, preprocessor=assets).make_facts(rows) == {"commonest": "yes"}
+    assert caplog.messages[-1].endswith("count as separate ones: ['hall', 'Hall.'].")
