@@ -159,7 +159,7 @@ class Task(table.Task):
     inputs, output, file_kinds = (("context", "image"), "question"), "answer", {"image": images.PICTURE}
     model_settings = ("vocab_size", "hops", "hub_model", "image_size", "image_channels")
     reported_metrics = ("accuracy", "majority_accuracy", "loss")
-    default_epochs, default_batches, default_learning_rate = 30, (1500, 8000), 0.002
+    default_epochs, default_batches, default_learning_rate = 30, (3000, 8000), 0.002
 
     def configure(self, rows: table.Rows) -> Config:
         if "image" in rows:

@@ -56,7 +56,6 @@ class Config(table.Config, Format, images.ImageConfig, decoding.SearchConfig):
         section="Validation, checkpoints and logging",
     )
     cell: Any = "gru"
-    image_channels: tuple[int, ...] = (32, 64, 96)
     batch_size: int = 64
     optimizer: str = "muon"
     averaging: str = "ema"  # Without it, BLEU swings by several points between validations.

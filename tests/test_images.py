@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import scipy.fft
 from PIL import ExifTags, Image
 
 from seqjax import UsageError, images
@@ -103,6 +104,34 @@ def test_patches_make_a_convolution():
         layout = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
         expected = jax.lax.conv_general_dilated(x, kernel, (stride, stride), [(1, 1)] * 2, **layout)
         np.testing.assert_allclose(encoder._patches(x, stride) @ kernel.reshape(27, 4), expected, atol=1e-5)
+
+
+def test_whitening_is_a_scaled_dct():
+    patches = np.random.default_rng(0).normal(size=(5, 3, 3, 3))
+    expected = scipy.fft.dctn(patches, axes=(1, 2, 3), norm="ortho").reshape(5, 27)
+    scales = patches.reshape(5, 27) @ encoder._whitening() / expected
+    np.testing.assert_allclose(scales, np.broadcast_to(scales[0], scales.shape), rtol=1e-3)
+    assert 0 < scales[0, 0] < scales[0, 1:].min() / 4
+
+
+@pytest.mark.parametrize("channels", [(5,), (3, 5), (2, 3, 4, 5)])
+@pytest.mark.parametrize(("side", "grid"), [(16, 4), (17, 3), (32, 4), (50, 4), (65, 3), (224, 4), (1024, 4)])
+def test_any_size_gives_a_small_grid(side, grid, channels):
+    module, pixels = (
+        images.RegionEncoder(6, channels=channels),
+        jax.ShapeDtypeStruct((2, side, side, 3), "uint8"),
+    )
+    regions, _ = jax.eval_shape(module.init_with_output, jax.random.key(0), pixels)
+    assert regions.shape == (2, grid, grid, 6)
+
+
+def test_a_region_knows_nothing_of_distant_ones():
+    """Or else a model could use what it does not attend to, and its attention would explain nothing."""
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8).repeat(2, 0)
+    pixels[1, 48:, 48:] = 255
+    (before, after), _ = jax.jit(images.RegionEncoder(6).init_with_output)(jax.random.key(0), pixels)
+    np.testing.assert_allclose(before[:2], after[:2], atol=1e-5)
+    assert np.abs(before[3, 3] - after[3, 3]).max() > 0.1
 
 
 @pytest.mark.parametrize(("kind", "turns"), [("shift", 1), ("flip", 2), ("rotate", 8)])

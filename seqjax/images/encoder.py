@@ -25,9 +25,11 @@ if TYPE_CHECKING:
 _RESNET_FILE = "resnet.safetensors"
 # Raise it when the same file would give other arrays.
 _CACHE_VERSION = 1
-_CHANNELS = (16, 32, 64)
+_CHANNELS = (32, 96)
 _MAX_GRID = 4
 _SHIFT = 1 / 16  # of the side, at most
+# A convolution's weights are this much smaller than they act, which multiplies their learning rate by it.
+_GAIN = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,7 +97,7 @@ class ImageConfig(Settings):
 class RegionEncoder(nn.Module):
     """Gives `[B, rows, columns, size]`, from bytes of RGB `[B, H, W, 3]` or from features `[B, h, w, C]`.
 
-    A region is the sum of its own features, their maximum over the picture, and an embedding of its place.
+    A region is the sum of its features and an embedding of its place.
     Unless `deterministic`, `augmentation` draws on the "dropout" stream.
     """
 
@@ -112,24 +114,31 @@ class RegionEncoder(nn.Module):
         else:
             x = nn.LayerNorm()(jnp.asarray(images, jnp.float32))
         places = self.param("places", nn.initializers.normal(0.1), (*x.shape[1:3], self.size))
-        # Gradients reach a small object through the maximum long before attention has found it.
-        # That of `max` is 0 / 0 where XLA computes x again with other rounding, so the places are looked up.
-        flat = x.reshape(len(x), 1, -1, x.shape[-1])
-        context = nn.Dense(self.size, use_bias=False)(
-            jnp.take_along_axis(flat, flat.argmax(2, keepdims=True), 2)
-        )
-        return nn.LayerNorm()(nn.Dense(self.size)(x) + context + places[None])
+        return nn.LayerNorm()(nn.Dense(self.size)(x) + places[None])
 
     def _convolutions(self, x: jax.Array) -> jax.Array:
         """Strided ones until the picture is small, then a residual one, and max pooling."""
 
-        def layer(x: jax.Array, channels: int, stride: int) -> jax.Array:
-            return nn.relu(nn.Dense(channels, kernel_init=nn.initializers.he_normal())(_patches(x, stride)))
+        def layer(patches: jax.Array, channels: int) -> jax.Array:
+            start = nn.initializers.variance_scaling(2 / _GAIN**2, "fan_in", "truncated_normal")
+            return nn.relu(_GAIN * nn.Dense(channels, kernel_init=start)(patches))
 
         halvings = math.ceil(math.log2(x.shape[1] / (2 * _MAX_GRID)))
-        for channels in (*self.channels[-halvings:], *self.channels[-1:] * (halvings - len(self.channels))):
-            x = layer(x, channels, 2)
-        return nn.max_pool(x + layer(x, self.channels[-1], 1), (2, 2), (2, 2), "SAME")
+        count = halvings - (is_pooled := halvings > 2)
+        first, *later = *self.channels[-count:], *self.channels[-1:] * (count - len(self.channels))
+        x = layer(_patches(x, 2) @ _whitening(), first)
+        if is_pooled:  # A mean of rectified edges describes texture, and costs far less than a convolution.
+            x = nn.avg_pool(x, (2, 2), (2, 2), "SAME")
+        for channels in later:
+            x = layer(_patches(x, 2), channels)
+        return nn.max_pool(x + layer(_patches(x, 1), self.channels[-1]), (2, 2), (2, 2), "SAME")
+
+
+def _whitening() -> np.ndarray:
+    """A patch's DCT along its rows, columns and colours, scaled so that brightness does not swamp detail."""
+    dct = np.array([[1, 1, 1], [1, 0, -1], [1, -2, 1]]) / np.sqrt([[3], [2], [6]])
+    scales = np.array([[0.25, 2, 2], *[[4, 8, 8]] * 8]) * 0.7  # by spatial frequency, then grey or colour
+    return (np.kron(np.kron(dct, dct), dct).T * scales.ravel()).astype(np.float32)
 
 
 def _patches(x: jax.Array, stride: int) -> jax.Array:
