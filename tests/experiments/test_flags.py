@@ -157,8 +157,8 @@ def test_a_flagfile_cannot_include_itself(tmp_path):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.cfg")), ids=lambda path: path.name)
 def test_a_recipe_suits_the_command_that_it_opens_with(recipe):
     command = recipe.read_text(encoding="utf-8").splitlines()[0]
-    task = TASKS["lm" if recipe.stem == "quickstart" else command.split()[2].removeprefix("train_")]
-    assert parse(f"--flagfile={recipe}", task=task) != task.Config()
+    usual = task_of("train_lm" if recipe.stem == "quickstart" else command.split()[2])().config
+    assert usual.from_flags(flags.given([f"--flagfile={recipe}"], usual.declarations())) != usual
 
 
 def test_help_starts_with_the_commands_own_flags(cli):
