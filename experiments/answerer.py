@@ -140,7 +140,8 @@ class TrainedModel(table.TrainedModel):
         (found,) = self.task.map_rows(self.task.outcomes, self.params, split, [0])
         title = f"{split.rows['question'][0]} {self.task.answers[found['best']]}"
         hops = [f"hop {number}" for number in range(1, self.config.hops + 1)]
-        return images.draw_attention(split.rows["image"][0], hops, as_grids(found["attention"]), title)
+        grids = as_grids(found["attention"])
+        return images.draw_attention(split.rows["image"][0], hops, grids, title, self.config.image_size)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         return self.task.tokenizer.tokens(), np.asarray(self.params["embedding"]["embedding"])

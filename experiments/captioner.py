@@ -105,7 +105,7 @@ class TrainedModel(table.TrainedModel):
             [len(task.tokenizer.decode_line(tokens[: end + 1]).split()) - 1 for end in range(len(tokens))]
         )
         grids = [weights[:-1][ends == ends[ends >= index].min()].mean(0) for index in range(len(words))]
-        return images.draw_attention(split.rows["image"][0], words, grids, text)
+        return images.draw_attention(split.rows["image"][0], words, grids, text, task.config.image_size)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         return self.task.tokenizer.tokens(), np.asarray(self.params["decoder"]["target_embedding"])

@@ -247,6 +247,17 @@ def test_attention_lights_its_own_region(tmp_path):
     assert [axes.get_title() for axes in figure.axes] == ["", "$x_", "b"]
 
 
+@pytest.mark.parametrize(
+    ("size", "grid", "covered"), [(64, 4, 64), (65, 3, 96), (100, 4, 128), (224, 7, 224)]
+)
+def test_attention_is_drawn_where_its_regions_are(tmp_path, size, grid, covered):
+    Image.fromarray(RGB).save(tmp_path / "a.png")
+    axes = images.draw_attention(tmp_path / "a.png", ["a"], np.ones((1, grid, grid)), image_size=size).axes[1]
+    picture, shade = (np.add(each.get_extent(), 0.5) for each in axes.images)
+    np.testing.assert_allclose(shade, picture * covered / size)
+    np.testing.assert_allclose(np.add([*axes.get_xlim(), *axes.get_ylim()], 0.5), picture)
+
+
 def test_floats_that_overshoot_a_little_are_clipped(tmp_path):
     Image.fromarray(np.float32([[-0.01, 0.2], [0.6, 1.01]])).save(tmp_path / "a.tif")
     assert images.read_picture(tmp_path / "a.tif", 2)[..., 0].tolist() == [[0, 51], [153, 255]]

@@ -50,12 +50,12 @@ class ImageConfig(Settings):
         at_most=1024,
     )
     image_channels: tuple[int, ...] = setting(
-        _CHANNELS,
-        "The channels of the strided convolutions that are trained from scratch. A large --image_size "
-        "repeats the last, and a small one leaves out the first.",
+        (),
+        "The channels of the strided convolutions that are trained from scratch. There is one at an "
+        "--image_size of 16, two up to 64, and one more for each doubling. A longer list loses its first "
+        "entries, and a shorter one repeats its last. Default: 32,96.",
         at_least=1,
         at_most=4096,
-        required=True,
     )
     augmentation: str | None = setting(
         None,
@@ -75,7 +75,8 @@ class ImageConfig(Settings):
     def with_image_defaults(self) -> Self:
         if self.hub_model:
             return self.or_else(image_size=224, augmentation="none")
-        return self.or_else(image_size=64, augmentation="shift")
+        sized = dataclasses.replace(self, image_channels=self.image_channels or _CHANNELS)
+        return sized.or_else(image_size=64, augmentation="shift")
 
     def image_assets(self) -> dict[str, bytes]:
         """What a run stores, so that it needs the hub only once."""

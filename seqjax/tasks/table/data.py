@@ -65,6 +65,7 @@ def read_data(config: Any, run: RunDirectory, data: Mapping[str, Any], task: "Ta
     _warn_of_shared_files(rows)
 
     # Each of the task's methods may use what those before it gave.
+    assets.pop(_TABLE_FILE, None)
     assets.note(columns=train.columns)
     task = dataclasses.replace(task, config=config, preprocessor=assets)
     task = dataclasses.replace(task, config=task.configure(rows["train"]))
