@@ -1,4 +1,4 @@
-"""When a run has diverged although its losses are finite. docs/runs.md gives the rule."""
+"""When a run has diverged although its losses are finite. docs/optimisation.md gives the rule."""
 
 import math
 
