@@ -138,7 +138,7 @@ class Field:
                 if not (reason := self._obstacle(peer, problem)):
                     found[peer.name] = problem.theirs(peer)
             except ImportError as error:
-                reason = describe_failure(error)
+                reason = describe_failure(error, is_peer=True)
             if reason:
                 log(f"  {peer.name}: dropped, {reason}")
                 self._peers.remove(peer)

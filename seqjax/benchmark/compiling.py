@@ -11,10 +11,9 @@ from seqjax import plan
 from seqjax.benchmark import launches, offline, with_flax, with_seqjax
 from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import Config
-from seqjax.benchmark.runner import Program, Unavailable, describe_failure
+from seqjax.benchmark.runner import Program, describe_failure
 from seqjax.benchmark.setups import describe_setup
 from seqjax.cells.precision import mixed_precision
-from seqjax.errors import UsageError, is_out_of_memory
 from seqjax.memory import check_fits
 from seqjax.models.cell_checks import check_takes_and_gives_arrays
 from seqjax.training.devices import on_device
@@ -51,12 +50,8 @@ def _row(case: Case, method: str, target: str) -> dict[str, Any]:
         variant = case.as_peers_have_it()
         form = {"note": "with reset_after=true, the only form that it has"} if variant != case else {}
         return _figures(case, with_flax.program(variant), target) | form
-    except (Unavailable, UsageError) as error:
-        return {"note": str(error)}
     except Exception as error:
-        if not (is_out_of_memory(error) or method == "flax"):
-            raise
-        return {"note": describe_failure(error)}
+        return {"note": describe_failure(error, is_peer=method == "flax")}
 
 
 def _figures(case: Case, program: Program, target: str) -> dict[str, Any]:

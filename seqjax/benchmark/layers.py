@@ -12,7 +12,6 @@ from seqjax.benchmark.cases import Case
 from seqjax.benchmark.config import PEERS, Config
 from seqjax.benchmark.runner import Entry, Runner, Unavailable, describe_failure
 from seqjax.cells.precision import mixed_precision
-from seqjax.errors import is_out_of_memory
 
 # Of the norm of the difference, relative to the norm of the scan's result.
 _FLOAT32_TOLERANCE = 2e-3
@@ -60,12 +59,8 @@ def _checked(
             has_no_cell = name not in (*PEERS, "auto") and not runner.implementation
             same = "it has no recurrent cell, so every implementation is the same" if has_no_cell else None
             notes[name] = "; ".join(filter(None, [form, drift, same, runner.note])) or None
-        except Unavailable as error:
-            notes[name] = str(error)
         except Exception as error:
-            if not (is_out_of_memory(error) or name in PEERS):
-                raise
-            notes[name] = describe_failure(error)
+            notes[name] = describe_failure(error, is_peer=name in PEERS)
     return runners, notes
 
 

@@ -41,9 +41,14 @@ class Entry:
     work: dict[str, float]  # what one call does, by the name of the rate
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: Exception, is_peer: bool = False) -> str:
+    """The note of a row that cannot run. An unforeseen error is raised again, unless it is a peer's."""
+    if isinstance(error, Unavailable | UsageError):
+        return str(error)
     if is_out_of_memory(error):
         return "out of memory"
+    if not is_peer:
+        raise error
     return f"failed: {type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
 
 
@@ -114,16 +119,16 @@ def jax_layers(
     return Program(jax.jit(run), (params, *case.sequence_types()), start)
 
 
-def jax_steps(step: Any, state: Any, batch: Any, total_loss: Callable[[Any], Any]) -> Program:
-    """For a jitted `step(state, batch, count) -> state`, whose state sums its losses."""
+def jax_steps(step: Any, state: Any, arguments: tuple[Any, ...], total_loss: Callable[[Any], Any]) -> Program:
+    """For a jitted `step(state, *arguments) -> state`, whose state sums its losses."""
 
     def start(compiled: Any) -> Any:
         def call() -> Any:
             nonlocal state
-            state = jax.block_until_ready(compiled(state, batch, 0))
+            state = jax.block_until_ready(compiled(state, *arguments))
             return state
 
         totals = [float(total_loss(call())) for _ in range(CHECKED_STEPS)]
         return call, step_results(list(np.diff([0.0, *totals])))
 
-    return Program(step, (state, batch, 0), start)
+    return Program(step, (state, *arguments), start)

@@ -28,10 +28,8 @@ def describe_setup(devices: Sequence[Any], used: Iterable[object]) -> dict[str, 
     environment["keeps_freed_memory"] = False  # A command may know better.
     environment["fused_kernel"] = None if fused.build_error() else fused.library.instruction_set()
     if torch := sys.modules.get("torch"):
-        machine["versions"]["torch"], environment["torch_threads"] = (
-            torch.__version__,
-            torch.get_num_threads(),
-        )
+        machine["versions"]["torch"] = torch.__version__
+        environment["torch_threads"] = torch.get_num_threads()
     code = {
         "seqjax": digest(path.read_bytes() for path in sorted(root.rglob("*")) if path.suffix in _SOURCES)
     }

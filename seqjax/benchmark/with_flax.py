@@ -60,7 +60,7 @@ def _whole_step(case: Case) -> Program:
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean(), finals
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def step(state: Any, batch: Any, count: jax.Array) -> Any:
+    def step(state: Any, batch: Any) -> Any:
         params, optimizer_state, carries, total = state
         (value, carries), grads = jax.value_and_grad(loss, has_aux=True)(params, carries, batch)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
@@ -68,7 +68,7 @@ def _whole_step(case: Case) -> Program:
 
     carries = [_cell(case).initialize_carry(jax.random.key(0), (case.shape.batch, 1)) for _ in layers]
     state = params, optimizer.init(params), carries, jnp.zeros((), jnp.float32)
-    return jax_steps(step, state, case.tokens(), lambda state: state[-1])
+    return jax_steps(step, state, (case.tokens(),), lambda state: state[-1])
 
 
 class _Resetting(nn.RNNCellBase):

@@ -16,12 +16,12 @@ import numpy as np
 from seqjax import plan, scan
 from seqjax.benchmark.cases import Case, Shape
 from seqjax.benchmark.config import Config
-from seqjax.benchmark.runner import Entry, Program, Runner, Unavailable, describe_failure
+from seqjax.benchmark.runner import Entry, Program, Runner, Unavailable, describe_failure, jax_steps
 from seqjax.benchmark.setups import digest
 from seqjax.benchmark.sizes import check_count
 from seqjax.cells import Cell
 from seqjax.cells.precision import mixed_precision
-from seqjax.errors import UsageError, is_out_of_memory
+from seqjax.errors import UsageError
 from seqjax.layers import BY_NAME, Bidirectional, Block, Stack
 from seqjax.memory import check_fits, tree_bytes
 from seqjax.models import named_cells
@@ -58,11 +58,7 @@ class RunModel:
             try:
                 runner = self._runner(name)
                 note = "; ".join(filter(None, [self.note, runner.note])) or None
-            except (Unavailable, UsageError) as error:
-                note = str(error)
             except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
                 note = describe_failure(error)
             found.append(Entry(self.names | {"method": name, "note": note}, runner, work))
         return found
@@ -226,17 +222,8 @@ class StoredRun:
 
 def _steps(step: Any, state: Any, batch: Padded, schedule: Any) -> Program:
     """The updates are scaled to nothing. Thousands on one batch could end in overflow or in denormals."""
-    rest = batch, 0, schedule._replace(lr_scale=0 * schedule.lr_scale)
-
-    def start(compiled: Any) -> Any:
-        def call() -> Any:
-            nonlocal state
-            state = jax.block_until_ready(compiled(state, *rest))
-            return state
-
-        return call, {"losses": np.array(call().train_metrics.loss)}
-
-    return Program(step, (state, *rest), start)
+    frozen = schedule._replace(lr_scale=0 * schedule.lr_scale)
+    return jax_steps(step, state, (batch, 0, frozen), lambda state: state.train_metrics.loss)
 
 
 def _forward(task: Task, state: Any, batch: Padded) -> Program:

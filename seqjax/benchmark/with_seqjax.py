@@ -51,7 +51,8 @@ def language_model_steps(model: Any, params: Params, batch: TrainingBatch, confi
     state = initial_state(lambda key: (*packed, task.initial_carry(params, rows)), config)
     loss, padded = functools.partial(loss_of, task), Padded(batch, rows)
     jax.eval_shape(loss, params, state.buffers, state.carry, padded, jax.random.key(0))  # Makes the plan.
-    return jax_steps(make_train_step(loss, config), state, padded, lambda state: state.train_metrics.loss)
+    step = make_train_step(loss, config)
+    return jax_steps(step, state, (padded, 0), lambda state: state.train_metrics.loss)
 
 
 def _training_steps(case: Case, params: Params, implementation: str) -> Program:
