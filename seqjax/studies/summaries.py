@@ -16,6 +16,7 @@ from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.metrics import is_maximized
 from seqjax.training.metrics_log import Row, logged_rows
+from seqjax.training.migration import migrate_row
 from seqjax.training.migration.results import ended_diverged
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.scored_run import ScoredRun
@@ -46,9 +47,8 @@ class Summary:
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        withdrawn = self.record["pinned"].get("withdrawn_scores", []) if self.record else []
         rows = logged_rows(RunDirectory(self.path)) if self.record else ()
-        return [{name: row[name] for name in row if name not in withdrawn} for row in rows]
+        return [migrate_row(row, self.record["pinned"]) for row in rows]
 
     @functools.cached_property
     def parameters(self) -> int | None:

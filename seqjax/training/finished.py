@@ -13,6 +13,7 @@ from seqjax.training.curves import draw_curves
 from seqjax.training.flagfile import flagfile
 from seqjax.training.loop import check_ending, has_ended
 from seqjax.training.metrics_log import TEXTS_FILE, logged_rows
+from seqjax.training.migration import listed_assets
 from seqjax.training.migration.results import is_to_be_scored_again
 from seqjax.training.run_directory import SWEEP_FILE, RunDirectory
 from seqjax.training.task import Task
@@ -48,9 +49,7 @@ def write_result(
 
 def restore_assets(run: RunDirectory, record: dict[str, Any], assets: Mapping[str, str | bytes]) -> bool:
     """Makes again those that are missing or damaged, and says whether there were any."""
-    faults = run.faults(record["assets"]) if record["assets"] else {}
-    if not record["assets"]:
-        faults = run.faults({name: None for name in assets if name not in record.get("never_written", ())})
+    faults = run.faults(listed_assets(record, assets))
     for name, fault in faults.items():
         if name not in assets or record["assets"].get(name) not in (None, run.sha256_of(assets[name])):
             raise UsageError(

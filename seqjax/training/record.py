@@ -18,7 +18,7 @@ from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
 from seqjax.training.devices import describe_machine
 from seqjax.training.metrics import is_maximized
-from seqjax.training.migration import FORMAT_VERSION, misreading
+from seqjax.training.migration import FORMAT_VERSION, had_implementation, misreading
 from seqjax.training.optimizers import learning_rate
 from seqjax.training.outlines import outline
 from seqjax.training.run_directory import RunDirectory
@@ -89,18 +89,17 @@ def config_fingerprint(task: Task, identity: Identity) -> dict[str, Any]:
 
 
 def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) -> None:
-    for name in ("implementation", "device_count"):
-        # "fused" beside "fused+scan" is a record of fewer layers.
-        if not set(str(earlier[name]).split("+")) <= set(str(record[name]).split("+")):
-            _log.warning(
-                "The run's %s was %s, so results will differ by rounding.",
-                name.replace("_", " "),
-                earlier[name],
-            )
-    if record["device_count"] > 1 and earlier["settings"].get("fsdp", False) != record["settings"]["fsdp"]:
-        _log.warning("The run's --fsdp has changed, so results will differ by rounding.")
-    if earlier["settings"].get("chunk_size") != record["settings"]["chunk_size"]:
-        _log.warning("The run's --chunk_size has changed, so results will differ by rounding.")
+    ours, theirs, changes = record["settings"], earlier["settings"], []
+    if not had_implementation(earlier, record["implementation"]):
+        changes.append(f"implementation was {earlier['implementation']}")
+    if earlier["device_count"] != record["device_count"]:
+        changes.append(f"device count was {earlier['device_count']}")
+    if record["device_count"] > 1 and theirs.get("fsdp", False) != ours["fsdp"]:
+        changes.append("--fsdp has changed")
+    if theirs.get("chunk_size") != ours["chunk_size"]:
+        changes.append("--chunk_size has changed")
+    for change in changes:
+        _log.warning("The run's %s, so results will differ by rounding.", change)
 
 
 def is_same_class(first: str, second: str) -> bool:

@@ -44,8 +44,12 @@ def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
     assert everything(tmp_path / "resumed") == everything(tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("earlier", "warns"), [("reference", True), ("fused", False), ("fused+scan", False)])
-def test_another_implementation_is_a_warning(earlier, warns, caplog):
+@pytest.mark.parametrize(
+    ("earlier", "is_format_1", "warns"),
+    [("reference", True, True), ("fused", True, False), ("fused", False, True), ("fused+scan", False, False)],
+)
+def test_another_implementation_is_a_warning(earlier, is_format_1, warns, caplog):
     now = {"implementation": "fused+scan", "device_count": 1, "settings": {"chunk_size": None}}
-    warn_if_not_reproducible(now | {"implementation": earlier}, now)
+    pinned = {"former_readers": True} if is_format_1 else {}
+    warn_if_not_reproducible(now | {"implementation": earlier, "pinned": pinned}, now)
     assert ("will differ by rounding" in caplog.text) == warns

@@ -3,6 +3,7 @@
 It pins what the run used under the record's key "pinned", which stays with the run if it is resumed.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,22 @@ def misreading(record: dict[str, Any], split: str, source: "Source") -> str | No
         "an earlier seqjax read the same bytes differently (or the run had other flags for their format, "
         "which you can repeat)"
     )
+
+
+def listed_assets(record: dict[str, Any], names: Iterable[str]) -> dict[str, str | None]:
+    """The sha256 of each that the run should have. Format 1 listed none, so the task's `names` stand in."""
+    return record["assets"] or {name: None for name in names if name not in record.get("never_written", ())}
+
+
+def had_implementation(record: dict[str, Any], implementation: str | None) -> bool:
+    """Format 1 named that of one layer, such as "fused" in a model that has "fused+scan"."""
+    parts = str(implementation).split("+") if record["pinned"].get("former_readers") else []
+    return record["implementation"] in (implementation, *parts)
+
+
+def migrate_row(row: dict[str, Any], pinned: dict[str, Any]) -> dict[str, Any]:
+    """A row of metrics.jsonl, without the figures that have been withdrawn."""
+    return {name: value for name, value in row.items() if name not in pinned.get("withdrawn_scores", ())}
 
 
 def migrate_result(result: dict[str, Any], pinned: dict[str, Any]) -> dict[str, Any]:
