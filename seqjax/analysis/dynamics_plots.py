@@ -10,9 +10,12 @@ from seqjax.pictures import add_legend, as_label
 _MAX_UNITS = 128
 
 
-def plot_gradient_norms(axes: Any, curves: Mapping[str, np.ndarray]) -> None:
+def draw_gradient_norms(curves: Mapping[str, np.ndarray]) -> Any:
     """A curve ends in a cross where float32 gives out."""
-    lines = []
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes, lines = figure.subplots(), []
     for norms in curves.values():
         shown = np.where((norms > 0) & np.isfinite(norms), norms, np.nan)
         lines += axes.semilogy(shown)
@@ -21,13 +24,6 @@ def plot_gradient_norms(axes: Any, curves: Mapping[str, np.ndarray]) -> None:
     axes.set(xlabel="steps between the input and the output", ylabel="gradient norm")
     axes.grid(alpha=0.3)
     add_legend(axes, lines, list(curves))
-
-
-def draw_gradient_norms(curves: Mapping[str, np.ndarray]) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    plot_gradient_norms(figure.subplots(), curves)
     return figure
 
 

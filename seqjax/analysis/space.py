@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from seqjax.analysis.analogies import read_analogies
 from seqjax.analysis.plot import draw_words
+from seqjax.data.io.text import read_lines
 from seqjax.data.io.vectors import read_vectors
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.pictures import save_picture
@@ -53,7 +53,7 @@ class VectorSpace:
 
     def score_analogies(self, path: str | os.PathLike[str], encoding: str = "utf-8") -> dict[str, Any]:
         """Accuracy on the questions whose four words all have vectors, overall and by section."""
-        sections = read_analogies(os.fspath(path), encoding)
+        sections = _read_analogies(os.fspath(path), encoding)
         counts = {name: self._count_right(questions) for name, questions in sections.items()}
 
         def summary(right: int, covered: int, questions: int) -> dict[str, Any]:
@@ -115,3 +115,21 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 def _folded(word: str) -> str:
     return unicodedata.normalize("NFC", word).casefold()
+
+
+def _read_analogies(path: str, encoding: str) -> dict[str, list[list[str]]]:
+    """Lines of `a b c d`, by the `: section` line above them."""
+    sections: dict[str, list[list[str]]] = {}
+    section = ""
+    for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):
+        if line.startswith(":"):
+            section = line[1:].strip()
+        elif len(words := line.split()) == 4:
+            sections.setdefault(section, []).append(words)
+        elif words:
+            raise UsageError(
+                f"{path}, line {number}: expected four words or `: section`, and found {shortened(line)}"
+            )
+    if not sections:
+        raise UsageError(f"{path} holds no questions")
+    return sections

@@ -26,17 +26,17 @@ class Figures(NamedTuple):
             return first + 1 - _DIGITS_WITHOUT_A_SPREAD
         return max(_first_place(float(f"{self.std:.1e}")) - 1, first + 1 - _MAX_DIGITS)
 
-    def parts(self, place: int | None = None) -> tuple[list[str], int]:
+    def parts(self, place: int) -> tuple[list[str], int]:
         """The mean and any spread, rounded at one place, and the power of ten that multiplies both."""
         if not math.isfinite(self.mean):
             return [str(self.mean)], 0
-        place, values = self.place if place is None else place, [x for x in self if x is not None]
+        values = [x for x in self if x is not None]
         size = max(map(abs, values))
         power = _first_place(size) if size >= 1e7 or 0 < size < 1e-4 else 0
         return [f"{round(x, -place) / 10**power:z,.{max(0, power - place)}f}" for x in values], power
 
     def text(self, place: int | None = None) -> str:
-        numbers, power = self.parts(place)
+        numbers, power = self.parts(self.place if place is None else place)
         return " ± ".join(f"{number}e{power:+03d}" if power else number for number in numbers)
 
     def __str__(self) -> str:

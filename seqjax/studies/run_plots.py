@@ -49,7 +49,7 @@ def draw(comparison: Comparison, against: Sequence[str]) -> Any:
     columns = 2 if len(panels) == 4 else min(len(panels), _PANELS_IN_A_ROW)
     rows, width = math.ceil(len(panels) / columns), min(PAPER_WIDTH, _PANEL_WIDTH * columns)
     names = comparison.by or (_other_settings(comparison, against) if against else comparison.varied)
-    all_series = [_series(comparison, group, names, bool(comparison.by or against)) for group in groups]
+    all_series = [_series(group, names, bool(comparison.by or against)) for group in groups]
     legends = [_legend_shape(each, width) for each in all_series]
     heights = [rows * _PANEL_HEIGHT + _LEGEND_ROW * legend_rows for legend_rows, _ in legends]
     with matplotlib.rc_context(PAPER_STYLE):
@@ -93,7 +93,7 @@ def _other_settings(comparison: Comparison, against: Sequence[str]) -> list[str]
     return names if count <= min(len(LINE_STYLES), max(_FEW_SERIES, len(comparison.lines) / 2)) else []
 
 
-def _series(comparison: Comparison, group: list[Line], names: Sequence[str], by_value: bool) -> list[_Series]:
+def _series(group: list[Line], names: Sequence[str], by_value: bool) -> list[_Series]:
     """One for each line or, `by_value`, for each combination of the values of `names`."""
     if by_value and not names:
         return [_Series("", LINE_STYLES[0], group)]

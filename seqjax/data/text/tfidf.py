@@ -23,7 +23,7 @@ class TfidfNgrams:
         """Keeps the `limit` n-grams of highest document frequency. A large set is subsampled."""
         sample = np.arange(0, len(tokens), max(1, -(-len(tokens.values) // _MAX_TOKENS_COUNTED)))
         lengths, found = tokens.lengths[sample], []
-        for rows, real, width in scoring_batches(lengths, max(1, int(lengths.max())), fixed_width=False):
+        for rows, real, width in scoring_batches(lengths, max(1, int(lengths.max()))):
             keys = _distinct_keys(tokens.padded(sample[rows[:real]], width), lengths[rows[:real]], order)
             found.append(keys[keys != 0])
         keys, counts = np.unique(np.concatenate(found), return_counts=True)
