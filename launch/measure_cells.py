@@ -102,10 +102,8 @@ def onnx_step(params: Any) -> Callable[[Any, np.ndarray], tuple[Any, np.ndarray]
     constants = [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()]
     graph = onnx.helper.make_graph([node], "step", inputs, outputs, constants)
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9)
-    session, zeros = (
-        onnxruntime.InferenceSession(model.SerializeToString()),
-        np.zeros((1, 1, size), np.float32),
-    )
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    zeros = np.zeros((1, 1, size), np.float32)
 
     def step(carry: Any, x: np.ndarray) -> tuple[Any, np.ndarray]:
         h, c = carry or (zeros, zeros)

@@ -130,10 +130,8 @@ class TrainingBuckets:
         if epoch != self._epoch:
             rng, plan = np.random.default_rng([self._seed, epoch]), []
             for bucket, (count, width) in enumerate(zip(self._batch_counts, self.widths, strict=True)):
-                own, fitting = (
-                    np.flatnonzero(self._buckets == bucket),
-                    np.flatnonzero(self._buckets <= bucket),
-                )
+                own = np.flatnonzero(self._buckets == bucket)
+                fitting = np.flatnonzero(self._buckets <= bucket)
                 filling = np.resize(rng.permutation(fitting), count * self.sizes[width] - len(own))
                 rows = np.concatenate([rng.permutation(own), filling])
                 plan += [(batch, width) for batch in rows.reshape(count, self.sizes[width])]

@@ -145,10 +145,9 @@ class Programs(NamedTuple):
 
         def predict(_: None, packed: Any, batch: Any) -> Any:
             params, state = task._packing.unpack(*packed)
-            found, rows = (
-                with_state(task.predict, state)(params, *inputs_of(task, batch), **_options_of(task, batch)),
-                splits.count_rows(batch),
-            )
+            rows = splits.count_rows(batch)
+            inputs, options = inputs_of(task, batch), _options_of(task, batch)
+            found = with_state(task.predict, state)(params, *inputs, **options)
             if not all(np.shape(leaf)[:1] == (rows,) for leaf in jax.tree.leaves(found) or [None]):
                 raise UsageError(
                     f"{type(task).__name__}.predict returned {described(found)}; expected the {rows} rows "

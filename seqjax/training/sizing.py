@@ -121,10 +121,8 @@ def _announce(found: widths.Search, width: int, target: int, given: int | None) 
             f"{flag} chooses --hidden_size, and this model has {count:,} parameters at any width. "
             "Leave it out"
         )
-    nearest, is_far = (
-        f"--hidden_size={width}, with {count:,} parameters",
-        abs(count - target) > _NEAR * target,
-    )
+    nearest = f"--hidden_size={width}, with {count:,} parameters"
+    is_far = abs(count - target) > _NEAR * target
     if is_far and min(found.counts.values()) > target:
         raise UsageError(
             f"{flag} is too few: the smallest model is that of {nearest}. Raise it, or lower another size, "

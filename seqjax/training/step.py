@@ -151,16 +151,12 @@ def make_train_step(
             updates, optimizer_state = optimizer.update(
                 grads, state.optimizer, state.optimized_params, value=loss
             )
-            params, raw_params = (
-                optax.tree.add_scale(state.optimized_params, schedule.lr_scale, updates),
-                None,
-            )
+            params = optax.tree.add_scale(state.optimized_params, schedule.lr_scale, updates)
+            raw_params = None
             if state.raw_params is not None:
                 params, raw_params = _averaged(config, state.params, params, step + 1, schedule), params
-            params, raw_params = (
-                keep_frozen(config, params, state.params),
-                keep_frozen(config, raw_params, state.raw_params),
-            )
+            params = keep_frozen(config, params, state.params)
+            raw_params = keep_frozen(config, raw_params, state.raw_params)
             if config.log_norms:
                 metrics |= _layer_norms(grads, optax.tree.scale(schedule.lr_scale, updates))
         old = state.train_metrics
@@ -200,9 +196,8 @@ def _add_gradients(
             (grads,) = backward(jnp.ones_like(loss))
     # JAX's gradient of a complex parameter mirrors the steepest direction.
     found = (loss, metrics), optax.tree.conj(grads)
-    return state._replace(carry=carry, buffers=buffers), found if sums is None else optax.tree.add(
-        sums, found
-    )
+    sums = found if sums is None else optax.tree.add(sums, found)
+    return state._replace(carry=carry, buffers=buffers), sums
 
 
 def _averaged(

@@ -102,10 +102,8 @@ def with_flags(task: _Task, values: Mapping[str, Any]) -> _Task:
         raise UsageError(f"the task is {described(task)}; expected an instance of a subclass of seqjax.Task")
     names = [item.name for item in declarations(type(task))]
     if "data" in values and hasattr(task, "in_memory"):
-        task, values = (
-            dataclasses.replace(task, **{"in_memory": values["data"]}),
-            {k: v for k, v in values.items() if k != "data"},
-        )
+        task = dataclasses.replace(task, **{"in_memory": values["data"]})
+        values = {name: value for name, value in values.items() if name != "data"}
     if not isinstance(task.config, expected := type(default_config(type(task)))):
         raise UsageError(
             f"config is {described(task.config)}; expected a {expected.__module__}.{expected.__name__}"

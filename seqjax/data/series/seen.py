@@ -30,10 +30,8 @@ class Seen:
     @classmethod
     def of(cls, table: SeriesTable, targets: Sequence[str], trained: np.ndarray, season: int) -> Self:
         """`trained` marks those of the table's rows that did not validate."""
-        counts, has_dates = (
-            np.add.reduceat(trained, table.starts[:-1], dtype=int).tolist(),
-            table.times.digits is None,
-        )
+        counts = np.add.reduceat(trained, table.starts[:-1], dtype=int).tolist()
+        has_dates = table.times.digits is None
         return cls(
             tuple(
                 Rows(Fingerprint.of(values, times, season), key, count, has_dates)

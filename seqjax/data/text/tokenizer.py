@@ -130,10 +130,8 @@ class Tokenizer:
             yield _COUNTS.pack(spelling.unknown_tokens, spelling.nats())
 
         stored = cached_bytes(["tokens", text.sha256, self.kind, self.to_json()], make)
-        tokens, counts = (
-            stored[: -_COUNTS.size].view(dtype),
-            _COUNTS.unpack(stored[-_COUNTS.size :].tobytes()),
-        )
+        tokens = stored[: -_COUNTS.size].view(dtype)
+        counts = _COUNTS.unpack(stored[-_COUNTS.size :].tobytes())
         return TokenizedText(tokens, self.start_id, text.characters, *counts)
 
     def spelling(self, text: str) -> Spelling:
