@@ -91,7 +91,7 @@ class Answerer(nn.Module):
             grid = images.RegionEncoder(size, config.augmentation, config.image_channels, name="encoder")(
                 batch["image"], deterministic
             )
-            facts = dropout(grid.reshape(len(grid), -1, size))
+            facts = dropout(grid.reshape(grid.shape[0], -1, size))
             real = jnp.ones(facts.shape[:2], bool)
         else:
             tokens, lengths = batch["context"], batch["context_lengths"]
@@ -237,8 +237,8 @@ class Task(table.Task):
     def init(self, key: jax.Array) -> Any:
         return self.model.init(key, self.example())["params"]
 
-    def predict(self, params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
-        return self.bound(params)(batch)
+    def predict(self, params: Any, batch: Any) -> dict[str, jax.Array]:
+        return dict(zip(("logits", "attention"), self.bound(params)(batch), strict=True))
 
     def loss(self, params: Any, batch: Any, key: jax.Array | None) -> Any:
         """Fine-tuning may meet answers that the model lacks. They teach it nothing."""
@@ -247,7 +247,7 @@ class Task(table.Task):
         return jnp.where(batch["answer"] >= 0, nats, 0), {"accuracy": logits.argmax(-1) == batch["answer"]}
 
     def outcomes(self, params: Any, batch: Any) -> dict[str, jax.Array]:
-        logits, attention = self.predict(params, batch)
+        logits, attention = self.bound(params)(batch)
         log_p = jax.nn.log_softmax(logits)
         found = {"best": logits.argmax(-1), "probability": jnp.exp(log_p.max(-1)), "attention": attention}
         return found | (

@@ -15,6 +15,7 @@ import optax
 
 import seqjax
 from seqjax import decoding, images
+from seqjax.interop import Signature
 from seqjax.tasks import table
 
 MAX_TOKENS = 512
@@ -79,7 +80,7 @@ class Captioner(nn.Module):
     @nn.compact
     def encode(self, image: jax.Array, deterministic: bool = True) -> decoding.Memory:
         grid = self.encoder(image, deterministic)
-        regions = grid.reshape(len(grid), -1, grid.shape[-1])
+        regions = grid.reshape(grid.shape[0], -1, grid.shape[-1])
         dropout = nn.Dropout(self.decoder.dropout, broadcast_dims=(1,), deterministic=deterministic)
         regions = dropout(regions)
         summary = nn.Dense(grid.shape[-1])(regions.mean(1, keepdims=True))
@@ -106,6 +107,13 @@ class TrainedModel(table.TrainedModel):
         )
         grids = [weights[:-1][ends == ends[ends >= index].min()].mean(0) for index in range(len(words))]
         return images.draw_attention(split.rows["image"][0], words, grids, text, task.config.image_size)
+
+    def signature(self) -> Signature:
+        """The whole beam search, with the run's settings."""
+        example, facts = {"image": self.task.example()["image"]}, {"end_id": self.task.tokenizer.end_id}
+        return Signature(
+            lambda batch: self.task.beam_search(self.params, batch)._asdict(), example, facts=facts
+        )
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         return self.task.tokenizer.tokens(), np.asarray(self.params["decoder"]["target_embedding"])
@@ -206,7 +214,7 @@ class Task(table.Task):
         """No caption is longer than the longest in training."""
         memory, width = self.bound(params).encode(batch["image"]), self.facts["longest"]
         options: Any = {"beams": beams or self.config.beam_size, "length_penalty": self.config.length_penalty}
-        limits = jnp.full(len(batch["image"]), width)
+        limits = jnp.full(batch["image"].shape[0], width)
         return decoding.decode(self.model.decoder, params["decoder"], memory, limits, width=width, **options)
 
     def greedy_search(self, params: Any, batch: Any) -> decoding.SearchResult:

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 import seqjax
 from seqjax import audio
 from seqjax.decoding import Tokenizer
+from seqjax.interop import Signature
 from seqjax.interop.linen import Recurrent
 from seqjax.tasks import table
 
@@ -93,14 +94,14 @@ class Encoder(nn.Module):
         """From frames `[B, T, F]` and each row's real steps, to the carry and logits `[B, steps, V]`."""
         config, (rows, count, bands) = self.config, frames.shape
         dropout, size = nn.Dropout(config.dropout, deterministic=deterministic), config.subsampling
-        frames = jnp.pad(frames, [(0, 0), (0, -count % size), (0, 0)])
-        x = frames.reshape(rows, -1, size, bands).swapaxes(2, 3)
+        frames = jnp.pad(frames, [(0, 0), (0, (width := -(-count // size)) * size - count), (0, 0)])
+        x = frames.reshape(rows, width, size, bands).swapaxes(2, 3)
         for stride in (4, 2):
             # Each window is two strides wide. On a CPU, one GEMM trains faster than XLA's convolution.
             x = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % stride), (0, 0)])
-            x = x.reshape(*x.shape[:2], -1, stride * x.shape[3])
+            x = x.reshape(rows, width, x.shape[2] // stride, stride * x.shape[3])
             x = nn.relu(nn.Dense(CHANNELS)(jnp.concatenate([x[:, :, :-1], x[:, :, 1:]], -1)))
-        x = nn.LayerNorm()(nn.Dense(config.hidden_size)(x.reshape(*x.shape[:2], -1)))
+        x = nn.LayerNorm()(nn.Dense(config.hidden_size)(jax.lax.collapse(x, 2)))
         options = {"lengths": steps, "deterministic": deterministic, "implementation": config.implementation}
         carry, states = Recurrent(self.stack, name="recurrent")(dropout(x), carry, **options)
         return carry, nn.Dense(self.vocab_size, name="output")(dropout(states))
@@ -128,28 +129,42 @@ class TrainedModel(table.TrainedModel):
             )
         return self._stream(audio.stream_log_mel(pieces, sample_rate))
 
+    def signature(self) -> Signature:
+        def function(batch: Any, carry: Any = None) -> Any:
+            after, (logits, steps) = self.task.advance(self.params, batch, carry)
+            return (
+                (after, {"logits": logits, "steps": steps}) if carry else {"logits": logits, "steps": steps}
+            )
+
+        example = {"frames": np.zeros((1, 1, audio.MEL_BANDS)), "frames_lengths": np.ones(1, int)}
+        return Signature(function, example, self._start, {"blank_id": self.task.tokenizer.end_id})
+
     def _stream(self, features: Iterator[np.ndarray]) -> Iterator[str]:
         size, blank, tokens = self.config.subsampling, self.task.tokenizer.end_id, list[int]()
-        waiting, level, carry, last = np.zeros((0, audio.MEL_BANDS), np.float32), -np.inf, None, blank
+        waiting, carry, last = np.zeros((0, audio.MEL_BANDS), np.float32), self._start, blank
         for frames in features:
             waiting = np.concatenate([waiting, frames])
             while steps := min(len(waiting) // size, STREAM_STEPS):
                 block, waiting = np.split(waiting, [steps * size])
-                block = np.pad(block, [(0, (STREAM_STEPS - steps) * size), (0, 0)], "edge")
-                level, carry, path = self._advance(self.params, level, carry, block, steps)
-                path = np.asarray(path)[:steps].tolist()
+                block = np.pad(block, [(0, (STREAM_STEPS - steps) * size), (0, 0)])
+                batch = {"frames": block[None], "frames_lengths": np.array([steps * size])}
+                carry, (logits, _) = self._advance(self.params, batch, carry)
+                path = np.asarray(logits)[0, :steps].argmax(-1).tolist()
                 tokens, last = tokens + collapsed(path, blank, last), path[-1]
             yield self.task.tokenizer.decode_line(tokens)
 
+    @property
+    def _start(self) -> Any:
+        layers = self.model.stack.initial_carry(self.params["recurrent"]["weights"], (1,))
+        return (
+            {"level": np.full(1, -np.inf, np.float32), "layers": layers}
+            if self.model.stack.is_causal
+            else None
+        )
+
     @functools.cached_property
     def _advance(self) -> Any:
-        @seqjax.mixed_precision(self.config.dtype)
-        def advance(params: Any, level: Any, carry: Any, frames: Any, steps: Any) -> Any:
-            levels = jnp.maximum(level, jax.lax.cummax(frames.max(1)))
-            carry, logits = self.task.bound(params)(normalised(frames, levels)[None], steps[None], carry)
-            return levels[-1], carry, logits[0].argmax(-1)
-
-        return jax.jit(advance)
+        return jax.jit(seqjax.mixed_precision(self.config.dtype)(self.task.advance))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -220,12 +235,16 @@ class Task(table.Task):
 
     def predict(self, params: Any, batch: Any, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """The logits `[B, steps, V]`, and each row's real steps."""
+        return self.advance(params, batch, None, key)[1]
+
+    def advance(self, params: Any, batch: Any, carry: Any, key: jax.Array | None = None) -> Any:
+        """A stream's next carry, and what `predict` gives."""
         config, frames, lengths = self.config, batch["frames"].astype(jnp.float32), batch["frames_lengths"]
         peaks = jnp.where(jnp.arange(frames.shape[1])[None] < lengths[:, None], frames.max(2), -jnp.inf)
         # A stream knows only the loudest sound so far.
-        frames = normalised(
-            frames, jax.lax.cummax(peaks, 1) if self.model.stack.is_causal else peaks.max(1)[:, None]
-        )
+        levels = jax.lax.cummax(peaks, 1) if self.model.stack.is_causal else peaks.max(1)[:, None]
+        levels = jnp.maximum(levels, carry["level"][:, None]) if carry else levels
+        frames = normalised(frames, levels)
         if key is not None:
             warp_key, filter_key, mask_key, key = jax.random.split(key, 4)
             amounts = {"tempo": config.tempo_perturbation, "pitch": config.frequency_warping}
@@ -235,7 +254,8 @@ class Task(table.Task):
             frames = audio.low_pass(filter_key, frames, config.low_pass_share, SILENCE)
             frames = audio.spec_augment(mask_key, frames, lengths) if config.spec_augment else frames
         steps = lengths // config.subsampling
-        return self.bound(params, key)(frames, steps, deterministic=key is None)[1], steps
+        layers, logits = self.bound(params, key)(frames, steps, carry and carry["layers"], key is None)
+        return {"level": levels[:, -1], "layers": layers}, (logits, steps)
 
     def row_weights(self, batch: Any) -> Any:
         return batch["text_lengths"]

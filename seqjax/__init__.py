@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         Stack,
     )
     from seqjax.plan import which_implementation
-    from seqjax.runs import load, train
+    from seqjax.runs import export, load, train
     from seqjax.scan import unroll
     from seqjax.settings import setting
     from seqjax.streaming import stream
@@ -76,6 +76,7 @@ __all__ = [
     "TrainingConfig",
     "UsageError",
     "ZoneoutLSTM",
+    "export",
     "interop",
     "load",
     "mixed_precision",

@@ -33,6 +33,7 @@ COMMANDS = {
     "predict": Command("give a run's predictions for a file"),
     "generate": Command("sample text from a language model"),
     "score": Command("give each line's log-probability under a language model"),
+    "export": Command("write a run as ONNX, StableHLO or safetensors"),
     "analyze": Command("look into word vectors, gradient flow and gates"),
     "sweep": Command("search over the settings of a training command"),
     "report": Command("compare runs, a sweep's trials, or benchmark files"),

@@ -44,7 +44,8 @@ def run_layer(
 
     def in_parts() -> tuple[Carry, Any]:
         function = functools.partial(in_chunks, run) if _is_chunked_whole(layer, options) else run
-        after, outputs = function(carry, steps, options)
+        with contextlib.nullcontext() if isinstance(layer, Cell) else jax.named_scope(type(layer).__name__):
+            after, outputs = function(carry, steps, options)
         return after, outputs.ys
 
     if not (layer.fuses_whole and (choice := plan.choice(cell := Stepwise(layer), params, xs, context))):

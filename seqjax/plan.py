@@ -6,8 +6,8 @@ The layer is traced on shapes alone, which shows the cells that it runs and what
 import contextlib
 import contextvars
 import functools
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from seqjax.cells.precision import default_precision
 from seqjax.cells.stepwise import Stepwise
 from seqjax.kernels import dispatch, tuning
 from seqjax.kernels.fused import gpu
-from seqjax.kernels.interface import Request, Types
+from seqjax.kernels.interface import Request, Run, Types
 
 _OTHER_OPTIONS = {"lengths", "mask", "resets", "reverse", "key", "chunk_size"}
 
@@ -45,6 +45,10 @@ class Plan(NamedTuple):
 
 # What "auto" stands for, so that a task that names no implementation can be timed on each.
 default_implementation = jax.make_user_context("auto")
+# While a model is exported, this makes the function that runs each cell. It is given the reference, and the
+# call's mask if that comes from `lengths` alone.
+exporter = jax.make_user_context(None)
+Exporter: TypeAlias = Callable[[Run, jax.Array | None], Run]
 _recorded: contextvars.ContextVar[list[Plan] | None] = contextvars.ContextVar("plans", default=None)
 
 
@@ -91,7 +95,7 @@ def make_plan(
     implementation = default_implementation.value if implementation == "auto" else implementation
     given = {name for name, value in options.items() if value is not None}
     call = _Call(
-        "reference" if marks.inspecting.value else implementation,
+        "reference" if marks.inspecting.value or exporter.value else implementation,
         bool(time_major),
         bool(return_carries),
         reverse=bool(options.get("reverse")),

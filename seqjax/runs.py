@@ -1,4 +1,4 @@
-"""`train` makes a run, and `load` opens one. Both import the rest late, since that brings Orbax and more."""
+"""`train` makes a run, and `load` and `export` open one. They import the rest late, since it brings Orbax."""
 
 import dataclasses
 import os
@@ -66,3 +66,26 @@ def load(
     with trusting(trust_code):
         trained = load_run(workdir, task)
     return RunFunction(trained.as_function(), trained.encode, trained), trained.params
+
+
+def export(
+    workdir: str | os.PathLike[str],
+    format: str = "onnx",
+    output: str | os.PathLike[str] | None = None,
+    *,
+    task: "Task | type[Task] | None" = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Writes a run for use without seqjax. It returns the contents of export.json, and its "folder".
+
+    Args:
+      workdir: the run directory.
+      format: "onnx", "stablehlo" or "safetensors".
+      output: the folder to write, or the model's file in it. By default it is `exports/<run>-<format>`.
+      task, trust_code: as for `load`.
+    """
+    from seqjax.models.trust import trusting
+    from seqjax.tasks import exporting, load_run
+
+    with trusting(trust_code):
+        return exporting.export(load_run(workdir, task), format, output)

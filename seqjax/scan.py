@@ -22,7 +22,7 @@ from seqjax.cells.shapes import where_rows, zero_padding
 from seqjax.execution import all_rows, run_layer
 from seqjax.kernels import dispatch
 from seqjax.kernels.interface import Options, Outputs, Run, Steps
-from seqjax.plan import Plan, make_plan, record
+from seqjax.plan import Plan, exporter, make_plan, record
 
 # The `chunk_size` of a call that names none. Unlike a context variable, it is part of `jax.jit`'s cache key.
 default_chunk_size = jax.make_user_context(None)
@@ -98,6 +98,7 @@ def unroll(
     chunk_size = default_chunk_size.value if chunk_size is None else chunk_size
     if chunk_size is not None:
         shapes.check_size("chunk_size", chunk_size)
+        chunk_size = None if exporter.value else chunk_size  # Inference has no use for it.
     shape = leading_shape(xs)
     time_axis = 0 if time_major else len(shape) - 1
     lengths, mask = _checked_lengths(lengths, shape, time_axis), _checked_flags("mask", mask, shape)
@@ -175,6 +176,7 @@ def _unroll(
     time_axis = options.time_axis
     xs, mask, resets = jax.tree.map(lambda x: jnp.moveaxis(x, time_axis, 0), (xs, mask, resets))
     times = jnp.arange(leading_shape(xs)[0], dtype=jnp.int32)
+    within = None
     if lengths is not None:
         within = jax.vmap(lambda time: time < lengths.astype(jnp.int32))(times)
         mask = within if mask is None else mask & within
@@ -182,8 +184,9 @@ def _unroll(
     keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, times)
     start = _starting_carry(layer, params, xs, carry)
     context = Context(mask, resets, keys, options.reverse, options.return_carries)
+    load = (lambda _: exporter.value(_reference, within)) if exporter.value else _load
     with dispatch.plain_jax(plan.is_reference):
-        carry, ys = run_layer(plan, _load, options, layer, params, start, xs, context)
+        carry, ys = run_layer(plan, load, options, layer, params, start, xs, context)
 
     def move_time_back(tree: Any) -> Any:
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, time_axis), tree)

@@ -12,8 +12,11 @@ from seqjax.cells.min_gru import MinGRU
 from seqjax.cells.mogrifier import MogrifierLSTM
 from seqjax.cells.precision import mixed_precision
 from seqjax.cells.rglru import RGLRU
+from seqjax.cells.serialising import register_tuples
 from seqjax.cells.slstm import SLSTM
 from seqjax.cells.zoneout_lstm import ZoneoutLSTM
+
+register_tuples(__name__)
 
 # As --cell names them. `seqjax.layers.BY_NAME` adds the layers that are no cells.
 BY_NAME: dict[str, type[Cell]] = {

@@ -1,7 +1,7 @@
 """Standardising columns of numbers."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class Standardiser:
         # In a constant column, the deviation is the mean's rounding error.
         return cls(mean, np.where(std > 1e-12 * np.abs(mean), std, 1.0))
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        scaled = np.nan_to_num((values - self.mean) / self.std)
+    def __call__(self, values: Any) -> Any:
+        """For NumPy's or JAX's arrays."""
+        mean, std = (each.reshape(*[1] * (values.ndim - 1), -1) for each in (self.mean, self.std))
+        scaled = values.__array_namespace__().nan_to_num((values - mean) / std)
         return scaled.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE).astype(np.float32)

@@ -124,7 +124,7 @@ def decode(
     """`beam_search` with a decoder and its own `params`, from each row of `memory`."""
     call = functools.partial(decoder.apply, {"params": params})
     step: Any = functools.partial(call, memory, method="step")
-    carry = call((len(limits), beams), method="initial_carry")
+    carry = call((limits.shape[0], beams), method="initial_carry")
     return beam_search(
         step, carry, limits, beams=beams, width=width, end_id=decoder.end_id, length_penalty=length_penalty
     )

@@ -64,7 +64,7 @@ def beam_search(
     A hypothesis scores `log p / length ** length_penalty`. It has at most its row's `limits` tokens, with the
     end token, and no limit is above `width`. No row's result depends on another's.
     """
-    rows = jnp.arange(len(limits))
+    rows = jnp.arange(count := limits.shape[0])
 
     def advance(old: _Beams) -> _Beams:
         time, length = old.time, old.time + 1
@@ -72,7 +72,7 @@ def beam_search(
         words = logits.shape[-1]
         allowed = (length < limits)[:, None, None] | (jnp.arange(words) == end_id)[None, None]
         totals = jnp.where(allowed, old.log_p[..., None] + jax.nn.log_softmax(logits), -jnp.inf)
-        log_p, chosen = jax.lax.top_k(totals.reshape(len(rows), -1), beams)
+        log_p, chosen = jax.lax.top_k(totals.reshape(count, -1), beams)
         parents, newest = jnp.divmod(chosen, words)
         carry, tokens = jax.tree.map(lambda x: x[rows[:, None], parents], (carry, old.tokens))
         tokens = tokens.at[..., time].set(newest)
@@ -93,8 +93,8 @@ def beam_search(
         log_p = jnp.where(is_done[:, None], -jnp.inf, log_p)
         return _Beams(length, carry, tokens, log_p, ended, likeliest, best)
 
-    tokens, zeros = jnp.zeros((len(rows), beams, width), jnp.int32), jnp.zeros(len(rows), jnp.int32)
-    log_p = jnp.full((len(rows), beams), -jnp.inf, jnp.float32)
+    tokens, zeros = jnp.zeros((count, beams, width), jnp.int32), jnp.zeros(count, jnp.int32)
+    log_p = jnp.full((count, beams), -jnp.inf, jnp.float32)
     start = _Beams(
         jnp.int32(0),
         carry,

@@ -148,7 +148,7 @@ def _patches(x: jax.Array, stride: int) -> jax.Array:
     margin = (1, (side + 2 // stride) * stride - x.shape[1] - 1)
     # The gradient of a strided slice is slow, so the stride gets an axis of its own.
     padded = jnp.pad(x, [(0, 0), margin, margin, (0, 0)]).reshape(
-        len(x), *(side + 2 // stride, stride) * 2, -1
+        x.shape[0], *(side + 2 // stride, stride) * 2, -1
     )
     places = [divmod(offset, stride) for offset in range(3)]
     shifted = [padded[:, i : i + side, di, j : j + side, dj] for i, di in places for j, dj in places]

@@ -33,7 +33,7 @@ def save_safetensors(
     import safetensors.numpy
 
     check_layer("layer", layer)
-    input_size = _input_size_of(layer, params) if input_size is None else input_size
+    input_size = input_size_of(layer, params) if input_size is None else input_size
     check_params(layer, params, "inputs", input_size)
     arrays = {_name(key): np.array(leaf, order="C") for key, leaf in jax.tree.leaves_with_path(params)}
     header = {"format_version": _FORMAT_VERSION, "input_size": input_size, "layer": _describe(layer)}
@@ -71,7 +71,7 @@ def load_safetensors(path: str | os.PathLike[str], layer: Layer | None = None) -
     return chosen, params
 
 
-def _input_size_of(layer: Layer, params: Params) -> int:
+def input_size_of(layer: Layer, params: Params) -> int:
     """The number of input features that `params` were made for, found among their own sizes."""
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(params)]
     lengths = [length for shape in shapes for length in shape]

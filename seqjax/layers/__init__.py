@@ -2,6 +2,7 @@
 
 from seqjax import cells
 from seqjax.cells.layer import Context, Layer, Runner
+from seqjax.cells.serialising import register_tuples
 from seqjax.layers.attention import Attention
 from seqjax.layers.bidirectional import Bidirectional, Directions
 from seqjax.layers.block import Block
@@ -11,6 +12,8 @@ from seqjax.layers.gated_deltanet import GatedDeltaNet
 from seqjax.layers.mamba import Mamba
 from seqjax.layers.mlstm import MLSTM
 from seqjax.layers.stack import Stack, dropout
+
+register_tuples(__name__)
 
 # All that --cell names.
 BY_NAME: dict[str, type[Layer]] = {

@@ -61,7 +61,8 @@ class RecurrentBackbone(nn.Module):
 
     def can_fold(self, table: jax.Array, shape: tuple[int, ...]) -> bool:
         """Whether `folded` is the faster way to read tokens of this shape."""
-        if self.is_initializing() or 2 * len(table) > math.prod(shape):
+        tokens = math.prod(shape)
+        if self.is_initializing() or jax.export.is_symbolic_dim(tokens) or 2 * len(table) > tokens:
             return False
         first, weights = self.stack.layers[0], self.weights(self.variables["params"])[0]
         # `folded` puts a lookup in place of the first cell's `project`, and passes no key.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from seqjax.cells.base import Params
 from seqjax.cells.lookup import Lookup, take_rows
+from seqjax.cells.serialising import register_tuples
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
 from seqjax.models import pooling
@@ -35,6 +36,9 @@ class Inputs(NamedTuple):
     @property
     def width(self) -> int:
         return (self.vectors if self.tokens is None else self.tokens).shape[1]
+
+
+register_tuples(__name__)
 
 
 class Classifier(Network):

@@ -63,7 +63,7 @@ class LinearChainCRF(NamedTuple):
         """
         if len(self.first) <= _MAX_DENSE_TAGS:
             return (scores[..., None] + self.transitions[None]).max(1)
-        transitions, rows = jnp.asarray(self.transitions), jnp.arange(len(scores))
+        transitions, rows = jnp.asarray(self.transitions), jnp.arange(scores.shape[0])
         highest = transitions.max(0, keepdims=True)
 
         def could_improve(state: tuple[jax.Array, jax.Array]) -> jax.Array:

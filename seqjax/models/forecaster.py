@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.cells.base import Carry
+from seqjax.cells.serialising import register_tuples
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Stack
 from seqjax.models.base import Network
@@ -28,6 +29,9 @@ class Inputs(NamedTuple):
     # Those that are known in advance, which go on over the horizon: [B, T + horizon, columns].
     future_covariates: Any
     future_categories: Any
+
+
+register_tuples(__name__)
 
 
 def features(numbers: jax.Array, codes: jax.Array, tables: Sequence[jax.Array]) -> jax.Array:

@@ -13,7 +13,7 @@ def maximum(xs: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def concatenate(xs: jax.Array, mask: jax.Array) -> jax.Array:
-    return jnp.where(mask[..., None], xs, 0).reshape(len(xs), -1)
+    return jnp.where(mask[..., None], xs, 0).reshape(xs.shape[0], -1)
 
 
 def last(xs: jax.Array, mask: jax.Array, backward_features: int = 0) -> jax.Array:

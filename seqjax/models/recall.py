@@ -43,7 +43,7 @@ class TokenRecall(Network):
         embedding = nn.Embed(problem.features, size, embedding_init=start, name="embedding")
         is_real = jnp.pad(tokens >= 0, [(0, 0), (1, 0)], constant_values=True)
         # Without a first token to measure from, attention could not tell 111 from 1111.
-        first = jnp.broadcast_to(self.param("start", start, (size,)), (len(tokens), 1, size))
+        first = jnp.broadcast_to(self.param("start", start, (size,)), (tokens.shape[0], 1, size))
         ys = Recurrent(self.stack, name="recurrent")(
             jnp.concatenate([first, embedding(jnp.maximum(tokens, 0))], 1),
             mask=is_real if isinstance(problem, StateTracking) else None,

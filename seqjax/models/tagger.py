@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from seqjax.cells.lookup import take_rows
+from seqjax.cells.serialising import register_tuples
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Layer, Stack
 from seqjax.models.base import Network
@@ -25,6 +26,9 @@ class Inputs(NamedTuple):
     characters: Any = None
     word_ends: Any = None  # [B, T]: the place of each word's last character
     vectors: Any = None  # [B, T, D], pretrained
+
+
+register_tuples(__name__)
 
 
 class Tagger(Network):

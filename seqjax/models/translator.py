@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from seqjax.cells.lookup import take_rows
+from seqjax.cells.serialising import register_tuples
 from seqjax.decoding import AttentionDecoder, Memory
 from seqjax.interop.linen import Recurrent
 from seqjax.layers import Bidirectional, Stack
@@ -19,6 +20,9 @@ class Inputs(NamedTuple):
     source_lengths: Any  # [B]
     target: Any = None  # [B, T], each row closed by the end token
     target_lengths: Any = None
+
+
+register_tuples(__name__)
 
 
 class Translator(AttentionDecoder):

@@ -221,6 +221,10 @@ class BuiltInModel(TrainedModel):
     def preprocessor(self) -> Any:
         return self.task.preprocessor
 
+    def files(self) -> Mapping[str, str | bytes]:
+        """Without the hashes of the training rows."""
+        return self.preprocessor.files() if self.preprocessor else {}
+
     @property
     def schema(self) -> Schema:
         """How the run's training file was read."""

@@ -98,24 +98,24 @@ def with_state(function: Callable[..., Any], state: Any) -> Callable[..., Any]:
     return functools.partial(function, state=state) if "state" in _parameters(function) else function
 
 
-def inputs_of(task: "Task", batch: Any) -> tuple[Any, ...]:
-    """`predict`'s arguments: a batch's arrays by their names, or else its only one, or else the batch."""
+def inputs_of(task: "Task", batch: Any) -> dict[str, Any]:
+    """The required arguments of `predict`: a batch's arrays by name, or its only one, or else the batch."""
     _, *parameters = (p for p in _parameters(task.predict).values() if p.kind is p.POSITIONAL_OR_KEYWORD)
     names = [each.name for each in parameters if each.default is each.empty and each.name != "state"]
     named = _by_name(batch)
     if all(name in named for name in names):
-        return tuple(named[name] for name in names)
+        return {name: named[name] for name in names}
     if len(names) == 1 and (names == ["batch"] or not isinstance(batch, Mapping)):
-        return (batch[0],) if type(batch) in (tuple, list) and names != ["batch"] else (batch,)
+        return {names[0]: batch[0] if type(batch) in (tuple, list) and names != ["batch"] else batch}
     if len(names) == len(named) == 1:
-        return tuple(named.values())
+        return dict(zip(names, named.values(), strict=True))
     raise UsageError(
         f"{type(task).__name__}.predict takes {listed(names)}, and the data holds {described(batch)}. Give "
         "its parameters the arrays' names, or call one `batch` to get them all"
     )
 
 
-def _options_of(task: "Task", batch: Any) -> dict[str, Any]:
+def options_of(task: "Task", batch: Any) -> dict[str, Any]:
     """The batch's arrays for the parameters of `predict` that `inputs_of` leaves out."""
     optional = (
         p.name
@@ -146,8 +146,8 @@ class Programs(NamedTuple):
         def predict(_: None, packed: Any, batch: Any) -> Any:
             params, state = task._packing.unpack(*packed)
             rows = splits.count_rows(batch)
-            inputs, options = inputs_of(task, batch), _options_of(task, batch)
-            found = with_state(task.predict, state)(params, *inputs, **options)
+            inputs, options = inputs_of(task, batch), options_of(task, batch)
+            found = with_state(task.predict, state)(params, *inputs.values(), **options)
             if not all(np.shape(leaf)[:1] == (rows,) for leaf in jax.tree.leaves(found) or [None]):
                 raise UsageError(
                     f"{type(task).__name__}.predict returned {described(found)}; expected the {rows} rows "

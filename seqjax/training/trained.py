@@ -1,11 +1,11 @@
-"""A run's best checkpoint, with its task: what `load`, `evaluate`, `predict` and `analyze` use."""
+"""A run's best checkpoint, with its task: what `load`, `evaluate`, `predict`, `analyze` and `export` use."""
 
 import contextlib
 import csv
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -15,14 +15,16 @@ from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
+from seqjax.interop.signature import Signature
 from seqjax.models.probe import ProbeInputs
 from seqjax.spreadsheets import as_text
 from seqjax.strict_json import to_json
 from seqjax.training import objective, splits
 from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
-from seqjax.training.outlines import outline, outlined_arrays
+from seqjax.training.outlines import drawn, outline, outlined_arrays
 from seqjax.training.paths import path_name
 from seqjax.training.run_directory import RunDirectory
+from seqjax.training.signature import default_signature
 
 if TYPE_CHECKING:
     from seqjax.training.task import Task
@@ -75,6 +77,14 @@ class TrainedModel:
     def encode(self, inputs: Any) -> Any:
         """What the function takes."""
         return inputs
+
+    def signature(self) -> Signature:
+        """What `export` writes. By default it is the task's `predict`, on what that takes of a batch."""
+        return default_signature(self, drawn(self.run.existing_record()["first_batch"]["outline"], "batch"))
+
+    def files(self) -> Mapping[str, str | bytes]:
+        """What `export` puts beside the model. By default, what the task's `files` stored."""
+        return {name: (self.run.path / name).read_bytes() for name in self.run.existing_record()["assets"]}
 
     def evaluate(self, data: Any, /, *_: Any, **options: Any) -> Metrics:
         """Scores a split, or a file that the task's `read` makes into one."""

@@ -120,7 +120,8 @@ class SelectiveCopying(TokenProblem):
         return Examples(tokens, targets)
 
     def positions(self, tokens: Any) -> Any:
-        return np.tile(np.arange(tokens.shape[1])[-self.answers :], (len(tokens), 1))
+        xp, (rows, steps) = tokens.__array_namespace__(), tokens.shape
+        return xp.broadcast_to(xp.arange(-self.answers, 0) + steps, (rows, self.answers))
 
     def _form(self, tokens: np.ndarray) -> tuple[Any, str]:
         cue = self.vocab_size - 1

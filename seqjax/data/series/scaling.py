@@ -1,7 +1,7 @@
 """Each series' own scale, which lets one model serve series of any size."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -58,25 +58,31 @@ class Scale(NamedTuple):
     def columns(self, count: int) -> "Scale":
         return Scale(*(each[..., :count] for each in self))
 
-    def encode(self, values: np.ndarray) -> np.ndarray:
+    def encode(self, values: Any) -> Any:
         scores = (values - self.mean) / self.std
-        if not self.floor.any():
+        if self._is_linear:
             return scores
-        gain, floor = self._logarithm()
-        above = np.maximum(scores / gain, floor - 1)
-        return np.where(self.floor > 0, gain * (np.log1p(above) + (scores / gain - above) / floor), scores)
+        xp, gain, floor = self._logarithm()
+        above = xp.maximum(scores / gain, floor - 1)
+        return xp.where(self.floor > 0, gain * (xp.log1p(above) + (scores / gain - above) / floor), scores)
 
-    def standardised(self, encoded: np.ndarray) -> np.ndarray:
+    def standardised(self, encoded: Any) -> Any:
         """Undoes the logarithm alone."""
-        if not self.floor.any():
+        if self._is_linear:
             return encoded
-        gain, floor = self._logarithm()
-        above = np.maximum(encoded / gain, np.log(floor))
-        scores = gain * (np.expm1(np.minimum(above, _MAX_EXPONENT)) + (encoded / gain - above) * floor)
-        return np.where(self.floor > 0, scores, encoded)
+        xp, gain, floor = self._logarithm()
+        above = xp.maximum(encoded / gain, xp.log(floor))
+        scores = gain * (xp.expm1(xp.minimum(above, _MAX_EXPONENT)) + (encoded / gain - above) * floor)
+        return xp.where(self.floor > 0, scores, encoded)
 
-    def decode(self, encoded: np.ndarray) -> np.ndarray:
+    def decode(self, encoded: Any) -> Any:
         return self.mean + self.std * self.standardised(encoded)
 
-    def _logarithm(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.where(self.floor > 0, self.mean / self.std, 1), np.where(self.floor > 0, self.floor, 1)
+    @property
+    def _is_linear(self) -> bool:
+        """In an exported model, the scale is JAX's arrays, whose values are not known."""
+        return isinstance(self.floor, np.ndarray) and not self.floor.any()
+
+    def _logarithm(self) -> tuple[Any, Any, Any]:
+        xp = self.floor.__array_namespace__()
+        return xp, xp.where(self.floor > 0, self.mean / self.std, 1), xp.where(self.floor > 0, self.floor, 1)

@@ -39,6 +39,11 @@ class TfidfNgrams:
         weights = self.idf[indices]
         return indices.astype(np.int32), weights / np.linalg.norm(weights, axis=1, keepdims=True).clip(min=1)
 
+    def terms(self, vocab_size: int) -> np.ndarray:
+        """`[order, V]`: what each token adds to a key when so many tokens follow it in the n-gram."""
+        powers = _BASE ** np.arange(self.order, dtype=np.uint64)
+        return np.outer(powers, np.arange(1, vocab_size + 1, dtype=np.uint64))
+
 
 def _distinct_keys(tokens: np.ndarray, lengths: np.ndarray, order: int) -> np.ndarray:
     ids, steps = tokens.astype(np.uint64) + np.uint64(1), np.arange(tokens.shape[1])

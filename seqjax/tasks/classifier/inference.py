@@ -20,6 +20,7 @@ from seqjax.data.io.rows import RowReader
 from seqjax.data.io.tables import TableSource, format_by_name, name_of
 from seqjax.data.labelled import LabelledRows
 from seqjax.errors import UsageError
+from seqjax.interop import Signature
 from seqjax.models.classifier import Classifier, Inputs
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
@@ -28,6 +29,7 @@ from seqjax.settings import Settings, setting
 from seqjax.spreadsheets import as_text
 from seqjax.tasks.base import BuiltInModel
 from seqjax.tasks.classifier.preprocessor import Examples
+from seqjax.tasks.classifier.signature import signature
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.training.metrics import Metrics
 
@@ -158,6 +160,9 @@ class TrainedModel(BuiltInModel):
 
     def reads_text(self, path: str) -> bool:
         return bool(self.preprocessor.tokenizer) and not format_by_name(path)
+
+    def signature(self) -> Signature:
+        return signature(self)
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on what they get of `text` or of the first rows of the file `path`."""

@@ -165,7 +165,7 @@ class Task(BuiltInTask):
     ) -> jax.Array:
         """Each head's logits or standardised number, as `[B, heads, output_size]`. `key` is for dropout."""
         found = _outputs(self.model, params, inputs, key, perturbation)
-        if found.shape != (expected := (len(inputs.lengths), self._heads, self.output_size)):
+        if found.shape != (expected := (inputs.lengths.shape[0], self._heads, self.output_size)):
             raise UsageError(
                 f"the model of {type(self).__name__}.make_model gave {described(found)} as its rows, heads "
                 f"and outputs; expected {expected}"

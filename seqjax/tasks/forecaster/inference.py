@@ -19,6 +19,7 @@ from seqjax.data.series.schema import TimeFormat
 from seqjax.data.series.stamps import Stamps
 from seqjax.data.series.timeline import Timeline
 from seqjax.errors import UsageError, listed
+from seqjax.interop import Signature
 from seqjax.models.forecaster import Inputs
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
@@ -29,6 +30,7 @@ from seqjax.tasks.forecaster.data import seen_by
 from seqjax.tasks.forecaster.output import Forecast, SeriesForecast
 from seqjax.tasks.forecaster.parts import Part, observed
 from seqjax.tasks.forecaster.preprocessor import History
+from seqjax.tasks.forecaster.signature import signature
 from seqjax.tasks.forecaster.windows import Split, Steps
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.series import with_calendar
@@ -102,6 +104,9 @@ class TrainedModel(BuiltInModel):
         parts = (self._last_steps({(): self._history(each)}, "a history") for each in histories)
         rows = [steps.windows(origins, self.config) for steps, origins in parts]
         return Inputs(*map(np.concatenate, zip(*rows, strict=True)))
+
+    def signature(self) -> Signature:
+        return signature(self)
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on windows from all over a table. The first is its first target's last."""

@@ -6,7 +6,7 @@ import itertools
 import json
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -178,11 +178,19 @@ class Preprocessor:
             np.zeros((1, whole, coded.sum()), np.int32),
         )
 
-    def bounded(self, found: np.ndarray, units: Scale) -> np.ndarray:
-        """Forecasts with 0 in place of negative values, for targets such as counts."""
+    def bounded(self, found: Any, units: Scale) -> Any:
+        """Forecasts `[B, horizon, targets]` with 0 for negative values, in targets such as counts."""
         if not any(self.nonnegative):
             return found
-        return np.maximum(found, np.where(self.nonnegative, units.encode(np.zeros(())), -np.inf))
+        xp = found.__array_namespace__()
+        return xp.maximum(found, xp.where(np.array([[self.nonnegative]]), units.encode(0.0), -np.inf))
+
+    @property
+    def columns_by_input(self) -> dict[str, list[str]]:
+        """The columns of each array of `Inputs`."""
+        groups = itertools.product((False, True), (self.covariates, self.categories))
+        others = ([name for name in names if (name in self.future) == ahead] for ahead, names in groups)
+        return dict(zip(Inputs._fields, [self.targets, *others], strict=True))
 
     @functools.cached_property
     def _known_ahead(self) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -28,7 +29,11 @@ _CALIBRATION_TRAINING_WINDOWS = 512
 # In the training split's standard deviations. A flat history is no promise of a flat future.
 _MIN_SCALE = 0.25
 
-_statistics = jax.jit(window_statistics)
+
+@jax.jit
+def history_scale(past: jax.Array) -> jax.Array:
+    """`[B, 1, targets]`: the unit of the intervals' widths."""
+    return jnp.hypot(window_statistics(past)[1], _MIN_SCALE)
 
 
 def forecasts(task: "Task", params: Params, steps: Steps, origins: np.ndarray) -> Iterator[tuple[Any, ...]]:
@@ -45,7 +50,7 @@ def forecasts(task: "Task", params: Params, steps: Steps, origins: np.ndarray) -
     for part, found in batches:
         past = steps.inputs.targets[steps.history(part, config.window[0], config.season)]
         found = task.preprocessor.bounded(np.asarray(found, np.float64)[: len(part)], steps.scale_at(part))
-        yield part, found, np.hypot(_statistics(past.astype(np.float32))[1], _MIN_SCALE)
+        yield part, found, np.asarray(history_scale(past.astype(np.float32)))
 
 
 def check_states(model: Any, steps: Steps) -> None:

@@ -19,6 +19,7 @@ from seqjax.data.text.splits import new_text
 from seqjax.data.text.strings import read_files_or_strings, strings_of
 from seqjax.data.text.tokenizer import Tokenizer
 from seqjax.errors import UsageError
+from seqjax.interop import Signature
 from seqjax.models.backbones import RecurrentBackbone
 from seqjax.models.language_model import LanguageModel
 from seqjax.models.ngram import KneserNey
@@ -42,6 +43,14 @@ class Inputs:
     tokens: Any  # [..., T]
     lengths: Any  # [...]: how many of each row's tokens are read
     resets: Any = None  # [..., T]: the last token of each document, in whose place the next one starts
+
+
+jax.export.register_pytree_node_serialization(
+    Inputs,
+    serialized_name=f"{__name__}.Inputs",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
 
 
 class TrainedModel(BuiltInModel):
@@ -163,6 +172,19 @@ class TrainedModel(BuiltInModel):
             tokens[row, 1 : 1 + len(ids)] = ids
             resets[row, np.cumsum([*map(len, parts[row])])[:-1]] = True
         return Inputs(tokens, lengths, resets if self.documents else None)
+
+    def signature(self) -> Signature:
+        def function(given: dict[str, jax.Array], carry: Carry = None) -> Any:
+            carry, logits = self.as_function()(self.params, Inputs(**given), carry)
+            return {"logits": logits} if self.is_masked else (carry, {"logits": logits})
+
+        example = {"tokens": np.zeros((1, 1), np.int32), "lengths": np.ones(1, np.int32)}
+        facts = {"start_id": self.tokenizer.start_id, "unknown_id": self.tokenizer.unknown_id}
+        facts |= {"mask_id": self.tokenizer.vocab_size} if self.is_masked else {}
+        return Signature(function, example, self.task.initial_carry(self.params, 1), facts)
+
+    def files(self) -> dict[str, str]:
+        return self.task.files()
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         """Each token, and its embedding."""

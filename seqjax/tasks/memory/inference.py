@@ -10,6 +10,7 @@ import numpy as np
 from seqjax.data.datasets.token_problems import StateTracking, TokenProblem
 from seqjax.data.io.text import STANDARD_INPUT
 from seqjax.errors import UsageError
+from seqjax.interop import Signature
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.tasks.base import BuiltInModel
@@ -61,6 +62,12 @@ class TrainedModel(BuiltInModel):
     def encode(self, sequences: Any) -> np.ndarray:
         name = os.fspath(sequences) if isinstance(sequences, str | os.PathLike) else "sequences"
         return self.config.problem.inputs(sequences, name)
+
+    def signature(self) -> Signature:
+        problem, function = self.config.problem, self.as_function()
+        example = {"inputs": problem.draw(np.random.default_rng(0), 1, self.config.length).inputs}
+        name = "logits" if problem.classes else "prediction"
+        return Signature(lambda given: {name: function(self.params, given["inputs"])}, example)
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The recurrent layers, on a file's longest sequences, or else on drawn ones."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from seqjax.data.holding_out import rows_to_score
 from seqjax.errors import UsageError
+from seqjax.interop import Signature
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.pictures import save_picture
@@ -20,6 +21,7 @@ from seqjax.tasks.base import BuiltInModel, Plot
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.table.config import Format
 from seqjax.tasks.table.split import Split
+from seqjax.training.signature import default_signature
 
 
 class TrainedModel(BuiltInModel):
@@ -54,6 +56,9 @@ class TrainedModel(BuiltInModel):
         """One padded batch, for the function of `seqjax.load`. It takes rows with their outputs."""
         split = self.task.split_of(self.task.read_rows(data))
         return split.batch(np.arange(len(split)))
+
+    def signature(self) -> Signature:
+        return default_signature(self, self.task.example())
 
     def draw(self, split: Split) -> Any:
         """The Matplotlib figure of `predict --plot`, for the first row."""

@@ -15,12 +15,14 @@ from seqjax.data.io.conll import MAX_WORDS, TaggedFile
 from seqjax.data.io.row_settings import FileFormat, TagFormat
 from seqjax.data.text.sentences import Sentences, words_to_tag
 from seqjax.errors import UsageError
+from seqjax.interop import Signature
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
 from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.base import BuiltInModel, File, as_sources
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.tagger.data import encode_held_out
+from seqjax.tasks.tagger.signature import signature
 from seqjax.training.metrics import Metrics
 
 _FileFlags = Annotated[FileFormat, "encoding", "label_column", "text_column", "header"]
@@ -90,6 +92,9 @@ class TrainedModel(BuiltInModel):
 
     def reads_text(self, path: str) -> bool:
         return True
+
+    def signature(self) -> Signature:
+        return signature(self)
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The word layers, on `text`."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from seqjax.data.holding_out import rows_to_score
@@ -16,8 +17,9 @@ from seqjax.data.io.tables import name_of
 from seqjax.data.text import bleu
 from seqjax.data.text.pairs import Pairs, sources_in_memory
 from seqjax.data.text.tokenizer import Tokenizer
-from seqjax.decoding import SearchConfig
+from seqjax.decoding import SearchConfig, decode
 from seqjax.errors import UsageError
+from seqjax.interop import Signature
 from seqjax.layers import Stack
 from seqjax.models.probe import ProbeInputs
 from seqjax.models.recurrent_inputs import recurrent_inputs
@@ -26,6 +28,7 @@ from seqjax.pictures import save_picture
 from seqjax.tasks.base import BuiltInModel, File, Plot, as_sources
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.translator.alignment import Alignment
+from seqjax.tasks.translator.config import MAX_LENGTH
 from seqjax.tasks.translator.data import Encoded
 
 _log = logging.getLogger(__name__)
@@ -108,6 +111,25 @@ class TrainedModel(BuiltInModel):
 
     def reads_text(self, path: str) -> bool:
         return isinstance(self.preprocessor.source, Tokenizer)
+
+    def signature(self) -> Signature:
+        """The whole beam search, with the run's settings."""
+        config, source, target = self.config, self.preprocessor.source, self.preprocessor.target
+        limits = self.preprocessor.limits(np.arange(MAX_LENGTH + 1), config.max_length)
+        options = {"beams": config.beam_size, "length_penalty": config.length_penalty}
+
+        def function(given: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            xs, lengths = given["source"], given["source_lengths"]
+            inputs = Inputs(xs if isinstance(source, Tokenizer) else source(xs), lengths)
+            memory = self.task.bound(self.params).encode(inputs)
+            width, own = self.preprocessor.room(xs.shape[1]), jnp.take(limits, lengths, mode="clip")
+            return decode(self.model, self.params, memory, own, width=width, **options)._asdict()
+
+        steps = (
+            np.zeros((1, 1), np.int32) if isinstance(source, Tokenizer) else source(source.mean[None, None])
+        )
+        example = {"source": steps, "source_lengths": np.ones(1, np.int32)}
+        return Signature(function, example, facts={"end_id": target.end_id})
 
     def probe_inputs(self, text: str | None, path: str | None = None) -> ProbeInputs:
         """The encoder on `text`, or on a file's first vectors. For a lone vector, the first decoder layer."""

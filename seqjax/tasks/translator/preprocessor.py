@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -68,6 +69,10 @@ class Preprocessor:
         """The most tokens that a search may write. Every training pair fits."""
         scaled = np.ceil(self.length_ratio * (source_lengths + _LENGTH_OFFSET)) + 1
         return np.minimum(scaled, np.maximum(max_length or MAX_LENGTH, 2 * source_lengths)).astype(np.int32)
+
+    def room(self, source_width: Any) -> Any:
+        """At least the limit of any source that fits in this width, which may be symbolic."""
+        return math.ceil(self.length_ratio) * (source_width + _LENGTH_OFFSET) + 1
 
     def encode(
         self, name: str, sources: Sequence[Any], targets: Sequence[str] | None = None, *, limited: bool = True
