@@ -55,7 +55,10 @@ SAVED = {
     "spaces around separators": "text , label\n"
     + as_csv(ROWS, None, quoting=csv.QUOTE_ALL).replace('","', '" , "'),
     "unnamed columns": as_csv(
-        [(i, *row, "", "x" * (i == 1)) for i, row in enumerate(ROWS)], ("", "text", "label", "", "")
+        [(i, *row, "", " ") for i, row in enumerate(ROWS)], ("", "text", "label", "", "")
+    ),
+    "a named note": as_csv(
+        [(i, *row, "", "x" * (i == 1)) for i, row in enumerate(ROWS)], ("", "text", "label", "", "note")
     ),
     "trailing separator": as_csv([(*row, "") for row in ROWS]),
     "other order": as_csv([(label, 1, text) for text, label in ROWS], ("label", "id", "text")),
@@ -91,6 +94,18 @@ def test_lines_that_are_no_rows_are_counted_and_rows_know_their_line(tmp_path):
     rows = read(tmp_path, 'Title\n\ntext,label\n"a\nb",x\n,\nc,y\ntext,label\nd,x\n')
     assert rows.frame["line"].tolist() == [4, 7, 9]
     assert rows.skipped == {"above_header": 1, "empty": 2, "repeated_header": 1}
+
+
+@pytest.mark.parametrize("names", [",,", ",,checked", ",Unnamed: 2,Unnamed: 3"])
+def test_text_that_spills_into_an_unnamed_column_is_refused(tmp_path, names):
+    content = f"label,text{names}\na,fine,,\nb,well,this is bad,\n"
+    with pytest.raises(
+        UsageError, match=r"line 3: 'this is bad' is in field 3.*quotation.*a name in the header"
+    ):
+        read(tmp_path, content)
+    with pytest.raises(UsageError, match="'this is bad' is in field 3"):
+        read_labelled([pd.read_csv(tmp_path / "rows.csv")], RowSettings())
+    assert pairs(read(tmp_path, content.replace(names, ",note,", 1))) == [("fine", "a"), ("well", "b")]
 
 
 def test_stray_quotes_between_tabs_swallow_no_rows(tmp_path):
@@ -302,6 +317,28 @@ def test_a_number_that_is_ambiguous_or_none_gets_a_message(tmp_path, cell, messa
 def read_arrays(tmp_path, **contents):
     np.savez(tmp_path / "a.npz", **contents)
     return read_labelled([str(tmp_path / "a.npz")], RowSettings())[0]
+
+
+STEPS = np.array([2, 5, 3])
+MASK = np.arange(5) < STEPS[:, None]
+
+
+@pytest.mark.parametrize("marks", [STEPS, 1.0 * STEPS[:, None], np.array([2, 90, 3]), MASK, ~MASK], ids=str)
+def test_lengths_under_an_unknown_name_are_refused(tmp_path, marks):
+    arrays = {"x": np.arange(15.0).reshape(3, 5, 1) * MASK[..., None], "label": [0, 2, 0], "n_steps": marks}
+    with pytest.raises(UsageError, match=r"'n_steps' is not used.*named \"lengths\""):
+        read_arrays(tmp_path, **arrays)
+    with pytest.raises(UsageError, match="'n_steps' is not used"):
+        read_labelled(arrays, RowSettings())
+    assert [len(row) for row, _ in pairs(read_arrays(tmp_path, **arrays, lengths=STEPS))] == [2, 5, 3]
+
+
+def test_whole_numbers_that_are_used_or_cannot_be_lengths_are_let_be(tmp_path):
+    arrays = {"x": np.arange(15.0).reshape(3, 5, 1), "kind": STEPS, "age": STEPS, "year": 2000 + STEPS}
+    np.savez(tmp_path / "a.npz", **arrays)
+    for source in (str(tmp_path / "a.npz"), arrays):
+        rows = read_labelled(source, RowSettings(label_column="kind", numeric_columns="age"))[0]
+        assert [(len(row), label) for row, label in pairs(rows)] == [(5, "2"), (5, "5"), (5, "3")]
 
 
 def test_an_archive_gives_each_rows_real_steps(tmp_path):

@@ -13,6 +13,7 @@ from seqjax.errors import UsageError, listed
 MAX_ARCHIVE_BYTES = 2**33
 
 _LENGTHS = ("lengths", "length", "lens", "seq_len", "seq_lens", "seq_lengths", "sequence_lengths")
+_ANSWERS = ("label", "labels", "y", "target", "targets")
 
 
 def read_archive(path: str, wanted: Collection[str] = (), vectors: bool = False) -> dict[str, Any]:
@@ -20,7 +21,36 @@ def read_archive(path: str, wanted: Collection[str] = (), vectors: bool = False)
 
     The `wanted` arrays must have one. With `vectors`, `[N, D]` is sequences of one step.
     """
-    return as_columns(path, _load(path), wanted, vectors)
+    columns = as_columns(path, arrays := _load(path), wanted, vectors)
+    if not any(name.casefold() in _LENGTHS for name in arrays):
+        sequences = [x for x in arrays.values() if x.ndim == 3 and x.dtype.kind in "biuf" and x.size]
+        unused = {name: x for name, x in arrays.items() if name.casefold() not in wanted}
+        for padded in sequences:
+            check_no_lengths(path, padded, unused, 'give their lengths in an array named "lengths"')
+    return columns
+
+
+def check_no_lengths(path: str, padded: np.ndarray, unused: dict[str, np.ndarray], advice: str) -> None:
+    """Lengths or a mask that go unused would leave the padding to be read as steps."""
+    for name, x in unused.items():
+        if name.casefold() not in _ANSWERS and _marks_padding(x, padded):
+            raise UsageError(
+                f"{path}: {name!r} is not used, and may mark the padding of the rows. If it does, {advice}. "
+                "If not, leave it out, or give it a role with a flag such as --label_column"
+            )
+
+
+def _marks_padding(x: np.ndarray, padded: np.ndarray) -> bool:
+    count, steps = padded.shape[:2]
+    if x.dtype.kind not in "biuf" or steps < 2:
+        return False
+    if x.shape == (count, steps) and np.isin(x, (0, 1)).all():
+        return bool(np.count_nonzero(np.diff(x), axis=1).max() == 1)
+    if x.shape not in ((count,), (count, 1)) or not (x == np.abs(np.trunc(1.0 * x))).all() or x.max() < 2:
+        return False
+    beyond = np.arange(steps) >= x.reshape(count, 1)
+    # Rows that were cut to fit may have kept their full lengths.
+    return bool(beyond.any() and (x.max() <= steps or np.ptp(padded[beyond].astype(float)) == 0))
 
 
 def as_columns(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from seqjax.data.io.npz import check_no_lengths
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import RowSettings
 from seqjax.data.io.schema import Schema, are_codes, are_numbers, is_id_name, schema_of
@@ -79,10 +80,10 @@ class RowReader:
         _log.info("%s is read as %s%s.", table.name, table.describe(), roles * bool(self.schema.text_column))
         used = {*self._required.values(), *self._optional.values()}
         unused = [name for position, name in enumerate(table.columns) if position not in used]
+        if unused and isinstance(source, pd.DataFrame):
+            _check_for_padding(self.name, source, table.columns[self._required["sequence"]], unused)
         if labelled and unused and table.format == "npz":
-            _log.warning(
-                f'{self.name}: these arrays are not used: {listed(unused)}. Lengths are named "lengths".'
-            )
+            _log.warning(f"{self.name}: these arrays are not used: {listed(unused)}.")
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         required, optional = self._required, self._optional
@@ -175,6 +176,22 @@ def _other_column(table: Table, known: str, cells: dict[str, list[Any]], role: s
             f"({listed(values, 3)}). If it does hold the {role}s, give --{role}_column={other}"
         )
     return other
+
+
+def _check_for_padding(name: str, frame: pd.DataFrame, inputs: str, unused: Collection[str]) -> None:
+    """As in a .npz file, if the sequences are all of one length."""
+    columns = {str(key).strip(): column for key, column in frame.items()}
+
+    def stacked(key: str) -> np.ndarray:
+        try:
+            return np.array(columns[key].tolist())
+        except (KeyError, ValueError):  # It is the index, or its cells differ in shape.
+            return np.array(None)
+
+    has_arrays = inputs in columns and any(getattr(cell, "ndim", 0) == 2 for cell in columns[inputs].head(1))
+    if has_arrays and (padded := stacked(inputs)).ndim == 3:
+        advice = 'cut the rows to their lengths, or give a dict of arrays that has "lengths"'
+        check_no_lengths(name, padded, {key: stacked(key) for key in unused}, advice)
 
 
 def _check_for_leading_labels(
