@@ -107,6 +107,22 @@ def test_holidays_and_lost_rows_are_missing_steps(read):
     assert ahead(series, 50) == MARKET[240:290].tolist()
 
 
+@pytest.mark.parametrize("share", [-0.42, 0.42, 0.5, 0.67])
+@pytest.mark.parametrize("name", ["h", "D", "B", "market"])
+def test_a_time_between_steps_hides_no_gap(name, share):
+    times = MARKET[:600] if name == "market" else pd.date_range("2020-01-01", periods=600, freq=name)
+    kept = np.delete(np.arange(600), np.arange(300, 312))
+    step = np.diff(times).min()
+    moved = times[kept] + np.where(kept == 50, share, 0) * step
+    unit, steps = fit_steps(stamps(moved), np.array([0, len(kept)]), "a.csv")
+    assert steps.tolist() == kept.tolist() and unit.is_even and unit.matches(unit_of(times))
+    # A later file that is too short to show the pattern, and a short series among others.
+    short = np.delete(np.arange(44, 60), 10)
+    assert fit_steps(stamps(moved[short]), np.array([0, 15]), "a.csv", unit)[1].tolist() == [*short - 44]
+    both = stamps(times.append(moved[[48, 49, 50, 51, 53]]))
+    assert fit_steps(both, np.array([0, 600, 605]), "a.csv")[1][600:].tolist() == [0, 1, 2, 3, 5]
+
+
 def test_a_stray_row_or_a_late_logger_does_not_change_the_pattern(read):
     stray = MARKET[:240].union([pd.Timestamp("2021-03-09 19:00")])
     late = MARKET[:240] + pd.to_timedelta(np.random.default_rng(0).integers(0, 9, 240), "s")

@@ -74,6 +74,11 @@ class Cycle:
         steps = self.steps(times + self._slack)
         return np.diff(np.where(times - self.times(steps) <= self._slack, steps, np.nan))
 
+    def places(self, times: np.ndarray) -> np.ndarray:
+        """`steps`, with the share of the way to the next."""
+        before = self.times(steps := self.steps(times))
+        return steps + (times - before) / (self.times(steps + 1) - before)
+
     def after(self, last: int, steps: np.ndarray) -> np.ndarray:
         return self.times(self.steps(np.array(last + self._slack)) + steps)
 

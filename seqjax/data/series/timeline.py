@@ -15,6 +15,8 @@ _log = logging.getLogger(__name__)
 
 # How far from its step a time may lie, in steps.
 _MAX_JITTER = 0.25
+# With more of its spaces than this between steps, a series is uneven, and has no gaps.
+_MAX_STRAYS = 0.25
 # How far apart two measurements of one unit may be, as a ratio: months differ, and uneven times differ more.
 _EVEN_RATIO, _UNEVEN_RATIO = 1.1, 2.5
 # The minutes to which the times of a logger that is early or late may be rounded.
@@ -85,7 +87,8 @@ def fit_steps(
 ) -> tuple[Unit, np.ndarray]:
     """The unit of the series that begin at the rows `starts`, and each row's step in its series.
 
-    A run's `usual` unit is preferred. Unless it `skips`, closed hours are steps with missing values.
+    A run's `usual` unit is preferred. Unless it `skips`, closed hours are steps with missing values, and
+    one time between steps makes its series uneven.
     """
     lengths = np.diff(starts)
     samples = [times.rows(slice(*starts[lengths.argmax() :][:2]))]
@@ -97,10 +100,20 @@ def fit_steps(
         last, pattern = times.clock[-1:], usual.pattern
         if not isinstance(pattern, MonthDays) or pattern.times(pattern.steps(last)) == last:
             fit = on_usual
-    unit, rows = Unit(fit.pattern, times.digits, not fit.strays), len(fit.spaces)
-    if fit.strays:
+    rows, strays = len(fit.spaces), np.add.reduceat(np.isnan(fit.spaces), starts[:-1], dtype=int)
+    # A stray time spoils two spaces, which are many in a short series among regular ones.
+    allowed = np.maximum(_MAX_STRAYS * lengths, 2 * (fit.strays <= _MAX_STRAYS * rows))
+    is_uneven = strays > allowed * skips
+    unit = Unit(fit.pattern, times.digits, not is_uneven.any())
+    if not unit.is_even:
         _log.warning(f"{file}: the times are not evenly spaced. Each row is a step of {unit}.")
-    spaces = np.where(np.repeat(np.isnan(np.add.reduceat(fit.spaces, starts[:-1])), lengths), 1, fit.spaces)
+    spaces = np.where(np.repeat(is_uneven, lengths), 1, fit.spaces)
+    if (are_off := np.isnan(spaces)).any():
+        _log.warning(
+            f"{file}: some times lie between steps of {unit}, the first at "
+            f"{times.rows([are_off.argmax()]).spelled()[0]}. Each takes the nearest free step, or adds one."
+        )
+        spaces = _with_strays_placed(spaces, fit.pattern, times)
     if gaps := int(np.maximum(spaces - 1, 0).sum()):
         first = Timeline(fit.pattern, times.rows([np.argmax(spaces > 1) - 1])).format(np.array([1]))[0]
         outcome = "That is most, so each row counts as one step" if gaps > rows else "They count as missing"
@@ -112,20 +125,35 @@ def fit_steps(
 
 
 def _fit(pattern: Pattern, times: Stamps, starts: np.ndarray | None = None) -> _Fit:
-    """Days and patterns keep to the local clock, when that changes."""
-    by_clock = not isinstance(pattern, Even) or pattern.mean_space >= DAY
-    exact = pattern.spaces(times.clock if by_clock else times.instants)
+    exact = pattern.spaces(_ticks(pattern, times))
     whole = np.round(exact)
     spaces = np.append(0, np.where((np.abs(exact - whole) <= _MAX_JITTER) & (whole > 0), whole, np.nan))
     spaces[0 if starts is None else starts[:-1]] = 0
     return _Fit(pattern, spaces, int(np.nansum(np.maximum(spaces - 1, 0))), int(np.isnan(spaces).sum()))
 
 
+def _ticks(pattern: Pattern, times: Stamps) -> np.ndarray:
+    """Days and patterns keep to the local clock, when that changes."""
+    return times.clock if not isinstance(pattern, Even) or pattern.mean_space >= DAY else times.instants
+
+
+def _with_strays_placed(spaces: np.ndarray, pattern: Pattern, times: Stamps) -> np.ndarray:
+    """Each run of NaN shares out the steps that it spans, so the rows after it keep theirs."""
+    ticks, spaces = _ticks(pattern, times), spaces.copy()
+    exact = np.diff(pattern.places(ticks)) if isinstance(pattern, Cycle) else pattern.spaces(ticks)
+    for first, stop in np.flatnonzero(np.diff(np.isnan(spaces), prepend=False, append=False)).reshape(-1, 2):
+        skipped = np.round(exact[first - 1 : stop - 1].cumsum()) - np.arange(1, stop - first + 1)
+        skipped = np.maximum.accumulate(skipped.clip(0, max(0, skipped[-1])))
+        spaces[first:stop] = 1 + np.diff(skipped, prepend=0)
+    return spaces
+
+
 def _fills(usual: _Fit, own: _Fit) -> bool:
     """Whether a file lies on a run's steps. It may be too short, or lack too many, to show them by itself."""
     rows = len(usual.spaces)
     is_sparse = own.strays and 10 * (usual.spaces == 1).sum() >= rows
-    return not usual.strays and bool(is_sparse or usual.gaps <= min(rows, max(own.misses, rows // 4)))
+    lies_on = usual.strays <= min(own.strays, _MAX_STRAYS * rows)
+    return lies_on and bool(is_sparse or usual.gaps <= min(rows, max(own.misses, rows // 4)))
 
 
 def series_off_steps(times: Stamps, starts: np.ndarray, unit: Unit) -> np.ndarray:
