@@ -26,6 +26,14 @@ def logs_fit_better(series: Iterable[np.ndarray]) -> bool:
     return bool(gain > 0)
 
 
+def stops_at_zero(column: np.ndarray) -> bool:
+    """Whether 0 is a limit of values that are never negative, as it is not of a summer's temperatures."""
+    values = column[~np.isnan(column)]
+    are_counts, rests_there = not (values % 1).any(), np.sum(values == 0) > max(1, len(values) / 100)
+    positive = values[values > 0, None]
+    return bool(are_counts or rests_there or (values.min() < values.std() and logs_fit_better([positive])))
+
+
 class Scale(NamedTuple):
     """Standardises columns, and may take their logarithm, scaled to a slope of 1 at their mean."""
 
@@ -76,7 +84,9 @@ class Scale(NamedTuple):
         return xp.where(self.floor > 0, scores, encoded)
 
     def decode(self, encoded: Any) -> Any:
-        return self.mean + self.std * self.standardised(encoded)
+        """A forecast that stops at 0 is exactly 0, where rounding could leave it just below."""
+        values = self.mean + self.std * self.standardised(encoded)
+        return values * (encoded != self.encode(0.0)) + 0.0
 
     @property
     def _is_linear(self) -> bool:

@@ -56,6 +56,11 @@ class Config(DataConfig, TableFormat, TimeFormat):
         "Model the logarithm of each target that is positive in training. Default: with --id_column, "
         "if that makes their changes more alike.",
     )
+    clip_at_zero: bool | None = setting(
+        None,
+        "Stop forecasts and lower bounds at 0, for each target that is never negative in training. "
+        "Default: with --id_column, or if the target looks like a count or an amount.",
+    )
 
     horizon: int | None = setting(
         None,

@@ -1,6 +1,7 @@
 """From a run's settings to the windows of its splits."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +43,7 @@ _MODEL_SETTINGS = (
 @for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     config, pinned = config.without_unused_settings(), run.pinned()
-    if source := source_run(config, run, COMMAND):
+    if source := source_run(config, run):
         if (kind := stored_config(source, type(config), COMMAND).model) != "rnn":
             raise UsageError(
                 f"--init_from={config.init_from} has --model={kind}, with no network to start from"
@@ -64,6 +65,12 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
         _log.info("--valid holds the same rows as --train, so it is left out.")
         del tables["valid"]
         preprocessor, files, parts = _read(tables, config, pinned)
+    if preprocessor.has_ids and config.model == "rnn" and not config.loss:
+        _log.info(
+            "With --id_column the loss is mae, so forecasts aim for the median. --loss=mse is for means."
+        )
+    if clipped := list(itertools.compress(preprocessor.targets, preprocessor.nonnegative)):
+        _log.info(f"Forecasts of {listed(clipped, 5)} stop at 0. If that is no limit, give --noclip_at_zero.")
     config, inherited = config.with_series_defaults(preprocessor.has_ids, preprocessor.takes_logs), Seen()
     if source:
         preprocessor, inherited = _inherit(preprocessor, files["train"], source, run, config)
@@ -123,7 +130,10 @@ def _read(
     train = read_series(tables["train"], config, config, Schema(named, skips=not pinned.get("even_steps")))
     roles = roles_of(train, config.model == "rnn", **flags)
     parts = cut(observed(train, roles.targets, roles.future), config, tables)
-    preprocessor = Preprocessor.fit(parts["train"].table, parts["train"].rows, roles, config.log_transform)
+    clips = pinned.get("clip_at_zero", config.clip_at_zero)
+    preprocessor = Preprocessor.fit(
+        parts["train"].table, parts["train"].rows, roles, config.log_transform, clips
+    )
     files = {"train": parts["train"].table}
     for split in (name for name in ("valid", "test") if name in tables):
         table = preprocessor.read(tables[split], config, config, any_unit=not train.schema.skips)

@@ -177,12 +177,13 @@ class TrainedModel(BuiltInModel):
         self, steps: Steps, origins: np.ndarray, timelines: dict[Id, Timeline], **columns: Any
     ) -> Forecast:
         parts = scoring.forecasts(self.task, self.params, steps, origins)
-        _, found, scale = map(np.concatenate, zip(*parts, strict=True))
+        _, found, scale, past = map(np.concatenate, zip(*parts, strict=True))
         units, reach = steps.scale_at(origins), scoring.widths_of(self.state, self.config.window[1]) * scale
         histories = (
             Scale(*own).decode(steps.inputs.targets[first:origin])
             for first, origin, *own in zip(steps.starts[:-1], origins, *steps.scales, strict=True)
         )
-        bounds = map(units.decode, (found, self.preprocessor.bounded(found - reach, units), found + reach))
+        lower = self.preprocessor.bounded(found - reach, units, past)
+        bounds = map(units.decode, (found, lower, found + reach))
         series = list(map(SeriesForecast, timelines, *bounds, histories, timelines.values()))
         return Forecast(self.preprocessor.targets, series, self.config.coverage, **columns)

@@ -71,7 +71,7 @@ def observed(table: SeriesTable, targets: Sequence[str], future: Sequence[str]) 
 
 
 def cut(table: SeriesTable, config: Config, given: Collection[str]) -> dict[str, Part]:
-    """Each series gives up its own last rows, and any others that lie in the table's last times.
+    """The table's last times are held out. If its series share no calendar, so are the last rows of each.
 
     `given` names the splits that have a table of their own.
     """
@@ -101,9 +101,10 @@ def cut(table: SeriesTable, config: Config, given: Collection[str]) -> dict[str,
         if table.has_times and len(lengths) > 1:
             times, places = np.unique(table.times.instants, return_inverse=True)
             found = np.maximum(found, splits_of(len(times) - 1 - places, min(len(times), span)))
-        if (untrained := found[table.starts[:-1]] > 0).mean() < 0.5:
+        if (found[table.starts[:-1]] > 0).mean() < 0.5:
             break
-    if 0 < untrained.mean() < 1:
+    found = _at_shared_times(table, found)
+    if 0 < (untrained := found[table.starts[:-1]] > 0).mean() < 1:
         late = map(", ".join, itertools.compress(table.ids, untrained))
         _log.warning(f"{table.name}: these series start too late to have training rows: {listed(late, 5)}.")
     names = dict(enumerate(("train", "valid", "test")[: len(shares)]))
@@ -123,3 +124,26 @@ def cut(table: SeriesTable, config: Config, given: Collection[str]) -> dict[str,
         _log.info(f"The last {beyond.sum():,} rows are beyond --split, and are not used.")
         table, found = table.take(~beyond), found[~beyond]
     return {split: Part(table, found == index) for index, split in names.items()}
+
+
+def _at_shared_times(table: SeriesTable, splits: np.ndarray) -> np.ndarray:
+    """Each row's split, with none held out while another series trains, if the dates allow that."""
+    if len(table.ids) < 2:
+        return splits
+    times, places = np.unique(table.times.instants, return_inverse=True)
+    np.minimum.at(earliest := np.full(len(times), splits.max()), places, splits)
+    shared = np.minimum.accumulate(earliest[::-1])[::-1][places]
+    if (shared == splits).all():
+        return splits
+    has_dates, ended = table.times.digits is None, shared[table.starts[1:] - 1] == 0
+    if not has_dates or ended.mean() >= 0.5:
+        cause = "half or more of the series end before the last times" if has_dates else "there are no dates"
+        _log.info(
+            f"{table.name}: {cause}, so each series holds out its own last rows, while others train on."
+        )
+        return splits
+    if early := list(map(", ".join, itertools.compress(table.ids, ended))):
+        _log.info(
+            f"{table.name}: these series end before the held-out times, and only train: {listed(early, 5)}."
+        )
+    return shared

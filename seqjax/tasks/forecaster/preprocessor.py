@@ -18,7 +18,7 @@ from seqjax.data.series.frames import named_by_position
 from seqjax.data.series.patterns import pattern_from
 from seqjax.data.series.reader import Id, SeriesTable, read_series
 from seqjax.data.series.roles import Roles
-from seqjax.data.series.scaling import MIN_VALUES, Scale, logs_fit_better
+from seqjax.data.series.scaling import MIN_VALUES, Scale, logs_fit_better, stops_at_zero
 from seqjax.data.series.schema import NONE, Schema, TimeFormat
 from seqjax.data.series.timeline import Unit
 from seqjax.errors import UsageError, listed
@@ -31,6 +31,7 @@ _log = logging.getLogger(__name__)
 _FILE = "columns.json"
 _MAX_CATEGORIES = 1000
 _MAX_Z_SCORE = 1e12
+_ROUNDING = 1e-6  # of float32
 
 
 class History(NamedTuple):
@@ -59,10 +60,12 @@ class Preprocessor:
     scale: Scale  # of the targets and then the covariates, over all series
     series_scales: dict[Id, Scale]
     schema: Schema
-    nonnegative: Sequence[bool] = ()  # for each target of many series
+    nonnegative: Sequence[bool] = ()  # for each target, whether its forecasts stop at 0
 
     @classmethod
-    def fit(cls, table: SeriesTable, rows: np.ndarray, roles: Roles, takes_logs: bool | None) -> Self:
+    def fit(
+        cls, table: SeriesTable, rows: np.ndarray, roles: Roles, takes_logs: bool | None, clips: bool | None
+    ) -> Self:
         """On the `rows` that this mask marks."""
         targets, covariates, categories, future = roles
         table.numbers([*targets, *covariates])  # Once, for all splits.
@@ -86,7 +89,11 @@ class Preprocessor:
         }
         unit = table.schema.unit if table.has_times else None
         schema = dataclasses.replace(table.schema, columns=[*targets, *covariates, *known], unit=unit)
-        nonnegative = (np.fmin.reduce(values)[: len(targets)] >= 0).tolist() if table.ids[0] else []
+        # That none of many series is ever negative is evidence enough.
+        nonnegative = [
+            clips is not False and not (each < 0).any() and bool(clips or table.ids[0] or stops_at_zero(each))
+            for each in values.T[: len(targets)]
+        ]
         return cls(targets, covariates, known, future, takes_logs, scale, own, schema, nonnegative)
 
     @property
@@ -178,12 +185,17 @@ class Preprocessor:
             np.zeros((1, whole, coded.sum()), np.int32),
         )
 
-    def bounded(self, found: Any, units: Scale) -> Any:
-        """Forecasts `[B, horizon, targets]` with 0 for negative values, in targets such as counts."""
+    def bounded(self, found: Any, units: Scale, past: Any = None) -> Any:
+        """Forecasts `[B, horizon, targets]` with 0 for negative values, in targets such as counts.
+
+        A negative value in a window's `past` targets shows that 0 is no limit there.
+        """
         if not any(self.nonnegative):
             return found
-        xp = found.__array_namespace__()
-        return xp.maximum(found, xp.where(np.array([[self.nonnegative]]), units.encode(0.0), -np.inf))
+        xp, zero, clips = found.__array_namespace__(), units.encode(0.0), np.array([[self.nonnegative]])
+        if past is not None:
+            clips = clips & ~xp.any(past < zero - _ROUNDING * (1 + abs(zero)), axis=1, keepdims=True)
+        return xp.maximum(found, xp.where(clips, zero, -np.inf))
 
     @property
     def columns_by_input(self) -> dict[str, list[str]]:

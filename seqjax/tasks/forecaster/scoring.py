@@ -37,7 +37,7 @@ def history_scale(past: jax.Array) -> jax.Array:
 
 
 def forecasts(task: "Task", params: Params, steps: Steps, origins: np.ndarray) -> Iterator[tuple[Any, ...]]:
-    """Some origins at a time, their forecasts, and the scale of their history, which intervals follow."""
+    """Some origins at a time, their forecasts, the scale that intervals follow, and their past targets."""
     config, columns = task.config, sum(array.shape[1] for array in steps.inputs)
     size = min(max(1, _BATCH_ELEMENTS // (sum(config.window) * columns)), _MAX_BATCH_SIZE, len(origins))
     parts = [origins[start : start + size] for start in range(0, len(origins), size)]
@@ -49,8 +49,10 @@ def forecasts(task: "Task", params: Params, steps: Steps, origins: np.ndarray) -
         batches = _classic_forecasts(task, params, steps, parts)
     for part, found in batches:
         past = steps.inputs.targets[steps.history(part, config.window[0], config.season)]
-        found = task.preprocessor.bounded(np.asarray(found, np.float64)[: len(part)], steps.scale_at(part))
-        yield part, found, np.asarray(history_scale(past.astype(np.float32)))
+        found = task.preprocessor.bounded(
+            np.asarray(found, np.float64)[: len(part)], steps.scale_at(part), past
+        )
+        yield part, found, np.asarray(history_scale(past.astype(np.float32))), past
 
 
 def check_states(model: Any, steps: Steps) -> None:
@@ -75,7 +77,7 @@ def fit_widths(task: "Task", params: Params, train: Split, valid: Split) -> np.n
     def scaled_errors(split: Split, limit: int) -> np.ndarray:
         parts = forecasts(task, params, split.steps, split.thinned(limit).origins)
         return np.concatenate(
-            [np.abs(found - split.future_targets(at, horizon)) / scale for at, found, scale in parts]
+            [np.abs(found - split.future_targets(at, horizon)) / scale for at, found, scale, _ in parts]
         )
 
     errors = scaled_errors(train, min(limit, _CALIBRATION_TRAINING_WINDOWS))
@@ -99,13 +101,13 @@ def score(
     horizon, has_ids, count = task.config.window[1], task.preprocessor.has_ids, 0
     seasons = {"last_value": 1, "seasonal_naive": task.config.season or 1} if baselines else {}
     repeated = {name: _latest_by_phase(split.steps, season) for name, season in seasons.items()}
-    for origins, found, scale in forecasts(task, params, split.steps, split.origins):
+    for origins, found, scale, past in forecasts(task, params, split.steps, split.origins):
         true, units = split.future_targets(origins, horizon), split.steps.scale_at(origins)
         terms, reach = _errors(found, true, units, has_ids), widths_of(state, horizon) * scale
         terms |= {"mse_original": terms["mse"] * units.std**2, "mae_original": terms["mae"] * units.std}
+        lower = task.preprocessor.bounded(found - reach, units, past)
         if coverage:
-            terms["coverage"] = np.abs(found - true) <= reach
-        lower = task.preprocessor.bounded(found - reach, units)
+            terms["coverage"] = (np.abs(found - true) <= reach) & ((true >= lower) | np.isclose(true, lower))
         terms["interval_width"] = units.standardised(found + reach) - units.standardised(lower)
         for name, season in seasons.items():
             guesses = repeated[name][origins[:, None] + np.arange(horizon) % season]

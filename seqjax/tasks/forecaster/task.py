@@ -86,7 +86,8 @@ class Task(BuiltInTask):
         return dataclasses.replace(self, preprocessor=Preprocessor.load(run))
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), **({} if self.takes_steps else describe_machine([float64_device()]))}
+        machine = {} if self.takes_steps else describe_machine([float64_device()])
+        return {**super().describe(), "select_by": self.select_by, **machine}
 
     @functools.cached_property
     def order(self) -> TrainingBuckets:
@@ -207,10 +208,13 @@ class Task(BuiltInTask):
         state = {"interval_widths": scoring.fit_widths(self, params, self.splits["train"], self.validation)}
         return state, self._metrics(params, state, self.validation)
 
-    def selection_metric(self, metrics: Metrics) -> float:
+    @property
+    def select_by(self) -> str:
         """Among many series, the few with the largest errors would decide the squared error."""
-        by_mae = self.preprocessor.has_ids and self.config.loss == "mae" and not self._has_own_loss
-        return metrics["mae" if by_mae else "loss"]
+        if self.preprocessor is None:
+            return ""  # The data decides.
+        by_mae = not self.takes_steps or (self.config.loss == "mae" and not self._has_own_loss)
+        return "mae" if self.preprocessor.has_ids and by_mae else "loss"
 
     def evaluate(self, params: Params, state: Any, split: Split) -> Metrics:
         """Coverage is no measurement on the rows that fitted the intervals."""

@@ -36,6 +36,7 @@ def from_format_1(record: dict[str, Any]) -> None:
             # --valid and --test were scored whole, and so is a file of the run's that holds nothing new.
             "scored_whole": sorted(record["data_files"].values()),
             "no_fingerprints": True,
+            "clip_at_zero": False,
             "validates_every_window": True,
         }
 

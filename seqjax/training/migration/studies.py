@@ -12,6 +12,7 @@ _DECIDE_SCORES = (
     "every_file",
     "even_steps",
     "scored_whole",
+    "clip_at_zero",
 )
 
 

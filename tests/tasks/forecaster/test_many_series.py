@@ -154,6 +154,28 @@ def test_series_that_end_together_are_cut_at_one_time(split):
     assert np.diff(steps.starts).tolist() == [end, end, end, end - 80]
 
 
+def ending(*lengths):
+    return pd.concat(series(length, key).assign(shop=key) for key, length in enumerate(lengths))
+
+
+def test_no_series_is_held_out_at_a_date_on_which_another_trains(caplog):
+    caplog.set_level("INFO")
+    data = prepared(ending(200, 200, 200, 150, 100), split=(0.6, 0.2, 0.2))
+    steps = {name: np.diff(split.steps.starts).tolist() for name, split in data.splits.items()}
+    assert steps == {"train": [120] * 4 + [100], "valid": [160] * 3 + [150], "test": [200] * 3}
+    assert data.facts["examples"] == {"train": 580, "valid": 150, "test": 120}
+    assert "only train: '4'" in caplog.text and "the loss is mae" in caplog.text
+
+
+@pytest.mark.parametrize("has_dates", [True, False])
+def test_without_a_shared_calendar_each_series_holds_out_its_own_rows(caplog, has_dates):
+    caplog.set_level("INFO")
+    table = ending(200, 100, 100) if has_dates else ending(200, 200, 100).drop(columns="date")
+    steps = prepared(table).splits["train"].steps
+    assert np.diff(steps.starts).tolist() == [180, 90 if has_dates else 180, 90]
+    assert caplog.text.count("each series holds out its own last rows") == 1
+
+
 def test_short_series_each_hold_out_a_horizon():
     data = prepared(shops().groupby("shop").head(20).drop(columns="date"))
     assert data.facts["examples"] == {"train": 60, "valid": 20} and len(data.splits["valid"].origins) == 4
@@ -315,6 +337,46 @@ def test_counts_get_no_negative_forecast():
     for found in (model.predict_file(table).series[0], model.predict(table[["n", "x"]][:92], id=1)):
         assert found.lower[:, 0].min() == found.values[:, 0].min() == pytest.approx(0, abs=1e-9)
         assert found.values[:, 1].max() < -45
+
+
+def single(values, **settings):
+    train(pd.DataFrame({"y": values}), "run", id_column="none", model="ar", **settings)
+    return forecaster.load("run")
+
+
+RNG = np.random.default_rng(0)
+AMOUNTS = {
+    "counts": RNG.poisson(0.7, 300),
+    "counts without a zero": 1 + RNG.geometric(0.2, 300),
+    "rain": np.maximum(0, RNG.normal(0, 3, 300)),
+    "prices": RNG.lognormal(0, 1, 300),
+}
+COOLING = np.linspace(30, 0.3, 300) + RNG.uniform(-0.2, 0.2, 300)
+
+
+@pytest.mark.parametrize("name", slow_but(AMOUNTS, "counts"))
+def test_a_single_series_of_amounts_stops_at_zero(name):
+    model = single(AMOUNTS[name])
+    assert model.predict(AMOUNTS[name]).lower.min() == 0
+    # A negative value shows that 0 is no limit.
+    assert model.predict(np.append(AMOUNTS[name], -0.1)).lower.min() < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("values", "flag", "stops"),
+    [(COOLING, None, False), (COOLING, True, True), (COOLING.round(), False, False)],
+)
+def test_a_temperature_may_fall_below_zero(values, flag, stops):
+    lowest = single(values, clip_at_zero=flag, horizon=20).predict(values).values.min()
+    assert lowest == pytest.approx(0, abs=1e-9) if stops else lowest < -1
+
+
+def test_a_released_run_resumes_without_a_limit_at_zero():
+    stored = RunDirectory(shutil.copytree(Path(__file__).parents[2] / "formats/1/ar", "old"))
+    config = forecasting(train=save(series(100).round()), model="ar")
+    assert read_data(config, stored, {})[0].preprocessor.nonnegative == [False, False]
+    assert read_data(config, RunDirectory("new"), {})[0].preprocessor.nonnegative == [True, True]
 
 
 def test_steps_of_a_tenth_of_a_millisecond_have_no_season_by_the_calendar():
