@@ -1,5 +1,6 @@
 """What a sweep is to do, checked before anything runs."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -18,6 +19,8 @@ from seqjax.strict_json import to_json
 from seqjax.studies.space import FLAGFILE, Range, Space
 from seqjax.tasks import task_named
 from seqjax.training import task_settings
+from seqjax.training.run_directory import RunDirectory
+from seqjax.training.sizing import unlogged
 from seqjax.training.task import Task
 from seqjax.training.task_entry import scored_by, stock_class
 from seqjax.training.task_settings import TASKS, NamedTask
@@ -39,8 +42,8 @@ _MUTABLE_FLAGS = (
 class SweepConfig(Settings):
     search: str | None = setting(
         None,
-        "Grid search, random search, or Optuna's TPE (Bayesian optimisation). Default: grid, or tpe for a "
-        "range or --trials.",
+        "Grid search, random search, or Optuna's TPE (Bayesian optimisation). Default: grid, or tpe if "
+        "there is a range or --trials is smaller than the grid.",
         choices=("grid", "random", "tpe"),
         section=Section.SEARCH,
     )
@@ -58,8 +61,8 @@ class SweepConfig(Settings):
     )
     metric: str | None = setting(
         None,
-        "The validation metric to select by. Default: the task's select_by, or else loss; "
-        "accuracy for a tagger, and bits_per_character if the tokens vary.",
+        "The validation metric to select by. Default: the one that selects each run's best checkpoint, or "
+        "bits_per_character if the tokens vary and --select_by is not given.",
     )
     prune: bool = setting(
         False,
@@ -82,9 +85,13 @@ class Plan:
         settings: Mapping[str, Any],
         vary: Mapping[str, Any],
         config: SweepConfig,
-        former_search: str | None = None,
+        begun: Mapping[str, Any] | None = None,
     ) -> "Plan":
-        """A begun sweep keeps its `former_search` if it can, since the default depends on --trials."""
+        """A sweep keeps the search and the metric of the flags that it has `begun` with, if it can.
+
+        Their defaults depend on --trials and on the data.
+        """
+        former_search, former_metric = (begun["search"], begun["metric"]) if begun else (None, None)
         task, settings = _task_and_flags(given, settings, vary)
         kind = task if isinstance(task, type) else type(task)
         declared = {item.name: item for item in swept_flags(kind)}
@@ -110,7 +117,7 @@ class Plan:
             config = config.or_else(search=former_search)
         config = dataclasses.replace(config, seeds=tuple(dict.fromkeys(config.seeds or [seed]))).or_else(
             search="grid" if space.is_grid and (config.trials or math.inf) >= space.size else "tpe",
-            metric=config.metric or cls(task, fixed, space, config)._default_metric(),
+            metric=config.metric or cls(task, fixed, space, config)._default_metric(former_metric),
         )
         if isinstance(task_settings.default_config(kind), RecurrentConfig):
             for own in flagfiles.values() or [{}]:
@@ -206,7 +213,7 @@ class Plan:
             flags["flagfiles"] = {label: _defining(own) for label, own in self.space.flagfiles.items()}
         return json.loads(to_json(_defining(flags | self.config.as_dict())))
 
-    def _default_metric(self) -> str:
+    def _default_metric(self, former: str | None) -> str:
         kind, stock = self.kind, stock_class(self.kind)
         if given := self.settings.get("select_by"):
             return given
@@ -214,11 +221,16 @@ class Plan:
             return own
         for name in sorted(self.varied & kind.metric_if_varied.keys()):
             return kind.metric_if_varied[name]
-        if own is stock.select_by and stock is not Task:  # A built-in task's may depend on its data.
-            return stock.reported_metrics[0]
-        return (
-            own if isinstance(own, str) else self.task_with(self.settings_at(self.space.corner())).select_by
-        )
+        if isinstance(own, str):
+            return own
+        if former in kind.reported_metrics and own is stock.select_by:
+            return former
+        # First without the varied settings, so that the order of their values does not decide.
+        for settings in (self.settings, self.settings_at(self.space.corner())):
+            with contextlib.suppress(Exception), unlogged():  # The trials will say what is wrong.
+                task = self.task_with(settings)  # Its select_by is empty if the data decides.
+                return task.select_by or task.prepare(RunDirectory.named_by_time(task.command)).select_by
+        return next(iter(kind.reported_metrics), "loss")
 
 
 def swept_flags(cls: type[Task]) -> list[Declaration]:

@@ -169,7 +169,7 @@ def summary(path: Path, metric: str | None = None) -> Summary:
         # A setting that is newer than the run had its default, so the run pools with later seeds.
         stored = stored | {name: value for name, value in defaults.items() if name not in stored}
         free = stored.keys() - defaults.keys()
-        metric = metric or stored.get("select_by") or task.reported_metrics[0]
+        metric = metric or record.get("select_by") or stored.get("select_by") or task.reported_metrics[0]
     left_out = free - {*_SOURCE_SETTINGS} | {"seed"}
     settings = hashable({name: value for name, value in stored.items() if name not in left_out})
     found = Summary(str(path), path, command, settings, FINISHED, metric, record, {})

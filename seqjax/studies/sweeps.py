@@ -64,5 +64,6 @@ def planned(
 ) -> tuple[Plan, RunDirectory]:
     folder = RunDirectory.named_by_time("sweep") if workdir is None else RunDirectory(workdir)
     begun = files.has_runs(folder.path) and files.definition(folder.path)
-    search = begun["flags"]["search"] if begun else None
-    return Plan.of(command, settings, vary, config or SweepConfig(), search), folder
+    return Plan.of(
+        command, settings, vary, config or SweepConfig(), begun["flags"] if begun else None
+    ), folder
