@@ -132,3 +132,12 @@ def test_the_low_pass_reaches_down_to_a_rate_of_8_khz():
 def test_a_dc_offset_changes_nothing():
     samples = np.random.default_rng(0).normal(0, 0.01, 4000)
     np.testing.assert_allclose(*(audio.log_mel(samples + x, 16_000)[2:-2] for x in (0, 0.2)), atol=0.02)
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "NIST"])
+def test_each_format_that_the_error_names_is_read(tmp_path, format):
+    soundfile.write(path := tmp_path / "a", tones(WORDS), 16_000, format=format)
+    assert audio.read_log_mel(path).shape == (73, 64)
+    path.write_text("no sound")
+    with pytest.raises(UsageError, match=format.replace("NIST", "SPHERE")):
+        audio.read_log_mel(path)

@@ -21,7 +21,7 @@ _UNKNOWN_BYTES = 2**31 - 2**24
 
 
 def read_log_mel(path: str | os.PathLike[str]) -> np.ndarray:
-    """The `log_mel` of a WAV or FLAC file, of any sample rate and any channels."""
+    """The `log_mel` of a WAV, FLAC, OGG, MP3, AIFF or SPHERE file, of any sample rate and any channels."""
     with _opened(path) as sound:
         return np.concatenate(list(stream_log_mel(_blocks(sound), sound.samplerate)))
 
@@ -64,4 +64,5 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
                 raise UsageError(f"it is cut short, after {int(sizes[2]):,} of its {int(sizes[1]):,} bytes")
             yield sound
     except soundfile.LibsndfileError as error:
-        raise UsageError(f"it is not a whole WAV or FLAC file ({error.error_string.rstrip('.')})") from error
+        cause = error.error_string.rstrip(".")
+        raise UsageError(f"it is not a whole WAV, FLAC, OGG, MP3, AIFF or SPHERE file ({cause})") from error
