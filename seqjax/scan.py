@@ -135,10 +135,15 @@ def observing(observe: Callable[..., None]) -> Iterator[None]:
 def _checked_flags(name: str, flags: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
     if flags is None:
         return None
-    flags = jnp.asarray(flags, bool)
-    if flags.shape != shape:
-        raise ValueError(f"{name} has shape {flags.shape}; expected {shape}, that of xs without D")
-    return flags
+    array = jnp.asarray(flags, bool)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape}, that of xs without D")
+    # As booleans, an additive mask would be inverted, and segment ids would reset at every step.
+    with contextlib.suppress(jax.errors.TracerArrayConversionError):
+        values = np.zeros(()) if getattr(flags, "dtype", None) == np.bool_ else np.asarray(flags)
+        if (wrong := values[(values < 0) | (values > 1) & (name == "resets")]).size:
+            raise ValueError(f"{name} holds {wrong[0]}; expected true or false at each step")
+    return array
 
 
 def _checked_lengths(lengths: ArrayLike | None, shape: tuple[int, ...], time_axis: int) -> jax.Array | None:

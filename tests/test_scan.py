@@ -252,3 +252,9 @@ jax.config.update("jax_num_cpu_devices", 3)  # Too late, had a backend been star
 print(jax.device_count("cpu"))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3\n"
+
+
+@pytest.mark.parametrize("option", [{"mask": [0, 0, -1e9]}, {"resets": [1, 1, 2]}])
+def test_an_additive_mask_and_segment_ids_are_refused(option):
+    with pytest.raises(ValueError, match="expected true or false"):
+        seqjax.unroll(CELL, problem(CELL).params, jnp.ones((3, 3)), **option)
