@@ -36,6 +36,7 @@ def exporter(reference: Run, padding: jax.Array | None) -> Run:
             and (steps.mask is None or steps.mask is padding)
             and steps.resets is None
             and not options.return_carries
+            and steps.xs.shape[0] > 0
         ):
             return reference(cell, params, carry, steps, options)
 

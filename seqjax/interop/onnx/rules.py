@@ -71,8 +71,13 @@ def _index_of(kind: str) -> Rule:
 
 
 def _select(graph: Graph, out: Any, which: Value, *cases: Value) -> Any:
+    def by_number(which: jax.Array, found: jax.Array, *others: jax.Array) -> jax.Array:
+        for number, other in enumerate(others, 1):
+            found = jnp.where(which == number, other, found)
+        return found
+
     if which.dtype != bool:
-        return graph.call(lambda n, *xs: jnp.select([n == i for i in range(len(xs))], xs), which, *cases)
+        return graph.call(by_number, which, *cases)
     if out.dtype == bool:
         return graph.call(lambda which, no, yes: which & yes | ~which & no, which, *cases)
     return graph.node("Where", which, *cases[::-1])
