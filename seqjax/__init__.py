@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from seqjax.training.config import RecurrentTrainingConfig, TrainingConfig
     from seqjax.training.task import Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GRU",

@@ -167,11 +167,17 @@ def test_the_api_page_lists_every_public_name():
         if module in OPTIONAL.values() and not can_import(module):
             continue
         names = importlib.import_module(module).__all__
-        text = sections[module] + shared * module.startswith("seqjax.tasks.")
+        rows = (line for line in shared.splitlines() if "| [`seqjax." not in line or f"`{module}`" in line)
+        text = sections.get(module) or "\n".join(rows)
         assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    assert {page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in index} == {"README.md"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = (page.parent / path).read_bytes()
