@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -79,6 +79,13 @@ def loss_of(
     return value, Outcome(means, buffers, carry, total)
 
 
+def evaluated(task: "Task", packed: Any, batch: Any) -> Outcome:
+    """Of a batch by itself, with no key."""
+    rows = splits.count_rows(batch)
+    carry = task.initial_carry(task._packing.unpack(*packed)[0], rows)
+    return loss_of(task, packed[0], packed[1], carry, Padded(batch, rows), None)[1]
+
+
 def weighted_rows(
     task: "Task", params: Params, batch: Any, key: Any, weights: Any, extras: Mapping[str, Any]
 ) -> tuple[Any, ...]:
@@ -138,9 +145,7 @@ class Programs(NamedTuple):
     @classmethod
     def of(cls, task: "Task") -> "Programs":
         def metrics(_: None, packed: Any, batch: Any) -> Any:
-            rows = splits.count_rows(batch)
-            carry = task.initial_carry(task._packing.unpack(*packed)[0], rows)
-            outcome = loss_of(task, packed[0], packed[1], carry, Padded(batch, rows), None)[1]
+            outcome = evaluated(task, packed, batch)
             return outcome.metrics, jnp.asarray(outcome.weight)
 
         def predict(_: None, packed: Any, batch: Any) -> Any:
@@ -159,8 +164,13 @@ class Programs(NamedTuple):
 
 
 def mean_metrics(task: "Task", params: Params, state: Any, split: Any) -> Metrics:
+    return mean_of_batches(task, _over_batches(task._programs.metrics, task, params, state, split))
+
+
+def mean_of_batches(task: "Task", found: Iterable[Any]) -> Metrics:
+    """From what `Programs.metrics` gave for each."""
     sums, weights = collections.defaultdict(list), []
-    for metrics, weight in _over_batches(task._programs.metrics, task, params, state, split):
+    for metrics, weight in found:
         weights.append(float(weight))
         for name, value in metrics.items():
             sums[name].append(float(value) * float(weight))

@@ -295,3 +295,32 @@ def test_fine_tuning_knows_the_sources_pictures_and_its_own_answers(tmp_path, ca
             train=media.table(tmp_path / "a.csv", frame.assign(answer="x")),
             **options,
         )
+
+
+class AcrossRows(Brightness):
+    def batch_loss(self, params, batch, key, weights):
+        return 100 + weights @ self.loss(params, batch, key)[0], {"rows": float(len(weights))}
+
+
+class Counting(Brightness):
+    def init_state(self, key):
+        return jnp.zeros(())
+
+    def loss(self, params, batch, key, state):
+        return super().loss(params, batch, key)[0], {"count": state}, state + 1
+
+    def answer(self, params, split, state):
+        return [{"level": str(state)}] * len(split)
+
+
+@pytest.mark.slow
+def test_it_is_scored_by_the_objective_that_trains_it(tmp_path):
+    train, test = greys(tmp_path, range(0, 250, 5)), greys(tmp_path, [51, 204, 102], "test.csv")
+    settings = {"train": train, "test": test, "steps": 3, "learning_rate": 0.1, "batch_size": 2}
+    scores = seqjax.train(AcrossRows(), tmp_path / "across", **settings)["test"]
+    errors = (float(seqjax.load(tmp_path / "across")[1]["gain"]) - 1) * np.array([0.2, 0.8, 0.4])
+    assert scores == pytest.approx({"loss": 100 + np.mean(errors**2), "rows": (2 * 2 + 1) / 3}, 1e-6)
+
+    result = seqjax.train(Counting(), tmp_path / "counting", **settings)
+    assert result["test"]["count"] == result["step"] == 3
+    assert seqjax.load(tmp_path / "counting")[0].trained.predict(test) == ["3.0"] * 3

@@ -21,6 +21,7 @@ from seqjax.tasks.base import BuiltInModel, Plot
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.table.config import Format
 from seqjax.tasks.table.split import Split
+from seqjax.training import objective
 from seqjax.training.signature import default_signature
 
 
@@ -98,12 +99,13 @@ class TrainedModel(BuiltInModel):
             raise UsageError(f"{self.noun} reads a table. Name one like those of training with --input")
         rows = self.task.read_rows(path)
         batch = self.task.split_of(rows.take(np.arange(len(rows)) == 0)).batch(np.arange(1))
-        return ProbeInputs(*recurrent_inputs(lambda: self.task.loss(self.params, batch, None)), [])
+        packed = self.task._packing.pack(self.params, self.state)
+        return ProbeInputs(*recurrent_inputs(lambda: objective.evaluated(self.task, packed, batch)), [])
 
     def _inputs(self, data: Any, settings: Sequence[Settings]) -> Split:
         return self.task.split_of(self.task.read_rows(data, settings, labelled=False))
 
     def _answers(self, split: Split) -> list[dict[str, Any]]:
         cells = {column: split.rows.cells(column) for column in split.rows.inputs}
-        found = enumerate(self.task.answer(self.params, split))
+        found = enumerate(objective.with_state(self.task.answer, self.state)(self.params, split))
         return [{column: each[row] for column, each in cells.items()} | answer for row, answer in found]

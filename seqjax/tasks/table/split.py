@@ -36,10 +36,12 @@ class Split:
             batch |= {name: self.arrays[name].padded(rows, width), f"{name}_lengths": lengths[rows]}
         return batch
 
-    def scoring_batches(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, int, dict[str, int]]]:
+    def scoring_batches(
+        self, rows: np.ndarray, batch_size: int | None = None
+    ) -> Iterator[tuple[np.ndarray, int, dict[str, int]]]:
         """Places in `rows`, how many of them are real, and the widths. They have few shapes to compile."""
-        sizes = self._sizes[rows]
-        for places, real, _ in scoring_batches(sizes, 2**31, steps=_SCORING_STEPS, most_rows=_SCORING_ROWS):
+        steps, most = batch_size * _USUAL_WIDTH if batch_size else _SCORING_STEPS, batch_size or _SCORING_ROWS
+        for places, real, _ in scoring_batches(self._sizes[rows], 2**31, steps=steps, most_rows=most):
             longest = {name: each[rows[places]].max() for name, each in self._lengths.items()}
             yield places, real, {name: int(scoring_width(length)) for name, length in longest.items()}
 

@@ -22,6 +22,7 @@ from seqjax.tasks.table.inference import TrainedModel
 from seqjax.tasks.table.reading import layout_of, read_rows
 from seqjax.tasks.table.rows import Rows
 from seqjax.tasks.table.split import Buckets, Split
+from seqjax.training import objective
 from seqjax.training.evaluation import map_batches
 from seqjax.training.metrics import Metrics
 from seqjax.training.outlines import drawn
@@ -75,7 +76,10 @@ class Task(BuiltInTask):
         raise self._lacks("encode(self, rows)")
 
     def answer(self, params: Params, split: Split) -> list[dict[str, Any]]:
-        """For each row, what `predict` writes: a text under the name of `output`, and any details."""
+        """For each row, what `predict` writes: a text under the name of `output`, and any details.
+
+        With a further parameter `state`, it gets that too.
+        """
         raise self._lacks("answer(self, params, split)")
 
     @property
@@ -125,13 +129,16 @@ class Task(BuiltInTask):
         return [found[place] for place in range(len(rows))]
 
     def evaluate(self, params: Params, state: Any, split: Any) -> Metrics:
-        """By default, the means of what `loss` gives."""
-        found = self.map_rows(self._weighed_loss, params, split)
-        weights = [weight for weight, _ in found]
-        return {
-            name: np.average([float(each[name]) for _, each in found], weights=weights)
-            for name in found[0][1]
-        }
+        """By default, the means of the objective. A loss across rows sees no row twice."""
+        found = map_batches(
+            self._programs.metrics,
+            None,
+            self._packing.pack(params, state),
+            split.scoring_batches(np.arange(len(split)), self.config.batch_size),
+            lambda batch: (split.batch(batch[0][: batch[1]], batch[2]),),
+        )
+        with mixed_precision(self.config.dtype):
+            return objective.mean_of_batches(self, (outputs for _, outputs in found))
 
     def read_rows(self, data: Any, settings: Sequence[Settings] = (), labelled: bool = True) -> Rows:
         """Of tables or data in memory, with the run's columns, unless `settings` name others."""
@@ -169,9 +176,3 @@ class Task(BuiltInTask):
     @functools.cached_property
     def _compiled(self) -> dict[Any, Any]:
         return {}
-
-    def _weighed_loss(self, params: Params, batch: Any) -> Any:
-        found = self.loss(params, batch, None)
-        losses, metrics = found if isinstance(found, tuple) else (found, {})
-        weights = self.row_weights(batch)
-        return np.ones(len(losses)) if weights is None else weights, {"loss": losses} | metrics
