@@ -19,15 +19,18 @@ from seqjax.memory import check_fits, tree_bytes
 from seqjax.scan import unroll
 
 
-def gradient_norms(layer: Layer, params: Params, xs: ArrayLike) -> np.ndarray:
+def gradient_norms(
+    layer: Layer, params: Params, xs: ArrayLike, resets: ArrayLike | None = None
+) -> np.ndarray:
     """How much the last output depends on the input that lies 0, 1, ... T - 1 steps before it.
 
     For each row of `xs` `[B, T, D]`, this is the norm of the gradient of that output's component in a random
     direction. The result is the median of the rows. It is 0 or infinite where float32 gives out.
+    `resets` are as for `unroll`.
     """
     xs = _checked(xs, "[B, T, D]")
     forward = functools.partial(
-        jax.vjp, lambda xs: _one_array("the output", unroll(layer, params, xs)[1])[:, -1], xs
+        jax.vjp, lambda xs: _one_array("the output", unroll(layer, params, xs, resets=resets)[1])[:, -1], xs
     )
     check_fits(tree_bytes(jax.eval_shape(forward)), "the gradient flow", "--distance, or the model's size")
     last, pullback = forward()

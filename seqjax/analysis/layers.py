@@ -77,7 +77,7 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
     else:
         name, dtype = f"a fresh {subject.cell}", subject.dtype
         probe = _fresh(subject, _text(questions, encoding), steps, questions.seed)
-    stack, params, xs, labels = probe
+    (stack, params, xs, labels), resets = probe, probe.resets
     if xs.shape[1] < 2:
         raise UsageError(f"the text gives {xs.shape[1]} tokens; expected at least 2")
     if (questions.layer or 1) > len(stack.layers):
@@ -86,15 +86,19 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
     if questions.gradient_flow:
         if xs.shape[1] < steps:
             _log.info("The input has %d steps, which is less than --distance needs.", xs.shape[1])
+        in_windows = None if resets is None else windows(resets, steps)
         with mixed_precision(dtype):
-            norms = gradient_norms(stack, params, windows(xs, steps))[:steps]
+            norms = gradient_norms(stack, params, windows(xs, steps), in_windows)[:steps]
         save_picture(
             questions.gradient_flow, draw_gradient_norms({name: norms}), "seqjax analyze --gradient_flow"
         )
         results["gradient_flow"] = {"plot": questions.gradient_flow, "norms": norms.tolist()}
     if questions.gates:
+        starts = [] if resets is None else np.flatnonzero(resets[0, : questions.distance]).tolist()
+        documents = filter(len, np.split(xs[0, : questions.distance], starts))
         with mixed_precision(dtype):
-            activity = gate_activity(stack, params, xs[0, : questions.distance], (questions.layer or 0) - 1)
+            parts = [gate_activity(stack, params, each, (questions.layer or 0) - 1) for each in documents]
+        activity = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         save_picture(
             questions.gates,
             draw_gate_activity(activity, labels[: questions.distance]),

@@ -89,12 +89,13 @@ class TrainedModel(BuiltInModel):
         adapted.pop("unknown_share", None)
         return static | counts | {f"dynamic_{name}": value for name, value in adapted.items()}
 
-    def score(self, text: Any, *, end_of_line: bool = True, per_token: bool = False) -> Any:
+    def score(self, text: Any, *, end_of_line: bool | None = None, per_token: bool = False) -> Any:
         """A line's log-probability, in the dict that `seqjax score` writes, or a list of them for many lines.
 
         The keywords are the flags of that command.
         """
         lines = [line.replace("\r\n", "\n").removesuffix("\n") for line in strings_of("the text", text)]
+        end_of_line = self._saw_line_breaks if end_of_line is None else end_of_line
         scores = line_scores.score_lines(self, lines, end_of_line, per_token)
         return scores[0] if isinstance(text, str) else scores
 
@@ -205,16 +206,27 @@ class TrainedModel(BuiltInModel):
             )
         if text is None:
             raise UsageError("give the text to analyse, with --text or --input")
-        ids = self.tokenizer.encode(with_lf_line_ends(text))
-        labels = [*map(self.tokenizer.decode_token, ids.tolist())]
+        parts = self.document_ids(with_lf_line_ends(text))
+        ids, resets = np.concatenate(parts)[None], None
+        labels = [*map(self.tokenizer.decode_token, ids[0].tolist())]
+        if self.documents:  # As in `Inputs`. The end of the last starts nothing to look at.
+            resets = np.isin(np.arange(1, ids.size + 1), np.cumsum([*map(len, filter(len, parts))])[:-1])[
+                None
+            ]
+            ids = np.where(resets, self.tokenizer.start_id, ids)
         if not isinstance(backbone, RecurrentBackbone):
-            return ProbeInputs(*recurrent_inputs(lambda: self.task.predict(self.params, ids[None])), labels)
+            return ProbeInputs(*recurrent_inputs(lambda: self.task.predict(self.params, ids)), labels, resets)
         xs = self.token_vectors()[1][ids]
-        return ProbeInputs(backbone.stack, backbone.weights(self.params["reader"]), xs[None], labels)
+        return ProbeInputs(backbone.stack, backbone.weights(self.params["reader"]), xs, labels, resets)
 
     @property
     def is_masked(self) -> bool:
         return self.config.objective == "masked"
+
+    @functools.cached_property
+    def _saw_line_breaks(self) -> bool:
+        is_known = self.tokenizer.encode("\n")[0] != self.tokenizer.unknown_id
+        return bool(is_known) and self.run.existing_record().get("has_line_breaks", True)
 
     def _neural(self) -> LanguageModel:
         if isinstance(self.model, KneserNey):

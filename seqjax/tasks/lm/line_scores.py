@@ -29,10 +29,10 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreConfig(Settings):
-    end_of_line: bool = setting(
-        True,
+    end_of_line: bool | None = setting(
+        None,
         "Count the line break that ends each line, as whole sentences need. With --noend_of_line a line is "
-        "scored as a prefix.",
+        "scored as a prefix. Default: count it if the training text had line breaks.",
     )
     per_token: bool = setting(False, "Also give each token's text, offsets and log-probability.")
 
