@@ -231,9 +231,9 @@ class BuiltInModel(TrainedModel):
         return Schema(**self.run.existing_record()["schema"])
 
 
-def source_run(config: TrainingConfig, run: RunDirectory, command: str) -> RunDirectory | None:
+def source_run(config: TrainingConfig, run: RunDirectory) -> RunDirectory | None:
     """The run that --init_from names. One that has started needs it no longer, and stands in for it."""
-    started = has_started(run, command)
+    started = has_started(run)
     return None if config.init_from is None else run if started else RunDirectory(config.init_from)
 
 

@@ -35,6 +35,10 @@ _BUFFERS = "_buffers"
 _PLAIN_PATH = re.compile(r"[\w/.-]+", re.ASCII)
 
 
+class OtherModel(UsageError):
+    """A checkpoint's arrays are not those of the model."""
+
+
 class Damaged(UsageError):
     """A checkpoint's files are not what was written."""
 
@@ -107,7 +111,7 @@ class Checkpoints:
         self._check_claim()
         self._root.mkdir(exist_ok=True)
         checksums = {name: _checksum(arrays) for name, arrays in parts.items()}
-        metadata = {"progress": dataclasses.asdict(progress), "checksums": checksums, "has_buffers": True}
+        metadata = {"progress": dataclasses.asdict(progress), "checksums": checksums}
         try:
             with _alone() as context, _plainly(self._root) as root:
                 _write(root / str(progress.step), parts, metadata, context)
@@ -242,7 +246,7 @@ class Checkpoints:
                 self._filled(each, stored, step) for each in (abstract[0], {_BUFFERS: abstract[1]})
             )
             if unused:
-                raise UsageError(
+                raise OtherModel(
                     f"{self._root / str(step)} holds another model, which also has {min(unused)}"
                 )
             return params, buffers[_BUFFERS]
@@ -264,7 +268,7 @@ class Checkpoints:
             if not expected.size or (name not in stored and name.startswith("train_metrics.others.")):
                 return np.zeros(expected.shape, expected.dtype)
             if (array := stored.get(name)) is None or array.shape != expected.shape:
-                raise UsageError(
+                raise OtherModel(
                     f"{self._root / str(step)} holds another model, with no {name} of shape {expected.shape}"
                 )
             return np.array(array, expected.dtype)

@@ -57,7 +57,7 @@ class TrainingConfig(DeviceConfig, PrecisionConfig):
     )
     accumulation_steps: int = setting(
         1,
-        "Gradient accumulation: batches whose gradients are averaged for each step.",
+        "Gradient accumulation: the batches in each step, which count as one large batch.",
         at_least=1,
         at_most=2**16,
         section=Section.TRAINING,

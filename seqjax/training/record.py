@@ -98,6 +98,9 @@ def warn_if_not_reproducible(earlier: dict[str, Any], record: dict[str, Any]) ->
         changes.append("--fsdp has changed")
     if theirs.get("chunk_size") != ours["chunk_size"]:
         changes.append("--chunk_size has changed")
+    is_on_gpu = any(device["platform"] == "gpu" for device in record["devices"])
+    if is_on_gpu and not (ours["deterministic"] and theirs.get("deterministic")):
+        changes.append("steps are not all taken with --deterministic, which a GPU needs")
     for change in changes:
         _log.warning("The run's %s, so results will differ by rounding.", change)
 

@@ -14,7 +14,7 @@ from seqjax.cells.precision import mixed_precision
 from seqjax.errors import Diverged, Interrupted, UsageError, described, disk_full_error
 from seqjax.memory import check_fits
 from seqjax.training import evaluation, starting, task_settings
-from seqjax.training.checkpoints import Checkpoints, Progress
+from seqjax.training.checkpoints import Checkpoints, OtherModel, Progress
 from seqjax.training.collectives import all_gather, check_agreement, on_every_process, on_first_process, rank
 from seqjax.training.curves import draw_curves
 from seqjax.training.devices import determinism_options, find_device, on_device
@@ -25,6 +25,7 @@ from seqjax.training.finished import write_result
 from seqjax.training.loop import check_ending, has_ended, run_steps, validate_start, validation_row
 from seqjax.training.metrics import Metrics, checked_metrics, warn_if_undefined
 from seqjax.training.metrics_log import MetricsLog, logged_rows
+from seqjax.training.migration.optimizers import weighs_batches
 from seqjax.training.parallel import DataParallel
 from seqjax.training.preparing import prepared
 from seqjax.training.profiling import Profiler
@@ -40,7 +41,7 @@ from seqjax.training.signals import deferred_signals
 from seqjax.training.step import TrainState, compiler_options
 from seqjax.training.stepper import Stepper, Traced, trace_task
 from seqjax.training.stopwatch import Stopwatch
-from seqjax.training.stored import check_source
+from seqjax.training.stored import check_source, source_differences
 from seqjax.training.task import Task
 
 _SIZES = ("hidden_size", "num_layers", "embedding_size")
@@ -128,7 +129,8 @@ def _take_steps(
         progress, leaves = on_first_process(start)
         state = parallel.shard_state(jax.tree.unflatten(jax.tree.structure(abstract_state), leaves))
         del leaves  # The host's copy.
-        stepper, schedule = Stepper(task, parallel, traced.roles), schedule_state(config, progress.history)
+        stepper = Stepper(task, parallel, traced.roles, weighs_batches(on_first_process(run.pinned)))
+        schedule = schedule_state(config, progress.history)
         plans = stepper.plans(state, schedule) or traced.plans
         record = on_first_process(
             starting.announce, task, identity, run, abstract_state.params, devices, plans
@@ -220,7 +222,10 @@ def _starting_state(task: Task, init_state: Callable[[], TrainState]) -> TrainSt
 
     state = compute(lambda state: state._replace(optimizer=None) if config.fsdp else state)
     check_source(task)
-    found = task.warm_start(*packing.unpack(state.params, state.buffers))
+    try:
+        found = task.warm_start(*packing.unpack(state.params, state.buffers))
+    except OtherModel as error:
+        raise UsageError(f"{error}{source_differences(task)}") from error
     if not (isinstance(found, tuple) and len(found) == 2):
         raise UsageError(
             f"{type(task).__name__}.warm_start returned {described(found)}; expected (params, state)"

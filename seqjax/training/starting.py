@@ -23,6 +23,7 @@ from seqjax.training.collectives import rank
 from seqjax.training.extending import rewind
 from seqjax.training.finished import restore_assets, stored_result
 from seqjax.training.flagfile import flagfile
+from seqjax.training.metrics import direction
 from seqjax.training.record import (
     Identity,
     check_command,
@@ -104,6 +105,8 @@ def announce(
     _log.info(f"{size:,} parameters, {'sharded over' if config.fsdp and devices[1:] else 'on'} {where}{how}.")
     for note in plan.notes(plans):
         _log.info("%s.", note)
+    if type(task).selection_metric is Task.selection_metric and not direction(task.select_by, task.maximize):
+        _log.info("Selecting the lowest %s; name it in `maximize` if higher is better.", task.select_by)
     if config.chunk_size and not implementation:
         _log.warning("--chunk_size does nothing here, since the model runs no recurrent layer by unroll.")
     if spare := -config.batch_size % len(devices):

@@ -22,9 +22,11 @@ from seqjax.training.roles import NO_ROLES, Roles
 from seqjax.training.schedule_state import ScheduleState, schedule_state
 
 # From the parameters, the buffers, the carry, a batch and a key: a scalar, and then the metrics, the next
-# buffers and the next carry.
+# buffers, the next carry and, unless it is 1, the batch's weight beside the others of its step.
 Loss: TypeAlias = Callable[[Params, Any, Carry, Any, jax.Array], tuple[jax.Array, Any]]
-Sums: TypeAlias = tuple[Any, Params]  # of losses and their metrics, and of gradients
+Sums: TypeAlias = tuple[
+    Any, Params
+]  # of weights, weighted losses and their metrics; and of weighted gradients
 
 _LLVM_LEVEL = "xla_backend_optimization_level"
 
@@ -146,7 +148,9 @@ def make_train_step(
         state, sums = layout.trimmed(state, sums)
         state, sums = _add_gradients(loss_of, config, state, batch, (step + 1) * batches - 1, sums)
         with jax.named_scope("optimizer"):
-            (loss, metrics), grads = optax.tree.scale(1 / batches, sums)
+            (total, loss, metrics), grads = sums
+            if batches > 1:
+                loss, metrics, grads = _scaled(1 / jnp.where(total > 0, total, 1), (loss, metrics, grads))
             grad_norm = optax.tree.norm(grads)
             updates, optimizer_state = optimizer.update(
                 grads, state.optimizer, state.optimized_params, value=loss
@@ -187,7 +191,7 @@ def _add_gradients(
     key = jax.random.fold_in(_keys(config)[1], index)
     with mixed_precision(config.dtype), default_chunk_size(config.chunk_size):
         with jax.named_scope("forward"):
-            loss, backward, (metrics, buffers, carry, *_) = jax.vjp(
+            loss, backward, (metrics, buffers, carry, *rest) = jax.vjp(
                 lambda params: loss_of(stop_frozen(config, params), state.buffers, state.carry, batch, key),
                 state.optimized_params,
                 has_aux=True,
@@ -195,9 +199,16 @@ def _add_gradients(
         with jax.named_scope("backward"):
             (grads,) = backward(jnp.ones_like(loss))
     # JAX's gradient of a complex parameter mirrors the steepest direction.
-    found = (loss, metrics), optax.tree.conj(grads)
+    grads, weight = optax.tree.conj(grads), jnp.asarray(rest[0] if rest else 1, jnp.float32)
+    if config.accumulation_steps > 1:
+        loss, metrics, grads = _scaled(weight, (loss, metrics, grads))
+    found = (weight, loss, metrics), grads
     sums = found if sums is None else optax.tree.add(sums, found)
     return state._replace(carry=carry, buffers=buffers), sums
+
+
+def _scaled(factor: jax.Array, tree: Any) -> Any:
+    return jax.tree.map(lambda x: (factor * x).astype(x.dtype), tree)
 
 
 def _averaged(

@@ -74,13 +74,14 @@ def trace_task(task: Task, pinned: Mapping[str, Any]) -> Traced:
 class Stepper:
     """Each shape of batch is checked against the memory before it runs."""
 
-    def __init__(self, task: Task, parallel: DataParallel, roles: Roles) -> None:
+    def __init__(self, task: Task, parallel: DataParallel, roles: Roles, weighs_batches: bool = True) -> None:
         self._task, self._parallel, self._batches = task, parallel, task.config.accumulation_steps
         self.unit = "examples" if task.count_tokens(0) is None else "tokens"
         self.stopwatch = Stopwatch()
 
         def loss(params: Params, *arguments: Any) -> tuple[jax.Array, Any]:
-            return loss_of(task, parallel.gathered(params), *arguments)
+            value, outcome = loss_of(task, parallel.gathered(params), *arguments)
+            return value, outcome if weighs_batches else outcome._replace(weight=1)
 
         self._train_step = make_train_step(loss, task.config, parallel, roles)
         self._accumulate = make_accumulator(loss, task.config, parallel)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from seqjax.errors import UsageError
 from seqjax.models.cell_outputs import agree
 from seqjax.models.config import RecurrentConfig
+from seqjax.settings import as_flag
 from seqjax.training import task_settings
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.config import TrainingConfig
@@ -61,12 +62,26 @@ def check_source(task: Task) -> None:
             stored_task(source, task)
 
 
-def has_started(run: RunDirectory, command: str) -> bool:
+def source_differences(task: Task) -> str:
+    """A sentence on the settings that may shape the model, and that the run of --init_from has otherwise."""
+    if not task.config.init_from:
+        return ""
+    theirs, ours = (
+        RunDirectory(task.config.init_from).existing_record()["settings"],
+        task_settings.as_dict(task),
+    )
+    shaping = {item.name for item in task_settings.declarations(type(task)) if item.spec.defines_result}
+    shaping -= {item.name for item in TrainingConfig.declarations()}
+    names = (name for name in ours if name in shaping and name in theirs)
+    pairs = ((as_flag(name, theirs[name]), as_flag(name, ours[name])) for name in names)
+    differences = "; ".join(f"{stored}, not {given}" for stored, given in pairs if stored != given)
+    return f". The run of --init_from has {differences}" if differences else ""
+
+
+def has_started(run: RunDirectory) -> bool:
     """Whether the run has weights, and the files that go with them, which are otherwise made again."""
     record = run.record()
-    if record is None or record["command"] != command:
-        return False
-    return bool(Checkpoints(run.path).steps()) and not run.faults(record["assets"])
+    return record is not None and bool(Checkpoints(run.path).steps()) and not run.faults(record["assets"])
 
 
 def _whole_record(run: RunDirectory, command: str) -> dict[str, Any]:

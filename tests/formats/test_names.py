@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.migration import migrate
 from seqjax.training.migration.names import migrated_arrays
 from seqjax.training.run_directory import RunDirectory
 
@@ -38,3 +39,13 @@ def test_a_checkpoint_keeps_its_best_metric():
 def test_a_record_names_its_implementation():
     stored, record = json.loads((LM / "run.json").read_text()), RunDirectory(LM).existing_record()
     assert record["implementation"] == stored["evaluator"] and "evaluator" not in record
+
+
+@pytest.mark.parametrize(
+    ("settings", "pin"),
+    [({"optimizer": "muon"}, "muon_by_name"), ({"accumulation_steps": 2}, "equal_batches")],
+)
+def test_format_1_keeps_its_way_of_stepping(settings, pin):
+    stored = json.loads((LM / "run.json").read_text())
+    assert pin not in migrate(stored)["pinned"]
+    assert migrate(stored | {"settings": stored["settings"] | settings})["pinned"][pin]

@@ -40,8 +40,8 @@ def test_a_run_finds_its_cell_again_and_says_so(cli, folder, text_file, table_fi
     assert f"Importing my_cell, from {folder / 'my_cell.py'}" in log
 
     transfer = "train_classifier", f"--train={table_file}", "--init_from=lm", "--steps=1", "--adversarial=0"
-    assert "Give --nobidirectional" in cli(*transfer)[2]
-    assert cli(*transfer, "--nobidirectional")[0] == 0
+    assert "Give --nobidirectional" in cli(*transfer, "--bidirectional")[2]
+    assert cli(*transfer)[0] == 0
 
     del sys.modules["my_cell"]
     shutil.rmtree(folder)

@@ -6,6 +6,7 @@ import dataclasses
 import gzip
 import importlib
 import json
+import logging
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import seqjax
 from seqjax.errors import UsageError
 from seqjax.models import named_cells
 from seqjax.training.checkpoints import Checkpoints
+from seqjax.training.metrics import direction
 from tests import own_tasks
 from tests.arrays import assert_close
 from tests.own_tasks import Ridge, rows
@@ -458,3 +460,79 @@ def test_a_wrong_task_fails_before_anything_is_written(method, function, message
 def test_wrong_validation_fails_before_the_first_step(members, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         seqjax.train(type("Wrong", (Ridge,), members)(), tmp_path, steps=1, on_log=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("reward mean_return iou mIoU mAP@0.5 mrr ndcg@10 rouge2 rougeL spearman dice top5 macro_f1", 1),
+        ("score log_likelihood neg_mse negative_recall exact-match r2", 1),
+        ("loss dice_loss top5_error return_mae mape wer negative_log_likelihood neg_elbo negative_loss", -1),
+        ("kl brier_score mapped topic gap", 0),
+    ],
+)
+def test_a_metrics_name_gives_its_direction_unless_it_is_declared(names, expected):
+    assert {name: direction(name) for name in names.split()} == dict.fromkeys(names.split(), expected)
+    assert all(direction(name, [name]) == 1 for name in names.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "sign"), [("reward", -1), ("kl", 1)])
+def test_a_usual_name_is_maximised_and_an_unknown_one_is_minimised_aloud(name, sign, tmp_path, caplog):
+    def loss(self, params, batch, key):
+        losses = Ridge.loss(self, params, batch, key)[0]
+        return losses, {name: sign * losses}
+
+    with caplog.at_level(logging.INFO, "seqjax"):
+        task = type("Named", (Ridge,), {"select_by": name, "loss": loss})()
+        assert seqjax.train(task, tmp_path, steps=3, **SGD)["step"] == 3
+    assert (f"Selecting the lowest {name}; name it in `maximize`" in caplog.text) == (name == "kl")
+
+
+@pytest.mark.slow
+def test_init_from_another_size_names_the_settings_that_differ(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Wide(Ridge):
+        width: int = 2
+
+        def init(self, key):
+            return super().init(key) | {"spare": jnp.zeros(self.width)}
+
+    seqjax.train(Wide(width=4), tmp_path / "a", steps=1)
+    with pytest.raises(
+        UsageError, match=r"shape \(2,\). The run of --init_from has --width=4, not --width=2$"
+    ):
+        seqjax.train(Wide(), tmp_path / "b", steps=2, seed=1, init_from=tmp_path / "a")
+
+
+class Parts(own_tasks.Weighted):
+    """Each step has the same twelve rows. Of three batches, the last weighs nothing."""
+
+    def batch(self, index):
+        train, count = rows(12, 0), self.config.accumulation_steps
+        train["y"][8:] = 0
+        return {name: np.split(x, count)[index % count] for name, x in train.items()}
+
+
+@pytest.mark.slow
+def test_accumulated_batches_equal_their_union_whatever_their_rows_weigh(tmp_path):
+    for count in (1, 3):
+        seqjax.train(Parts(), tmp_path / str(count), steps=3, accumulation_steps=count, **SGD)
+    names = "loss", "mae", "grad_norm", "valid_loss"
+    found = (np.array([[row[n] for n in names] for row in logged(tmp_path / run)[1:]]) for run in "13")
+    assert_close(*found, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_that_counted_its_batches_equally_resumes_so(tmp_path):
+    settings = SGD | {"accumulation_steps": 3, "eval_every": 1, "log_every": 1}
+    seqjax.train(Parts(), tmp_path, steps=1, **settings)
+    params, record = seqjax.load(tmp_path)[1], json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(record | {"pinned": {"equal_batches": True}}))
+    seqjax.train(Parts(), tmp_path, steps=2, **settings)
+    task = Parts(config=seqjax.TrainingConfig(accumulation_steps=3))
+    means = [
+        np.average(task.loss(params, batch, None)[0], weights=np.abs(batch["y"]))
+        for batch in map(task.batch, range(2))
+    ]
+    assert logged(tmp_path)[-1]["loss"] == pytest.approx(sum(means) / 3, rel=1e-5)

@@ -50,6 +50,17 @@ def test_a_resumed_run_has_the_same_bits(name, tmp_path, caplog):
 )
 def test_another_implementation_is_a_warning(earlier, is_format_1, warns, caplog):
     now = {"implementation": "fused+scan", "device_count": 1, "settings": {"chunk_size": None}}
+    now["devices"] = [{"platform": "cpu"}]
     pinned = {"former_readers": True} if is_format_1 else {}
     warn_if_not_reproducible(now | {"implementation": earlier, "pinned": pinned}, now)
     assert ("will differ by rounding" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("flags", [(False, False), (False, True), (True, False), (True, True)], ids=str)
+def test_a_resume_on_a_gpu_is_a_warning_unless_both_parts_are_deterministic(platform, flags, caplog):
+    record = {"implementation": "scan", "device_count": 1, "devices": [{"platform": platform}], "pinned": {}}
+    warn_if_not_reproducible(
+        *(record | {"settings": {"chunk_size": None, "deterministic": x}} for x in flags)
+    )
+    assert ("--deterministic" in caplog.text) == (platform == "gpu" and not all(flags))

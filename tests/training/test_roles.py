@@ -214,7 +214,7 @@ def test_a_muon_run_from_before_keeps_its_choice_by_name(tmp_path, text_file, ca
         lm.train(config, tmp_path)
         assert "reader.hidden_1" not in caplog.text
         record = json.loads((tmp_path / "run.json").read_text())
-        del record["settings"]["freeze"]
+        record["pinned"] = {"muon_by_name": True}
         (tmp_path / "run.json").write_text(json.dumps(record))
         for name in ("result.json", "checkpoints"):
             (tmp_path / name).rename(tmp_path / f"{name}.old")

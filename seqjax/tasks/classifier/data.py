@@ -21,6 +21,7 @@ from seqjax.tasks.classifier.preprocessor import Examples, Preprocessor, feature
 from seqjax.tasks.classifier.splits import make_split, read_given
 from seqjax.tasks.lm.config import COMMAND as LM_COMMAND
 from seqjax.tasks.lm.data import TOKENIZER_FILE
+from seqjax.tasks.lm.transfer import takes_second_direction
 from seqjax.training.checkpoints import Checkpoints
 from seqjax.training.migration import rows as migration
 from seqjax.training.reading_once import for_any_width
@@ -44,7 +45,7 @@ _REGULARISERS = ("dropout", "word_dropout", "adversarial")
 @for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
     """No text is held after this."""
-    source, language_model, preprocessor = source_run(config, run, COMMAND), None, None
+    source, language_model, preprocessor = source_run(config, run), None, None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model, source = lm.load(source.path), None
         config = _with_settings_of(language_model, config)
@@ -94,7 +95,7 @@ def _ready_vocabulary(config: Config, run: RunDirectory, source: lm.TrainedModel
         tokenizer = RowTokenizer.load(source.run.path / TOKENIZER_FILE, config.longest_row)
         return tokenizer, source.token_vectors()[1]
     # Another version of the library may merge in another order, so a resume keeps the run's own subwords.
-    stored = has_started(run, COMMAND) and stored_config(run, Config, COMMAND).tokenizer
+    stored = has_started(run) and stored_config(run, Config, COMMAND).tokenizer
     return (
         (stored_tokenizer(run, config, config.longest_row), None)
         if stored == config.tokenizer == "bpe"
@@ -110,7 +111,11 @@ def _with_settings_of(source: lm.TrainedModel, config: Config) -> Config:
     values |= {"lowercase": False, "one_hot": False, "vectors": None, "hub_model": None}
     if config.model == source.config.model == "rnn":
         values |= source.config.layer_settings()
-        values |= {"bidirectional": True} if source.config.objective == "masked" else {}
+        if source.config.objective == "masked":
+            values["bidirectional"] = True
+        elif "bidirectional" not in config._flagged and not takes_second_direction(source):
+            _log.info("The language model's upper layers cannot take in a second direction, so there is one.")
+            values["bidirectional"] = False
     return config.inheriting(str(config.init_from), values)
 
 

@@ -194,7 +194,7 @@ class Config(DataConfig, ModelConfig):
     documents: str | None = setting(
         None,
         "Reset the state between documents, which are files (or the items of a list in memory), lines, or "
-        "paragraphs between empty lines. Default: the text is one stream.",
+        "paragraphs between empty lines. Default: as in any --init_from, or else the text is one stream.",
         choices=tuple(ENDS),
         excludes=("document_separator",),
     )

@@ -30,13 +30,14 @@ TOKENIZER_FILE = "tokenizer.json"
 
 _LONG_TO_SCORE = 10**7
 _MODEL_SETTINGS = ("model", "objective", "order", "tokenizer", "vocab_size", "embedding_size", "tie_output")
+_DOCUMENT_SETTINGS = ("documents", "document_separator")
 
 
 @for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
-    started, as_given = has_started(run, COMMAND), run.pinned().get("every_file", False)
-    tokenizer, endings, files = None, [], []
-    if source := source_run(config, run, COMMAND):
+    started, as_given = has_started(run), run.pinned().get("every_file", False)
+    tokenizer, endings, files, saw_lines = None, [], [], False
+    if source := source_run(config, run):
         theirs = stored_config(source, type(config), COMMAND)
         if "ngram" in (config.model, theirs.model):
             raise UsageError(
@@ -44,7 +45,10 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
             )
         layers, record = theirs.layer_settings(config.attention_window), source.existing_record()
         config = inheriting(config, source, COMMAND, _MODEL_SETTINGS, **layers)
+        if not (config.has_documents or config._flagged & {*_DOCUMENT_SETTINGS}):
+            config = config.inheriting(str(source.path), {n: getattr(theirs, n) for n in _DOCUMENT_SETTINGS})
         tokenizer, files = stored_tokenizer(source, config), record["trained_files"]
+        saw_lines = record.get("has_line_breaks", True)
         endings = [Ending(**each) for each in record["training_endings"][: -1 if started else None]]
     config = config.with_text_defaults("train" in data)
     assert config.tokenizer and config.vocab_size
@@ -79,6 +83,7 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
         "training_endings": [each._asdict() for each in (*endings, ending)],
         "training_fingerprint": [list(each) for each in fingerprint],
         "trained_files": sorted({*files, *whole}),  # that any of them trained on whole
+        "has_line_breaks": saw_lines or _has_line_breaks(tokenizer, tokenized["train"].tokens),
     }
     if documents:
         starts = {name: hashlib.sha256(text.starts.tobytes()).hexdigest() for name, text in given.items()}
@@ -90,6 +95,12 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
 def stored_tokenizer(run: RunDirectory, config: Config) -> Tokenizer:
     assert config.tokenizer
     return Tokenizer.load(config.tokenizer, run.path / TOKENIZER_FILE)
+
+
+def _has_line_breaks(tokenizer: Tokenizer, tokens: np.ndarray) -> bool:
+    """One that only ends the file teaches nothing."""
+    is_break, inner = np.array([b"\n" in each for each in tokenizer.token_bytes()]), tokens[:-1]
+    return any(is_break[inner[first : first + 2**20]].any() for first in range(0, len(inner), 2**20))
 
 
 def _read_texts(config: Config, data: Mapping[str, Any], every_file: bool) -> dict[str, Text]:
@@ -127,9 +138,7 @@ def _split(
 def _check_same_documents(run: RunDirectory, config: Config, sources: dict[str, Source], starts: Any) -> None:
     """A resume compares the settings and the text, and neither shows where its files or items start."""
     record = run.record() or {"settings": {}}
-    if any(
-        record["settings"].get(name) != getattr(config, name) for name in ("documents", "document_separator")
-    ):
+    if any(record["settings"].get(name) != getattr(config, name) for name in _DOCUMENT_SETTINGS):
         return
     for name, theirs in record["documents"]["starts_sha256"].items():
         if starts.get(name, theirs) != theirs and sources[name].sha256 == record["data_sha256"][name]:

@@ -1,5 +1,6 @@
 """Transfer learning: copying a language model's recurrent layers to a model of another task."""
 
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -30,6 +31,14 @@ def with_layers(params: Params, source: TrainedModel, input_scale: float = 1.0) 
         for index, (ours, theirs) in enumerate(pairs)
     ]
     return params | {"recurrent": {"weights": tuple(layers)}}
+
+
+def takes_second_direction(source: TrainedModel) -> bool:
+    """Whether a causal model's upper layers can be given inputs that are twice as wide."""
+    config = source.config
+    if config.block:  # One that is as wide as its input has no place for the projection that it had.
+        return all(2 * below != size for below, size in itertools.pairwise(config.hidden_sizes()))
+    return config.has_standard_cell or len(config.make_cells()) == 1
 
 
 def _taken(take: Callable[..., Params], ours: Params, theirs: Params, input_scale: float) -> Params:

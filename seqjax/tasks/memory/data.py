@@ -21,7 +21,7 @@ from seqjax.training.splits import source_of
 
 @for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
-    if source := source_run(config, run, COMMAND):
+    if source := source_run(config, run):
         config = inheriting(config, source, COMMAND, ("dataset", "vocab_size", "modulus", *LAYER_SETTINGS))
     config = config.with_sizes()
     problem = config.problem

@@ -52,10 +52,10 @@ class Assets(dict[str, bytes]):
 @for_any_width
 def read_data(config: Any, run: RunDirectory, data: Mapping[str, Any], task: "Task") -> tuple[Prepared, Any]:
     task.check_libraries()
-    if source := source_run(config, run, task.command):
+    if source := source_run(config, run):
         config = inheriting(config, source, task.command, (*LAYER_SETTINGS, *task.model_settings))
     # Another version of a library may fit others, so a resume keeps the run's own.
-    owner = source or (run if has_started(run, task.command) else None)
+    owner = source or (run if has_started(run) else None)
     assets = Assets.of(owner) if owner else Assets()
     given = _read_tables(config, data, task, assets.table["columns"] if source else {})
     train: Any = given["train"]

@@ -38,7 +38,7 @@ _MODEL_SETTINGS = (
 
 @for_any_width
 def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Config]:
-    source, language_model = source_run(config, run, COMMAND), None
+    source, language_model = source_run(config, run), None
     if source and source.existing_record()["command"] == LM_COMMAND:
         language_model, source = lm.load(source.path), None
         config = pretrained.adopt_settings(config, language_model)

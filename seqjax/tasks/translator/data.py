@@ -65,14 +65,14 @@ def read_data(config: Config, run: RunDirectory, data: Mapping[str, Any]) -> tup
         if config.select_by != "loss":
             raise UsageError(f"--select_by={config.select_by}: {NO_SACREBLEU}")
         _log.warning("%s. Without it, the run is scored by its loss alone.", NO_SACREBLEU)
-    if source := source_run(config, run, COMMAND):
+    if source := source_run(config, run):
         config = inheriting(config, source, COMMAND, _MODEL_SETTINGS)
     given = read_splits(config.files_by_split(PARALLEL_SETS, data), Pairs.read, config)
     chosen = split_rows(given, run, source, _read_training, noun="sources")
     config, pairs = config.with_text_defaults(), chosen.rows
 
     # Another version of the library may merge subwords in another order, so a resume keeps the run's own.
-    if source := source or (run if has_started(run, COMMAND) else None):
+    if source := source or (run if has_started(run) else None):
         preprocessor = Preprocessor.load(source, stored_config(source, Config, COMMAND).tokenizer)
     else:
         preprocessor = Preprocessor.fit(pairs["train"], config)

@@ -33,11 +33,10 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
             "pinned": {"validates_step_0": False, "former_readers": True},
         }
         record["implementation"] = record.pop("evaluator", None)
-        for part in (rows, series, text, studies):
+        for part in (rows, series, text, studies, optimizers):
             part.from_format_1(record)
-    if record.get("pinned", {}).get("every_file") and studies.read_a_file_twice(record):
-        record["pinned"]["repeats_text"] = True
-    optimizers.pin_muon(record)
+        if record["pinned"].get("every_file") and studies.read_a_file_twice(record):
+            record["pinned"]["repeats_text"] = True
     return record
 
 

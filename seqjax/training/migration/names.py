@@ -26,10 +26,9 @@ def migrated_progress(metadata: dict[str, Any]) -> dict[str, Any]:
 
 def migrated_arrays(arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> dict[str, np.ndarray]:
     """A checkpoint's arrays under today's names. Its checksums are of the stored ones."""
-    if metadata.get("has_buffers"):
+    if not _is_format_1(metadata):
         return arrays
-    if _is_format_1(metadata):
-        arrays = {_array_name(name): array for name, array in arrays.items()}
+    arrays = {_array_name(name): array for name, array in arrays.items()}
     return _renamed(arrays, {name: f"_buffers.state.{name}" for name in _CALIBRATION})
 
 

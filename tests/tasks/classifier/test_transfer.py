@@ -57,3 +57,22 @@ def test_a_model_without_recurrent_layers_takes_the_embedding(finished_run, tabl
 def test_sizes_that_the_language_model_lacks_are_refused(finished_run, table_file, tmp_path):
     with pytest.raises(UsageError, match="To match it, give --hidden_size=16"):
         classifier.train(classifier.Config(train=table_file, init_from=finished_run, hidden_size=5), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "bidirectional"),
+    [
+        ({"cell": "lru", "num_layers": 2}, False),
+        ({"cell": "gru", "block": True, "num_layers": 2, "hidden_size": 8, "last_hidden_size": 16}, False),
+        ({"cell": "lru", "documents": "lines"}, True),
+    ],
+    ids=str,
+)
+def test_the_default_is_one_direction_if_the_layers_take_no_second(
+    settings, bidirectional, table_file, tmp_path
+):
+    lm.train(texts.config(train=table_file, steps=1, **settings), tmp_path / "lm")
+    config = classifier.Config(train=table_file, init_from=tmp_path / "lm", steps=1, adversarial=0)
+    assert classifier.train(config, tmp_path / "run") == classifier.train(config, tmp_path / "run")
+    assert classifier.load(tmp_path / "run").config.bidirectional == bidirectional

@@ -220,3 +220,33 @@ def test_a_run_resumes_only_with_the_same_documents(tmp_path):
 def test_what_cannot_work_is_refused(flags, message, cli, text_file, tmp_path):
     status, _, log = cli("train_lm", f"--train={text_file}", f"--workdir={tmp_path}/run", *flags.split())
     assert status == 2 and message in log and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [((), (None, END)), (("--documents=lines",), ("lines", None)), (("--documents=",), (None, None))],
+    ids=str,
+)
+def test_init_from_brings_the_documents_unless_they_are_given(given, expected, run, cli, tmp_path):
+    (tmp_path / "new.txt").write_text("".join(stories(60, 5, f"{END}\n")))
+    flags = f"--train={tmp_path}/new.txt", f"--init_from={run}", "--steps=1", "--sequence_length=8", *given
+    for _ in range(2):  # The second finds it finished.
+        status, _, log = cli("train_lm", *flags, f"--workdir={tmp_path}/run")
+        assert status == 0, log
+    tuned = lm.load(tmp_path / "run").config
+    assert (tuned.documents, tuned.document_separator) == expected
+
+
+@pytest.mark.slow
+def test_analyze_reads_each_document_alone(run, cli, tmp_path):
+    def analysis(text):
+        flags = f"--gates={tmp_path}/a.png", f"--gradient_flow={tmp_path}/b.png", f"--text={text}"
+        return json.loads(cli("analyze", f"--workdir={run}", *flags)[1])
+
+    def forget(found):
+        return found["gates"]["activity"]["forget"]["mean"]
+
+    both, first, second = map(analysis, [f"the owl {END}\nfog the", f"the owl {END}", "\nfog the"])
+    assert both["gradient_flow"]["norms"] == pytest.approx([*second["gradient_flow"]["norms"], 0, 0, 0], 1e-4)
+    assert forget(both) == pytest.approx((forget(first) + forget(second)) / 2, 1e-6)

@@ -197,3 +197,14 @@ def test_bad_input_is_explained(finished_run, cli, tmp_path, name, content, mess
     path = write(tmp_path / name, content)
     status, output, log = cli("score", f"--workdir={finished_run}", f"--input={path}")
     assert (status, output) == (2, "") and message in log
+
+
+@pytest.mark.parametrize("tokenizer", ["char", "word", "bpe"])
+def test_a_line_break_counts_only_if_training_had_some(tokenizer, tmp_path):
+    text = sentences(200, 0)
+    for train, expected in ((text, True), (text.replace("\n", " ") + "\n", False)):
+        settings, workdir = config(model="ngram", order=2, tokenizer=tokenizer), tmp_path / str(expected)
+        lm.train(settings, workdir, data={"train": train, "valid": "fog fog owl the"})
+        model = lm.load(workdir)
+        assert model.score("the owl") == model.score("the owl", end_of_line=expected)
+        assert model.score("the owl") != model.score("the owl", end_of_line=not expected)
