@@ -14,8 +14,9 @@ import seqjax
 from seqjax import interop
 from seqjax.commands import TRAINING_COMMANDS
 from seqjax.tasks import classifier
+from seqjax.training.migration import FORMAT_VERSION
 from tests.arrays import assert_equal
-from tests.formats.make import INPUTS, KINDS, LAYER
+from tests.formats.make import INPUTS, KINDS, LAYERS
 from tests.marks import slow_but
 from tests.texts import logged, snapshot
 
@@ -40,6 +41,7 @@ def run(request, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield Path(request.param.name)
     sys.modules.pop("stored_cell", None)
+    sys.modules.pop("stored_task", None)
 
 
 def command_of(run):
@@ -47,7 +49,7 @@ def command_of(run):
 
 
 def trust(run):
-    return ["--trust_code"] if run.name == "own_cell" else []
+    return ["--trust_code"] if run.name.startswith("own_") else []
 
 
 def corrected(stored, changes, prefix=""):
@@ -59,12 +61,18 @@ def figures(scores):
     return {name: value for name, value in scores.items() if not name.endswith("_signature")}
 
 
-def test_every_task_has_a_stored_run():
-    records = HERE.glob("*/*/run.json")
-    assert {json.loads(path.read_text())["command"] for path in records} >= set(TRAINING_COMMANDS) - {"train"}
+def test_the_current_format_has_a_stored_run_of_every_kind():
+    assert {run.name for run in RUNS if run.parent.name == str(FORMAT_VERSION)} == KINDS.keys()
+    assert {command.split()[0] for command in KINDS.values()} == TRAINING_COMMANDS.keys()
 
 
-@pytest.mark.parametrize("run", RUNS, indirect=True, ids=str)
+# The quick tests take the oldest format whole. Later ones share its code.
+@pytest.mark.parametrize(
+    "run",
+    slow_but(RUNS, *(run for run in RUNS if run.parent.name == "1"), Path("2/own_task")),
+    indirect=True,
+    ids=str,
+)
 def test_a_stored_run_evaluates_and_predicts_and_is_not_written_to(run, cli):
     before, changes = snapshot(Path()), CORRECTED_EVERYWHERE.get(command_of(run), {})
     status, output, log = cli("evaluate", f"--workdir={run}", f"--test={INPUTS[run.name]}", *trust(run))
@@ -129,11 +137,13 @@ def test_a_run_that_was_stored_under_an_odd_path_opens(run, name):
     assert_equal(seqjax.load(name)[1], expected)
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("*/layer.safetensors")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "path", slow_but(sorted(HERE.glob("*/*.safetensors"))), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
 def test_a_stored_weight_file_gives_its_outputs(path):
     layer, params = interop.load_safetensors(path)
     with np.load(path.with_suffix(".npz")) as arrays:
-        assert layer == LAYER
+        assert layer == LAYERS[path.stem]
         np.testing.assert_allclose(seqjax.unroll(layer, params, arrays["xs"])[1], arrays["ys"], atol=1e-6)
 
 

@@ -1,4 +1,4 @@
-"""A sweep that was stored in format 1 still reports, resumes and grows."""
+"""A sweep that was stored in each format still reports and resumes. One of format 1 also grows."""
 
 import csv
 import io
@@ -14,30 +14,40 @@ from seqjax.training import run
 from tests.formats.make import INPUTS, KINDS, SWEEP
 
 STORED = Path(__file__).parent / "1"
+each_format = pytest.mark.parametrize(
+    "stored", sorted(STORED.parent.glob("[0-9]*")), ids=lambda path: path.name
+)
+
+
+@pytest.fixture
+def stored():
+    return STORED
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
+def folder(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+    return shutil.copytree(stored / "sweep", tmp_path / "sweep")
 
 
 def contents(folder, pattern):
     return {path: path.read_bytes() for path in folder.glob(pattern) if path.is_file()}
 
 
-def test_it_reports_and_is_left_as_it_was(cli, folder):
+@each_format
+def test_it_reports_and_is_left_as_it_was(cli, folder, stored):
     before = contents(folder, "**/*")
-    assert cli("report", "sweep", "--output_format=csv")[:2] == (0, (STORED / "sweep.report.txt").read_text())
+    assert cli("report", "sweep", "--output_format=csv")[:2] == (0, (stored / "sweep.report.txt").read_text())
     assert contents(folder, "**/*") == before
 
 
 @pytest.mark.parametrize("lost", ["result.json", "trials.json", "journal.log"])
-def test_it_resumes_without_training(cli, folder, monkeypatch, lost):
+@each_format
+def test_it_resumes_without_training(cli, folder, stored, monkeypatch, lost):
     monkeypatch.setattr(run, "run_steps", lambda *_, **__: pytest.fail("trained"))
     (folder / lost).unlink()
-    assert cli(*SWEEP.split())[:2] == (0, (STORED / "sweep.output.txt").read_text())
-    assert (folder / "best.cfg").read_text() == (STORED / "sweep/best.cfg").read_text()
+    assert cli(*SWEEP.split())[:2] == (0, (stored / "sweep.output.txt").read_text())
+    assert (folder / "best.cfg").read_text() == (stored / "sweep/best.cfg").read_text()
 
 
 @pytest.mark.slow
