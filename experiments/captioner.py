@@ -111,9 +111,7 @@ class TrainedModel(table.TrainedModel):
     def signature(self) -> Signature:
         """The whole beam search, with the run's settings."""
         example, facts = {"image": self.task.example()["image"]}, {"end_id": self.task.tokenizer.end_id}
-        return Signature(
-            lambda batch: self.task.beam_search(self.params, batch)._asdict(), example, facts=facts
-        )
+        return Signature(lambda batch: self.task.beam_search(self.params, batch), example, facts=facts)
 
     def token_vectors(self) -> tuple[list[str], np.ndarray]:
         return self.task.tokenizer.tokens(), np.asarray(self.params["decoder"]["target_embedding"])

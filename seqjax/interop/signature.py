@@ -30,8 +30,8 @@ class Signature:
     """A model as it is exported.
 
     Attributes:
-      function: from a dict like `inputs` to a dict of outputs. If there is a `carry`, it takes that too, and
-        returns the next one before the outputs.
+      function: from a dict like `inputs` to a dict or a named tuple of outputs. If there is a `carry`, it
+        takes that too, and returns the next one before the outputs.
       inputs: an example batch, by name. Only its shapes and types matter.
       carry: the state that a stream starts from, for one row.
       facts: what else the caller must know, such as a special token. It suits JSON.
@@ -146,9 +146,9 @@ def _trace(signature: Signature, cells: Exporter, free: list[_Free], rows: str =
         if carry:
             before = jax.tree.unflatten(jax.tree.structure(signature.carry), arrays[len(given) :])
             after, found = signature.function(given, before)
-            found = {**found, **named(after, f"next_{_CARRY}")}
         else:
-            found = signature.function(given)
+            after, found = None, signature.function(given)
+        found = (found._asdict() if hasattr(found, "_asdict") else found) | named(after, f"next_{_CARRY}")
         outputs.update({name: jax.ShapeDtypeStruct(jnp.shape(x), x.dtype) for name, x in found.items()})
         return list(found.values())
 

@@ -1,5 +1,6 @@
 """A forecaster as it is exported: from a history to a forecast and its interval, in the data's own units."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -38,13 +39,10 @@ def signature(trained: "TrainedModel") -> Signature:
             return scale(name).encode(found) if is_number else found.reshape(rows, steps, width)
 
         inputs, units = Inputs(*map(window, blank)), scale("targets")
-        found = preprocessor.bounded(trained.as_function()(trained.params, inputs), units)
+        bounded = functools.partial(preprocessor.bounded, units=units, past=inputs.targets)
+        found = bounded(trained.as_function()(trained.params, inputs))
         reach = scoring.widths_of(trained.state, horizon)[None] * scoring.history_scale(inputs.targets)
-        bounds = {
-            "forecast": found,
-            "lower": preprocessor.bounded(found - reach, units),
-            "upper": found + reach,
-        }
+        bounds = {"forecast": found, "lower": bounded(found - reach), "upper": found + reach}
         return {name: units.decode(each) for name, each in bounds.items()}
 
     example = {name: each for name, each in blank.items() if each.size}

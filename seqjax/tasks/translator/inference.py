@@ -17,7 +17,7 @@ from seqjax.data.io.tables import name_of
 from seqjax.data.text import bleu
 from seqjax.data.text.pairs import Pairs, sources_in_memory
 from seqjax.data.text.tokenizer import Tokenizer
-from seqjax.decoding import SearchConfig, decode
+from seqjax.decoding import SearchConfig, SearchResult, decode
 from seqjax.errors import UsageError
 from seqjax.interop import Signature
 from seqjax.layers import Stack
@@ -118,12 +118,12 @@ class TrainedModel(BuiltInModel):
         limits = self.preprocessor.limits(np.arange(MAX_LENGTH + 1), config.max_length)
         options = {"beams": config.beam_size, "length_penalty": config.length_penalty}
 
-        def function(given: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        def function(given: dict[str, jax.Array]) -> SearchResult:
             xs, lengths = given["source"], given["source_lengths"]
             inputs = Inputs(xs if isinstance(source, Tokenizer) else source(xs), lengths)
             memory = self.task.bound(self.params).encode(inputs)
             width, own = self.preprocessor.room(xs.shape[1]), jnp.take(limits, lengths, mode="clip")
-            return decode(self.model, self.params, memory, own, width=width, **options)._asdict()
+            return decode(self.model, self.params, memory, own, width=width, **options)
 
         steps = (
             np.zeros((1, 1), np.int32) if isinstance(source, Tokenizer) else source(source.mean[None, None])
