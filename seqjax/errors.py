@@ -1,11 +1,20 @@
 """Errors that a command reports as a message, without a traceback."""
 
 import errno
+import importlib.util
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _DISK_FULL_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_EXTRAS = {
+    "huggingface_hub": "hub",
+    "jiwer": "speech",
+    "onnx": "onnx",
+    "optuna": "sweep",
+    "sacrebleu": "translate",
+    "soundfile": "speech",
+}
 
 
 class UsageError(ValueError):
@@ -22,6 +31,19 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def require(library: str | Iterable[str], purpose: str) -> None:
+    """Raises unless these optional libraries are installed. Name all that the command needs at once."""
+    names = [library] if isinstance(library, str) else dict.fromkeys(library)
+    if missing := [name for name in names if not importlib.util.find_spec(name)]:
+        raise UsageError(how_to_install(missing, purpose))
+
+
+def how_to_install(libraries: Sequence[str], purpose: str) -> str:
+    extras = [*dict.fromkeys(_EXTRAS[name] for name in libraries if name in _EXTRAS)]
+    source = f" (seqjax's {' and '.join(extras)} extra{'s' * (len(extras) > 1)})" if extras else ""
+    return f"{purpose} needs {' and '.join(libraries)}{source}: pip install {' '.join(libraries)}"
 
 
 def shortened(text: str) -> str:

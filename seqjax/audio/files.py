@@ -11,7 +11,7 @@ import numpy as np
 
 from seqjax.audio.features import check_rate, stream_log_mel
 from seqjax.data.media import FileKind
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, require
 
 MAX_SECONDS = 300
 
@@ -31,7 +31,7 @@ def _check(path: Path) -> None:
         pass
 
 
-RECORDING = FileKind("recording", (".wav", ".flac", ".ogg", ".mp3", ".aiff", ".sph"), _check)
+RECORDING = FileKind("recording", (".wav", ".flac", ".ogg", ".mp3", ".aiff", ".sph"), _check, "soundfile")
 
 
 def _blocks(sound: Any) -> Iterator[np.ndarray]:
@@ -43,10 +43,8 @@ def _blocks(sound: Any) -> Iterator[np.ndarray]:
 
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
-    try:
-        import soundfile
-    except ImportError as error:
-        raise UsageError("reading it needs soundfile, which seqjax's speech extra brings") from error
+    require("soundfile", "Reading a recording")
+    import soundfile
 
     try:
         # Given a name, the library would choose some formats by its suffix.

@@ -35,11 +35,13 @@ def cached_bytes(key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> np.
         return np.asarray(np.memmap(file, np.uint8, "r"))[:size]
 
 
-def cached_file(folder: str, key: Sequence[Any], make: Callable[[], Iterable[bytes]]) -> tuple[BinaryIO, int]:
+def cached_file(
+    folder: str, key: Sequence[Any], make: Callable[[], Iterable[bytes]], refill: bool = False
+) -> tuple[BinaryIO, int]:
     """An open file that starts with the blocks of `make`, and their size.
 
     `key` is everything that they depend on, and must suit JSON. An entry ends in a checksum, so one that was
-    cut short or damaged is made again.
+    cut short or damaged is made again. So is any, with `refill`.
     """
     import filelock
 
@@ -48,7 +50,7 @@ def cached_file(folder: str, key: Sequence[Any], make: Callable[[], Iterable[byt
     lock = filelock.FileLock(path.with_suffix(".lock"), mode=_PRIVATE_FILE)
     try:
         make_private(path.parent)
-        if _is_whole(path):
+        if not refill and _is_whole(path):
             return _opened(path)
         lock.acquire()
     except OSError as error:
@@ -58,7 +60,7 @@ def cached_file(folder: str, key: Sequence[Any], make: Callable[[], Iterable[byt
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
             return _opened(_write(Path(directory) / name, make()))
     try:
-        return _opened(path if _is_whole(path) else _write(path, make()))
+        return _opened(path if not refill and _is_whole(path) else _write(path, make()))
     finally:
         lock.release()
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from seqjax.errors import UsageError
+from seqjax.errors import require as require_library
 
 # It is read, with JSON, in place of any pickle, which could run code.
 WEIGHTS = "model.safetensors"
@@ -22,10 +23,9 @@ def require(model: str, name: str) -> Path:
 def fetch(model: str, name: str) -> Path | None:
     if (folder := Path(model).expanduser()).is_dir():
         return folder / name if (folder / name).is_file() else None
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError as error:
-        raise UsageError(f"--hub_model needs {error.name}, which seqjax's hub extra brings") from error
+    require_library("huggingface_hub", "--hub_model")
+    from huggingface_hub import errors, hf_hub_download
+
     try:
         return Path(hf_hub_download(model, name))
     except errors.RemoteEntryNotFoundError:

@@ -15,6 +15,7 @@ from seqjax.data.batching import LazyRows
 from seqjax.data.cache import cached_file
 
 _SIZE_BYTES = 8
+_ROUNDING = 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,24 +25,29 @@ class FileKind:
     noun: str
     suffixes: tuple[str, ...]  # by which one such file is told from a table
     check: Callable[[Path], object]  # It raises a `UsageError` for what the file's header shows.
+    library: str | None = None  # that reads them, if it is not always installed
 
 
 class StoredArrays:
     """An array for each row, read from disk when it is asked for. They differ only in their first axis.
 
     `make` gives the distinct arrays, and `numbers` says which is each row's. With a `key`, which is all that
-    they depend on, they are cached.
+    they depend on, they are cached. `refill` replaces what the cache has.
     """
 
     def __init__(
-        self, make: Callable[[], Iterable[np.ndarray]], numbers: np.ndarray, key: Sequence[Any] | None
+        self,
+        make: Callable[[], Iterable[np.ndarray]],
+        numbers: np.ndarray,
+        key: Sequence[Any] | None,
+        refill: bool = False,
     ) -> None:
         if key is None:
             file: Any = tempfile.TemporaryFile()  # noqa: SIM115
             size = sum(map(file.write, _blocks(make())))
             file.flush()
         else:
-            file, size = cached_file("media", key, lambda: _blocks(make()))
+            file, size = cached_file("media", key, lambda: _blocks(make()), refill)
         weakref.finalize(self, file.close)
         self._descriptor = file.fileno()
         start = int.from_bytes(self._read(size - _SIZE_BYTES, _SIZE_BYTES))
@@ -57,6 +63,17 @@ class StoredArrays:
     def __getitem__(self, row: int) -> np.ndarray:
         content = self._read(int(self._starts[row]), int(self.lengths[row]) * self._step.nbytes)
         return np.frombuffer(content, self._step.dtype).reshape(-1, *self._step.shape)
+
+    def holds(self, row: int, array: np.ndarray) -> bool:
+        """Up to rounding, in which a network's features differ from one machine to the next."""
+        stored = self[row]
+        if (stored.shape, stored.dtype) != (array.shape, array.dtype):
+            return False
+        if not np.issubdtype(stored.dtype, np.inexact):
+            return stored.tobytes() == array.tobytes()
+        scale = float(np.abs(stored[np.isfinite(stored)]).max(initial=0))
+        share = max(2 * float(np.finfo(stored.dtype).eps), _ROUNDING)
+        return np.allclose(array, stored, share, _ROUNDING * scale, equal_nan=True)
 
     def padded(self, rows: np.ndarray, width: int) -> np.ndarray:
         """These rows as `[len(rows), width, ...]`, with zeros after each one's end."""

@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from seqjax.commands import TRAINING_COMMANDS
-from seqjax.errors import UsageError, described
+from seqjax.errors import UsageError, described, require
 from seqjax.models.config import RecurrentConfig
 from seqjax.models.imports import find_class
 from seqjax.models.named_cells import CELLS, listed_cells
@@ -131,9 +130,8 @@ class Plan:
             and not scored_by(kind)
         ):
             raise UsageError(f"--metric={config.metric}: expected one of {', '.join(kind.reported_metrics)}")
-        needed = kind.metric_needs.get(str(config.metric))
-        if needed and not importlib.util.find_spec(needed):
-            raise UsageError(f"--metric={config.metric} needs a further library: pip install {needed}")
+        needed = [kind.metric_needs.get(str(config.metric)), *kind._libraries(fixed)]
+        require(["optuna", *filter(None, needed)], "This sweep")
         if config.search == "grid" and not space.is_grid:
             raise UsageError("--search=grid needs lists of values, and no range")
         trials = min(

@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from seqjax.errors import UsageError
+from seqjax.errors import require
 from seqjax.studies.space import Range, Space
 from seqjax.studies.trial_store import Entry
 
-try:
-    import optuna
-    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-    from optuna.trial import TrialState
-except ModuleNotFoundError as error:
-    raise UsageError("a sweep needs Optuna, which seqjax's sweep extra brings: pip install optuna") from error
+require("optuna", "A sweep")
+
+import optuna  # noqa: E402
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution  # noqa: E402
+from optuna.trial import TrialState  # noqa: E402
 
 _MAX_REPEATED_DRAWS = 100
 STARTUP_TRIALS = 6

@@ -31,9 +31,9 @@ def sweep(
     that go together, as dicts by name, each of which is laid over `settings`. Until the last trial has ended,
     the result has no "best". Nor has it if the trials cannot be compared: each of its "groups" then has one.
     """
-    from seqjax.studies.worker import work  # Needs Optuna, which a report does not.
-
     plan, folder = planned(command, settings, vary, config, workdir)
+    from seqjax.studies.worker import work  # Needs Optuna, which the plan asks for and a report does not.
+
     files.make(folder)
     with (store := TrialStore(folder)).lock:
         stored = files.definition(folder.path)

@@ -17,7 +17,7 @@ from seqjax.data.batching import LazyRows
 from seqjax.data.datasets.downloads import NamedSet
 from seqjax.data.io.schema import Schema
 from seqjax.data.io.tables import TableSource
-from seqjax.errors import UsageError, described, listed
+from seqjax.errors import UsageError, described, listed, require
 from seqjax.memory import check_fits
 from seqjax.pictures import PICTURE_FILE, check_picture
 from seqjax.settings import Section, Settings, setting
@@ -153,6 +153,14 @@ class BuiltInTask(Task):
         """A baseline has no cell, and must not pass for the default one."""
         return stored if stored.get("model", "rnn") == "rnn" else stored | {"cell": stored["model"]}
 
+    @classmethod
+    def _libraries(cls, settings: Mapping[str, Any]) -> list[str]:
+        """A run keeps what it took from the hub, and --init_from brings that."""
+        model = None if settings.get("init_from") else settings.get("hub_model")
+        needed = [cls.metric_needs.get(settings.get("select_by", ""))]
+        needed += ["huggingface_hub"] if model and not Path(model).expanduser().is_dir() else []
+        return [*filter(None, needed)]
+
     def read_data(self, config: Any, run: RunDirectory, data: Mapping[str, Any]) -> tuple[Prepared, Any]:
         """The data, and `config` with all that it inherits and every default that shapes the model."""
         raise NotImplementedError
@@ -169,6 +177,8 @@ class BuiltInTask(Task):
         return self.model.bind({"params": params}, rngs=None if key is None else {"dropout": key})
 
     def prepare(self, run: RunDirectory) -> Self:
+        settings = self.config.as_dict() | ({"hub_model": None} if has_started(run) else {})
+        require(self._libraries(settings), "This run")
         on_every_process(_check_settings, self.config, run)
         data = {} if self.in_memory is None else self.in_memory
         if not (isinstance(data, Mapping) and data.keys() <= {*SPLITS}):

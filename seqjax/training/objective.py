@@ -1,6 +1,7 @@
 """Calling a task's loss: weighing its rows, handing it its state, and checking what it returns."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import inspect
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from seqjax import plan
 from seqjax.cells.base import Carry, Params
 from seqjax.commands import is_built_in
 from seqjax.errors import UsageError, described, listed
@@ -43,11 +45,30 @@ class Outcome(NamedTuple):
     weight: Any  # of the whole batch, beside others
 
 
+class Override(NamedTuple):
+    """A user's loss, as a built-in task gets it.
+
+    Attributes:
+      call: from a batch, a key and the rows' weights to what `batch_loss` returns. Any keywords replace
+        members of the task for that call.
+      ignores: whether the loss stays the same if this flag has that other value.
+    """
+
+    call: Callable[..., tuple[Any, ...]]
+    ignores: Callable[[str, Any], bool]
+
+
 def loss_of(
-    task: "Task", weights: Params, buffers: Buffers, carry: Carry, padded: Padded, key: jax.Array | None
+    task: "Task",
+    weights: Params,
+    buffers: Buffers,
+    carry: Carry,
+    padded: Padded,
+    key: jax.Array | None,
+    bare: bool = False,
 ) -> tuple[jax.Array, Outcome]:
-    """The scalar to minimise, from a task's packed arrays."""
-    name, is_users = _loss_method(task)
+    """The scalar to minimise, from a task's packed arrays. `bare` adds nothing to a user's method."""
+    name, is_users = loss_method(task)
     method, names = f"{type(task).__name__}.{name}", {**_parameters(getattr(task, name))}
     if is_users and any(each.kind is each.VAR_KEYWORD for each in names.values()):  # It hands them on.
         overridden = (vars(base).get(each) for base in type(task).__mro__ for each in ("loss", "batch_loss"))
@@ -63,13 +84,29 @@ def loss_of(
         # Batch statistics, or a loss across rows, would count the padding.
         (batch, extras), size = _trimmed(batch, extras, padded.rows), padded.rows
     shares, total = _row_weights(task, batch, size, padded.rows)
-    if name == "loss":
-        found = weighted_rows(task, params, batch, key, shares, extras)
-    else:
-        found = _call(task.batch_loss, method, params, batch, key, weights=shares, **extras)
-    value, metrics, *rest = _parts(found, method, extras)
-    if jnp.shape(value):
-        raise UsageError(f"{method} returned {described(value)}; expected one scalar")
+
+    def call(batch: Any, key: Any, shares: Any, **members: Any) -> tuple[Any, ...]:
+        own = copy.copy(task) if members else task
+        vars(own).update(members)
+        if name == "loss":
+            found = weighted_rows(own, params, batch, key, shares, extras)
+        else:
+            found = _call(own.batch_loss, method, params, batch, key, weights=shares, **extras)
+        if jnp.shape((parts := _parts(found, method, extras))[0]):
+            raise UsageError(f"{method} returned {described(parts[0])}; expected one scalar")
+        return parts
+
+    def ignores(flag: str, other: Any) -> bool:
+        if flag not in (known := task._ignored):
+            changed = task._with(dataclasses.replace(task.config, **{flag: other}))
+            known[flag] = program(task, batch, bare=True) == program(changed, batch, bare=True)
+        return known[flag]
+
+    value, metrics, *rest = (
+        task._around_loss(Override(call, ignores), params, batch, key, shares)
+        if is_users and not bare
+        else call(batch, key, shares)
+    )
     means = {each: _mean(x, shares, method, each) for each, x in ({"loss": value} | metrics).items()}
     following = dict(zip(extras, rest, strict=True))
     if "state" in following or buffers.get("others"):  # An NNX module updates its statistics in place.
@@ -77,6 +114,21 @@ def loss_of(
     if "carry" in following:
         carry = _next_carry(following["carry"], extras["carry"], carry, method)
     return value, Outcome(means, buffers, carry, total)
+
+
+def program(task: "Task", batch: Any, bare: bool = False) -> str:
+    """The text of the training loss, on batches of this shape."""
+    rows = splits.count_rows(batch)
+
+    def loss(packed: Any, batch: Any, key: jax.Array) -> Any:
+        carry = task.initial_carry(task._packing.unpack(*packed)[0], rows)
+        return loss_of(task, packed[0], packed[1], carry, Padded(batch, rows), key, bare)
+
+    shapes = jax.eval_shape(lambda: (batch, jax.random.key(0)))
+    if (kind := (bare, *jax.tree.leaves(shapes))) not in task._texts:
+        with plan.recording():  # These plans are not the run's.
+            task._texts[kind] = jax.jit(loss).lower(task._packing.abstract, *shapes).as_text()
+    return task._texts[kind]
 
 
 def evaluated(task: "Task", packed: Any, batch: Any) -> Outcome:
@@ -190,7 +242,7 @@ def _over_batches(program: Callable[..., Any], task: "Task", params: Params, sta
     return (outputs for _, outputs in found)
 
 
-def _loss_method(task: "Task") -> tuple[str, bool]:
+def loss_method(task: "Task") -> tuple[str, bool]:
     """Which to call, and whether it is a user's. Their `loss` goes before a built-in `batch_loss`."""
     owners = {
         name: next(base for base in type(task).__mro__ if name in vars(base))

@@ -53,6 +53,8 @@ class Task:
     trained_class: ClassVar[type[TrainedModel]] = TrainedModel
     max_loss: ClassVar[float] = np.inf
     _loss_in_other_units: ClassVar[tuple[str, ...]] = ()  # metrics that a paper's table can do without
+    _token_noun: ClassVar[str] = "tokens"  # what `count_tokens` counts
+    _may_lack_cell: ClassVar[bool] = False  # whether subclasses get --cell without asking for it
 
     def data(self) -> Mapping[str, Any]:
         """Splits by name: "train", "valid" and any others. Each is a pytree of arrays with the rows first."""
@@ -224,6 +226,25 @@ class Task:
     @classmethod
     def _reported_settings(cls, stored: dict[str, Any]) -> dict[str, Any]:
         return stored
+
+    @classmethod
+    def _libraries(cls, settings: Mapping[str, Any]) -> list[str]:
+        """The optional ones that training with these settings needs."""
+        return []
+
+    def _around_loss(
+        self, own: objective.Override, params: Params, batch: Any, key: jax.Array | None, weights: Any
+    ) -> tuple[Any, ...]:
+        """A subclass's loss, with those of a built-in task's flags that it ignores and that can be added."""
+        return own.call(batch, key, weights)
+
+    @functools.cached_property
+    def _ignored(self) -> dict[str, bool]:
+        return {}
+
+    @functools.cached_property
+    def _texts(self) -> dict[Any, str]:
+        return {}
 
     @functools.cached_property
     def _packing(self) -> Packing:

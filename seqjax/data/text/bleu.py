@@ -9,8 +9,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from seqjax.data.text.pairs import Pairs
+from seqjax.errors import how_to_install, require
 
-NO_SACREBLEU = "BLEU and chrF need sacrebleu, which seqjax's translate extra brings: pip install sacrebleu"
+_PURPOSE = "Scoring by BLEU and chrF"
+NO_SACREBLEU = how_to_install(["sacrebleu"], _PURPOSE)
 
 # How Unicode's names start, for scripts whose spaces, if any, do not mark words as 13a expects.
 _HAN = ("CJK", "IDEOGRAPHIC")
@@ -68,6 +70,7 @@ def bleu_and_chrf(
     translations: Sequence[str], references: Sequence[Sequence[str]], tokenizer: str | None = None
 ) -> dict[str, Any]:
     """Corpus BLEU and chrF, from 0 to 100, and their signatures. Each translation has its own references."""
+    require("sacrebleu", _PURPOSE)
     from sacrebleu.metrics import BLEU, CHRF
 
     tokenizer = tokenizer or suitable_tokenizer(itertools.chain.from_iterable(references))

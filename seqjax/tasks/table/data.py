@@ -51,7 +51,6 @@ class Assets(dict[str, bytes]):
 
 @for_any_width
 def read_data(config: Any, run: RunDirectory, data: Mapping[str, Any], task: "Task") -> tuple[Prepared, Any]:
-    task.check_libraries()
     if source := source_run(config, run):
         config = inheriting(config, source, task.command, (*LAYER_SETTINGS, *task.model_settings))
     # Another version of a library may fit others, so a resume keeps the run's own.

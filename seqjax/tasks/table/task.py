@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -13,7 +12,7 @@ import numpy as np
 from seqjax.cells.base import Params
 from seqjax.cells.precision import mixed_precision
 from seqjax.data.media import FileKind
-from seqjax.errors import UsageError
+from seqjax.errors import require
 from seqjax.settings import Settings
 from seqjax.tasks.base import BuiltInTask, Prepared
 from seqjax.tasks.table.config import Config, Format
@@ -57,7 +56,7 @@ class Task(BuiltInTask):
     default_epochs: ClassVar[float] = 10
     default_batches: ClassVar[tuple[int, int]] = (1000, 10_000)
     default_learning_rate: ClassVar[float] = 0.003
-    trained_class = TrainedModel
+    trained_class, _may_lack_cell = TrainedModel, True
 
     def configure(self, rows: Rows) -> Any:
         """`config`, with the defaults that depend on the training rows."""
@@ -98,9 +97,7 @@ class Task(BuiltInTask):
         return self.preprocessor.table["facts"]
 
     def check_libraries(self) -> None:
-        for metric, library in self.metric_needs.items():
-            if not importlib.util.find_spec(library):
-                raise UsageError(f"the metric {metric} needs a further library: pip install {library}")
+        require(self._libraries({}), "Scoring this task")
 
     def example(self) -> dict[str, np.ndarray]:
         """A batch of made-up rows in the shapes of the training ones, for `init`. It needs no data."""
@@ -142,6 +139,7 @@ class Task(BuiltInTask):
 
     def read_rows(self, data: Any, settings: Sequence[Settings] = (), labelled: bool = True) -> Rows:
         """Of tables or data in memory, with the run's columns, unless `settings` name others."""
+        require(filter(None, (kind.library for kind in self.file_kinds.values())), "Reading these files")
         given = {name: value for each in settings for name, value in each.as_dict().items()}
         return read_rows(data, layout_of(self, given, self.columns, labelled), Format.from_stored(given))
 
@@ -172,6 +170,11 @@ class Task(BuiltInTask):
 
     def rows(self, rows: np.ndarray, width: int) -> Any:
         return self.splits["train"].batch(rows, self.order.widths_of[width])
+
+    @classmethod
+    def _libraries(cls, settings: Mapping[str, Any]) -> list[str]:
+        readers = filter(None, (kind.library for kind in cls.file_kinds.values()))
+        return [*cls.metric_needs.values(), *readers, *super()._libraries(settings)]
 
     @functools.cached_property
     def _compiled(self) -> dict[Any, Any]:
