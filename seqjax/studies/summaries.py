@@ -162,6 +162,8 @@ def summary(path: Path, metric: str | None = None) -> Summary:
     stored = task._reported_settings(stored)
     if entry := record.get("task"):
         free, metric = {*entry["free_settings"]}, metric or entry["select_by"]
+        if "cell" in free:  # Its model has none, and must not pass for the default one.
+            stored, free = stored | {"cell": "none"}, free - {"cell"}
     else:
         defaults = {
             each.name: each.default for each in task_settings.declarations(task) if each.spec.defines_result

@@ -5,6 +5,7 @@ from seqjax.settings import Default
 from seqjax.training import task_settings
 from seqjax.training.finished import stored_files
 from seqjax.training.optimizers import with_fingerprint
+from seqjax.training.overrides import without_idle_flags
 from seqjax.training.record import Identity
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.sizing import sized
@@ -15,7 +16,7 @@ from seqjax.training.task import Task
 def prepared(task: Task, run: RunDirectory) -> tuple[Task, Identity]:
     """Writes nothing in `run`."""
     objects, is_from_flags = task_settings.objects(task), task_settings.is_from_flags(task)
-    given, derived = task_settings.as_dict(task), dict(task.config._derived)
+    config, given, derived = task.config, task_settings.as_dict(task), dict(task.config._derived)
     derived |= {name: None for name, value in given.items() if isinstance(value, Default)}
 
     def prepare(each: Task) -> Task:
@@ -31,7 +32,7 @@ def prepared(task: Task, run: RunDirectory) -> tuple[Task, Identity]:
         derived["hidden_size"] = None  # Even if it was given too, or is the default.
     else:
         task = prepare(task)
-    task = _with_defaults(task) if task.takes_steps else task
+    task = without_idle_flags(_with_defaults(task), config) if task.takes_steps else task
     final = task_settings.as_dict(task)
     derived = {name: value for name, value in given.items() if value != final.get(name, value)} | derived
     return task, Identity(task.sources(), stored_files(task), objects, is_from_flags, derived)

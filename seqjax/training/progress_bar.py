@@ -29,7 +29,7 @@ def labelled(label: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def show_progress(
-    first_step: int, steps: int, shown: Sequence[str]
+    first_step: int, steps: int, shown: Sequence[str], tokens: str = "tokens"
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function to call with each logged row. It shows those validation metrics."""
     from rich.console import Console
@@ -55,7 +55,8 @@ def show_progress(
         nonlocal first_row, last_line
         step, now = row["step"], time.monotonic()
         unit = "tokens" if "tokens_per_second" in row else "examples"
-        figures = f"loss {row['loss']:.4f}  {row[f'{unit}_per_second']:,.0f} {unit}/s"
+        speed = f"{row[f'{unit}_per_second']:,.0f} {tokens if unit == 'tokens' else unit}/s"
+        figures = f"loss {row['loss']:.4f}  {speed}"
         if first_row is None:
             first_row = step, now
         elif step < steps:

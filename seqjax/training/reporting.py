@@ -54,7 +54,9 @@ class Reporter:
         self._log = MetricsLog(self._run, progress.step, progress.last_row)
         stack.callback(self._log.close)
         shown = ["loss", task.select_by, *task.reported_metrics[:2]]
-        self._show = stack.enter_context(show_progress(progress.step, task.config.steps, shown))
+        self._show = stack.enter_context(
+            show_progress(progress.step, task.config.steps, shown, task._token_noun)
+        )
 
     def _report(self, row: Row) -> None:
         self._run.check_claim()

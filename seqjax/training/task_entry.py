@@ -9,6 +9,7 @@ from seqjax.models import imports
 from seqjax.settings import as_flag, declarations_of
 from seqjax.strict_json import to_json
 from seqjax.training import task_settings
+from seqjax.training.overrides import lacks_cell
 from seqjax.training.run_directory import RunDirectory
 from seqjax.training.scored_run import ScoredRun
 from seqjax.training.task import Task
@@ -22,9 +23,10 @@ _MAKE_A_LOSS = _MAKE_FIGURES | {"loss", "batch_loss", "row_weights"}
 def task_entry(task: Task, record: dict[str, Any], objects: list[str]) -> dict[str, Any]:
     declared = [*task_settings.NamedTask.declarations(), *task_settings.declarations(type(task))]
     metrics = dict.fromkeys(["", "loss", task.select_by, *task.reported_metrics])
+    idle = ["cell"] if not record["implementation"] and lacks_cell(task) else []
     return {
         "objects": objects,
-        "free_settings": [item.name for item in declared if not item.spec.defines_result],
+        "free_settings": [item.name for item in declared if not item.spec.defines_result] + idle,
         "bounds": {item.name: item.bounds() for item in declarations_of(type(task)) if item.bounds()},
         **{name: getattr(task, name) for name in ("select_by", "maximize", "reported_metrics")},
         "scored_by": scored_by(type(task)),

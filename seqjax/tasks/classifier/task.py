@@ -31,6 +31,7 @@ from seqjax.tasks.classifier.scoring import RegressionScores, Scores
 from seqjax.tasks.lm.transfer import with_layers
 from seqjax.training.evaluation import map_batches
 from seqjax.training.metrics import Metrics
+from seqjax.training.objective import Override
 from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -280,6 +281,22 @@ class Task(BuiltInTask):
     def _embedding_size(self) -> int:
         pretrained = self.preprocessor.pretrained
         return self.config.embedding_size if pretrained is None else pretrained.shape[1]
+
+    def _around_loss(
+        self, own: Override, params: Params, batch: Any, key: jax.Array | None, weights: Any
+    ) -> tuple[Any, ...]:
+        config = self.config
+        if config.class_weights and own.ignores("class_weights", ()):
+            weights = weights * jnp.take(self.class_weights, batch.labels)
+        if not (config.adversarial and own.ignores("adversarial", config.adversarial / 2)):
+            return own.call(batch, key, weights)
+        found = self._perturbation(params, batch, key)
+
+        def outputs(params: Params, inputs: Inputs, key: Any = None, perturbation: Any = None) -> jax.Array:
+            is_open = perturbation is None and inputs is batch.inputs
+            return self.outputs(params, inputs, key, found if is_open else perturbation)
+
+        return own.call(batch, key, weights, outputs=outputs)
 
     def _network_loss(self, outputs: jax.Array, labels: Any, smoothing: float) -> jax.Array:
         if self.config.regression:

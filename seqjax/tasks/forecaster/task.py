@@ -52,6 +52,7 @@ class Task(BuiltInTask):
     command, trained_class = COMMAND, TrainedModel
     reported_metrics = ("loss", "mse", "mae", "mse_original", "mae_original", "interval_width", "smape")
     read_data = staticmethod(data.read_data)
+    _token_noun = "time steps"
 
     @classmethod
     def comparison_basis(cls, run: Any, metric: str) -> dict[str, Any]:

@@ -123,6 +123,11 @@ class ModelConfig(RecurrentConfig):
         ):
             raise UsageError("--weight_dropout needs recurrent weights, and no layer has any named w_hidden")
 
+    def regularizers(self) -> Regularizers:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Regularizers)}
+        values |= {name: self.dropout or 0.0 for name, value in values.items() if value is None}
+        return Regularizers(**values)
+
     def make_model(self, vocab_size: int) -> LanguageModel:
         masked = self.objective == "masked"
         backbone: RecurrentBackbone | FeedForwardBackbone
@@ -131,15 +136,13 @@ class ModelConfig(RecurrentConfig):
         else:
             layers = [Bidirectional(cell) if masked else cell for cell in self.make_cells()]
             backbone = RecurrentBackbone(self.make_stack(layers), self.implementation)
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Regularizers)}
-        values |= {name: self.dropout or 0.0 for name, value in values.items() if value is None}
         return LanguageModel(
             vocab_size,
             self.embedding_size,
             backbone,
             tie_output=self.tie_output,
             has_mask_token=masked,
-            regularizers=Regularizers(**values),
+            regularizers=self.regularizers(),
             softmax_samples=self.softmax_samples,
             implementation=self.implementation,
             dtype=self.dtype,

@@ -8,12 +8,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from seqjax.cells.base import Carry, Params
 from seqjax.data.batching import LazyRows
 from seqjax.data.text.documents import Documents
 from seqjax.data.text.tokenizer import TokenizedText
 from seqjax.data.text.windows import TrainingBatch, TrainingWindows
+from seqjax.errors import UsageError
 from seqjax.models.language_model import LanguageModel, corrupt
 from seqjax.models.ngram import KneserNey
 from seqjax.tasks.base import BuiltInTask
@@ -24,6 +26,7 @@ from seqjax.tasks.lm.preview import preview
 from seqjax.tasks.lm.speed import generated_tokens_per_second
 from seqjax.training.metrics import Metrics
 from seqjax.training.migration.text import charges_for_unknown
+from seqjax.training.objective import Override
 from seqjax.training.run_directory import RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -40,7 +43,10 @@ class Task(BuiltInTask):
 
     A batch has the token ids `inputs` and `targets`, of shape `[B, T]`. `continues` says whether its rows go
     on from those of the last batch, and `resets` is `None` or true where a document starts. `read_window`
-    heeds both. A masked model's inputs are corrupted in `batch_loss`. Scores are always of cross-entropy.
+    heeds both. Scores are always of cross-entropy.
+
+    A subclass's loss gets masking, output dropout and the penalties through `read_window`, unless it applies
+    them itself. With masking, `targets` and the states are then those of the masked positions alone.
 
     `make_model` may give a `LanguageModel` with another `reader`, or any Flax module with its public methods
     and `vocab_size`.
@@ -135,7 +141,14 @@ class Task(BuiltInTask):
         last, states = model.hidden_states(
             batch.inputs, carry, deterministic=deterministic, resets=batch.resets
         )
-        return None if carry is None else last, states
+        return None if carry is None else last, self._finish(model, states)
+
+    def loss(self, params: Params, batch: Any, key: jax.Array | None, carry: Carry) -> Any:
+        """Each row's nats a token, for a subclass to build on. It holds all the logits."""
+        model = self.bound(params, key)
+        carry, states = self.read_window(model, batch, carry)
+        nats = optax.softmax_cross_entropy_with_integer_labels(model.logits(states), batch.targets)
+        return nats.mean(-1), {}, carry
 
     def batch_loss(
         self, params: Params, batch: Any, key: jax.Array | None, weights: Any, carry: Carry
@@ -143,9 +156,7 @@ class Task(BuiltInTask):
         """The "loss" that is logged leaves the penalties out, so that it compares with validation's."""
         positions = None
         if self.config.objective == "masked":
-            mask_key, key = (jax.random.key(0), None) if key is None else jax.random.split(key)
-            inputs, positions = corrupt(mask_key, batch.inputs, self.config.mask_rate, self.model.vocab_size)
-            batch = batch._replace(inputs=inputs, targets=batch.inputs)
+            batch, key, positions = self._masked(batch, key)
         model = self.bound(params, key)
         carry, states = self.read_window(model, batch, carry)
         loss, penalty = model.training_loss(
@@ -194,6 +205,49 @@ class Task(BuiltInTask):
             name: scoring.from_loss(result[name]["loss"], self.splits[name])
             for name in result.keys() & self.splits
         }
+
+    def _masked(self, batch: TrainingBatch, key: jax.Array | None) -> tuple[TrainingBatch, Any, jax.Array]:
+        """The batch with its inputs corrupted, the key for dropout, and the positions to predict."""
+        mask_key, key = (jax.random.key(0), None) if key is None else jax.random.split(key)
+        tokens: Any = batch.inputs
+        inputs, positions = corrupt(mask_key, tokens, self.config.mask_rate, self.model.vocab_size)
+        return batch._replace(inputs=inputs, targets=tokens), key, positions  # type: ignore[arg-type]
+
+    def _finish(self, model: Any, states: jax.Array) -> jax.Array:
+        """`_around_loss` replaces it."""
+        return states
+
+    def _around_loss(
+        self, own: Override, params: Params, batch: Any, key: jax.Array | None, weights: Any
+    ) -> tuple[Any, ...]:
+        config, positions, penalties = self.config, None, []
+        rates = config.regularizers()
+        for name in ("output_dropout", "activation_penalty", "temporal_penalty"):
+            if (rate := getattr(rates, name)) and not own.ignores(name, rate / 2):
+                rates = dataclasses.replace(rates, **dict[str, Any]({name: 0.0}))
+        if config.objective == "masked" and own.ignores("mask_rate", 1.0 if config.mask_rate < 0.5 else 0.01):
+            batch, key, positions = self._masked(batch, key)
+            batch = batch._replace(targets=jnp.take_along_axis(batch.targets, positions, -1))
+
+        def finish(model: Any, states: jax.Array) -> jax.Array:
+            dropped = states
+            if rates.output_dropout and model.has_rng("dropout"):
+                dropped = rates.drop_features(model.make_rng("dropout"), states, rates.output_dropout)
+            penalties.append(rates.penalty(states, dropped, weights, batch.resets))
+            return dropped if positions is None else jnp.take_along_axis(dropped, positions[..., None], -2)
+
+        try:
+            loss, metrics, *rest = own.call(batch, key, weights, _finish=finish)
+        finally:  # Its other faults have shown in `ignores`.
+            if positions is not None and not penalties:
+                raise UsageError(
+                    f"--objective=masked: the loss of {type(self).__name__} would see its targets. Have it "
+                    "get its states from self.read_window"
+                )
+        if not (penalties and (rates.activation_penalty or rates.temporal_penalty)):
+            return loss, metrics, *rest
+        penalty = sum(penalties) / len(penalties)
+        return loss + penalty, {"loss": loss, "penalty": penalty} | metrics, *rest
 
     def _as_inputs(self, tokens: jax.Array) -> Inputs:
         if self.config.objective != "masked":
