@@ -92,7 +92,8 @@ class ImageConfig(Settings):
             return np.asarray(resnet(pixels[None]))[0].astype(np.float16) if resnet else pixels
 
         key = _CACHE_VERSION, size, stored and hashlib.sha256(stored).hexdigest()
-        return rows.read_files(column, read, key).stacked()
+        # The key holds the weights, and a check would compile the network at each start.
+        return rows.read_files(column, read, key, _recheck=not resnet).stacked()
 
 
 class RegionEncoder(nn.Module):

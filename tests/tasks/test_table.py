@@ -224,7 +224,9 @@ def test_a_file_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
             .tolist()
         )
 
-    assert levels() == levels() == [1, 2, 3, 2] and len(paths) == 4
+    assert levels() == [1, 2, 3, 2] and len(paths) == 4
+    entries = {entry: entry.stat().st_ino for entry in (tmp_path / "cache/media").glob("*[!k]")}
+    assert levels() == [1, 2, 3, 2] and all(entry.stat().st_ino == inode for entry, inode in entries.items())
     stamp = (tmp_path / "2.png").stat()
     Image.new("L", (3, 2), 9).save(tmp_path / "2.png")
     os.utime(tmp_path / "2.png", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
@@ -232,6 +234,36 @@ def test_a_file_is_decoded_once_until_it_changes(tmp_path, monkeypatch):
     for entry in (tmp_path / "cache/media").iterdir():
         entry.write_bytes(entry.read_bytes()[1:])
     assert levels() == [1, 9, 3, 9]
+
+
+def test_the_cache_follows_an_edit_of_the_reading_function(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQJAX_CACHE", str(tmp_path / "cache"))
+    rows = prepared(Brightness, tmp_path, train=greys(tmp_path, range(40))).splits["train"].rows
+    levels, calls = np.array([int(path.stem) for path in rows["image"]]), []
+
+    def helper(path):
+        calls.append(path)
+        return np.full(1, int(path.stem) * gain, np.float32)
+
+    def found(read=helper):
+        calls.clear()
+        return rows.read_files("image", read, "same").stacked()[np.arange(len(rows))][:, 0].tolist()
+
+    for gain, count in [(1, len(rows)), (1, 8), (1 + 2e-7, 8)]:  # noqa: B007
+        assert found() == [*levels] and len(calls) == count
+    gain = 2
+    assert found() == found() == [*2 * levels] and len(calls) == 8
+    assert found(lambda path: helper(path) * (path.stem != "none")) == [*2 * levels]
+    assert found(lambda path: helper(path) * (path.stem != "2")) == [*2 * levels * (levels != 2)]
+
+
+@pytest.mark.slow
+def test_a_model_without_a_cell_refuses_one_and_is_reported_without(tmp_path, cli):
+    train = greys(tmp_path, range(20))
+    with pytest.raises(UsageError, match="--cell=mamba does nothing"):
+        seqjax.train(Brightness(), tmp_path / "run", train=train, cell="mamba")
+    seqjax.train(Brightness(), tmp_path / "run", train=train, steps=2)
+    assert "\nnone," in cli("report", tmp_path / "run", "--by=cell", "--output_format=csv")[1]
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,7 @@ _log = logging.getLogger(__name__)
 _LOW_HALF = np.uint64(2**32 - 1)
 # With more copies among distinct files, there are few possible inputs, and two splits share some by chance.
 _MAX_COPIES_IF_UNIQUE = 0.5
+_RECHECKED_FILES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,23 +87,41 @@ class Rows:
         numbers = pd.factorize(self._content(column))[0]
         return numbers, np.unique(numbers, return_index=True)[1]
 
-    def read_files(self, column: str, read: Callable[[Path], np.ndarray], key: Any) -> StoredArrays:
-        """Each row's `read(path)`. `key` suits JSON, and is all that this depends on besides the file.
+    def read_files(
+        self, column: str, read: Callable[[Path], np.ndarray], key: Any, *, _recheck: bool = True
+    ) -> StoredArrays:
+        """Each row's `read(path)`. `key` suits JSON, and holds the settings that this depends on.
 
-        The arrays are cached on disk, unless the rows are only to be predicted.
+        The arrays are cached on disk, unless the rows are only to be predicted. An edit of `read` shows in
+        its code, and one of what it calls in a few files that are read again.
         """
         (numbers, firsts), paths, kind = self.numbered(column), self[column], self.layout.kinds[column]
+        is_fresh = False
+
+        def read_row(row: int) -> np.ndarray:
+            with naming(self._frame["place"].iloc[row], kind, paths[row]):
+                return read(paths[row])
 
         def make() -> Iterator[np.ndarray]:
-            show = progress(f"Reading the {kind.noun}s of {self.name}", len(firsts))
+            nonlocal is_fresh
+            is_fresh, show = True, progress(f"Reading the {kind.noun}s of {self.name}", len(firsts))
             for done, row in enumerate(firsts):
                 show(done)
-                with naming(self._frame["place"].iloc[row], kind, paths[row]):
-                    array = read(paths[row])
-                yield array
+                yield read_row(row)
 
         content = content_hash(self._content(column).iloc[firsts])
-        return StoredArrays(make, numbers, [kind.noun, key, content] if self.layout.output else None)
+        code = _code_text(getattr(read, "__code__", None))
+        whole_key = [kind.noun, key, content, code] if self.layout.output else None
+        stored = StoredArrays(make, numbers, whole_key)
+        if is_fresh or not (_recheck and len(firsts)):
+            return stored
+        # From the shortest to the longest, since a limit or a padding changes only those.
+        by_length = firsts[np.argsort(stored.lengths[firsts], kind="stable")]
+        sample = np.unique(by_length[np.linspace(0, len(firsts) - 1, _RECHECKED_FILES).astype(int)])
+        if all(stored.holds(row, read_row(row)) for row in sample):
+            return stored
+        _log.info("The cache holds other arrays than the %ss now give, so all are read again.", kind.noun)
+        return StoredArrays(make, numbers, whole_key, refill=True)
 
     @property
     def inputs(self) -> list[str]:
@@ -163,3 +183,10 @@ def naming(where: str, kind: FileKind, path: Path) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or error
         shown = repr(str(path)) if len(str(path)) < 1000 else shortened(str(path))
         raise UsageError(f"{where}: cannot use the {kind.noun} {shown}: {cause}") from error
+
+
+def _code_text(code: Any) -> str:
+    """A function's code or one of its constants, alike in every process and wherever it stands in a file."""
+    if isinstance(code, types.CodeType):
+        return repr([code.co_code, code.co_names, *map(_code_text, code.co_consts)])
+    return repr(sorted(map(repr, code)) if isinstance(code, frozenset) else code)
