@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from seqjax.studies.trial_store import read_entries
 from seqjax.training.run_directory import SWEEP_FILE
 
 _SIGNS = ("run.json", "flags.cfg", "metrics.jsonl", SWEEP_FILE, files.TRIALS_FILE)
+# By the file that marks it: an extended run's copies, and a sweep's trials, which its own records list.
+_OWN = {"run.json": r"steps-\d+(-\d+)?", SWEEP_FILE: r"trial-\d+-seed-\d+"}
 # What JSON of another shape raises where it is used.
 _MALFORMED = (KeyError, TypeError, AttributeError, ValueError, IndexError)
 
@@ -37,14 +40,25 @@ def _under(path: Path) -> Iterator[Summary]:
     try:
         if (path / SWEEP_FILE).exists():
             yield from list(_of_sweep(path))
+            yield from _nested(path)
         elif _has_run(path):
             yield _read(path)
+            yield from _nested(path)
         elif inside := sorted(filter(_may_be_a_run, path.iterdir())):
             yield from (run for each in inside for run in _under(each))
         else:
             raise UsageError(f"{path} holds no run or sweep")
     except (UsageError, OSError, *_MALFORMED) as error:
         yield _unreadable(path, error)
+
+
+def _nested(path: Path) -> Iterator[Summary]:
+    """What was put in the directory of a run or a sweep, at any depth."""
+    for each in sorted(path.iterdir()):
+        if each.name.startswith(".") or each.name == "checkpoints" or each.is_symlink() or not each.is_dir():
+            continue
+        is_own = any((path / name).exists() and re.fullmatch(own, each.name) for name, own in _OWN.items())
+        yield from _under(each) if not is_own and _may_be_a_run(each) else _nested(each)
 
 
 def _has_run(path: Path) -> bool:

@@ -15,6 +15,8 @@ from seqjax.training.migration.results import times_count_compiling
 from seqjax.training.task import Task
 
 _OWN_COLUMNS = (GROUP, "run", "parameters", "runs", "seconds", *SPEEDS, "status", "cause")
+# Of two values, the better is always at an edge.
+_FEWEST_IN_A_SEARCH = 3
 
 
 class RunTable:
@@ -179,14 +181,28 @@ class RunTable:
             for line in [*group, *comparison.unscored]
             if line.values(comparison.by) == best.values(comparison.by)
         ]
+        start = f"In group {self._lines[best]}, with" if self._lines[best] else "With"
         for name in comparison.varied:
             value = best.first.all_settings.get(name)
-            tried = [line.first.all_settings.get(name) for line in rivals]
-            if end := edge(value, tried, best.first.bounds(name)):
+            if end := edge(value, self._tried(best, rivals, name), best.first.bounds(name)):
                 yield (
-                    f"With {row}, the best {as_flag(name, value)} is at the edge of its range: the {end} "
+                    f"{start} {row}, the best {as_flag(name, value)} is at the edge of its range: the {end} "
                     "that was tried."
                 )
+
+    def _tried(self, best: Line, rivals: Sequence[Line], name: str) -> set[Any]:
+        """The values of a setting that was searched: by a sweep, or by runs that differ in nothing else."""
+        if name not in best.first.chosen:
+            return set()
+        if best.first.varied is not None:
+            return {line.first.all_settings.get(name) for line in rivals}
+        others = [each for each in self._comparison.varied if each != name and each in best.first.chosen]
+        tried = {
+            line.first.all_settings.get(name)
+            for line in rivals
+            if line.values(others) == best.values(others) and line.first.chosen <= best.first.chosen
+        }
+        return tried if len(tried) >= _FEWEST_IN_A_SEARCH else set()
 
 
 def _joined(names: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from seqjax.studies import ReportConfig, report, reports
+from seqjax.studies.collecting import collect
 from seqjax.training.run_directory import RunDirectory
 
 STORED = Path(__file__).parents[1] / "formats" / "1"
@@ -282,3 +283,24 @@ def test_a_vector_figure_is_the_same_each_time_and_has_no_type_3_font(sweep, cli
         )
         versions.append((sweep / name).read_bytes())
     assert versions[0] == versions[1] and versions[0].startswith(start) and b"/Type3" not in versions[0]
+
+
+def test_runs_and_sweeps_inside_a_run_are_reported_but_not_its_copies(sweep):
+    outer, trial = sweep.parent / "outer", sweep / "trial-001-seed-0"
+    for name in ("", "steps-20", "steps-20-2", "more/inner"):
+        shutil.copytree(trial, outer / name)
+    shutil.copytree(trial, sweep / "by_hand")
+    shutil.move(sweep, outer)
+    found = [str(run.path.relative_to(outer)) for run in collect([outer])]
+    trials = [f"sweep/trial-{number:03d}-seed-{seed}" for number in range(1, 7) for seed in SEEDS]
+    assert found == [".", "more/inner", *trials, "sweep/by_hand"]
+
+
+def test_runs_made_by_hand_have_an_edge_only_where_they_search(sweep, caplog):
+    (sweep / "sweep.json").unlink()
+    for path in sweep.glob("trial-00[1-3]-*/run.json"):  # The GRU's differ in two settings at once.
+        record = json.loads(path.read_text())
+        record["settings"]["steps"] = {0.001: 40, 0.01: 20, 0.1: 30}[record["settings"]["learning_rate"]]
+        path.write_text(json.dumps(record))
+    rows_of(sweep, by="cell")
+    assert caplog.text.count("at the edge") == 1 and "--cell=lstm, the best --learning_rate" in caplog.text
