@@ -172,6 +172,8 @@ class TrainedModel(BuiltInModel):
         if unended := sum(len(ids) + 1 == limit for ids, limit in zip(found, limits, strict=True)):
             _log.warning(
                 f"{unended:,} translations were stopped at the most tokens that their sources allow."
+                if unended > 1
+                else "1 translation was stopped at the most tokens that its source allows."
             )
         return [
             self.preprocessor.decode(ids) if len(s) else "" for s, ids in zip(sources, found, strict=True)
