@@ -1,6 +1,5 @@
 """A layer, or any `Signature`, as an ONNX or a StableHLO file. Neither needs seqjax to run."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ from seqjax.cells.base import Carry, Params
 from seqjax.cells.inputs import Sizes
 from seqjax.cells.layer import Layer, check_layer
 from seqjax.cells.shapes import check_params
-from seqjax.errors import UsageError
+from seqjax.errors import UsageError, require
 from seqjax.interop.files import input_size_of
-from seqjax.interop.signature import Signature, Traced, named, trace
+from seqjax.interop.signature import Signature, named
+from seqjax.interop.tracing import Traced, as_reference, trace
 from seqjax.scan import unroll
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -50,16 +50,15 @@ def to_stablehlo(
     Path(path).write_bytes(as_stablehlo(_of_layer(layer, params, lengths, input_size))[0])
 
 
-def as_onnx(signature: Signature) -> tuple[bytes, Traced]:
-    if not importlib.util.find_spec("onnx"):
-        raise UsageError("exporting to ONNX needs a further library: pip install onnx")
+def as_onnx(signature: Signature, compares: bool = False) -> tuple[bytes, Traced]:
+    require("onnx", "exporting to ONNX")
     from seqjax.interop.onnx import cells, serialise
 
-    traced, _ = trace(signature, cells.exporter, _check_size)
+    traced, _ = trace(signature, cells.exporter, _check_size, compares)
     return serialise(traced), traced
 
 
-def as_stablehlo(signature: Signature) -> tuple[bytes, Traced]:
+def as_stablehlo(signature: Signature, compares: bool = False) -> tuple[bytes, Traced]:
     def lower(traced: Traced) -> jax.export.Exported:
         def function(inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
             found = jax.core.eval_jaxpr(
@@ -70,7 +69,7 @@ def as_stablehlo(signature: Signature) -> tuple[bytes, Traced]:
         _check_size(traced)
         return jax.export.export(jax.jit(function), platforms=_PLATFORMS)(traced.inputs)
 
-    traced, exported = trace(signature, lambda reference, padding: reference, lower)
+    traced, exported = trace(signature, as_reference, lower, compares)
     return bytes(exported.serialize()), traced
 
 

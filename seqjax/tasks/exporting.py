@@ -12,9 +12,11 @@ import numpy as np
 
 from seqjax import __version__
 from seqjax.cells.precision import mixed_precision
+from seqjax.commands import is_built_in
 from seqjax.errors import UsageError
 from seqjax.interop.exporting import as_onnx, as_stablehlo
-from seqjax.interop.signature import Signature, Traced, named
+from seqjax.interop.signature import named
+from seqjax.interop.tracing import Traced, printable
 from seqjax.strict_json import to_json
 from seqjax.training import task_settings
 from seqjax.training.run_directory import as_archive
@@ -22,21 +24,21 @@ from seqjax.training.trained import TrainedModel
 
 _DESCRIPTION, _CARRY, _WRITER = "export.json", "initial_carry.npz", "seqjax export"
 
-Written = tuple[bytes, dict[str, Any], dict[str, bytes]]  # the model, its description, and further files
+Written = tuple[bytes, dict[str, Any], Mapping[str, str | bytes]]  # a model, facts, and further files
 
 
-def _program(serialise: Callable[[Signature], tuple[bytes, Traced]]) -> Callable[[TrainedModel], Written]:
+def _program(serialise: Callable[..., tuple[bytes, Traced]]) -> Callable[[TrainedModel], Written]:
     def write(trained: TrainedModel) -> Written:
         signature = trained.signature()
         function = mixed_precision(trained.config.dtype)(signature.function)
-        content, traced = serialise(dataclasses.replace(signature, function=function))
+        is_the_users = not is_built_in(type(trained.task))
+        content, traced = serialise(dataclasses.replace(signature, function=function), compares=is_the_users)
         arrays = {"inputs": _described(traced.inputs), "outputs": _described(traced.outputs)}
-        carry = signature.initial_carry
-        return (
-            content,
-            {**arrays, "min_sizes": traced.min_sizes, **signature.facts},
-            {_CARRY: as_archive(carry)} if carry else {},
-        )
+        files = {
+            name: each for name, each in trained.files().items() if name not in trained.files_in_signature
+        }
+        files |= {_CARRY: as_archive(carry)} if (carry := signature.initial_carry) else {}
+        return content, {**arrays, "min_sizes": traced.min_sizes, **signature.facts}, files
 
     return write
 
@@ -47,7 +49,7 @@ def _weights(trained: TrainedModel) -> Written:
     # An Equinox module has options among its leaves.
     leaves = named(trained.params) | named(trained.state, "_state")
     arrays = {name: _plain(x) for name, x in leaves.items() if isinstance(x, jax.Array | np.ndarray)}
-    return safetensors.numpy.save(arrays), {"weights": _described(arrays)}, {}
+    return safetensors.numpy.save(arrays), {"weights": _described(arrays)}, trained.files()
 
 
 FORMATS = {"onnx": _program(as_onnx), "stablehlo": _program(as_stablehlo), "safetensors": _weights}
@@ -69,7 +71,7 @@ def export(trained: TrainedModel, format: str, output: str | os.PathLike[str] | 
         raise UsageError(f"{folder} is the run's own directory. Give another --output")
 
     content, facts, further = FORMATS[format](trained)
-    files: dict[str, str | bytes] = {**trained.files(), **further, model.name: content}
+    files: dict[str, str | bytes] = {**further, model.name: content}
     description = {
         "written_by": _WRITER,
         "seqjax_version": __version__,
@@ -86,10 +88,9 @@ def export(trained: TrainedModel, format: str, output: str | os.PathLike[str] | 
 
 
 def _described(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    def shape(x: Any) -> list[int | str]:
-        return [str(size) if jax.export.is_symbolic_dim(size) else size for size in x.shape]
-
-    return {name: {"shape": shape(x), "dtype": np.dtype(x.dtype).name} for name, x in arrays.items()}
+    return {
+        name: {"shape": printable(x.shape), "dtype": np.dtype(x.dtype).name} for name, x in arrays.items()
+    }
 
 
 def _plain(x: Any) -> np.ndarray:

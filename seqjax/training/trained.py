@@ -39,6 +39,7 @@ class TrainedModel:
     Attributes:
       noun: what messages call it.
       formats: those that `predict` writes, with the default first.
+      files_in_signature: those of `files` whose arrays an exported function holds itself.
     """
 
     task: Any
@@ -49,6 +50,7 @@ class TrainedModel:
 
     noun: ClassVar[str] = "a task of your own"
     formats: ClassVar[tuple[str, ...]] = ("jsonl", "csv", "text")
+    files_in_signature: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def of(cls, task: "Task", run: RunDirectory) -> Self:

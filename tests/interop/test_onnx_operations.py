@@ -41,7 +41,12 @@ FUNCTIONS = {
             x.astype(int),
         ),
     ],
-    "near zero": lambda x, n: [jnp.log1p(small(x)) * 1e9, jnp.expm1(small(x)) * 1e9, jnp.expm1(5 * x)],
+    "near zero": lambda x, n: [
+        jnp.log1p(small(x)) * 1e9,
+        jnp.expm1(small(x)) * 1e9,
+        jnp.expm1(5 * x),
+        jnp.log(jax.nn.sigmoid(x - 30)),
+    ],
     "integers": lambda x, n: [
         n // 3,
         n % 3,
@@ -139,7 +144,7 @@ FUNCTIONS = {
     ],
     "convolutions": lambda x, n: [
         lax.conv_general_dilated(x, TABLE, (2,), [(8, 1)], None, (2,), ("NWC", "WIO", "NWC")),
-        lax.conv_general_dilated(x, TABLE[:, :2, :2], (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 2),
+        lax.conv_general_dilated(x, TABLE[:, :2, :2], (2,), "SAME", None, None, ("NWC", "WIO", "NWC"), 2),
         *(pool(x[..., None], (1, 3), (1, 2), [(0, 0), (1, 1)]) for pool in (nn.max_pool, nn.avg_pool)),
     ],
 }
@@ -173,7 +178,12 @@ def test_onnx_runtime_gives_what_jax_does(name):
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(lax.lgamma, "the operation lgamma"), (lambda x: -x.astype(jnp.bfloat16), "arithmetic in bfloat16")],
+    [
+        (lax.lgamma, "the operation lgamma"),
+        (lambda x: (x > 0) @ (TABLE[0] > 0), "arithmetic in bool"),
+        (lambda x: jnp.where(x > 0, x.astype("int16"), 0), "arithmetic in int16"),
+        (lambda x: -x.astype(jnp.bfloat16), "arithmetic in bfloat16"),
+    ],
 )
 def test_other_operations_are_refused_by_name(function, cause):
     with pytest.raises(seqjax.UsageError, match=cause):

@@ -337,7 +337,7 @@ def test_the_command_writes_the_model_and_what_it_needs_and_no_more(
     assert status == 0 and "input  tokens: int32 [B, T]" in output, log
     folder = Path(f"exports/{classifier_run.name}-onnx")
     names = {path.name for path in folder.iterdir()}
-    assert names == {"model.onnx", "export.json", "tokenizer.json", "labels.json", "encoder.npz"}
+    assert names == {"model.onnx", "export.json", "tokenizer.json", "labels.json"}
     assert not any(str(classifier_run.parent).encode() in path.read_bytes() for path in folder.iterdir())
     assert texts.snapshot(classifier_run) == before
 

@@ -61,6 +61,11 @@ class Flattened(Padded):
         return seqjax.unroll(CELL, params, x)[1].reshape(x.shape[0], 24)
 
 
+class Branching(Padded):
+    def predict(self, params, x):
+        return seqjax.unroll(CELL, params, x[:, 1:] if x.shape[1] % 2 else x)[0]
+
+
 class Counted(Padded):
     def predict(self, params, x):
         return seqjax.unroll(CELL, params, x, jnp.ones((len(x), 4)))[0]
@@ -105,10 +110,18 @@ def test_a_model_that_needs_several_steps_says_how_many(tmp_path):
         )
 
 
-def test_a_length_that_the_code_fixes_stays_fixed(tmp_path, caplog):
-    for each in exports(trained(Flattened, tmp_path)):
+@pytest.mark.parametrize(
+    ("task", "cause"),
+    [(Flattened, "reshapes an array of shape (B, T, 4) to (B, 24)"), (Branching, "takes another branch")],
+)
+def test_a_length_that_the_code_fixes_stays_fixed(task, cause, tmp_path, caplog):
+    x = rows(3, 6)["x"]
+    for each in exports(run := trained(task, tmp_path)):
+        assert_close(
+            standalone.run(each["folder"], {"x": x})["prediction"], task().predict(seqjax.load(run)[1], x)
+        )
         assert shapes(each["inputs"]) == {"x": ["B", 6, 2]}
-    assert "Axis 1 of x is fixed at 6: it reshapes an array of shape (B, T, 4) to (B, 24)" in caplog.text
+    assert f"Axis 1 of x is fixed at 6: it {cause}" in caplog.text
 
 
 def test_code_that_needs_the_batch_size_is_named(tmp_path):

@@ -8,7 +8,7 @@ from seqjax import __version__
 from seqjax.errors import UsageError
 from seqjax.interop.onnx import indexing, loops, rules
 from seqjax.interop.onnx.graph import OPSET, Graph
-from seqjax.interop.signature import Traced
+from seqjax.interop.tracing import Traced
 
 _IR_VERSION = 8  # The oldest that has the operator set, so that old runtimes open the file.
 

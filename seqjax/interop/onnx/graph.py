@@ -12,6 +12,8 @@ import onnx
 from jax.extend.core import Primitive
 from onnx import helper
 
+from seqjax.interop.tracing import printable
+
 OPSET = 18
 # A constant is not computed ahead if that would make the file larger by more elements than this.
 _MAX_GROWTH = 4096
@@ -198,7 +200,4 @@ def _emit(graph: Graph, _: Any, *operands: Value, kind: str, results: Any, attri
 
 
 def _declared(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:
-    def shape(x: Tensor) -> list[int | str]:
-        return [str(size) if jax.export.is_symbolic_dim(size) else size for size in x.shape]
-
-    return [helper.make_tensor_value_info(x.name, onnx_type(x.dtype), shape(x)) for x in tensors]
+    return [helper.make_tensor_value_info(x.name, onnx_type(x.dtype), printable(x.shape)) for x in tensors]

@@ -21,7 +21,6 @@ _ELEMENTWISE = {
     name: name.capitalize() for name in f"{_SAME_NAME} sign sin sinh sqrt sub tan tanh".split()
 } | {
     "add_any": "Add",
-    "logistic": "Sigmoid",
     "eq": "Equal",
     "lt": "Less",
     "le": "LessOrEqual",
@@ -40,11 +39,15 @@ def on_numbers(
     graph: Graph, out: Any, kind: str, *operands: Value, further: Any = (), **attributes: Any
 ) -> str:
     """An operator that takes no booleans. Those of `operands` go through it as integers."""
-    if wrong := [x.dtype for x in operands if x.dtype not in _ARITHMETIC_TYPES]:
-        raise Unsupported(f"arithmetic in {wrong[0]}")
+    _check_arithmetic(*operands)
     numbers = [graph.cast(x, np.int32) if x.dtype == bool else x for x in operands]
     found = graph.node(kind, *numbers, *further, **attributes)
     return graph.cast(found, bool) if operands[0].dtype == out.dtype == bool else found
+
+
+def _check_arithmetic(*arrays: Any, types: Any = _ARITHMETIC_TYPES) -> None:
+    if wrong := [x.dtype for x in arrays if x.dtype not in types]:
+        raise Unsupported(f"arithmetic in {wrong[0]}")
 
 
 def _elementwise(kind: str, **attributes: Any) -> Rule:
@@ -80,6 +83,7 @@ def _select(graph: Graph, out: Any, which: Value, *cases: Value) -> Any:
         return graph.call(by_number, which, *cases)
     if out.dtype == bool:
         return graph.call(lambda which, no, yes: which & yes | ~which & no, which, *cases)
+    _check_arithmetic(out)
     return graph.node("Where", which, *cases[::-1])
 
 
@@ -91,6 +95,7 @@ def _product(
             return graph.cast(graph.cast(x, jnp.bfloat16), out.dtype)
         return x if x.dtype == out.dtype else graph.cast(x, out.dtype)
 
+    _check_arithmetic(out, types=(np.float32, np.int32))
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     if len(b.shape) == 2 and a_summed == (len(a.shape) - 1,) and not a_batch:
         return graph.node(
@@ -118,11 +123,10 @@ def _convolution(
     ]
     if is_rounded(params["precision"], out.dtype):
         operands = [graph.cast(graph.cast(a, jnp.bfloat16), out.dtype) for a in operands]
-    options = {
-        "strides": params["window_strides"],
-        "dilations": params["rhs_dilation"],
-        "pads": _pads(padding),
-    }
+    _check_arithmetic(x, types=[np.float32])
+    # Unlike the operator's own padding, this may depend on the length.
+    operands[0] = graph.node("Pad", operands[0], graph.sizes(_pads([(0, 0), (0, 0), *padding])))
+    options = {"strides": params["window_strides"], "dilations": params["rhs_dilation"]}
     found = graph.node("Conv", *operands, group=params["feature_group_count"], **options)
     return graph.node("Transpose", found, perm=np.argsort(dimension_numbers.out_spec).tolist())
 
@@ -205,6 +209,8 @@ RULES: dict[str, Rule] = {
     ),
     "rem": _elementwise("Mod", fmod=1),
     "ne": in_jax(lambda a, b: ~(a == b)),
+    # ONNX Runtime's own rounds its lower tail to 0, which has no logarithm.
+    "logistic": in_jax(lambda x, **_: 1 / (1 + jnp.exp(-x))),
     "square": in_jax(lambda x: x * x),
     "integer_pow": in_jax(_integer_power),
     "rsqrt": in_jax(lambda x, **_: 1 / jnp.sqrt(x)),
@@ -213,7 +219,7 @@ RULES: dict[str, Rule] = {
     "expm1": in_jax(
         lambda x, **_: jnp.where(jnp.abs(x) < 1, jnp.tanh(x / 2) * (jnp.exp(x) + 1), jnp.exp(x) - 1)
     ),
-    "erfc": in_jax(lambda x: 1 - jax.lax.erf(x)),
+    "erfc": in_jax(lambda x, **_: 1 - jax.lax.erf(x)),
     "is_finite": in_jax(lambda x: jnp.abs(x) < jnp.inf),
     "clamp": in_jax(lambda low, x, high: jnp.clip(x, low, high)),
     "round": _round,

@@ -28,7 +28,7 @@ from seqjax.pictures import PICTURE_FILE, check_picture, save_picture
 from seqjax.settings import Settings, setting
 from seqjax.spreadsheets import as_text
 from seqjax.tasks.base import BuiltInModel
-from seqjax.tasks.classifier.preprocessor import Examples
+from seqjax.tasks.classifier.preprocessor import ARRAYS_FILE, Examples
 from seqjax.tasks.classifier.signature import signature
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.training.metrics import Metrics
@@ -65,6 +65,7 @@ class Kept(Settings):
 
 class TrainedModel(BuiltInModel):
     noun, formats = "a classifier", ("csv", "jsonl")
+    files_in_signature = (ARRAYS_FILE,)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from seqjax.training.run_directory import RunDirectory, as_archive
 TOKENIZER_FILE = "tokenizer.json"
 _LABELS_FILE = "labels.json"
 _CATEGORIES_FILE = "categories.json"
-_ARRAYS_FILE = "encoder.npz"
+ARRAYS_FILE = "encoder.npz"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,7 +120,7 @@ class Preprocessor:
             arrays[name] = None if scale is None else np.stack([scale.mean, scale.std])
         files: dict[str, str | bytes] = {
             _LABELS_FILE: json.dumps(self.labels, ensure_ascii=False),
-            _ARRAYS_FILE: as_archive(arrays),
+            ARRAYS_FILE: as_archive(arrays),
         }
         if self.categories:
             files[_CATEGORIES_FILE] = json.dumps(self.categories, ensure_ascii=False)
@@ -130,7 +130,7 @@ class Preprocessor:
 
     @classmethod
     def load(cls, run: RunDirectory, config: Config) -> Self:
-        arrays = run.read_arrays(_ARRAYS_FILE)
+        arrays = run.read_arrays(ARRAYS_FILE)
         max_length = config.max_length or int(arrays["max_length"])
         scales = {
             name: Standardiser(*arrays[name]) for name in ("step_scale", "number_scale") if name in arrays

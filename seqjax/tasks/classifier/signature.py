@@ -27,7 +27,9 @@ def signature(trained: "TrainedModel") -> Signature:
         if width := trained.task.fixed_width:
             xs = jnp.take(xs, np.arange(width), axis=1, mode="clip")
         is_real = jnp.arange(xs.shape[1])[None] < lengths[:, None]
-        inputs = Inputs(lengths, categories=given.get("categories"))
+        inputs = Inputs(lengths)
+        if count := len(preprocessor.categories):
+            inputs = inputs._replace(categories=given["categories"].reshape(xs.shape[0], count))
         if scale:
             inputs = inputs._replace(vectors=jnp.where(is_real[..., None], scale(xs), 0))
         else:

@@ -22,6 +22,7 @@ from seqjax.models.tagger import Inputs, Tagger
 from seqjax.tasks.base import BuiltInModel, File, as_sources
 from seqjax.tasks.splitting import stored_split_keys
 from seqjax.tasks.tagger.data import encode_held_out
+from seqjax.tasks.tagger.preprocessor import VECTORS_FILE
 from seqjax.tasks.tagger.signature import signature
 from seqjax.training.metrics import Metrics
 
@@ -33,6 +34,7 @@ _PREDICT_BATCH_SIZE = 2048
 
 class TrainedModel(BuiltInModel):
     noun, formats = "a tagger", ("text",)
+    files_in_signature = (VECTORS_FILE,)
 
     @property
     def labels(self) -> tuple[str, ...]:

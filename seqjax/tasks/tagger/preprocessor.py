@@ -20,7 +20,7 @@ from seqjax.tasks.tagger.config import Config
 from seqjax.training.run_directory import RunDirectory, as_archive
 
 _WORDS_FILE, _CHARACTERS_FILE, _LABELS_FILE = "tokenizer.json", "characters.json", "labels.json"
-_VECTOR_WORDS_FILE, _VECTORS_FILE = "vector_words.json", "vectors.npz"
+_VECTOR_WORDS_FILE, VECTORS_FILE = "vector_words.json", "vectors.npz"
 _MAX_CHARACTERS = 10_000
 # A batch has room for this many characters for each step of its width.
 _CHARACTERS_PER_STEP = 8
@@ -108,7 +108,7 @@ class Preprocessor:
         }
         if self.vector_words:
             files[_VECTOR_WORDS_FILE] = _as_json(self.vector_words)
-            files[_VECTORS_FILE] = as_archive({"vectors": self.vectors})
+            files[VECTORS_FILE] = as_archive({"vectors": self.vectors})
         return files
 
     @classmethod
@@ -117,7 +117,7 @@ class Preprocessor:
         preprocessor = cls(tuple(run.read_json(_LABELS_FILE)), words, characters, _word_length(config))
         if not (run.path / _VECTOR_WORDS_FILE).exists():
             return preprocessor
-        vector_words, vectors = _load_ids(run, _VECTOR_WORDS_FILE), run.read_arrays(_VECTORS_FILE)
+        vector_words, vectors = _load_ids(run, _VECTOR_WORDS_FILE), run.read_arrays(VECTORS_FILE)
         return dataclasses.replace(preprocessor, vector_words=vector_words, vectors=vectors["vectors"])
 
     def _letters(self, word: str) -> list[int]:
