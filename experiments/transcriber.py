@@ -132,9 +132,8 @@ class TrainedModel(table.TrainedModel):
     def signature(self) -> Signature:
         def function(batch: Any, carry: Any = None) -> Any:
             after, (logits, steps) = self.task.advance(self.params, batch, carry)
-            return (
-                (after, {"logits": logits, "steps": steps}) if carry else {"logits": logits, "steps": steps}
-            )
+            outputs = {"logits": logits, "steps": steps}
+            return (after, outputs) if carry else outputs
 
         example = {"frames": np.zeros((1, 1, audio.MEL_BANDS)), "frames_lengths": np.ones(1, int)}
         return Signature(function, example, self._start, {"blank_id": self.task.tokenizer.end_id})
@@ -155,12 +154,11 @@ class TrainedModel(table.TrainedModel):
 
     @property
     def _start(self) -> Any:
+        """The carry that a stream starts from."""
+        if not self.model.stack.is_causal:
+            return None
         layers = self.model.stack.initial_carry(self.params["recurrent"]["weights"], (1,))
-        return (
-            {"level": np.full(1, -np.inf, np.float32), "layers": layers}
-            if self.model.stack.is_causal
-            else None
-        )
+        return {"level": np.full(1, -np.inf, np.float32), "layers": layers}
 
     @functools.cached_property
     def _advance(self) -> Any:

@@ -77,7 +77,7 @@ def analyze_layers(subject: str | RecurrentConfig, questions: Questions, encodin
     else:
         name, dtype = f"a fresh {subject.cell}", subject.dtype
         probe = _fresh(subject, _text(questions, encoding), steps, questions.seed)
-    (stack, params, xs, labels), resets = probe, probe.resets
+    stack, params, xs, labels, resets = probe
     if xs.shape[1] < 2:
         raise UsageError(f"the text gives {xs.shape[1]} tokens; expected at least 2")
     if (questions.layer or 1) > len(stack.layers):

@@ -15,6 +15,7 @@ from seqjax.cells.base import Params
 from seqjax.cells.inputs import Sizes
 from seqjax.cells.layer import check_layer
 from seqjax.cells.shapes import check_params
+from seqjax.interop.signature import named
 from seqjax.layers import BY_NAME, Bidirectional, Block, CausalConv, Layer, Stack
 
 _FORMAT_VERSION = 1
@@ -35,7 +36,7 @@ def save_safetensors(
     check_layer("layer", layer)
     input_size = input_size_of(layer, params) if input_size is None else input_size
     check_params(layer, params, "inputs", input_size)
-    arrays = {_name(key): np.array(leaf, order="C") for key, leaf in jax.tree.leaves_with_path(params)}
+    arrays = {name: np.array(leaf, order="C") for name, leaf in named(params).items()}
     header = {"format_version": _FORMAT_VERSION, "input_size": input_size, "layer": _describe(layer)}
     Path(path).write_bytes(safetensors.numpy.save(arrays, {"seqjax": json.dumps(header, default=repr)}))
 
@@ -59,7 +60,7 @@ def load_safetensors(path: str | os.PathLike[str], layer: Layer | None = None) -
         raise ValueError(f"{path} has format version {header['format_version']}. Upgrade seqjax")
     chosen = _rebuild(header["layer"], path) if layer is None else layer
     abstract_params = jax.eval_shape(lambda: chosen.init(jax.random.key(0), header["input_size"]))
-    names = [_name(key) for key, _ in jax.tree.leaves_with_path(abstract_params)]
+    names = list(named(abstract_params))
     if set(names) != set(arrays):
         raise ValueError(f"{path} holds the arrays {sorted(arrays)}; expected {sorted(names)}, for {chosen}")
     params = jax.tree.unflatten(
@@ -84,10 +85,6 @@ def input_size_of(layer: Layer, params: Params) -> int:
         f"params has arrays of shapes {shapes}; expected what init gives for {layer}. "
         "If it takes a dict of inputs, give their sizes as input_size"
     )
-
-
-def _name(key_path: Any) -> str:
-    return jax.tree_util.keystr(key_path, simple=True, separator=".")
 
 
 def _describe(value: Any) -> Any:

@@ -64,6 +64,5 @@ def planned(
 ) -> tuple[Plan, RunDirectory]:
     folder = RunDirectory.named_by_time("sweep") if workdir is None else RunDirectory(workdir)
     begun = files.has_runs(folder.path) and files.definition(folder.path)
-    return Plan.of(
-        command, settings, vary, config or SweepConfig(), begun["flags"] if begun else None
-    ), folder
+    flags = begun["flags"] if begun else None
+    return Plan.of(command, settings, vary, config or SweepConfig(), flags), folder

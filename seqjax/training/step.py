@@ -24,9 +24,8 @@ from seqjax.training.schedule_state import ScheduleState, schedule_state
 # From the parameters, the buffers, the carry, a batch and a key: a scalar, and then the metrics, the next
 # buffers, the next carry and, unless it is 1, the batch's weight beside the others of its step.
 Loss: TypeAlias = Callable[[Params, Any, Carry, Any, jax.Array], tuple[jax.Array, Any]]
-Sums: TypeAlias = tuple[
-    Any, Params
-]  # of weights, weighted losses and their metrics; and of weighted gradients
+# Of weights, weighted losses and their metrics; and of weighted gradients.
+Sums: TypeAlias = tuple[Any, Params]
 
 _LLVM_LEVEL = "xla_backend_optimization_level"
 

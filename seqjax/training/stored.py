@@ -66,10 +66,8 @@ def source_differences(task: Task) -> str:
     """A sentence on the settings that may shape the model, and that the run of --init_from has otherwise."""
     if not task.config.init_from:
         return ""
-    theirs, ours = (
-        RunDirectory(task.config.init_from).existing_record()["settings"],
-        task_settings.as_dict(task),
-    )
+    theirs = RunDirectory(task.config.init_from).existing_record()["settings"]
+    ours = task_settings.as_dict(task)
     shaping = {item.name for item in task_settings.declarations(type(task)) if item.spec.defines_result}
     shaping -= {item.name for item in TrainingConfig.declarations()}
     names = (name for name in ours if name in shaping and name in theirs)

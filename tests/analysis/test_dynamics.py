@@ -78,7 +78,7 @@ def test_a_stacks_layer_reads_the_ones_below():
 @pytest.mark.slow
 def test_a_language_models_reading_gives_its_states(finished_run):
     model = lm.load(finished_run)
-    stack, params, xs, labels = model.probe_inputs("\nthe cat")
+    stack, params, xs, labels, _ = model.probe_inputs("\nthe cat")
     tokens, states = model.states("the cat")
     assert_close(seqjax.unroll(stack, params, xs)[1][0, 1:], states)
     assert labels[1:] == tokens

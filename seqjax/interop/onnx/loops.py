@@ -32,14 +32,12 @@ def _scan(
 
     body = graph.body([*_TURN, *carry], step)
     found = graph.nodes("Loop", count, np.True_, *carry, results=len(jaxpr.outvars), body=body)
-    # A loop without a turn does not know the shapes of its outputs.
-    ys = [
-        Tensor(graph.reshape(y, t.shape), t.shape, t.dtype)
-        for y, t in [*zip(found, outs, strict=True)][carried:]
-    ]
-    return found[:carried] + (
-        graph.call(lambda *ys: [jax.lax.rev(y, [0]) for y in ys], *ys) if reverse else ys
-    )
+    ys = []
+    for name, out in zip(found[carried:], outs[carried:], strict=True):
+        # A loop without a turn does not know the shapes of its outputs.
+        y = Tensor(graph.reshape(name, out.shape), out.shape, out.dtype)
+        ys += graph.call(lambda y: jax.lax.rev(y, [0]), y) if reverse else [y]
+    return [*found[:carried], *ys]
 
 
 def _while(

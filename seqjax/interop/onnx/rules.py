@@ -14,12 +14,11 @@ from seqjax.interop.onnx.graph import Graph, Rule, Tensor, Unsupported, Value
 
 # ONNX Runtime has few operators for any other type.
 _ARITHMETIC_TYPES = (np.float32, np.int32, np.int64, bool)
-_SAME_NAME = (
-    "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min mul neg pow"
-)
-_ELEMENTWISE = {
-    name: name.capitalize() for name in f"{_SAME_NAME} sign sin sinh sqrt sub tan tanh".split()
-} | {
+_SAME_NAMES = """
+    abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min mul neg pow sign sin
+    sinh sqrt sub tan tanh
+"""
+_ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAMES.split()} | {
     "add_any": "Add",
     "eq": "Equal",
     "lt": "Less",
@@ -98,16 +97,14 @@ def _product(
     _check_arithmetic(out, types=(np.float32, np.int32))
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     if len(b.shape) == 2 and a_summed == (len(a.shape) - 1,) and not a_batch:
-        return graph.node(
-            "MatMul", operand(a), graph.node("Transpose", operand(b)) if b_summed[0] else operand(b)
-        )
+        matrix = graph.node("Transpose", operand(b)) if b_summed[0] else operand(b)
+        return graph.node("MatMul", operand(a), matrix)
     letters = iter(string.ascii_lowercase)
     left, right = ([next(letters) for _ in x.shape] for x in (a, b))
     for a_axis, b_axis in zip((*a_summed, *a_batch), (*b_summed, *b_batch), strict=True):
         right[b_axis] = left[a_axis]
-    result = [left[axis] for axis in a_batch] + [
-        each for each in left + right if (each in left) != (each in right)
-    ]
+    result = [left[axis] for axis in a_batch]
+    result += [each for each in left + right if (each in left) != (each in right)]
     equation = "{},{}->{}".format(*map("".join, (left, right, result)))
     return graph.node("Einsum", operand(a), operand(b), equation=equation)
 
@@ -140,9 +137,8 @@ def _pooling(combine: Callable[..., Any], neutral: float) -> Rule:
         x = jnp.pad(x, padding, constant_values=neutral)
         for axis, (width, stride) in enumerate(zip(window_dimensions, window_strides, strict=True)):
             ends = (x.shape[axis] - width + 1 + start for start in range(width))
-            x = functools.reduce(
-                combine, (jax.lax.slice_in_dim(x, *span, stride, axis) for span in enumerate(ends))
-            )
+            shifted = [jax.lax.slice_in_dim(x, start, end, stride, axis) for start, end in enumerate(ends)]
+            x = functools.reduce(combine, shifted)
         return x
 
     return in_jax(pooled)

@@ -210,9 +210,8 @@ class TrainedModel(BuiltInModel):
         ids, resets = np.concatenate(parts)[None], None
         labels = [*map(self.tokenizer.decode_token, ids[0].tolist())]
         if self.documents:  # As in `Inputs`. The end of the last starts nothing to look at.
-            resets = np.isin(np.arange(1, ids.size + 1), np.cumsum([*map(len, filter(len, parts))])[:-1])[
-                None
-            ]
+            ends = np.cumsum([*map(len, filter(len, parts))])[:-1]
+            resets = np.isin(np.arange(1, ids.size + 1), ends)[None]
             ids = np.where(resets, self.tokenizer.start_id, ids)
         if not isinstance(backbone, RecurrentBackbone):
             return ProbeInputs(*recurrent_inputs(lambda: self.task.predict(self.params, ids)), labels, resets)

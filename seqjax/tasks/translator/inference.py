@@ -117,17 +117,16 @@ class TrainedModel(BuiltInModel):
         config, source, target = self.config, self.preprocessor.source, self.preprocessor.target
         limits = self.preprocessor.limits(np.arange(MAX_LENGTH + 1), config.max_length)
         options = {"beams": config.beam_size, "length_penalty": config.length_penalty}
+        is_text = isinstance(source, Tokenizer)
 
         def function(given: dict[str, jax.Array]) -> SearchResult:
             xs, lengths = given["source"], given["source_lengths"]
-            inputs = Inputs(xs if isinstance(source, Tokenizer) else source(xs), lengths)
+            inputs = Inputs(xs if is_text else source(xs), lengths)
             memory = self.task.bound(self.params).encode(inputs)
             width, own = self.preprocessor.room(xs.shape[1]), jnp.take(limits, lengths, mode="clip")
             return decode(self.model, self.params, memory, own, width=width, **options)
 
-        steps = (
-            np.zeros((1, 1), np.int32) if isinstance(source, Tokenizer) else source(source.mean[None, None])
-        )
+        steps = np.zeros((1, 1), np.int32) if is_text else source.mean[None, None]
         example = {"source": steps, "source_lengths": np.ones(1, np.int32)}
         return Signature(function, example, facts={"end_id": target.end_id})
 

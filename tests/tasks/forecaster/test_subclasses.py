@@ -116,7 +116,7 @@ def test_the_probed_layers_give_the_forecast():
     settings = {"patch_length": 4, "num_layers": 2, "linear_path": False, "normalization": "none"}
     forecaster.train(forecasting(train="a.csv", steps=2, **settings), "run")
     function, params = seqjax.load("run")
-    stack, weights, xs, labels = function.trained.probe_inputs(None, "a.csv")
+    stack, weights, xs, labels, _ = function.trained.probe_inputs(None, "a.csv")
     assert xs.shape == (64, 4, 16) and labels == ["t-12", "t-8", "t-4", "t"]
     found = seqjax.unroll(stack, weights, xs)[1][:, -1] @ params["head"] + params["head_bias"][None]
     expected = function(params, function.encode([TABLE[["wave", "drift"]][:end] for end in (300, 14)]))

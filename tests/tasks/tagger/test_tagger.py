@@ -88,8 +88,8 @@ def test_a_language_model_gives_its_vectors_and_layers(tmp_path, text_file, toke
     config = tagger.Config(train=train, init_from=tmp_path / "lm", steps=1, learning_rate=1e-9)
     tagger.train(config, tmp_path / "run")
     text = " " + " ".join(word for word, _ in sentences[0][1:3])  # Each is one subword.
-    stack, params, xs, _ = tagger.load(tmp_path / "run").probe_inputs(text)
-    their_stack, their_params, their_xs, _ = lm.load(tmp_path / "lm").probe_inputs(text)
+    stack, params, xs, *_ = tagger.load(tmp_path / "run").probe_inputs(text)
+    their_stack, their_params, their_xs, *_ = lm.load(tmp_path / "lm").probe_inputs(text)
     expected = seqjax.unroll(their_stack, their_params, their_xs[:, -2:])[1]
     np.testing.assert_allclose(
         seqjax.unroll(stack, params, xs)[1][..., : expected.shape[-1]], expected, atol=1e-5

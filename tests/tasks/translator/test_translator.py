@@ -124,7 +124,7 @@ def test_sources_of_numbers(tmp_path, frames):
     # What `analyze` looks at is the encoder on the first frames, or the decoder on a lone vector.
     first = sources[0] if frames else sources[0].ravel()
     np.savez(tmp_path / "b.npz", x=first[None])
-    stack, weights, xs, labels = model.probe_inputs(None, str(tmp_path / "b.npz"))
+    stack, weights, xs, labels, _ = model.probe_inputs(None, str(tmp_path / "b.npz"))
     inputs, name = model.encode([(first, *model.predict([first]))]), "encoder" if frames else "decoder_0"
     _, seen = model.model.apply({"params": model.params}, inputs, capture_intermediates=True)
     expected = seen["intermediates"][f"recurrent_{name}"]["__call__"][0][1]
