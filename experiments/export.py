@@ -4,12 +4,13 @@ import dataclasses
 import sys
 
 from seqjax.experiments.command import command
-from seqjax.settings import Settings, setting
+from seqjax.settings import setting
 from seqjax.tasks import exporting, load_run
+from seqjax.training.devices import DeviceConfig, on_device
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request(Settings):
+class Request(DeviceConfig):
     workdir: str = setting("", "The run directory.", required=True)
     format: str = setting(
         "onnx",
@@ -27,7 +28,8 @@ def main(request: Request) -> None:
 
     It prints the files, and the model's inputs and outputs. docs/export.md says what they hold.
     """
-    found = exporting.export(load_run(request.workdir), request.format, request.output)
+    with on_device(request):
+        found = exporting.export(load_run(request.workdir), request.format, request.output)
     print(f"{found['folder']}: {', '.join(found['files'])}, export.json")
     for kind in ("input", "output"):
         for name, array in found.get(f"{kind}s", {}).items():

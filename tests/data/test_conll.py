@@ -306,8 +306,3 @@ def test_digits_and_letters_may_be_tokens(file, words, tags):
     text = "".join(f"{word} {tag}\n" for word, tag in zip(words, tags, strict=True))
     assert content(file(text)) == [(list(words), tags)]
     assert content(file(text, known_tags=set(tags))) == [(list(words), [])]
-
-
-def test_a_token_that_spills_into_an_unnamed_column_is_refused(file):
-    with pytest.raises(UsageError, match="line 3: 'NUM' is in field 3, whose column has no name"):
-        content(file("word,tag,,\nsome,DET,,\n1,000,NUM,\ncats,NOUN,,\n", name="a.csv"))

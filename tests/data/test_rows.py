@@ -55,10 +55,7 @@ SAVED = {
     "spaces around separators": "text , label\n"
     + as_csv(ROWS, None, quoting=csv.QUOTE_ALL).replace('","', '" , "'),
     "unnamed columns": as_csv(
-        [(i, *row, "", " ") for i, row in enumerate(ROWS)], ("", "text", "label", "", "")
-    ),
-    "a named note": as_csv(
-        [(i, *row, "", "x" * (i == 1)) for i, row in enumerate(ROWS)], ("", "text", "label", "", "note")
+        [(i, *row, "", "x" * (i == 1)) for i, row in enumerate(ROWS)], ("", "text", "label", "", "")
     ),
     "trailing separator": as_csv([(*row, "") for row in ROWS]),
     "other order": as_csv([(label, 1, text) for text, label in ROWS], ("label", "id", "text")),
@@ -94,18 +91,6 @@ def test_lines_that_are_no_rows_are_counted_and_rows_know_their_line(tmp_path):
     rows = read(tmp_path, 'Title\n\ntext,label\n"a\nb",x\n,\nc,y\ntext,label\nd,x\n')
     assert rows.frame["line"].tolist() == [4, 7, 9]
     assert rows.skipped == {"above_header": 1, "empty": 2, "repeated_header": 1}
-
-
-@pytest.mark.parametrize("names", [",,", ",,checked", ",Unnamed: 2,Unnamed: 3"])
-def test_text_that_spills_into_an_unnamed_column_is_refused(tmp_path, names):
-    content = f"label,text{names}\na,fine,,\nb,well,this is bad,\n"
-    with pytest.raises(
-        UsageError, match=r"line 3: 'this is bad' is in field 3.*quotation.*a name in the header"
-    ):
-        read(tmp_path, content)
-    with pytest.raises(UsageError, match="'this is bad' is in field 3"):
-        read_labelled([pd.read_csv(tmp_path / "rows.csv")], RowSettings())
-    assert pairs(read(tmp_path, content.replace(names, ",note,", 1))) == [("fine", "a"), ("well", "b")]
 
 
 def test_stray_quotes_between_tabs_swallow_no_rows(tmp_path):

@@ -216,11 +216,6 @@ def test_without_times_an_empty_row_is_a_missing_step(read, text):
     np.testing.assert_array_equal(read(text).numbers(["x"])[:, 0], [1, np.nan, 3, 4])
 
 
-def test_a_number_that_spills_into_an_unnamed_column_is_refused(read):
-    with pytest.raises(UsageError, match="line 3: '200' is in field 3, whose column has no name"):
-        read("when,x,\n2020-01-01,900,\n2020-01-02,1,200,\n2020-01-03,800,\n")
-
-
 def test_uneven_times_count_a_step_a_row(read, caplog):
     assert read(table([0, 1, 1.4, 3, 9.5], header=("t", "x"))).positions.tolist() == list(range(5))
     assert "not evenly spaced" in caplog.text

@@ -79,7 +79,7 @@ def test_padding_is_not_read(run):
         "question": "And where is Ada now?",
         "answer": "x",
     }
-    (alone, _), (beside, _) = (function(params, function.encode(each)) for each in (rows, [*rows, long]))
+    alone, beside = (function(params, function.encode(each))["logits"] for each in (rows, [*rows, long]))
     np.testing.assert_allclose(alone[0], beside[0], atol=1e-4)
 
 

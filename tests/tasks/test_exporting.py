@@ -301,7 +301,8 @@ def test_an_answerer_gives_what_predict_does(about, tmp_path):
 @pytest.mark.parametrize("run", [run for run in RUNS if "own" not in run.name], ids=str)
 def test_every_stored_run_is_exported_or_refused_by_name(run, tmp_path, cli):
     settings = json.loads((STORED / run / "run.json").read_text())["settings"]
-    for format in ("safetensors", "onnx"):
+    whole = "stablehlo" if "lru" in settings["cell"] else "onnx"
+    for format in ("safetensors", whole):
         status, _, log = cli(
             "export", f"--workdir={STORED / run}", f"--format={format}", f"--output={tmp_path / format}"
         )
@@ -312,7 +313,7 @@ def test_every_stored_run_is_exported_or_refused_by_name(run, tmp_path, cli):
     weights = safetensors.numpy.load_file(tmp_path / "safetensors/model.safetensors")
     expected = named(seqjax.load(STORED / run)[1])
     assert_equal({name: weights[name] for name in weights if not name.startswith("_state")}, expected)
-    standalone.open_model(tmp_path / "onnx/model.onnx")
+    standalone.open_model(tmp_path / f"{whole}/model.{whole}")
 
 
 @pytest.mark.slow

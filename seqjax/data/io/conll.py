@@ -23,15 +23,7 @@ from seqjax.data.io.conll_layout import (
 from seqjax.data.io.records import column_key
 from seqjax.data.io.row_settings import TagFormat
 from seqjax.data.io.schema import Schema, named_columns
-from seqjax.data.io.tables import (
-    TableSource,
-    check_no_spill,
-    format_by_name,
-    name_of,
-    open_table,
-    place,
-    unnamed_columns,
-)
+from seqjax.data.io.tables import TableSource, format_by_name, name_of, open_table, place
 from seqjax.data.io.text import read_lines
 from seqjax.errors import UsageError, listed, shortened
 from seqjax.spreadsheets import as_text
@@ -84,7 +76,7 @@ class TaggedFile:
         layout, is_table = TagLayout("lines"), bool(format) or as_lines is False
         if not as_lines:
             layout = infer_layout(self.name, head, settings, own, known_tags, is_table)
-        self._layout, self._unnamed = layout, unnamed_columns(layout.names, (layout.token, layout.tag))
+        self._layout = layout
         columns = dict(enumerate(layout.names))
         token, tag = (columns.get(index, str(index)) for index in (layout.token, layout.tag))
         # A position that was not asked for says nothing about a file of another width.
@@ -185,7 +177,6 @@ class TaggedFile:
                 f"{place(self.name, number)}: expected {layout.width} fields, as other lines have, and found "
                 f"{shortened(line)}. A token that holds a space needs tabs between the columns"
             )
-        check_no_spill(self.name, number, fields, self._unnamed)
         token = fields[min(layout.token, len(fields) - 1)]
         # A program that quotes only where it must writes a quotation mark as four.
         word = ['"' if token == '""""' else token, *fields[layout.tag : layout.tag + 1] * self._labelled]
@@ -227,9 +218,7 @@ def _lines_of_table(
     if lists and "sentence" not in asked:
         header = ["tokens" if column_key(name) == "sentence" else name for name in header]
     yield 0, _csv_line(header)
-    unnamed = unnamed_columns(table.columns, kept)
     for number, row in table.records:
-        check_no_spill(table.name, number, row, unnamed)
         cells = [row[i] for i in kept] if row else []
         if lists:
             columns = [cell if _is_list(cell) else (cell or "").split() for cell in cells]

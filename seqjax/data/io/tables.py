@@ -30,7 +30,6 @@ _HEAD_LINES = 100
 _FRAME_ROWS = 2048
 _FRAME_BYTES = 2**23
 _DATAFRAME = "the DataFrame"
-_NO_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # pandas fills in such names
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".npy", ".pkl", ".zip", ".tar", ".zst")
 _FORMATS_BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv"), "table"),
@@ -115,10 +114,7 @@ class Table:
         """
         # Where a column of text is required, a short line of prose may be a faulty row.
         positions, rows = [*required, *optional], self._rows(blank_rows, of_numbers=not required)
-        unnamed = unnamed_columns(self.columns, positions)
         while batch := list(_batch(rows, positions[0])):
-            for line, fields in batch if unnamed else ():
-                check_no_spill(self.name, line, fields, unnamed)
             columns = {
                 index: self._cells(batch, position, index < len(required), arrays and not index)
                 for index, position in enumerate(positions)
@@ -141,7 +137,7 @@ class Table:
     def _delimited_rows(self, blank_rows: bool, of_numbers: bool) -> Iterator[Record]:
         width, keys = len(self.columns), list(map(column_key, self.columns))
         named = max((i + 1 for i, name in enumerate(self.columns) if name), default=0)
-        usual_width, last_empty = 0, -1
+        spills, first_spill, usual_width, last_empty = 0, 0, 0, -1
         for line, fields in self.records:
             # Most rows are told from an empty one and from the header by one character.
             if len(fields) == width == named and fields[-1].lstrip()[:1].casefold() not in keys[-1][0]:
@@ -166,7 +162,14 @@ class Table:
                         f"{self.name}, line {line}: expected {width} fields, and found {len(fields)}. "
                         "A text that holds the separator or a line break needs quotation marks around it"
                     )
+                if not _is_empty(fields[named:]):
+                    spills, first_spill = spills + 1, first_spill or line
             yield line, fields
+        if spills:
+            _log.warning(
+                f"{self.name}: {spills:,} rows, the first on line {first_spill}, hold something in columns "
+                "that have no name. Those columns are not read."
+            )
 
     def _is_footer(self, first: Sequence[str], width: int, is_set_apart: bool, of_numbers: bool) -> bool:
         """Whether a short line starts a few last ones. Below numbers, prose needs no empty line above it."""
@@ -205,23 +208,6 @@ def place(name: str, line: object) -> str:
     """Where a row came from, for a message."""
     has_lines = not name.startswith((_DATAFRAME, 'data["')) and format_by_name(name) not in ("npz", "parquet")
     return f"{name}, {'line' if has_lines else 'row'} {line}"
-
-
-def unnamed_columns(columns: Sequence[str], used: Collection[int]) -> list[int]:
-    """Those into which a value may have spilled. An index comes first, or once did."""
-    unnamed = [i for i, name in enumerate(columns) if _NO_NAME.fullmatch(name.strip())]
-    later = (i for count, i in enumerate(unnamed) if i > count and not columns[i].startswith("Unnamed: 0"))
-    return [i for i in later if i not in used]
-
-
-def check_no_spill(name: str, line: int, fields: Sequence[Any], unnamed: Sequence[int]) -> None:
-    for i in unnamed:
-        if i < len(fields) and isinstance(fields[i], str) and fields[i].strip():
-            raise UsageError(
-                f"{place(name, line)}: {shortened(fields[i])} is in field {i + 1}, whose column has no name. "
-                "A value that holds the separator needs quotation marks around it. If this is a note, "
-                "give its column a name in the header, or delete it"
-            )
 
 
 def format_by_name(source: TableSource) -> str | None:
