@@ -102,6 +102,7 @@ def test_spec_augment_masks_ranges_of_each_rows_own_frames():
     assert [(~frames[start::2]).sum(1).mean() for start in (0, 1)] == pytest.approx([5, 1.25], rel=0.25)
 
 
+@pytest.mark.slow
 def test_warping_interpolates_along_both_axes():
     lengths, shortest = np.array([30, 40, 1] * 200), np.array([28, 0, 1] * 200)
     features = np.random.default_rng(0).random((600, 40, 8), np.float32)

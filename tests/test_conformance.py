@@ -220,6 +220,7 @@ def test_forward_mode_matches_finite_differences(cell, unroll):
 
 
 @cases(CASES, outer=["forward", "reverse"])
+@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(cell, unroll, outer):
     p = problem(cell)
     ours, oracle = both_versions(unroll, cell, p)
@@ -319,6 +320,7 @@ def test_a_second_call_compiles_nothing(cell, unroll, caplog):
 
 
 @cases(CASES, platform=["cpu", "cuda", "tpu"])
+@pytest.mark.slow
 def test_export(cell, unroll, platform):
     p = problem(cell, steps=48)  # An accelerator may unroll a shorter loop whole.
     ours, _ = both_versions(unroll, cell, p)

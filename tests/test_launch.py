@@ -45,6 +45,7 @@ def test_the_accelerator_check_opens_a_tpu_from_one_process(platform, workers):
     assert f"--numprocesses={workers}" in calls[-1]
 
 
+@pytest.mark.slow
 def test_the_accelerator_check_keeps_its_time_limit(tmp_path):
     done = check_accelerator("--allow_cpu", f"--output={tmp_path}/a.json", "--seconds=0.1")
     assert done.returncode == 1 and "conformance: out of time" in done.stdout
@@ -52,6 +53,7 @@ def test_the_accelerator_check_keeps_its_time_limit(tmp_path):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")
+@pytest.mark.slow
 def test_the_accelerator_check_does_not_pass_on_a_cpu_unasked(tmp_path):
     done = check_accelerator(f"--output={tmp_path}/a.json")
     assert done.returncode == 2 and "no GPU or TPU" in done.stderr

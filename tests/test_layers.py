@@ -16,6 +16,7 @@ def test_a_stack_takes_single_steps():
     assert_close(stack(p.params, p.carry, p.xs[:, 0]), (carry, ys[:, 0]))
 
 
+@pytest.mark.slow
 def test_residual_layers_add_their_input_from_before_dropout():
     stack = Stack([LSTM(4), GRU(4), Elman(4)], dropout=0.5, residual=True)
     p = problem(stack, features=4)

@@ -32,6 +32,7 @@ def test_a_language_model_as_a_function(finished_run, tmp_path):
     ],
     ids=["recurrent", "feedforward", "empty carry", "masked"],
 )
+@pytest.mark.slow
 def test_each_text_of_a_batch_gets_its_own_carry_and_logits(settings, text, tmp_path):
     tokenizer, settings = Tokenizer.train("char", Text.of("", text), 99), config(**settings)
     model = settings.make_model(tokenizer.vocab_size)

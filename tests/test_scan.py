@@ -119,6 +119,7 @@ def test_chunks_save_less(implementation):
     assert temporary_bytes(32) < temporary_bytes(None) / 8
 
 
+@pytest.mark.slow
 def test_dropout_needs_a_key_and_ignores_layout():
     stack = Stack([GRU(16), GRU(4)], dropout=0.5)
     p, key = problem(stack), jax.random.key(1)
@@ -229,12 +230,14 @@ def test_a_name_that_is_not_public_is_an_attribute_error():
     assert set(seqjax.__all__) <= set(dir(seqjax)) and not hasattr(seqjax, "make_plan")
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavier_than_jax():
     heavy = "flax", "optax", "orbax", "torch", "matplotlib", "tokenizers"
     code = f"import sys; from seqjax import *; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_setting():
     code = """
 import logging, os, signal, sys, warnings

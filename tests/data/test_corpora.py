@@ -57,6 +57,7 @@ def test_python_docs_repeat_no_paragraph():
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
+@pytest.mark.slow
 def test_python_prose_is_sentences_of_which_none_recurs():
     text = content(read_corpus("python_prose")["train"])
     lines = text.splitlines()

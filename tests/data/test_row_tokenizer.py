@@ -51,6 +51,7 @@ TEXTS = st.lists(
 
 
 @given(TEXTS, st.sampled_from(["word", "char", "kmer", "bpe"]))
+@pytest.mark.slow
 def test_the_library_gives_the_same_vocabulary_and_tokens_for_whole_texts(texts, kind):
     tokenizer = RowTokenizer.train(kind, texts, max_size=9, max_length=999, lowercase=True, kmer_size=2)
     if kind == "kmer":

@@ -55,6 +55,7 @@ def folder(tmp_path, monkeypatch):
     sys.modules.pop("my_fields", None)
 
 
+@pytest.mark.slow
 def test_every_kind_of_field_is_a_flag_and_comes_back_from_the_run(folder, cli):
     flags = "--name=a b", "--size", "5", "--depth=", "--notied", "--widths=3", "--rates=0.5,1", "--kind=b"
     status, output, log = cli(

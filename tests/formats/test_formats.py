@@ -22,6 +22,7 @@ from tests.texts import logged, snapshot
 
 HERE = Path(__file__).parent
 RUNS = sorted(path.parent.relative_to(HERE) for path in HERE.glob("*/*/run.json"))
+QUICK = [*map(Path, ("1/lm", "1/classifier", "1/tagger", "1/ar", "2/own_task"))]
 NUMBER = r"-?\d+\.\d+(?:e-?\d+)?"
 
 
@@ -66,13 +67,7 @@ def test_the_current_format_has_a_stored_run_of_every_kind():
     assert {command.split()[0] for command in KINDS.values()} == TRAINING_COMMANDS.keys()
 
 
-# The quick tests take the oldest format whole. Later ones share its code.
-@pytest.mark.parametrize(
-    "run",
-    slow_but(RUNS, *(run for run in RUNS if run.parent.name == "1"), Path("2/own_task")),
-    indirect=True,
-    ids=str,
-)
+@pytest.mark.parametrize("run", slow_but(RUNS, *QUICK), indirect=True, ids=str)
 def test_a_stored_run_evaluates_and_predicts_and_is_not_written_to(run, cli):
     before, changes = snapshot(Path()), CORRECTED_EVERYWHERE.get(command_of(run), {})
     status, output, log = cli("evaluate", f"--workdir={run}", f"--test={INPUTS[run.name]}", *trust(run))

@@ -92,6 +92,7 @@ def test_new_trials_keep_the_defaults_and_the_split_that_their_sweep_began_with(
 
 
 @pytest.mark.parametrize("kind", ["ar", "forecaster", "tagger", "translator", "vectors"])
+@pytest.mark.slow
 def test_a_finished_run_repeats_as_a_sweep_needs_it_to(cli, tmp_path, monkeypatch, kind):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "all"))
     before = contents(Path(kind), "**/[!.]*")

@@ -14,6 +14,7 @@ LAYOUTS = [{}, {"num_layers": 2, "bidirectional": True}]
 @pytest.mark.parametrize("implementation", ["scan", "auto"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(("name", "options"), KINDS, ids=str)
+@pytest.mark.slow
 def test_values_and_gradients_equal_pytorchs_on_packed_sequences(
     torch, name, options, layout, implementation
 ):

@@ -82,6 +82,7 @@ def assert_matches(ours, oracle, inputs):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", slow_but(CELLS, "gru", "lstm"))
+@pytest.mark.slow
 def test_any_sizes(name, shape):
     cell, p = sized(name, SHAPES[shape])
     assert_matches(lambda x: fused(cell, *x), lambda x: reference.unroll(cell, *x)[:2], p.inputs)

@@ -367,6 +367,7 @@ def test_a_custom_vjp_on_weights_sees_each_steps_gradient(size, wrap):
     assert_close(gradient("auto"), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_an_edited_cell_is_compiled_again_when_jax_forgets_it():
     gain = [1.0]
     cell, xs = Function(1, lambda carry, x: (carry, gain[0] * x)), np.ones((2, 2, 1), np.float32)

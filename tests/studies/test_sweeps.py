@@ -97,6 +97,7 @@ def test_a_harder_problem_is_not_pruned_by_an_easier_and_has_its_own_best(traine
     ]
 
 
+@pytest.mark.slow
 def test_tpe_learns_from_the_scores(trained, tmp_path):
     sweep("train_memory", {}, {"learning_rate": Range(1e-8, 1, log=True)}, SweepConfig(trials=30), tmp_path)
     # A quarter of random draws would be this near to the best rate.

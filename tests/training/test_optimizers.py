@@ -57,6 +57,7 @@ def test_muon_evens_out_the_hidden_matrices_updates_and_leaves_the_rest_to_adamw
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+@pytest.mark.slow
 def test_updates_equal_pytorchs(torch, optimizer):
     config = TrainingConfig(optimizer=optimizer, schedule="constant").with_defaults(
         steps=5, learning_rate=0.1

@@ -139,6 +139,7 @@ def first_update(config, init, loss, grads=None):
 
 
 @pytest.mark.parametrize("model", [*MODELS, "by_hand"])
+@pytest.mark.slow
 def test_a_declared_array_takes_no_decay_wherever_its_cell_sits(model):
     config = configured(optimizer="sgd", weight_decay=0.5, weight_decay_overrides={"rates": 3})
     params, updates = first_update(config, *MODELS.get(model, stepped_by_hand)())

@@ -234,6 +234,7 @@ def test_a_run_can_start_from_another(classifier_run, tmp_path):
     assert classifier.train(settings, tmp_path / "run") == result
 
 
+@pytest.mark.slow
 def test_divergence_is_reported(table_file, tmp_path):
     settings = config(train=table_file, model="mlp", optimizer="sgd", learning_rate=1e30, clip_norm=0)
     with pytest.raises(Diverged, match="not finite"):

@@ -189,6 +189,7 @@ def old():
 
 
 @pytest.mark.parametrize("original", ["kept", "grown", "gone"])
+@pytest.mark.slow
 def test_a_run_of_format_1_finds_its_rows(old, original):
     model, table = old
     if original != "kept":

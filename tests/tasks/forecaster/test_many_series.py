@@ -198,6 +198,7 @@ def test_an_id_of_several_columns():
     assert file.getvalue().startswith("shop,item,date,y,y_lower,y_upper\n$c$,x,2020-04-10,")
 
 
+@pytest.mark.slow
 def test_the_logarithm_follows_growth_and_survives_a_later_zero():
     rates = {"a": 1.02, "b": 1.03, "c": 0.98}
     table = pd.concat(pd.DataFrame({"shop": key, "y": rate ** np.arange(60)}) for key, rate in rates.items())
@@ -267,6 +268,7 @@ def test_only_future_covariates_reach_into_the_horizon():
 
 
 @pytest.mark.parametrize("start", [10**10, 1_700_000_000_000_000])
+@pytest.mark.slow
 def test_a_large_counter_keeps_its_digits(start):
     table = series(100)[["date"]].assign(count=start + 3 * np.arange(100))
     train(table, "run", id_column=None, model="ar", order=1)
@@ -282,6 +284,7 @@ def test_a_large_counter_keeps_its_digits(start):
 
 
 @needs_pandas_3
+@pytest.mark.slow
 def test_a_plot_takes_dates_up_to_9999():
     days = np.arange("9999-11-01", "9999-12-30", dtype="M8[D]").astype(str)
     train(table := series(59).assign(date=days), "run", id_column=None, model="ar", order=1)
@@ -329,6 +332,7 @@ def test_one_long_series_leaves_the_others_their_training_rows():
     }
 
 
+@pytest.mark.slow
 def test_counts_get_no_negative_forecast():
     falling = np.maximum(0, 90 - np.arange(92)) + np.arange(92) % 2
     table = pd.concat(series(92)[["date"]].assign(shop=key, n=falling, x=falling - 50) for key in (1, 2))

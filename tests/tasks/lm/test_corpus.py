@@ -131,6 +131,7 @@ def test_a_file_that_init_from_trained_on_is_not_held_out(folder):
     assert splits(train=files, init_from="first") == {"train": BOOK, "valid": "the owl sees fog\n"}
 
 
+@pytest.mark.slow
 def test_a_file_that_a_format_1_run_trained_on_is_not_held_out(folder):
     lm.train(config(train="corpus/book.txt", valid="corpus/valid.txt", steps=1), "first")
     record = json.loads((path := folder.parent / "first/run.json").read_text())

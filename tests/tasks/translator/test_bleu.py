@@ -57,6 +57,7 @@ def test_an_unknown_word_is_charged_for_its_spelling(tmp_path):
     assert bits == pytest.approx(8 * np.log2(symbols))
 
 
+@pytest.mark.slow
 def test_a_stored_run_is_scored_by_the_script_of_its_references(tmp_path, monkeypatch):
     run = shutil.copytree(STORED, tmp_path / "run")
     assert json.loads((run / "run.json").read_text())["settings"]["bleu_tokenizer"] == "13a"
