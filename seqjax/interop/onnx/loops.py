@@ -32,7 +32,7 @@ def _scan(
 
     body = graph.body([*_TURN, *carry], step)
     found = graph.nodes("Loop", count, np.True_, *carry, results=len(jaxpr.outvars), body=body)
-    ys = []
+    ys: list[Value] = []
     for name, out in zip(found[carried:], outs[carried:], strict=True):
         # A loop without a turn does not know the shapes of its outputs.
         y = Tensor(graph.reshape(name, out.shape), out.shape, out.dtype)
