@@ -138,10 +138,12 @@ def _checked_flags(name: str, flags: ArrayLike | None, shape: tuple[int, ...]) -
     array = jnp.asarray(flags, bool)
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}, that of xs without D")
+    if getattr(flags, "dtype", None) == np.bool_:
+        return array
     # As booleans, an additive mask would be inverted, and segment ids would reset at every step.
     with contextlib.suppress(jax.errors.TracerArrayConversionError):
-        values = np.zeros(()) if getattr(flags, "dtype", None) == np.bool_ else np.asarray(flags)
-        if (wrong := values[(values < 0) | (values > 1) & (name == "resets")]).size:
+        values, highest = np.asarray(flags), 1 if name == "resets" else np.inf
+        if (wrong := values[(values < 0) | (values > highest)]).size:
             raise ValueError(f"{name} holds {wrong[0]}; expected true or false at each step")
     return array
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from seqjax.cells.base import Carry, Params
 from seqjax.cells.inputs import Sizes
-from seqjax.cells.layer import Layer, check_layer
-from seqjax.cells.shapes import check_params
+from seqjax.cells.layer import Layer
 from seqjax.errors import UsageError, require
-from seqjax.interop.files import input_size_of
+from seqjax.interop.files import checked_input_size
 from seqjax.interop.signature import Signature, named
 from seqjax.interop.tracing import Traced, as_reference, trace
 from seqjax.scan import unroll
@@ -81,9 +80,7 @@ def _check_size(traced: Traced) -> None:
 
 
 def _of_layer(layer: Layer, params: Params, lengths: bool, input_size: Sizes | None) -> Signature:
-    check_layer("layer", layer)
-    sizes = input_size_of(layer, params) if input_size is None else input_size
-    check_params(layer, params, "inputs", sizes)
+    sizes = checked_input_size(layer, params, input_size)
     xs = jax.tree.map(lambda size: np.zeros((1, 1, size), np.float32), sizes)
 
     def function(inputs: dict[str, jax.Array], carry: Carry = None) -> Any:

@@ -33,9 +33,7 @@ def save_safetensors(
     """
     import safetensors.numpy
 
-    check_layer("layer", layer)
-    input_size = input_size_of(layer, params) if input_size is None else input_size
-    check_params(layer, params, "inputs", input_size)
+    input_size = checked_input_size(layer, params, input_size)
     arrays = {name: np.array(leaf, order="C") for name, leaf in named(params).items()}
     header = {"format_version": _FORMAT_VERSION, "input_size": input_size, "layer": _describe(layer)}
     Path(path).write_bytes(safetensors.numpy.save(arrays, {"seqjax": json.dumps(header, default=repr)}))
@@ -72,7 +70,15 @@ def load_safetensors(path: str | os.PathLike[str], layer: Layer | None = None) -
     return chosen, params
 
 
-def input_size_of(layer: Layer, params: Params) -> int:
+def checked_input_size(layer: Layer, params: Params, given: Sizes | None) -> Sizes:
+    """The one that is given, or else the one that `params` were made for. Raises unless they fit `layer`."""
+    check_layer("layer", layer)
+    input_size = _input_size_of(layer, params) if given is None else given
+    check_params(layer, params, "inputs", input_size)
+    return input_size
+
+
+def _input_size_of(layer: Layer, params: Params) -> int:
     """The number of input features that `params` were made for, found among their own sizes."""
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(params)]
     lengths = [length for shape in shapes for length in shape]

@@ -12,6 +12,7 @@ import numpy as np
 
 from seqjax import __version__
 from seqjax.cells.precision import mixed_precision
+from seqjax.cells.shapes import is_key
 from seqjax.commands import is_built_in
 from seqjax.errors import UsageError
 from seqjax.interop.exporting import as_onnx, as_stablehlo
@@ -94,8 +95,7 @@ def _described(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(x: Any) -> np.ndarray:
-    is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    return np.array(jax.random.key_data(x) if is_key else x, order="C")
+    return np.array(jax.random.key_data(x) if is_key(x) else x, order="C")
 
 
 def _settings(task: Any) -> dict[str, Any]:
