@@ -85,7 +85,7 @@ def checkpoint_interval(steps: int, batch_size: int) -> int | None:
 
 def should_fuse_stream(params: Params, batch_size: int) -> bool:
     """The kernel takes some microseconds to start, which XLA's own code does not."""
-    return batch_size * tree_bytes(params) >= _MEGABYTE
+    return batch_size * tree_bytes(params) >= _MEGABYTE // 2
 
 
 def should_fuse_softmax(tokens: int, words: int) -> bool:
