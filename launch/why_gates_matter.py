@@ -44,14 +44,13 @@ def gradient_flow(folder: Path) -> None:
     tripled = (weights._replace(w_hidden=3 * weights.w_hidden),)
     readings["elman, with its recurrent weights tripled"] = readings["elman"]._replace(params=tripled)
     curves = {}
-    for name, (stack, params, xs, _) in readings.items():
-        curves[name] = gradient_norms(stack, params, xs[:64])
+    for name, reading in readings.items():
+        curves[name] = gradient_norms(reading.stack, reading.params, reading.xs[:64])
         print(f"{name}: gradient norm {curves[name][0]:.1e} at distance 0, {curves[name][-1]:.1e} at 99")
     (PICTURES / "gradient-flow.png").write_bytes(to_png(draw_gradient_norms(curves)))
-    stack, params, xs, labels = readings["gru"]
-    (PICTURES / "gates.png").write_bytes(
-        to_png(draw_gate_activity(gate_activity(stack, params, xs[0]), labels))
-    )
+    gru = readings["gru"]
+    activity = gate_activity(gru.stack, gru.params, gru.xs[0])
+    (PICTURES / "gates.png").write_bytes(to_png(draw_gate_activity(activity, gru.labels)))
 
 
 def clipping(folder: Path) -> None:
@@ -73,6 +72,5 @@ def clipping(folder: Path) -> None:
 
 if __name__ == "__main__":
     allocator.keep_freed_memory()
-    PICTURES.mkdir(exist_ok=True)
     for part in (clipping, gradient_flow, lengths_solved):
         part(Path(sys.argv[1] if sys.argv[1:] else "runs/gates"))

@@ -1,3 +1,4 @@
+import functools
 import json
 import runpy
 import subprocess
@@ -6,6 +7,8 @@ from pathlib import Path
 
 import jax
 import pytest
+
+from seqjax.tasks import memory
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,3 +70,13 @@ def test_the_tolerances_of_a_tpu_admit_its_rounding():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.like_a_tpu", *files, "-k", chosen]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
+def test_the_script_of_the_gates_page_draws_its_pictures(tmp_path, monkeypatch):
+    script = runpy.run_path(ROOT / "launch/why_gates_matter.py")
+    monkeypatch.setitem(script["trained"].__globals__, "PICTURES", tmp_path)
+    monkeypatch.setattr(memory, "Config", functools.partial(memory.Config, steps=2, hidden_size=4))
+    for part in ("clipping", "gradient_flow"):
+        script[part](tmp_path / "runs")
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"clipping", "gates", "gradient-flow"}
