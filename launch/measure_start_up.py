@@ -1,12 +1,8 @@
-"""Times training commands on made-up files, from an empty cache and then from a filled one.
+"""Times training commands on made-up files, from an empty cache and then from a filled one."""
 
-Usage: .venv/bin/python launch/measure_start_up.py [--large]
-
-It times two steps on small files or, with --large, a dry run on large ones, which take 2 GB of disk.
-It needs GNU time.
-"""
-
+import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -56,7 +52,8 @@ def large_files() -> Iterator[tuple[str, str, str]]:
 def run(arguments: list[str], folder: str) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in GiB."""
     line = ["time", "--format=%e %M", sys.executable, "-m", "seqjax", *arguments]
-    environment = os.environ | {"SEQJAX_CACHE": f"{folder}/cache"}
+    environment = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    environment["SEQJAX_CACHE"] = f"{folder}/cache"
     if (done := subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)).returncode:
         sys.exit(done.stderr)
     seconds, kibibytes = map(float, done.stderr.split()[-2:])
@@ -81,6 +78,9 @@ def main(is_large: bool) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in ([], ["--large"]):
-        sys.exit(__doc__)
-    main("--large" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--large", action="store_true", help="dry runs on large files, with 2 GB of disk")
+    is_large = parser.parse_args().large
+    if not shutil.which("time"):
+        parser.error("it needs GNU time, which reports a command's peak memory")
+    main(is_large)

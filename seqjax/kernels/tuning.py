@@ -84,7 +84,7 @@ def checkpoint_interval(steps: int, batch_size: int) -> int | None:
 
 
 def should_fuse_stream(params: Params, batch_size: int) -> bool:
-    """The kernel takes some microseconds to start, which XLA's own code does not."""
+    """A smaller step takes about as long as JAX's dispatch, and the kernel needs microseconds to start."""
     return batch_size * tree_bytes(params) >= _MEGABYTE // 2
 
 
